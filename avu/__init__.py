@@ -1,0 +1,1 @@
+"""Amortized variational unlearning."""

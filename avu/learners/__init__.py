@@ -1,0 +1,1 @@
+"""Learners: rows -> a Gaussian posterior and a status."""

@@ -1,0 +1,13 @@
+"""The Laplace approximation."""
+
+from dataclasses import dataclass
+
+from avu.learners.variational import Variational
+
+
+@dataclass(frozen=True)
+class Laplace(Variational):
+    """N(mode, Hessian^-1): the variational fixed point with derivatives taken at the mean."""
+
+    name = "laplace"
+    smoothing = 0.0

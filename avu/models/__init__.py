@@ -1,0 +1,1 @@
+"""Likelihoods over a flat, unconstrained parameter vector."""

@@ -1,0 +1,111 @@
+"""The contract that every model meets."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.values.affine import Affine, Scaling
+from avu.values.precision import Array
+from avu.values.rows import CHUNK, Rows
+
+
+class Moments(NamedTuple):
+    """A loss and its first two derivatives, each averaged over a Gaussian."""
+
+    value: Array
+    gradient: Array
+    hessian: Array
+
+
+@dataclass(frozen=True)
+class Model(abc.ABC):
+    """A per-row negative log likelihood ("loss"). Instances are static under `jit`.
+
+    A subclass gives `losses`, `expected_loss` and `simulate`. The derivatives then come from
+    automatic differentiation, unless it has a faster way.
+    """
+
+    name: ClassVar[str]
+    target: ClassVar[Literal["binary", "classes", "count", "real"]] = "real"
+    log_concave: ClassVar[bool] = False
+    quadratic: ClassVar[bool] = False
+    # Whether standardising a table covers its target.
+    scales_target: ClassVar[bool] = False
+    # Whether the curvature fades as the parameters grow, which makes the origin a special point.
+    saturates: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def losses(self, parameters: Array, rows: Rows) -> Array:
+        """-log p(row | parameters) for each row, without its weight."""
+
+    @abc.abstractmethod
+    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """The weighted sum of the losses, averaged over N(mean, covariance) without sampling."""
+
+    @abc.abstractmethod
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        """Targets and offsets, given `n_outputs` columns of standardised signal."""
+
+    @property
+    def n_outputs(self) -> int:
+        """How many linear predictors each row has."""
+        return 1
+
+    def with_classes(self, n_classes: int) -> "Model":
+        """This model for a target with so many classes, where that makes a difference."""
+        return self
+
+    def n_parameters(self, n_columns: int) -> int:
+        return n_columns * self.n_outputs
+
+    def initial_mean(self, rows: Rows) -> Array:
+        """Where a fit starts."""
+        return jnp.zeros(self.n_parameters(rows.x.shape[1]))
+
+    def anchors(self, n_columns: int) -> Array:
+        """A mask of the parameters that move every row's curvature at once: the intercepts."""
+        return np.tile(np.arange(n_columns) == 0, self.n_outputs).astype(float)
+
+    def reparametrisation(self, scaling: Scaling) -> Affine:
+        """The map to the parameters that describe the same fit once `scaling` is applied."""
+        block = np.diag(scaling.scale[:-1])
+        block[0, 1:] = scaling.centre[1:-1]
+        matrix = np.kron(np.eye(self.n_outputs), block)
+        return Affine(matrix, np.zeros(len(matrix)))
+
+    def moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+        """Sums over the rows of E[loss], E[gradient] and E[Hessian]."""
+        return _sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
+
+    def third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """The sum over the rows of the expected third derivative."""
+        return _sum_over_chunks(lambda chunk: self.chunk_third(mean, covariance, chunk), rows)
+
+    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+        value, gradient = jax.value_and_grad(self.expected_loss)(mean, covariance, rows)
+        return Moments(value, gradient, jax.hessian(self.expected_loss)(mean, covariance, rows))
+
+    def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        return jax.jacfwd(lambda at: self.chunk_moments(at, covariance, rows).hessian)(mean)
+
+
+def _sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows) -> Any:
+    """Keep the temporaries of a long table to the size of one chunk."""
+    n = len(rows.y)
+    if n <= CHUNK:
+        return total_of(rows)
+
+    def split(part: Array) -> Array:
+        part = jnp.pad(part, [(0, -n % CHUNK)] + [(0, 0)] * (part.ndim - 1))
+        return part.reshape(-1, CHUNK, *part.shape[1:])
+
+    def add(total: Any, chunk: Rows) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, total_of(chunk)), None
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(total_of, rows.take(slice(CHUNK))))
+    return jax.lax.scan(add, zero, Rows(*map(split, rows)))[0]

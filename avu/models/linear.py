@@ -1,0 +1,100 @@
+"""Linear regression, with known and with unknown noise."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.models.base import Model
+from avu.models.glm import GeneralisedLinear
+from avu.values.affine import Affine, Scaling
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
+
+
+@dataclass(frozen=True)
+class KnownNoiseLinear(GeneralisedLinear):
+    """y ~ Normal(x.w, noise). Conjugate, so a Newton step is exact."""
+
+    noise: float = 1.0
+
+    name = "linear_known_noise"
+    log_concave = True
+    quadratic = True
+
+    def link_loss(self, y: Array, predictor: Array) -> Array:
+        return 0.5 * ((y - predictor) / self.noise) ** 2 + np.log(self.noise) + HALF_LOG_TWO_PI
+
+    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+        curvature = jnp.full_like(mean, self.noise**-2)
+        value = self.link_loss(y, mean) + 0.5 * variance * curvature
+        return value, (mean - y) * curvature, curvature, jnp.zeros_like(mean)
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        return self.noise * _simulate_response(rng, scores[:, 0]), np.zeros(len(scores))
+
+
+@dataclass(frozen=True)
+class Linear(Model):
+    """y ~ Normal(x.w, exp(s)). The log noise s is the last parameter."""
+
+    name = "linear"
+    scales_target = True
+
+    def n_parameters(self, n_columns: int) -> int:
+        return n_columns + 1
+
+    def losses(self, parameters: Array, rows: Rows) -> Array:
+        residual = rows.y - rows.offset - rows.x @ parameters[:-1]
+        return 0.5 * (residual * jnp.exp(-parameters[-1])) ** 2 + parameters[-1] + HALF_LOG_TWO_PI
+
+    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """n m_s + exp(2 S_ss - 2 m_s) sum_i ((y_i - x_i.(m_w - 2 S_ws))^2 + x_i' S_ww x_i) / 2.
+
+        Weighting a Gaussian by exp(-2 s) shifts its mean by -2 S_.s and keeps its covariance.
+        """
+        tilted = mean[:-1] - 2 * covariance[:-1, -1]
+        # Expanding the squares about a constant keeps the rows out of the higher derivatives.
+        centre = jax.lax.stop_gradient(tilted)
+        residual, move = rows.y - rows.offset - rows.x @ centre, tilted - centre
+        gram = rows.x.T @ (rows.weight[:, None] * rows.x)
+        squares = (
+            rows.weight @ residual**2
+            + move @ (gram @ move - 2 * (rows.weight * residual) @ rows.x)
+            + jnp.vdot(gram, covariance[:-1, :-1])
+        )
+        noise_precision = jnp.exp(2 * covariance[-1, -1] - 2 * mean[-1])
+        return rows.weight.sum() * (mean[-1] + HALF_LOG_TWO_PI) + 0.5 * noise_precision * squares
+
+    def initial_mean(self, rows: Rows) -> Array:
+        square = rows.weight @ (rows.y - rows.offset) ** 2 / (rows.weight.sum() + 1e-12)
+        return super().initial_mean(rows).at[-1].set(0.5 * jnp.log(square + (square == 0)))
+
+    def anchors(self, n_columns: int) -> Array:
+        return np.eye(n_columns + 1)[-1]
+
+    def reparametrisation(self, scaling: Scaling) -> Affine:
+        centre, scale = scaling.centre[-1], scaling.scale[-1]
+        matrix, shift = np.eye(len(scaling.scale)), np.zeros(len(scaling.scale))
+        matrix[:-1, :-1] = super().reparametrisation(scaling).matrix / scale
+        shift[0], shift[-1] = -centre / scale, -np.log(scale)
+        return Affine(matrix, shift)
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        y = _simulate_response(rng, scores[:, 0]) + 3 * rng.normal()
+        return y * np.exp(rng.uniform(-2, 3)), np.zeros(len(scores))
+
+
+def _simulate_response(rng: np.random.Generator, score: Array) -> Array:
+    """Signal plus noise of about unit size, which may be heavy-tailed, skewed or uneven."""
+    n = len(score)
+    noise = [
+        rng.normal(size=n),
+        rng.standard_t(rng.uniform(3, 10), n),
+        rng.exponential(size=n) - 1,
+        rng.normal(size=n) * np.exp(0.6 * np.tanh(score)),
+    ][rng.integers(4)]
+    return np.exp(rng.uniform(-1.5, 2)) * score + noise

@@ -1,0 +1,69 @@
+"""Logistic regression."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.models.glm import GeneralisedLinear
+from avu.values.precision import Array
+
+# sigmoid(t) = sum_k p_k Phi(s_k t) to within 3e-9 for every t (Monahan and Stefanski 1992).
+_WEIGHTS, _SLOPES = np.array(
+    [
+        (0.003246343272134, 1.365340806296348),
+        (0.051517477033972, 1.059523971016916),
+        (0.195077912673858, 0.830791313765644),
+        (0.315569823632818, 0.650732166639391),
+        (0.274149576158423, 0.508135425366489),
+        (0.131076880695470, 0.396313345166341),
+        (0.027912418727972, 0.308904252267995),
+        (0.001449567805354, 0.238212616409306),
+    ]
+).T
+
+
+@dataclass(frozen=True)
+class Logistic(GeneralisedLinear):
+    """y ~ Bernoulli(sigmoid(x.w))."""
+
+    name = "logistic"
+    target = "binary"
+    log_concave = True
+    saturates = True
+
+    def link_loss(self, y: Array, predictor: Array) -> Array:
+        return jax.nn.softplus(predictor) - y * predictor
+
+    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+        """E sigmoid(t) = sum_k p_k Phi(mean / r_k), with r_k^2 = variance + 1 / s_k^2.
+
+        This is quadrature over the logistic distribution's normal scale mixture. Unlike
+        Gauss-Hermite nodes in t, its accuracy does not fall as the variance grows.
+        """
+        inverse_width = jax.lax.rsqrt(variance + 1 / _SLOPES[:, None] ** 2)
+        z = mean * inverse_width
+        density = jnp.exp(-0.5 * z**2) / np.sqrt(2 * np.pi)
+        slope = _WEIGHTS @ (0.5 * jax.lax.erf(z / np.sqrt(2))) + 0.5 - y
+        return (
+            mean * slope + _WEIGHTS @ (density / inverse_width),
+            slope,
+            _WEIGHTS @ (density * inverse_width),
+            -_WEIGHTS @ (density * z * inverse_width**2),
+        )
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        pair = np.column_stack([np.zeros(len(scores)), scores[:, 0]])
+        return simulate_labels(rng, pair), np.zeros(len(scores))
+
+
+def simulate_labels(rng: np.random.Generator, scores: Array) -> Array:
+    """Classes from weak to separable signal, unbalanced, some with a wrong link or label noise."""
+    n, n_classes = scores.shape
+    strength = np.exp(rng.uniform(np.log(0.3), np.log(20)))
+    imbalance = rng.normal(size=n_classes) * rng.uniform(0, 0.6) * (1.5 + strength)
+    noise = rng.gumbel(size=scores.shape) if rng.random() < 0.7 else rng.normal(size=scores.shape)
+    labels = np.argmax(strength * scores + imbalance + noise, axis=1)
+    flipped = rng.random(n) < (rng.uniform(0, 0.08) if rng.random() < 0.3 else 0)
+    return np.where(flipped, rng.integers(n_classes, size=n), labels).astype(float)

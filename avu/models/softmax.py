@@ -1,0 +1,103 @@
+"""Multinomial logistic regression."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.models.base import Model, Moments
+from avu.models.logistic import simulate_labels
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+
+@dataclass(frozen=True)
+class Softmax(Model):
+    """y ~ Categorical(softmax(W x)), with one block of parameters for each class.
+
+    Expectations use one fixed cubature rule, the same in the fit and in every downdate.
+    """
+
+    n_classes: int = 3
+
+    name = "softmax"
+    target = "classes"
+    log_concave = True
+    saturates = True
+
+    @property
+    def n_outputs(self) -> int:
+        return self.n_classes
+
+    def with_classes(self, n_classes: int) -> Model:
+        return Softmax(n_classes)
+
+    def losses(self, parameters: Array, rows: Rows) -> Array:
+        logits = rows.x @ parameters.reshape(self.n_classes, -1).T
+        return jax.nn.logsumexp(logits, axis=1) - (logits * self._indicators(rows)).sum(1)
+
+    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        return self.chunk_moments(mean, covariance, rows).value
+
+    def log_probabilities(self, mean: Array, covariance: Array, x: Array) -> tuple[Array, Array]:
+        """Log class probabilities, shaped (row, class, node), and the weights of the nodes."""
+        k, d = self.n_classes, x.shape[1]
+        nodes, weights = _cubature(k - 1)
+        # Softmax ignores a shift of all the logits, so k - 1 contrasts carry the whole integral.
+        contrasts = np.linalg.qr(np.eye(k)[:, :-1] - 1 / k)[0]
+        blocks = jnp.einsum("ar,aibj,bs->irsj", contrasts, covariance.reshape(k, d, k, d), contrasts)
+        spread = (jnp.tensordot(x, blocks, 1) * x[:, None, None, :]).sum(-1)
+        factor = jnp.linalg.cholesky(spread + 1e-13 * jnp.eye(k - 1))
+        logits = (x @ mean.reshape(k, d).T)[:, :, None] + contrasts @ factor @ nodes.T
+        return jax.nn.log_softmax(logits, axis=1), weights
+
+    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+        log_p, weights = self.log_probabilities(mean, covariance, rows.x)
+        p, labels = jnp.exp(log_p), self._indicators(rows)
+        first = p @ weights
+        curvature = first[:, :, None] * jnp.eye(self.n_classes) - (p * weights) @ p.mT
+        weighted_x = rows.weight[:, None] * rows.x
+        hessian = jnp.einsum("nabi,nj->aibj", curvature[..., None] * rows.x[:, None, None], weighted_x)
+        return Moments(
+            -rows.weight @ ((log_p @ weights) * labels).sum(1),
+            ((first - labels).T @ weighted_x).ravel(),
+            hessian.reshape(mean.size, mean.size),
+        )
+
+    def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """The third derivative of log-sum-exp is the third cumulant of a class indicator."""
+        log_p, weights = self.log_probabilities(mean, covariance, rows.x)
+        p, eye = jnp.exp(log_p), np.eye(self.n_classes)
+        paired = jnp.einsum("ab,nbc->nabc", eye, (p * weights) @ p.mT)
+        cumulant = (
+            jnp.einsum("na,ab,ac->nabc", p @ weights, eye, eye)
+            - (paired + paired.transpose(0, 1, 3, 2) + paired.transpose(0, 3, 1, 2))
+            + 2 * jnp.einsum("nabq,ncq->nabc", p[:, :, None] * p[:, None], p * weights)
+        )
+        cubes = jnp.einsum("n,ni,nj,nk->nijk", rows.weight, rows.x, rows.x, rows.x)
+        return jnp.einsum("nabc,nijk->aibjck", cumulant, cubes).reshape((mean.size,) * 3)
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        return simulate_labels(rng, scores / np.sqrt(2)), np.zeros(len(scores))
+
+    def _indicators(self, rows: Rows) -> Array:
+        return (rows.y[:, None] == jnp.arange(self.n_classes)).astype(rows.x.dtype)
+
+
+@functools.cache
+def _cubature(size: int) -> tuple[Array, Array]:
+    """Nodes and weights for a standard normal: Gauss-Hermite if small, else Sobol' points."""
+    if size <= 3:
+        line, mass = np.polynomial.hermite_e.hermegauss({1: 48, 2: 11, 3: 5}[size])
+        nodes = np.array(list(itertools.product(line, repeat=size)))
+        weights = np.prod(list(itertools.product(mass, repeat=size)), axis=1)
+        return nodes, weights / weights.sum()
+    from scipy.stats import norm, qmc  # slow to import, and only many classes need it
+
+    count = 64 if size <= 12 else 256
+    half = norm.ppf(qmc.Sobol(size, scramble=False).random(2 * count)[count:])
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / count)).T
+    return np.concatenate([half, -half]), np.full(2 * count, 0.5 / count)

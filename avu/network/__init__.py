@@ -1,0 +1,1 @@
+"""The network: invariants of a request in, coefficients of a correction out."""

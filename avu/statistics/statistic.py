@@ -1,0 +1,73 @@
+"""T(D): what is kept of the data. Its size does not depend on the number of rows."""
+
+import functools
+import math
+from dataclasses import dataclass, field, replace
+
+import jax
+
+from avu.errors import InputError
+from avu.models.base import Model
+from avu.values.compilation import compiled
+from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+# Each rung stores everything that the one before it does.
+RUNGS = ("none", "curvature", "gaussian", "cubic")
+
+
+def rung_height(rung: str) -> int:
+    if rung not in RUNGS:
+        raise InputError(f"unknown statistic {rung!r}; choose from {', '.join(RUNGS)}")
+    return RUNGS.index(rung)
+
+
+def holds_mean(rung: str) -> bool:
+    return rung_height(rung) >= rung_height("gaussian")
+
+
+def statistic_size(rung: str, n_parameters: int) -> int:
+    """How many distinct numbers a rung takes from the data."""
+    sizes = (1, math.comb(n_parameters + 1, 2), n_parameters, math.comb(n_parameters + 2, 3))
+    return sum(sizes[: rung_height(rung) + 1])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Statistic:
+    """`third` is the sum over the rows of the loss's third derivative, at the posterior."""
+
+    n_rows: Array
+    prior: Gaussian
+    precision: Array | None
+    mean: Array | None
+    third: Array | None
+    smoothing: float = field(metadata={"static": True})
+
+    @property
+    def rung(self) -> str:
+        return RUNGS[sum(part is not None for part in (self.precision, self.mean, self.third))]
+
+    @property
+    def posterior(self) -> Gaussian:
+        if self.mean is None:
+            raise InputError(f"the {self.rung!r} statistic holds no posterior mean")
+        return Gaussian(self.mean, self.precision)
+
+    def lowered(self, rung: str) -> "Statistic":
+        """Drop whatever lies above `rung`."""
+        dropped = ("precision", "mean", "third")[rung_height(rung) :]
+        return replace(self, **dict.fromkeys(dropped))  # type: ignore[arg-type]
+
+
+@compiled(0, 1, 2)
+def summarise(
+    rung: str, model: Model, smoothing: float, prior: Gaussian, posterior: Gaussian, rows: Rows
+) -> Statistic:
+    """Compute T(D) from a converged fit, in at most one more pass over the rows."""
+    third = None
+    if rung == "cubic":
+        third = model.third(posterior.mean, smoothing * posterior.covariance, rows)
+    whole = Statistic(rows.weight.sum(), prior, posterior.precision, posterior.mean, third, smoothing)
+    return whole.lowered(rung)

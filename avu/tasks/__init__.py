@@ -1,0 +1,1 @@
+"""Tasks: tables D and requests D_e, in fixed, masked shapes."""

@@ -1,0 +1,119 @@
+"""Batches of (D, D_e, W_l) for training and validation."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from avu.errors import ConvergenceError
+from avu.learners.base import Learner
+from avu.models.base import Model
+from avu.statistics.expansion import Request
+from avu.statistics.statistic import Statistic, summarise
+from avu.tasks.columns import log_uniform
+from avu.tasks.requests import Candidates, draw_chain, influence
+from avu.tasks.scaling import refit_prior
+from avu.tasks.sources import Shape, Source
+from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
+from avu.values.rows import Rows
+from avu.values.status import Status
+
+_MAX_ATTEMPTS = 20
+
+
+class Split(enum.IntEnum):
+    """Each split has its own random streams, so no task occurs in two of them."""
+
+    TRAINING = 0
+    VALIDATION = 1
+    EVALUATION = 2
+    CALIBRATION = 3
+
+    def rng(self, seed: int, *position: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self, *position)))
+
+
+class Task(NamedTuple):
+    """Only the loss reads `retained`. `requests` has one entry for each link of the chain."""
+
+    statistic: Statistic
+    draws: Array
+    requests: Request
+    retained: Rows
+
+
+class FittedTable(NamedTuple):
+    candidates: Candidates
+    rows: Rows
+    posterior: Gaussian
+    statistic: Statistic
+    rescales: bool
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Draws tasks of one shape."""
+
+    model: Model
+    learner: Learner
+    rung: str
+    source: Source
+    shape: Shape
+    kinds: Sequence[str]
+    max_fraction: float
+    n_draws: int = 1
+
+    def table(self, rng: np.random.Generator) -> FittedTable:
+        """A table and its fit. T(D) describes a converged fit, so other tables are drawn again."""
+        n_columns = self.shape.n_columns(self.model)
+        for _ in range(_MAX_ATTEMPTS):
+            problem = self.source.draw(rng, self.model, self.shape)
+            rows = problem.rows.padded(self.shape.rows, n_columns)
+            prior = Gaussian.isotropic(self.model.n_parameters(n_columns), problem.prior_scale)
+            fit = jax.device_get(self.learner.fit(self.model, prior, rows))
+            if fit.status == Status.OK:
+                break
+        else:
+            raise ConvergenceError(f"the learner failed on {_MAX_ATTEMPTS} training tables in a row")
+        statistic = summarise(self.rung, self.model, self.learner.smoothing, prior, fit.posterior, rows)
+        scores = np.asarray(influence(self.model, fit.posterior, rows))[: len(problem.rows.y)]
+        candidates = Candidates(self.model, problem.rows, scores)
+        return FittedTable(candidates, rows, fit.posterior, jax.device_get(statistic), problem.standardised)
+
+    def task(self, rng: np.random.Generator, table: FittedTable) -> Task:
+        n, links = len(table.candidates.influence), self.shape.links
+        most = max(1, min(self.shape.erased, int(n * self.max_fraction / links)))
+        fewest = 1 if rng.random() < 0.35 else max(1, min(most / 2, 0.04 * n / links))
+        size = int(log_uniform(rng, fewest, most + 0.999))
+        # Uniform requests are the commonest, and the ones that equation (8) averages over.
+        kind = self.kinds[0] if rng.random() < 0.2 else rng.choice(self.kinds)
+        kinds = [kind if rng.random() < 0.7 else rng.choice(self.kinds) for _ in range(links)]
+        copies = int(log_uniform(rng, 1, table.rows.weight[0] + 0.999))
+        rescales = table.rescales and rng.random() < 0.5
+        retained, requests = table.rows, []
+        for index in draw_chain(rng, table.candidates, kinds, [size] * links):
+            weight = retained.weight.copy()
+            weight[index] -= copies
+            retained, prior = retained._replace(weight=weight), table.statistic.prior
+            erased = table.rows.take(index)._replace(weight=np.full(size, float(copies)))
+            prior = refit_prior(self.model, prior, retained) if rescales else prior
+            requests.append(Request(erased.padded(self.shape.erased), prior))
+        return Task(table.statistic, self._draws(rng, table.posterior), stack(requests), retained)
+
+    def batch(self, rng: np.random.Generator, tables: Sequence[FittedTable]) -> Task:
+        chosen = rng.choice(len(tables), self.shape.batch, replace=len(tables) < self.shape.batch)
+        return stack([self.task(rng, tables[i]) for i in chosen])
+
+    def _draws(self, rng: np.random.Generator, posterior: Gaussian) -> Array:
+        """Antithetic draws of W_l."""
+        noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
+        moves = np.linalg.solve(np.linalg.cholesky(posterior.precision).T, noise.T).T
+        return posterior.mean + np.concatenate([moves, -moves])[: self.n_draws]
+
+
+def stack(trees: Sequence[Array]) -> Array:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -1,0 +1,1 @@
+"""Training the network on the EUBO."""

@@ -1,0 +1,1 @@
+"""Value types. Everything else imports these, and they import nothing else."""

@@ -1,0 +1,36 @@
+"""`jax.jit`, with the CPU compiler tuned for many small matrices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+# Together these halve both the compile time and the run time of a training step.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_use_fusion_emitters": False}
+
+
+def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Decorate an entry point. Traced code must call the plain function, `__wrapped__`."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.cache
+        def jitted() -> Callable[..., Any]:
+            return jax.jit(function, static_argnums=static_argnums, compiler_options=_options())
+
+        return functools.wraps(function)(lambda *arguments: jitted()(*arguments))
+
+    return decorate
+
+
+@functools.cache
+def _options() -> dict[str, Any]:
+    """Those of the options that this release of XLA knows."""
+    known = {}
+    for name, value in _CPU_OPTIONS.items():
+        try:
+            jax.jit(lambda: None).lower().compile({name: value})
+        except jax.errors.JaxRuntimeError:
+            continue
+        known[name] = value
+    return known
