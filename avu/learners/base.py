@@ -1,11 +1,8 @@
 """The contract that every learner meets."""
 
 import abc
-import functools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
-
-import jax
 
 from avu.models.base import Model
 from avu.values.compilation import compiled

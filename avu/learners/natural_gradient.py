@@ -27,7 +27,7 @@ class _Search(NamedTuple):
 
 def descend(
     energy_at: Callable[[Gaussian], FreeEnergy], start: Gaussian, tolerance: float, max_passes: int
-) -> Fit:
+) -> tuple[Fit, FreeEnergy]:
     """Iterate P <- P + r E, m <- m - r P^-1 g until the squared natural gradient is small.
 
     This is the Bayesian learning rule (Khan and Rue 2023). A fixed step r oscillates on
@@ -36,7 +36,9 @@ def descend(
     """
 
     def unfinished(state: _Search) -> Array:
-        return (state.norm > tolerance) & (state.n_passes < max_passes) & (state.step > _SHORTEST_STEP)
+        return (
+            (state.norm > tolerance) & (state.n_passes < max_passes) & (state.step > _SHORTEST_STEP)
+        )
 
     def advance(state: _Search) -> _Search:
         precision = state.q.precision + state.step * state.energy.excess
@@ -58,4 +60,4 @@ def descend(
     last = jax.lax.while_loop(unfinished, advance, first)
     failure = jnp.where(jnp.isfinite(last.norm), Status.NOT_CONVERGED, Status.NOT_FINITE)
     status = jnp.where(last.norm <= tolerance, Status.OK, failure)
-    return Fit(last.q, status, last.n_passes, last.norm)
+    return Fit(last.q, status, last.n_passes, last.norm), last.energy

@@ -27,7 +27,7 @@ class Variational(Learner):
             _cold_start(model, prior, rows) if start is None else start,
             self.tolerance,
             self.max_passes,
-        )
+        )[0]
 
 
 def _cold_start(model: Model, prior: Gaussian, rows: Rows) -> Gaussian:

@@ -22,6 +22,13 @@ class Moments(NamedTuple):
     hessian: Array
 
 
+class Higher(NamedTuple):
+    """The expected third derivative T, and the fourth summed against the covariance, Q[S]."""
+
+    third: Array
+    fourth_trace: Array
+
+
 @dataclass(frozen=True)
 class Model(abc.ABC):
     """A per-row negative log likelihood ("loss"). Instances are static under `jit`.
@@ -63,6 +70,9 @@ class Model(abc.ABC):
     def n_parameters(self, n_columns: int) -> int:
         return n_columns * self.n_outputs
 
+    def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
+        return columns
+
     def initial_mean(self, rows: Rows) -> Array:
         """Where a fit starts."""
         return jnp.zeros(self.n_parameters(rows.x.shape[1]))
@@ -78,13 +88,22 @@ class Model(abc.ABC):
         matrix = np.kron(np.eye(self.n_outputs), block)
         return Affine(matrix, np.zeros(len(matrix)))
 
+    def curvature_ceiling(self, rows: Rows) -> Array | None:
+        """A matrix that no Hessian of the summed loss exceeds, if there is one."""
+        return None
+
     def moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
         """Sums over the rows of E[loss], E[gradient] and E[Hessian]."""
         return _sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
 
-    def third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
-        """The sum over the rows of the expected third derivative."""
-        return _sum_over_chunks(lambda chunk: self.chunk_third(mean, covariance, chunk), rows)
+    def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
+        """Sums over the rows. By Price's theorem, halving S lowers the Hessian by about Q[S] / 4."""
+
+        def of(chunk: Rows) -> Higher:
+            wide, narrow = (self.chunk_moments(mean, covariance / k, chunk).hessian for k in (1, 2))
+            return Higher(self.chunk_third(mean, covariance, chunk), 4 * (wide - narrow))
+
+        return _sum_over_chunks(of, rows)
 
     def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
         value, gradient = jax.value_and_grad(self.expected_loss)(mean, covariance, rows)

@@ -47,6 +47,9 @@ class Linear(Model):
     def n_parameters(self, n_columns: int) -> int:
         return n_columns + 1
 
+    def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
+        return [*columns, "log_sigma"]
+
     def losses(self, parameters: Array, rows: Rows) -> Array:
         residual = rows.y - rows.offset - rows.x @ parameters[:-1]
         return 0.5 * (residual * jnp.exp(-parameters[-1])) ** 2 + parameters[-1] + HALF_LOG_TWO_PI

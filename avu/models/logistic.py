@@ -8,6 +8,7 @@ import numpy as np
 
 from avu.models.glm import GeneralisedLinear
 from avu.values.precision import Array
+from avu.values.rows import Rows
 
 # sigmoid(t) = sum_k p_k Phi(s_k t) to within 3e-9 for every t (Monahan and Stefanski 1992).
 _WEIGHTS, _SLOPES = np.array(
@@ -52,6 +53,10 @@ class Logistic(GeneralisedLinear):
             _WEIGHTS @ (density * inverse_width),
             -_WEIGHTS @ (density * z * inverse_width**2),
         )
+
+    def curvature_ceiling(self, rows: Rows) -> Array:
+        """p (1 - p) is at most 1/4."""
+        return rows.x.T @ (rows.weight[:, None] * rows.x) / 4
 
     def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
         pair = np.column_stack([np.zeros(len(scores)), scores[:, 0]])

@@ -35,6 +35,9 @@ class Softmax(Model):
     def with_classes(self, n_classes: int) -> Model:
         return Softmax(n_classes)
 
+    def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
+        return [f"{label}:{column}" for label in classes for column in columns]
+
     def losses(self, parameters: Array, rows: Rows) -> Array:
         logits = rows.x @ parameters.reshape(self.n_classes, -1).T
         return jax.nn.logsumexp(logits, axis=1) - (logits * self._indicators(rows)).sum(1)
@@ -48,7 +51,9 @@ class Softmax(Model):
         nodes, weights = _cubature(k - 1)
         # Softmax ignores a shift of all the logits, so k - 1 contrasts carry the whole integral.
         contrasts = np.linalg.qr(np.eye(k)[:, :-1] - 1 / k)[0]
-        blocks = jnp.einsum("ar,aibj,bs->irsj", contrasts, covariance.reshape(k, d, k, d), contrasts)
+        blocks = jnp.einsum(
+            "ar,aibj,bs->irsj", contrasts, covariance.reshape(k, d, k, d), contrasts
+        )
         spread = (jnp.tensordot(x, blocks, 1) * x[:, None, None, :]).sum(-1)
         factor = jnp.linalg.cholesky(spread + 1e-13 * jnp.eye(k - 1))
         logits = (x @ mean.reshape(k, d).T)[:, :, None] + contrasts @ factor @ nodes.T
@@ -60,7 +65,9 @@ class Softmax(Model):
         first = p @ weights
         curvature = first[:, :, None] * jnp.eye(self.n_classes) - (p * weights) @ p.mT
         weighted_x = rows.weight[:, None] * rows.x
-        hessian = jnp.einsum("nabi,nj->aibj", curvature[..., None] * rows.x[:, None, None], weighted_x)
+        hessian = jnp.einsum(
+            "nabi,nj->aibj", curvature[..., None] * rows.x[:, None, None], weighted_x
+        )
         return Moments(
             -rows.weight @ ((log_p @ weights) * labels).sum(1),
             ((first - labels).T @ weighted_x).ravel(),
@@ -79,6 +86,11 @@ class Softmax(Model):
         )
         cubes = jnp.einsum("n,ni,nj,nk->nijk", rows.weight, rows.x, rows.x, rows.x)
         return jnp.einsum("nabc,nijk->aibjck", cumulant, cubes).reshape((mean.size,) * 3)
+
+    def curvature_ceiling(self, rows: Rows) -> Array:
+        """diag(p) - p p' is at most (I - 1 1' / K) / 2 (Boehning 1992)."""
+        centring = np.eye(self.n_classes) - 1 / self.n_classes
+        return np.kron(centring / 2, rows.x.T @ (rows.weight[:, None] * rows.x))
 
     def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
         return simulate_labels(rng, scores / np.sqrt(2)), np.zeros(len(scores))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from avu.models.base import Higher
 from avu.statistics.expansion import Expansion
 from avu.values.precision import Array
 
@@ -90,7 +91,7 @@ class Correction(NamedTuple):
 
     step: Array
     log_precision: Array
-    third: Array | None
+    higher: Higher | None
     log_kl_estimate: Array
 
 

@@ -18,7 +18,9 @@ class CoefficientNetwork(nnx.Module):
 
     def __init__(self, n_inputs: int, n_outputs: int, width: int, depth: int, rngs: nnx.Rngs):
         self.first = nnx.Linear(n_inputs, width, rngs=rngs)
-        self.hidden = nnx.Dict({f"layer{i}": nnx.Linear(width, width, rngs=rngs) for i in range(depth - 1)})
+        self.hidden = nnx.Dict(
+            {f"layer{i}": nnx.Linear(width, width, rngs=rngs) for i in range(depth - 1)}
+        )
         self.last = nnx.Linear(width, n_outputs, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
     def __call__(self, invariants: Array) -> Array:
@@ -28,7 +30,9 @@ class CoefficientNetwork(nnx.Module):
         return self.last(state)
 
 
-def initial_parameters(n_inputs: int, n_outputs: int, width: int, depth: int, seed: int) -> Parameters:
+def initial_parameters(
+    n_inputs: int, n_outputs: int, width: int, depth: int, seed: int
+) -> Parameters:
     network = CoefficientNetwork(n_inputs, n_outputs, width, depth, nnx.Rngs(seed))
     return nnx.to_pure_dict(nnx.state(network))
 

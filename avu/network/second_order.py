@@ -41,7 +41,10 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     centre = marks.softness * marks.share @ marks.anchor
     signal = capped(marks.softness * marks.share @ marks.signal, jnp.sqrt(marks.softness))
     turned = marks.share @ step
-    matrices = [trust * sample_hessian, unit(sample_hessian) * norm(step) * jnp.sqrt(marks.softness)]
+    matrices = [
+        trust * sample_hessian,
+        unit(sample_hessian) * norm(step) * jnp.sqrt(marks.softness),
+    ]
     for direction in (centre, signal):
         matrices += [
             (direction @ step) * marks.share,

@@ -1,6 +1,6 @@
 """The correction to the cubic step.
 
-What the cubic step leaves out is mostly the fourth derivative Q, which T(D) does not store.
+What the cubic step leaves out is mostly the fourth derivative Q, of which T(D) stores only a trace.
 With D the change of covariance, Q adds Q[u u' + D] / 2 to the precision, Q[u, u u' / 3 + D] / 2
 to the gradient, and Q[u] to the third derivative. The network writes Q as a weighted sum of
 products of tensors that it does have, and weights some further terms for what Q cannot express.
@@ -31,7 +31,7 @@ from avu.statistics.cubic_step import cubic_step
 from avu.statistics.expansion import Expansion, matrix_exponential
 from avu.values.precision import Array
 
-N_OUTPUTS = 3 * (11 * 11 + 3 + 1) + 2 * 12 + 11 + 4
+N_OUTPUTS = 3 * (12 * 18 + 3 + 1) + 2 * 18 + 11 + 4
 
 
 class _Terms(NamedTuple):
@@ -65,24 +65,35 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     chained = guess()
     along_step = terms.factors @ u
     crossed = expansion.third_along(
-        jnp.stack([u * (partner[0] @ u) + chained[0] * bend[0], spread @ partner[1] + chained[1] * bend[1]])
+        jnp.stack(
+            [
+                u * (partner[0] @ u) + chained[0] * bend[0],
+                spread @ partner[1] + chained[1] * bend[1],
+            ]
+        )
     ) + symmetric(partner[:2, :, None] * bend[:, None, :])
-    from_step = jnp.tensordot(along_step @ u, paired[0], 1) + 2 * symmetric(along_step.T @ (paired[0] @ u))
+    from_step = jnp.tensordot(along_step @ u, paired[0], 1) + 2 * symmetric(
+        along_step.T @ (paired[0] @ u)
+    )
     from_step += crossed[0] + 2 * chained[0] * log_precision @ log_precision
     from_spread = jnp.tensordot(jnp.tensordot(terms.factors, spread, 2), paired[1], 1) + crossed[1]
     from_spread += 2 * symmetric(jnp.einsum("kab,kbc->ac", terms.factors @ spread, paired[1]))
 
     change = capped((from_step + from_spread) / 2 + 0.5 * outputs.mix(terms.matrices), 2.0)
     coupling = 1 + outputs.take(3)
-    move = 0.5 * outputs.mix(terms.vectors) - coupling[0] * capped(from_step / 6 + from_spread / 2, 1.0) @ u
+    move = (
+        0.5 * outputs.mix(terms.vectors)
+        - coupling[0] * capped(from_step / 6 + from_spread / 2, 1.0) @ u
+    )
     move += 0.3 * outputs.mix(terms.matrices @ u)
     move += coupling[1] * smoothing / 2 * expansion.third_against(change)
     move = capped(move, 2 * (norm(u) + norm(spread)))
     change += coupling[2] * capped(expansion.third_along(move), 1.0)
 
     drift = _third_drift(expansion, u, log_precision, along_step, paired[2], partner[2], chained[2])
+    higher = expansion.higher._replace(third=expansion.third + drift)
     log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.take()
-    return Correction(u + move, log_precision + change, expansion.third + drift, log_kl)
+    return Correction(u + move, log_precision + change, higher, log_kl)
 
 
 def _third_drift(
@@ -98,23 +109,38 @@ def _third_drift(
     factor = expansion.factor
     vectors = jnp.concatenate([along_step, 0.5 * partner[None]]) @ factor.T
     matrices = factor @ jnp.concatenate([paired, log_precision[None]]) @ factor.T
-    mixing = factor @ (chained * log_precision + (partner @ u) / 6 * expansion.identity) @ expansion.whitener
+    mixing = (
+        factor
+        @ (chained * log_precision + (partner @ u) / 6 * expansion.identity)
+        @ expansion.whitener
+    )
     half = jnp.tensordot(vectors, matrices, (0, 0)) + jnp.tensordot(mixing, expansion.third, 1)
     return half + half.transpose(1, 0, 2) + half.transpose(2, 1, 0)
 
 
-def _terms(expansion: Expansion, u: Array, log_precision: Array, spread: Array, bend: Array) -> _Terms:
+def _terms(
+    expansion: Expansion, u: Array, log_precision: Array, spread: Array, bend: Array
+) -> _Terms:
     marks = landmarks(expansion)
     prior_share = expansion.identity - marks.share
     size = u @ u + norm(spread) + TINY
     trace = expansion.third_against(marks.share)
     residual = expansion.newton_step - u - bend.sum(0) / 2
-    probes = [u, marks.anchor, marks.signal, unit(trace), residual, *bend, prior_share @ bend.sum(0)]
+    probes = [
+        u,
+        marks.anchor,
+        marks.signal,
+        unit(trace),
+        residual,
+        *bend,
+        prior_share @ bend.sum(0),
+    ]
     slices = expansion.third_along(jnp.stack(probes))
     # The terms that are not built from T must vanish with it too.
     curved = jnp.tanh(1e8 * norms(slices[:4]).sum()) ** 2
     root = curved * jnp.sqrt(marks.softness / (1 + marks.softness * size))
-    factors = _factors(marks, slices, u, log_precision, spread, root, size)
+    fourth = expansion.whiten(expansion.higher.fourth_trace)
+    factors = _factors(marks, slices, fourth, u, log_precision, spread, root, size)
     trace_partner = capped(trace / marks.dimension, jax.lax.rsqrt(size))
     partners = jnp.stack(
         [
@@ -123,10 +149,17 @@ def _terms(expansion: Expansion, u: Array, log_precision: Array, spread: Array, 
             trace_partner,
         ]
     )
-    scale = root**2 * size * jnp.sqrt(marks.dimension) + norm(log_precision) ** 2 + norm(slices[6]) + TINY
+    scale = (
+        root**2 * size * jnp.sqrt(marks.dimension)
+        + norm(log_precision) ** 2
+        + norm(slices[6])
+        + TINY
+    )
     scale = scale / jnp.hypot(1.0, scale)
 
-    sample_gradient, sample_hessian, mismatch = _erased_remainder(expansion, marks, u, spread, slices[0])
+    sample_gradient, sample_hessian, mismatch = _erased_remainder(
+        expansion, marks, u, spread, slices[0]
+    )
     squared = log_precision @ log_precision
     matrices = [
         slices[0] - log_precision,
@@ -136,6 +169,12 @@ def _terms(expansion: Expansion, u: Array, log_precision: Array, spread: Array, 
         *slices[4:],
         symmetric(squared @ unit(spread)),
         sample_hessian,
+        fourth * (u @ u + jnp.trace(spread)) / marks.dimension,
+        symmetric(fourth @ spread),
+        symmetric(jnp.outer(fourth @ u, u)) / jnp.sqrt(marks.dimension),
+        symmetric(fourth @ unit(squared)) * size / jnp.sqrt(marks.dimension),
+        symmetric(fourth @ expansion.widening),
+        symmetric(unit(fourth) @ sample_hessian),
         curved * scale * unit(sample_hessian),
         curved * scale * unit(spread),
     ]
@@ -155,7 +194,14 @@ def _terms(expansion: Expansion, u: Array, log_precision: Array, spread: Array, 
     ]
     matrix_stack = curved * each_capped(jnp.stack(matrices), jnp.minimum(1.0, 4 * scale))
     vector_stack = curved * each_capped(jnp.stack(vectors), 4 * scale * jnp.sqrt(size))
-    sizes = [scale * 30, size, u @ u / size, norm(log_precision) * 5, norm(spread) * 3, norm(slices[0])]
+    sizes = [
+        scale * 30,
+        size,
+        u @ u / size,
+        norm(log_precision) * 5,
+        norm(spread) * 3,
+        norm(slices[0]),
+    ]
     invariants = [
         marks.summary,
         mismatch,
@@ -170,7 +216,14 @@ def _terms(expansion: Expansion, u: Array, log_precision: Array, spread: Array, 
 
 
 def _factors(
-    marks: Landmarks, slices: Array, u: Array, log_precision: Array, spread: Array, root: Array, size: Array
+    marks: Landmarks,
+    slices: Array,
+    fourth: Array,
+    u: Array,
+    log_precision: Array,
+    spread: Array,
+    root: Array,
+    size: Array,
 ) -> Array:
     """Matrices whose products have the size of Q: moments of the rows, and slices of T."""
     centre = marks.share @ unit(marks.anchor)
@@ -190,6 +243,10 @@ def _factors(
             capped(along, jax.lax.rsqrt(size)),
             capped(along @ unit(along), jax.lax.rsqrt(size)),
             capped(slices[3], jax.lax.rsqrt(size)),
+            root
+            * capped(
+                3 * fourth / (marks.softness * (marks.dimension + 4)), 6 * jnp.sqrt(marks.dimension)
+            ),
         ]
     )
 
@@ -205,7 +262,7 @@ def _erased_remainder(
     zero, none = jnp.zeros_like(u), jnp.zeros_like(spread)
     (gradient, hessian), (_, slope) = jax.jvp(lambda step: old(step, none), (zero,), (u,))
     moved_gradient, moved_hessian = old(u, spread)
-    erased_third = expansion.statistic.third - expansion.third
+    erased_third = expansion.statistic.higher.third - expansion.third
     plain = expansion.whitener.T @ (jnp.outer(u, u) + spread) @ expansion.whitener
     bend = expansion.whitener @ jnp.tensordot(plain, erased_third, 2)
     ratio = expansion.n_retained / (expansion.n_erased + TINY)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from avu.models.base import Model, Moments
+from avu.models.base import Higher, Model, Moments
 from avu.statistics.statistic import Statistic
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
@@ -44,7 +45,7 @@ class Expansion:
     factor: Array
     whitener: Array
     pull: Array
-    third: Array | None
+    higher: Higher | None
 
     @property
     def newton_step(self) -> Array:
@@ -58,6 +59,12 @@ class Expansion:
     @property
     def n_retained(self) -> Array:
         return self.statistic.n_rows - self.n_erased
+
+    @property
+    def third(self) -> Array:
+        """T_r, in the model's own coordinates."""
+        assert self.higher is not None, "only the cubic statistic holds third derivatives"
+        return self.higher.third
 
     @property
     def identity(self) -> Array:
@@ -108,7 +115,7 @@ def expand(model: Model, draw: Array, statistic: Statistic, request: Request) ->
     """
     chex.assert_rank(list(request.rows), [2, 1, 1, 1])
     chex.assert_shape([draw, request.prior.mean], (model.n_parameters(request.rows.x.shape[1]),))
-    old_prior, prior, third = statistic.prior, request.prior, None
+    old_prior, prior, higher = statistic.prior, request.prior, None
     if statistic.mean is None:
         origin = draw
         erased = model.moments(draw, jnp.zeros_like(prior.precision), request.rows)
@@ -120,8 +127,9 @@ def expand(model: Model, draw: Array, statistic: Statistic, request: Request) ->
         spread = statistic.smoothing * old_covariance
         erased = model.moments(origin, spread, request.rows)
         removed = erased.hessian
-        if statistic.third is not None:
-            third = statistic.third - model.third(origin, spread, request.rows)
+        if statistic.higher is not None:
+            removed_higher = model.higher(origin, spread, request.rows)
+            higher = jax.tree.map(jnp.subtract, statistic.higher, removed_higher)
     precision = old_precision - removed + (prior.precision - old_prior.precision)
     swap = old_prior.precision @ (origin - old_prior.mean) - prior.precision @ (origin - prior.mean)
     factor = jnp.linalg.cholesky(precision)
@@ -138,7 +146,7 @@ def expand(model: Model, draw: Array, statistic: Statistic, request: Request) ->
         factor=factor,
         whitener=whitener,
         pull=erased.gradient + swap,
-        third=third,
+        higher=higher,
     )
 
 

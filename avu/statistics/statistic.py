@@ -1,13 +1,12 @@
 """T(D): what is kept of the data. Its size does not depend on the number of rows."""
 
-import functools
 import math
 from dataclasses import dataclass, field, replace
 
 import jax
 
 from avu.errors import InputError
-from avu.models.base import Model
+from avu.models.base import Higher, Model
 from avu.values.compilation import compiled
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
@@ -15,6 +14,8 @@ from avu.values.rows import Rows
 
 # Each rung stores everything that the one before it does.
 RUNGS = ("none", "curvature", "gaussian", "cubic")
+# The third derivative takes 16 MB at this size, and each request rewrites it.
+MAX_CUBIC_PARAMETERS = 128
 
 
 def rung_height(rung: str) -> int:
@@ -29,25 +30,26 @@ def holds_mean(rung: str) -> bool:
 
 def statistic_size(rung: str, n_parameters: int) -> int:
     """How many distinct numbers a rung takes from the data."""
-    sizes = (1, math.comb(n_parameters + 1, 2), n_parameters, math.comb(n_parameters + 2, 3))
+    matrix = math.comb(n_parameters + 1, 2)
+    sizes = (1, matrix, n_parameters, math.comb(n_parameters + 2, 3) + matrix)
     return sum(sizes[: rung_height(rung) + 1])
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Statistic:
-    """`third` is the sum over the rows of the loss's third derivative, at the posterior."""
+    """The parts above the statistic's rung are None. `smoothing` is the learner's."""
 
     n_rows: Array
     prior: Gaussian
     precision: Array | None
     mean: Array | None
-    third: Array | None
+    higher: Higher | None
     smoothing: float = field(metadata={"static": True})
 
     @property
     def rung(self) -> str:
-        return RUNGS[sum(part is not None for part in (self.precision, self.mean, self.third))]
+        return RUNGS[sum(part is not None for part in (self.precision, self.mean, self.higher))]
 
     @property
     def posterior(self) -> Gaussian:
@@ -57,7 +59,7 @@ class Statistic:
 
     def lowered(self, rung: str) -> "Statistic":
         """Drop whatever lies above `rung`."""
-        dropped = ("precision", "mean", "third")[rung_height(rung) :]
+        dropped = ("precision", "mean", "higher")[rung_height(rung) :]
         return replace(self, **dict.fromkeys(dropped))  # type: ignore[arg-type]
 
 
@@ -66,8 +68,10 @@ def summarise(
     rung: str, model: Model, smoothing: float, prior: Gaussian, posterior: Gaussian, rows: Rows
 ) -> Statistic:
     """Compute T(D) from a converged fit, in at most one more pass over the rows."""
-    third = None
+    higher = None
     if rung == "cubic":
-        third = model.third(posterior.mean, smoothing * posterior.covariance, rows)
-    whole = Statistic(rows.weight.sum(), prior, posterior.precision, posterior.mean, third, smoothing)
+        higher = model.higher(posterior.mean, smoothing * posterior.covariance, rows)
+    whole = Statistic(
+        rows.weight.sum(), prior, posterior.precision, posterior.mean, higher, smoothing
+    )
     return whole.lowered(rung)

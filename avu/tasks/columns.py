@@ -40,7 +40,9 @@ def standardised(values: Array) -> Array:
     return (values - values.mean(0)) / np.where(scale > 1e-12, scale, 1.0)
 
 
-def simulate_columns(rng: np.random.Generator, n: int, d: int, n_outputs: int) -> tuple[Array, Array]:
+def simulate_columns(
+    rng: np.random.Generator, n: int, d: int, n_outputs: int
+) -> tuple[Array, Array]:
     """An n by d table, and `n_outputs` standardised scores that drive its target."""
     latent, cluster = _latent(rng, n, d)
     mixture = rng.dirichlet(_POPULARITY)
@@ -77,7 +79,9 @@ def _latent(rng: np.random.Generator, n: int, d: int) -> tuple[Array, Array]:
 
 def _one_hot(rng: np.random.Generator, z: Array) -> list[Array]:
     levels = min(2 + int(rng.exponential(2.5)), 14)
-    cuts = np.quantile(z, np.cumsum(rng.dirichlet(np.full(levels, rng.uniform(0.7, 3))))[:-1].clip(0, 1))
+    cuts = np.quantile(
+        z, np.cumsum(rng.dirichlet(np.full(levels, rng.uniform(0.7, 3))))[:-1].clip(0, 1)
+    )
     level = np.digitize(z, cuts)
     return [(level == value).astype(float) for value in range(levels)]
 

@@ -78,11 +78,17 @@ class Sampler:
             if fit.status == Status.OK:
                 break
         else:
-            raise ConvergenceError(f"the learner failed on {_MAX_ATTEMPTS} training tables in a row")
-        statistic = summarise(self.rung, self.model, self.learner.smoothing, prior, fit.posterior, rows)
+            raise ConvergenceError(
+                f"the learner failed on {_MAX_ATTEMPTS} training tables in a row"
+            )
+        statistic = summarise(
+            self.rung, self.model, self.learner.smoothing, prior, fit.posterior, rows
+        )
         scores = np.asarray(influence(self.model, fit.posterior, rows))[: len(problem.rows.y)]
         candidates = Candidates(self.model, problem.rows, scores)
-        return FittedTable(candidates, rows, fit.posterior, jax.device_get(statistic), problem.standardised)
+        return FittedTable(
+            candidates, rows, fit.posterior, jax.device_get(statistic), problem.standardised
+        )
 
     def task(self, rng: np.random.Generator, table: FittedTable) -> Task:
         n, links = len(table.candidates.influence), self.shape.links

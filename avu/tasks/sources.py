@@ -23,7 +23,9 @@ class Shape:
     classes: int = 3  # for softmax
 
     def n_columns(self, model: Model) -> int:
-        return max(d for d in range(1, self.parameters + 1) if model.n_parameters(d) <= self.parameters)
+        return max(
+            d for d in range(1, self.parameters + 1) if model.n_parameters(d) <= self.parameters
+        )
 
 
 class Problem(NamedTuple):
@@ -60,9 +62,13 @@ class Simulator:
             features = np.where(np.isin(features, (0, 1)).all(0), features, shifted)
         rows = Rows.of(np.column_stack([np.ones(n), features]), y, offset)
         if rng.random() < (0.4 if n > 1000 else 0.1):
-            rows = rows._replace(weight=rows.weight * int(log_uniform(rng, 1, max(1, self.max_rows / n))))
+            rows = rows._replace(
+                weight=rows.weight * int(log_uniform(rng, 1, max(1, self.max_rows / n)))
+            )
         prior_scale = 1.0 if rng.random() < 0.65 else log_uniform(rng, 0.3, 10)
-        return Problem(rows if raw else rescaled(rows, scaling_of(model, rows)), prior_scale, not raw)
+        return Problem(
+            rows if raw else rescaled(rows, scaling_of(model, rows)), prior_scale, not raw
+        )
 
 
 @dataclass(frozen=True)

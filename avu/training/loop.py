@@ -37,7 +37,9 @@ class Trainer:
     validation_batches: int
     threads: int = 2
 
-    def rounds(self, state: TrainState, on_step: Callable[[], Any]) -> Iterator[tuple[TrainState, Metrics]]:
+    def rounds(
+        self, state: TrainState, on_step: Callable[[], Any]
+    ) -> Iterator[tuple[TrainState, Metrics]]:
         """Yield the state and its metrics after each round."""
         # Idle BLAS threads spin, and would take a core from the other shapes.
         with ThreadPoolExecutor(self.threads) as pool, threadpool_limits(1, "blas"):
@@ -53,15 +55,23 @@ class Trainer:
                 tables = each_shape(functools.partial(self._tables, steps), streams)
                 seen: list[Scores] = []
                 for _ in range(steps):
-                    results = each_shape(functools.partial(self._gradient, state.parameters), streams, tables)
+                    results = each_shape(
+                        functools.partial(self._gradient, state.parameters), streams, tables
+                    )
                     with double_precision():
                         state = self.optimiser.step(state, [gradient for gradient, _ in results])
                     seen.extend(scores for _, scores in results)
                     on_step()
                 if int(state.skipped) - skipped == steps:
-                    raise ConvergenceError(f"no step after {first} was finite; lower training.learning_rate")
-                held_out = each_shape(functools.partial(self._validate, state.parameters), validation)
-                metrics = _summary("train", seen) | _summary("validation", [s for part in held_out for s in part])
+                    raise ConvergenceError(
+                        f"no step after {first} was finite; lower training.learning_rate"
+                    )
+                held_out = each_shape(
+                    functools.partial(self._validate, state.parameters), validation
+                )
+                metrics = _summary("train", seen) | _summary(
+                    "validation", [s for part in held_out for s in part]
+                )
                 yield state, {"step": first + steps, "skipped_steps": int(state.skipped), **metrics}
 
     def _streams(self, split: Split, step: int) -> list[np.random.Generator]:
@@ -72,7 +82,11 @@ class Trainer:
         return [sampler.table(rng) for _ in range(count)]
 
     def _gradient(
-        self, parameters: Parameters, sampler: Sampler, rng: np.random.Generator, tables: list[FittedTable]
+        self,
+        parameters: Parameters,
+        sampler: Sampler,
+        rng: np.random.Generator,
+        tables: list[FittedTable],
     ) -> tuple[Parameters, Scores]:
         result = self.objective.gradient(sampler.model, parameters, sampler.batch(rng, tables))
         return jax.block_until_ready(result)
@@ -81,7 +95,9 @@ class Trainer:
         tables = self._tables(3 * self.validation_batches, sampler, rng)
         return [sampler.batch(rng, tables) for _ in range(self.validation_batches)]
 
-    def _validate(self, parameters: Parameters, sampler: Sampler, batches: list[Task]) -> list[Scores]:
+    def _validate(
+        self, parameters: Parameters, sampler: Sampler, batches: list[Task]
+    ) -> list[Scores]:
         # The gradient is thrown away, which costs less than compiling a second program.
         return [self.objective.gradient(sampler.model, parameters, batch)[1] for batch in batches]
 

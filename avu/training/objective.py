@@ -54,16 +54,22 @@ class Objective:
 
     def __post_init__(self) -> None:
         if self.name not in OBJECTIVES:
-            raise InputError(f"unknown objective {self.name!r}; choose from {', '.join(OBJECTIVES)}")
+            raise InputError(
+                f"unknown objective {self.name!r}; choose from {', '.join(OBJECTIVES)}"
+            )
 
     @compiled(0, 1)
-    def gradient(self, model: Model, parameters: Parameters, tasks: Task) -> tuple[Parameters, Scores]:
+    def gradient(
+        self, model: Model, parameters: Parameters, tasks: Task
+    ) -> tuple[Parameters, Scores]:
         """The gradient of the summed loss of a batch, and each task's scores."""
         chex.assert_rank([tasks.draws, tasks.retained.x, tasks.requests.rows.x], [3, 3, 4])
         chex.assert_equal_shape_prefix([tasks.draws, *tasks.retained, *tasks.requests.rows], 1)
 
         def total(parameters: Parameters) -> tuple[Array, Scores]:
-            unlearner = _Training(parameters, self.rung, self.name == "marginal", self.name != "plain")
+            unlearner = _Training(
+                parameters, self.rung, self.name == "marginal", self.name != "plain"
+            )
             losses, scores = jax.vmap(functools.partial(self.loss, model, unlearner))(tasks)
             return losses.sum(), scores
 
@@ -73,7 +79,9 @@ class Objective:
         if self.name == "marginal" and not holds_mean(self.rung):
             return _marginal_loss(model, unlearner, task)
         # With a mean in T(D), the moved draws are Gaussian, and (4) and (5) are the same number.
-        losses, scores = jax.vmap(lambda draw: self._conditional_loss(model, unlearner, task, draw))(task.draws)
+        losses, scores = jax.vmap(
+            lambda draw: self._conditional_loss(model, unlearner, task, draw)
+        )(task.draws)
         return losses.mean(), jax.tree.map(jnp.mean, scores)
 
     def _conditional_loss(
@@ -85,11 +93,17 @@ class Objective:
         if result.log_kl_estimate is None or self.name == "plain":
             weight = 1.0
         else:
-            weight = 1 / (kl + 0.15 * jnp.exp(jax.lax.stop_gradient(result.log_kl_estimate)) + _KL_FLOOR)
+            weight = 1 / (
+                kl + 0.15 * jnp.exp(jax.lax.stop_gradient(result.log_kl_estimate)) + _KL_FLOOR
+            )
         if len(task.requests.rows.x) > 1:
             return weight * eubo, scores
-        miss = jnp.log(kl + 0.01 * _KL_FLOOR) - jnp.logaddexp(result.log_kl_estimate, jnp.log(0.02 * _KL_FLOOR))
-        return weight * eubo + 0.15 * jnp.maximum(ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss), scores
+        miss = jnp.log(kl + 0.01 * _KL_FLOOR) - jnp.logaddexp(
+            result.log_kl_estimate, jnp.log(0.02 * _KL_FLOOR)
+        )
+        return weight * eubo + 0.15 * jnp.maximum(
+            ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss
+        ), scores
 
 
 def gaussian_eubo(model: Model, task: Task, q: Gaussian) -> tuple[Array, Array]:
@@ -102,7 +116,9 @@ def gaussian_eubo(model: Model, task: Task, q: Gaussian) -> tuple[Array, Array]:
     prior = jax.tree.map(lambda part: part[-1], task.requests.prior)
     energy = free_energy(model, prior, task.retained, fixed, task.statistic.smoothing)
     by_precision = -0.5 * energy.covariance @ energy.excess @ energy.covariance
-    change = energy.gradient @ (q.mean - fixed.mean) + jnp.vdot(by_precision, q.precision - fixed.precision)
+    change = energy.gradient @ (q.mean - fixed.mean) + jnp.vdot(
+        by_precision, q.precision - fixed.precision
+    )
     return energy.value + change, 0.5 * energy.squared_gradient_norm
 
 
@@ -126,7 +142,9 @@ def _marginal_loss(model: Model, unlearner: Amortized, task: Task) -> tuple[Arra
 
 
 def _follow_chain(model: Model, unlearner: Amortized, task: Task, draw: Array) -> Unlearned:
-    def link(state: tuple[Array, Statistic], request: Request) -> tuple[tuple[Array, Statistic], Unlearned]:
+    def link(
+        state: tuple[Array, Statistic], request: Request
+    ) -> tuple[tuple[Array, Statistic], Unlearned]:
         result = unlearner.apply(model, *state, request)
         return (result.draw, result.statistic), result
 

@@ -42,7 +42,9 @@ class Optimiser:
     def step(self, state: TrainState, gradients: list[Parameters]) -> TrainState:
         """Apply the summed gradients. If anything is not finite, count the step as skipped."""
         gradient = jax.tree.map(lambda *parts: sum(parts), *gradients)
-        updates, optimiser = self._transformation.update(gradient, state.optimiser, state.parameters)
+        updates, optimiser = self._transformation.update(
+            gradient, state.optimiser, state.parameters
+        )
         new, old = (optax.apply_updates(state.parameters, updates), optimiser), state[:2]
         finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
         kept = jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, old)

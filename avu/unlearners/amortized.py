@@ -34,7 +34,9 @@ class Amortized(Unlearner):
     name = "avu"
 
     @classmethod
-    def untrained(cls, rung: str, width: int, depth: int, seed: int, marginal: bool = False) -> "Amortized":
+    def untrained(
+        cls, rung: str, width: int, depth: int, seed: int, marginal: bool = False
+    ) -> "Amortized":
         sizes = count_invariants(rung), _correction(rung).N_OUTPUTS
         return cls(initial_parameters(*sizes, width, depth, seed), rung, marginal)
 
@@ -52,7 +54,7 @@ class Amortized(Unlearner):
         expansion = expand(model, draw, statistic.lowered(self.rung), request)
         result = _correction(self.rung).correct(expansion, self.network())
         posterior = expansion.gaussian(result.step, result.log_precision)
-        return Update(posterior, result.third, result.log_kl_estimate)
+        return Update(posterior, result.higher, result.log_kl_estimate)
 
 
 def _correction(rung: str) -> ModuleType:

@@ -1,15 +1,13 @@
 """The contract that every unlearner meets."""
 
 import abc
-import functools
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from avu.errors import InputError
-from avu.models.base import Model
+from avu.models.base import Higher, Model
 from avu.statistics.expansion import Request
 from avu.statistics.statistic import Statistic, holds_mean, rung_height
 from avu.values.compilation import compiled
@@ -19,10 +17,10 @@ from avu.values.status import Status
 
 
 class Update(NamedTuple):
-    """What a method computes. It gives `third` if it can carry T(D) to the new posterior."""
+    """What a method computes. It gives `higher` if it can carry T(D) to the new posterior."""
 
     posterior: Gaussian
-    third: Array | None = None
+    higher: Higher | None = None
     log_kl_estimate: Array | None = None
     converged: Array = True
 
@@ -60,7 +58,9 @@ class Unlearner(abc.ABC):
         """The method itself, as a traceable function."""
 
     @compiled(1)
-    def unlearn(self, model: Model, draw: Array, statistic: Statistic, request: Request) -> Unlearned:
+    def unlearn(
+        self, model: Model, draw: Array, statistic: Statistic, request: Request
+    ) -> Unlearned:
         return self.apply(model, draw, statistic, request)
 
     def apply(self, model: Model, draw: Array, statistic: Statistic, request: Request) -> Unlearned:
@@ -77,14 +77,14 @@ class Unlearner(abc.ABC):
             prior=request.prior,
             precision=posterior.precision,
             mean=posterior.mean,
-            third=update.third,
+            higher=update.higher,
         ).lowered(statistic.rung)
         moved = posterior.mean
         if holds_mean(statistic.rung):
             moved = transport(statistic.posterior, posterior, draw)
         finite = jnp.isfinite(moved.sum() + posterior.log_normaliser)
-        if update.third is not None:
-            finite &= jnp.isfinite(update.third.sum())
+        if update.higher is not None:
+            finite &= jnp.isfinite(sum(part.sum() for part in update.higher))
         status = jnp.where(update.converged, Status.OK, Status.NOT_CONVERGED)
         status = jnp.where(finite, status, Status.NOT_FINITE)
         return Unlearned(posterior, moved, renewed, update.log_kl_estimate, status)

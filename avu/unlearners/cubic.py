@@ -25,4 +25,4 @@ class Cubic(Unlearner):
 
     def update(self, model: Model, draw: Array, statistic: Statistic, request: Request) -> Update:
         expansion = expand(model, draw, statistic, request)
-        return Update(expansion.gaussian(*cubic_step(expansion)), expansion.third)
+        return Update(expansion.gaussian(*cubic_step(expansion)), expansion.higher)

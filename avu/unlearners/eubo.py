@@ -40,10 +40,10 @@ class PerRequestEubo(Unlearner):
         swap = jax.numpy.linalg.solve(precision, expansion.pull - expansion.erased.gradient)
         fitted = Gaussian(expansion.origin + swap, precision)
         negated = request.rows._replace(weight=-request.rows.weight)
-        fit = descend(
+        fit, _ = descend(
             lambda q: free_energy(model, fitted, negated, q, statistic.smoothing),
             fitted,
             tolerance=1e-10,
             max_passes=self.max_passes,
         )
-        return Update(fit.posterior, expansion.third, converged=fit.status == Status.OK)
+        return Update(fit.posterior, expansion.higher, converged=fit.status == Status.OK)

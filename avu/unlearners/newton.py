@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import jax
 
 from avu.models.base import Model
-
 from avu.statistics.expansion import Request, expand
 from avu.statistics.statistic import Statistic
 from avu.unlearners.base import Unlearner, Update
@@ -21,4 +20,4 @@ class Newton(Unlearner):
 
     def update(self, model: Model, draw: Array, statistic: Statistic, request: Request) -> Update:
         expansion = expand(model, draw, statistic, request)
-        return Update(expansion.gaussian(expansion.newton_step), expansion.third)
+        return Update(expansion.gaussian(expansion.newton_step), expansion.higher)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import jax
 
 from avu.models.base import Model
-from avu.values.gaussian import Gaussian
 from avu.statistics.expansion import Request, expand
 from avu.statistics.statistic import Statistic
 from avu.unlearners.base import Unlearner, Update
+from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 
 
@@ -21,4 +21,4 @@ class Unchanged(Unlearner):
 
     def update(self, model: Model, draw: Array, statistic: Statistic, request: Request) -> Update:
         expansion = expand(model, draw, statistic, request)
-        return Update(Gaussian(expansion.origin, expansion.old_precision), expansion.third)
+        return Update(Gaussian(expansion.origin, expansion.old_precision), expansion.higher)

@@ -23,7 +23,11 @@ def write_archive(
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, **{_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays})
+            np.savez(
+                file,
+                allow_pickle=False,
+                **{_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays},
+            )
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

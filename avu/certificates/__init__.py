@@ -1,0 +1,1 @@
+"""How far a result is from retraining, and how sure that figure is."""

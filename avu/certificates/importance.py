@@ -1,0 +1,51 @@
+"""Averages of importance weights, with a check on their tail."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+from scipy.stats import multivariate_t
+
+from avu.certificates.certificate import Retraining
+from avu.learners.conjugate import Conjugate
+from avu.learners.free_energy import free_energy
+from avu.models.densities import log_joints
+from avu.values.precision import Array
+
+# Above this, an average of weights cannot be trusted (Vehtari et al. 2024).
+MAX_PARETO_K = 0.7
+
+
+class LogMean(NamedTuple):
+    value: float
+    standard_error: float
+    pareto_k: float
+
+
+def log_mean_exp(log_weights: Array) -> LogMean:
+    from arviz_stats.base import array_stats
+
+    value = logsumexp(log_weights) - np.log(len(log_weights))
+    error = np.exp(log_weights - value).std() / np.sqrt(len(log_weights))
+    if not np.isfinite(value):
+        return LogMean(float(value), np.inf, np.inf)
+    # psislw negates its input, and refuses a constant one.
+    tail = array_stats.psislw(-log_weights)[1] if np.ptp(log_weights) > 1e-9 else -np.inf
+    return LogMean(float(value), float(error), float(tail))
+
+
+def log_evidence(fitted: Retraining, rng: np.random.Generator, count: int = 20_000) -> LogMean:
+    """log p(rows): exact for a conjugate model, else by importance sampling around the fit.
+
+    The proposal has Student tails. Averaging 1 / p(D_e|W) over the full posterior instead
+    would overstate p(D_e|D_r), and so understate every KL.
+    """
+    model, _, prior, rows, fit = fitted
+    if model.quadratic:
+        exact = Conjugate().fit(model, prior, rows).posterior
+        return LogMean(-float(free_energy(model, prior, rows, exact).value), 0.0, -np.inf)
+    proposal = multivariate_t(np.zeros(prior.mean.size), df=max(8, prior.mean.size // 2))
+    noise = proposal.rvs(count, random_state=rng).reshape(count, -1)
+    log_jacobian = np.linalg.slogdet(fit.posterior.precision)[1] / 2
+    joint = np.asarray(log_joints(model, prior, rows, fit.posterior.draws(noise)))
+    return log_mean_exp(joint - proposal.logpdf(noise) - log_jacobian)

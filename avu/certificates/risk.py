@@ -1,0 +1,170 @@
+"""Bounds on the error rate of the classifier that draws its parameters from q."""
+
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+from scipy.special import ndtr, rel_entr
+
+from avu.certificates.certificate import POPULATION, Certificate, Retraining
+from avu.certificates.pac_bayes import general_bound
+from avu.certificates.rerun import compiled_kl
+from avu.models.base import Model
+from avu.models.glm import predictor_moments
+from avu.tasks.scaling import rescaled, scaling_of
+from avu.values.affine import Scaling
+from avu.values.gaussian import Gaussian
+from avu.values.rows import Rows
+from avu.values.status import Status
+
+# Both are fixed before any row is seen. Choosing among G priors costs log G.
+_PRIOR_SCALES = tuple(10.0 ** np.arange(-3, 3.5, 0.5))
+_PRIOR_SHARE = 0.3
+_MIN_ROWS = 8
+
+
+def kl_inverse(rate: float, budget: float) -> float:
+    """The largest p with kl(rate || p) <= budget, by bisection that rounds upwards."""
+    low, high = rate, 1.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        inside = rel_entr(rate, middle) + rel_entr(1 - rate, 1 - middle) <= budget
+        low, high = (middle, high) if inside else (low, middle)
+    return high if np.isfinite(budget + rate) else 1.0
+
+
+def maurer_bound(error: float, kl: float, n: int, delta: float) -> float:
+    """risk <= klinv(error, (KL + log(2 sqrt(n) / delta)) / n), for n >= 8 (Maurer 2004)."""
+    return general_bound(
+        kl, np.log(2 * np.sqrt(n)), delta, lambda total: kl_inverse(error, total / n)
+    )
+
+
+def holdout_bound(error: float, n: int, delta: float) -> float:
+    """risk <= klinv(error, log(1 / delta) / n), on rows that q never saw (Hoeffding 1963)."""
+    return kl_inverse(error, -np.log(delta) / n)
+
+
+def gibbs_error(
+    model: Model, q: Gaussian, rows: Rows, delta: float, rng: np.random.Generator
+) -> tuple[float, float]:
+    """An upper bound on q's error rate on these rows, and what is left of `delta`.
+
+    For two classes it is mean Phi(-y m.x / sqrt(x' S x)) exactly. For more, it is bounded from
+    independent pairs of a draw and a row, at a fifth of `delta`.
+    """
+    if model.target == "binary":
+        mean, variance = jax.device_get(predictor_moments(q.mean, q.covariance, rows))
+        return float(ndtr((1 - 2 * rows.y) * mean / np.sqrt(variance)).mean()), delta
+    count = 20_000
+    sample = rows.take(rng.integers(len(rows.y), size=count))
+    draws = np.asarray(q.draws(rng.standard_normal((count, q.mean.size))))
+    guesses = np.einsum("nkd,nd->nk", draws.reshape(count, model.n_outputs, -1), sample.x).argmax(1)
+    return kl_inverse((guesses != sample.y).mean(), np.log(2 / (0.2 * delta)) / count), 0.8 * delta
+
+
+@dataclass(frozen=True)
+class RiskBounds:
+    """`scaling` took the raw columns to the present ones. A prior must not depend on it,
+    because it has seen every row. `selected` counts erased rows that were chosen by their values.
+    """
+
+    retraining: Retraining
+    scaling: Scaling
+    standardize: bool
+    prior_scale: float
+    selected: int
+    confidence: float
+    seed: int = 0
+
+    def data_free(self, method: str, q: Gaussian) -> Certificate:
+        certificate = self._blank(
+            "risk_data_free_prior", method, "the prior is centred at zero on the raw columns"
+        )
+        if certificate.withheld:
+            return certificate
+        model, rows = self.retraining.model, self._retained
+        to_raw = model.reparametrisation(self.scaling.inverse())
+        priors = [
+            to_raw.pull_back(Gaussian.isotropic(q.mean.size, scale)) for scale in _PRIOR_SCALES
+        ]
+        kl = min(float(compiled_kl(q, prior)) for prior in priors) + np.log(len(priors))
+        error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
+        # Rows chosen by their values leave a biased sample, so each of them counts as an error.
+        n = len(rows.y) + self.selected
+        error = (error * len(rows.y) + self.selected) / n
+        return certificate.at(
+            maurer_bound(error, kl, n, delta), self._guessing, error=error, kl=kl, rows=n
+        )
+
+    def learnt(self, method: str, q: Gaussian) -> list[Certificate]:
+        """The bound with a prior fitted to some retained rows, and that prior's own hold-out bound."""
+        unbiased = "the erased rows were not chosen by their values"
+        pair = [
+            self._blank("risk_learnt_prior", method, unbiased),
+            replace(
+                self._blank("risk_holdout_of_prior", method, unbiased),
+                direction="error rate of one draw from the learnt prior, not from the unlearned model",
+            ),
+        ]
+        if reason := pair[0].withheld or (
+            self.selected and "the erased rows may have been chosen by their values"
+        ):
+            return [certificate.withhold(reason) for certificate in pair]
+        model, learner, _, padded, _ = self.retraining
+        present = np.flatnonzero(padded.weight)
+        seen, scored = np.split(self._rng.permutation(present), [int(_PRIOR_SHARE * len(present))])
+        own = Scaling.identity(padded.x.shape[1])
+        if self.standardize:
+            own = scaling_of(model, rescaled(padded.take(seen), self.scaling.inverse()))
+        start = model.reparametrisation(own.relative_to(self.scaling)).pull_back(
+            Gaussian.isotropic(q.mean.size, self.prior_scale)
+        )
+        fit = learner.fit(model, start, padded.without(scored))
+        if fit.status != Status.OK:
+            return [
+                certificate.withhold("the prior's own fit did not converge") for certificate in pair
+            ]
+        rows, kl = padded.take(scored), float(compiled_kl(q, fit.posterior))
+        error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
+        bound = maurer_bound(error, kl, len(scored), delta)
+        return [
+            pair[0].at(bound, self._guessing, error=error, kl=kl, rows=len(scored)),
+            self._holdout(pair[1], fit.posterior, rows),
+        ]
+
+    def holdout(self, method: str, q: Gaussian, test: Rows) -> Certificate:
+        certificate = self._blank("risk_holdout", method, "the test rows played no part in the fit")
+        if not len(test.y):
+            return certificate.withhold("there are no test rows")
+        return certificate if certificate.withheld else self._holdout(certificate, q, test)
+
+    def _holdout(self, certificate: Certificate, q: Gaussian, rows: Rows) -> Certificate:
+        error, delta = gibbs_error(self.retraining.model, q, rows, 1 - self.confidence, self._rng)
+        return certificate.at(
+            holdout_bound(error, len(rows.y), delta), self._guessing, error=error, rows=len(rows.y)
+        )
+
+    def _blank(self, name: str, method: str, assumption: str) -> Certificate:
+        certificate = Certificate(
+            name, method, "bound", POPULATION, "error rate of one draw of the parameters", "new rows",
+            confidence=self.confidence,
+            assumptions=("rows are independent draws from one population", "the columns were chosen in advance", assumption),
+        )  # fmt: skip
+        if self.retraining.model.target not in ("binary", "classes"):
+            return certificate.withhold("the loss of a regression is not bounded")
+        if (1 - _PRIOR_SHARE) * len(self._retained.y) < _MIN_ROWS:
+            return certificate.withhold(f"it needs at least {_MIN_ROWS} scored rows")
+        return certificate
+
+    @property
+    def _retained(self) -> Rows:
+        return self.retraining.rows.take(self.retraining.rows.weight > 0)
+
+    @property
+    def _guessing(self) -> float:
+        return 1 - 1 / max(2, self.retraining.model.n_outputs)
+
+    @property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)

@@ -1,0 +1,111 @@
+"""One table, its fit, and requests against it with their retrained references."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from avu.certificates.certificate import Retraining
+from avu.errors import InputError
+from avu.evaluation.datasets import Dataset
+from avu.evaluation.references import ReferenceCache
+from avu.learners.base import Learner
+from avu.statistics.expansion import Request
+from avu.statistics.statistic import MAX_CUBIC_PARAMETERS, Statistic, rung_height, summarise
+from avu.tasks.requests import Candidates, draw_chain, influence
+from avu.tasks.sampler import Split
+from avu.tasks.scaling import refit_prior, rescaled, scaling_of
+from avu.unlearners.base import Unlearner
+from avu.values.affine import Scaling
+from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
+from avu.values.rows import Rows, padded_size
+from avu.values.status import require_ok
+
+
+class Case(NamedTuple):
+    """A request, in one or more parts, and the refit that it should match."""
+
+    kind: str
+    index: Array
+    requests: list[Request]
+    retraining: Retraining
+
+
+@dataclass(frozen=True)
+class Study:
+    dataset: Dataset
+    rung: str
+    rows: Rows
+    test: Rows
+    scaling: Scaling
+    full: Retraining
+    statistic: Statistic
+    candidates: Candidates
+    cache: ReferenceCache
+    restandardize: bool
+    request_size: int
+
+    def rung_for(self, method: Unlearner) -> str:
+        """A baseline gets the run's T(D), or the least that it needs if that is more."""
+        return max(self.rung, method.needs, key=rung_height)
+
+    def request(self, rows: Rows) -> Request:
+        """Padded like the study's own requests where possible, to reuse compiled code."""
+        return Request(
+            rows.padded(padded_size(max(len(rows.y), self.request_size))), self.full.prior
+        )
+
+    def case(self, rng: np.random.Generator, kind: str, size: int, links: int = 1) -> Case:
+        model, learner, prior, retained, fit = self.full
+        (index,) = draw_chain(rng, self.candidates, [kind], [size])
+        requests = []
+        for part in np.array_split(rng.permutation(index), min(links, size)):
+            retained = retained.without(part)
+            prior = refit_prior(model, self.full.prior, retained) if self.restandardize else prior
+            requests.append(self.request(self.rows.take(part))._replace(prior=prior))
+        refit = self.cache.refit(model, learner, prior, retained, fit.posterior)
+        return Case(kind, index, requests, Retraining(model, learner, prior, retained, refit))
+
+
+def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any]) -> Study:
+    data, requests, model = config["data"], config["requests"], dataset.model
+    if requests["restandardize"] and not data["standardize"]:
+        raise InputError("requests.restandardize needs data.standardize")
+    order = Split.EVALUATION.rng(requests["seed"], 0).permutation(len(dataset.rows.y))
+    test, rows = (
+        dataset.rows.take(np.sort(part))
+        for part in np.split(order, [int(data["test_fraction"] * len(order))])
+    )
+    size = max(1, round(requests["fraction"] * len(rows.y)))
+    if size >= len(rows.y):
+        raise InputError(f"a request for {size} of {len(rows.y)} rows leaves none to fit")
+    scaling = scaling_of(model, rows) if data["standardize"] else Scaling.identity(rows.x.shape[1])
+    rows, test = rescaled(rows, scaling), rescaled(test, scaling)
+    prior = Gaussian.isotropic(model.n_parameters(rows.x.shape[1]), data["prior_scale"])
+    padded = rows.padded()
+    fit = jax.device_get(learner.fit(model, prior, padded))
+    require_ok(fit.status, f"the fit to {dataset.name}")
+    rung, cache_dir = config["statistic"]["rung"], config["evaluation"]["cache_dir"]
+    top = "cubic" if rung == "cubic" or config["method"].get("cubic") else "gaussian"
+    if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
+        raise InputError(
+            f"{prior.mean.size} parameters is past the cubic statistic's limit of {MAX_CUBIC_PARAMETERS}; "
+            "use statistic=gaussian method=[none,influence,newton]"
+        )
+    return Study(
+        dataset=dataset,
+        rung=rung,
+        rows=rows,
+        test=test,
+        scaling=scaling,
+        full=Retraining(model, learner, prior, padded, fit),
+        statistic=summarise(top, model, learner.smoothing, prior, fit.posterior, padded),
+        candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
+        cache=ReferenceCache(Path(cache_dir) if cache_dir else None),
+        restandardize=requests["restandardize"],
+        request_size=size,
+    )

@@ -1,0 +1,1 @@
+"""Research runs: Hydra, wandb and run folders."""

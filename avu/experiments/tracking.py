@@ -1,0 +1,82 @@
+"""The one module that knows wandb. The run folder, not wandb, is the record."""
+
+import netrc
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from avu.errors import InputError
+
+
+@dataclass(frozen=True)
+class Tracker:
+    run: Any
+
+    def log_metrics(self, metrics: Mapping[str, float]) -> None:
+        self.run.log(dict(metrics), step=int(metrics["step"]))
+
+    def log_weights(self, path: Path) -> None:
+        self.run.log_artifact(str(path), name="weights", type="model")
+
+    def log_report(self, report: Mapping[str, Any]) -> None:
+        import wandb
+
+        methods = [{"method": name, **row} for name, row in report["methods"].items()]
+        for row in methods:
+            self.run.summary[f"{row['method']}/kl_median"] = row["kl_median"]
+        for name, rows in (("methods", methods), ("certificates", report["certificates"])):
+            if rows:
+                columns = [
+                    key
+                    for key, value in rows[0].items()
+                    if not isinstance(value, dict | list | tuple)
+                ]
+                data = [[row[key] for key in columns] for row in rows]
+                self.run.log(
+                    {name: wandb.Table(columns=columns, data=data, allow_mixed_types=True)}
+                )
+
+
+@contextmanager
+def track(config: Mapping[str, Any], folder: Path, job_type: str) -> Iterator[Tracker]:
+    """One wandb run for one job, also in a sweep."""
+    settings = dict(config["tracking"])
+    if settings["mode"] not in ("offline", "online", "disabled"):
+        raise InputError(
+            f"tracking.mode must be offline, online or disabled, not {settings['mode']!r}"
+        )
+    if settings["mode"] == "online" and not _has_credentials():
+        raise InputError(
+            "tracking.mode=online needs a login; run `wandb login`, or set WANDB_API_KEY"
+        )
+    # wandb reads these on import, and reports errors over the network unless told not to.
+    os.environ["WANDB_MODE"] = settings["mode"]
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    import wandb
+
+    offline = settings["mode"] != "online"
+    quiet = wandb.Settings(
+        silent=offline, console="off", x_disable_stats=offline, x_disable_meta=offline
+    )
+    with wandb.init(
+        **settings,
+        dir=folder,
+        job_type=job_type,
+        config=dict(config),
+        reinit="create_new",
+        settings=quiet,
+    ) as run:
+        yield Tracker(run)
+
+
+def _has_credentials() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        hosts = netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+    return any("wandb" in host or host in os.environ.get("WANDB_BASE_URL", "") for host in hosts)

@@ -1,0 +1,90 @@
+"""What a Gaussian posterior predicts for new rows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import expit, ndtri, rel_entr, softmax
+
+from avu.models.base import Model
+from avu.models.glm import predictor_moments
+from avu.models.logistic import Logistic
+from avu.models.softmax import Softmax
+from avu.values.compilation import compiled
+from avu.values.gaussian import Gaussian, matched_noise
+from avu.values.precision import Array
+from avu.values.rows import CHUNK, Rows
+
+
+class Prediction(NamedTuple):
+    """The posterior mean of E[y | x, W], and a central credible interval for it.
+
+    For a binary target that is the positive class's probability. For softmax, each field has
+    a column for each class.
+    """
+
+    mean: Array
+    lower: Array
+    upper: Array
+
+
+def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
+    mean = _means(model, q, rows)
+    if isinstance(model, Softmax):
+        draws = np.asarray(q.draws(matched_noise(np.random.default_rng(0), 1000, q.mean.size)))
+        blocks = draws.reshape(len(draws), model.n_classes, -1)
+        tails = [(1 - level) / 2, (1 + level) / 2]
+        parts = [
+            np.quantile(softmax(blocks @ x.T, axis=1), tails, axis=0) for x in _pieces(rows.x, 256)
+        ]
+        lower, upper = np.concatenate(parts, axis=2)
+        return Prediction(mean, lower.T, upper.T)
+    centre, variance = _predictor(q, rows)
+    reach = ndtri((1 + level) / 2) * np.sqrt(variance)
+    link = {"binary": expit, "count": np.exp}.get(model.target, np.asarray)
+    return Prediction(mean, link(centre - reach), link(centre + reach))
+
+
+def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> Array:
+    """For each row, the KL between q's and p's class probabilities, or else linear predictors.
+
+    By the data-processing inequality each is at most KL(q || p). So it can refute a claim
+    about the parameters, and cannot certify one.
+    """
+    if model.target in ("binary", "classes"):
+        first, second = (_means(model, posterior, rows) for posterior in (q, p))
+        if model.target == "binary":
+            first, second = (np.column_stack([1 - one, one]).clip(1e-15) for one in (first, second))
+        return rel_entr(first, second).sum(1).clip(0)
+    (mean, variance), (other_mean, other_variance) = _predictor(q, rows), _predictor(p, rows)
+    excess = variance / other_variance - 1
+    return 0.5 * (excess - np.log1p(excess) + (mean - other_mean) ** 2 / other_variance)
+
+
+def _pieces(x: Array, size: int) -> list[Array]:
+    return np.split(x, range(size, len(x), size))
+
+
+def _predictor(q: Gaussian, rows: Rows) -> tuple[Array, Array]:
+    d = rows.x.shape[1]
+    return jax.device_get(predictor_moments(q.mean[:d], np.asarray(q.covariance)[:d, :d], rows))
+
+
+def _means(model: Model, q: Gaussian, rows: Rows) -> Array:
+    pieces = [rows.take(index) for index in _pieces(np.arange(len(rows.y)), CHUNK)]
+    return np.concatenate(
+        [np.asarray(_chunk_means(model, q, piece.padded()))[: len(piece.y)] for piece in pieces]
+    )
+
+
+@compiled(0)
+def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Array:
+    if isinstance(model, Softmax):
+        log_p, weights = model.log_probabilities(q.mean, q.covariance, rows.x)
+        return jnp.exp(log_p) @ weights
+    d = rows.x.shape[1]
+    centre, variance = predictor_moments(q.mean[:d], q.covariance[:d, :d], rows)
+    if model.target == "binary":
+        return Logistic().link_derivatives(0.0, centre, variance)[1].clip(0, 1)
+    return jnp.exp(centre + variance / 2) if model.target == "count" else centre

@@ -1,0 +1,79 @@
+"""Tables for the terminal."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+METHOD_HEADERS = (
+    "method",
+    "KL median",
+    "mean",
+    "95th",
+    "worst",
+    "failed",
+    "marginal (4)",
+    "conditional (5)",
+    "test loss",
+    "ms",
+    "reads",
+)
+
+
+def number(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "-"
+    return f"{value:.3g}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
+
+
+def method_rows(report: Mapping[str, Any]) -> list[list[str]]:
+    return [
+        [
+            name,
+            *(number(row[key]) for key in ("kl_median", "kl_mean", "kl_p95", "kl_max")),
+            f"{row['failed']}/{row['requests']}",
+            *(number(row[key]["median"]) for key in ("marginal", "conditional")),
+            "-" if row["test_loss"] is None else f"{row['test_loss']:.4f}",
+            number(1000 * row["seconds"]),
+            row["reads"],
+        ]
+        for name, row in report["methods"].items()
+    ]
+
+
+def describe_setting(setting: Mapping[str, Any]) -> str:
+    return (
+        f"{setting['data']}, {setting['model']} model: {setting['rows']} rows, {setting['parameters']} parameters. "
+        f"Each request erases {setting['request_size']} rows ({', '.join(setting['kinds'])})."
+    )
+
+
+def methods_table(report: Mapping[str, Any]) -> str:
+    table = tabulate(method_rows(report), METHOD_HEADERS, disable_numparse=True)
+    return f"{describe_setting(report['setting'])}\nKL to retraining, in nats:\n\n{table}"
+
+
+def certificate_value(certificate: Mapping[str, Any]) -> str:
+    if certificate["value"] is None:
+        return f"no number: {certificate['withheld']}"
+    text = number(certificate["value"])
+    if certificate["standard_error"]:
+        text += f" ± {number(certificate['standard_error'])}"
+    return f"{text} (vacuous)" if certificate["vacuous"] else text
+
+
+def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
+    rows = [
+        [
+            row["name"],
+            row["kind"],
+            number(row["confidence"]),
+            row["reference"],
+            certificate_value(row),
+        ]
+        for row in certificates
+    ]
+    return tabulate(
+        rows, ("figure", "kind", "confidence", "reference", "value"), disable_numparse=True
+    )

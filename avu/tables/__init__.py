@@ -1,0 +1,1 @@
+"""Reading people's tables, and turning them into rows of numbers."""

@@ -1,0 +1,104 @@
+"""Reading cells as numbers, without guessing where a guess could be wrong."""
+
+import re
+
+import numpy as np
+
+from avu.errors import InputError
+from avu.tables.limits import MAX_MAGNITUDE
+from avu.tables.table import Column, Table
+
+_MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
+_TRUTH = {"true": 1.0, "false": 0.0}
+# Also matches 5%, $5 and (5), so that such a column is refused and not read as categories.
+_NUMBER_LIKE = re.compile(
+    r"[-+−($€£¥'=\" ]*\d[\d.,'’\s]*([eE][-+]?\d+)?[-%)$€£¥\"\s]*|[-+]?[.,]\d+"
+)
+
+
+def _grammar(decimal: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{grouping}'’\s]\d{{3}})+"
+    return re.compile(rf"[-+−]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+
+
+def missing_cells(values: Column) -> Column:
+    if values.dtype != object:
+        return np.isnan(values)
+    return np.fromiter(map(_MISSING.__contains__, values), bool, len(values))
+
+
+def is_numeric(values: Column) -> bool:
+    """Whether most cells look like numbers. The others are then errors, not categories."""
+    if values.dtype != object:
+        return True
+    sample = values[:: 1 + len(values) // 2000]
+    sample = sample[~missing_cells(sample)]
+    looks = sum(bool(_NUMBER_LIKE.fullmatch(cell)) or cell.lower() in _TRUTH for cell in sample)
+    return 2 * looks >= len(sample)
+
+
+def read_numbers(table: Table, name: str) -> Column:
+    """A column that has no missing cells, as finite float64."""
+    cells = table.column(name)
+    values = cells.astype(np.float64) if cells.dtype != object else _parse_column(table, name)
+    if len(bad := np.flatnonzero(~(np.abs(values) < MAX_MAGNITUDE))):
+        raise InputError(
+            f"{table.where(bad[0], name)}: {cells[bad[0]]} is not a number below {MAX_MAGNITUDE:g}"
+        )
+    return values
+
+
+def _parse_column(table: Table, name: str) -> Column:
+    cells = table.column(name)
+    readings = {mark: _parse(cells, mark) for mark in table.decimal or _GRAMMARS}
+    complete = [values for values in readings.values() if not np.isnan(values).any()]
+    if not complete:
+        closest = min(readings.values(), key=lambda values: np.isnan(values).sum())
+        row = int(np.isnan(closest).argmax())
+        raise InputError(
+            f"{table.where(row, name)}: {cells[row][:40]!r} is not a plain number; "
+            "correct it, or fit the column as categories with --categorical"
+        )
+    if len(complete) == 1 or np.array_equal(*complete):
+        return complete[0]
+    row, marks = int((complete[0] != complete[1]).argmax()), _marks_in_use(table)
+    if marks == {","}:
+        return readings[","]
+    if marks == {"."} or (not marks and "," not in cells[row]):
+        return readings["."]
+    raise InputError(
+        f"{table.where(row, name)}: {cells[row]!r} could be {complete[0][row]:g} or "
+        f"{complete[1][row]:g}; name the decimal mark with --decimal"
+    )
+
+
+def _parse(cells: Column, decimal: str) -> Column:
+    """NaN marks each cell that is not a number with this decimal mark."""
+    joined = "".join(cells)
+    if "_" not in joined and (decimal == "." or "." not in joined):
+        try:
+            return cells.astype(np.float64)
+        except ValueError:
+            pass
+    cleaning = str.maketrans({decimal: ".", "−": "-"})
+
+    def number(cell: str) -> float:
+        if not _GRAMMARS[decimal].fullmatch(cell):
+            return _TRUTH.get(cell.lower(), np.nan)
+        return float(re.sub(rf"[^-+−\deE{decimal}]", "", cell).translate(cleaning))
+
+    return np.fromiter(map(number, cells), np.float64, len(cells))
+
+
+def _marks_in_use(table: Table) -> set[str]:
+    """The decimal marks that the table's unambiguous columns use."""
+    marks = set()
+    for cells in table.columns.values():
+        if cells.dtype == object:
+            sample = cells[:1000][~missing_cells(cells[:1000])]
+            works = [mark for mark in _GRAMMARS if not np.isnan(_parse(sample, mark)).any()]
+            marks.update(works if len(works) == 1 else [])
+    return marks

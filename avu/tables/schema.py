@@ -1,0 +1,229 @@
+"""What each column of a table means, and the rows of numbers that follow from that."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from avu.errors import InputError
+from avu.models.base import Model
+from avu.tables.limits import MAX_CELLS, MAX_CLASSES, MAX_LEVELS, MAX_PARAMETERS, check_limit
+from avu.tables.numbers import is_numeric, missing_cells, read_numbers
+from avu.tables.table import Column, Table, as_text, text_column
+from avu.values.rows import Rows
+
+MISSING_POLICIES = ("refuse", "drop", "level")
+MISSING_LEVEL = "(missing)"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """`features` maps a column to its sorted levels, or to None if it is numeric."""
+
+    target: str
+    features: dict[str, list[str] | None]
+    classes: list[str] | None = None
+    numeric_target: bool = True
+    id: str | None = None
+    offset: str | None = None
+    missing: str = "refuse"
+
+    @property
+    def terms(self) -> list[tuple[str, str | None]]:
+        """The column and level behind each column of the design matrix, after the intercept."""
+        return [
+            (name, level) for name, levels in self.features.items() for level in levels or [None]
+        ]  # type: ignore[list-item]
+
+    def parameter_names(self, model: Model) -> list[str]:
+        names = [
+            "intercept",
+            *(name if level is None else f"{name}={level}" for name, level in self.terms),
+        ]
+        return model.parameter_names(names, self.classes or [])
+
+    def complete_rows(self, table: Table, with_target: bool = True) -> Table:
+        """Apply the policy for missing cells. Rows are dropped only on request, and counted."""
+        names = [*self.features, *filter(None, [self.offset, self.target if with_target else None])]
+        if self.missing == "level":
+            names = [name for name in names if self.features.get(name) is None]
+        gaps = np.array([missing_cells(table.column(name)) for name in names]).reshape(
+            len(names), len(table)
+        )
+        if not gaps.any():
+            return table
+        row = int(gaps.any(0).argmax())
+        place = table.where(row, names[gaps[:, row].argmax()])
+        if self.missing != "drop" or not with_target:
+            raise InputError(
+                f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, or fit with "
+                "--missing drop, or with --missing level for a text column"
+            )
+        _log.warning(
+            "left out %d rows with missing cells; the first is %s", gaps.any(0).sum(), place
+        )
+        return table.take(~gaps.any(0))
+
+    def design(self, table: Table, unknown: str = "is not a level that the model has") -> Rows:
+        """Features and offsets in raw units. The targets are left at zero."""
+        blocks = [np.ones((len(table), 1))]
+        for name, levels in self.features.items():
+            if levels is None:
+                blocks.append(read_numbers(table, name)[:, None])
+            else:
+                codes = _codes(table, name, _levels(table, name), levels, unknown)
+                blocks.append(codes[:, None] == np.arange(len(levels)))
+        offset = read_numbers(table, self.offset) if self.offset else None
+        return Rows.of(np.concatenate(blocks, axis=1), np.zeros(len(table)), offset)
+
+    def encode(
+        self, table: Table, model: Model, unknown: str = "is not a level that the model has"
+    ) -> Rows:
+        rows = self.design(table, unknown)
+        if self.classes is not None:
+            y = _codes(table, self.target, self._labels(table), self.classes, unknown)
+            return rows._replace(y=y.astype(np.float64))
+        y = read_numbers(table, self.target)
+        if model.target == "count" and len(bad := np.flatnonzero((y < 0) | (y != np.rint(y)))):
+            raise InputError(
+                f"{table.where(bad[0], self.target)}: {y[bad[0]]:g} is not a count; try --model linear"
+            )
+        return rows._replace(y=y)
+
+    def ids(self, table: Table) -> Column | None:
+        """IDs are text, so that 007, 7 and NA stay distinct."""
+        if self.id is None:
+            return None
+        values, ids = table.column(self.id), table.text(self.id)
+        if len(empty := np.flatnonzero(ids == "")):
+            raise InputError(
+                f"{table.where(empty[0], self.id)}: the ID is empty; every row needs one"
+            )
+        if values.dtype.kind == "f" and len(large := np.flatnonzero(np.abs(values) >= 2**53)):
+            raise InputError(
+                f"{table.where(large[0], self.id)}: this ID was rounded to a float; read IDs as text"
+            )
+        return ids
+
+    def with_levels_of(self, table: Table, model: Model) -> "Schema":
+        """The same columns, with the levels and classes that this table holds."""
+        if not len(table):
+            raise InputError("the table has no rows to fit")
+        features = dict(self.features)
+        for name in (name for name, levels in features.items() if levels is not None):
+            features[name] = levels = sorted(set(_levels(table, name)))
+            check_limit(
+                len(levels),
+                MAX_LEVELS,
+                f"levels in column {name!r}",
+                "name it with --id, or leave it out",
+            )
+        schema = replace(self, features=features, classes=self._classes(table, model))
+        n_columns = 1 + len(schema.terms)
+        size = schema.sized(model).n_parameters(n_columns)
+        check_limit(size, MAX_PARAMETERS, "parameters", "choose fewer columns with --features")
+        check_limit(
+            len(table) * n_columns,
+            MAX_CELLS,
+            "encoded cells",
+            "choose fewer columns with --features",
+        )
+        names = schema.parameter_names(schema.sized(model))
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise InputError(f"two parameters would be named {twice!r}; rename that column")
+        return schema
+
+    def sized(self, model: Model) -> Model:
+        return model.with_classes(len(self.classes)) if self.classes else model
+
+    def _labels(self, table: Table) -> Column:
+        if self.numeric_target:
+            return text_column(read_numbers(table, self.target).tolist())
+        return table.text(self.target)
+
+    def _classes(self, table: Table, model: Model) -> list[str] | None:
+        if model.target not in ("binary", "classes"):
+            return None
+        classes = sorted(set(self._labels(table)), key=float if self.numeric_target else str)
+        if len(classes) < 2:
+            raise InputError(
+                f"the target {self.target!r} has only the class {classes[0]!r}; a fit needs two"
+            )
+        if model.target == "binary" and len(classes) > 2:
+            raise InputError(
+                f"the target {self.target!r} has {len(classes)} values, starting {classes[:4]}, but the "
+                f"{model.name} model needs two; choose softmax, poisson or linear"
+            )
+        check_limit(
+            len(classes), MAX_CLASSES, "classes", "for a numeric target choose linear or poisson"
+        )
+        return classes
+
+
+def infer_schema(
+    table: Table,
+    model: Model,
+    target: str,
+    id: str | None = None,
+    offset: str | None = None,
+    features: Sequence[str] | None = None,
+    categorical: Sequence[str] = (),
+    missing: str = "refuse",
+) -> tuple[Schema, Table]:
+    """The schema, and the rows of the table that it covers."""
+    if missing not in MISSING_POLICIES:
+        raise InputError(f"missing must be one of {', '.join(MISSING_POLICIES)}, not {missing!r}")
+    if isinstance(features, str) or isinstance(categorical, str):
+        raise InputError("features and categorical are lists of column names, not single strings")
+    target, id, offset = as_text(target), as_text(id) or None, as_text(offset) or None
+    roles = [target, *filter(None, (id, offset))]
+    chosen = (
+        [name for name in table.columns if name not in roles]
+        if features is None
+        else list(map(as_text, features))
+    )
+    for name in (*roles, *chosen, *categorical):
+        table.column(name)
+    if clash := [name for name in roles if (roles + chosen).count(name) > 1]:
+        raise InputError(
+            f"column {clash[0]!r} has two roles; it can be only one of target, ID, offset and feature"
+        )
+    if offset and model.target != "count":
+        raise InputError(f"an offset belongs to the poisson model, not to {model.name}")
+    if "" in chosen:
+        raise InputError(
+            "a column has no name, as a saved index does; name it, or choose columns with --features"
+        )
+    textual = {*categorical, *table.categorical}
+    kinds: dict[str, list[str] | None] = {
+        name: [] if name in textual or not is_numeric(values) else None
+        for name, values in table.columns.items()
+        if name in chosen
+    }
+    numeric_target = target not in categorical and is_numeric(table.column(target))
+    schema = Schema(target, kinds, None, numeric_target, id, offset, missing)
+    table = schema.complete_rows(table)
+    schema = schema.with_levels_of(table, model)
+    for name, levels in schema.features.items():
+        if levels and name not in textual and len(levels) > max(20, len(table) / 2):
+            raise InputError(
+                f"column {name!r} has {len(levels)} different texts in {len(table)} rows, like an ID or a date; "
+                "name it with --id or --categorical, or leave it out with --features"
+            )
+    return schema, table
+
+
+def _levels(table: Table, name: str) -> Column:
+    text = table.text(name)
+    return np.where(missing_cells(text), MISSING_LEVEL, text)
+
+
+def _codes(table: Table, name: str, cells: Column, known: list[str], unknown: str) -> Column:
+    position = {level: i for i, level in enumerate(known)}
+    codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))
+    if len(bad := np.flatnonzero(codes < 0)):
+        raise InputError(f"{table.where(bad[0], name)}: {cells[bad[0]][:40]!r} {unknown}")
+    return codes

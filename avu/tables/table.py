@@ -1,0 +1,72 @@
+"""A table as it was read: named columns of numbers or of text, before any meaning is given."""
+
+import difflib
+import math
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from avu.errors import InputError
+
+Column = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`places` says where each row came from: its line in a file, or its position in a frame."""
+
+    columns: dict[str, Column]
+    places: Column
+    place_format: str
+    categorical: Collection[str] = ()
+    decimal: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def where(self, row: int, column: str | None = None) -> str:
+        place = self.place_format.replace("#", str(self.places[row]), 1)
+        return place if column is None else f"{place}, column {column!r}"
+
+    def column(self, name: str) -> Column:
+        if name not in self.columns:
+            close = difflib.get_close_matches(name, self.columns, 1)
+            listed = ", ".join(repr(known[:40]) for known in list(self.columns)[:12])
+            hint = f"did you mean {close[0]!r}?" if close else f"its columns are {listed}"
+            raise InputError(f"the table has no column {name!r}; {hint}")
+        return self.columns[name]
+
+    def text(self, name: str) -> Column:
+        values = self.column(name)
+        return values if values.dtype == object else text_column(values.tolist())
+
+    def take(self, rows: Column) -> "Table":
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return replace(self, columns=columns, places=self.places[rows])
+
+
+def as_text(cell: Any) -> str:
+    """One spelling for a cell, whichever kind of file it came from. 7.0 is "7"; null is ""."""
+    if isinstance(cell, str):
+        return unicodedata.normalize("NFC", cell.strip())
+    if isinstance(cell, float):
+        if math.isnan(cell):
+            return ""
+        return str(int(cell)) if cell.is_integer() else repr(float(cell))
+    return "" if cell is None else str(cell)
+
+
+def text_column(cells: Collection[Any]) -> Column:
+    return np.fromiter(map(as_text, cells), object, len(cells))
+
+
+def unique_names(names: list[str]) -> list[str]:
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise InputError(f"two columns are named {name!r}; rename one")
+        seen.add(name)
+    return names

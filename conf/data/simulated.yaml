@@ -1,0 +1,2 @@
+defaults: [table, _self_]
+name: simulated

@@ -1,0 +1,7 @@
+# @package _global_
+# The recipe of the shipped linear-regression weights.
+defaults:
+  - override /model: linear
+  - override /tasks: broad
+  - override /data: diabetes
+training: {steps: 1400, requests_per_table: 16}

@@ -1,0 +1,11 @@
+# @package _global_
+# The recipe of the shipped softmax weights.
+defaults:
+  - override /model: softmax
+  - override /tasks: broad
+  - override /data: wine
+training: {steps: 1600, requests_per_table: 20}
+tasks:
+  shapes:
+    wide: {rows: 512, erased: 64}
+    long: {rows: 1536, erased: 192}

@@ -1,0 +1,3 @@
+_target_: avu.learners.laplace.Laplace
+tolerance: 1e-12 # on the squared natural-gradient norm
+max_passes: 2000

@@ -1,0 +1,2 @@
+cubic:
+  _target_: avu.unlearners.cubic.Cubic

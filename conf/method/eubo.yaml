@@ -1,0 +1,2 @@
+eubo:
+  _target_: avu.unlearners.eubo.PerRequestEubo

@@ -1,0 +1,2 @@
+influence:
+  _target_: avu.unlearners.influence.Influence

@@ -1,0 +1,2 @@
+newton:
+  _target_: avu.unlearners.newton.Newton

@@ -1,0 +1,2 @@
+none:
+  _target_: avu.unlearners.none.Unchanged

@@ -1,0 +1,2 @@
+_target_: avu.models.gaussian_mean.GaussianMean
+noise: 1.0

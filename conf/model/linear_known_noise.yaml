@@ -1,0 +1,2 @@
+_target_: avu.models.linear.KnownNoiseLinear
+noise: 1.0

@@ -1,0 +1,2 @@
+# Also the third derivatives, and a trace of the fourth.
+rung: cubic

@@ -1,0 +1,2 @@
+# Also the posterior precision, but no mean.
+rung: curvature

@@ -1,0 +1,2 @@
+# Also the posterior mean.
+rung: gaussian

@@ -1,0 +1,2 @@
+# The number of rows and the prior.
+rung: none

@@ -1,0 +1,12 @@
+reference: null # a table to sample from instead; see reference.yaml
+min_rows: 50
+max_rows: 100000
+raw_share: 0.25 # of tables that are left unstandardised
+kinds: [uniform, class, region, group, influential]
+max_fraction: 0.3
+# Each shape is compiled once. `links` is the length of a chain of requests.
+shapes:
+  wide: {parameters: 64, rows: 1536, erased: 160, batch: 1, classes: 6}
+  medium: {parameters: 32, rows: 640, erased: 96, batch: 6, classes: 3}
+  chain: {parameters: 12, rows: 256, erased: 32, batch: 4, links: 3, classes: 3}
+  long: {parameters: 12, rows: 2048, erased: 256, batch: 4, classes: 2}

@@ -1,0 +1,4 @@
+mode: offline # or online, or disabled
+project: avu
+entity: null
+group: null
