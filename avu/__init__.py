@@ -1,1 +1,61 @@
-"""Amortized variational unlearning."""
+"""Remove rows from a fitted Bayesian model, without the remaining data.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from avu.errors import (
+    AvuError,
+    AvuWarning,
+    ConvergenceError,
+    InputError,
+    ToleranceError,
+    VerificationError,
+)
+from avu.version import __version__
+
+if TYPE_CHECKING:
+    from avu.stored.fitted_model import FittedModel, fit, load
+    from avu.stored.receipts import Receipt
+    from avu.stored.results import Certification, Posterior
+    from avu.tables.reading import read_table
+
+# Imported on first use, so that `avu --help` does not wait for JAX.
+_HOMES = {
+    "Certification": "stored.results",
+    "FittedModel": "stored.fitted_model",
+    "Posterior": "stored.results",
+    "Receipt": "stored.receipts",
+    "fit": "stored.fitted_model",
+    "load": "stored.fitted_model",
+    "read_table": "tables.reading",
+}
+
+__all__ = [
+    "AvuError",
+    "AvuWarning",
+    "Certification",
+    "ConvergenceError",
+    "FittedModel",
+    "InputError",
+    "Posterior",
+    "Receipt",
+    "ToleranceError",
+    "VerificationError",
+    "__version__",
+    "fit",
+    "load",
+    "read_table",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'avu' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"avu.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

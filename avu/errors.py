@@ -19,3 +19,7 @@ class ToleranceError(AvuError):
 
 class VerificationError(AvuError):
     """A log of receipts does not match its hashes or its model."""
+
+
+class AvuWarning(UserWarning):
+    """The work was done, but there is something that the user should know."""

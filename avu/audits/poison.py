@@ -22,8 +22,8 @@ def poison_audit(laboratory: Laboratory, rng: np.random.Generator) -> dict[str, 
         return {"has_power": False, "reason": f"it needs {_MIN_ROWS} rows", "methods": {}}
     try:
         trials = [_trial(laboratory, rng) for _ in range(_TRIALS)]
-    except ConvergenceError as error:
-        return {"has_power": False, "reason": str(error), "methods": {}}
+    except ConvergenceError as failure:
+        return {"has_power": False, "reason": str(failure), "methods": {}}
     effects = {
         name: np.array([trial["retrain"] - trial[name] for trial in trials]) for name in trials[0]
     }

@@ -8,6 +8,7 @@ from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retrainin
 from avu.learners.free_energy import free_energy
 from avu.models.densities import log_joint_gradients
 from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
 
 
 def log_concave_bound(
@@ -34,7 +35,7 @@ def log_concave_bound(
     root = np.linalg.inv(np.linalg.cholesky(q.precision)).T
     if model.quadratic:
         energy = free_energy(model, prior, rows, q)
-        metric = np.linalg.inv(np.linalg.cholesky(energy.excess + q.precision))
+        metric: Array = np.linalg.inv(np.linalg.cholesky(energy.excess + q.precision))
         fisher = ((metric @ energy.gradient) ** 2).sum() + (
             (metric @ energy.excess @ root) ** 2
         ).sum()

@@ -17,7 +17,7 @@ from avu.evaluation.outcomes import Outcome, retrain_case, summarise_outcomes, u
 from avu.evaluation.study import Case, Study
 from avu.models.prediction import predictive_kl
 from avu.reports.contours import contour_data
-from avu.statistics.statistic import holds_mean, statistic_size
+from avu.statistics.statistic import holds_mean, rung_height, statistic_size
 from avu.tasks.sampler import Split
 from avu.unlearners.base import Unlearner
 from avu.values.gaussian import matched_noise
@@ -82,14 +82,14 @@ def build_report(
 
 
 def _inputs(study: Study, method: Unlearner | None) -> dict[str, Any]:
+    """`within_statistic` is false for a method that had to be given more than the run's T(D)."""
     if method is None:
-        return {"reads": "all the retained rows", "statistic": None, "moves_draws": False}
+        return {"reads": "all the retained rows", "within_statistic": False, "moves_draws": False}
     rung = study.rung_for(method)
-    used = method.needs if method.needs == "cubic" or not holds_mean(rung) else "gaussian"
-    used = used if holds_mean(rung) else rung
-    moves = method.moves_draws(rung)
-    parts = ["W_l"] * (moves or not holds_mean(rung)) + [f"T(D): {used}", "D_e"]
-    return {"reads": ", ".join(parts), "statistic": used, "moves_draws": moves}
+    moves, located = method.moves_draws(rung), holds_mean(rung)
+    used = max(method.needs, "gaussian", key=rung_height) if located else rung
+    parts = ["W_l"] * (moves or not located) + [f"T(D): {used}", "D_e"]
+    return {"reads": ", ".join(parts), "within_statistic": rung == study.rung, "moves_draws": moves}
 
 
 def _kl_by_size(

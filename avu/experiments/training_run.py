@@ -24,7 +24,7 @@ from avu.training.loop import Trainer
 from avu.training.objective import Objective
 from avu.training.optimiser import Optimiser
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.weights import Provenance, save_weights
+from avu.unlearners.weights import Provenance, Weights
 from avu.values.rows import Rows
 
 _DECIDE_THE_WEIGHTS = (
@@ -117,7 +117,7 @@ class TrainingRun:
         trained = Amortized(
             jax.device_get(self._state.parameters), self._untrained.rung, self._untrained.marginal
         )
-        save_weights(self._folder.weights, trained, self._provenance)
+        Weights(trained, self._provenance).save(self._folder.weights)
         tracker.log_weights(self._folder.weights)
         return trained
 

@@ -20,7 +20,10 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True)
 class Learner(abc.ABC):
-    """Retraining is the same call with the erased rows' weights set to zero."""
+    """Retraining is the same call with the erased rows' weights set to zero.
+
+    A subclass is a frozen dataclass, registered as a pytree, that gives `solve`.
+    """
 
     name: ClassVar[str]
     # 1 if derivatives are averaged over the posterior, 0 if they are taken at its mean.
@@ -30,6 +33,6 @@ class Learner(abc.ABC):
     def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
         """The fit, as a traceable function."""
 
-    @compiled(0, 1)
+    @compiled(1)
     def fit(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None = None) -> Fit:
         return self.solve(model, prior, rows, start)

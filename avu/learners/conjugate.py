@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 
 from avu.errors import InputError
@@ -12,6 +13,7 @@ from avu.values.rows import Rows
 from avu.values.status import Status
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Conjugate(Learner):
     """P = P_0 + H and m = m_0 - P^-1 g, with the loss's derivatives g and H at the prior mean."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 
 from avu.learners.base import Fit, Learner
@@ -12,6 +13,7 @@ from avu.values.gaussian import Gaussian
 from avu.values.rows import Rows
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Variational(Learner):
     """argmin_q KL(q || p(W | rows)), to a squared natural-gradient norm below `tolerance`."""
@@ -24,13 +26,13 @@ class Variational(Learner):
     def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
         return descend(
             lambda q: free_energy(model, prior, rows, q, self.smoothing),
-            _cold_start(model, prior, rows) if start is None else start,
+            cold_start(model, prior, rows) if start is None else start,
             self.tolerance,
             self.max_passes,
         )[0]
 
 
-def _cold_start(model: Model, prior: Gaussian, rows: Rows) -> Gaussian:
+def cold_start(model: Model, prior: Gaussian, rows: Rows) -> Gaussian:
     """A narrow start, because expectations under a wide prior can overflow."""
     mean = model.initial_mean(rows)
     hessian = model.moments(mean, jnp.zeros_like(prior.precision), rows).hessian

@@ -1,6 +1,7 @@
 """The contract that every model meets."""
 
 import abc
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -69,6 +70,10 @@ class Model(abc.ABC):
 
     def n_parameters(self, n_columns: int) -> int:
         return n_columns * self.n_outputs
+
+    def n_third_sums(self, n_columns: int) -> int:
+        """How many sums over the rows the third derivative holds that the Hessian does not."""
+        return math.comb(self.n_parameters(n_columns) + 2, 3)
 
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return columns

@@ -47,6 +47,9 @@ class Linear(Model):
     def n_parameters(self, n_columns: int) -> int:
         return n_columns + 1
 
+    def n_third_sums(self, n_columns: int) -> int:
+        return 0  # every derivative is a function of the same sums of squares
+
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return [*columns, "log_sigma"]
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 
 import jax
@@ -34,6 +35,9 @@ class Softmax(Model):
 
     def with_classes(self, n_classes: int) -> Model:
         return Softmax(n_classes)
+
+    def n_third_sums(self, n_columns: int) -> int:
+        return math.comb(self.n_classes + 1, 3) * math.comb(n_columns + 2, 3)
 
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return [f"{label}:{column}" for label in classes for column in columns]

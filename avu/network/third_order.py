@@ -91,7 +91,7 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     change += coupling[2] * capped(expansion.third_along(move), 1.0)
 
     drift = _third_drift(expansion, u, log_precision, along_step, paired[2], partner[2], chained[2])
-    higher = expansion.higher._replace(third=expansion.third + drift)
+    higher = expansion.retained._replace(third=expansion.third + drift)
     log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.take()
     return Correction(u + move, log_precision + change, higher, log_kl)
 
@@ -139,7 +139,7 @@ def _terms(
     # The terms that are not built from T must vanish with it too.
     curved = jnp.tanh(1e8 * norms(slices[:4]).sum()) ** 2
     root = curved * jnp.sqrt(marks.softness / (1 + marks.softness * size))
-    fourth = expansion.whiten(expansion.higher.fourth_trace)
+    fourth = expansion.whiten(expansion.retained.fourth_trace)
     factors = _factors(marks, slices, fourth, u, log_precision, spread, root, size)
     trace_partner = capped(trace / marks.dimension, jax.lax.rsqrt(size))
     partners = jnp.stack(
@@ -262,9 +262,8 @@ def _erased_remainder(
     zero, none = jnp.zeros_like(u), jnp.zeros_like(spread)
     (gradient, hessian), (_, slope) = jax.jvp(lambda step: old(step, none), (zero,), (u,))
     moved_gradient, moved_hessian = old(u, spread)
-    erased_third = expansion.statistic.higher.third - expansion.third
     plain = expansion.whitener.T @ (jnp.outer(u, u) + spread) @ expansion.whitener
-    bend = expansion.whitener @ jnp.tensordot(plain, erased_third, 2)
+    bend = expansion.whitener @ jnp.tensordot(plain, expansion.erased_third, 2)
     ratio = expansion.n_retained / (expansion.n_erased + TINY)
     trust = expansion.n_retained / (expansion.n_erased + 5 * marks.dimension)
     mismatch = [

@@ -27,6 +27,10 @@ def number(value: float | None) -> str:
     return f"{value:.3g}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
 
 
+def text_table(rows: Sequence[Sequence[Any]], headers: Sequence[str]) -> str:
+    return tabulate(rows, headers, disable_numparse=True)
+
+
 def method_rows(report: Mapping[str, Any]) -> list[list[str]]:
     return [
         [
@@ -50,7 +54,7 @@ def describe_setting(setting: Mapping[str, Any]) -> str:
 
 
 def methods_table(report: Mapping[str, Any]) -> str:
-    table = tabulate(method_rows(report), METHOD_HEADERS, disable_numparse=True)
+    table = text_table(method_rows(report), METHOD_HEADERS)
     return f"{describe_setting(report['setting'])}\nKL to retraining, in nats:\n\n{table}"
 
 
@@ -74,6 +78,4 @@ def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
         ]
         for row in certificates
     ]
-    return tabulate(
-        rows, ("figure", "kind", "confidence", "reference", "value"), disable_numparse=True
-    )
+    return text_table(rows, ("figure", "kind", "confidence", "reference", "value"))

@@ -61,10 +61,19 @@ class Expansion:
         return self.statistic.n_rows - self.n_erased
 
     @property
-    def third(self) -> Array:
-        """T_r, in the model's own coordinates."""
+    def retained(self) -> Higher:
+        """The retained rows' higher derivatives, in the model's own coordinates."""
         assert self.higher is not None, "only the cubic statistic holds third derivatives"
-        return self.higher.third
+        return self.higher
+
+    @property
+    def third(self) -> Array:
+        return self.retained.third
+
+    @property
+    def erased_third(self) -> Array:
+        assert self.statistic.higher is not None
+        return self.statistic.higher.third - self.third
 
     @property
     def identity(self) -> Array:

@@ -42,8 +42,8 @@ class Statistic:
 
     n_rows: Array
     prior: Gaussian
-    precision: Array | None
-    mean: Array | None
+    precision: Array
+    mean: Array
     higher: Higher | None
     smoothing: float = field(metadata={"static": True})
 

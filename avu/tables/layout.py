@@ -3,14 +3,14 @@
 import csv
 import io
 import itertools
-import logging
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from avu.errors import InputError
+from avu.errors import AvuWarning, InputError
 from avu.tables.limits import MAX_PARAMETERS, MAX_ROWS, check_limit
 from avu.tables.table import Table, as_text, text_column, unique_names
 
@@ -19,7 +19,6 @@ Record = tuple[int, Sequence[Any]]
 # Commas and spaces also occur inside cells, so the other separators get the first chance.
 _SEPARATORS = "\t;|, "
 _SAMPLE = 200
-_log = logging.getLogger(__name__)
 
 
 def split_text(text: str, source: str) -> Iterator[Record]:
@@ -74,12 +73,8 @@ def tabulate(records: Iterable[Record], source: str, unit: str) -> Table:
     start = next(i for i, count in enumerate(filled) if count >= enough)
     (header_line, header), body = rows[start], rows[start + 1 :]
     if start:
-        _log.warning(
-            "%s: the header is on %s %d; what is above it is read as a title",
-            source,
-            unit,
-            header_line,
-        )
+        message = f"the header of {source} is on {unit} {header_line}; what is above it is a title"
+        warnings.warn(message, AvuWarning, stacklevel=2)
     names = [as_text(cell) for cell in header]
     while not names[-1]:
         names.pop()

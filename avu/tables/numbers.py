@@ -62,7 +62,7 @@ def _parse_column(table: Table, name: str) -> Column:
             f"{table.where(row, name)}: {cells[row][:40]!r} is not a plain number; "
             "correct it, or fit the column as categories with --categorical"
         )
-    if len(complete) == 1 or np.array_equal(*complete):
+    if len(complete) == 1 or np.array_equal(complete[0], complete[1]):
         return complete[0]
     row, marks = int((complete[0] != complete[1]).argmax()), _marks_in_use(table)
     if marks == {","}:

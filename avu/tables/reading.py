@@ -3,7 +3,7 @@
 import os
 import warnings
 import zipfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +15,34 @@ from avu.tables.limits import MAX_CELLS, MAX_FILE_BYTES, MAX_ROWS, check_limit
 from avu.tables.table import Column, Table, as_text, text_column, unique_names
 
 
-@dataclass(frozen=True)
-class Dialect:
-    """Answers for a file that is ambiguous without them."""
+def read_table(
+    source: Any,
+    *,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> Table:
+    """Read a pandas or polars frame, or a CSV, TSV, Parquet or Excel file.
 
-    decimal: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-
-
-def read_table(source: Any, dialect: Dialect | None = None) -> Table:
-    """Read a pandas or polars frame, or a CSV, TSV, Parquet or Excel file."""
-    dialect = dialect or Dialect()
-    if dialect.decimal not in (None, ".", ","):
-        raise InputError(f"the decimal mark must be '.' or ',', not {dialect.decimal!r}")
+    The options settle a file that is ambiguous without them. Pass the result wherever a table
+    is expected.
+    """
+    if decimal not in (None, ".", ","):
+        raise InputError(f"the decimal mark must be '.' or ',', not {decimal!r}")
     if isinstance(source, Table):
         return source
     if isinstance(source, str | os.PathLike):
-        table = _read_file(Path(source), dialect)
+        table = _read_file(Path(source), encoding, sheet)
     elif hasattr(source, "columns") and hasattr(source, "shape"):
         table = _read_frame(source)
     else:
         raise InputError(
             f"a table is a pandas or polars frame, or a path, not a {type(source).__name__}"
         )
-    return replace(table, decimal=dialect.decimal)
+    return replace(table, decimal=decimal)
 
 
-def _read_file(path: Path, dialect: Dialect) -> Table:
+def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
     try:
         check_limit(
             path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", "fit a part of the table"
@@ -53,13 +53,11 @@ def _read_file(path: Path, dialect: Dialect) -> Table:
     if content.startswith(b"PAR1"):
         return _read_parquet(path)
     if content.startswith(b"PK\x03\x04"):
-        return _read_excel(path, dialect.sheet)
+        return _read_excel(path, sheet)
     if content.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is compressed or an old Excel file; save it as .csv or .xlsx")
     check_limit(content.count(b"\n"), 2 * MAX_ROWS, f"lines in {path}", "fit a part of the table")
-    return tabulate(
-        split_text(_decode(content, path, dialect.encoding), str(path)), str(path), "line"
-    )
+    return tabulate(split_text(_decode(content, path, encoding), str(path)), str(path), "line")
 
 
 def _decode(content: bytes, path: Path, encoding: str | None) -> str:
@@ -82,7 +80,9 @@ def _read_parquet(path: Path) -> Table:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             _check_shape(file.metadata.num_rows, file.metadata.num_columns)
-            frame = file.read().to_pandas()
+            content = file.read()
+            content.validate(full=True)
+            frame = content.to_pandas()
     except InputError:
         raise
     except Exception as error:  # a damaged file fails in many ways inside the library

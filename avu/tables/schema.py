@@ -1,12 +1,12 @@
 """What each column of a table means, and the rows of numbers that follow from that."""
 
-import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from avu.errors import InputError
+from avu.errors import AvuWarning, InputError
 from avu.models.base import Model
 from avu.tables.limits import MAX_CELLS, MAX_CLASSES, MAX_LEVELS, MAX_PARAMETERS, check_limit
 from avu.tables.numbers import is_numeric, missing_cells, read_numbers
@@ -15,7 +15,6 @@ from avu.values.rows import Rows
 
 MISSING_POLICIES = ("refuse", "drop", "level")
 MISSING_LEVEL = "(missing)"
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,10 @@ class Schema:
     @property
     def terms(self) -> list[tuple[str, str | None]]:
         """The column and level behind each column of the design matrix, after the intercept."""
-        return [
-            (name, level) for name, levels in self.features.items() for level in levels or [None]
-        ]  # type: ignore[list-item]
+        terms: list[tuple[str, str | None]] = []
+        for name, levels in self.features.items():
+            terms += [(name, None)] if levels is None else [(name, level) for level in levels]
+        return terms
 
     def parameter_names(self, model: Model) -> list[str]:
         names = [
@@ -61,10 +61,9 @@ class Schema:
                 f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, or fit with "
                 "--missing drop, or with --missing level for a text column"
             )
-        _log.warning(
-            "left out %d rows with missing cells; the first is %s", gaps.any(0).sum(), place
-        )
-        return table.take(~gaps.any(0))
+        message = f"left out {gaps.any(0).sum()} rows with missing cells; the first is {place}"
+        warnings.warn(message, AvuWarning, stacklevel=2)
+        return table.take(np.flatnonzero(~gaps.any(0)))
 
     def design(self, table: Table, unknown: str = "is not a level that the model has") -> Rows:
         """Features and offsets in raw units. The targets are left at zero."""

@@ -90,7 +90,7 @@ class Objective:
         result = _follow_chain(model, unlearner, task, draw)
         eubo, kl = gaussian_eubo(model, task, result.posterior)
         scores = Scores(eubo, kl)
-        if result.log_kl_estimate is None or self.name == "plain":
+        if self.name == "plain":
             weight = 1.0
         else:
             weight = 1 / (

@@ -47,5 +47,5 @@ class Optimiser:
         )
         new, old = (optax.apply_updates(state.parameters, updates), optimiser), state[:2]
         finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
-        kept = jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, old)
+        kept = jax.tree.map(lambda a, b: jax.lax.select(finite, a.astype(b.dtype), b), new, old)
         return TrainState(kept[0], kept[1], state.step + 1, state.skipped + ~finite)

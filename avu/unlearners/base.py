@@ -21,7 +21,7 @@ class Update(NamedTuple):
 
     posterior: Gaussian
     higher: Higher | None = None
-    log_kl_estimate: Array | None = None
+    log_kl_estimate: Array = None
     converged: Array = True
 
 
@@ -31,7 +31,7 @@ class Unlearned(NamedTuple):
     posterior: Gaussian
     draw: Array
     statistic: Statistic
-    log_kl_estimate: Array | None
+    log_kl_estimate: Array
     status: Array
 
 

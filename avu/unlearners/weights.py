@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -26,24 +27,47 @@ class Provenance:
     min_rows: int
     max_fraction: float
 
+    def objection(self, n_parameters: int, n_rows: int, n_erased: int) -> str | None:
+        """Why a request is outside the trained range, if it is. A tenth over is let through."""
+        if n_parameters > self.max_parameters:
+            return f"the network was trained on at most {self.max_parameters} parameters"
+        if n_rows < 0.9 * self.min_rows:
+            return f"the network was trained on at least {self.min_rows} rows"
+        if n_erased > 1.1 * self.max_fraction * n_rows:
+            return f"the network was trained to erase at most {self.max_fraction:.0%} of the rows at once"
+        return None
 
-def save_weights(path: Path, unlearner: Amortized, provenance: Provenance) -> None:
-    header = {
-        "rung": unlearner.rung,
-        "marginal": unlearner.marginal,
-        "provenance": asdict(provenance),
-    }
-    write_archive(path, _KIND, _VERSION, header, flatten_dict(unlearner.parameters, sep="/"))
+
+class Weights(NamedTuple):
+    unlearner: Amortized
+    provenance: Provenance
+
+    def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A header and arrays, for an archive."""
+        network = self.unlearner
+        header = {
+            "rung": network.rung,
+            "marginal": network.marginal,
+            "provenance": asdict(self.provenance),
+        }
+        return header, flatten_dict(network.parameters, sep="/")
+
+    @classmethod
+    def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ValueError("the weights are not finite")
+        network = Amortized(unflatten_dict(arrays, sep="/"), header["rung"], header["marginal"])
+        return cls(network, Provenance(**header["provenance"]))
+
+    def save(self, path: Path) -> None:
+        write_archive(path, _KIND, _VERSION, *self.parts())
 
 
-def load_weights(path: Path) -> tuple[Amortized, Provenance]:
+def load_weights(path: Path) -> Weights:
     """Read a weights file, or the one in a run folder."""
     path = path / FILE_NAME if path.is_dir() else path
-    header, arrays = read_archive(path, _KIND, _VERSION)
+    parts = read_archive(path, _KIND, _VERSION)
     try:
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise ValueError("weights are not finite")
-        unlearner = Amortized(unflatten_dict(arrays, sep="/"), header["rung"], header["marginal"])
-        return unlearner, Provenance(**header["provenance"])
+        return Weights.from_parts(*parts)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the weights file {path} is corrupt; train it again") from error

@@ -2,8 +2,6 @@
 
 import json
 import os
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,20 @@ _HEADER = "__header__"
 
 
 def write_archive(
-    path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Any]
+    path: Path,
+    kind: str,
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    mode: int = 0o666,
 ) -> None:
-    """A kill at any moment leaves either the old file or the new one."""
+    """A kill or a full disk leaves either the old file or the new one. `mode` is for a new file."""
     text = json.dumps({"format": kind, "version": version, **header})
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:  # noqa: PTH123
+            if path.exists():
+                partial.chmod(path.stat().st_mode)
             np.savez(
                 file,
                 allow_pickle=False,
@@ -31,24 +36,37 @@ def write_archive(
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}); it is unchanged") from error
     finally:
         partial.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename itself must survive a power cut
+        folder = os.open(path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)
 
 
 def read_archive(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    if not path.is_file():
-        raise InputError(f"there is no {kind} file at {path}")
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read the {kind} file {path} ({error.strerror})") from error
+    try:
+        with file, np.load(file, allow_pickle=False) as archive:
+            # NumPy may stop short of a member's end, where its checksum is compared.
+            if archive.zip.testzip():
+                raise ValueError("a checksum does not match")
             arrays = dict(archive)
         header = json.loads(arrays.pop(_HEADER).tobytes())
         found = header["format"], int(header["version"])
-    except (
-        OSError, EOFError, KeyError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error
-    ) as error:  # fmt: skip
-        raise InputError(f"the {kind} file {path} is corrupt; restore it or delete it") from error
+    except Exception as error:  # a damaged archive fails in many ways inside the libraries
+        raise InputError(
+            f"{path} is corrupt, truncated or not a {kind} file; restore or replace it"
+        ) from error
     if found[0] != kind:
         raise InputError(f"{path} is a {found[0]} file, not a {kind} file")
     if found[1] > version:
-        raise InputError(f"{path} has {kind} format {found[1]}, from a newer avu; upgrade avu")
+        raise InputError(
+            f"{path} has {kind} format {found[1]}, from a newer version of avu; upgrade avu"
+        )
     return header, arrays

@@ -8,12 +8,15 @@ from typing import Any
 import jax
 
 # Together these halve both the compile time and the run time of a training step.
-_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_use_fusion_emitters": False}
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_use_fusion_emitters": False,
+}
 # Two threads that differentiate the same library function at once can corrupt its shared trace.
 _TRACING = threading.RLock()
 
 
-def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
     """Decorate an entry point. Traced code must call the plain function, `__wrapped__`."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     def of(cls, x: Array, y: Array, offset: Array | None = None) -> "Rows":
         n = len(x)
         offset = np.zeros(n) if offset is None else offset
-        return cls(*(np.asarray(part, np.float64) for part in (x, y, offset)), np.ones(n))
+        return cls(*(np.asarray(part, np.float64) for part in (x, y, offset, np.ones(n))))
 
     def take(self, index: Array) -> "Rows":
         return Rows(*(part[index] for part in self))

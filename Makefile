@@ -1,0 +1,41 @@
+# Each target sets up what it needs in .venv, given only Python and pip.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test lint weights
+
+run: $(VENV)/.base
+	$(BIN)/python train.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Retrains the shipped weights from their presets, and calibrates their estimates.
+weights: $(VENV)/.dev
+	set -e; for model in logistic softmax poisson linear; do \
+	  preset=$$(echo $$model | sed s/logistic/long/); \
+	  $(BIN)/python train.py experiment=$$preset run_dir=outputs/shipped/$$model-cubic; \
+	  $(BIN)/python train.py experiment=gaussian model=$$model run_dir=outputs/shipped/$$model-gaussian; \
+	  for rung in cubic gaussian; do \
+	    cp outputs/shipped/$$model-$$rung/weights.npz avu/shipped/$$model-$$rung.npz; \
+	  done; \
+	done
+	$(BIN)/python -m benchmarks.calibrate
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.base

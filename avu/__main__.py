@@ -1,0 +1,5 @@
+"""`python -m avu`."""
+
+from avu.cli.main import main
+
+main()

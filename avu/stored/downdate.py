@@ -1,0 +1,131 @@
+"""Erasing rows from a state, so that it matches a fit to the rest, preprocessing included."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from avu.models.base import Higher
+from avu.shipped import shipped_calibration
+from avu.statistics.expansion import Request
+from avu.statistics.statistic import Statistic
+from avu.stored.methods import take_step
+from avu.stored.state import Frame, State, class_counts
+from avu.stored.sums import ColumnSums
+from avu.unlearners.weights import Weights
+from avu.values.affine import Affine
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+
+class Downdate(NamedTuple):
+    """`state` is None if the method failed."""
+
+    state: State | None
+    method: str
+    notes: list[str]
+
+
+def kl_estimate(state: State | None) -> float:
+    if state is None:
+        return math.inf
+    return state.drift.kl(
+        shipped_calibration(state.frame.model.name, state.statistic.rung).coherence
+    )
+
+
+def remaining_frame(frame: Frame, erased: Rows) -> Frame:
+    """It still has a column for each level that has just lost its last row."""
+    counts = zip(frame.class_counts, class_counts(frame.schema, erased), strict=True)
+    return replace(
+        frame, sums=frame.sums - ColumnSums.of(erased), class_counts=tuple(a - b for a, b in counts)
+    )
+
+
+def downdate(
+    state: State, remaining: Frame, erased: Rows, method: str, own: Weights | None
+) -> Downdate:
+    old, model = state.frame, state.frame.model
+    # A column that turns constant no longer meets the data, so its scale is free. Keeping the
+    # old one makes the change of prior small. Its coefficient is reset to the prior below.
+    change = remaining.scaling.relative_to(old.scaling)
+    change.scale[:-1][remaining.flat] = 1.0
+    to_new = model.reparametrisation(change)
+    request = Request(old.scaled(erased).padded(), to_new.pull_back(old.prior))
+    step = take_step(method, own, model, state.statistic, request)
+    if not math.isfinite(step.kl):
+        return Downdate(None, step.method, step.notes)
+    statistic = jax.device_get(step.statistic)
+    drift = state.drift.after(step.kl, state.statistic, statistic)
+    if old.settings.standardize:
+        statistic = _reset(
+            _mapped(statistic, to_new), remaining, _parameters_of(remaining, remaining.flat)
+        )
+    return Downdate(
+        State(*_without_empty_levels(remaining, statistic), drift), step.method, step.notes
+    )
+
+
+def _parameters_of(frame: Frame, columns: Array) -> Array:
+    """A mask of the parameters that multiply these columns of x."""
+    mask = np.zeros(frame.prior.mean.size, bool)
+    mask[: frame.model.n_outputs * len(columns)] = np.tile(columns, frame.model.n_outputs)
+    return mask
+
+
+def _each_derivative(statistic: Statistic, transform: Array, mean: Array) -> Statistic:
+    higher = statistic.higher and Higher(*map(transform, statistic.higher))
+    return replace(statistic, mean=mean, precision=transform(statistic.precision), higher=higher)
+
+
+def _mapped(statistic: Statistic, to_new: Affine) -> Statistic:
+    inverse = np.linalg.inv(to_new.matrix)
+
+    def transform(derivative: Array) -> Array:
+        for _ in range(derivative.ndim):
+            derivative = np.tensordot(derivative, inverse, (0, 0))
+        return derivative
+
+    return _each_derivative(statistic, transform, to_new.matrix @ statistic.mean + to_new.shift)
+
+
+def _reset(statistic: Statistic, frame: Frame, idle: Array) -> Statistic:
+    """Give the `idle` parameters their prior, independent of the others."""
+    if not idle.any():
+        return statistic
+
+    def cleared(derivative: Array) -> Array:
+        result, block = np.zeros_like(derivative), np.ix_(*[~idle] * derivative.ndim)
+        result[block] = derivative[block]
+        return result
+
+    statistic = _each_derivative(statistic, cleared, cleared(statistic.mean))
+    return replace(statistic, precision=statistic.precision + frame.prior.precision * idle)
+
+
+def _without_empty_levels(frame: Frame, statistic: Statistic) -> tuple[Frame, Statistic]:
+    terms = frame.schema.terms
+    empty = np.array(
+        [
+            False,
+            *(
+                level is not None and not frame.sums.first[i]
+                for i, (_, level) in enumerate(terms, 1)
+            ),
+        ]
+    )
+    if empty.any():
+        gone, kept = {terms[i] for i in np.flatnonzero(empty[1:])}, ~_parameters_of(frame, empty)
+        features = {
+            name: levels and [level for level in levels if (name, level) not in gone]
+            for name, levels in frame.schema.features.items()
+        }
+        frame = replace(
+            frame, schema=replace(frame.schema, features=features), sums=frame.sums.select(~empty)
+        )
+        statistic = _each_derivative(
+            statistic, lambda part: part[np.ix_(*[kept] * part.ndim)], statistic.mean[kept]
+        )
+    return frame, replace(statistic, prior=frame.prior)

@@ -1,0 +1,215 @@
+"""The public face of a stored model: `fit`, `load` and `FittedModel`."""
+
+import numbers
+import os
+import secrets
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from avu.errors import AvuWarning, InputError
+from avu.stored import readout
+from avu.stored.downdate import kl_estimate
+from avu.stored.fitting import fit_state
+from avu.stored.ledger import Ledger
+from avu.stored.methods import METHODS, check_weights
+from avu.stored.model_file import read_ledger, write_ledger
+from avu.stored.receipts import Receipt, verify_log
+from avu.stored.requests import Served, recognise_retained, refit, serve
+from avu.stored.results import Certification, Posterior
+from avu.stored.row_index import RowIndex, row_digests
+from avu.stored.state import MODELS, Settings
+from avu.tables.reading import read_table
+from avu.tables.schema import infer_schema
+from avu.unlearners.weights import Weights, load_weights
+from avu.values.precision import double_precision
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike: TypeAlias = str | os.PathLike[str]
+# A pandas or polars frame, a path, or what `read_table` returns.
+TableLike: TypeAlias = Any
+
+
+class FittedModel:
+    """A Bayesian model that can forget rows. Get one from `fit` or `load`.
+
+    A call that raises changes nothing.
+    """
+
+    def __init__(self, ledger: Ledger):
+        self._ledger, self._updating = ledger, threading.Lock()
+
+    def __repr__(self) -> str:
+        frame = self._ledger.state.frame
+        return f"<avu {frame.model.name} model of {frame.schema.target!r}: {self.n_rows} rows, {frame.prior.mean.size} parameters>"
+
+    @property
+    def n_rows(self) -> int:
+        return self._ledger.state.frame.sums.n_rows
+
+    @property
+    def posterior(self) -> Posterior:
+        return readout.raw_posterior(self._ledger.state)
+
+    @property
+    def statistic(self) -> str:
+        """What is stored of the rows: "cubic" or "gaussian"."""
+        return self._ledger.state.statistic.rung
+
+    @property
+    def kl_estimate(self) -> float:
+        """An upper estimate, not a bound, of the KL to retraining since the last full fit."""
+        return kl_estimate(self._ledger.state)
+
+    @property
+    def receipts(self) -> tuple[Receipt, ...]:
+        return self._ledger.log
+
+    @double_precision()
+    def forget(
+        self,
+        rows: TableLike,
+        method: str = "avu",
+        tolerance: float | None = None,
+        retained: TableLike | None = None,
+        *,
+        unlearner: PathLike | None = None,
+        dry_run: bool = False,
+    ) -> Receipt:
+        """Erase `rows`, in place. They must be as they were fitted, ID and target included.
+
+        If the estimate would pass `tolerance`, refit on `retained`, or raise `ToleranceError`
+        without it. `unlearner` is a run folder whose network replaces the shipped one.
+        """
+        if method not in METHODS:
+            raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+        if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+            raise InputError(
+                f"tolerance must be a number of nats, at least zero, not {tolerance!r}"
+            )
+        table, rest = read_table(rows), None if retained is None else read_table(retained)
+        own = _own_weights(unlearner) or self._ledger.weights
+        with self._updating:
+            if own and method == "avu":
+                check_weights(own, self._ledger.state.frame.model, self.statistic)
+            return self._commit(serve(self._ledger, table, method, tolerance, rest, own), dry_run)
+
+    @double_precision()
+    def refit(self, retained: TableLike) -> Receipt:
+        """Fit again to the rows that are in the model, which resets the estimate."""
+        with self._updating:
+            return self._commit(refit(self._ledger, read_table(retained), None, []))
+
+    @double_precision()
+    def predict(self, rows: TableLike, level: float = 0.95) -> "pd.DataFrame":
+        """Probabilities or means, with central credible intervals, one line for each row."""
+        return readout.predictions(self._ledger.state, read_table(rows), level)
+
+    def sample(self, seed: int | None = None) -> NDArray[np.float64]:
+        """One draw of the parameters: what a KL certificate protects, while `seed` is secret."""
+        mean, root = readout.raw_root(self._ledger.state)
+        return mean + root @ np.random.default_rng(seed).standard_normal(len(mean))
+
+    @double_precision()
+    def certify(self, retained: TableLike) -> Certification:
+        """Retrain on exactly the rows that are in the model, and compare."""
+        return readout.certification(
+            self._ledger, recognise_retained(self._ledger, read_table(retained))
+        )
+
+    def verify(self, head: str | None = None) -> str:
+        """Check the log against itself, the model and `head`, and return its latest hash."""
+        verify_log(self.receipts, self._ledger.model_hash(self._ledger.index.checksum), head)
+        return self.receipts[-1].hash
+
+    def copy(self) -> "FittedModel":
+        with self._updating:
+            return FittedModel(replace(self._ledger, index=RowIndex(self._ledger.index.digests)))
+
+    def __deepcopy__(self, memo: object = None) -> "FittedModel":
+        return self.copy()
+
+    __copy__ = __deepcopy__
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write atomically. Unless `overwrite`, refuse to undo a request that the file records."""
+        with self._updating:
+            write_ledger(Path(path), self._ledger, overwrite)
+
+    def _commit(self, served: Served, dry_run: bool = False) -> Receipt:
+        receipt = served.ledger.log[-1]
+        for note in receipt.notes:  # first, since a warning can be made to raise
+            warnings.warn(note, AvuWarning, stacklevel=4)
+        if not dry_run:
+            served.ledger.index.remove(served.to_remove)
+            self._ledger = served.ledger
+        return receipt
+
+
+@double_precision()
+def fit(
+    table: TableLike,
+    target: str,
+    id: str | None = None,
+    model: str = "logistic",
+    prior_scale: float = 1.0,
+    standardize: bool = True,
+    *,
+    features: Sequence[str] | None = None,
+    offset: str | None = None,
+    categorical: Sequence[str] = (),
+    missing: str = "refuse",
+    statistic: str = "auto",
+    unlearner: PathLike | None = None,
+) -> FittedModel:
+    """Fit a logistic, softmax, linear or Poisson model by full-covariance Gaussian VI.
+
+    Every column but the target, ID and offset is a feature, unless `features` says otherwise.
+    Text columns, and those in `categorical`, get one indicator for each level. `missing` is
+    "refuse", "drop" (the row) or "level" (for text columns). The prior is Normal(0,
+    `prior_scale`) on each parameter, of the standardised columns if `standardize`.
+    """
+    own = _own_weights(unlearner)
+    if own and statistic == "auto" and own.unlearner.rung == "gaussian":
+        statistic = "gaussian"
+    scale = float(prior_scale) if isinstance(prior_scale, numbers.Real) else prior_scale
+    settings = Settings(model, scale, bool(standardize), statistic)
+    schema, cells = infer_schema(
+        read_table(table), MODELS[model], target, id, offset, features, categorical, missing
+    )
+    rows, key = schema.encode(cells, schema.sized(MODELS[model])), secrets.token_bytes(32)
+    index = RowIndex(row_digests(key, schema, cells, rows))
+    state = fit_state(settings, schema, rows)
+    if own:
+        check_weights(own, state.frame.model, state.statistic.rung)
+    if schema.id is None:
+        message = "there is no ID column, so a repeated request could erase a duplicate row's twin; name one with --id"
+        warnings.warn(message, AvuWarning, stacklevel=3)
+    return FittedModel(Ledger(state, index, key, own).recorded("fit", 0, [], index.checksum))
+
+
+def load(path: PathLike) -> FittedModel:
+    """Open a model file. It raises `VerificationError` if the log does not match the model."""
+    model = FittedModel(read_ledger(Path(path)))
+    model.verify()
+    return model
+
+
+def _own_weights(path: PathLike | None) -> Weights | None:
+    if path is None:
+        return None
+    weights = load_weights(Path(path))
+    if not weights.provenance.simulated:
+        message = (
+            "this unlearner was trained on a real table; no request erases rows from its weights"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=4)
+    return weights

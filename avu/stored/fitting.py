@@ -1,0 +1,71 @@
+"""A full fit to a table."""
+
+import jax
+from tqdm import tqdm
+
+from avu.certificates.certificate import Retraining
+from avu.certificates.drift import FIT_ERROR, Drift
+from avu.learners.base import Fit
+from avu.learners.variational import Variational, cold_start
+from avu.statistics.statistic import MAX_CUBIC_PARAMETERS, summarise
+from avu.stored.state import Frame, Settings, State, class_counts
+from avu.stored.sums import ColumnSums
+from avu.tables.limits import check_limit
+from avu.tables.schema import Schema
+from avu.values.compilation import compiled
+from avu.values.rows import Rows
+from avu.values.status import Status, require_ok
+
+# A fit must reach FIT_ERROR, and goes on to this where rounding allows.
+_AIM = 1e-14
+_PASSES_BETWEEN_REPORTS = (8, 8, 16, 16, 32, 64, 128, 256, 512, 1024)
+_cold_start = compiled(0)(cold_start)
+
+
+def fit_state(settings: Settings, schema: Schema, raw: Rows) -> State:
+    frame = Frame(settings, schema, ColumnSums.of(raw), class_counts(schema, raw))
+    frame.require_fittable("the table has", "a fit needs every class")
+    rung = _rung(frame, raw)
+    model, learner, prior, rows, fit = retrain(frame, raw)
+    statistic = summarise(rung, model, learner.smoothing, prior, fit.posterior, rows)
+    return State(frame, jax.device_get(statistic), Drift())
+
+
+def retrain(frame: Frame, raw: Rows) -> Retraining:
+    model, prior, rows = frame.model, frame.prior, frame.scaled(raw).padded()
+    posterior, previous, on_device = (
+        _cold_start(model, prior, rows),
+        float("inf"),
+        jax.device_put(rows),
+    )
+    with tqdm(desc="fitting", unit=" passes", delay=1, leave=False) as bar:
+        for passes in _PASSES_BETWEEN_REPORTS:
+            fit: Fit = jax.device_get(
+                Variational(_AIM, passes).fit(model, prior, on_device, posterior)
+            )
+            posterior, norm = fit.posterior, float(fit.squared_gradient_norm)
+            bar.set_postfix(gradient=f"{norm:.0e}", refresh=False)
+            bar.update(int(fit.n_passes))
+            if fit.status != Status.NOT_CONVERGED or previous / 10 < norm < FIT_ERROR:
+                break
+            previous = norm
+    if norm < FIT_ERROR:
+        fit = fit._replace(status=Status.OK)
+    require_ok(fit.status, "the fit")
+    return Retraining(model, Variational(), prior, rows, fit)
+
+
+def _rung(frame: Frame, raw: Rows) -> str:
+    """Third derivatives that outnumber the table's own cells might determine its rows."""
+    size = frame.prior.mean.size
+    if frame.settings.statistic == "auto":
+        compact = frame.model.n_third_sums(raw.x.shape[1]) <= raw.x.size
+        return "cubic" if compact and size <= MAX_CUBIC_PARAMETERS else "gaussian"
+    if frame.settings.statistic == "cubic":
+        check_limit(
+            size,
+            MAX_CUBIC_PARAMETERS,
+            "parameters with the cubic statistic",
+            "use the gaussian one",
+        )
+    return frame.settings.statistic

@@ -1,0 +1,109 @@
+"""A state's posterior, predictions and certificates, in the raw columns' units."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import ndtri
+
+from avu.certificates.dossier import distance_certificates
+from avu.certificates.risk import RiskBounds
+from avu.errors import InputError
+from avu.models.prediction import Prediction, predict
+from avu.reports.contours import contour_data
+from avu.stored.fitting import retrain
+from avu.stored.ledger import Ledger
+from avu.stored.results import Certification, Posterior
+from avu.stored.state import State
+from avu.tables.table import Table
+from avu.tasks.scaling import rescaled
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_CONFIDENCE = 0.95
+
+
+def raw_root(state: State) -> tuple[Array, Array]:
+    """The mean, and a matrix R with R R' the covariance."""
+    matrix, shift = state.frame.model.reparametrisation(state.frame.scaling.inverse())
+    mean, precision = state.statistic.posterior
+    return matrix @ mean + shift, matrix @ np.linalg.inv(np.linalg.cholesky(precision)).T
+
+
+def raw_posterior(state: State) -> Posterior:
+    mean, root = raw_root(state)
+    return Posterior(state.frame.schema.parameter_names(state.frame.model), mean, root @ root.T)
+
+
+def predictions(state: State, table: Table, level: float) -> "pd.DataFrame":
+    import pandas as pd
+
+    if not 0 < level < 1:
+        raise InputError(f"level must be between 0 and 1, not {level!r}")
+    frame, schema = state.frame, state.frame.schema
+    rows = rescaled(schema.design(schema.complete_rows(table, with_target=False)), frame.scaling)
+    result = predict(frame.model, state.statistic.posterior, rows, level)
+    columns = {schema.id: table.text(schema.id)} if schema.id in table.columns else {}
+    if frame.model.target == "classes":
+        for i, label in enumerate(schema.classes or []):
+            columns |= {
+                f"{label}:{name}": part[:, i]
+                for name, part in zip(("probability", "lower", "upper"), result, strict=True)
+            }
+    elif frame.model.target == "binary":
+        columns |= dict(zip(("probability", "lower", "upper"), result, strict=True))
+    else:
+        names = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
+        parts = np.array([*result, *_outcome_interval(state, result, level)])
+        columns |= dict(
+            zip(names, parts * frame.scaling.scale[-1] + frame.scaling.centre[-1], strict=True)
+        )
+    return pd.DataFrame(columns)
+
+
+def _outcome_interval(state: State, result: Prediction, level: float) -> Array:
+    """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
+    from scipy.stats import nbinom
+
+    z = ndtri((1 + level) / 2)
+    if state.frame.model.target == "count":
+        size = 1 / np.expm1((np.log(result.upper / result.lower) / (2 * z)) ** 2).clip(1e-9)
+        return nbinom.ppf([[(1 - level) / 2], [(1 + level) / 2]], size, size / (size + result.mean))
+    q = state.statistic.posterior
+    noise = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
+    reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * noise)
+    return result.mean - reach, result.mean + reach
+
+
+def certification(ledger: Ledger, retained: Rows) -> Certification:
+    frame, q, subject = ledger.state.frame, ledger.state.statistic.posterior, "this model"
+    retraining, erased = retrain(frame, retained), sum(receipt.n_erased for receipt in ledger.log)
+    # Nothing says how the erased rows were chosen, so the bound on the risk assumes the worst.
+    risk = RiskBounds(
+        retraining,
+        frame.scaling,
+        frame.settings.standardize,
+        frame.settings.prior_scale,
+        erased,
+        _CONFIDENCE,
+    )
+    certificates = (
+        *distance_certificates(subject, q, retraining, np.random.default_rng(0), _CONFIDENCE),
+        risk.data_free(subject, q),
+        *risk.learnt(subject, q),
+    )
+    page = {
+        "subject": subject,
+        "description": (
+            f"A {frame.model.name} model of {frame.schema.target}, with {frame.sums.n_rows} rows in it and "
+            f"{erased} erased. Its latest receipt is {ledger.log[-1].hash}."
+        ),
+        "contours": contour_data(
+            frame.schema.parameter_names(frame.model), None, q, retraining.fit.posterior
+        ),
+    }
+    kl = certificates[0].value
+    assert kl is not None, "retrain returns only fits that converged"
+    return Certification(kl, certificates, page)

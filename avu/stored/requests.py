@@ -1,0 +1,128 @@
+"""Serving an erasure request: recognise the rows, update, and refit if that is not close enough."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from avu.errors import InputError, ToleranceError
+from avu.stored.downdate import Downdate, downdate, kl_estimate, remaining_frame
+from avu.stored.fitting import fit_state
+from avu.stored.ledger import Ledger
+from avu.stored.row_index import NOT_IN_MODEL, RowIndex, checksum, row_digests
+from avu.stored.state import MODELS
+from avu.tables.table import Table
+from avu.unlearners.weights import Weights
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+# From here on, one draw can give an attacker an advantage of over a fifth.
+ADVISE_REFIT_ABOVE = 0.1
+_UNKNOWN_LEVEL = f"is not a level that the model has, so this row is {NOT_IN_MODEL}"
+
+
+class Recognised(NamedTuple):
+    rows: Rows
+    digests: Array
+    positions: Array
+
+
+class Served(NamedTuple):
+    """The next ledger. Its index still holds the rows at `to_remove`, until it is committed."""
+
+    ledger: Ledger
+    to_remove: Array
+
+
+def recognise(ledger: Ledger, table: Table) -> Recognised:
+    frame = ledger.state.frame
+    table = frame.schema.complete_rows(table)
+    rows = frame.schema.encode(table, frame.model, _UNKNOWN_LEVEL)
+    digests = row_digests(ledger.key, frame.schema, table, rows)
+    return Recognised(rows, digests, ledger.index.locate(digests, table, frame.schema.ids(table)))
+
+
+def recognise_retained(ledger: Ledger, table: Table, erased: Recognised | None = None) -> Rows:
+    """The table must be exactly the rows that stay, or a refit would be of some other data."""
+    retained, leaving = (
+        recognise(ledger, table),
+        erased.digests if erased else ledger.index.digests[:0],
+    )
+    if not np.array_equal(
+        np.sort(np.concatenate([retained.digests, leaving])), ledger.index.digests
+    ):
+        raise InputError(
+            f"the retained table must hold exactly the {ledger.state.frame.sums.n_rows - len(leaving)} rows that "
+            f"stay in the model; it has {len(retained.digests)}, and lacks some or includes erased ones"
+        )
+    return retained.rows
+
+
+def serve(
+    ledger: Ledger,
+    table: Table,
+    method: str,
+    tolerance: float | None,
+    retained: Table | None,
+    own: Weights | None,
+) -> Served:
+    """Changes nothing."""
+    erased, notes = recognise(ledger, table), []
+    count = len(erased.positions)
+    if count < len(table):
+        notes.append(
+            f"{len(table) - count} rows of the request have missing cells, and were never in the model"
+        )
+    if ledger.state.frame.schema.id and (
+        others := ledger.index.others_with_same_id(erased.positions)
+    ):
+        notes.append(f"{others} other rows with the same IDs are still in the model")
+    remaining = remaining_frame(ledger.state.frame, erased.rows)
+    loses_class = 0 in remaining.class_counts and np.count_nonzero(remaining.class_counts) > 1
+    if retained is not None and (method == "retrain" or loses_class):
+        return refit(ledger, retained, erased, notes)
+    remedy = (
+        "give the retained rows to refit without it" if loses_class else "a fit needs two classes"
+    )
+    remaining.require_fittable("the request would leave", remedy)
+    if method == "retrain":
+        raise InputError("the method 'retrain' needs the retained rows; give them with --retained")
+
+    result = (
+        downdate(ledger.state, remaining, erased.rows, method, own)
+        if count
+        else Downdate(ledger.state, method, [])
+    )
+    estimate = kl_estimate(result.state)
+    if result.state is None or estimate > (math.inf if tolerance is None else tolerance):
+        cause = f"{result.method} gave no valid posterior"
+        if result.state is not None:
+            cause = f"the estimate of {estimate:.3g} nats is past the tolerance of {tolerance:g}"
+        if retained is None:
+            raise ToleranceError(
+                f"{cause}; nothing was changed. Give the remaining rows with --retained to refit"
+            )
+        return refit(ledger, retained, erased, [*notes, f"refitted, because {cause}"])
+    if estimate > ADVISE_REFIT_ABOVE:
+        notes.append(
+            f"the estimate of {estimate:.3g} nats is large; refit on the retained rows with `avu refit`"
+        )
+    rest = ledger.index.checksum - checksum(erased.digests)
+    updated = replace(ledger, state=result.state).recorded(
+        result.method, count, result.notes + notes, rest
+    )
+    return Served(updated, erased.positions)
+
+
+def refit(ledger: Ledger, retained: Table, erased: Recognised | None, notes: list[str]) -> Served:
+    """A full fit to the rows that stay. It renews the statistic and resets the estimate."""
+    recognise_retained(ledger, retained, erased)
+    frame = ledger.state.frame
+    table = frame.schema.complete_rows(retained)
+    schema = frame.schema.with_levels_of(table, MODELS[frame.settings.model])
+    rows = schema.encode(table, schema.sized(frame.model))
+    index = RowIndex(row_digests(ledger.key, schema, table, rows))
+    renewed = replace(ledger, state=fit_state(frame.settings, schema, rows), index=index)
+    count = len(erased.positions) if erased else 0
+    return Served(renewed.recorded("retrain", count, notes, index.checksum), np.zeros(0, int))

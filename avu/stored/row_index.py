@@ -1,0 +1,104 @@
+"""Recognises the rows that are still in a model, by keyed hashes."""
+
+import hashlib
+from collections import Counter
+
+import numpy as np
+
+from avu.errors import InputError
+from avu.stored.sums import canonical
+from avu.tables.schema import Schema
+from avu.tables.table import Table
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+_ID_BYTES, _ROW_BYTES = 8, 16
+DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
+NOT_IN_MODEL = "not in the model"
+
+
+def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
+    """A hash of each row's ID, then one of its ID and values, so that an ID's rows sort together."""
+
+    def keyed(message: bytes, size: int) -> bytes:
+        return hashlib.blake2b(message, key=key, digest_size=size).digest()
+
+    # A level is hashed by its name, since its column moves when another level disappears.
+    columns, start = [canonical(rows.y).view("<u8"), canonical(rows.offset).view("<u8")], 1
+    numbers = canonical(rows.x).view("<u8")
+    for levels in schema.features.values():
+        if levels is None:
+            columns.append(numbers[:, start])
+        else:
+            codes = np.frombuffer(
+                b"".join(keyed(level.encode(errors="replace"), 8) for level in levels), "<u8"
+            )
+            columns.append(codes[rows.x[:, start : start + len(levels)].argmax(1)])
+        start += len(levels or [None])
+    ids = schema.ids(table)
+    digests = []
+    for i, values in enumerate(np.column_stack(columns)):
+        name = b"" if ids is None else ids[i].encode(errors="surrogatepass")
+        digests.append(keyed(name, _ID_BYTES) + keyed(values.tobytes() + name, _ROW_BYTES))
+    return np.array(digests, DIGEST)
+
+
+def checksum(digests: Array) -> Array:
+    """A hash of a set of rows that can be downdated: their sum, in wrapping 64-bit lanes."""
+    return (
+        np.ascontiguousarray(digests)
+        .view("<u8")
+        .reshape(-1, DIGEST.itemsize // 8)
+        .sum(0, dtype="<u8")
+    )
+
+
+class RowIndex:
+    """A sorted array of hashes, one for each row, so that a request takes logarithmic time."""
+
+    def __init__(self, digests: Array):
+        self._digests: Array = np.sort(digests, kind="stable")
+        self._present = np.ones(len(digests), bool)
+        self.checksum = checksum(digests)
+
+    @property
+    def digests(self) -> Array:
+        """What is stored. It is the same whether or not an erased row was ever there."""
+        return self._digests[self._present]
+
+    def locate(self, digests: Array, table: Table, ids: Array | None) -> Array:
+        """A distinct position for each row, or a refusal of the whole request."""
+        starts, ends = (
+            self._digests.searchsorted(digests),
+            self._digests.searchsorted(digests, "right"),
+        )
+        used: Counter[int] = Counter()
+        positions = np.empty(len(digests), int)
+        for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            copies = np.flatnonzero(self._present[start:end])
+            if used[start] >= len(copies):
+                who = table.where(row) + ("" if ids is None else f" (ID {ids[row]!r})")
+                cause = "it was never there, is already erased, or differs from the fitted row"
+                if len(copies):
+                    cause = "the table repeats it more often than the model holds it"
+                raise InputError(f"{who} is {NOT_IN_MODEL}: {cause}. Nothing was changed")
+            positions[row] = start + copies[used[start]]
+            used[start] += 1
+        return positions
+
+    def others_with_same_id(self, positions: Array) -> int:
+        """How many rows would stay under the IDs of these rows."""
+        prefixes = np.unique(self._digests[positions].astype(f"S{_ID_BYTES}"))
+        tops = np.array(
+            [prefix.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for prefix in prefixes], DIGEST
+        )
+        ranges = zip(
+            np.searchsorted(self._digests, prefixes.astype(DIGEST)),
+            np.searchsorted(self._digests, tops, "right"),
+            strict=True,
+        )
+        return sum(int(self._present[start:end].sum()) for start, end in ranges) - len(positions)
+
+    def remove(self, positions: Array) -> None:
+        self.checksum = self.checksum - checksum(self._digests[positions])
+        self._present[positions] = False

@@ -1,0 +1,102 @@
+"""Calibrate `kl_estimate` for the shipped weights, on simulated tasks that training never drew.
+
+Half of the tasks set the two constants, and the other half measure their coverage.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from avu.certificates.drift import FIT_ERROR, Calibration, Drift
+from avu.certificates.rerun import compiled_kl
+from avu.learners.variational import Variational
+from avu.shipped import CALIBRATION, shipped_weights
+from avu.stored.state import MODELS
+from avu.tasks.requests import KINDS
+from avu.tasks.sampler import Sampler, Split
+from avu.tasks.sources import Shape, Simulator
+from avu.values.precision import double_precision
+from avu.values.status import Status
+
+COVERAGE = 0.99
+# With each shape, the number of tables to draw.
+SHAPES = ((Shape(16, 768, 128, 1, classes=3), 200), (Shape(56, 768, 128, 1, classes=4), 60))
+REQUESTS_PER_TABLE, LINKS = 4, 24
+
+# The network's guess at each link, the statistic before and after it, and the final true KL.
+Trial = tuple[list[tuple], float]
+
+
+def run_trials(name: str, rung: str) -> tuple[list[Trial], list[Trial]]:
+    """Single requests, and long chains of them."""
+    network, learner = shipped_weights(name, rung).unlearner, Variational(1e-13)
+    singles: list[Trial] = []
+    chains: list[Trial] = []
+    for number, (shape, count) in enumerate(SHAPES):
+        rng, model = Split.CALIBRATION.rng(0, number), MODELS[name].with_classes(shape.classes)
+        single = Sampler(model, Variational(), rung, Simulator(), shape, KINDS, 0.3)
+        chain = replace(single, shape=replace(shape, links=LINKS))
+        for _ in range(count):
+            table = single.table(rng)
+            for sampler in [single] * REQUESTS_PER_TABLE + [chain]:
+                task, links = sampler.task(rng, table), []
+                statistic = task.statistic
+                for link in range(sampler.shape.links):
+                    request = jax.tree.map(lambda part, link=link: part[link], task.requests)
+                    result = network.unlearn(model, statistic.mean, statistic, request)
+                    ends = (state.lowered("gaussian") for state in (statistic, result.statistic))
+                    links.append((float(result.log_kl_estimate), *ends))
+                    statistic = result.statistic
+                refit = learner.fit(model, request.prior, task.retained, table.posterior)
+                # A failed request is refused, so it gets no estimate that could be wrong.
+                if int(result.status) == Status.OK and refit.squared_gradient_norm < FIT_ERROR:
+                    kl = float(compiled_kl(result.posterior, refit.posterior))
+                    (singles if sampler is single else chains).append((links, kl))
+    return singles, chains
+
+
+def ratios(trials: list[Trial], calibration: Calibration) -> np.ndarray:
+    """Each trial's estimate over its true KL."""
+    estimates = []
+    for links, _ in trials:
+        drift = Drift()
+        for guess, old, new in links:
+            drift = drift.after(calibration.step_estimate(guess), old, new)
+        estimates.append(drift.kl(calibration.coherence))
+    return np.array(estimates) / [kl for _, kl in trials]
+
+
+def least(trials: list[Trial], candidates: list[Calibration]) -> Calibration:
+    covering = (c for c in candidates if np.mean(ratios(trials, c) >= 1) >= COVERAGE)
+    return next(covering, candidates[-1])
+
+
+@double_precision()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    everything = [f"{name}-{rung}" for name in MODELS for rung in ("cubic", "gaussian")]
+    parser.add_argument("weights", nargs="*", default=everything)
+    for key in parser.parse_args().weights:
+        singles, chains = run_trials(*key.split("-"))
+        margins = np.geomspace(1, 100, 41).round(2).tolist()
+        chosen = least(singles[::2], [Calibration(margin, 0.0) for margin in margins])
+        chosen = least(
+            chains[::2], [chosen._replace(coherence=c) for c in (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)]
+        )
+        constants = json.loads(CALIBRATION.read_text()) if CALIBRATION.exists() else {}
+        CALIBRATION.write_text(
+            json.dumps({**constants, key: chosen._asdict()}, indent=2, sort_keys=True) + "\n"
+        )
+        for label, trials in (("requests", singles[1::2]), ("chains", chains[1::2])):
+            held_out = ratios(trials, chosen)
+            print(
+                f"{key} {chosen}: covers {np.mean(held_out >= 1):.1%} of {len(trials)} {label}, median ratio {np.median(held_out):.3g}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+# Workers and child processes inherit this, so each program is compiled once for the whole run.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="avu-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+os.environ.update(
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    OPENBLAS_NUM_THREADS="1",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
+
+@pytest.fixture(scope="module")
+def float64():
+    """For tests of private functions. The public ones must set their own precision."""
+    from avu.values.precision import double_precision
+
+    with double_precision():
+        yield
+
+
+@pytest.fixture(scope="session")
+def python():
+    def run(*arguments, cwd, timeout=400):
+        command = [sys.executable, *map(str, arguments)]
+        environment = {**os.environ, "WANDB_DATA_DIR": str(cwd), "WANDB_CACHE_DIR": str(cwd)}
+        return subprocess.run(
+            command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout
+        )
+
+    return run
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run `avu ...` in this process, and return its status and both streams."""
+    from avu.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["avu", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

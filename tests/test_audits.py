@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from avu.audits.membership import _auc, membership_audit
+from avu.audits.one_draw import best_attack
+from avu.audits.over_eager import OverEager
+from avu.audits.poison import poison_audit
+from avu.audits.trials import Laboratory
+from avu.certificates.certificate import Retraining
+from avu.learners.variational import Variational
+from avu.models.logistic import Logistic
+from avu.models.prediction import predictive_kl
+from avu.shipped import shipped_weights
+from avu.statistics.expansion import Request
+from avu.unlearners.newton import Newton
+from avu.unlearners.none import Unchanged
+from avu.values.gaussian import Gaussian
+from avu.values.rows import Rows
+from tests.problems import MODELS, erasure
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def laboratory(prior_scale):
+    rng, model, prior = np.random.default_rng(0), Logistic(), Gaussian.isotropic(12, prior_scale)
+    x = np.column_stack([np.ones(300), rng.normal(size=(300, 11))])
+    rows = Rows.of(x, 3 * x[:, 1] + rng.logistic(size=300) > 0).padded()
+    full = Retraining(model, Variational(), prior, rows, Variational().fit(model, prior, rows))
+    methods = {
+        "avu": (shipped_weights("logistic", "cubic").unlearner, "cubic"),
+        "over_eager": (OverEager(), "gaussian"),
+    }
+    return Laboratory(full, lambda erased: Request(erased.padded(), prior), methods)
+
+
+def verdicts(audit):
+    return {name: result["verdict"] for name, result in audit["methods"].items()}
+
+
+def test_both_audits_catch_too_little_and_too_much_forgetting():
+    expected = {"none": "caught", "over_eager": "caught", "avu": "passed", "retrain": "passed"}
+    membership = membership_audit(laboratory(1.0), 64, 32, np.random.default_rng(0))
+    poison = poison_audit(laboratory(1.0), np.random.default_rng(0))
+    assert verdicts(membership) == verdicts(poison) == expected
+    aucs = {name: result["erased"]["auc"] for name, result in membership["methods"].items()}
+    assert aucs["over_eager"] < 0.4 and aucs["none"] > 0.6
+    assert poison["methods"]["over_eager"]["residual"] < 0
+
+
+def test_an_audit_that_cannot_see_reports_no_power():
+    """Under so tight a prior, no row moves the posterior."""
+    audit = membership_audit(laboratory(1e-4), 16, 8, np.random.default_rng(0))
+    assert not audit["has_power"] and set(verdicts(audit).values()) == {"no power"}
+
+
+def test_auc_matches_scikit_learn_with_ties():
+    rng = np.random.default_rng(0)
+    members, scores = rng.random((20, 6)) < 0.4, rng.integers(5, size=(20, 6))
+    assert _auc(members, scores) == pytest.approx(roc_auc_score(members.ravel(), scores.ravel()))
+
+
+@pytest.mark.parametrize("model", MODELS[:4], ids=lambda model: model.name)
+def test_neither_predictions_nor_the_best_attack_exceed_what_the_kl_allows(model):
+    case = erasure(model)
+    refit = case.retraining.fit.posterior
+    for q in (case.run(method).posterior for method in (Unchanged(), Newton())):
+        assert (
+            0 < predictive_kl(model, q, refit, case.full.rows.take(slice(200))).max() <= case.kl(q)
+        )
+        attack = best_attack(q, refit, np.random.default_rng(0))
+        assert 0.5 * attack["limit"] < attack["advantage"] < attack["limit"]

@@ -1,0 +1,236 @@
+"""What a model file holds, and that it survives kills, full disks, races and damage."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import avu
+from avu.shipped import FOLDER, shipped_weights
+from avu.stored.model_file import locked
+from avu.stored.state import MODELS
+from avu.stored.sums import ColumnSums, canonical
+from avu.values.archive import read_archive, write_archive
+from avu.values.rows import Rows
+from tests.problems import customers
+from tests.test_tables import FUZZ, mutations
+
+TABLE = customers()
+FIXTURES = Path(__file__).parent / "fixtures"
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and resource limits")
+
+
+@pytest.fixture
+def path(tmp_path):
+    model = avu.fit(TABLE, "y", "customer")
+    for i in range(3):
+        model.forget(TABLE[i : i + 1])
+    model.save(tmp_path / "m.avu")
+    return tmp_path / "m.avu"
+
+
+def rewrite(path, change, version=1):
+    header, arrays = read_archive(path, "model", 1)
+    change(header, arrays)
+    write_archive(
+        path, "model", version, {k: v for k, v in header.items() if k != "version"}, arrays
+    )
+
+
+def test_nothing_of_an_erased_row_stays_in_the_file(path):
+    (old_header, old), model = read_archive(path, "model", 1), avu.load(path)
+    model.forget(TABLE[3:10])
+    model.save(path)
+    (header, new), content = read_archive(path, "model", 1), path.read_bytes()
+    gone = set(old["rows"]) - set(new["rows"])
+    assert len(gone) == 7 and not any(
+        digest[:8] in content or digest[8:] in content for digest in gone
+    )
+    assert b"c000" not in content and old_header["salt"].encode() not in content
+    assert not any(value.tobytes() in content for value in old["mean"])
+    avu.fit(TABLE[10:], "y", "customer").save(path)
+    assert header["sums"] == read_archive(path, "model", 1)[0]["sums"]
+    assert sys.platform == "win32" or path.stat().st_mode & 0o077 == 0
+
+
+@FUZZ
+@given(st.lists(st.floats(-1e49, 1e49), min_size=2, max_size=12))
+def test_column_sums_are_exact(values):
+    rows = Rows.of(np.ones((len(values), 1)), values)
+    rest = ColumnSums.of(rows) - ColumnSums.of(rows.take(slice(1)))
+    assert rest == ColumnSums.of(rows.take(slice(1, None)))
+    exact = list(map(Fraction, canonical(rows.y[1:])))
+    assert rest.moments().centre[-1] == float(sum(exact) / len(exact))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header, _: header["receipts"][1].update(n_erased=9),
+        lambda header, _: header["receipts"].pop(1),
+        lambda header, _: header["receipts"].pop(),
+        lambda header, _: header["receipts"].clear(),
+        lambda header, _: header["receipts"].insert(1, header["receipts"].pop(2)),
+        lambda header, _: header.update(drift=[0, 0]),
+        lambda _, arrays: arrays.update(mean=arrays["mean"] + 1e-9),
+        lambda _, arrays: arrays["rows"].put(0, b"another row"),
+    ],
+)
+def test_verify_catches_tampering(path, cli, change):
+    assert cli("verify", path)[0] == 0
+    rewrite(path, change)
+    status, out, _ = cli("verify", path, "--json")
+    assert (status, json.loads(out)["ok"]) == (3, False)
+
+
+def test_only_the_latest_hash_catches_a_rollback(path, tmp_path):
+    shutil.copy(path, tmp_path / "old.avu")
+    model = avu.load(path)
+    latest = model.forget(TABLE[3:4]).hash
+    assert model.verify(latest) == latest
+    with pytest.raises(avu.VerificationError, match="rolled back"):
+        avu.load(tmp_path / "old.avu").verify(latest)
+
+
+def test_a_stale_copy_cannot_bring_rows_back(path):
+    first, second = avu.load(path), avu.load(path)
+    first.forget(TABLE[3:4])
+    first.save(path)
+    with pytest.raises(avu.InputError, match="bring their rows back"):
+        second.save(path)
+    assert avu.load(path).n_rows == 296
+
+
+def test_a_newer_or_malformed_file_is_refused_by_name(path):
+    content = path.read_bytes()
+    header, arrays = read_archive(path, "model", 1)
+    changes = [
+        lambda h, _, key=key: h.pop(key) for key in header if key not in ("format", "version")
+    ]
+    changes += [
+        lambda h, _, key=key, junk=junk: h.update({key: junk})
+        for key in header
+        if key not in ("format", "version")
+        for junk in ("x", [1], {"a": 1})
+    ]
+    changes += [lambda _, a, key=key: a.update({key: np.zeros(3)}) for key in arrays]
+    for change in changes:
+        rewrite(path, change)
+        with pytest.raises(avu.AvuError):
+            avu.load(path)
+        path.write_bytes(content)
+    rewrite(path, lambda *_: None, version=2)
+    with pytest.raises(avu.InputError, match="newer version"):
+        avu.load(path)
+
+
+def test_a_damaged_file_is_refused_or_loads_unchanged(path):
+    head = avu.load(path).verify()
+
+    @FUZZ
+    @given(mutations(path.read_bytes()))
+    def attempt(content):
+        path.write_bytes(content)
+        try:
+            assert avu.load(path).verify() == head
+        except avu.InputError as error:
+            assert "corrupt" in str(error)
+
+    attempt()
+
+
+# Children fork before JAX starts. Each commits prepared models in turn, and confirms each one.
+KILLER = """
+import os, random, signal, sys, time
+from pathlib import Path
+import avu
+folder, rng = Path(sys.argv[1]), random.Random(0)
+from avu.stored.model_file import read_ledger, write_ledger
+steps = [read_ledger(folder / f"{i}.step") for i in range(6)]
+target, seen = folder / "live.avu", set()
+for _ in range(200):
+    write_ledger(target, steps[0], True)
+    read, write = os.pipe()
+    start = time.perf_counter()
+    write_ledger(target, steps[0], True)
+    duration = time.perf_counter() - start
+    if (child := os.fork()) == 0:
+        os.write(write, b"s")
+        for step in steps[1:]:
+            write_ledger(target, step, False)
+            os.write(write, b"c")
+        os._exit(0)
+    os.close(write)
+    os.read(read, 1)
+    time.sleep(rng.uniform(0, 8 * duration))
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+    confirmed = len(os.read(read, 99))
+    os.close(read)
+    stored = read_ledger(target)
+    assert any(stored.log == step.log for step in steps[confirmed : confirmed + 2])
+    assert stored.model_hash(stored.index.checksum) == stored.log[-1].model_after
+    seen.add(confirmed)
+write_ledger(target, steps[-1], True)
+assert not list(folder.glob("*.partial"))
+print(len(seen))
+"""
+
+
+@posix_only
+def test_200_kills_leave_the_old_or_the_new_model(path, python):
+    model = avu.load(path)
+    for i in range(6):
+        model.save(path.with_name(f"{i}.step"))
+        model.forget(TABLE[3 + i : 4 + i])
+    result = python("-c", KILLER, path.parent, cwd=path.parent)
+    assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 1  # the kills did land at different moments
+
+
+@posix_only
+def test_a_full_disk_leaves_the_old_model(path, python):
+    """A limit on the size of files makes the write fail partway, as a full disk does."""
+    TABLE[3:4].to_csv(path.with_name("rows.csv"), index=False)
+    script = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (4000, 4000)); import avu.__main__"
+    before, result = (
+        path.read_bytes(),
+        python("-c", script, "forget", path, "rows.csv", cwd=path.parent),
+    )
+    assert result.returncode == 2 and "cannot write" in result.stderr and not result.stdout
+    assert path.read_bytes() == before and not list(path.parent.glob("*.partial"))
+
+
+def test_processes_that_erase_at_once_lose_no_request(path):
+    with locked(path):
+        workers = []
+        for i in (3, 4, 4):
+            rows = path.with_name(f"{len(workers)}.csv")
+            TABLE[i : i + 1].to_csv(rows, index=False)
+            workers.append(subprocess.Popen([sys.executable, "-m", "avu", "forget", path, rows]))
+        time.sleep(4)  # lets them queue up at the lock
+    assert sorted(worker.wait(300) for worker in workers) == [0, 0, 2]
+    assert avu.load(path).certify(TABLE[5:]).kl < 1e-5
+
+
+def test_the_shipped_weights_are_small_and_saw_only_simulated_tables():
+    assert sum(file.stat().st_size for file in FOLDER.glob("*.npz")) < 5e6
+    for name in MODELS:
+        for rung in ("gaussian", "cubic"):
+            network, provenance = shipped_weights(name, rung)
+            assert (provenance.model, network.rung, provenance.simulated) == (name, rung, True)
+
+
+def test_a_version_1_model_file_opens_whole():
+    model = avu.load(FIXTURES / "model-v1.avu")
+    assert (model.n_rows, len(model.receipts)) == (290, 2)
+    model.forget(TABLE[10:20])
+    assert model.certify(TABLE[20:]).kl < 1e-4

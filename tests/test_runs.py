@@ -1,0 +1,269 @@
+"""train.py, evaluate.py and their report, as a researcher runs them."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import hydra
+import numpy as np
+import pytest
+from omegaconf import OmegaConf
+from playwright.sync_api import sync_playwright
+
+from avu.evaluation.references import ReferenceCache
+from avu.experiments.launch import config_folder, instantiate
+from avu.experiments.settings import check_settings
+from avu.learners.laplace import Laplace
+from avu.models.logistic import Logistic
+from avu.reports.sweep_table import Line, write_sweep_table
+from avu.unlearners.weights import load_weights
+from tests.conftest import ROOT
+from tests.problems import customers, erasure, textbook_kl
+
+SMOKE = ("experiment=smoke", "training.steps=200")
+HOSTILE = "<img src=x onerror=alert(1)>$^$"
+
+
+def strict(path):
+    return json.loads(path.read_text(encoding="utf-8"), parse_constant=pytest.fail)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def sweep(folder, python):
+    """Two seeds, each with one request size that works and one that cannot."""
+    finished = python(
+        ROOT / "train.py",
+        "-m",
+        *SMOKE,
+        "seed=0,1",
+        "requests.fraction=0.1,1.0",
+        "run_dir=sweep",
+        cwd=folder,
+    )
+    assert finished.returncode == 2 and "Traceback" not in finished.stderr, finished.stderr
+    assert "KL median" in finished.stdout and "report.html" in finished.stdout
+    return folder / "sweep"
+
+
+@pytest.fixture(scope="module")
+def evaluation(sweep, folder, python):
+    table = customers().rename(columns={"age": HOSTILE})
+    table.to_csv(folder / "<b>table.csv", index=False, sep=";", decimal=",")
+    finished = python(
+        ROOT / "evaluate.py", f"run={sweep / '0'}", "run_dir=evaluation", "data.path='<b>table.csv'", "data.target=y",
+        "data.id=customer", "evaluation=standard", "evaluation.nuts_draws=1000", "requests.count=59",
+        "requests.kinds=[uniform,influential]", "requests.restandardize=true", "requests.links=2", "method=[none,newton,cubic,eubo]",
+        cwd=folder,
+    )  # fmt: skip
+    assert finished.returncode == 0, finished.stderr
+    return folder / "evaluation"
+
+
+def test_a_run_folder_is_complete_and_has_its_own_wandb_run(sweep):
+    for job in ("0", "2"):
+        run = sweep / job
+        assert {"config.yaml", "weights.npz", "metrics.jsonl", "report.json", "report.html"} <= {
+            p.name for p in run.iterdir()
+        }
+        (log,) = run.glob("wandb/offline-run-*/*.wandb")
+        assert all(
+            text in log.read_bytes()
+            for text in (b"eubo_mean", b"weights.npz", b"methods", b"learning_rate")
+        )
+        methods = strict(run / "report.json")["methods"]
+        assert (
+            methods["retrain"]["kl_max"]
+            < 1e-9
+            < methods["avu"]["kl_median"]
+            < methods["newton"]["kl_median"]
+        )
+
+
+def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
+    arguments, run = (
+        [ROOT / "train.py", *SMOKE, "run_dir=killed", "tracking.mode=disabled"],
+        folder / "killed",
+    )
+    with subprocess.Popen(
+        [sys.executable, *arguments], cwd=folder, stderr=subprocess.DEVNULL
+    ) as process:
+        while not (run / "checkpoint.npz").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert not (run / "weights.npz").exists()
+    assert python(*arguments, cwd=folder).returncode == 0
+    resumed, unbroken, other = (
+        load_weights(path).parts()[1] for path in (run, sweep / "0", sweep / "2")
+    )
+    np.testing.assert_equal(resumed, unbroken)
+    assert not np.array_equal(resumed["last/kernel"], other["last/kernel"])
+    assert (run / "metrics.jsonl").read_text() == (sweep / "0" / "metrics.jsonl").read_text()
+
+    (run / "checkpoint.npz").write_bytes((run / "checkpoint.npz").read_bytes()[:500])
+    assert (
+        "checkpoint.npz is corrupt" in python(*arguments, cwd=folder).stderr
+        and (run / "report.json").exists()
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("training.stepz=3", "training.stepz"),
+        ("data=cifar", "unknown data 'cifar'"),
+        ("data.name=cifar", "unknown data set 'cifar'"),
+        ("requests.fraction=1.5", "not all of them"),
+        ("requests.kinds=[odd]", "unknown kind"),
+        ("training.steps=-1", "training.steps must"),
+        (
+            "data.path=gaps.csv data.target=y",
+            "line 3 of gaps.csv, column 'x': the value is missing",
+        ),
+        ("tasks=reference tasks.reference.name=simulated", "must be disjoint"),
+    ],
+)
+def test_bad_input_gets_one_line(python, tmp_path, override, message):
+    (tmp_path / "gaps.csv").write_text("x,y\n1,0\nNaN,1\n2,1\n")
+    finished = python("-m", "avu", "train", "experiment=smoke", *override.split(), cwd=tmp_path)
+    assert (
+        finished.returncode == 2 and finished.stderr.count("\n") == 1 and message in finished.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    "preset", [path.stem for path in sorted((config_folder() / "experiment").glob("*.yaml"))]
+)
+def test_every_preset_composes(preset):
+    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+        config = OmegaConf.to_container(
+            hydra.compose("train", [f"experiment={preset}", "run_dir=x"])
+        )
+    check_settings(config)
+    assert instantiate(config["model"]).name in (preset, "logistic")
+
+
+def test_an_evaluation_reports_every_certificate_with_its_context(evaluation):
+    report = strict(evaluation / "report.json")
+    assert (report["setting"]["data"], report["setting"]["rows"]) == ("<b>table.csv", 240)
+    assert set(report["methods"]) == {"none", "newton", "cubic", "eubo", "avu", "retrain"}
+    for row in report["methods"].values():
+        assert (row["kl_max"] == "inf") == (row["kl_mean"] == "inf") == (row["failed"] > 0)
+    own = {row["name"]: row for row in report["certificates"] if row["method"] == "avu"}
+    assert {name for name, row in own.items() if row["kind"] == "estimate"} == {
+        "kl_one_pass", "kl_8_passes", "kl_bracket_lower", "kl_bracket_upper", "information_loss", "pac_bayes_11",
+    }  # fmt: skip
+    for row in own.values():
+        assert row["reference"] and row["direction"] and row["scope"] and row["value"] is not None
+        assert (row["confidence"] is not None) == (row["kind"] == "bound")
+    assert own["information_loss"]["value"] < own["kl_log_concave"]["value"]
+    assert (
+        own["kl_future_request"]["value"]
+        == report["methods"]["avu"]["by_kind"]["influential"]["max"]
+    )
+
+
+def test_the_page_works_in_a_browser(evaluation):
+    if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
+        pytest.skip("needs chromium on the PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page, requests = browser.new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((evaluation / "report.html").as_uri())
+        assert page.locator("h2").all_inner_texts()[:4] == [
+            "Verdict",
+            "What this does not cover",
+            "Methods",
+            "Plots",
+        ]
+        assert "mean, its covariance or averaged predictions" in page.inner_text("#limits")
+        assert "<b>table.csv" in page.inner_text("body") and page.locator("b").count() == 0
+        assert (
+            page.eval_on_selector_all(
+                "img", "images => images.map(image => image.naturalWidth > 0)"
+            )
+            == [True] * 5
+        )
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        browser.close()
+
+
+def test_gather_gives_intervals_over_seeds_and_shows_failures(sweep, cli):
+    assert cli("gather", sweep)[0] == 0
+    lines = {
+        (row["setting"], row["method"]): row
+        for row in csv.DictReader((sweep / "table.csv").read_text().splitlines())
+    }
+    first, second = (
+        strict(sweep / job / "report.json")["methods"]["avu"]["kl_median"] for job in "02"
+    )
+    line = lines["requests.fraction=0.1", "avu"]
+    assert float(line["kl"]) == pytest.approx(np.sqrt(first * second))
+    assert np.log(float(line["upper"]) / float(line["kl"])) == pytest.approx(
+        12.706 * abs(np.log(first / second)) / 2, rel=1e-3
+    )
+    assert lines["requests.fraction=1.0", "all"]["failed_jobs"] == "2"
+    assert (
+        "& failed" in (sweep / "table.tex").read_text()
+        and "| failed" in (sweep / "table.md").read_text()
+    )
+
+
+def test_a_settings_text_stays_text_in_every_table(tmp_path):
+    lines = [
+        Line("=a_b|50%&\\x", "avu", 0.1, 0.05, 0.2, 3, 0, 0, 0.1, *rung)
+        for rung in (("none", 1), ("cubic", 45))
+    ]
+    markdown, table, latex, figure = write_sweep_table(lines, tmp_path)
+    assert r"=a\_b\|50%\&\\x" in markdown.read_text() and "'=a_b" in table.read_text()
+    assert r"=a\_b\textbar{}50\%\&\textbackslash{}x" in latex.read_text()
+    assert figure.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("float64")
+def test_references_are_cached_by_data_request_and_learner(tmp_path):
+    model, learner, prior, rows, fit = erasure(Logistic()).retraining
+    cache, other = ReferenceCache(tmp_path), rows._replace(y=1 - rows.y)
+    for arguments in [
+        (learner, rows),
+        (learner, rows),
+        (Laplace(), rows),
+        (learner, other),
+        (learner, rows.without(50)),
+    ]:
+        cache.refit(model, arguments[0], prior, arguments[1], fit.posterior)
+    assert len(list(tmp_path.iterdir())) == 4
+    assert cache.refit(model, learner, prior, rows, prior).n_passes == 0
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"damaged")
+    assert (
+        textbook_kl(cache.refit(model, learner, prior, rows, prior).posterior, fit.posterior)
+        < 1e-15
+    )
+
+
+def test_a_version_1_run_folder_opens_whole(python, tmp_path):
+    """It was trained on the marginal objective, so it also covers a method that moves draws."""
+    run = ROOT / "tests" / "fixtures" / "run-v1"
+    finished = python(
+        ROOT / "evaluate.py", f"run={run}", "run_dir=again", "tracking.mode=disabled", cwd=tmp_path
+    )
+    assert finished.returncode == 0, finished.stderr
+    then, now = (
+        strict(path / "report.json")["methods"]["avu"] for path in (run, tmp_path / "again")
+    )
+    assert (
+        now["kl_median"] == now["marginal"]["median"] == pytest.approx(then["kl_median"], rel=1e-4)
+    )
+    assert now["conditional"]["median"] == "inf"

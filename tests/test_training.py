@@ -1,0 +1,193 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from avu.errors import ConvergenceError, InputError
+from avu.learners.variational import Variational
+from avu.models.linear import KnownNoiseLinear
+from avu.models.logistic import Logistic
+from avu.tasks.requests import KINDS, Candidates, draw_chain
+from avu.tasks.sampler import Sampler, Split, Task, stack
+from avu.tasks.sources import Reference, Shape, Simulator
+from avu.training.checkpoint import load_checkpoint, save_checkpoint
+from avu.training.loop import Trainer
+from avu.training.objective import Objective, gaussian_eubo
+from avu.training.optimiser import Optimiser
+from avu.unlearners.amortized import Amortized
+from avu.unlearners.cubic import Cubic
+from avu.unlearners.newton import Newton
+from avu.values.gaussian import Gaussian, matched_noise
+from tests.problems import MODELS, erasure, random_network, simulate, textbook_kl
+
+pytestmark = pytest.mark.usefixtures("float64")
+SHAPE = Shape(parameters=4, rows=512, erased=64, batch=8)
+
+
+def sampler(rung, model=None, **changes):
+    return Sampler(
+        model or Logistic(),
+        Variational(),
+        rung,
+        Simulator(),
+        replace(SHAPE, **changes),
+        KINDS,
+        0.3,
+        2,
+    )
+
+
+def as_task(case, rung="cubic", draws=None):
+    draws = case.statistic.mean[None] if draws is None else draws
+    return Task(case.statistic.lowered(rung), draws, stack([case.request]), case.retraining.rows)
+
+
+def test_the_loss_is_the_eubo_less_the_log_evidence():
+    model = KnownNoiseLinear(0.7)
+    case, rows = erasure(model), simulate(model)
+    q, erased = case.run(Newton()).posterior, rows.take(slice(20))
+    q = Gaussian(q.mean + 0.05, 1.2 * q.precision)
+    forgetting = -model.expected_loss(q.mean, q.covariance, erased)
+    evidence = stats.multivariate_normal(cov=rows.x @ rows.x.T + 0.49 * np.eye(200)).logpdf(rows.y)
+    eubo = forgetting + textbook_kl(q, case.full.fit.posterior)
+    assert gaussian_eubo(model, as_task(case), q)[0] + evidence == pytest.approx(eubo, rel=1e-9)
+
+
+def test_the_eubos_gradient_matches_finite_differences():
+    case = erasure(Logistic())
+    start = case.statistic.posterior
+
+    def eubo(t):
+        return gaussian_eubo(
+            Logistic(),
+            as_task(case),
+            Gaussian(start.mean + t, start.precision + 30 * t * np.eye(4)),
+        )[0]
+
+    assert jax.grad(eubo)(0.0) == pytest.approx((eubo(1e-5) - eubo(-1e-5)) / 2e-5, rel=1e-6)
+
+
+def test_the_plain_objective_is_the_unweighted_average():
+    tasks = [as_task(erasure(Logistic(), index=range(m)), "gaussian") for m in (5, 40)]
+    objective, network = Objective("plain", "gaussian"), random_network("gaussian")
+    gradient, scores = objective.gradient(Logistic(), network.parameters, stack(tasks))
+
+    def total(shift):
+        last = {
+            **network.parameters["last"],
+            "bias": network.parameters["last"]["bias"] + np.float32(shift * np.eye(26)[0]),
+        }
+        return objective.gradient(Logistic(), {**network.parameters, "last": last}, stack(tasks))[
+            1
+        ].eubo.sum()
+
+    assert scores.eubo.shape == (2,)
+    assert gradient["last"]["bias"][0] == pytest.approx(
+        (total(0.01) - total(-0.01)) / 0.02, rel=1e-2
+    )
+
+
+def test_the_marginal_objective_is_equation_four_up_to_a_constant():
+    model = KnownNoiseLinear(0.7)
+    case, rows = erasure(model), simulate(model).take(slice(20, None))
+    full, refit = case.full.fit.posterior, case.retraining.fit.posterior
+    task = as_task(case, "curvature", full.draws(matched_noise(np.random.default_rng(0), 16, 4)))
+    network = Amortized.untrained("curvature", 16, 2, 0, marginal=True)
+    gradient, scores = Objective("marginal", "curvature").gradient(
+        model, network.parameters, stack([task])
+    )
+    evidence = stats.multivariate_normal(cov=rows.x @ rows.x.T + 0.49 * np.eye(180)).logpdf(rows.y)
+    newton = Gaussian(
+        refit.mean, refit.precision @ np.linalg.solve(full.precision, refit.precision)
+    )
+    assert scores.eubo[0] - full.entropy + evidence == pytest.approx(
+        textbook_kl(newton, refit), rel=1e-4
+    )
+    assert np.abs(gradient["last"]["bias"]).max() > 0
+
+
+def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
+    trainer = Trainer(
+        [sampler("cubic", links=2)],
+        Objective("weighted", "cubic"),
+        Optimiser(300, 0.01),
+        0,
+        300,
+        12,
+        1,
+    )
+    ((state, metrics),) = trainer.rounds(
+        trainer.optimiser.start(Amortized.untrained("cubic", 16, 2, 0).parameters), lambda: None
+    )
+    cases = [erasure(Logistic(), simulate(Logistic(), seed=seed)) for seed in range(8)]
+    ratios = [
+        case.kl(case.run(Cubic()).posterior)
+        / case.kl(case.run(Amortized(state.parameters, "cubic")).posterior)
+        for case in cases
+    ]
+    assert np.median(ratios) > 2
+    assert metrics["skipped_steps"] == 0
+
+
+def test_a_non_finite_step_is_skipped_and_never_saved(tmp_path):
+    optimiser = Optimiser(10, 0.01)
+    state = optimiser.start(random_network("gaussian").parameters)
+    poisoned = jax.tree.map(lambda w: np.full_like(w, np.nan), state.parameters)
+    after = optimiser.step(state, [poisoned])
+    assert (after.step, after.skipped) == (1, 1)
+    jax.tree.map(np.testing.assert_array_equal, after[:2], state[:2])
+    with pytest.raises(ConvergenceError, match="non-finite"):
+        save_checkpoint(tmp_path / "c.npz", state._replace(parameters=poisoned), "settings")
+    assert not list(tmp_path.iterdir())
+
+    save_checkpoint(tmp_path / "c.npz", after, "settings")
+    with pytest.raises(InputError, match="other settings"):
+        load_checkpoint(tmp_path / "c.npz", state, "different")
+
+
+def test_the_splits_draw_different_tables_and_a_seed_repeats_them():
+    def table(split, seed):
+        return Simulator().draw(split.rng(seed, 0), Logistic(), SHAPE).rows.x.tobytes()
+
+    assert len({table(split, seed) for split in Split for seed in range(5)}) == 5 * len(Split)
+    assert table(Split.TRAINING, 3) == table(Split.TRAINING, 3)
+
+
+@pytest.mark.parametrize("model", MODELS[:4], ids=lambda model: model.name)
+def test_the_simulator_spans_its_range(model):
+    rng, shapes = np.random.default_rng(0), (Shape(64, 1536, 8, 1), Shape(12, 256, 8, 1))
+    tables = [Simulator().draw(rng, model, shape).rows for shape in shapes for _ in range(60)]
+    sizes = [rows.weight.sum() for rows in tables]
+    assert 50 <= min(sizes) < 60 and 30_000 < max(sizes) <= 100_000
+    assert 60 <= max(model.n_parameters(rows.x.shape[1]) for rows in tables) <= 64
+    assert all(np.isfinite(part).all() for rows in tables for part in rows)
+
+
+def test_a_task_splits_its_table_into_erased_and_retained_rows():
+    source, rng = (
+        replace(sampler("gaussian", links=3), source=Reference(simulate(Logistic(), 300, 9))),
+        np.random.default_rng(0),
+    )
+    table = source.table(rng)
+    for task in (source.task(rng, table) for _ in range(20)):
+        erased = task.requests.rows
+        parts = (
+            np.einsum("lm,lmd->d", erased.weight, erased.x) + task.retained.weight @ task.retained.x
+        )
+        np.testing.assert_allclose(parts, table.rows.weight @ table.rows.x, atol=1e-9)
+        assert (erased.weight.sum(1) > 0).all() and task.retained.weight.min() >= 0
+
+
+def test_each_kind_of_request_picks_what_it_says():
+    rows, rng = simulate(Logistic()), np.random.default_rng(0)
+    table = Candidates(Logistic(), rows, np.arange(200.0))
+    picked = {kind: draw_chain(rng, table, [kind], [20])[0] for kind in KINDS}
+    assert len(set(rows.y[picked["class"]])) == 1 < len(set(rows.y[picked["uniform"]]))
+    assert np.linalg.norm(rows.x[picked["region"], 1:].mean(0)) > 1.3
+    assert rows.x[picked["group"]].var(0).sum() < 1.2
+    assert picked["influential"].min() > 160
+    assert len(set(np.concatenate(draw_chain(rng, table, KINDS, [30] * 5)))) == 150
+    with pytest.raises(InputError, match="leaves none"):
+        draw_chain(rng, table, ["uniform"], [200])

@@ -1,0 +1,234 @@
+"""The contract of every unlearner, and what is particular to each."""
+
+import inspect
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+import yaml
+
+from avu.errors import InputError
+from avu.evaluation.draws import kl_over_draws
+from avu.experiments.launch import config_folder, instantiate
+from avu.learners.laplace import Laplace
+from avu.models.gaussian_mean import GaussianMean
+from avu.models.linear import Linear
+from avu.models.logistic import Logistic
+from avu.models.poisson import Poisson
+from avu.statistics.expansion import Request
+from avu.statistics.statistic import RUNGS, statistic_size, summarise
+from avu.unlearners.amortized import Amortized
+from avu.unlearners.cubic import Cubic
+from avu.unlearners.eubo import PerRequestEubo
+from avu.unlearners.influence import Influence
+from avu.unlearners.newton import Newton
+from avu.unlearners.none import Unchanged
+from avu.values.gaussian import Gaussian, matched_noise
+from avu.values.status import Status
+from tests.problems import CONJUGATE, erasure, random_network, simulate, textbook_kl
+
+pytestmark = pytest.mark.usefixtures("float64")
+# Whatever has a yaml in conf/method is held to the contract.
+CONFIGURED = [name.stem for name in sorted((config_folder() / "method").glob("*.yaml"))]
+
+
+@pytest.fixture(scope="module")
+def case(float64):
+    return erasure(Logistic())
+
+
+@pytest.fixture(scope="module", params=[*CONFIGURED, "avu-gaussian", "avu-cubic"])
+def method(request, float64):
+    if request.param.startswith("avu-"):
+        return random_network(request.param[4:])
+    return instantiate(
+        yaml.safe_load((config_folder() / "method" / f"{request.param}.yaml").read_text())[
+            request.param
+        ]
+    )
+
+
+def run(case, method, request=None):
+    return case.run(method, "gaussian" if method.needs == "gaussian" else "cubic", request)
+
+
+def test_no_unlearner_is_given_the_retained_rows(method):
+    assert list(inspect.signature(method.update).parameters) == [
+        "model",
+        "draw",
+        "statistic",
+        "request",
+    ]
+
+
+def test_an_empty_request_changes_nothing(case, method):
+    empty = case.request._replace(rows=case.request.rows.without(slice(None)))
+    result = run(case, method, empty)
+    assert result.status == Status.OK
+    assert textbook_kl(result.posterior, case.statistic.posterior) < 1e-20
+
+
+def test_row_order_and_the_content_of_padding_make_no_difference(case, method):
+    rows, rng = case.request.rows, np.random.default_rng(0)
+    junk = rows._replace(
+        x=np.where(rows.weight[:, None] > 0, rows.x, 9 * rng.normal(size=rows.x.shape))
+    )
+    shuffled = case.request._replace(rows=junk.take(rng.permutation(64)))
+    assert textbook_kl(run(case, method, shuffled).posterior, run(case, method).posterior) < 1e-14
+
+
+@pytest.mark.parametrize("rung", ["gaussian", "cubic"])
+def test_one_set_of_weights_serves_any_shape_and_ignores_padded_columns(case, rung):
+    network = random_network(rung)
+    wide = erasure(Logistic(), simulate(Logistic()).padded(200, 7))
+    mean, precision = wide.run(
+        network, rung, wide.request._replace(rows=wide.request.rows.take(slice(32)))
+    ).posterior
+    assert (
+        textbook_kl(Gaussian(mean[:4], precision[:4, :4]), case.run(network, rung).posterior)
+        < 1e-12
+    )
+    np.testing.assert_allclose(precision[4:, 4:], np.eye(3), atol=1e-12)
+
+
+def test_the_network_ignores_a_rotation_of_the_features(case):
+    rotation, rows = np.eye(4), simulate(Logistic())
+    rotation[1:, 1:] = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
+    turned, network = (
+        erasure(Logistic(), rows._replace(x=rows.x @ rotation)),
+        random_network("cubic"),
+    )
+    assert turned.kl(turned.run(network).posterior) == pytest.approx(
+        case.kl(case.run(network).posterior), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("model", CONJUGATE, ids=lambda model: model.name)
+@pytest.mark.parametrize("rung", ["gaussian", "cubic"])
+def test_any_weights_are_exact_on_a_conjugate_model(model, rung):
+    case = erasure(model, index=range(60))
+    for method in (random_network(rung, scale=0.5), Newton(), PerRequestEubo()):
+        assert case.kl(case.run(method, rung).posterior) < 1e-10
+
+
+def test_the_untrained_network_is_the_cubic_step_and_random_weights_are_not(case):
+    cubic = case.run(Cubic()).posterior
+    assert textbook_kl(case.run(Amortized.untrained("cubic", 16, 2, 0)).posterior, cubic) < 1e-20
+    assert textbook_kl(case.run(random_network("cubic")).posterior, cubic) > 1e-8
+
+
+@pytest.mark.parametrize(
+    ("model", "learner"),
+    [(Logistic(), None), (Poisson(), None), (Linear(), None), (Logistic(), Laplace(1e-22))],
+)
+def test_order_of_convergence(model, learner):
+    """Halving a request halves a first-order error, and the KL is its square.
+
+    Under VI the mean also moves with the covariance, which is first order. Only the cubic step
+    has that term, and only its first substitution, so its leading error is far smaller.
+    """
+    cases = [erasure(model, learner=learner, share=share) for share in (0.5, 0.25)]
+    kls = np.array(
+        [
+            [case.kl(case.run(method).posterior) for case in cases]
+            for method in (Unchanged(), Newton(), Cubic())
+        ]
+    )
+    assert kls[0, 0] / kls[0, 1] == pytest.approx(4, rel=0.2)
+    assert kls[2, 1] < kls[1, 1] / 300
+    if learner:
+        assert kls[2, 0] / kls[2, 1] == pytest.approx(16, rel=0.2)
+
+
+def test_the_cubic_step_is_second_order_accurate_under_vi():
+    """With many rows the coupling of mean and covariance fades, and the error is quadratic."""
+    rows = simulate(Logistic())
+    cases = [
+        erasure(Logistic(), rows._replace(weight=100 * rows.weight), share=share)
+        for share in (50.0, 25.0)
+    ]
+    first, second = (case.kl(case.run(Cubic()).posterior) for case in cases)
+    assert first / second == pytest.approx(16, rel=0.2)
+
+
+def test_the_baselines_rank_as_their_orders_say(case):
+    kls = [
+        case.kl(case.run(method).posterior)
+        for method in (Unchanged(), Influence(), Newton(), Cubic())
+    ]
+    assert kls == sorted(kls, reverse=True)
+
+
+def test_a_change_of_prior_is_absorbed_by_the_same_update(case):
+    model, learner, _, rows, _ = case.retraining
+    prior = Gaussian(np.full(4, 0.1), np.diag([1.3, 0.7, 1.0, 1.5]))
+    refit, swapped = learner.fit(model, prior, rows).posterior, Request(case.request.rows, prior)
+    assert textbook_kl(case.run(Cubic(), request=swapped).posterior, refit) < 1e-4
+    assert textbook_kl(case.run(Cubic()).posterior, refit) > 1e-3
+
+
+def test_failure_is_a_status(case):
+    impossible = case.request._replace(
+        rows=case.request.rows._replace(weight=50 * case.request.rows.weight)
+    )
+    for method in (Newton(), Cubic(), PerRequestEubo()):
+        assert run(case, method, impossible).status != Status.OK
+
+
+def test_a_method_refuses_too_small_a_statistic(case):
+    with pytest.raises(InputError, match="needs the 'cubic' statistic"):
+        case.run(Cubic(), "gaussian")
+
+
+def test_the_statistic_does_not_grow_with_the_rows(case):
+    long = simulate(Logistic(), 3000)
+    other = summarise("cubic", Logistic(), 1.0, case.full.prior, case.statistic.posterior, long)
+    assert jax.tree.map(np.shape, other) == jax.tree.map(np.shape, case.statistic)
+    assert [statistic_size(rung, 4) for rung in RUNGS] == [1, 11, 15, 45]
+    assert case.statistic.lowered("curvature").mean is None
+
+
+@pytest.mark.parametrize("rung", ["none", "curvature"])
+def test_without_a_mean_the_output_depends_on_the_draw(case, rung):
+    network, mean = random_network(rung), case.statistic.mean
+    near, far = (case.run(network, rung, draw=mean + shift).posterior.mean for shift in (0.0, 0.2))
+    assert np.abs(far - near).min() > 0.1
+    empty = case.request._replace(rows=case.request.rows.without(slice(None)))
+    np.testing.assert_allclose(
+        case.run(network, rung, empty, mean + 0.2).draw, mean + 0.2, atol=1e-12
+    )
+
+
+def test_the_conditional_kl_has_a_floor_and_the_marginal_has_none():
+    case, noise = (
+        erasure(GaussianMean(1.3), index=range(10)),
+        matched_noise(np.random.default_rng(0), 32, 4),
+    )
+    full, refit = case.full.fit.posterior, case.retraining.fit.posterior
+
+    def kls(method):
+        return kl_over_draws(
+            method,
+            case.full.model,
+            case.statistic.lowered("curvature"),
+            [case.request],
+            full,
+            noise,
+            refit,
+        )
+
+    network = random_network("curvature")
+    for seed in range(5):
+        stochastic = kls(
+            replace(network, parameters=random_network("curvature", seed=seed).parameters)
+        )
+        assert stochastic.conditional.mean() > 0.9 * 4 / 2
+        assert stochastic.marginal < stochastic.conditional.mean() - 1
+
+    # A Newton step from W_l has the refit's mean, and the covariance P^-1 Lambda P^-1.
+    moved = kls(Newton())
+    exact = Gaussian(refit.mean, refit.precision @ np.linalg.solve(full.precision, refit.precision))
+    assert moved.marginal == pytest.approx(textbook_kl(exact, refit), rel=1e-6)
+    assert moved.marginal < 0.01
+    assert np.isinf(moved.conditional).all()
