@@ -108,7 +108,8 @@ def main() -> None:
         pooled = np.concatenate(results)
         (newton, _, true), estimate = pooled[..., 0].T, pooled[:, 2, 1]
         print(
-            f"{len(true)} requests, {np.isinf(true).sum()} failed; kl_estimate covers {np.mean(estimate >= true):.1%}, "
+            f"{len(true)} requests, {np.isinf(true).sum()} failed; "
+            f"kl_estimate covers {np.mean(estimate >= true):.1%}, "
             f"at a median of {np.median(estimate / true):.1f} times the truth; "
             f"{np.sum((true > 2 * newton) & (true > estimate))} over both it and twice newton",
             flush=True,

@@ -93,7 +93,8 @@ def main() -> None:
         for label, trials in (("requests", singles[1::2]), ("chains", chains[1::2])):
             held_out = ratios(trials, chosen)
             print(
-                f"{key} {chosen}: covers {np.mean(held_out >= 1):.1%} of {len(trials)} {label}, median ratio {np.median(held_out):.3g}",
+                f"{key} {chosen}: covers {np.mean(held_out >= 1):.1%} of {len(trials)} {label}, "
+                f"median ratio {np.median(held_out):.3g}",
                 flush=True,
             )
 

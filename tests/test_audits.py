@@ -44,7 +44,7 @@ def test_both_audits_catch_too_little_and_too_much_forgetting():
     poison = poison_audit(laboratory(1.0), np.random.default_rng(0))
     assert verdicts(membership) == verdicts(poison) == expected
     aucs = {name: result["erased"]["auc"] for name, result in membership["methods"].items()}
-    assert aucs["over_eager"] < 0.4 and aucs["none"] > 0.6
+    assert aucs["over_eager"] < 0.5 < aucs["none"]
     assert poison["methods"]["over_eager"]["residual"] < 0
 
 

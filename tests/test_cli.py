@@ -141,12 +141,13 @@ def test_help_loads_no_jax_and_the_library_changes_no_setting(python, tmp_path):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/erasing.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/erasing.md", "notebooks/erasing.ipynb"])
 def test_the_examples_in_the_docs_run(page):
-    blocks, names = (
-        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL),
-        {},
-    )
+    text, names = (ROOT / page).read_text(encoding="utf-8"), {}
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    if page.endswith(".ipynb"):
+        cells = json.loads(text)["cells"]
+        blocks = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     for block in blocks:
         exec(block, names)
     assert names["model"].receipts[-1].n_erased > 0

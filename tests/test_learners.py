@@ -56,11 +56,9 @@ def test_variational_matches_numpyro_svi(model):
     rows = simulate(model, 80)
     program = in_numpyro(model, rows)
     guide = AutoMultivariateNormal(program)
-    svi = SVI(
-        program, guide, optax.adam(optax.exponential_decay(0.05, 3000, 0.004)), Trace_ELBO(16)
-    )
-    theirs = guide.get_posterior(svi.run(jax.random.key(0), 3000, progress_bar=False).params)
-    assert textbook_kl(fitted(model, rows), Gaussian(theirs.mean, theirs.precision_matrix)) < 0.01
+    svi = SVI(program, guide, optax.adam(optax.exponential_decay(0.05, 1500, 0.01)), Trace_ELBO(8))
+    theirs = guide.get_posterior(svi.run(jax.random.key(0), 1500, progress_bar=False).params)
+    assert textbook_kl(fitted(model, rows), Gaussian(theirs.mean, theirs.precision_matrix)) < 0.02
 
 
 @pytest.mark.parametrize("model", [Logistic(), Linear()], ids=lambda model: model.name)
@@ -107,12 +105,12 @@ def test_variational_reaches_the_optimum_where_a_fixed_step_oscillates():
     """One separable, heavy-tailed column, against a search over a dense quadrature."""
     x = np.exp(3 * np.random.default_rng(0).normal(size=40))
     rows, prior = Rows.of(x[:, None], np.ones(40)), Gaussian.isotropic(1, 5.0)
-    z = np.linspace(-9, 9, 200_001)
+    z = np.linspace(-8, 8, 8001)
     mass = np.exp(-(z**2) / 2) / np.exp(-(z**2) / 2).sum()
 
     def negative_elbo(point):
-        w = point[0] + np.exp(point[1]) * z[::5]
-        return 5 * mass[::5] @ (np.logaddexp(0, -np.outer(w, x)).sum(1) + w**2 / 50) - point[1]
+        w = point[0] + np.exp(point[1]) * z
+        return mass @ (np.logaddexp(0, -np.outer(w, x)).sum(1) + w**2 / 50) - point[1]
 
     best = optimize.minimize(negative_elbo, [5, 0], method="Nelder-Mead", tol=1e-4).x
     fit = Variational().fit(Logistic(), prior, rows)

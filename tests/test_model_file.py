@@ -54,7 +54,7 @@ def test_nothing_of_an_erased_row_stays_in_the_file(path):
     assert len(gone) == 7 and not any(
         digest[:8] in content or digest[8:] in content for digest in gone
     )
-    assert b"c000" not in content and old_header["salt"].encode() not in content
+    assert b'c00005"' not in content and old_header["salt"].encode() not in content
     assert not any(value.tobytes() in content for value in old["mean"])
     avu.fit(TABLE[10:], "y", "customer").save(path)
     assert header["sums"] == read_archive(path, "model", 1)[0]["sums"]

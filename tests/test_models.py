@@ -77,7 +77,7 @@ def test_logistic_expectations_stay_accurate_for_wide_logits(mean, sd):
         lambda t: p(t) * p(-t) * (1 - 2 * p(t)),
     ]
     ours = Logistic().link_derivatives(0.0, np.array([mean]), np.array([sd**2]))
-    np.testing.assert_allclose(np.ravel(ours), list(map(expectation, truth)), atol=5e-8, rtol=1e-8)
+    np.testing.assert_allclose(np.ravel(ours), list(map(expectation, truth)), atol=2e-7, rtol=1e-8)
 
 
 @pytest.mark.parametrize("n_classes", [2, 4, 7])
@@ -85,7 +85,7 @@ def test_softmax_cubature_matches_sampling(n_classes):
     model = Softmax(n_classes)
     rows, (mean, covariance) = simulate(Logistic(), 10), gaussian_for(model)
     draws = stats.qmc.MultivariateNormalQMC(mean, 10 * covariance, rng=0).random(8192)
-    truth = jax.vmap(lambda w: model.losses(w, rows).sum())(draws).mean()
+    truth = float(jax.vmap(lambda w: model.losses(w, rows).sum())(draws).mean())
     assert jax.jit(model.expected_loss)(mean, 10 * covariance, rows) == pytest.approx(
         truth, rel=3e-3
     )

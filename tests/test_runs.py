@@ -59,11 +59,21 @@ def evaluation(sweep, folder, python):
     table = customers().rename(columns={"age": HOSTILE})
     table.to_csv(folder / "<b>table.csv", index=False, sep=";", decimal=",")
     finished = python(
-        ROOT / "evaluate.py", f"run={sweep / '0'}", "run_dir=evaluation", "data.path='<b>table.csv'", "data.target=y",
-        "data.id=customer", "evaluation=standard", "evaluation.nuts_draws=1000", "requests.count=59",
-        "requests.kinds=[uniform,influential]", "requests.restandardize=true", "requests.links=2", "method=[none,newton,cubic,eubo]",
+        ROOT / "evaluate.py",
+        f"run={sweep / '0'}",
+        "run_dir=evaluation",
+        "data.path='<b>table.csv'",
+        "data.target=y",
+        "data.id=customer",
+        "evaluation=standard",
+        "evaluation.nuts_draws=1000",
+        "requests.count=59",
+        "requests.kinds=[uniform,influential]",
+        "requests.restandardize=true",
+        "requests.links=2",
+        "method=[none,newton,cubic,eubo]",
         cwd=folder,
-    )  # fmt: skip
+    )
     assert finished.returncode == 0, finished.stderr
     return folder / "evaluation"
 
@@ -159,8 +169,13 @@ def test_an_evaluation_reports_every_certificate_with_its_context(evaluation):
         assert (row["kl_max"] == "inf") == (row["kl_mean"] == "inf") == (row["failed"] > 0)
     own = {row["name"]: row for row in report["certificates"] if row["method"] == "avu"}
     assert {name for name, row in own.items() if row["kind"] == "estimate"} == {
-        "kl_one_pass", "kl_8_passes", "kl_bracket_lower", "kl_bracket_upper", "information_loss", "pac_bayes_11",
-    }  # fmt: skip
+        "kl_one_pass",
+        "kl_8_passes",
+        "kl_bracket_lower",
+        "kl_bracket_upper",
+        "information_loss",
+        "pac_bayes_11",
+    }
     for row in own.values():
         assert row["reference"] and row["direction"] and row["scope"] and row["value"] is not None
         assert (row["confidence"] is not None) == (row["kind"] == "bound")

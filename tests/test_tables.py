@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 import avu
 from avu.models.logistic import Logistic
 from avu.models.poisson import Poisson
-from avu.tables.schema import infer_schema
+from avu.tables.inference import infer_schema
 
-CLEAN = "id,size,town,y\n007,1.5,Zürich,yes\n7,-2.25,Köln,no\nNA,1234.5,Zürich,no\n9007199254740993,4,Köln,yes\n"
+CLEAN = (
+    "id,size,town,y\n007,1.5,Zürich,yes\n7,-2.25,Köln,no\nNA,1234.5,Zürich,no\n"
+    "9007199254740993,4,Köln,yes\n"
+)
 IDS = ["007", "7", "NA", "9007199254740993"]
 EXPECTED = (
     IDS,
@@ -50,6 +53,7 @@ def saved(tmp_path):
 
 VARIANTS = {
     "clean": CLEAN,
+    "header case": CLEAN.replace("id,", "ID,").replace(",y\n", ",Y\n"),
     "tabs": CLEAN.replace(",", "\t"),
     "pipes": CLEAN.replace(",", "|"),
     "spaces": CLEAN.replace(",", "   "),
@@ -111,6 +115,7 @@ def test_a_workbook_with_two_sheets_needs_one_named(tmp_path):
             ("-2.25", bad, "line 3 .*'size'.*not a")
             for bad in ("2.2x", "5%", "1_0", "inf", "1e300")
         ],
+        ("Köln,no", "KÖLN,no", "line 5 .*'town'.*nearly 'KÖLN'"),
         ("-2.25,", "", "line 3 .* 3 cells"),
         ("-2.25", "-2,25", "line 3 .* 5 cells"),
         ("\n7,", "\n,", "line 3 .*ID is empty"),

@@ -49,7 +49,7 @@ def test_the_loss_is_the_eubo_less_the_log_evidence():
     case, rows = erasure(model), simulate(model)
     q, erased = case.run(Newton()).posterior, rows.take(slice(20))
     q = Gaussian(q.mean + 0.05, 1.2 * q.precision)
-    forgetting = -model.expected_loss(q.mean, q.covariance, erased)
+    forgetting = -float(model.expected_loss(q.mean, q.covariance, erased))
     evidence = stats.multivariate_normal(cov=rows.x @ rows.x.T + 0.49 * np.eye(200)).logpdf(rows.y)
     eubo = forgetting + textbook_kl(q, case.full.fit.posterior)
     assert gaussian_eubo(model, as_task(case), q)[0] + evidence == pytest.approx(eubo, rel=1e-9)
@@ -66,7 +66,7 @@ def test_the_eubos_gradient_matches_finite_differences():
             Gaussian(start.mean + t, start.precision + 30 * t * np.eye(4)),
         )[0]
 
-    assert jax.grad(eubo)(0.0) == pytest.approx((eubo(1e-5) - eubo(-1e-5)) / 2e-5, rel=1e-6)
+    assert jax.grad(eubo)(0.0) == pytest.approx(float(eubo(1e-5) - eubo(-1e-5)) / 2e-5, rel=1e-6)
 
 
 def test_the_plain_objective_is_the_unweighted_average():
@@ -85,7 +85,7 @@ def test_the_plain_objective_is_the_unweighted_average():
 
     assert scores.eubo.shape == (2,)
     assert gradient["last"]["bias"][0] == pytest.approx(
-        (total(0.01) - total(-0.01)) / 0.02, rel=1e-2
+        float(total(0.01) - total(-0.01)) / 0.02, rel=1e-2
     )
 
 

@@ -12,6 +12,7 @@ from avu.errors import InputError
 from avu.evaluation.draws import kl_over_draws
 from avu.experiments.launch import config_folder, instantiate
 from avu.learners.laplace import Laplace
+from avu.learners.variational import Variational
 from avu.models.gaussian_mean import GaussianMean
 from avu.models.linear import Linear
 from avu.models.logistic import Logistic
@@ -118,38 +119,32 @@ def test_the_untrained_network_is_the_cubic_step_and_random_weights_are_not(case
     assert textbook_kl(case.run(random_network("cubic")).posterior, cubic) > 1e-8
 
 
-@pytest.mark.parametrize(
-    ("model", "learner"),
-    [(Logistic(), None), (Poisson(), None), (Linear(), None), (Logistic(), Laplace(1e-22))],
-)
-def test_order_of_convergence(model, learner):
-    """Halving a request halves a first-order error, and the KL is its square.
+@pytest.mark.parametrize("model", [Logistic(), Poisson(), Linear()], ids=lambda model: model.name)
+def test_order_of_convergence(model):
+    """Halving a small request divides the KL of a k-th order method by 4^(k + 1).
 
-    Under VI the mean also moves with the covariance, which is first order. Only the cubic step
-    has that term, and only its first substitution, so its leading error is far smaller.
+    Under Laplace, the cubic step has the precision right to first order.
     """
-    cases = [erasure(model, learner=learner, share=share) for share in (0.5, 0.25)]
-    kls = np.array(
-        [
-            [case.kl(case.run(method).posterior) for case in cases]
-            for method in (Unchanged(), Newton(), Cubic())
-        ]
-    )
-    assert kls[0, 0] / kls[0, 1] == pytest.approx(4, rel=0.2)
-    assert kls[2, 1] < kls[1, 1] / 300
-    if learner:
-        assert kls[2, 0] / kls[2, 1] == pytest.approx(16, rel=0.2)
+    cases = [erasure(model, learner=Laplace(1e-22), share=share) for share in (0.1, 0.05)]
+    for method, ratio in ((Unchanged(), 4), (Cubic(), 16)):
+        first, second = (case.kl(case.run(method).posterior) for case in cases)
+        assert first / second == pytest.approx(ratio, rel=0.1)
 
 
-def test_the_cubic_step_is_second_order_accurate_under_vi():
-    """With many rows the coupling of mean and covariance fades, and the error is quadratic."""
-    rows = simulate(Logistic())
-    cases = [
-        erasure(Logistic(), rows._replace(weight=100 * rows.weight), share=share)
-        for share in (50.0, 25.0)
-    ]
-    first, second = (case.kl(case.run(Cubic()).posterior) for case in cases)
-    assert first / second == pytest.approx(16, rel=0.2)
+@pytest.mark.parametrize("model", [Logistic(), Poisson(), Linear()], ids=lambda model: model.name)
+def test_order_of_convergence_in_the_number_of_rows(model):
+    """With the erased rows fixed, the cubic step's KL falls faster than Newton's by a power of n.
+
+    A wrong sign in a covariance term would lose that power.
+    """
+    rows, ratios = simulate(model), []
+    for copies in (4, 16):
+        case = erasure(
+            model, rows._replace(weight=copies * rows.weight), learner=Variational(1e-20)
+        )
+        ratios.append(case.kl(case.run(Newton()).posterior) / case.kl(case.run(Cubic()).posterior))
+    assert ratios[0] > 1000
+    assert ratios[1] > 3.5 * ratios[0]
 
 
 def test_the_baselines_rank_as_their_orders_say(case):
@@ -172,8 +167,9 @@ def test_failure_is_a_status(case):
     impossible = case.request._replace(
         rows=case.request.rows._replace(weight=50 * case.request.rows.weight)
     )
-    for method in (Newton(), Cubic(), PerRequestEubo()):
-        assert run(case, method, impossible).status != Status.OK
+    for method in (Newton(), Cubic()):
+        assert run(case, method, impossible).status == Status.NOT_FINITE
+    assert run(case, PerRequestEubo(max_passes=2)).status == Status.NOT_CONVERGED
 
 
 def test_a_method_refuses_too_small_a_statistic(case):

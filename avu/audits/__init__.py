@@ -1,1 +1,1 @@
-"""Attacks that try to tell unlearning from retraining. They can refute a claim, never certify one."""
+"""Attacks that try to tell unlearning from retraining. They can refute, but never certify."""

@@ -54,7 +54,7 @@ class Certificate:
 
 
 class Retraining(NamedTuple):
-    """The retained rows and the learner's fit to them. An auditor has this; an unlearner never does."""
+    """The retained rows and the fit to them. An auditor has this; an unlearner never does."""
 
     model: Model
     learner: Learner

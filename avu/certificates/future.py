@@ -17,13 +17,17 @@ def future_request_bound(
     A failed request enters as infinity.
     """
     certificate = Certificate(
-        "kl_future_request", method, "bound", RERUN, confidence=confidence,
+        "kl_future_request",
+        method,
+        "bound",
+        RERUN,
+        confidence=confidence,
         scope=f"{coverage:.0%} of future {requests}, each the first on this fit",
         assumptions=(
             "future requests are drawn as these were",
             "these requests were not used to choose a checkpoint or a sweep's winner",
         ),
-    )  # fmt: skip
+    )
     rank = int(binom.ppf(confidence, len(kls), coverage)) + 1
     if rank > len(kls):
         needed = int(np.ceil(np.log1p(-confidence) / np.log(coverage)))

@@ -24,9 +24,15 @@ def information_loss(
     """
     model, _, prior, rows, _ = retraining
     certificate = Certificate(
-        "information_loss", method, "exact" if model.quadratic else "estimate", EXACT_POSTERIOR,
-        assumptions=("rows are independent given the parameters", f"Pareto k is below {MAX_PARETO_K}"),
-    )  # fmt: skip
+        "information_loss",
+        method,
+        "exact" if model.quadratic else "estimate",
+        EXACT_POSTERIOR,
+        assumptions=(
+            "rows are independent given the parameters",
+            f"Pareto k is below {MAX_PARETO_K}",
+        ),
+    )
     tail = np.max([full.pareto_k, retained.pareto_k])
     if not tail < MAX_PARETO_K:
         return certificate.withhold(f"the evidence's importance weights have Pareto k = {tail:.2f}")

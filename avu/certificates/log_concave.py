@@ -25,9 +25,13 @@ def log_concave_bound(
     """
     model, _, prior, rows, _ = retraining
     certificate = Certificate(
-        "kl_log_concave", method, "bound", EXACT_POSTERIOR, confidence=confidence,
+        "kl_log_concave",
+        method,
+        "bound",
+        EXACT_POSTERIOR,
+        confidence=confidence,
         assumptions=("the likelihood is log-concave", "its curvature is bounded"),
-    )  # fmt: skip
+    )
     if not model.log_concave:
         return certificate.withhold(f"the {model.name} likelihood is not log-concave")
     if not np.isfinite(q.log_normaliser + q.mean.sum()):

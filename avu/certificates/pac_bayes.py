@@ -85,9 +85,17 @@ def estimated_eubo_bound(
 ) -> Certificate:
     """(11) term by term, from a method's information loss. With an estimated xi it is no bound."""
     certificate = Certificate(
-        "pac_bayes_11", loss.method, "estimate", POPULATION, direction="expected log loss on a new row",
-        assumptions=("rows are independent", "the request is a uniform sample", "xi is finite; sampling underestimates it"),
-    )  # fmt: skip
+        "pac_bayes_11",
+        loss.method,
+        "estimate",
+        POPULATION,
+        direction="expected log loss on a new row",
+        assumptions=(
+            "rows are independent",
+            "the request is a uniform sample",
+            "xi is finite; sampling underestimates it",
+        ),
+    )
     if xi is None:
         return certificate.withhold("it needs test rows and a uniform request")
     if loss.value is None:

@@ -98,13 +98,15 @@ class RiskBounds:
         )
 
     def learnt(self, method: str, q: Gaussian) -> list[Certificate]:
-        """The bound with a prior fitted to some retained rows, and that prior's own hold-out bound."""
+        """The bound with a prior fitted to some retained rows, and that prior's hold-out bound."""
         unbiased = "the erased rows were not chosen by their values"
         pair = [
             self._blank("risk_learnt_prior", method, unbiased),
             replace(
                 self._blank("risk_holdout_of_prior", method, unbiased),
-                direction="error rate of one draw from the learnt prior, not from the unlearned model",
+                direction=(
+                    "error rate of one draw from the learnt prior, not from the unlearned model"
+                ),
             ),
         ]
         if reason := pair[0].withheld or (
@@ -147,10 +149,19 @@ class RiskBounds:
 
     def _blank(self, name: str, method: str, assumption: str) -> Certificate:
         certificate = Certificate(
-            name, method, "bound", POPULATION, "error rate of one draw of the parameters", "new rows",
+            name,
+            method,
+            "bound",
+            POPULATION,
+            "error rate of one draw of the parameters",
+            "new rows",
             confidence=self.confidence,
-            assumptions=("rows are independent draws from one population", "the columns were chosen in advance", assumption),
-        )  # fmt: skip
+            assumptions=(
+                "rows are independent draws from one population",
+                "the columns were chosen in advance",
+                assumption,
+            ),
+        )
         if self.retraining.model.target not in ("binary", "classes"):
             return certificate.withhold("the loss of a regression is not bounded")
         if (1 - _PRIOR_SHARE) * len(self._retained.y) < _MIN_ROWS:

@@ -59,17 +59,27 @@ def fit(
         if not force:
             _require_replaceable(out)
         fitted = avu.fit(
-            cells, target, id, model, prior_scale, standardize,
-            features=names(features) if features else None, offset=offset, categorical=names(categorical or []),
-            missing=missing, statistic=statistic, unlearner=unlearner,
-        )  # fmt: skip
+            cells,
+            target,
+            id,
+            model,
+            prior_scale,
+            standardize,
+            features=names(features) if features else None,
+            offset=offset,
+            categorical=names(categorical or []),
+            missing=missing,
+            statistic=statistic,
+            unlearner=unlearner,
+        )
         fitted.save(out)
     receipt, size = fitted.receipts[-1], len(fitted.posterior.names)
     if as_json:
         print(dumps({**vars(receipt), "statistic": fitted.statistic}))
     else:
         print(
-            f"Fitted {fitted.n_rows} rows with {size} parameters, keeping the {fitted.statistic} statistic."
+            f"Fitted {fitted.n_rows} rows with {size} parameters, "
+            f"keeping the {fitted.statistic} statistic."
         )
         print(f"To erase rows: avu forget {out} ROWS.csv")
 

@@ -81,7 +81,8 @@ def certify(
     else:
         print(f"KL to retraining: {result.kl:.3g} nats.\n\n{certificates_table(certificates)}")
         print(
-            "\nThe limit on an attacker covers one draw of the parameters, not their mean or predictions."
+            "\nThe limit on an attacker covers one draw of the parameters, "
+            "not their mean or predictions."
         )
 
 
@@ -104,7 +105,8 @@ def verify(
         print(dumps({"ok": True, "entries": len(model.receipts), "hash": latest}))
     else:
         print(
-            f"The {len(model.receipts)} entries match one another and the model. Latest hash: {latest}"
+            f"The {len(model.receipts)} entries match one another and the model. Latest hash: "
+            f"{latest}"
         )
     if head is None:
         print(

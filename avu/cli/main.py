@@ -1,5 +1,6 @@
 """The `avu` command. Exit status: 0 done, 2 bad input, 3 a tolerance or a verification not met."""
 
+import io
 import os
 import sys
 import warnings
@@ -49,6 +50,8 @@ def _root(
 
 def main() -> None:
     _cache_compiled_code()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", AvuWarning)
         warnings.showwarning = _show_warning

@@ -8,8 +8,8 @@ import numpy as np
 
 from avu.errors import InputError
 from avu.models.base import Model
+from avu.tables.inference import infer_schema
 from avu.tables.reading import read_table
-from avu.tables.schema import infer_schema
 from avu.tasks.columns import simulate_columns
 from avu.tasks.sampler import Split
 from avu.values.rows import Rows

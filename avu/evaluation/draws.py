@@ -31,7 +31,7 @@ def kl_over_draws(
     noise: Array,
     reference: Gaussian,
 ) -> OverDraws:
-    """Estimates from draws of W_l with matched moments. They are exact if the method is affine in W_l.
+    """Estimates from draws with matched moments, exact if the method is affine in W_l.
 
     A deterministic map f has (5) infinite, and (4) = E[log q_D(W_l) - log det f' - log p_r(f)].
     That needs f to be invertible, so a determinant that is not positive counts as a failure.

@@ -74,7 +74,7 @@ def unlearn_case(study: Study, method: Unlearner, case: Case, noise: Array) -> O
 
 
 def retrain_case(study: Study, case: Case) -> Outcome:
-    """A fit from scratch. The reference starts from the old fit, so this also checks the learner."""
+    """A fit from scratch. The reference starts from the old fit, so each checks the other."""
     model, learner, prior, rows, reference = case.retraining
     start = time.perf_counter()
     fit = jax.device_get(learner.fit(model, prior, rows))

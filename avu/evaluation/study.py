@@ -93,7 +93,8 @@ def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any])
     top = "cubic" if rung == "cubic" or config["method"].get("cubic") else "gaussian"
     if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
         raise InputError(
-            f"{prior.mean.size} parameters is past the cubic statistic's limit of {MAX_CUBIC_PARAMETERS}; "
+            f"{prior.mean.size} parameters is past the cubic statistic's limit of "
+            f"{MAX_CUBIC_PARAMETERS}; "
             "use statistic=gaussian method=[none,influence,newton]"
         )
     return Study(

@@ -51,7 +51,8 @@ def check_settings(config: Mapping[str, Any]) -> None:
     for fraction in [config["requests"]["fraction"], *config["evaluation"]["size_fractions"]]:
         if not isinstance(fraction, int | float) or not 0 < fraction < 1:
             raise InputError(
-                f"a request must erase some of the rows and not all of them, but its fraction is {fraction!r}"
+                "a request must erase some of the rows and not all of them, "
+                f"but its fraction is {fraction!r}"
             )
     if not any(config["tasks"]["shapes"].values()):
         raise InputError("tasks.shapes is empty, so there is nothing to train on")

@@ -71,6 +71,7 @@ class TrainingRun:
                     tasks["kinds"],
                     tasks["max_fraction"],
                     draws,
+                    tasks["restandardized_share"],
                 )
                 for sized, shape in zip(models, shapes, strict=True)
             ],

@@ -36,7 +36,7 @@ class FreeEnergy(NamedTuple):
 def free_energy(
     model: Model, prior: Gaussian, rows: Rows, q: Gaussian, smoothing: float = 1.0
 ) -> FreeEnergy:
-    """With `smoothing` 0 the derivatives are taken at q's mean, and the value is -log p(mean, rows)."""
+    """With `smoothing` 0, derivatives are taken at q's mean and the value is -log p(mean, rows)."""
     whitener = inverse_factor(q.precision)
     covariance = whitener.T @ whitener
     data: Moments = model.moments(q.mean, smoothing * covariance, rows)

@@ -45,5 +45,8 @@ def sample_posterior(
     r_hat, effective = np.max(split_gelman_rubin(draws)), np.min(effective_sample_size(draws))
     problem = None
     if diverged or not (r_hat < _MAX_R_HAT and effective > _MIN_EFFECTIVE):
-        problem = f"NUTS did not converge (R-hat {r_hat:.3f}, {effective:.0f} effective draws, {diverged} divergences)"
+        problem = (
+            f"NUTS did not converge (R-hat {r_hat:.3f}, {effective:.0f} effective draws, "
+            f"{diverged} divergences)"
+        )
     return Chains(draws, problem)

@@ -102,7 +102,7 @@ class Model(abc.ABC):
         return _sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
 
     def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
-        """Sums over the rows. By Price's theorem, halving S lowers the Hessian by about Q[S] / 4."""
+        """Sums over the rows. By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
 
         def of(chunk: Rows) -> Higher:
             wide, narrow = (self.chunk_moments(mean, covariance / k, chunk).hessian for k in (1, 2))

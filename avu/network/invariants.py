@@ -105,5 +105,9 @@ class Coefficients:
         start, self._used = self._used, self._used + int(np.prod(shape))
         return self._values[start : self._used].reshape(shape)
 
+    def last(self) -> Array:
+        assert self._used + 1 == len(self._values), "the outputs do not match the terms"
+        return self.take()
+
     def mix(self, stack: Array) -> Array:
         return jnp.tensordot(self.take(len(stack)), stack, 1)

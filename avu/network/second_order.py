@@ -25,6 +25,7 @@ from avu.network.invariants import (
 from avu.statistics.expansion import Expansion
 from avu.values.precision import Array
 
+# Matrices, vectors, terms that narrow the draws, and the estimate of the error.
 N_OUTPUTS = 9 + 9 + 7 + 1
 
 
@@ -85,4 +86,4 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     change = gate * capped(0.5 * outputs.mix(matrix_stack), 3.0)
     move = gate * (0.3 * outputs.mix(vector_stack) + 0.3 * outputs.mix(draw_stack))
     scale = gate * size * jnp.sqrt(marks.softness * marks.dimension) + TINY
-    return Correction(delta + move, change, None, 2 * jnp.log(0.3 * scale) + 4 * outputs.take())
+    return Correction(delta + move, change, None, 2 * jnp.log(0.3 * scale) + 4 * outputs.last())

@@ -31,7 +31,9 @@ from avu.statistics.cubic_step import cubic_step
 from avu.statistics.expansion import Expansion, matrix_exponential
 from avu.values.precision import Array
 
-N_OUTPUTS = 3 * (12 * 18 + 3 + 1) + 2 * 18 + 11 + 4
+_FACTORS, _PARTNERS, _MATRICES, _VECTORS = 12, 3, 18, 11
+# Three uses of Q; the further terms; three couplings; and the estimate of the error.
+N_OUTPUTS = 3 * (_FACTORS**2 + _PARTNERS + 1) + 2 * _MATRICES + _VECTORS + 3 + 1
 
 
 class _Terms(NamedTuple):
@@ -92,7 +94,7 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
 
     drift = _third_drift(expansion, u, log_precision, along_step, paired[2], partner[2], chained[2])
     higher = expansion.retained._replace(third=expansion.third + drift)
-    log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.take()
+    log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.last()
     return Correction(u + move, log_precision + change, higher, log_kl)
 
 

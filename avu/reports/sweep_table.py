@@ -39,7 +39,7 @@ class Line(NamedTuple):
 
 
 def write_sweep_table(lines: Sequence[Line], folder: Path) -> list[Path]:
-    """Also plots KL against the size of T(D), if the sweep has one setting for each of several rungs."""
+    """Also plots KL against the size of T(D), if each setting has its own rung."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"table.{suffix}" for suffix in ("md", "csv", "tex")]
     paths[0].write_text(_formatted(lines, markdown, "github") + "\n", encoding="utf-8")

@@ -48,7 +48,8 @@ def method_rows(report: Mapping[str, Any]) -> list[list[str]]:
 
 def describe_setting(setting: Mapping[str, Any]) -> str:
     return (
-        f"{setting['data']}, {setting['model']} model: {setting['rows']} rows, {setting['parameters']} parameters. "
+        f"{setting['data']}, {setting['model']} model: {setting['rows']} rows, "
+        f"{setting['parameters']} parameters. "
         f"Each request erases {setting['request_size']} rows ({', '.join(setting['kinds'])})."
     )
 

@@ -16,9 +16,12 @@ def verdict(report: Mapping[str, Any]) -> list[str]:
         opening = "On the first request the model" if "methods" in report else "The model"
         certain = kl["kind"] == "exact"
         sentences.append(
-            f"{opening} is {'' if certain else 'an estimated '}{number(kl['value'])} nats from retraining. "
-            f"A test that sees one draw of its parameters {'can' if certain else 'could then'} beat guessing by at most "
-            f"{100 * attack['value']:.2g} percentage points (true-positive rate less false-positive rate)."
+            f"{opening} is {'' if certain else 'an estimated '}{number(kl['value'])} nats from "
+            "retraining. "
+            f"A test that sees one draw of its parameters {'can' if certain else 'could then'} "
+            "beat guessing by at most "
+            f"{100 * attack['value']:.2g} percentage points (true-positive rate less "
+            "false-positive rate)."
         )
     futures = [
         row for row in own if row["name"] == "kl_future_request" and row["value"] is not None
@@ -26,7 +29,8 @@ def verdict(report: Mapping[str, Any]) -> list[str]:
     if futures:
         worst = max(futures, key=lambda row: row["value"])
         sentences.append(
-            f"With {worst['confidence']:.0%} confidence, {worst['scope']}, stay within {number(worst['value'])} nats. "
+            f"With {worst['confidence']:.0%} confidence, {worst['scope']}, "
+            f"stay within {number(worst['value'])} nats. "
             "That is the weakest such bound among the kinds of request tried."
         )
     if vacuous := sorted({row["name"] for row in own if row["vacuous"]}):
@@ -35,7 +39,8 @@ def verdict(report: Mapping[str, Any]) -> list[str]:
         if audit := report.get("audits", {}).get(name):
             if audit["has_power"]:
                 sentences.append(
-                    f"In the {title}, which catches doing nothing, the result for avu is: {audit['methods']['avu']['verdict']}."
+                    f"In the {title}, which catches doing nothing, the result for avu is: "
+                    f"{audit['methods']['avu']['verdict']}."
                 )
             else:
                 sentences.append(f"The {title} has no power here: {audit['reason']}.")
@@ -45,7 +50,8 @@ def verdict(report: Mapping[str, Any]) -> list[str]:
 def _ranking(methods: Mapping[str, Any]) -> list[str]:
     network = methods["avu"]
     sentences = [
-        f"Over {network['requests']} requests, the network's median KL to retraining is {number(network['kl_median'])} nats "
+        f"Over {network['requests']} requests, "
+        f"the network's median KL to retraining is {number(network['kl_median'])} nats "
         f"and its worst is {number(network['kl_max'])}. It failed on {network['failed']}."
     ]
     rivals = {

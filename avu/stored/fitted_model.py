@@ -25,8 +25,8 @@ from avu.stored.requests import Served, recognise_retained, refit, serve
 from avu.stored.results import Certification, Posterior
 from avu.stored.row_index import RowIndex, row_digests
 from avu.stored.state import MODELS, Settings
+from avu.tables.inference import infer_schema
 from avu.tables.reading import read_table
-from avu.tables.schema import infer_schema
 from avu.unlearners.weights import Weights, load_weights
 from avu.values.precision import double_precision
 
@@ -49,7 +49,10 @@ class FittedModel:
 
     def __repr__(self) -> str:
         frame = self._ledger.state.frame
-        return f"<avu {frame.model.name} model of {frame.schema.target!r}: {self.n_rows} rows, {frame.prior.mean.size} parameters>"
+        return (
+            f"<avu {frame.model.name} model of {frame.schema.target!r}: {self.n_rows} rows, "
+            f"{frame.prior.mean.size} parameters>"
+        )
 
     @property
     def n_rows(self) -> int:
@@ -191,7 +194,10 @@ def fit(
     if own:
         check_weights(own, state.frame.model, state.statistic.rung)
     if schema.id is None:
-        message = "there is no ID column, so a repeated request could erase a duplicate row's twin; name one with --id"
+        message = (
+            "there is no ID column, so a repeated request could erase a duplicate row's twin; "
+            "name one with --id"
+        )
         warnings.warn(message, AvuWarning, stacklevel=3)
     return FittedModel(Ledger(state, index, key, own).recorded("fit", 0, [], index.checksum))
 

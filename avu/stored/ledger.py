@@ -41,7 +41,7 @@ class Ledger:
     def recorded(
         self, method: str, n_erased: int, notes: Sequence[str], checksum: Array
     ) -> "Ledger":
-        """This ledger with a receipt for its state, given the checksum of the rows in that state."""
+        """This ledger with a receipt for its state, given the checksum of that state's rows."""
         salted = replace(self, salt=secrets.token_hex(16))
         n_rows, estimate = self.state.frame.sums.n_rows, kl_estimate(self.state)
         receipt = next_receipt(

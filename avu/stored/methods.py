@@ -54,7 +54,8 @@ def take_step(
     rung = statistic.rung
     if method in _BASELINES and rung_height(_BASELINES[method].needs) > rung_height(rung):
         raise InputError(
-            f"method {method!r} needs third derivatives, which this model lacks; fit with statistic='cubic'"
+            f"method {method!r} needs third derivatives, which this model lacks; "
+            "fit with statistic='cubic'"
         )
     shipped = shipped_weights(model.name, rung)
     closed_form, coarser = (Cubic(), Newton()) if rung == "cubic" else (Newton(), Unchanged())

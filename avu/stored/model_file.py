@@ -61,7 +61,8 @@ def write_ledger(path: Path, ledger: Ledger, overwrite: bool) -> None:
             and stored.log != ledger.log[: len(stored.log)]
         ):
             raise InputError(
-                f"{path} records requests that this copy lacks, and saving would bring their rows back; "
+                f"{path} records requests that this copy lacks, "
+                "and saving would bring their rows back; "
                 "load it again and repeat your request, or pass overwrite=True"
             )
         # What a killed writer left behind may hold rows that are being erased now.

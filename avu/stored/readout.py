@@ -97,7 +97,8 @@ def certification(ledger: Ledger, retained: Rows) -> Certification:
     page = {
         "subject": subject,
         "description": (
-            f"A {frame.model.name} model of {frame.schema.target}, with {frame.sums.n_rows} rows in it and "
+            f"A {frame.model.name} model of {frame.schema.target}, "
+            f"with {frame.sums.n_rows} rows in it and "
             f"{erased} erased. Its latest receipt is {ledger.log[-1].hash}."
         ),
         "contours": contour_data(

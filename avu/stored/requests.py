@@ -53,8 +53,10 @@ def recognise_retained(ledger: Ledger, table: Table, erased: Recognised | None =
         np.sort(np.concatenate([retained.digests, leaving])), ledger.index.digests
     ):
         raise InputError(
-            f"the retained table must hold exactly the {ledger.state.frame.sums.n_rows - len(leaving)} rows that "
-            f"stay in the model; it has {len(retained.digests)}, and lacks some or includes erased ones"
+            "the retained table must hold exactly the "
+            f"{ledger.state.frame.sums.n_rows - len(leaving)} rows that "
+            f"stay in the model; it has {len(retained.digests)}, "
+            "and lacks some or includes erased ones"
         )
     return retained.rows
 
@@ -72,7 +74,8 @@ def serve(
     count = len(erased.positions)
     if count < len(table):
         notes.append(
-            f"{len(table) - count} rows of the request have missing cells, and were never in the model"
+            f"{len(table) - count} rows of the request have missing cells, "
+            "and were never in the model"
         )
     if ledger.state.frame.schema.id and (
         others := ledger.index.others_with_same_id(erased.positions)
@@ -106,7 +109,8 @@ def serve(
         return refit(ledger, retained, erased, [*notes, f"refitted, because {cause}"])
     if estimate > ADVISE_REFIT_ABOVE:
         notes.append(
-            f"the estimate of {estimate:.3g} nats is large; refit on the retained rows with `avu refit`"
+            f"the estimate of {estimate:.3g} nats is large; "
+            "refit on the retained rows with `avu refit`"
         )
     rest = ledger.index.checksum - checksum(erased.digests)
     updated = replace(ledger, state=result.state).recorded(

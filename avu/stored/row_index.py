@@ -18,7 +18,7 @@ NOT_IN_MODEL = "not in the model"
 
 
 def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
-    """A hash of each row's ID, then one of its ID and values, so that an ID's rows sort together."""
+    """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
 
     def keyed(message: bytes, size: int) -> bytes:
         return hashlib.blake2b(message, key=key, digest_size=size).digest()

@@ -1,7 +1,6 @@
 """What each column of a table means, and the rows of numbers that follow from that."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,11 +8,10 @@ import numpy as np
 from avu.errors import AvuWarning, InputError
 from avu.models.base import Model
 from avu.tables.limits import MAX_CELLS, MAX_CLASSES, MAX_LEVELS, MAX_PARAMETERS, check_limit
-from avu.tables.numbers import is_numeric, missing_cells, read_numbers
-from avu.tables.table import Column, Table, as_text, text_column
+from avu.tables.numbers import missing_cells, read_numbers
+from avu.tables.table import Column, Table, text_column
 from avu.values.rows import Rows
 
-MISSING_POLICIES = ("refuse", "drop", "level")
 MISSING_LEVEL = "(missing)"
 
 
@@ -72,7 +70,7 @@ class Schema:
             if levels is None:
                 blocks.append(read_numbers(table, name)[:, None])
             else:
-                codes = _codes(table, name, _levels(table, name), levels, unknown)
+                codes = _codes(table, name, levels_of(table, name), levels, unknown)
                 blocks.append(codes[:, None] == np.arange(len(levels)))
         offset = read_numbers(table, self.offset) if self.offset else None
         return Rows.of(np.concatenate(blocks, axis=1), np.zeros(len(table)), offset)
@@ -87,7 +85,8 @@ class Schema:
         y = read_numbers(table, self.target)
         if model.target == "count" and len(bad := np.flatnonzero((y < 0) | (y != np.rint(y)))):
             raise InputError(
-                f"{table.where(bad[0], self.target)}: {y[bad[0]]:g} is not a count; try --model linear"
+                f"{table.where(bad[0], self.target)}: {y[bad[0]]:g} is not a count; "
+                "try --model linear"
             )
         return rows._replace(y=y)
 
@@ -102,7 +101,8 @@ class Schema:
             )
         if values.dtype.kind == "f" and len(large := np.flatnonzero(np.abs(values) >= 2**53)):
             raise InputError(
-                f"{table.where(large[0], self.id)}: this ID was rounded to a float; read IDs as text"
+                f"{table.where(large[0], self.id)}: this ID was rounded to a float; "
+                "read IDs as text"
             )
         return ids
 
@@ -112,7 +112,7 @@ class Schema:
             raise InputError("the table has no rows to fit")
         features = dict(self.features)
         for name in (name for name, levels in features.items() if levels is not None):
-            features[name] = levels = sorted(set(_levels(table, name)))
+            features[name] = levels = sorted(set(levels_of(table, name)))
             check_limit(
                 len(levels),
                 MAX_LEVELS,
@@ -153,7 +153,8 @@ class Schema:
             )
         if model.target == "binary" and len(classes) > 2:
             raise InputError(
-                f"the target {self.target!r} has {len(classes)} values, starting {classes[:4]}, but the "
+                f"the target {self.target!r} has {len(classes)} values, starting {classes[:4]}, "
+                "but the "
                 f"{model.name} model needs two; choose softmax, poisson or linear"
             )
         check_limit(
@@ -162,60 +163,7 @@ class Schema:
         return classes
 
 
-def infer_schema(
-    table: Table,
-    model: Model,
-    target: str,
-    id: str | None = None,
-    offset: str | None = None,
-    features: Sequence[str] | None = None,
-    categorical: Sequence[str] = (),
-    missing: str = "refuse",
-) -> tuple[Schema, Table]:
-    """The schema, and the rows of the table that it covers."""
-    if missing not in MISSING_POLICIES:
-        raise InputError(f"missing must be one of {', '.join(MISSING_POLICIES)}, not {missing!r}")
-    if isinstance(features, str) or isinstance(categorical, str):
-        raise InputError("features and categorical are lists of column names, not single strings")
-    target, id, offset = as_text(target), as_text(id) or None, as_text(offset) or None
-    roles = [target, *filter(None, (id, offset))]
-    chosen = (
-        [name for name in table.columns if name not in roles]
-        if features is None
-        else list(map(as_text, features))
-    )
-    for name in (*roles, *chosen, *categorical):
-        table.column(name)
-    if clash := [name for name in roles if (roles + chosen).count(name) > 1]:
-        raise InputError(
-            f"column {clash[0]!r} has two roles; it can be only one of target, ID, offset and feature"
-        )
-    if offset and model.target != "count":
-        raise InputError(f"an offset belongs to the poisson model, not to {model.name}")
-    if "" in chosen:
-        raise InputError(
-            "a column has no name, as a saved index does; name it, or choose columns with --features"
-        )
-    textual = {*categorical, *table.categorical}
-    kinds: dict[str, list[str] | None] = {
-        name: [] if name in textual or not is_numeric(values) else None
-        for name, values in table.columns.items()
-        if name in chosen
-    }
-    numeric_target = target not in categorical and is_numeric(table.column(target))
-    schema = Schema(target, kinds, None, numeric_target, id, offset, missing)
-    table = schema.complete_rows(table)
-    schema = schema.with_levels_of(table, model)
-    for name, levels in schema.features.items():
-        if levels and name not in textual and len(levels) > max(20, len(table) / 2):
-            raise InputError(
-                f"column {name!r} has {len(levels)} different texts in {len(table)} rows, like an ID or a date; "
-                "name it with --id or --categorical, or leave it out with --features"
-            )
-    return schema, table
-
-
-def _levels(table: Table, name: str) -> Column:
+def levels_of(table: Table, name: str) -> Column:
     text = table.text(name)
     return np.where(missing_cells(text), MISSING_LEVEL, text)
 

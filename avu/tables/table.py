@@ -31,13 +31,20 @@ class Table:
         place = self.place_format.replace("#", str(self.places[row]), 1)
         return place if column is None else f"{place}, column {column!r}"
 
+    def resolve(self, name: str) -> str:
+        """The table's own spelling of a name, which may differ in case."""
+        if name in self.columns:
+            return name
+        matches = [known for known in self.columns if known.casefold() == name.casefold()]
+        if len(matches) == 1:
+            return matches[0]
+        close = matches or difflib.get_close_matches(name, self.columns, 1)
+        listed = ", ".join(repr(known[:40]) for known in list(self.columns)[:12])
+        hint = f"did you mean {close[0]!r}?" if close else f"its columns are {listed}"
+        raise InputError(f"the table has no column {name!r}; {hint}")
+
     def column(self, name: str) -> Column:
-        if name not in self.columns:
-            close = difflib.get_close_matches(name, self.columns, 1)
-            listed = ", ".join(repr(known[:40]) for known in list(self.columns)[:12])
-            hint = f"did you mean {close[0]!r}?" if close else f"its columns are {listed}"
-            raise InputError(f"the table has no column {name!r}; {hint}")
-        return self.columns[name]
+        return self.columns[self.resolve(name)]
 
     def text(self, name: str) -> Column:
         values = self.column(name)

@@ -66,6 +66,7 @@ class Sampler:
     kinds: Sequence[str]
     max_fraction: float
     n_draws: int = 1
+    restandardized_share: float = 0.5
 
     def table(self, rng: np.random.Generator) -> FittedTable:
         """A table and its fit. T(D) describes a converged fit, so other tables are drawn again."""
@@ -99,7 +100,7 @@ class Sampler:
         kind = self.kinds[0] if rng.random() < 0.2 else rng.choice(self.kinds)
         kinds = [kind if rng.random() < 0.7 else rng.choice(self.kinds) for _ in range(links)]
         copies = int(log_uniform(rng, 1, table.rows.weight[0] + 0.999))
-        rescales = table.rescales and rng.random() < 0.5
+        rescales = table.rescales and rng.random() < self.restandardized_share
         retained, requests = table.rows, []
         for index in draw_chain(rng, table.candidates, kinds, [size] * links):
             weight = retained.weight.copy()

@@ -34,7 +34,10 @@ class Provenance:
         if n_rows < 0.9 * self.min_rows:
             return f"the network was trained on at least {self.min_rows} rows"
         if n_erased > 1.1 * self.max_fraction * n_rows:
-            return f"the network was trained to erase at most {self.max_fraction:.0%} of the rows at once"
+            return (
+                f"the network was trained to erase at most {self.max_fraction:.0%} of the rows at "
+                "once"
+            )
         return None
 
 

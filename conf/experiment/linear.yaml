@@ -4,4 +4,4 @@ defaults:
   - override /model: linear
   - override /tasks: broad
   - override /data: diabetes
-training: {steps: 1400, requests_per_table: 16}
+training: {steps: 1000, requests_per_table: 16}

@@ -4,7 +4,7 @@ defaults:
   - override /model: softmax
   - override /tasks: broad
   - override /data: wine
-training: {steps: 1600, requests_per_table: 20}
+training: {steps: 1400, requests_per_table: 20}
 tasks:
   shapes:
     wide: {rows: 512, erased: 64}

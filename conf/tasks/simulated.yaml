@@ -2,6 +2,7 @@ reference: null # a table to sample from instead; see reference.yaml
 min_rows: 50
 max_rows: 100000
 raw_share: 0.25 # of tables that are left unstandardised
+restandardized_share: 0.5 # of the other tables' requests, after which the prior changes
 kinds: [uniform, class, region, group, influential]
 max_fraction: 0.3
 # Each shape is compiled once. `links` is the length of a chain of requests.
