@@ -84,7 +84,8 @@ def main() -> None:
         margins = np.geomspace(1, 100, 41).round(2).tolist()
         chosen = least(singles[::2], [Calibration(margin, 0.0) for margin in margins])
         chosen = least(
-            chains[::2], [chosen._replace(coherence=c) for c in (0.02, 0.05, 0.1, 0.2, 0.5, 1.0)]
+            chains[::2],
+            [chosen._replace(coherence=c) for c in np.geomspace(0.01, 1, 21).round(3).tolist()],
         )
         constants = json.loads(CALIBRATION.read_text()) if CALIBRATION.exists() else {}
         CALIBRATION.write_text(

@@ -13,8 +13,9 @@ from avu.tasks.requests import KINDS, Candidates, draw_chain
 from avu.tasks.sampler import Sampler, Split, Task, stack
 from avu.tasks.sources import Reference, Shape, Simulator
 from avu.training.checkpoint import load_checkpoint, save_checkpoint
+from avu.training.eubo import gaussian_eubo
 from avu.training.loop import Trainer
-from avu.training.objective import Objective, gaussian_eubo
+from avu.training.objective import Objective
 from avu.training.optimiser import Optimiser
 from avu.unlearners.amortized import Amortized
 from avu.unlearners.cubic import Cubic
@@ -41,7 +42,13 @@ def sampler(rung, model=None, **changes):
 
 def as_task(case, rung="cubic", draws=None):
     draws = case.statistic.mean[None] if draws is None else draws
-    return Task(case.statistic.lowered(rung), draws, stack([case.request]), case.retraining.rows)
+    return Task(
+        case.statistic.lowered(rung),
+        draws,
+        stack([case.request]),
+        case.retraining.rows,
+        case.full.fit.posterior,
+    )
 
 
 def test_the_loss_is_the_eubo_less_the_log_evidence():
@@ -102,9 +109,7 @@ def test_the_marginal_objective_is_equation_four_up_to_a_constant():
     newton = Gaussian(
         refit.mean, refit.precision @ np.linalg.solve(full.precision, refit.precision)
     )
-    assert scores.eubo[0] - full.entropy + evidence == pytest.approx(
-        textbook_kl(newton, refit), rel=1e-4
-    )
+    assert scores.eubo[0] + evidence == pytest.approx(textbook_kl(newton, refit), rel=1e-4)
     assert np.abs(gradient["last"]["bias"]).max() > 0
 
 

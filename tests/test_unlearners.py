@@ -196,6 +196,19 @@ def test_without_a_mean_the_output_depends_on_the_draw(case, rung):
     )
 
 
+def test_the_jacobian_of_the_map_of_draws_includes_the_networks_own_inputs(case):
+    network, mean = random_network("curvature", marginal=True, scale=0.3), case.statistic.mean
+
+    @jax.jit
+    def moved(draw):
+        return network.apply(
+            Logistic(), draw, case.statistic.lowered("curvature"), case.request
+        ).draw
+
+    differences = [(moved(mean + step) - moved(mean - step)) / 2e-3 for step in 1e-3 * np.eye(4)]
+    np.testing.assert_allclose(jax.jacfwd(moved)(mean).T, differences, atol=5e-5)
+
+
 def test_the_conditional_kl_has_a_floor_and_the_marginal_has_none():
     case, noise = (
         erasure(GaussianMean(1.3), index=range(10)),

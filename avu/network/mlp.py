@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -46,7 +45,7 @@ def as_function(parameters: Parameters) -> Callable[[Array], Array]:
     def coefficients(invariants: Array) -> Array:
         # The corrections are small, so float32 is enough for their coefficients. A failed
         # request is NaN whatever they are, and must not spoil its batch's gradient.
-        inputs = jnp.nan_to_num(jax.lax.stop_gradient(invariants), posinf=0.0, neginf=0.0)
+        inputs = jnp.nan_to_num(invariants, posinf=0.0, neginf=0.0)
         return network(inputs.astype(jnp.float32)).astype(invariants.dtype)
 
     return coefficients

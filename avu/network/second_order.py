@@ -1,12 +1,12 @@
-"""The correction to the Newton step, for a T(D) without third derivatives.
+"""The correction to the Newton step, for a T(D) with a mean but no third derivatives.
 
 The retained rows' third derivative is then guessed in two ways: from the erased rows, as a
 sample, and from the form that it takes when the features are Gaussian (Stein's identity).
-Where T(D) has no mean either, the step is from W_l, and further terms narrow the draws.
 """
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 
 from avu.network.invariants import (
@@ -25,7 +25,7 @@ from avu.network.invariants import (
 from avu.statistics.expansion import Expansion
 from avu.values.precision import Array
 
-# Matrices, vectors, terms that narrow the draws, and the estimate of the error.
+# Matrices, vectors, rescalings of the step, and the estimate of the error.
 N_OUTPUTS = 9 + 9 + 7 + 1
 
 
@@ -57,14 +57,13 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     vectors += [spread * centre, spread * signal, widening @ signal, trust * sample_gradient]
     matrices.append(marks.softness * spread * marks.share)
 
-    # With a mean, Newton is exact for a quadratic loss. Without one it never is.
-    located = expansion.statistic.mean is not None
+    # Newton is exact for a quadratic loss, so every term must vanish there.
     nonlinearity = norm(sample_hessian) / (norm(hessian) * (norm(step) + norm(widening)) + 1e-12)
-    gate = jnp.tanh((1e5 * nonlinearity) ** 2) if located else 1.0
+    gate = jnp.tanh((1e5 * nonlinearity) ** 2)
     size = norm(delta) + norm(widening)
     prior = expansion.request.prior
     towards_prior = expansion.whitener @ prior.precision @ (prior.mean - expansion.origin)
-    of_draw = [
+    rescalings = [
         delta,
         widening @ delta,
         widening @ widening @ delta,
@@ -75,15 +74,15 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     ]
     matrix_stack = each_capped(jnp.stack(matrices), 2.0)
     vector_stack = each_capped(jnp.stack(vectors), size)
-    draw_stack = jnp.stack(of_draw) * (capped(nonlinearity * size, 1.0) if located else 1.0)
+    rescaling_stack = jnp.stack(rescalings) * capped(nonlinearity * size, 1.0)
     invariants = [
         marks.summary,
         log_size(jnp.stack([norm(delta), 3 * norm(widening), 10 * norm(widening @ widening)])),
         geometry(jnp.stack([*matrices, widening]), size * jnp.sqrt(marks.softness)),
-        geometry(jnp.stack([*vectors[-4:], *of_draw, size * unit(centre)]), size),
+        geometry(jnp.stack([*vectors[-4:], *rescalings, size * unit(centre)]), size),
     ]
-    outputs = Coefficients(network(jnp.concatenate(invariants)))
+    outputs = Coefficients(network(jax.lax.stop_gradient(jnp.concatenate(invariants))))
     change = gate * capped(0.5 * outputs.mix(matrix_stack), 3.0)
-    move = gate * (0.3 * outputs.mix(vector_stack) + 0.3 * outputs.mix(draw_stack))
+    move = gate * (0.3 * outputs.mix(vector_stack) + 0.3 * outputs.mix(rescaling_stack))
     scale = gate * size * jnp.sqrt(marks.softness * marks.dimension) + TINY
     return Correction(delta + move, change, None, 2 * jnp.log(0.3 * scale) + 4 * outputs.last())

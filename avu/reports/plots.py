@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 Report = Mapping[str, Any]
 
@@ -80,6 +81,9 @@ def _render(draw: Callable[[Axes, Report], None], data: Report, kind: str) -> by
         draw(axes, data)
         for axis in (axes.xaxis, axes.yaxis):
             if axis.get_scale() == "log":
+                low, high = axis.get_view_interval()
+                if high < 100 * low:
+                    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
                 axis.set_major_formatter(lambda value, _: f"{value:g}")
                 axis.set_minor_formatter(lambda value, _: "")
         figure.savefig(buffer, format=kind, dpi=150)

@@ -1,5 +1,6 @@
 """A report's conclusion, in plain words."""
 
+import decimal
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +21,7 @@ def verdict(report: Mapping[str, Any]) -> list[str]:
             "retraining. "
             f"A test that sees one draw of its parameters {'can' if certain else 'could then'} "
             "beat guessing by at most "
-            f"{100 * attack['value']:.2g} percentage points (true-positive rate less "
+            f"{_rounded_up(100 * attack['value']):g} percentage points (true-positive rate less "
             "false-positive rate)."
         )
     futures = [
@@ -30,7 +31,7 @@ def verdict(report: Mapping[str, Any]) -> list[str]:
         worst = max(futures, key=lambda row: row["value"])
         sentences.append(
             f"With {worst['confidence']:.0%} confidence, {worst['scope']}, "
-            f"stay within {number(worst['value'])} nats. "
+            f"stay within {_rounded_up(worst['value']):g} nats. "
             "That is the weakest such bound among the kinds of request tried."
         )
     if vacuous := sorted({row["name"] for row in own if row["vacuous"]}):
@@ -45,6 +46,11 @@ def verdict(report: Mapping[str, Any]) -> list[str]:
             else:
                 sentences.append(f"The {title} has no power here: {audit['reason']}.")
     return sentences
+
+
+def _rounded_up(value: float) -> float:
+    """To two digits, so that a bound stays a bound."""
+    return float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(value))
 
 
 def _ranking(methods: Mapping[str, Any]) -> list[str]:

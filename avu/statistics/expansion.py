@@ -170,10 +170,15 @@ def _curvature_without_mean(
         guess = 2.0 * (diagonal > 0).sum()
         per_row = (m * hessian + guess * jnp.diag(diagonal)) / jnp.maximum(m * (m + guess), 1.0)
         precision = statistic.prior.precision + (statistic.n_rows - m) * per_row + hessian
-    # At a draw, the erased rows' Hessian can exceed the stored total. Cap its eigenvalues
-    # at 0.9 of the total, smoothly, so that the map of draws stays differentiable.
+    return precision, capped_share(precision, hessian)
+
+
+def capped_share(precision: Array, hessian: Array) -> Array:
+    """Near a draw, the erased rows' Hessian can exceed the stored total. This shrinks it to at most
+    0.9 of that, smoothly, so that the map of draws stays differentiable.
+    """
     share = jnp.linalg.matrix_power(jnp.linalg.solve(precision, hessian) / 0.9, 4)
-    return precision, hessian / (1 + jnp.vdot(share, share.T)) ** 0.125
+    return hessian / (1 + jnp.vdot(share, share.T)) ** 0.125
 
 
 def matrix_exponential(matrix: Array) -> Array:

@@ -38,12 +38,13 @@ class Split(enum.IntEnum):
 
 
 class Task(NamedTuple):
-    """Only the loss reads `retained`. `requests` has one entry for each link of the chain."""
+    """Only the loss reads `retained` and `fitted`. `requests` has an entry for each link."""
 
     statistic: Statistic
     draws: Array
     requests: Request
     retained: Rows
+    fitted: Gaussian
 
 
 class FittedTable(NamedTuple):
@@ -109,7 +110,13 @@ class Sampler:
             erased = table.rows.take(index)._replace(weight=np.full(size, float(copies)))
             prior = refit_prior(self.model, prior, retained) if rescales else prior
             requests.append(Request(erased.padded(self.shape.erased), prior))
-        return Task(table.statistic, self._draws(rng, table.posterior), stack(requests), retained)
+        return Task(
+            table.statistic,
+            self._draws(rng, table.posterior),
+            stack(requests),
+            retained,
+            table.posterior,
+        )
 
     def batch(self, rng: np.random.Generator, tables: Sequence[FittedTable]) -> Task:
         chosen = rng.choice(len(tables), self.shape.batch, replace=len(tables) < self.shape.batch)

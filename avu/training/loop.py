@@ -13,7 +13,8 @@ from threadpoolctl import threadpool_limits
 from avu.errors import ConvergenceError
 from avu.network.mlp import Parameters
 from avu.tasks.sampler import FittedTable, Sampler, Split, Task
-from avu.training.objective import Objective, Scores
+from avu.training.eubo import Scores
+from avu.training.objective import Objective
 from avu.training.optimiser import Optimiser, TrainState
 from avu.values.precision import double_precision
 

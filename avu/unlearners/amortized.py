@@ -9,7 +9,7 @@ import numpy as np
 
 from avu.models.base import Model
 from avu.models.logistic import Logistic
-from avu.network import second_order, third_order
+from avu.network import second_order, third_order, without_mean
 from avu.network.mlp import Parameters, as_function, initial_parameters
 from avu.statistics.expansion import Request, expand
 from avu.statistics.statistic import Statistic, summarise
@@ -58,7 +58,7 @@ class Amortized(Unlearner):
 
 
 def _correction(rung: str) -> ModuleType:
-    return third_order if rung == "cubic" else second_order
+    return {"cubic": third_order, "gaussian": second_order}.get(rung, without_mean)
 
 
 def count_invariants(rung: str) -> int:

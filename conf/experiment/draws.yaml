@@ -6,5 +6,5 @@ defaults:
   - override /tasks: small
   - override /evaluation: table_only
 network: {width: 48, depth: 2}
-training: {steps: 1200, learning_rate: 0.004}
+training: {steps: 1000, learning_rate: 0.004}
 requests: {count: 12}

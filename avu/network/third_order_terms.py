@@ -1,0 +1,211 @@
+"""The vectors and matrices that correct the cubic step, and the invariants that describe them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from avu.network.invariants import (
+    TINY,
+    Landmarks,
+    capped,
+    each_capped,
+    geometry,
+    landmarks,
+    log_size,
+    norm,
+    norms,
+    symmetric,
+    unit,
+)
+from avu.statistics.cubic_step import cubic_step
+from avu.statistics.expansion import Expansion, matrix_exponential
+from avu.values.precision import Array
+
+N_FACTORS, N_PARTNERS, N_MATRICES, N_VECTORS = 12, 3, 18, 11
+
+
+class CubicSolution(NamedTuple):
+    """The closed-form step, about which the network corrects."""
+
+    step: Array  # u
+    log_precision: Array  # M, which is T[u] to first order
+    spread: Array  # D, the change of the covariance that derivatives are averaged over
+    bend: Array  # T[u u'] and T[D]
+
+    @classmethod
+    def of(cls, expansion: Expansion) -> "CubicSolution":
+        u, log_precision = cubic_step(expansion)
+        widening = expansion.widening + matrix_exponential(-log_precision) - expansion.identity
+        spread = expansion.statistic.smoothing * widening
+        bend = expansion.third_against(jnp.stack([jnp.outer(u, u), spread]))
+        return cls(u, log_precision, spread, bend)
+
+
+class Terms(NamedTuple):
+    """Everything that the coefficients multiply. Each vanishes if the loss is quadratic."""
+
+    factors: Array  # matrices F_i, for the products F_i (x) F_j in Q
+    partners: Array  # vectors z_k, for the products z_k (x) T in Q
+    matrices: Array  # added to the log precision
+    vectors: Array  # added to the mean
+    scale: Array  # the expected size of the correction
+    invariants: Array
+
+
+def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
+    u, log_precision, spread, bend = cubic
+    marks = landmarks(expansion)
+    prior_share = expansion.identity - marks.share
+    size = u @ u + norm(spread) + TINY
+    trace = expansion.third_against(marks.share)
+    residual = expansion.newton_step - u - bend.sum(0) / 2
+    probes = [
+        u,
+        marks.anchor,
+        marks.signal,
+        unit(trace),
+        residual,
+        *bend,
+        prior_share @ bend.sum(0),
+    ]
+    slices = expansion.third_along(jnp.stack(probes))
+    # The terms that are not built from T must vanish with it too.
+    curved = jnp.tanh(1e8 * norms(slices[:4]).sum()) ** 2
+    root = curved * jnp.sqrt(marks.softness / (1 + marks.softness * size))
+    fourth = expansion.whiten(expansion.retained.fourth_trace)
+    factors = _factors(marks, slices, fourth, u, log_precision, spread, root, size)
+    trace_partner = capped(trace / marks.dimension, jax.lax.rsqrt(size))
+    partners = jnp.stack(
+        [
+            root**2 * capped(slices[1] @ marks.anchor, 3 * norm(marks.anchor)),
+            root * capped(root * marks.share @ marks.signal, 2.0),
+            trace_partner,
+        ]
+    )
+    scale = (
+        root**2 * size * jnp.sqrt(marks.dimension)
+        + norm(log_precision) ** 2
+        + norm(slices[6])
+        + TINY
+    )
+    scale = scale / jnp.hypot(1.0, scale)
+
+    sample_gradient, sample_hessian, mismatch = _erased_remainder(
+        expansion, marks, u, spread, slices[0]
+    )
+    squared = log_precision @ log_precision
+    matrices = [
+        slices[0] - log_precision,
+        squared,
+        squared @ log_precision,
+        log_precision @ prior_share @ log_precision,
+        *slices[4:],
+        symmetric(squared @ unit(spread)),
+        sample_hessian,
+        fourth * (u @ u + jnp.trace(spread)) / marks.dimension,
+        symmetric(fourth @ spread),
+        symmetric(jnp.outer(fourth @ u, u)) / jnp.sqrt(marks.dimension),
+        symmetric(fourth @ unit(squared)) * size / jnp.sqrt(marks.dimension),
+        symmetric(fourth @ expansion.widening),
+        symmetric(unit(fourth) @ sample_hessian),
+        curved * scale * unit(sample_hessian),
+        curved * scale * unit(spread),
+    ]
+    turned = log_precision @ u
+    vectors = [
+        residual,
+        log_precision @ residual,
+        log_precision @ turned,
+        log_precision @ bend[1],
+        expansion.third_against(squared),
+        expansion.third_against(symmetric(log_precision @ spread)) * norm(log_precision),
+        prior_share @ residual,
+        scale * bend[0],
+        scale * bend[1],
+        curved * scale * u / jnp.sqrt(marks.dimension),
+        sample_gradient,
+    ]
+    matrix_stack = curved * each_capped(jnp.stack(matrices), jnp.minimum(1.0, 4 * scale))
+    vector_stack = curved * each_capped(jnp.stack(vectors), 4 * scale * jnp.sqrt(size))
+    sizes = [
+        scale * 30,
+        size,
+        u @ u / size,
+        norm(log_precision) * 5,
+        norm(spread) * 3,
+        norm(slices[0]),
+    ]
+    invariants = [
+        marks.summary,
+        mismatch,
+        log_size(jnp.stack(sizes), 1e-4),
+        geometry(factors, root + TINY),
+        jnp.arcsinh(factors @ unit(u) @ unit(u) / (root + TINY)),
+        geometry(jnp.stack(matrices), scale),
+        geometry(jnp.stack(vectors), scale * jnp.sqrt(size)),
+        geometry(jnp.concatenate([partners, root * unit(jnp.stack([u, *bend]))]), root + TINY),
+    ]
+    return Terms(factors, partners, matrix_stack, vector_stack, scale, jnp.concatenate(invariants))
+
+
+def _factors(
+    marks: Landmarks,
+    slices: Array,
+    fourth: Array,
+    u: Array,
+    log_precision: Array,
+    spread: Array,
+    root: Array,
+    size: Array,
+) -> Array:
+    """Matrices whose products have the size of Q: moments of the rows, and slices of T."""
+    centre = marks.share @ unit(marks.anchor)
+    direction = unit(marks.share @ marks.signal)
+    by_anchor, by_signal = each_capped(slices[1:3], 4 * jnp.sqrt(marks.dimension))
+    along = log_precision / norm(u)
+    return jnp.stack(
+        [
+            root * marks.share,
+            root * by_signal,
+            root * by_anchor,
+            root * jnp.outer(centre, centre),
+            root * jnp.outer(direction, direction),
+            root * symmetric(jnp.outer(centre, by_anchor @ centre)),
+            root * jnp.outer(unit(u), unit(u)),
+            root * unit(spread),
+            capped(along, jax.lax.rsqrt(size)),
+            capped(along @ unit(along), jax.lax.rsqrt(size)),
+            capped(slices[3], jax.lax.rsqrt(size)),
+            root
+            * capped(
+                3 * fourth / (marks.softness * (marks.dimension + 4)), 6 * jnp.sqrt(marks.dimension)
+            ),
+        ]
+    )
+
+
+def _erased_remainder(
+    expansion: Expansion, marks: Landmarks, u: Array, spread: Array, retained_slope: Array
+) -> tuple[Array, Array, Array]:
+    """What the series leaves out for the erased rows, scaled up as a sample of the retained ones.
+
+    Also returns invariants that show how typical a sample they are.
+    """
+    old = expansion.erased_moments_at
+    zero, none = jnp.zeros_like(u), jnp.zeros_like(spread)
+    (gradient, hessian), (_, slope) = jax.jvp(lambda step: old(step, none), (zero,), (u,))
+    moved_gradient, moved_hessian = old(u, spread)
+    plain = expansion.whitener.T @ (jnp.outer(u, u) + spread) @ expansion.whitener
+    bend = expansion.whitener @ jnp.tensordot(plain, expansion.erased_third, 2)
+    ratio = expansion.n_retained / (expansion.n_erased + TINY)
+    trust = expansion.n_retained / (expansion.n_erased + 5 * marks.dimension)
+    mismatch = [
+        geometry(jnp.stack([ratio * hessian, marks.share]), norm(marks.share)),
+        geometry(jnp.stack([ratio * slope, retained_slope]), norm(retained_slope)),
+    ]
+    return (
+        trust * (moved_gradient - gradient - hessian @ u - bend / 2),
+        trust * (moved_hessian - hessian - slope),
+        jnp.concatenate(mismatch),
+    )
