@@ -5,7 +5,7 @@ defaults:
   - learner: variational
   - statistic: cubic
   - objective: weighted
-  - tasks: simulated
+  - tasks: for_${statistic}
   - data: breast_cancer
   - requests: standard
   - evaluation: standard

@@ -55,11 +55,9 @@ class Erasure(NamedTuple):
 
 def erasure(model, rows=None, index=range(20), learner=None, share=1.0):
     """Erase `share` of each of the rows at `index`."""
-    rows, learner, index = (
-        simulate(model) if rows is None else rows,
-        learner or Variational(1e-22, 300),
-        list(index),
-    )
+    rows = simulate(model) if rows is None else rows
+    learner = learner or Variational(1e-22, 300)
+    index = list(index)
     prior, padded = Gaussian.isotropic(model.n_parameters(rows.x.shape[1]), 1.0), rows.padded()
     weight = padded.weight.copy()
     weight[index] -= share

@@ -97,10 +97,8 @@ def test_certificates_equal_the_closed_form_on_conjugate_models(model):
 def test_information_loss_and_the_bracket_match_quadrature(small):
     (case, grid), rng = small, np.random.default_rng(0)
     model, _, prior, rows, refit = case.retraining
-    chains, q = (
-        sample_posterior(model, prior, rows, refit.posterior, 2000, 0),
-        case.statistic.posterior,
-    )
+    chains = sample_posterior(model, prior, rows, refit.posterior, 2000, 0)
+    q = case.statistic.posterior
     delta, (lower, upper) = delta_of(case, q, rng), kl_bracket("m", q, case.retraining, chains, rng)
     assert chains.problem is None and {delta.kind, lower.kind, upper.kind} == {"estimate"}
     for estimate, truth in (
@@ -191,11 +189,9 @@ def test_the_log_concave_bound_is_valid_for_random_networks_and_unconverged_fits
 @pytest.mark.parametrize("count", [59, 200])
 def test_the_future_bound_is_valid_and_not_slack(count):
     """The population is every request to one table, served by a network with random weights."""
-    rows, network, rng = (
-        simulate(Logistic()),
-        random_network("gaussian", scale=0.3),
-        np.random.default_rng(0),
-    )
+    rows = simulate(Logistic())
+    network = random_network("gaussian", scale=0.3)
+    rng = np.random.default_rng(0)
     cases = (erasure(Logistic(), rows, [i]) for i in range(200))
     population = np.array([case.kl(case.run(network, "gaussian").posterior) for case in cases])
     bounds = [
@@ -212,10 +208,8 @@ def test_a_failed_request_makes_the_future_bound_infinite():
 
 def test_no_test_beats_the_attacker_limit_and_the_best_comes_close():
     shifts = np.geomspace(1e-3, 20, 1000)
-    best, limits = (
-        2 * stats.norm.cdf(shifts / 2) - 1,
-        np.array([advantage_limit(s**2 / 2) for s in shifts]),
-    )
+    best = 2 * stats.norm.cdf(shifts / 2) - 1
+    limits = np.array([advantage_limit(s**2 / 2) for s in shifts])
     assert (best <= limits).all() and (limits < 1.4 * best).all()
     assert advantage_limit(np.inf) == 1
 

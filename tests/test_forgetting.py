@@ -149,6 +149,7 @@ def test_a_request_outside_the_range_falls_back_and_says_so():
             r"row 1 .*'stranger'.* not in the model",
         ),
         (TABLE[5:6].assign(age=TABLE["age"][5] + 1e-7), "not in the model"),
+        (TABLE[5:6].assign(age=np.nan), "'age'.*missing.*not in the model"),
         (TABLE.iloc[[5, 5]], "repeats it"),
         (TABLE[5:6].drop(columns="spend"), "no column 'spend'"),
         (TABLE[1:], "no rows"),
@@ -225,10 +226,8 @@ def test_one_row_at_a_time_with_a_restart_stays_close_and_compiles_once(tmp_path
                 model.save(tmp_path / "m.avu")
                 model = avu.load(tmp_path / "m.avu")
     assert not [record for record in caplog.records if "ompil" in record.getMessage()]
-    kl, estimates = (
-        model.certify(TABLE[30:]).kl,
-        [receipt.kl_estimate for receipt in model.receipts],
-    )
+    kl = model.certify(TABLE[30:]).kl
+    estimates = [receipt.kl_estimate for receipt in model.receipts]
     assert kl < forget_and_compare(TABLE, TABLE[:30], "newton")[1] / 100
     assert estimates == sorted(estimates) and kl < estimates[-1]
 
@@ -267,10 +266,8 @@ def test_predictions_match_averages_over_samples(name):
         "poisson": lambda: (np.exp(draws @ x + 0.3), "mean"),
         "linear": lambda: (draws[:, :-1] @ x, "mean"),
     }[name]()
-    result, prefix = (
-        model.predict(table[:2].drop(columns="y"), level=0.9).iloc[0],
-        "c:" * (name == "softmax"),
-    )
+    result = model.predict(table[:2].drop(columns="y"), level=0.9).iloc[0]
+    prefix = "c:" * (name == "softmax")
     assert result["customer"] == "c00000"
     assert result[column] == pytest.approx(means.mean(), abs=0.06 * means.std())
     assert list(result[[f"{prefix}lower", f"{prefix}upper"]]) == pytest.approx(

@@ -91,10 +91,8 @@ def test_laplace_finds_the_mode_that_scikit_learn_does():
     theirs = LogisticRegression(C=1, fit_intercept=False, solver="newton-cholesky", tol=1e-12).fit(
         rows.x, rows.y
     )
-    ours, p = (
-        Laplace().fit(Logistic(), PRIOR, rows.padded()).posterior,
-        theirs.predict_proba(rows.x),
-    )
+    ours = Laplace().fit(Logistic(), PRIOR, rows.padded()).posterior
+    p = theirs.predict_proba(rows.x)
     np.testing.assert_allclose(ours.mean, theirs.coef_[0], atol=1e-6)
     np.testing.assert_allclose(
         ours.precision, np.eye(4) + (rows.x.T * p.prod(1)) @ rows.x, atol=1e-4

@@ -201,10 +201,8 @@ def test_a_full_disk_leaves_the_old_model(path, python):
     """A limit on the size of files makes the write fail partway, as a full disk does."""
     TABLE[3:4].to_csv(path.with_name("rows.csv"), index=False)
     script = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (4000, 4000)); import avu.__main__"
-    before, result = (
-        path.read_bytes(),
-        python("-c", script, "forget", path, "rows.csv", cwd=path.parent),
-    )
+    before = path.read_bytes()
+    result = python("-c", script, "forget", path, "rows.csv", cwd=path.parent)
     assert result.returncode == 2 and "cannot write" in result.stderr and not result.stdout
     assert path.read_bytes() == before and not list(path.parent.glob("*.partial"))
 

@@ -78,10 +78,8 @@ def test_the_risk_bounds_are_valid_over_fresh_samples():
 def test_rows_chosen_by_their_values_count_as_errors():
     case = erasure(Logistic())
     q, chosen = case.retraining.fit.posterior, bounds_for(case.retraining, selected=20)
-    fair, worst = (
-        bounds_for(case.retraining).data_free("m", q).terms,
-        chosen.data_free("m", q).terms,
-    )
+    fair = bounds_for(case.retraining).data_free("m", q).terms
+    worst = chosen.data_free("m", q).terms
     assert (worst["rows"], worst["error"]) == (200, pytest.approx((180 * fair["error"] + 20) / 200))
     assert all(
         "by their values" in bound.withheld and bound.value is None

@@ -99,10 +99,8 @@ def test_a_run_folder_is_complete_and_has_its_own_wandb_run(sweep):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
-    arguments, run = (
-        [ROOT / "train.py", *SMOKE, "run_dir=killed", "tracking.mode=disabled"],
-        folder / "killed",
-    )
+    arguments = [ROOT / "train.py", *SMOKE, "run_dir=killed", "tracking.mode=disabled"]
+    run = folder / "killed"
     with subprocess.Popen(
         [sys.executable, *arguments], cwd=folder, stderr=subprocess.DEVNULL
     ) as process:

@@ -171,10 +171,8 @@ def test_the_simulator_spans_its_range(model):
 
 
 def test_a_task_splits_its_table_into_erased_and_retained_rows():
-    source, rng = (
-        replace(sampler("gaussian", links=3), source=Reference(simulate(Logistic(), 300, 9))),
-        np.random.default_rng(0),
-    )
+    source = replace(sampler("gaussian", links=3), source=Reference(simulate(Logistic(), 300, 9)))
+    rng = np.random.default_rng(0)
     table = source.table(rng)
     for task in (source.task(rng, table) for _ in range(20)):
         erased = task.requests.rows

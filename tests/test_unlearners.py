@@ -96,10 +96,8 @@ def test_one_set_of_weights_serves_any_shape_and_ignores_padded_columns(case, ru
 def test_the_network_ignores_a_rotation_of_the_features(case):
     rotation, rows = np.eye(4), simulate(Logistic())
     rotation[1:, 1:] = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
-    turned, network = (
-        erasure(Logistic(), rows._replace(x=rows.x @ rotation)),
-        random_network("cubic"),
-    )
+    turned = erasure(Logistic(), rows._replace(x=rows.x @ rotation))
+    network = random_network("cubic")
     assert turned.kl(turned.run(network).posterior) == pytest.approx(
         case.kl(case.run(network).posterior), rel=1e-4
     )
@@ -210,10 +208,8 @@ def test_the_jacobian_of_the_map_of_draws_includes_the_networks_own_inputs(case)
 
 
 def test_the_conditional_kl_has_a_floor_and_the_marginal_has_none():
-    case, noise = (
-        erasure(GaussianMean(1.3), index=range(10)),
-        matched_noise(np.random.default_rng(0), 32, 4),
-    )
+    case = erasure(GaussianMean(1.3), index=range(10))
+    noise = matched_noise(np.random.default_rng(0), 32, 4)
     full, refit = case.full.fit.posterior, case.retraining.fit.posterior
 
     def kls(method):

@@ -35,22 +35,18 @@ class Outcome(NamedTuple):
 
 
 def unlearn_case(study: Study, method: Unlearner, case: Case, noise: Array) -> Outcome:
-    model, fitted, reference = (
-        study.full.model,
-        study.full.fit.posterior,
-        case.retraining.fit.posterior,
-    )
+    model = study.full.model
+    fitted = study.full.fit.posterior
+    reference = case.retraining.fit.posterior
     rung = study.rung_for(method)
     statistic = stored = study.statistic.lowered(rung)
     draw, succeeded = np.asarray(fitted.draws(noise[0])), True
     start = time.perf_counter()
     for request in case.requests:
         result = method.unlearn(model, draw, statistic, request)
-        draw, statistic, succeeded = (
-            result.draw,
-            result.statistic,
-            succeeded & (int(result.status) == Status.OK),
-        )
+        draw = result.draw
+        statistic = result.statistic
+        succeeded &= int(result.status) == Status.OK
     seconds = time.perf_counter() - start
     moves = method.moves_draws(rung)
     if holds_mean(rung):
@@ -115,10 +111,8 @@ def spread(values: Sequence[float] | Array) -> dict[str, float]:
 
 
 def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    kls, kinds = (
-        np.array([outcome.kl for outcome in outcomes]),
-        np.array([case.kind for case in cases]),
-    )
+    kls = np.array([outcome.kl for outcome in outcomes])
+    kinds = np.array([case.kind for case in cases])
     losses = [outcome.test_loss for outcome in outcomes if outcome.test_loss is not None]
     return {
         **{f"kl_{name}": value for name, value in spread(kls).items()},

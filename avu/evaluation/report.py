@@ -122,10 +122,8 @@ def _audits(
 ) -> dict[str, Any]:
     if not settings["audit_trials"]:
         return {}
-    refit, retained = (
-        case.retraining.fit.posterior,
-        np.delete(np.arange(len(study.rows.y)), case.index),
-    )
+    refit = case.retraining.fit.posterior
+    retained = np.delete(np.arange(len(study.rows.y)), case.index)
     groups = {"erased": study.rows.take(case.index), "retained": study.rows.take(retained)}
     gaussians = {
         name: q for name, (first, *_) in outcomes.items() if first.exact and (q := first.posterior)

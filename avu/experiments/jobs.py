@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from avu.evaluation.datasets import load_dataset
 from avu.evaluation.report import build_report
 from avu.evaluation.study import Study, prepare_study
@@ -63,7 +65,7 @@ def _evaluate(
     folder: RunFolder,
     tracker: Tracker,
 ) -> None:
-    report = build_report(study, {**baselines, network.name: network}, config)
+    report = build_report(study, {**baselines, network.name: jax.device_put(network)}, config)
     folder.page.write_text(render_page(report), encoding="utf-8")
     folder.report.write_text(dumps(report), encoding="utf-8")
     tracker.log_report(report)

@@ -62,7 +62,7 @@ def _evaluate(config: DictConfig) -> None:
     output = Path(runtime.runtime.output_dir)
     if runtime.mode == RunMode.RUN and output.resolve() == Path(config.run).resolve():
         raise InputError("run_dir must differ from run, or the run's own report would be lost")
-    evaluate_job(_plain(settings), output, overrides, instantiate)
+    evaluate_job(_plain(settings), output, [*settings.overrides, *overrides], instantiate)
 
 
 def _plain(config: DictConfig) -> Any:

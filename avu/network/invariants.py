@@ -61,6 +61,13 @@ class Landmarks(NamedTuple):
     summary: Array  # invariants of the table and of the request's size
 
 
+def task_sizes(expansion: Expansion, dimension: Array, softness: Array) -> list[Array]:
+    """Sizes of the table and of the request, each about 1 for a typical task."""
+    n, m = expansion.n_retained, expansion.n_erased
+    rows = [jnp.minimum(n, 1e5) / 500, m / 20, 10 * m / n]
+    return [*rows, dimension / 10, n * softness / 10, dimension * softness * 10]
+
+
 def landmarks(expansion: Expansion) -> Landmarks:
     model, share = expansion.model, expansion.data_share
     mask = model.anchors(expansion.request.rows.x.shape[1])
@@ -71,12 +78,7 @@ def landmarks(expansion: Expansion) -> Landmarks:
     dimension = jnp.abs(jnp.trace(share)) + 1e-3
     n, m = expansion.n_retained, expansion.n_erased
     sizes = [
-        jnp.minimum(n, 1e5) / 500,
-        m / 20,
-        10 * m / n,
-        dimension / 10,
-        n * softness / 10,
-        dimension * softness * 10,
+        *task_sizes(expansion, dimension, softness),
         norm(share) ** 2 / dimension,
         1 - norm(share) ** 2 / dimension,
         softness * jnp.abs(signal @ share @ signal),

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from avu.network.invariants import TINY, Coefficients, Correction, capped, log_size
+from avu.network.invariants import TINY, Coefficients, Correction, capped, log_size, task_sizes
 from avu.statistics.expansion import Expansion, capped_share
 from avu.values.gaussian import inverse_factor
 from avu.values.precision import Array
@@ -58,14 +58,9 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
         vectors += [amount * direction, (delta @ delta) * direction, (direction @ delta) * delta]
     vectors.append(damped * (signal @ delta) ** 2 * signal / softness)
 
-    n, m, dimension = expansion.n_retained, expansion.n_erased, jnp.abs(jnp.trace(share)) + 1e-3
+    dimension = jnp.abs(jnp.trace(share)) + 1e-3
     sizes = [
-        jnp.minimum(n, 1e5) / 500,
-        m / 20,
-        10 * m / n,
-        dimension / 10,
-        n * softness / 10,
-        10 * dimension * softness,
+        *task_sizes(expansion, dimension, softness),
         10 * amount / dimension,
         10 * jnp.trace(square) / amount,
         10 * jnp.vdot(square, square) / (jnp.trace(square) + TINY),

@@ -33,11 +33,9 @@ def fit_state(settings: Settings, schema: Schema, raw: Rows) -> State:
 
 def retrain(frame: Frame, raw: Rows) -> Retraining:
     model, prior, rows = frame.model, frame.prior, frame.scaled(raw).padded()
-    posterior, previous, on_device = (
-        _cold_start(model, prior, rows),
-        float("inf"),
-        jax.device_put(rows),
-    )
+    posterior = _cold_start(model, prior, rows)
+    previous = float("inf")
+    on_device = jax.device_put(rows)
     with tqdm(desc="fitting", unit=" passes", delay=1, leave=False) as bar:
         for passes in _PASSES_BETWEEN_REPORTS:
             fit: Fit = jax.device_get(

@@ -65,19 +65,16 @@ def take_step(
         return unlearner.unlearn(model, statistic.mean, statistic, request)
 
     yardstick, notes = run(shipped.unlearner), []
-    usable = int(yardstick.status) == Status.OK
     if method != "avu":
         result = run(_BASELINES[method])
-    elif objection := (own or shipped).provenance.objection(*sizes) or (
-        not usable and "the network gave no result"
-    ):
+    elif objection := (own or shipped).provenance.objection(*sizes):
         method, result = closed_form.name, run(closed_form)
         notes.append(f"fell back to {method}: {objection}")
     else:
         result = run(own.unlearner) if own else yardstick
 
     kl = math.inf
-    if usable and int(result.status) == Status.OK:
+    if int(yardstick.status) == int(result.status) == Status.OK:
         error = math.sqrt(
             shipped_calibration(model.name, rung).step_estimate(float(yardstick.log_kl_estimate))
         )

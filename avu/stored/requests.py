@@ -1,6 +1,5 @@
 """Serving an erasure request: recognise the rows, update, and refit if that is not close enough."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,7 +36,6 @@ class Served(NamedTuple):
 
 def recognise(ledger: Ledger, table: Table) -> Recognised:
     frame = ledger.state.frame
-    table = frame.schema.complete_rows(table)
     rows = frame.schema.encode(table, frame.model, _UNKNOWN_LEVEL)
     digests = row_digests(ledger.key, frame.schema, table, rows)
     return Recognised(rows, digests, ledger.index.locate(digests, table, frame.schema.ids(table)))
@@ -45,10 +43,9 @@ def recognise(ledger: Ledger, table: Table) -> Recognised:
 
 def recognise_retained(ledger: Ledger, table: Table, erased: Recognised | None = None) -> Rows:
     """The table must be exactly the rows that stay, or a refit would be of some other data."""
-    retained, leaving = (
-        recognise(ledger, table),
-        erased.digests if erased else ledger.index.digests[:0],
-    )
+    table = ledger.state.frame.schema.complete_rows(table)
+    retained = recognise(ledger, table)
+    leaving = erased.digests if erased else ledger.index.digests[:0]
     if not np.array_equal(
         np.sort(np.concatenate([retained.digests, leaving])), ledger.index.digests
     ):
@@ -70,53 +67,43 @@ def serve(
     own: Weights | None,
 ) -> Served:
     """Changes nothing."""
-    erased, notes = recognise(ledger, table), []
-    count = len(erased.positions)
-    if count < len(table):
-        notes.append(
-            f"{len(table) - count} rows of the request have missing cells, "
-            "and were never in the model"
-        )
-    if ledger.state.frame.schema.id and (
-        others := ledger.index.others_with_same_id(erased.positions)
-    ):
+    state, notes = ledger.state, []
+    if gap := state.frame.schema.first_gap(table):
+        raise InputError(f"{gap}: the value is missing, so this row is {NOT_IN_MODEL}")
+    erased = recognise(ledger, table)
+    others = state.frame.schema.id and ledger.index.others_with_same_id(erased.positions)
+    if others:
         notes.append(f"{others} other rows with the same IDs are still in the model")
-    remaining = remaining_frame(ledger.state.frame, erased.rows)
-    loses_class = 0 in remaining.class_counts and np.count_nonzero(remaining.class_counts) > 1
+
+    remaining = remaining_frame(state.frame, erased.rows)
+    counts = remaining.class_counts
+    loses_class = 0 in counts and np.count_nonzero(counts) > 1
     if retained is not None and (method == "retrain" or loses_class):
         return refit(ledger, retained, erased, notes)
-    remedy = (
-        "give the retained rows to refit without it" if loses_class else "a fit needs two classes"
-    )
+    remedy = "give the retained rows to refit without it" if loses_class else "a fit needs two"
     remaining.require_fittable("the request would leave", remedy)
     if method == "retrain":
         raise InputError("the method 'retrain' needs the retained rows; give them with --retained")
 
-    result = (
-        downdate(ledger.state, remaining, erased.rows, method, own)
-        if count
-        else Downdate(ledger.state, method, [])
-    )
+    result = Downdate(state, method, [])
+    if len(table):
+        result = downdate(state, remaining, erased.rows, method, own)
     estimate = kl_estimate(result.state)
-    if result.state is None or estimate > (math.inf if tolerance is None else tolerance):
+    if result.state is None or (tolerance is not None and estimate > tolerance):
         cause = f"{result.method} gave no valid posterior"
         if result.state is not None:
             cause = f"the estimate of {estimate:.3g} nats is past the tolerance of {tolerance:g}"
         if retained is None:
-            raise ToleranceError(
-                f"{cause}; nothing was changed. Give the remaining rows with --retained to refit"
-            )
+            advice = "Give the remaining rows with --retained to refit"
+            raise ToleranceError(f"{cause}; nothing was changed. {advice}")
         return refit(ledger, retained, erased, [*notes, f"refitted, because {cause}"])
     if estimate > ADVISE_REFIT_ABOVE:
-        notes.append(
-            f"the estimate of {estimate:.3g} nats is large; "
-            "refit on the retained rows with `avu refit`"
-        )
+        notes.append(f"the estimate of {estimate:.3g} nats is large; refit with `avu refit`")
+
     rest = ledger.index.checksum - checksum(erased.digests)
-    updated = replace(ledger, state=result.state).recorded(
-        result.method, count, result.notes + notes, rest
-    )
-    return Served(updated, erased.positions)
+    updated = replace(ledger, state=result.state)
+    recorded = updated.recorded(result.method, len(table), result.notes + notes, rest)
+    return Served(recorded, erased.positions)
 
 
 def refit(ledger: Ledger, retained: Table, erased: Recognised | None, notes: list[str]) -> Served:

@@ -68,10 +68,8 @@ class RowIndex:
 
     def locate(self, digests: Array, table: Table, ids: Array | None) -> Array:
         """A distinct position for each row, or a refusal of the whole request."""
-        starts, ends = (
-            self._digests.searchsorted(digests),
-            self._digests.searchsorted(digests, "right"),
-        )
+        starts = self._digests.searchsorted(digests)
+        ends = self._digests.searchsorted(digests, "right")
         used: Counter[int] = Counter()
         positions = np.empty(len(digests), int)
         for row, (start, end) in enumerate(zip(starts, ends, strict=True)):

@@ -50,10 +50,8 @@ class ColumnSums:
         return cls(tuple(first), tuple(second))
 
     def __sub__(self, other: "ColumnSums") -> "ColumnSums":
-        first, second = (
-            map(operator.sub, self.first, other.first),
-            map(operator.sub, self.second, other.second),
-        )
+        first = map(operator.sub, self.first, other.first)
+        second = map(operator.sub, self.second, other.second)
         return ColumnSums(tuple(first), tuple(second))
 
     def select(self, columns: Array) -> "ColumnSums":

@@ -42,26 +42,25 @@ class Schema:
         ]
         return model.parameter_names(names, self.classes or [])
 
+    def first_gap(self, table: Table, with_target: bool = True) -> str | None:
+        """Where the first missing cell is, of those that the model needs."""
+        gaps = self._gaps(table, with_target)
+        firsts = [(int(mask.argmax()), name) for name, mask in gaps.items() if mask.any()]
+        return table.where(*min(firsts)) if firsts else None
+
     def complete_rows(self, table: Table, with_target: bool = True) -> Table:
         """Apply the policy for missing cells. Rows are dropped only on request, and counted."""
-        names = [*self.features, *filter(None, [self.offset, self.target if with_target else None])]
-        if self.missing == "level":
-            names = [name for name in names if self.features.get(name) is None]
-        gaps = np.array([missing_cells(table.column(name)) for name in names]).reshape(
-            len(names), len(table)
-        )
-        if not gaps.any():
+        if not (place := self.first_gap(table, with_target)):
             return table
-        row = int(gaps.any(0).argmax())
-        place = table.where(row, names[gaps[:, row].argmax()])
         if self.missing != "drop" or not with_target:
             raise InputError(
                 f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, or fit with "
                 "--missing drop, or with --missing level for a text column"
             )
-        message = f"left out {gaps.any(0).sum()} rows with missing cells; the first is {place}"
+        incomplete = np.any(list(self._gaps(table, with_target).values()), axis=0)
+        message = f"left out {incomplete.sum()} rows with missing cells; the first is {place}"
         warnings.warn(message, AvuWarning, stacklevel=2)
-        return table.take(np.flatnonzero(~gaps.any(0)))
+        return table.take(np.flatnonzero(~incomplete))
 
     def design(self, table: Table, unknown: str = "is not a level that the model has") -> Rows:
         """Features and offsets in raw units. The targets are left at zero."""
@@ -137,6 +136,12 @@ class Schema:
 
     def sized(self, model: Model) -> Model:
         return model.with_classes(len(self.classes)) if self.classes else model
+
+    def _gaps(self, table: Table, with_target: bool) -> dict[str, Column]:
+        names = [*self.features, *filter(None, [self.offset, self.target if with_target else None])]
+        if self.missing == "level":
+            names = [name for name in names if self.features.get(name) is None]
+        return {name: missing_cells(table.column(name)) for name in names}
 
     def _labels(self, table: Table) -> Column:
         if self.numeric_target:

@@ -5,6 +5,7 @@ defaults:
   - override /objective: marginal
   - override /tasks: small
   - override /evaluation: table_only
+  - override /method: [none, newton]
 network: {width: 48, depth: 2}
 training: {steps: 1000, learning_rate: 0.004}
 requests: {count: 12}

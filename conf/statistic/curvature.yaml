@@ -1,2 +1,3 @@
 # Also the posterior precision, but no mean.
 rung: curvature
+requests: 10 # of each kind, since each is evaluated at many draws of W_l

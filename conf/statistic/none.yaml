@@ -1,2 +1,3 @@
 # The number of rows and the prior.
 rung: none
+requests: 10 # of each kind, since each is evaluated at many draws of W_l
