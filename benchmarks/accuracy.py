@@ -1,7 +1,7 @@
 """KL to retraining with the shipped weights, through the public interface.
 
-Each request erases 10% of a table: uniformly, by class or by region. With --stream, uniform
-requests are served one row at a time, with a save and a load halfway.
+Each request erases 10% of a table: uniformly, by class or by region. With --stream, `avu`
+serves it one row at a time, with a save and a load halfway.
 """
 
 import argparse
@@ -56,13 +56,11 @@ def serve(
 
 
 def measure(
-    frame: pd.DataFrame, standardize: bool, count: int, stream: bool, seed: int
+    frame: pd.DataFrame, standardize: bool, kinds: list[str], stream: bool, seed: int
 ) -> np.ndarray:
     """Shaped (request, method, true KL or estimate)."""
     model, results = avu.fit(frame, "y", standardize=standardize, statistic="cubic"), []
-    for index in requests(
-        frame, (["uniform"] if stream else ["uniform", "class", "region"]) * count, seed
-    ):
+    for index in requests(frame, kinds, seed):
         refit = avu.fit(
             frame.drop(index), "y", standardize=standardize, statistic="gaussian"
         ).posterior
@@ -82,6 +80,7 @@ def main() -> None:
         "--suite", type=Path, help="the suite's folder; by default, tables from statsmodels"
     )
     parser.add_argument("--only", nargs="*", help="names of tables")
+    parser.add_argument("--kinds", nargs="*", default=["uniform", "class", "region"])
     parser.add_argument("--count", type=int, default=10, help="requests of each kind")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--stream", action="store_true")
@@ -91,7 +90,7 @@ def main() -> None:
     tables = {name: tables[name] for name in options.only or tables}
     for standardize in (True, False):
         results = [
-            measure(frame, standardize, options.count, options.stream, options.seed)
+            measure(frame, standardize, options.kinds * options.count, options.stream, options.seed)
             for frame in tables.values()
         ]
         medians = np.array([np.median(result[..., 0], axis=0) for result in results])

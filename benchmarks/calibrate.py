@@ -21,7 +21,8 @@ from avu.tasks.sources import Shape, Simulator
 from avu.values.precision import double_precision
 from avu.values.status import Status
 
-COVERAGE = 0.99
+# A chain's estimate sums many cautious steps, so it needs less of a margin of its own.
+COVERAGE, CHAIN_COVERAGE = 0.99, 0.97
 # With each shape, the number of tables to draw.
 SHAPES = ((Shape(16, 768, 128, 1, classes=3), 200), (Shape(56, 768, 128, 1, classes=4), 60))
 REQUESTS_PER_TABLE, LINKS = 4, 24
@@ -69,8 +70,8 @@ def ratios(trials: list[Trial], calibration: Calibration) -> np.ndarray:
     return np.array(estimates) / [kl for _, kl in trials]
 
 
-def least(trials: list[Trial], candidates: list[Calibration]) -> Calibration:
-    covering = (c for c in candidates if np.mean(ratios(trials, c) >= 1) >= COVERAGE)
+def least(trials: list[Trial], candidates: list[Calibration], coverage: float) -> Calibration:
+    covering = (c for c in candidates if np.mean(ratios(trials, c) >= 1) >= coverage)
     return next(covering, candidates[-1])
 
 
@@ -82,11 +83,10 @@ def main() -> None:
     for key in parser.parse_args().weights:
         singles, chains = run_trials(*key.split("-"))
         margins = np.geomspace(1, 100, 41).round(2).tolist()
-        chosen = least(singles[::2], [Calibration(margin, 0.0) for margin in margins])
-        chosen = least(
-            chains[::2],
-            [chosen._replace(coherence=c) for c in np.geomspace(0.01, 1, 21).round(3).tolist()],
-        )
+        chosen = least(singles[::2], [Calibration(margin, 0.0) for margin in margins], COVERAGE)
+        coherences = np.geomspace(0.01, 1, 21).round(3).tolist()
+        candidates = [chosen._replace(coherence=coherence) for coherence in coherences]
+        chosen = least(chains[::2], candidates, CHAIN_COVERAGE)
         constants = json.loads(CALIBRATION.read_text()) if CALIBRATION.exists() else {}
         CALIBRATION.write_text(
             json.dumps({**constants, key: chosen._asdict()}, indent=2, sort_keys=True) + "\n"

@@ -19,6 +19,8 @@ from avu.values.precision import Array
 
 # Vectors, matrices, and the estimate of the error.
 N_OUTPUTS = 14 + 4 + 1
+# Removing more of the precision makes the step so sensitive to W_l that the map can fold over.
+_LARGEST_SHARE = 0.55
 
 
 def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correction:
@@ -27,7 +29,7 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     # Here the old precision is I. Unlike the downdated one, it does not vary with the draw.
     whitener = inverse_factor(precision)
     averaged = model.moments(draw, expansion.statistic.smoothing * expansion.old_covariance, rows)
-    removed = whitener @ capped_share(precision, averaged.hessian) @ whitener.T
+    removed = whitener @ capped_share(precision, averaged.hessian, _LARGEST_SHARE) @ whitener.T
     prior_share = whitener @ prior.precision @ whitener.T
     swap = prior_share - whitener @ expansion.statistic.prior.precision @ whitener.T
     roughness = whitener @ (at_draw.gradient - averaged.gradient)

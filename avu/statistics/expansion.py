@@ -170,14 +170,14 @@ def _curvature_without_mean(
         guess = 2.0 * (diagonal > 0).sum()
         per_row = (m * hessian + guess * jnp.diag(diagonal)) / jnp.maximum(m * (m + guess), 1.0)
         precision = statistic.prior.precision + (statistic.n_rows - m) * per_row + hessian
-    return precision, capped_share(precision, hessian)
+    return precision, capped_share(precision, hessian, 0.9)
 
 
-def capped_share(precision: Array, hessian: Array) -> Array:
+def capped_share(precision: Array, hessian: Array, limit: float) -> Array:
     """Near a draw, the erased rows' Hessian can exceed the stored total. This shrinks it to at most
-    0.9 of that, smoothly, so that the map of draws stays differentiable.
+    `limit` of that, smoothly, so that the map of draws stays differentiable.
     """
-    share = jnp.linalg.matrix_power(jnp.linalg.solve(precision, hessian) / 0.9, 4)
+    share = jnp.linalg.matrix_power(jnp.linalg.solve(precision, hessian) / limit, 4)
     return hessian / (1 + jnp.vdot(share, share.T)) ** 0.125
 
 
