@@ -139,12 +139,11 @@ def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
         ("tasks=reference tasks.reference.name=simulated", "must be disjoint"),
     ],
 )
-def test_bad_input_gets_one_line(python, tmp_path, override, message):
+def test_bad_input_gets_one_line(cli, tmp_path, monkeypatch, override, message):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "gaps.csv").write_text("x,y\n1,0\nNaN,1\n2,1\n")
-    finished = python("-m", "avu", "train", "experiment=smoke", *override.split(), cwd=tmp_path)
-    assert (
-        finished.returncode == 2 and finished.stderr.count("\n") == 1 and message in finished.stderr
-    )
+    status, _, err = cli("train", "experiment=smoke", *override.split())
+    assert (status, err.count("\n")) == (2, 1) and message in err
 
 
 @pytest.mark.parametrize(
@@ -153,7 +152,7 @@ def test_bad_input_gets_one_line(python, tmp_path, override, message):
 def test_every_preset_composes(preset):
     with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
         config = OmegaConf.to_container(
-            hydra.compose("train", [f"experiment={preset}", "run_dir=x"])
+            hydra.compose("train", [f"experiment={preset}", "run_dir=x"]), resolve=True
         )
     check_settings(config)
     assert instantiate(config["model"]).name in (preset, "logistic")

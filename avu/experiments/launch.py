@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +28,21 @@ def launch(command: str) -> None:
     """Run `train` or `evaluate` on `sys.argv`. Bad input ends with one line and status 2."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print a traceback
     job = {"train": _train, "evaluate": _evaluate}[command]
+
+    def run(config: DictConfig) -> None:
+        # A sweep goes on after a failed job, and Hydra raises its error at the end.
+        alone = HydraConfig.get().mode == RunMode.RUN
+        with _exiting_on_bad_input() if alone else nullcontext():
+            job(config)
+
+    with _exiting_on_bad_input():
+        hydra.main(str(config_folder()), command, version_base="1.3")(run)()
+
+
+@contextmanager
+def _exiting_on_bad_input() -> Iterator[None]:
     try:
-        hydra.main(str(config_folder()), command, version_base="1.3")(job)()
+        yield
     except (AvuError, HydraException, OmegaConfBaseException, OSError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr)
         raise SystemExit(2) from error
