@@ -1,5 +1,6 @@
 """Bounds on the error rate of the classifier that draws its parameters from q."""
 
+import math
 from dataclasses import dataclass, replace
 
 import jax
@@ -14,6 +15,7 @@ from avu.models.glm import predictor_moments
 from avu.tasks.scaling import rescaled, scaling_of
 from avu.values.affine import Scaling
 from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
 from avu.values.rows import Rows
 from avu.values.status import Status
 
@@ -113,27 +115,42 @@ class RiskBounds:
             self.selected and "the erased rows may have been chosen by their values"
         ):
             return [certificate.withhold(reason) for certificate in pair]
-        model, learner, _, padded, _ = self.retraining
+        model, padded = self.retraining.model, self.retraining.rows
         present = np.flatnonzero(padded.weight)
-        seen, scored = np.split(self._rng.permutation(present), [int(_PRIOR_SHARE * len(present))])
-        own = Scaling.identity(padded.x.shape[1])
-        if self.standardize:
-            own = scaling_of(model, rescaled(padded.take(seen), self.scaling.inverse()))
-        start = model.reparametrisation(own.relative_to(self.scaling)).pull_back(
-            Gaussian.isotropic(q.mean.size, self.prior_scale)
+        seen, scored = np.split(
+            self._rng.permutation(present), [math.ceil(_PRIOR_SHARE * len(present))]
         )
-        fit = learner.fit(model, start, padded.without(scored))
-        if fit.status != Status.OK:
-            return [
-                certificate.withhold("the prior's own fit did not converge") for certificate in pair
-            ]
-        rows, kl = padded.take(scored), float(compiled_kl(q, fit.posterior))
+        prior = self._learnt_prior(seen, math.sqrt(len(present) / len(seen)))
+        if prior is None:
+            return [bound.withhold("the prior's own fit did not converge") for bound in pair]
+        rows, kl = padded.take(scored), float(compiled_kl(q, prior))
         error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
         bound = maurer_bound(error, kl, len(scored), delta)
         return [
             pair[0].at(bound, self._guessing, error=error, kl=kl, rows=len(scored)),
-            self._holdout(pair[1], fit.posterior, rows),
+            self._holdout(pair[1], prior, rows),
         ]
+
+    def _learnt_prior(self, seen: Array, copies: float) -> Gaussian | None:
+        """A forecast of the whole fit from the `seen` rows alone.
+
+        Counted once, they are shrunk more than the whole fit is. Counted for all the rows, they
+        are overfitted. `copies` lies between, and (copies - 1) S H S undoes its false confidence.
+        """
+        model, learner, prior, padded, _ = self.retraining
+        own = Scaling.identity(padded.x.shape[1])
+        if self.standardize:
+            own = scaling_of(model, rescaled(padded.take(seen), self.scaling.inverse()))
+        to_own = model.reparametrisation(own.relative_to(self.scaling))
+        start = to_own.pull_back(Gaussian.isotropic(prior.mean.size, self.prior_scale))
+        weight = copies * np.isin(np.arange(len(padded.y)), seen)
+        fit = jax.device_get(learner.fit(model, start, padded._replace(weight=weight)))
+        if fit.status != Status.OK:
+            return None
+        mean, precision = fit.posterior
+        covariance = np.linalg.inv(precision)
+        forecast = (copies - 1) * covariance @ (precision - start.precision) @ covariance
+        return Gaussian(mean, np.linalg.inv(covariance + forecast))
 
     def holdout(self, method: str, q: Gaussian, test: Rows) -> Certificate:
         certificate = self._blank("risk_holdout", method, "the test rows played no part in the fit")
@@ -164,7 +181,7 @@ class RiskBounds:
         )
         if self.retraining.model.target not in ("binary", "classes"):
             return certificate.withhold("the loss of a regression is not bounded")
-        if (1 - _PRIOR_SHARE) * len(self._retained.y) < _MIN_ROWS:
+        if int((1 - _PRIOR_SHARE) * len(self._retained.y)) < _MIN_ROWS:
             return certificate.withhold(f"it needs at least {_MIN_ROWS} scored rows")
         return certificate
 

@@ -1,0 +1,64 @@
+"""How tight the certificates are on real tables, with the shipped weights and 10% erased."""
+
+import argparse
+from pathlib import Path
+
+import hydra
+import numpy as np
+from omegaconf import OmegaConf
+
+from avu.certificates.rerun import kl_from_gradient, kl_to_refit
+from avu.certificates.risk import RiskBounds
+from avu.evaluation.datasets import load_dataset
+from avu.evaluation.study import prepare_study
+from avu.experiments.launch import config_folder
+from avu.learners.variational import Variational
+from avu.models.logistic import Logistic
+from avu.shipped import shipped_weights
+from avu.unlearners.cubic import Cubic
+from avu.unlearners.newton import Newton
+from avu.values.precision import double_precision
+
+
+@double_precision()
+def measure(overrides: list[str]) -> None:
+    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+        composed = hydra.compose("train", [*overrides, "run_dir=none", "evaluation.cache_dir=null"])
+    config, model = OmegaConf.to_container(composed, resolve=True), Logistic()
+    study = prepare_study(load_dataset(config["data"], model), Variational(), config)
+    network, rng = shipped_weights("logistic", "cubic").unlearner, np.random.default_rng(0)
+    risks, ratios = [], []
+    for seed, kind in enumerate(["uniform", "class", "region"] * 20):
+        case = study.case(rng, kind, study.request_size)
+        for method in (Newton(), Cubic(), network):
+            q = method.unlearn(
+                model, study.statistic.mean, study.statistic, *case.requests
+            ).posterior
+            if (truth := kl_to_refit("", q, case.retraining).value) < 0.1:
+                ratios.append(
+                    [kl_from_gradient("", q, case.retraining, k).value / truth for k in (1, 8)]
+                )
+        if kind == "uniform":
+            bounds = RiskBounds(case.retraining, study.scaling, True, 1.0, 0, 0.95, seed)
+            risks.append(
+                [bound.value for bound in (*bounds.learnt("", q), bounds.data_free("", q))]
+            )
+    print(f"{study.dataset.name}, {len(study.rows.y)} rows: lowest, median and highest")
+    names = ("learnt prior", "its hold-out", "data-free prior", "one pass / KL", "8 passes / KL")
+    for name, values in zip(names, [*np.transpose(risks), *np.transpose(ratios)], strict=True):
+        print(f"  {name:16}", np.quantile(values, [0, 0.5, 1]).round(3), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", type=Path, help="the suite's folder, to add banknote")
+    tables = [["data=breast_cancer"]]
+    if suite := parser.parse_args().suite:
+        tables.append([f"data.path={suite / 'banknote.csv'}", "data.target=class"])
+    for table in tables:
+        for share in (0, 0.2):
+            measure([*table, f"data.test_fraction={share}"])
+
+
+if __name__ == "__main__":
+    main()
