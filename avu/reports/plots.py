@@ -65,10 +65,10 @@ def save_statistic_plot(path: Path, points: Mapping[str, Sequence[tuple[str, int
             axes.loglog(sizes, kls, "o-", label=method, color=_COLOURS.get(method))
         for rung, size, kl in points.get("avu", []):
             axes.annotate(
-                rung, (size, kl), xytext=(-6, -11), textcoords="offset points", ha="center"
+                rung, (size, kl), xytext=(-3, -11), textcoords="offset points", ha="right"
             )
         axes.set(xlabel="numbers stored in T(D)", ylabel="median marginal KL to retraining (nats)")
-        axes.margins(0.08)
+        axes.margins(0.1)
         axes.legend()
 
     path.write_bytes(_render(draw, points, "png"))
