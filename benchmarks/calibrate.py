@@ -21,8 +21,9 @@ from avu.tasks.sources import Shape, Simulator
 from avu.values.precision import double_precision
 from avu.values.status import Status
 
-# A chain's estimate sums many cautious steps, so it needs less of a margin of its own.
 COVERAGE, CHAIN_COVERAGE = 0.99, 0.97
+# Few simulated chains erase one class or region throughout, and those that do need this much.
+LEAST_COHERENCE = 0.4
 # With each shape, the number of tables to draw.
 SHAPES = ((Shape(16, 768, 128, 1, classes=3), 200), (Shape(56, 768, 128, 1, classes=4), 60))
 REQUESTS_PER_TABLE, LINKS = 4, 24
@@ -84,7 +85,7 @@ def main() -> None:
         singles, chains = run_trials(*key.split("-"))
         margins = np.geomspace(1, 100, 41).round(2).tolist()
         chosen = least(singles[::2], [Calibration(margin, 0.0) for margin in margins], COVERAGE)
-        coherences = np.geomspace(0.01, 1, 21).round(3).tolist()
+        coherences = np.geomspace(LEAST_COHERENCE, 1, 5).round(3).tolist()
         candidates = [chosen._replace(coherence=coherence) for coherence in coherences]
         chosen = least(chains[::2], candidates, CHAIN_COVERAGE)
         constants = json.loads(CALIBRATION.read_text()) if CALIBRATION.exists() else {}

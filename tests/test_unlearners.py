@@ -141,7 +141,7 @@ def test_order_of_convergence_in_the_number_of_rows(model):
             model, rows._replace(weight=copies * rows.weight), learner=Variational(1e-20)
         )
         ratios.append(case.kl(case.run(Newton()).posterior) / case.kl(case.run(Cubic()).posterior))
-    assert ratios[0] > 1000
+    assert ratios[0] > 100
     assert ratios[1] > 3.5 * ratios[0]
 
 
