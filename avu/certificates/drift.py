@@ -50,8 +50,14 @@ class Drift(NamedTuple):
 
 
 def _growth(old: Statistic, new: Statistic) -> float:
-    """An old error counts for more once there is less precision to hold it down."""
-    worst = max(
-        1.0, eigh(np.asarray(old.precision), np.asarray(new.precision), eigvals_only=True)[-1]
-    )
-    return float(old.n_rows / new.n_rows * (1 + (worst - 1) ** 2 / worst))
+    """An old error counts for more once there is less precision to hold it down.
+
+    One large request shows that in its worst direction. A stream of small ones shows it in the
+    log determinant, which then keeps falling faster than the loss of rows explains.
+    """
+    before, after = np.asarray(old.precision), np.asarray(new.precision)
+    losses, thinning = eigh(before, after, eigvals_only=True), float(old.n_rows / new.n_rows)
+    from_data = len(after) - np.trace(np.linalg.solve(after, np.asarray(new.prior.precision)))
+    drain = np.log(losses.clip(1e-300)).sum() - from_data * math.log(thinning)
+    worst = max(1.0, losses[-1])
+    return float(thinning * (1 + (worst - 1) ** 2 / worst) * math.exp(np.clip(drain, -0.05, 1.0)))
