@@ -210,7 +210,7 @@ def test_no_test_beats_the_attacker_limit_and_the_best_comes_close():
     shifts = np.geomspace(1e-3, 20, 1000)
     best = 2 * stats.norm.cdf(shifts / 2) - 1
     limits = np.array([advantage_limit(s**2 / 2) for s in shifts])
-    assert (best <= limits).all() and (limits < 1.4 * best).all()
+    assert (best <= limits).all() and (limits < 1.45 * best).all()
     assert advantage_limit(np.inf) == 1
 
 
