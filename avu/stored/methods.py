@@ -60,6 +60,8 @@ def take_step(
     shipped = shipped_weights(model.name, rung)
     closed_form, coarser = (Cubic(), Newton()) if rung == "cubic" else (Newton(), Unchanged())
     sizes = statistic.prior.mean.size, int(statistic.n_rows), int(request.rows.weight.sum())
+    if sizes[1] < max(sizes[0], shipped.provenance.min_rows):
+        coarser = Unchanged()  # with so few rows, later terms of the series need not be smaller
 
     def run(unlearner: Unlearner) -> Unlearned:
         return unlearner.unlearn(model, statistic.mean, statistic, request)

@@ -33,6 +33,8 @@ class Provenance:
             return f"the network was trained on at most {self.max_parameters} parameters"
         if n_rows < 0.9 * self.min_rows:
             return f"the network was trained on at least {self.min_rows} rows"
+        if n_rows < n_parameters:
+            return "the network was not trained on more parameters than rows"
         if n_erased > 1.1 * self.max_fraction * n_rows:
             return (
                 f"the network was trained to erase at most {self.max_fraction:.0%} of the rows at "
