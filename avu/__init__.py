@@ -17,18 +17,23 @@ from avu.errors import (
 from avu.version import __version__
 
 if TYPE_CHECKING:
+    from avu.programs.source import NumPyroModel, from_numpyro
     from avu.stored.fitted_model import FittedModel, fit, load
     from avu.stored.receipts import Receipt
     from avu.stored.results import Certification, Posterior
     from avu.tables.reading import read_table
+    from avu.unlearners.grid import Grid
 
 # Imported on first use, so that `avu --help` does not wait for JAX.
 _HOMES = {
     "Certification": "stored.results",
     "FittedModel": "stored.fitted_model",
+    "Grid": "unlearners.grid",
+    "NumPyroModel": "programs.source",
     "Posterior": "stored.results",
     "Receipt": "stored.receipts",
     "fit": "stored.fitted_model",
+    "from_numpyro": "programs.source",
     "load": "stored.fitted_model",
     "read_table": "tables.reading",
 }
@@ -39,13 +44,16 @@ __all__ = [
     "Certification",
     "ConvergenceError",
     "FittedModel",
+    "Grid",
     "InputError",
+    "NumPyroModel",
     "Posterior",
     "Receipt",
     "ToleranceError",
     "VerificationError",
     "__version__",
     "fit",
+    "from_numpyro",
     "load",
     "read_table",
 ]

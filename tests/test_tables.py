@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import avu
 from avu.models.logistic import Logistic
 from avu.models.poisson import Poisson
-from avu.tables.inference import infer_schema
+from avu.tables.inference import Roles, infer_schema
 
 CLEAN = (
     "id,size,town,y\n007,1.5,Zürich,yes\n7,-2.25,Köln,no\nNA,1234.5,Zürich,no\n"
@@ -37,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 def encoded(source, model=None, **options):
     model = model or Logistic()
-    schema, table = infer_schema(avu.read_table(source), model, "y", "id", **options)
+    schema, table = infer_schema(avu.read_table(source), model, Roles("y", "id", **options))
     rows = schema.encode(table, model)
     return list(schema.ids(table)), schema.parameter_names(model), rows.x.tolist(), rows.y.tolist()
 

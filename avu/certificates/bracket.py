@@ -15,22 +15,8 @@ from avu.values.precision import Array
 def kl_bracket(
     method: str, q: Gaussian, retraining: Retraining, chains: Chains, rng: np.random.Generator
 ) -> list[Certificate]:
-    """With w = p(W, D_r) / q(W), so that no normaliser is needed:
-
-    lower end:  log mean_q w - mean_q log w, which is too low on average, by Jensen's inequality
-    upper end:  KL(q || p) + KL(p || q) = mean_p log w - mean_q log w
-    """
-    from numpyro.diagnostics import effective_sample_size
-
-    lower = Certificate("kl_bracket_lower", method, "estimate", EXACT_POSTERIOR)
-    upper = replace(
-        lower,
-        name="kl_bracket_upper",
-        direction="KL(unlearned || reference) + KL(reference || unlearned)",
-        assumptions=("NUTS converged",),
-    )
     if chains.problem:
-        return [end.withhold(chains.problem) for end in (lower, upper)]
+        return [end.withhold(chains.problem) for end in blank_ends(method)]
 
     def log_weights(draws: Array) -> Array:
         return np.asarray(
@@ -39,14 +25,43 @@ def kl_bracket(
         )
 
     exact = chains.draws.reshape(-1, q.mean.size)
-    under_q, under_p = log_weights(q.draws(rng.standard_normal(exact.shape))), log_weights(exact)
-    log_mean = logsumexp(under_q) - np.log(len(exact))
-    lower_error = np.std(np.exp(under_q - log_mean) - under_q) / np.sqrt(len(exact))
-    effective = (
-        effective_sample_size(under_p.reshape(len(chains.draws), -1)) if under_p.std() > 0 else 1
+    under_q = log_weights(q.draws(rng.standard_normal(exact.shape)))
+    return bracket_ends(
+        method, *(part.reshape(len(chains.draws), -1) for part in (under_q, log_weights(exact)))
     )
-    upper_error = np.sqrt(under_q.var() / len(exact) + under_p.var() / effective)
+
+
+def blank_ends(method: str) -> list[Certificate]:
+    lower = Certificate("kl_bracket_lower", method, "estimate", EXACT_POSTERIOR)
+    upper = replace(
+        lower,
+        name="kl_bracket_upper",
+        direction="KL(unlearned || reference) + KL(reference || unlearned)",
+        assumptions=("NUTS converged",),
+    )
+    return [lower, upper]
+
+
+def bracket_ends(method: str, under_q: Array, under_p: Array) -> list[Certificate]:
+    """From log w = log p(W, D_r) / q(W), shaped (chain, draw). No normaliser is needed:
+
+    lower end:  log mean_q w - mean_q log w, which is too low on average, by Jensen's inequality
+    upper end:  KL(q || p) + KL(p || q) = mean_p log w - mean_q log w
+    """
+    lower, upper = blank_ends(method)
+    if not np.isfinite(under_q.sum() + under_p.sum()):
+        return [lower.at(np.inf), upper.at(np.inf)]
+    log_mean = logsumexp(under_q) - np.log(under_q.size)
+    lower_error = _error_of_mean(np.exp(under_q - log_mean) - under_q)
+    upper_error = np.hypot(_error_of_mean(under_q), _error_of_mean(under_p))
     return [
-        replace(lower.at(log_mean - under_q.mean()), standard_error=float(lower_error)),
+        replace(lower.at(log_mean - under_q.mean()), standard_error=lower_error),
         replace(upper.at(under_p.mean() - under_q.mean()), standard_error=float(upper_error)),
     ]
+
+
+def _error_of_mean(chains: Array) -> float:
+    from numpyro.diagnostics import effective_sample_size
+
+    spread = chains.std()
+    return float(spread / np.sqrt(effective_sample_size(chains))) if spread > 1e-14 else 0.0

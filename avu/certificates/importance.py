@@ -10,10 +10,8 @@ from avu.certificates.certificate import Retraining
 from avu.learners.conjugate import Conjugate
 from avu.learners.free_energy import free_energy
 from avu.models.densities import log_joints
+from avu.values.pareto import smooth
 from avu.values.precision import Array
-
-# Above this, an average of weights cannot be trusted (Vehtari et al. 2024).
-MAX_PARETO_K = 0.7
 
 
 class LogMean(NamedTuple):
@@ -23,15 +21,11 @@ class LogMean(NamedTuple):
 
 
 def log_mean_exp(log_weights: Array) -> LogMean:
-    from arviz_stats.base import array_stats
-
     value = logsumexp(log_weights) - np.log(len(log_weights))
     error = np.exp(log_weights - value).std() / np.sqrt(len(log_weights))
     if not np.isfinite(value):
         return LogMean(float(value), np.inf, np.inf)
-    # psislw negates its input, and refuses a constant one.
-    tail = array_stats.psislw(-log_weights)[1] if np.ptp(log_weights) > 1e-9 else -np.inf
-    return LogMean(float(value), float(error), float(tail))
+    return LogMean(float(value), float(error), smooth(log_weights).pareto_k)
 
 
 def log_evidence(fitted: Retraining, rng: np.random.Generator, count: int = 20_000) -> LogMean:

@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retraining
-from avu.certificates.importance import MAX_PARETO_K, LogMean
+from avu.certificates.importance import LogMean
 from avu.learners.free_energy import free_energy
 from avu.models.densities import expected_total_loss
 from avu.values.gaussian import Gaussian
+from avu.values.pareto import MAX_PARETO_K
 from avu.values.rows import Rows
 
 

@@ -6,35 +6,51 @@ from typing import Annotated
 from typer import Option
 
 import avu
+from avu.cli.choices import chosen_draws, chosen_model, listed
 from avu.cli.options import (
+    Categorical,
     Decimal,
+    Draws,
     Encoding,
+    Features,
+    Function,
+    Id,
     Json,
+    Missing,
+    Model,
     ModelFile,
+    Observed,
+    Offset,
+    PriorScale,
     Retained,
+    Seed,
     Sheet,
+    Standardize,
     TableFile,
+    Target,
     Unlearner,
 )
 from avu.reports.strict_json import dumps
 
-_LIST = "Column names, separated by commas or with the option repeated."
-
 
 def fit(
     table: TableFile,
-    target: Annotated[str, Option(help="The column to predict.")],
+    target: Target,
     out: Annotated[Path, Option(help="The model file to write.")],
-    id: Annotated[str | None, Option(help="The column that says whose row it is.")] = None,
-    model: Annotated[str, Option(help="logistic, softmax, linear or poisson.")] = "logistic",
-    prior_scale: Annotated[float, Option(help="The prior's standard deviation.")] = 1.0,
-    standardize: Annotated[bool, Option(help="Set the prior on standardised columns.")] = True,
-    features: Annotated[list[str] | None, Option(help=f"Fit only these. {_LIST}")] = None,
-    categorical: Annotated[
-        list[str] | None, Option(help=f"Read these as categories. {_LIST}")
-    ] = None,
-    offset: Annotated[str | None, Option(help="The log exposure, for poisson.")] = None,
-    missing: Annotated[str, Option(help="refuse, drop (the row) or level (for text).")] = "refuse",
+    id: Id = None,
+    model: Model = "logistic",
+    observed: Observed = None,
+    prior_scale: PriorScale = 1.0,
+    standardize: Standardize = True,
+    features: Features = None,
+    categorical: Categorical = None,
+    offset: Offset = None,
+    missing: Missing = "refuse",
+    learner: Annotated[
+        str, Option(help="variational (a Gaussian) or nuts (draws).")
+    ] = "variational",
+    draws: Draws = None,
+    seed: Seed = 0,
     statistic: Annotated[str, Option(help="What to store: auto, gaussian or cubic.")] = "auto",
     unlearner: Unlearner = None,
     force: Annotated[bool, Option("--force", help="Replace whatever is at --out.")] = False,
@@ -47,14 +63,6 @@ def fit(
     from avu.stored.model_file import locked
 
     cells = avu.read_table(table, decimal=decimal, encoding=encoding, sheet=sheet)
-
-    def names(given: list[str]) -> list[str]:
-        return [
-            name.strip()
-            for text in given
-            for name in ([text] if text in cells.columns else text.split(","))
-        ]
-
     with locked(out):
         if not force:
             _require_replaceable(out)
@@ -62,15 +70,18 @@ def fit(
             cells,
             target,
             id,
-            model,
+            chosen_model(model, observed),
             prior_scale,
             standardize,
-            features=names(features) if features else None,
+            features=listed(features, cells.columns) if features else None,
             offset=offset,
-            categorical=names(categorical or []),
+            categorical=listed(categorical, cells.columns),
             missing=missing,
             statistic=statistic,
             unlearner=unlearner,
+            learner=learner,
+            draws=chosen_draws(draws),
+            seed=seed,
         )
         fitted.save(out)
     receipt, size = fitted.receipts[-1], len(fitted.posterior.names)
@@ -81,20 +92,28 @@ def fit(
             f"Fitted {fitted.n_rows} rows with {size} parameters, "
             f"keeping the {fitted.statistic} statistic."
         )
-        print(f"To erase rows: avu forget {out} ROWS.csv")
+        code = f" --model {model}" if ".py:" in model else ""
+        print(f"To erase rows: avu forget {out} ROWS.csv{code}")
 
 
 def forget(
     path: ModelFile,
     table: TableFile,
     method: Annotated[
-        str, Option(help="avu, cubic, newton, influence, eubo, none or retrain.")
+        str,
+        Option(
+            help="avu, cubic, newton, influence, eubo, reverse_kl, importance, none or retrain."
+        ),
     ] = "avu",
     tolerance: Annotated[float | None, Option(help="The largest KL estimate to accept.")] = None,
     retained: Annotated[
         Path | None, Option(help="The rows that stay, to refit past the tolerance.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Report, and change nothing.")] = False,
+    neighbours: Annotated[
+        Path | None, Option(help="For an autoregression, the rows around the erased ones.")
+    ] = None,
+    function: Function = None,
     unlearner: Unlearner = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
@@ -104,13 +123,13 @@ def forget(
     """Erase the rows of a table from a model."""
     from avu.stored.model_file import locked
 
-    rows, rest = (
+    rows, rest, near = (
         file and avu.read_table(file, decimal=decimal, encoding=encoding, sheet=sheet)
-        for file in (table, retained)
+        for file in (table, retained, neighbours)
     )
     with locked(path):
-        model = avu.load(path)
-        receipt = model.forget(rows, method, tolerance, rest, unlearner=unlearner)
+        model = avu.load(path, function)
+        receipt = model.forget(rows, method, tolerance, rest, unlearner=unlearner, neighbours=near)
         if not dry_run:
             model.save(path, overwrite=True)
     _print_receipt(receipt, as_json, dry_run)
@@ -119,6 +138,7 @@ def forget(
 def refit(
     path: ModelFile,
     retained: Retained,
+    function: Function = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
@@ -128,7 +148,7 @@ def refit(
     from avu.stored.model_file import locked
 
     with locked(path):
-        model = avu.load(path)
+        model = avu.load(path, function)
         receipt = model.refit(
             avu.read_table(retained, decimal=decimal, encoding=encoding, sheet=sheet)
         )
@@ -159,5 +179,7 @@ def _print_receipt(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> None
     verb = "Would erase" if dry_run else "Erased"
     print(f"{verb} {receipt.n_erased} rows by {receipt.method}, leaving {receipt.n_rows}.")
     print(f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.")
+    for name, value in receipt.diagnostics.items():
+        print(f"{name}: {value:.4g}")
     if not dry_run:
         print(f"Keep this hash for `avu verify --head`: {receipt.hash}")

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 import avu
-from avu.cli.options import Decimal, Encoding, Json, ModelFile, Retained, Sheet, TableFile
+from avu.cli.options import Decimal, Encoding, Function, Json, ModelFile, Retained, Sheet, TableFile
 from avu.reports.escaping import write_csv
 from avu.reports.strict_json import dumps
 
@@ -41,13 +41,14 @@ def predict(
     path: ModelFile,
     table: TableFile,
     level: Annotated[float, Option(help="The probability inside each interval.")] = 0.95,
+    function: Function = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Print probabilities or means with intervals, as CSV."""
-    frame = avu.load(path).predict(
+    frame = avu.load(path, function).predict(
         avu.read_table(table, decimal=decimal, encoding=encoding, sheet=sheet), level
     )
     if as_json:
@@ -60,6 +61,7 @@ def certify(
     path: ModelFile,
     retained: Retained,
     html: Annotated[Path | None, Option(help="Also write the report to this page.")] = None,
+    function: Function = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
@@ -70,7 +72,7 @@ def certify(
 
     if html and html.resolve() in (path.resolve(), retained.resolve()):
         raise avu.InputError(f"--html would overwrite {html}; choose another name")
-    result = avu.load(path).certify(
+    result = avu.load(path, function).certify(
         avu.read_table(retained, decimal=decimal, encoding=encoding, sheet=sheet)
     )
     certificates = list(map(asdict, result.certificates))
@@ -79,11 +81,28 @@ def certify(
     if as_json:
         print(dumps({"kl": result.kl, "certificates": certificates}))
     else:
-        print(f"KL to retraining: {result.kl:.3g} nats.\n\n{certificates_table(certificates)}")
+        label = "KL" if certificates[0]["kind"] == "exact" else "Estimated KL"
+        print(f"{label} to retraining: {result.kl:.3g} nats.\n\n{certificates_table(certificates)}")
         print(
             "\nThe limit on an attacker covers one draw of the parameters, "
             "not their mean or predictions."
         )
+
+
+def export(
+    path: ModelFile,
+    out: Annotated[Path, Option(help="The NetCDF file to write.")],
+    function: Function = None,
+    as_json: Json = False,
+) -> None:
+    """Write the posterior as ArviZ data."""
+    if out.exists():
+        raise avu.InputError(f"{out} exists; choose another --out")
+    data = avu.load(path, function).to_arviz()
+    data.to_netcdf(out, engine="h5netcdf")
+    sizes = {axis: data["posterior"].sizes[axis] for axis in ("chain", "draw")}
+    message = f"Wrote {sizes['chain']} chains of {sizes['draw']} draws to {out}."
+    print(dumps({"out": str(out), **sizes}) if as_json else message)
 
 
 def verify(

@@ -20,6 +20,7 @@ for _reader in (
     inspecting.show,
     inspecting.predict,
     inspecting.certify,
+    inspecting.export,
     inspecting.verify,
     inspecting.log,
 ):

@@ -12,6 +12,32 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Unlearner = Annotated[
     Path | None, Option(metavar="RUN", help="Use the network of this `avu train` run.")
 ]
+Function = Annotated[
+    str | None,
+    Option("--model", metavar="FILE.py:FN", help="A NumPyro model's function. Its file is run."),
+]
+
+_LIST = "Column names, separated by commas or with the option repeated."
+Target = Annotated[str, Option(help="The column to predict.")]
+Id = Annotated[str | None, Option(help="The column that says whose row it is.")]
+Model = Annotated[
+    str, Option(help="logistic, softmax, linear, poisson, ar1, ar2, ..., or file.py:function.")
+]
+Observed = Annotated[
+    list[str] | None, Option(help="A NumPyro model's likelihood sites. By default, the target.")
+]
+PriorScale = Annotated[float, Option(help="The prior's standard deviation.")]
+Standardize = Annotated[bool, Option(help="Set the prior on standardised columns.")]
+Features = Annotated[list[str] | None, Option(help=f"Fit only these. {_LIST}")]
+Categorical = Annotated[list[str] | None, Option(help=f"Read these as categories. {_LIST}")]
+Offset = Annotated[str | None, Option(help="The log exposure, for poisson.")]
+Missing = Annotated[
+    str, Option(help="refuse, drop (the row), level (for text) or keep (as NaN, for NumPyro).")
+]
+Draws = Annotated[
+    str | None, Option(help="How many NUTS draws to take, or a .nc or .npz file of your own.")
+]
+Seed = Annotated[int, Option(help="For NUTS, and for any random folds.")]
 
 _READING = "If a table is ambiguous"
 Decimal = Annotated[str | None, Option(help="The decimal mark: . or ,", rich_help_panel=_READING)]

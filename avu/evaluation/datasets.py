@@ -8,7 +8,8 @@ import numpy as np
 
 from avu.errors import InputError
 from avu.models.base import Model
-from avu.tables.inference import infer_schema
+from avu.programs.source import NumPyroModel
+from avu.tables.inference import Roles, infer_schema
 from avu.tables.reading import read_table
 from avu.tasks.columns import simulate_columns
 from avu.tasks.sampler import Split
@@ -27,20 +28,26 @@ class Dataset(NamedTuple):
     parameter_names: list[str]
 
 
-def load_dataset(settings: Mapping[str, Any], model: Model) -> Dataset:
+def load_dataset(settings: Mapping[str, Any], model: Model | NumPyroModel) -> Dataset:
     """`settings` has the keys of conf/data/table.yaml."""
     name, source, target = settings["name"], settings["path"], settings["target"]
     if source is not None:
         if target is None:
             raise InputError(f"name the target column of {source}, as in data.target=y")
         name = Path(source).name
-    elif name == "simulated":
+    elif name == "simulated" and isinstance(model, Model):
         return _simulated(model)
     else:
         source, usual_target = _packaged(name)
         target = usual_target if target is None else target
     options = {key: settings[key] for key in ("id", "offset", "features", "categorical", "missing")}
-    schema, table = infer_schema(read_table(source), model, target, **options)
+    roles = Roles(target, **options)
+    if isinstance(model, NumPyroModel):
+        from avu.programs.binding import bind
+
+        program, schema, _, rows = bind(model, read_table(source), roles)
+        return Dataset(name, program, rows, schema.parameter_names(program))
+    schema, table = infer_schema(read_table(source), model, roles)
     model = schema.sized(model)
     return Dataset(name, model, schema.encode(table, model), schema.parameter_names(model))
 

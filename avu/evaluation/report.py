@@ -24,8 +24,6 @@ from avu.values.gaussian import matched_noise
 from avu.values.precision import Array
 from avu.values.status import Status
 
-FORMAT_VERSION = 1
-
 
 def build_report(
     study: Study, methods: Mapping[str, Unlearner], config: Mapping[str, Any]
@@ -51,7 +49,6 @@ def build_report(
         else []
     )
     return {
-        "format_version": FORMAT_VERSION,
         "setting": {
             "data": study.dataset.name,
             "model": study.full.model.name,

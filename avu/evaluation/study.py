@@ -20,7 +20,6 @@ from avu.tasks.sampler import Split
 from avu.tasks.scaling import refit_prior, rescaled, scaling_of
 from avu.unlearners.base import Unlearner
 from avu.values.affine import Scaling
-from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 from avu.values.rows import Rows, padded_size
 from avu.values.status import require_ok
@@ -73,8 +72,8 @@ class Study:
 
 def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any]) -> Study:
     data, requests, model = config["data"], config["requests"], dataset.model
-    if requests["restandardize"] and not data["standardize"]:
-        raise InputError("requests.restandardize needs data.standardize")
+    if requests["restandardize"] and not (data["standardize"] and model.built_in):
+        raise InputError("requests.restandardize needs data.standardize, and a built-in model")
     order = Split.EVALUATION.rng(requests["seed"], 0).permutation(len(dataset.rows.y))
     test, rows = (
         dataset.rows.take(np.sort(part))
@@ -83,9 +82,13 @@ def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any])
     size = max(1, round(requests["fraction"] * len(rows.y)))
     if size >= len(rows.y):
         raise InputError(f"a request for {size} of {len(rows.y)} rows leaves none to fit")
-    scaling = scaling_of(model, rows) if data["standardize"] else Scaling.identity(rows.x.shape[1])
+    scaling = (
+        scaling_of(model, rows)
+        if data["standardize"] and model.built_in
+        else Scaling.identity(rows.x.shape[1])
+    )
     rows, test = rescaled(rows, scaling), rescaled(test, scaling)
-    prior = Gaussian.isotropic(model.n_parameters(rows.x.shape[1]), data["prior_scale"])
+    prior = model.prior(rows.x.shape[1], data["prior_scale"])
     padded = rows.padded()
     fit = jax.device_get(learner.fit(model, prior, padded))
     require_ok(fit.status, f"the fit to {dataset.name}")
@@ -106,7 +109,8 @@ def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any])
         full=Retraining(model, learner, prior, padded, fit),
         statistic=summarise(top, model, learner.smoothing, prior, fit.posterior, padded),
         candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
-        cache=ReferenceCache(Path(cache_dir) if cache_dir else None),
+        # A user's function can change without its name changing, so its refits are not kept.
+        cache=ReferenceCache(Path(cache_dir) if cache_dir and model.built_in else None),
         restandardize=requests["restandardize"],
         request_size=size,
     )

@@ -62,15 +62,18 @@ def _lines(setting: str, reports: list[dict[str, Any] | None]) -> list[Line]:
                 setting, "all", np.inf, np.nan, np.nan, len(reports), failed, 0, np.inf, None, None
             )
         ]
-    lines, first = [], finished[0]["setting"]
+    lines, first = [], finished[0].get("setting", {})
     for method, example in finished[0]["methods"].items():
         rows = [report["methods"][method] for report in finished]
         # A failed job counts as infinite, so that no average is over the lucky seeds alone.
         kls = _interval([row["kl_median"] for row in rows] + [np.inf] * failed)
-        marginal = _interval([row["marginal"]["median"] for row in rows] + [np.inf] * failed)[0]
+        marginal = _interval(
+            [row.get("marginal", {"median": row["kl_median"]})["median"] for row in rows]
+            + [np.inf] * failed
+        )[0]
         rung = (
             (first["statistic"], first["statistic_size"])
-            if example["within_statistic"]
+            if example.get("within_statistic")
             else (None, None)
         )
         lines.append(

@@ -1,75 +1,66 @@
 """The two jobs: train and then evaluate, or evaluate a saved run."""
 
-from collections.abc import Callable, Iterator, Mapping
+import pkgutil
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import jax
-
-from avu.evaluation.datasets import load_dataset
-from avu.evaluation.report import build_report
-from avu.evaluation.study import Study, prepare_study
+from avu.errors import InputError
+from avu.experiments.recipe import Build, Config, Recipe, Report
 from avu.experiments.run_folder import RunFolder
 from avu.experiments.settings import check_settings
 from avu.experiments.tracking import Tracker, track
-from avu.experiments.training_run import TrainingRun
 from avu.reports.page import render_page
 from avu.reports.strict_json import dumps
-from avu.reports.terminal import methods_table
-from avu.unlearners.amortized import Amortized
-from avu.unlearners.base import Unlearner
-from avu.unlearners.weights import load_weights
+from avu.reports.terminal import report_text
 from avu.values.precision import double_precision
 
-Config = Mapping[str, Any]
-Build = Callable[[Any], Any]
+REPORT_VERSION = 1
+# A preset chooses one with `recipe.name`.
+_RECIPES = {
+    "amortized": "amortized:AmortizedRecipe",
+    "exact_draws": "exact_draws:ExactDrawsRecipe",
+    "lambda_grid": "lambda_grid:LambdaGridRecipe",
+    "renyi": "renyi:RenyiRecipe",
+}
 
 
 @double_precision()
 def train_job(config: Config, output: Path, overrides: list[str], build: Build) -> None:
     folder = RunFolder(output)
     with _recording_failure(folder, config, overrides):
-        check_settings(config)
-        model, learner = build(config["model"]), build(config["learner"])
-        dataset, baselines = load_dataset(config["data"], model), _baselines(config, build)
-        study = prepare_study(dataset, learner, config)
-        run = TrainingRun(config, model, learner, folder, dataset.rows)
+        recipe = _recipe(config, build)
+        recipe.prepare(folder)
         folder.begin(config, overrides)
         with track(config, folder.path, "train") as tracker:
-            _evaluate(config, study, baselines, run.finish(tracker), folder, tracker)
+            recipe.train(folder, tracker)
+            _publish(recipe.report(), folder, tracker)
 
 
 @double_precision()
 def evaluate_job(config: Config, output: Path, overrides: list[str], build: Build) -> None:
     folder = RunFolder(output)
     with _recording_failure(folder, config, overrides):
-        check_settings(config)
-        network, _ = load_weights(Path(config["run"]))
-        dataset = load_dataset(config["data"], build(config["model"]))
-        study = prepare_study(dataset, build(config["learner"]), config)
+        recipe = _recipe(config, build)
+        recipe.restore(Path(config["run"]))
         folder.begin(config, overrides)
         with track(config, folder.path, "evaluate") as tracker:
-            _evaluate(config, study, _baselines(config, build), network, folder, tracker)
+            _publish(recipe.report(), folder, tracker)
 
 
-def _baselines(config: Config, build: Build) -> dict[str, Unlearner]:
-    return {name: build(node) for name, node in config["method"].items() if node}
+def _recipe(config: Config, build: Build) -> Recipe:
+    check_settings(config)
+    if (name := config.get("recipe", {"name": "amortized"})["name"]) not in _RECIPES:
+        raise InputError(f"unknown recipe {name!r}; choose from {', '.join(_RECIPES)}")
+    return pkgutil.resolve_name(f"avu.experiments.{_RECIPES[name]}")(config, build)
 
 
-def _evaluate(
-    config: Config,
-    study: Study,
-    baselines: dict[str, Unlearner],
-    network: Amortized,
-    folder: RunFolder,
-    tracker: Tracker,
-) -> None:
-    report = build_report(study, {**baselines, network.name: jax.device_put(network)}, config)
+def _publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
+    report = {"format_version": REPORT_VERSION, **report}
     folder.page.write_text(render_page(report), encoding="utf-8")
     folder.report.write_text(dumps(report), encoding="utf-8")
     tracker.log_report(report)
-    print(methods_table(report))
+    print(report_text(report))
     print(f"\nReport: {folder.page}\nData:   {folder.report}")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
+from hydra.errors import HydraException, InstantiationException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -49,7 +49,12 @@ def _exiting_on_bad_input() -> Iterator[None]:
 
 
 def instantiate(node: Config) -> Any:
-    return hydra.utils.instantiate(node)
+    try:
+        return hydra.utils.instantiate(node)
+    except InstantiationException as error:
+        if isinstance(error.__cause__, AvuError):
+            raise error.__cause__ from None
+        raise
 
 
 def _train(config: DictConfig) -> None:

@@ -54,7 +54,7 @@ def check_settings(config: Mapping[str, Any]) -> None:
                 "a request must erase some of the rows and not all of them, "
                 f"but its fraction is {fraction!r}"
             )
-    if not any(config["tasks"]["shapes"].values()):
+    if not (any(config["tasks"]["shapes"].values()) or config["tasks"].get("prior_predictive")):
         raise InputError("tasks.shapes is empty, so there is nothing to train on")
     rung_height(config["statistic"]["rung"])
     check_kinds(config["requests"]["kinds"])

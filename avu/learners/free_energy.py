@@ -34,12 +34,22 @@ class FreeEnergy(NamedTuple):
 
 
 def free_energy(
-    model: Model, prior: Gaussian, rows: Rows, q: Gaussian, smoothing: float = 1.0
+    model: Model,
+    prior: Gaussian,
+    rows: Rows,
+    q: Gaussian,
+    smoothing: float = 1.0,
+    penalised: bool = True,
 ) -> FreeEnergy:
-    """With `smoothing` 0, derivatives are taken at q's mean and the value is -log p(mean, rows)."""
+    """With `smoothing` 0, derivatives are taken at q's mean and the value is -log p(mean, rows).
+
+    Unless `penalised`, `prior` is the whole prior, whatever the model's own.
+    """
     whitener = inverse_factor(q.precision)
     covariance = whitener.T @ whitener
     data: Moments = model.moments(q.mean, smoothing * covariance, rows)
+    if penalised:
+        data = model.with_penalty(data, q.mean, smoothing * covariance)
     spread = 0.5 * jnp.vdot(prior.precision, covariance) - q.entropy
     return FreeEnergy(
         data.value - prior.log_density(q.mean) + smoothing * spread,

@@ -1,17 +1,22 @@
 """Draws from the exact posterior, by NumPyro's NUTS, with their convergence checked."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from avu.models.base import Model
 from avu.models.densities import log_joint
+from avu.values.compilation import compiled
 from avu.values.gaussian import Gaussian, inverse_factor
 from avu.values.precision import Array
 from avu.values.rows import Rows
 
-_CHAINS, _MAX_R_HAT, _MIN_EFFECTIVE = 4, 1.01, 400
+CHAINS = 4
+_MAX_R_HAT, _MIN_EFFECTIVE, _WARM_UP = 1.01, 400, 400
+# After divergences the chains are run again with smaller steps.
+_ACCEPTANCE = (0.8, 0.95, 0.995)
 
 
 class Chains(NamedTuple):
@@ -26,22 +31,14 @@ def sample_posterior(
 ) -> Chains:
     """Sample in coordinates whitened by `guide`. It affects the speed, not the answer."""
     from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
-    from numpyro.infer import MCMC, NUTS
 
-    whitener = inverse_factor(guide.precision)
-    kernel = NUTS(potential_fn=lambda z: -log_joint(model, prior, rows, guide.mean + z @ whitener))
-    sampler = MCMC(
-        kernel,
-        num_warmup=500,
-        num_samples=n_draws,
-        num_chains=_CHAINS,
-        chain_method="vectorized",
-        progress_bar=False,
-    )
-    start = 1.5 * np.random.default_rng(seed).standard_normal((_CHAINS, guide.mean.size))
-    sampler.run(jax.random.key(seed), init_params=start, extra_fields=("diverging",))
-    draws = np.asarray(guide.mean + sampler.get_samples(group_by_chain=True) @ whitener)
-    diverged = int(sampler.get_extra_fields()["diverging"].sum())
+    keys = jax.random.split(jax.random.key(seed), CHAINS)
+    for acceptance in _ACCEPTANCE:
+        draws, diverged = jax.device_get(
+            run_chains(model, _WARM_UP, n_draws, prior, rows, guide, keys, acceptance)
+        )
+        if not diverged:
+            break
     r_hat, effective = np.max(split_gelman_rubin(draws)), np.min(effective_sample_size(draws))
     problem = None
     if diverged or not (r_hat < _MAX_R_HAT and effective > _MIN_EFFECTIVE):
@@ -50,3 +47,43 @@ def sample_posterior(
             f"{diverged} divergences)"
         )
     return Chains(draws, problem)
+
+
+@compiled(0, 1, 2)
+def run_chains(
+    model: Model,
+    warm_up: int,
+    n_draws: int,
+    prior: Gaussian,
+    rows: Rows,
+    guide: Gaussian,
+    keys: Array,
+    acceptance: float,
+) -> tuple[Array, Array]:
+    """The draws and the number of divergences. Refits on masked rows reuse the compiled code."""
+    from numpyro.infer.hmc import hmc
+
+    whitener = inverse_factor(guide.precision)
+    initialise, advance = hmc(
+        lambda z: -log_joint(model, prior, rows, guide.mean + z @ whitener), algo="NUTS"
+    )
+
+    def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
+        state = advance(state)
+        return state, (state.z, state.diverging)
+
+    def chain(key: Array) -> tuple[Array, Array]:
+        first, second = jax.random.split(key)
+        start = initialise(
+            1.5 * jax.random.normal(first, guide.mean.shape),
+            warm_up,
+            step_size=0.5,
+            adapt_mass_matrix=warm_up >= _WARM_UP,
+            target_accept_prob=acceptance,
+            rng_key=second,
+        )
+        points, diverging = jax.lax.scan(step, start, None, warm_up + n_draws)[1]
+        return guide.mean + points[warm_up:] @ whitener, diverging[warm_up:].sum()
+
+    draws, diverged = jax.lax.map(chain, keys)
+    return draws, jnp.sum(diverged)

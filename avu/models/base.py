@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from avu.values.affine import Affine, Scaling
+from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 from avu.values.rows import CHUNK, Rows
 
@@ -46,6 +47,10 @@ class Model(abc.ABC):
     scales_target: ClassVar[bool] = False
     # Whether the curvature fades as the parameters grow, which makes the origin a special point.
     saturates: ClassVar[bool] = False
+    # False for a user's function, which sets its own prior and reads raw columns.
+    built_in: ClassVar[bool] = True
+    # Whether the rows are independent given the parameters.
+    independent: ClassVar[bool] = True
 
     @abc.abstractmethod
     def losses(self, parameters: Array, rows: Rows) -> Array:
@@ -58,6 +63,11 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
         """Targets and offsets, given `n_outputs` columns of standardised signal."""
+
+    @property
+    def lineage(self) -> str:
+        """Trained weights carry over between models that agree in this."""
+        return self.name
 
     @property
     def n_outputs(self) -> int:
@@ -77,6 +87,34 @@ class Model(abc.ABC):
 
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return columns
+
+    def prior(self, n_columns: int, scale: float) -> Gaussian:
+        """The prior, or its Gaussian part if the model has a `penalty`."""
+        return Gaussian.isotropic(self.n_parameters(n_columns), scale)
+
+    def penalty(self, parameters: Array) -> Array:
+        """What the negative log prior adds to its Gaussian part."""
+        return 0.0
+
+    def with_penalty(self, data: Any, mean: Array, covariance: Array) -> Any:
+        """Add the penalty's expected derivatives to the rows' `Moments` or `Higher`."""
+        return data
+
+    def arranged(self, scaled: Rows, raw: Rows) -> Rows:
+        """A table's rows as `losses` reads them. Dependent rows take in their neighbours here."""
+        return scaled
+
+    def named(self, parameters: Array, names: list[str]) -> dict[str, Array]:
+        """Draws, whose last axis is the parameter, as variables that a user would know."""
+        return {name: parameters[..., i] for i, name in enumerate(names)}
+
+    def flattened(self, variables: Mapping[str, Array], names: list[str]) -> Array:
+        """The inverse of `named`, for variables whose first two axes are chain and draw."""
+        return np.stack([variables[name] for name in names], axis=-1)
+
+    def variable_shapes(self, names: list[str]) -> dict[str, tuple[int, ...]]:
+        """What `flattened` needs."""
+        return dict.fromkeys(names, ())
 
     def initial_mean(self, rows: Rows) -> Array:
         """Where a fit starts."""
@@ -99,7 +137,7 @@ class Model(abc.ABC):
 
     def moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
         """Sums over the rows of E[loss], E[gradient] and E[Hessian]."""
-        return _sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
+        return sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
 
     def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
         """Sums over the rows. By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
@@ -108,7 +146,7 @@ class Model(abc.ABC):
             wide, narrow = (self.chunk_moments(mean, covariance / k, chunk).hessian for k in (1, 2))
             return Higher(self.chunk_third(mean, covariance, chunk), 4 * (wide - narrow))
 
-        return _sum_over_chunks(of, rows)
+        return sum_over_chunks(of, rows)
 
     def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
         value, gradient = jax.value_and_grad(self.expected_loss)(mean, covariance, rows)
@@ -118,7 +156,7 @@ class Model(abc.ABC):
         return jax.jacfwd(lambda at: self.chunk_moments(at, covariance, rows).hessian)(mean)
 
 
-def _sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows) -> Any:
+def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows) -> Any:
     """Keep the temporaries of a long table to the size of one chunk."""
     n = len(rows.y)
     if n <= CHUNK:

@@ -10,10 +10,20 @@ from avu.values.precision import Array
 from avu.values.rows import Rows
 
 
+def total_loss(model: Model, rows: Rows, parameters: Array) -> Array:
+    """-log p(rows | W)."""
+    return rows.weight @ jnp.where(rows.weight != 0, model.losses(parameters, rows), 0.0)
+
+
+@compiled(0)
+def total_losses(model: Model, rows: Rows, draws: Array) -> Array:
+    return jax.lax.map(lambda draw: total_loss(model, rows, draw), draws, batch_size=_batch(rows))
+
+
 def log_joint(model: Model, prior: Gaussian, rows: Rows, parameters: Array) -> Array:
     """log p(W, rows): the posterior density, before it is normalised."""
-    losses = jnp.where(rows.weight != 0, model.losses(parameters, rows), 0.0)
-    return prior.log_density(parameters) - rows.weight @ losses
+    log_prior = prior.log_density(parameters) - model.penalty(parameters)
+    return log_prior - total_loss(model, rows, parameters)
 
 
 @compiled(0)

@@ -1,7 +1,5 @@
 """Multinomial logistic regression."""
 
-import functools
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from avu.models.base import Model, Moments
 from avu.models.logistic import simulate_labels
+from avu.values.cubature import Rule, gauss_hermite, sobol
 from avu.values.precision import Array
 from avu.values.rows import Rows
 
@@ -103,17 +102,7 @@ class Softmax(Model):
         return (rows.y[:, None] == jnp.arange(self.n_classes)).astype(rows.x.dtype)
 
 
-@functools.cache
-def _cubature(size: int) -> tuple[Array, Array]:
-    """Nodes and weights for a standard normal: Gauss-Hermite if small, else Sobol' points."""
+def _cubature(size: int) -> Rule:
     if size <= 3:
-        line, mass = np.polynomial.hermite_e.hermegauss({1: 48, 2: 11, 3: 5}[size])
-        nodes = np.array(list(itertools.product(line, repeat=size)))
-        weights = np.prod(list(itertools.product(mass, repeat=size)), axis=1)
-        return nodes, weights / weights.sum()
-    from scipy.stats import norm, qmc  # slow to import, and only many classes need it
-
-    count = 64 if size <= 12 else 256
-    half = norm.ppf(qmc.Sobol(size, scramble=False).random(2 * count)[count:])
-    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / count)).T
-    return np.concatenate([half, -half]), np.full(2 * count, 0.5 / count)
+        return gauss_hermite(size, {1: 48, 2: 11, 3: 5}[size])
+    return sobol(size, 64 if size <= 12 else 256)

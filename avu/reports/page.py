@@ -8,6 +8,7 @@ import jinja2
 from avu.reports.plots import report_plots
 from avu.reports.terminal import (
     METHOD_HEADERS,
+    cell_text,
     certificate_value,
     describe_setting,
     method_rows,
@@ -21,17 +22,22 @@ def render_page(report: Mapping[str, Any]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("avu.reports", "."), autoescape=True, trim_blocks=True
     )
-    environment.filters.update(number=number, certificate_value=certificate_value)
+    environment.filters.update(
+        number=number, certificate_value=certificate_value, cell_text=cell_text
+    )
     subject = report.get("subject", "avu")
     methods = sorted(
         dict.fromkeys(row["method"] for row in report["certificates"]),
         key=lambda name: name != subject,
     )
+    findings = report.get("findings") or {
+        "description": report.get("description") or describe_setting(report["setting"]),
+        "verdict": verdict(report),
+        "method_rows": method_rows(report) if "methods" in report else [],
+    }
     return environment.get_template("page.html").render(
-        description=report.get("description") or describe_setting(report["setting"]),
-        verdict=verdict(report),
+        findings,
         method_headers=METHOD_HEADERS,
-        method_rows=method_rows(report) if "methods" in report else [],
         plots=report_plots(report),
         certificates={
             name: [row for row in report["certificates"] if row["method"] == name]

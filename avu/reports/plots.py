@@ -18,6 +18,7 @@ Report = Mapping[str, Any]
 _COLOURS = {
     "avu": "#d55e00", "cubic": "#0072b2", "newton": "#009e73", "influence": "#cc79a7",
     "eubo": "#e69f00", "none": "#777777", "retrain": "#000000", "over_eager": "#56b4e9",
+    "reverse_kl": "#9467bd", "importance": "#8c564b", "amortized_scrub": "#d55e00",
 }  # fmt: skip
 # Column names are users' text, so a dollar sign must not start a formula.
 _STYLE: Any = {
@@ -33,6 +34,10 @@ _KL_LABEL = "median KL to retraining (nats)"
 
 def report_plots(report: Report) -> list[tuple[str, str]]:
     """A caption and an image URL for each plot that the report has data for."""
+    if findings := report.get("findings"):
+        return [
+            (plot["caption"], _as_url(_render(_lines, plot, "svg"))) for plot in findings["plots"]
+        ]
     membership = report.get("audits", {}).get("membership", {}).get("methods")
     plots = [
         (
@@ -49,11 +54,39 @@ def report_plots(report: Report) -> list[tuple[str, str]]:
             report.get("contours"),
         ),
     ]
-    images = [(caption, _render(draw, report, "svg")) for caption, draw, data in plots if data]
     return [
-        (caption, "data:image/svg+xml;base64," + base64.b64encode(image).decode())
-        for caption, image in images
+        (caption, _as_url(_render(draw, report, "svg"))) for caption, draw, data in plots if data
     ]
+
+
+def save_plot(path: Path, plot: Report) -> None:
+    """`plot` has the fields of `findings.Plot`. The file's suffix gives its format."""
+    path.write_bytes(_render(_lines, plot, path.suffix[1:].lower() or "png"))
+
+
+def _as_url(image: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(image).decode()
+
+
+def _lines(axes: Axes, plot: Report) -> None:
+    spare = iter(
+        ["#17becf", "#8c564b", "#9467bd", "#bcbd22", "#0072b2", "#e377c2"] * len(plot["lines"])
+    )
+    for line in plot["lines"]:
+        label = line["label"]
+        colour = _COLOURS.get(label.split()[0]) or next(spare)
+        y = np.where(np.isfinite(line["y"]), line["y"], np.nan)
+        if line["x"] is None:
+            axes.axhline(y[0], color=colour, linestyle="--", linewidth=1.2, label=label)
+        else:
+            axes.plot(line["x"], y, line["style"], color=colour, label=label, markersize=4)
+    axes.set(xlabel=plot["x_label"], ylabel=plot["y_label"])
+    axes.set(
+        xscale="log" if plot["log_x"] else "linear", yscale="log" if plot["log_y"] else "linear"
+    )
+    if plot["ticks"]:
+        axes.set_xticks(range(len(plot["ticks"])), plot["ticks"])
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def save_statistic_plot(path: Path, points: Mapping[str, Sequence[tuple[str, int, float]]]) -> None:

@@ -54,7 +54,18 @@ def describe_setting(setting: Mapping[str, Any]) -> str:
     )
 
 
-def methods_table(report: Mapping[str, Any]) -> str:
+def cell_text(cell: Any) -> str:
+    return number(cell) if cell is None or isinstance(cell, float) else str(cell)
+
+
+def report_text(report: Mapping[str, Any]) -> str:
+    if findings := report.get("findings"):
+        tables = [
+            f"{table['caption']}\n\n"
+            + text_table([list(map(cell_text, row)) for row in table["rows"]], table["headers"])
+            for table in findings["tables"]
+        ]
+        return "\n\n".join([findings["description"], *tables, *findings["verdict"]])
     table = text_table(method_rows(report), METHOD_HEADERS)
     return f"{describe_setting(report['setting'])}\nKL to retraining, in nats:\n\n{table}"
 

@@ -70,7 +70,8 @@ def summarise(
     """Compute T(D) from a converged fit, in at most one more pass over the rows."""
     higher = None
     if rung == "cubic":
-        higher = model.higher(posterior.mean, smoothing * posterior.covariance, rows)
+        at = posterior.mean, smoothing * posterior.covariance
+        higher = model.with_penalty(model.higher(*at, rows), *at)
     whole = Statistic(
         rows.weight.sum(), prior, posterior.precision, posterior.mean, higher, smoothing
     )

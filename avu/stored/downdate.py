@@ -11,6 +11,7 @@ from avu.models.base import Higher
 from avu.shipped import shipped_calibration
 from avu.statistics.expansion import Request
 from avu.statistics.statistic import Statistic
+from avu.stored.draws import Moved, moved_draws, reweighted_draws
 from avu.stored.methods import take_step
 from avu.stored.state import Frame, State, class_counts
 from avu.stored.sums import ColumnSums
@@ -26,6 +27,7 @@ class Downdate(NamedTuple):
     state: State | None
     method: str
     notes: list[str]
+    diagnostics: dict[str, float]
 
 
 def kl_estimate(state: State | None) -> float:
@@ -45,27 +47,39 @@ def remaining_frame(frame: Frame, erased: Rows) -> Frame:
 
 
 def downdate(
-    state: State, remaining: Frame, erased: Rows, method: str, own: Weights | None
+    state: State, remaining: Frame, terms: Rows, method: str, own: Weights | None
 ) -> Downdate:
+    """The loss of `terms`, which are in the fit's coordinates, is -log p(D_e | W, D_r)."""
     old, model = state.frame, state.frame.model
     # A column that turns constant no longer meets the data, so its scale is free. Keeping the
     # old one makes the change of prior small. Its coefficient is reset to the prior below.
     change = remaining.scaling.relative_to(old.scaling)
     change.scale[:-1][remaining.flat] = 1.0
     to_new = model.reparametrisation(change)
-    request = Request(old.scaled(erased).padded(), to_new.pull_back(old.prior))
-    step = take_step(method, own, model, state.statistic, request)
+    request = Request(terms.padded(), to_new.pull_back(old.prior))
+    # Reweighted draws need no Gaussian, but later requests may.
+    reweights = method == "importance" and state.draws is not None
+    step = take_step("avu" if reweights else method, own, model, state.statistic, request)
+    used, notes = (method, []) if reweights else (step.method, step.notes)
     if not math.isfinite(step.kl):
-        return Downdate(None, step.method, step.notes)
-    statistic = jax.device_get(step.statistic)
-    drift = state.drift.after(step.kl, state.statistic, statistic)
+        return Downdate(None, used, notes, {})
+    statistic, moved = jax.device_get(step.statistic), Moved(None, 0.0, {})
+    if state.draws is not None:
+        moved = (
+            reweighted_draws(state, request)
+            if reweights
+            else moved_draws(state, statistic, request, used)
+        )
+        if moved.draws is None:
+            return Downdate(None, used, notes, moved.diagnostics)
+    drift, draws = state.drift.after(step.kl + moved.error, state.statistic, statistic), moved.draws
     if old.settings.standardize:
         statistic = _reset(
             _mapped(statistic, to_new), remaining, _parameters_of(remaining, remaining.flat)
         )
-    return Downdate(
-        State(*_without_empty_levels(remaining, statistic), drift), step.method, step.notes
-    )
+        draws = None if draws is None else draws @ to_new.matrix.T + to_new.shift
+    renewed = _without_empty_levels(State(remaining, statistic, drift, draws))
+    return Downdate(renewed, used, notes, moved.diagnostics)
 
 
 def _parameters_of(frame: Frame, columns: Array) -> Array:
@@ -105,27 +119,31 @@ def _reset(statistic: Statistic, frame: Frame, idle: Array) -> Statistic:
     return replace(statistic, precision=statistic.precision + frame.prior.precision * idle)
 
 
-def _without_empty_levels(frame: Frame, statistic: Statistic) -> tuple[Frame, Statistic]:
+def _without_empty_levels(state: State) -> State:
+    """A NumPyro model's parameters are fixed, so there an empty level loses only its name."""
+    frame, statistic, draws = state.frame, state.statistic, state.draws
     terms = frame.schema.terms
+    totals = frame.sums.first[1:-1]
     empty = np.array(
-        [
-            False,
-            *(
-                level is not None and not frame.sums.first[i]
-                for i, (_, level) in enumerate(terms, 1)
-            ),
-        ]
+        [False, *(term[1] is not None and not n for term, n in zip(terms, totals, strict=True))]
     )
     if empty.any():
-        gone, kept = {terms[i] for i in np.flatnonzero(empty[1:])}, ~_parameters_of(frame, empty)
+        gone = {terms[i] for i in np.flatnonzero(empty[1:])}
         features = {
-            name: levels and [level for level in levels if (name, level) not in gone]
+            name: levels
+            and [
+                f" erased {code}" if (name, level) in gone else level  # no cell starts with a space
+                for code, level in enumerate(levels)
+                if frame.program or (name, level) not in gone
+            ]
             for name, levels in frame.schema.features.items()
         }
-        frame = replace(
-            frame, schema=replace(frame.schema, features=features), sums=frame.sums.select(~empty)
-        )
+        frame = replace(frame, schema=replace(frame.schema, features=features))
+    if empty.any() and not frame.program:
+        kept = ~_parameters_of(state.frame, empty)
+        frame = replace(frame, sums=frame.sums.select(~empty))
         statistic = _each_derivative(
             statistic, lambda part: part[np.ix_(*[kept] * part.ndim)], statistic.mean[kept]
         )
-    return frame, replace(statistic, prior=frame.prior)
+        draws = None if draws is None else draws[..., kept]
+    return State(frame, replace(statistic, prior=frame.prior), state.drift, draws)

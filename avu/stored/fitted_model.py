@@ -16,22 +16,24 @@ from numpy.typing import NDArray
 from avu.errors import AvuWarning, InputError
 from avu.stored import readout
 from avu.stored.downdate import kl_estimate
-from avu.stored.fitting import fit_state
+from avu.stored.exchange import export_draws
+from avu.stored.fitting import Sampling, fit_state
 from avu.stored.ledger import Ledger
 from avu.stored.methods import METHODS, check_weights
 from avu.stored.model_file import read_ledger, write_ledger
+from avu.stored.preparing import ModelLike, prepare, resolved_model, target_of, with_function
 from avu.stored.receipts import Receipt, verify_log
 from avu.stored.requests import Served, recognise_retained, refit, serve
 from avu.stored.results import Certification, Posterior
 from avu.stored.row_index import RowIndex, row_digests
-from avu.stored.state import MODELS, Settings
-from avu.tables.inference import infer_schema
+from avu.tables.inference import Roles
 from avu.tables.reading import read_table
 from avu.unlearners.weights import Weights, load_weights
 from avu.values.precision import double_precision
 
 if TYPE_CHECKING:
     import pandas as pd
+    import xarray as xr
 
 PathLike: TypeAlias = str | os.PathLike[str]
 # A pandas or polars frame, a path, or what `read_table` returns.
@@ -86,11 +88,13 @@ class FittedModel:
         *,
         unlearner: PathLike | None = None,
         dry_run: bool = False,
+        neighbours: TableLike | None = None,
     ) -> Receipt:
         """Erase `rows`, in place. They must be as they were fitted, ID and target included.
 
         If the estimate would pass `tolerance`, refit on `retained`, or raise `ToleranceError`
         without it. `unlearner` is a run folder whose network replaces the shipped one.
+        An autoregression also reads the rows around the erased ones, from `neighbours`.
         """
         if method not in METHODS:
             raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
@@ -98,12 +102,14 @@ class FittedModel:
             raise InputError(
                 f"tolerance must be a number of nats, at least zero, not {tolerance!r}"
             )
-        table, rest = read_table(rows), None if retained is None else read_table(retained)
+        table = read_table(rows)
+        rest, near = (None if part is None else read_table(part) for part in (retained, neighbours))
         own = _own_weights(unlearner) or self._ledger.weights
         with self._updating:
             if own and method == "avu":
                 check_weights(own, self._ledger.state.frame.model, self.statistic)
-            return self._commit(serve(self._ledger, table, method, tolerance, rest, own), dry_run)
+            served = serve(self._ledger, table, method, tolerance, rest, own, near)
+            return self._commit(served, dry_run)
 
     @double_precision()
     def refit(self, retained: TableLike) -> Receipt:
@@ -118,8 +124,12 @@ class FittedModel:
 
     def sample(self, seed: int | None = None) -> NDArray[np.float64]:
         """One draw of the parameters: what a KL certificate protects, while `seed` is secret."""
-        mean, root = readout.raw_root(self._ledger.state)
-        return mean + root @ np.random.default_rng(seed).standard_normal(len(mean))
+        return readout.one_draw(self._ledger.state, np.random.default_rng(seed))
+
+    @double_precision()
+    def to_arviz(self, seed: int | None = None) -> "xr.DataTree":
+        """The stored draws as ArviZ data. A Gaussian posterior is sampled, with `seed`."""
+        return export_draws(self._ledger.state.frame, readout.all_draws(self._ledger.state, seed))
 
     @double_precision()
     def certify(self, retained: TableLike) -> Certification:
@@ -154,15 +164,15 @@ class FittedModel:
         if not dry_run:
             served.ledger.index.remove(served.to_remove)
             self._ledger = served.ledger
-        return receipt
+        return replace(receipt, diagnostics=dict(served.diagnostics))
 
 
 @double_precision()
 def fit(
     table: TableLike,
-    target: str,
+    target: str | None = None,
     id: str | None = None,
-    model: str = "logistic",
+    model: ModelLike = "logistic",
     prior_scale: float = 1.0,
     standardize: bool = True,
     *,
@@ -172,8 +182,14 @@ def fit(
     missing: str = "refuse",
     statistic: str = "auto",
     unlearner: PathLike | None = None,
+    learner: str = "variational",
+    draws: Any = None,
+    seed: int = 0,
 ) -> FittedModel:
-    """Fit a logistic, softmax, linear or Poisson model by full-covariance Gaussian VI.
+    """Fit a logistic, softmax, linear, Poisson, autoregressive or NumPyro model.
+
+    The posterior is a full-covariance Gaussian. With `learner="nuts"` it is 4,000 draws, or as
+    many as `draws` says. `draws` may also be ones that you have, from NumPyro or ArviZ.
 
     Every column but the target, ID and offset is a feature, unless `features` says otherwise.
     Text columns, and those in `categorical`, get one indicator for each level. `missing` is
@@ -183,17 +199,17 @@ def fit(
     own = _own_weights(unlearner)
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":
         statistic = "gaussian"
-    scale = float(prior_scale) if isinstance(prior_scale, numbers.Real) else prior_scale
-    settings = Settings(model, scale, bool(standardize), statistic)
-    schema, cells = infer_schema(
-        read_table(table), MODELS[model], target, id, offset, features, categorical, missing
+    model, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
+    roles = Roles(target_of(target, model), id, offset, features, categorical, missing)
+    frame, cells, rows = prepare(
+        read_table(table), roles, model, prior_scale, standardize, statistic
     )
-    rows, key = schema.encode(cells, schema.sized(MODELS[model])), secrets.token_bytes(32)
-    index = RowIndex(row_digests(key, schema, cells, rows))
-    state = fit_state(settings, schema, rows)
+    key = secrets.token_bytes(32)
+    index = RowIndex(row_digests(key, frame.schema, cells, rows))
+    state = fit_state(frame, rows, sampling)
     if own:
         check_weights(own, state.frame.model, state.statistic.rung)
-    if schema.id is None:
+    if frame.schema.id is None:
         message = (
             "there is no ID column, so a repeated request could erase a duplicate row's twin; "
             "name one with --id"
@@ -202,11 +218,18 @@ def fit(
     return FittedModel(Ledger(state, index, key, own).recorded("fit", 0, [], index.checksum))
 
 
-def load(path: PathLike) -> FittedModel:
-    """Open a model file. It raises `VerificationError` if the log does not match the model."""
-    model = FittedModel(read_ledger(Path(path)))
-    model.verify()
-    return model
+@double_precision()
+def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
+    """Open a model file. It raises `VerificationError` if the log does not match the model.
+
+    A file holds no code, so to change or query a NumPyro model, name its function as `model`.
+    """
+    ledger = read_ledger(Path(path))
+    FittedModel(ledger).verify()
+    if model is not None:
+        frame = with_function(ledger.state.frame, resolved_model(model))
+        ledger = replace(ledger, state=replace(ledger.state, frame=frame))
+    return FittedModel(ledger)
 
 
 def _own_weights(path: PathLike | None) -> Weights | None:

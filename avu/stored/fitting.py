@@ -1,17 +1,22 @@
 """A full fit to a table."""
 
+import numbers
+from typing import Any, NamedTuple
+
 import jax
 from tqdm import tqdm
 
 from avu.certificates.certificate import Retraining
 from avu.certificates.drift import FIT_ERROR, Drift
+from avu.errors import InputError
 from avu.learners.base import Fit
+from avu.learners.nuts import CHAINS
 from avu.learners.variational import Variational, cold_start
 from avu.statistics.statistic import MAX_CUBIC_PARAMETERS, summarise
-from avu.stored.state import Frame, Settings, State, class_counts
-from avu.stored.sums import ColumnSums
+from avu.stored.draws import exact_draws
+from avu.stored.exchange import MAX_DRAWS, MIN_DRAWS, import_draws
+from avu.stored.state import Frame, State
 from avu.tables.limits import check_limit
-from avu.tables.schema import Schema
 from avu.values.compilation import compiled
 from avu.values.rows import Rows
 from avu.values.status import Status, require_ok
@@ -22,13 +27,37 @@ _PASSES_BETWEEN_REPORTS = (8, 8, 16, 16, 32, 64, 128, 256, 512, 1024)
 _cold_start = compiled(0)(cold_start)
 
 
-def fit_state(settings: Settings, schema: Schema, raw: Rows) -> State:
-    frame = Frame(settings, schema, ColumnSums.of(raw), class_counts(schema, raw))
-    frame.require_fittable("the table has", "a fit needs every class")
+class Sampling(NamedTuple):
+    """Draws of the exact posterior: `given` ones, or `per_chain` new ones, or none."""
+
+    per_chain: int = 0
+    seed: int = 0
+    given: Any = None
+
+    @classmethod
+    def of(cls, learner: str, draws: Any, seed: int) -> "Sampling":
+        if learner not in ("variational", "nuts"):
+            raise InputError(f"unknown learner {learner!r}; choose variational or nuts")
+        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
+            raise InputError(f"seed must be a whole number from 0 to 2^31, not {seed!r}")
+        if draws is None:
+            return cls(1000 if learner == "nuts" else 0, int(seed))
+        if not isinstance(draws, numbers.Integral):
+            return cls(0, int(seed), draws)
+        if not MIN_DRAWS <= int(draws) <= MAX_DRAWS:
+            raise InputError(f"draws must be from {MIN_DRAWS} to {MAX_DRAWS:,}, not {draws}")
+        return cls(-(-int(draws) // CHAINS), int(seed))
+
+
+def fit_state(frame: Frame, raw: Rows, sampling: Sampling) -> State:
+    per_chain, seed, given = sampling
+    draws = None if given is None else import_draws(given, frame, frame.scaled(raw).padded())
     rung = _rung(frame, raw)
     model, learner, prior, rows, fit = retrain(frame, raw)
     statistic = summarise(rung, model, learner.smoothing, prior, fit.posterior, rows)
-    return State(frame, jax.device_get(statistic), Drift())
+    if draws is None and per_chain:
+        draws = exact_draws(frame, rows, fit.posterior, per_chain, seed)
+    return State(frame, jax.device_get(statistic), Drift(), draws)
 
 
 def retrain(frame: Frame, raw: Rows) -> Retraining:

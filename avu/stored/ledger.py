@@ -11,9 +11,10 @@ import numpy as np
 
 from avu.certificates.drift import Drift
 from avu.models.base import Higher
+from avu.programs.layout import Layout
 from avu.statistics.statistic import Statistic
 from avu.stored.downdate import kl_estimate
-from avu.stored.receipts import Receipt, next_receipt
+from avu.stored.receipts import Receipt, logged, next_receipt
 from avu.stored.row_index import DIGEST, RowIndex
 from avu.stored.state import Frame, Settings, State
 from avu.stored.sums import ColumnSums
@@ -58,7 +59,7 @@ class Ledger:
 
     def parts(self) -> Parts:
         header, arrays = self._model_parts()
-        return {**header, "receipts": list(map(vars, self.log))}, {
+        return {**header, "receipts": list(map(logged, self.log))}, {
             **arrays,
             "rows": self.index.digests,
         }
@@ -66,7 +67,7 @@ class Ledger:
     def _model_parts(self) -> Parts:
         frame, statistic = self.state.frame, self.state.statistic
         network, weights = self.weights.parts() if self.weights else (None, {})
-        header = {
+        header: dict[str, Any] = {
             "settings": vars(frame.settings),
             "schema": vars(frame.schema),
             "sums": {name: list(map(hex, sums)) for name, sums in vars(frame.sums).items()},
@@ -77,6 +78,10 @@ class Ledger:
             "weights": network,
         }
         arrays = {"mean": statistic.mean, "precision": statistic.precision}
+        if frame.program:
+            header["program"] = frame.program.layout._asdict()
+        if self.state.draws is not None:
+            arrays["draws"] = self.state.draws
         arrays |= statistic.higher._asdict() if statistic.higher else {}
         return header, arrays | {_WEIGHTS + name: array for name, array in weights.items()}
 
@@ -91,6 +96,7 @@ class Ledger:
             Schema(**header["schema"]),
             sums,
             tuple(header["class_counts"]),
+            _without_code(header["program"]) if "program" in header else None,
         )
         higher = Higher(arrays["third"], arrays["fourth_trace"]) if "third" in arrays else None
         statistic = Statistic(
@@ -101,7 +107,7 @@ class Ledger:
             higher,
             1.0,
         )
-        _check_shapes(frame, statistic, arrays["rows"])
+        _check_shapes(frame, statistic, arrays["rows"], arrays.get("draws"))
         weights = None
         if header["weights"]:
             own = {
@@ -113,7 +119,7 @@ class Ledger:
         log = tuple(
             Receipt(**{**entry, "notes": tuple(entry["notes"])}) for entry in header["receipts"]
         )
-        state = State(frame, statistic, Drift(*map(float, header["drift"])))
+        state = State(frame, statistic, Drift(*map(float, header["drift"])), arrays.get("draws"))
         return cls(
             state,
             RowIndex(arrays["rows"]),
@@ -124,8 +130,16 @@ class Ledger:
         )
 
 
-def _check_shapes(frame: Frame, statistic: Statistic, digests: Array) -> None:
-    size = len(frame.schema.parameter_names(frame.model))
+def _without_code(layout: dict[str, Any]) -> Any:
+    from avu.programs.model import Program  # NumPyro is slow to import
+
+    return Program(None, Layout.from_json(layout))
+
+
+def _check_shapes(frame: Frame, statistic: Statistic, digests: Array, draws: Array | None) -> None:
+    size = len(frame.names)
+    if draws is not None and (draws.shape[2:] != (size,) or not np.isfinite(draws).all()):
+        raise ValueError("the draws have the wrong shape or values")
     parts = [statistic.mean, statistic.precision, *(statistic.higher or ())]
     for part, rank in zip(parts, (1, 2, 3, 2), strict=False):
         if part.shape != (size,) * rank or part.dtype != np.float64 or not np.isfinite(part).all():

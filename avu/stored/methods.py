@@ -1,5 +1,6 @@
 """Choosing the unlearner for a request, and estimating how far its result is from retraining."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -12,17 +13,28 @@ from avu.statistics.statistic import Statistic, rung_height
 from avu.unlearners.base import Unlearned, Unlearner
 from avu.unlearners.cubic import Cubic
 from avu.unlearners.eubo import PerRequestEubo
+from avu.unlearners.importance import Importance
 from avu.unlearners.influence import Influence
 from avu.unlearners.newton import Newton
 from avu.unlearners.none import Unchanged
+from avu.unlearners.reverse_kl import ReverseKl
 from avu.unlearners.weights import Weights
 from avu.values.status import Status
 
 _BASELINES = {
     method.name: method
-    for method in (Cubic(), Newton(), Influence(), PerRequestEubo(), Unchanged())
+    for method in (
+        Cubic(),
+        Newton(),
+        Influence(),
+        PerRequestEubo(),
+        ReverseKl(),
+        Importance(),
+        Unchanged(),
+    )
 }
 METHODS = ("avu", *_BASELINES, "retrain")
+_FEW_ROWS = 50
 
 
 class Step(NamedTuple):
@@ -36,10 +48,10 @@ class Step(NamedTuple):
 
 def check_weights(weights: Weights, model: Model, rung: str) -> None:
     trained = weights.provenance.model, weights.provenance.learner, weights.unlearner.rung
-    if trained != (model.name, "variational", rung):
+    if trained != (model.lineage, "variational", rung):
         raise InputError(
             "the unlearner was trained with model={}, learner={} and statistic={}".format(*trained)
-            + f", but this fit needs {model.name}, variational and {rung}"
+            + f", but this fit needs {model.lineage}, variational and {rung}"
         )
 
 
@@ -49,7 +61,8 @@ def take_step(
     """The shipped network is the yardstick: it alone has a calibrated estimate of its error.
 
     Another method's estimate adds its distance from the network's result. Outside the trained
-    range nothing is calibrated, so the whole of the series' last term counts as error too.
+    range, and for a model without shipped weights, nothing is calibrated. There the whole of the
+    series' last term counts as error too.
     """
     rung = statistic.rung
     if method in _BASELINES and rung_height(_BASELINES[method].needs) > rung_height(rung):
@@ -60,29 +73,36 @@ def take_step(
     shipped = shipped_weights(model.name, rung)
     closed_form, coarser = (Cubic(), Newton()) if rung == "cubic" else (Newton(), Unchanged())
     sizes = statistic.prior.mean.size, int(statistic.n_rows), int(request.rows.weight.sum())
-    if sizes[1] < max(sizes[0], shipped.provenance.min_rows):
+    if sizes[1] < max(sizes[0], shipped.provenance.min_rows if shipped else _FEW_ROWS):
         coarser = Unchanged()  # with so few rows, later terms of the series need not be smaller
 
     def run(unlearner: Unlearner) -> Unlearned:
         return unlearner.unlearn(model, statistic.mean, statistic, request)
 
-    yardstick, notes = run(shipped.unlearner), []
+    def objection(weights: Weights | None) -> str | None:
+        if weights is None:
+            return f"no network has been trained for this {model.name} model"
+        return weights.provenance.objection(*sizes)
+
+    yardstick, notes = run(shipped.unlearner if shipped else closed_form), []
+    closed = functools.cache(lambda: run(closed_form) if shipped else yardstick)
     if method != "avu":
         result = run(_BASELINES[method])
-    elif objection := (own or shipped).provenance.objection(*sizes):
-        method, result = closed_form.name, run(closed_form)
-        notes.append(f"fell back to {method}: {objection}")
+    elif reason := objection(own or shipped):
+        method, result = closed_form.name, closed()
+        notes.append(f"fell back to {method}: {reason}")
     else:
         result = run(own.unlearner) if own else yardstick
 
     kl = math.inf
     if int(yardstick.status) == int(result.status) == Status.OK:
-        error = math.sqrt(
-            shipped_calibration(model.name, rung).step_estimate(float(yardstick.log_kl_estimate))
-        )
+        error = 0.0
+        if shipped:
+            calibration = shipped_calibration(model.name, rung)
+            error = math.sqrt(calibration.step_estimate(float(yardstick.log_kl_estimate)))
         if result is not yardstick:
             error += math.sqrt(compiled_kl(result.posterior, yardstick.posterior))
-        if shipped.provenance.objection(*sizes):
-            error += math.sqrt(compiled_kl(run(closed_form).posterior, run(coarser).posterior))
+        if objection(shipped):
+            error += math.sqrt(compiled_kl(closed().posterior, run(coarser).posterior))
         kl = error**2
     return Step(method, result.statistic, kl if kl >= 0 else math.inf, notes)

@@ -15,7 +15,8 @@ from avu.errors import InputError
 from avu.stored.ledger import Ledger
 from avu.values.archive import read_archive, write_archive
 
-_KIND, _VERSION = "model", 1
+# Version 2 may also hold draws, and the layout of a NumPyro model.
+_KIND, _VERSION = "model", 2
 _LOCK_SECONDS = 600
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any
 
 from avu.errors import VerificationError
 from avu.version import __version__
@@ -15,8 +16,8 @@ class Receipt:
     """One entry of the log. The first is the fit itself, with the method "fit".
 
     `kl_estimate` is an upper estimate, not a bound, of the KL to retraining that has built up
-    since the last full fit. `notes` say what to know or do next. `hash` covers every other
-    field, and through `previous` every earlier entry.
+    since the last full fit. `notes` say what to know or do next. `hash` covers every
+    logged field, and through `previous` every earlier entry.
     """
 
     sequence: int
@@ -31,6 +32,12 @@ class Receipt:
     model_after: str
     previous: str
     hash: str
+    # They could confirm a guess at the erased rows, so the log does not keep them.
+    diagnostics: Mapping[str, float] = field(default_factory=dict, compare=False)
+
+
+def logged(receipt: Receipt) -> dict[str, Any]:
+    return {name: value for name, value in vars(receipt).items() if name != "diagnostics"}
 
 
 def next_receipt(
@@ -86,5 +93,5 @@ def verify_log(log: Sequence[Receipt], model_hash: str, head: str | None) -> Non
 
 def _entry_hash(receipt: Receipt) -> str:
     return hashlib.sha256(
-        json.dumps({**asdict(receipt), "hash": ""}, sort_keys=True).encode()
+        json.dumps({**logged(receipt), "hash": ""}, sort_keys=True).encode()
     ).hexdigest()

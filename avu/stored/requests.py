@@ -1,16 +1,19 @@
 """Serving an erasure request: recognise the rows, update, and refit if that is not close enough."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from avu.errors import InputError, ToleranceError
+from avu.learners.nuts import CHAINS
 from avu.stored.downdate import Downdate, downdate, kl_estimate, remaining_frame
-from avu.stored.fitting import fit_state
+from avu.stored.fitting import Sampling, fit_state
 from avu.stored.ledger import Ledger
 from avu.stored.row_index import NOT_IN_MODEL, RowIndex, checksum, row_digests
-from avu.stored.state import MODELS
+from avu.stored.series import changed_terms
+from avu.stored.state import Frame, built_in
 from avu.tables.table import Table
 from avu.unlearners.weights import Weights
 from avu.values.precision import Array
@@ -32,6 +35,7 @@ class Served(NamedTuple):
 
     ledger: Ledger
     to_remove: Array
+    diagnostics: Mapping[str, float] = {}
 
 
 def recognise(ledger: Ledger, table: Table) -> Recognised:
@@ -65,6 +69,7 @@ def serve(
     tolerance: float | None,
     retained: Table | None,
     own: Weights | None,
+    neighbours: Table | None = None,
 ) -> Served:
     """Changes nothing."""
     state, notes = ledger.state, []
@@ -77,7 +82,7 @@ def serve(
 
     remaining = remaining_frame(state.frame, erased.rows)
     counts = remaining.class_counts
-    loses_class = 0 in counts and np.count_nonzero(counts) > 1
+    loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not remaining.program
     if retained is not None and (method == "retrain" or loses_class):
         return refit(ledger, retained, erased, notes)
     remedy = "give the retained rows to refit without it" if loses_class else "a fit needs two"
@@ -85,12 +90,17 @@ def serve(
     if method == "retrain":
         raise InputError("the method 'retrain' needs the retained rows; give them with --retained")
 
-    result = Downdate(state, method, [])
+    result = Downdate(state, method, [], {})
     if len(table):
-        result = downdate(state, remaining, erased.rows, method, own)
+        terms = _terms(ledger, erased.rows, retained if neighbours is None else neighbours, notes)
+        result = downdate(state, remaining, terms, method, own)
     estimate = kl_estimate(result.state)
     if result.state is None or (tolerance is not None and estimate > tolerance):
         cause = f"{result.method} gave no valid posterior"
+        if result.diagnostics:
+            cause += " (Pareto k {pareto_k:.2f}, {effective_draws:.0f} effective draws)".format_map(
+                result.diagnostics
+            )
         if result.state is not None:
             cause = f"the estimate of {estimate:.3g} nats is past the tolerance of {tolerance:g}"
         if retained is None:
@@ -103,7 +113,21 @@ def serve(
     rest = ledger.index.checksum - checksum(erased.digests)
     updated = replace(ledger, state=result.state)
     recorded = updated.recorded(result.method, len(table), result.notes + notes, rest)
-    return Served(recorded, erased.positions)
+    return Served(recorded, erased.positions, result.diagnostics)
+
+
+def _terms(ledger: Ledger, erased: Rows, neighbours: Table | None, notes: list[str]) -> Rows:
+    frame = ledger.state.frame
+    if frame.model.independent:
+        return frame.scaled(erased)
+    offered = (
+        None
+        if neighbours is None
+        else recognise(ledger, frame.schema.complete_rows(neighbours)).rows
+    )
+    terms, note = changed_terms(ledger, erased, offered)
+    notes.append(note)
+    return terms
 
 
 def refit(ledger: Ledger, retained: Table, erased: Recognised | None, notes: list[str]) -> Served:
@@ -111,9 +135,15 @@ def refit(ledger: Ledger, retained: Table, erased: Recognised | None, notes: lis
     recognise_retained(ledger, retained, erased)
     frame = ledger.state.frame
     table = frame.schema.complete_rows(retained)
-    schema = frame.schema.with_levels_of(table, MODELS[frame.settings.model])
+    schema, draws = frame.schema, ledger.state.draws
+    if not frame.program:
+        schema = schema.with_levels_of(table, built_in(frame.settings.model))
     rows = schema.encode(table, schema.sized(frame.model))
     index = RowIndex(row_digests(ledger.key, schema, table, rows))
-    renewed = replace(ledger, state=fit_state(frame.settings, schema, rows), index=index)
+    per_chain = 0 if draws is None else draws[..., 0].size // CHAINS
+    state = fit_state(
+        Frame.of(frame.settings, schema, rows, frame.program), rows, Sampling(per_chain)
+    )
+    renewed = replace(ledger, state=state, index=index)
     count = len(erased.positions) if erased else 0
     return Served(renewed.recorded("retrain", count, notes, index.checksum), np.zeros(0, int))

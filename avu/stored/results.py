@@ -14,7 +14,7 @@ from avu.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """A Gaussian over the parameters, in the raw columns' units."""
+    """The parameters' mean and covariance: in the raw columns' units, or unconstrained."""
 
     names: list[str]
     mean: NDArray[np.float64]
@@ -23,7 +23,10 @@ class Posterior:
 
 @dataclass(frozen=True, eq=False)
 class Certification:
-    """`kl` is the exact KL(the model || the same fit on the retained rows), in nats."""
+    """`kl` is the exact KL(the model || the same fit on the retained rows), in nats.
+
+    For a model that holds draws it is an estimate, from their mean and covariance.
+    """
 
     kl: float
     certificates: tuple[Certificate, ...]

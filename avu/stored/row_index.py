@@ -17,6 +17,10 @@ DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
 NOT_IN_MODEL = "not in the model"
 
 
+def id_digest(key: bytes, name: bytes) -> bytes:
+    return hashlib.blake2b(name, key=key, digest_size=_ID_BYTES).digest()
+
+
 def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
     """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
 
@@ -39,7 +43,7 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
     digests = []
     for i, values in enumerate(np.column_stack(columns)):
         name = b"" if ids is None else ids[i].encode(errors="surrogatepass")
-        digests.append(keyed(name, _ID_BYTES) + keyed(values.tobytes() + name, _ROW_BYTES))
+        digests.append(id_digest(key, name) + keyed(values.tobytes() + name, _ROW_BYTES))
     return np.array(digests, DIGEST)
 
 
@@ -87,6 +91,12 @@ class RowIndex:
     def others_with_same_id(self, positions: Array) -> int:
         """How many rows would stay under the IDs of these rows."""
         prefixes = np.unique(self._digests[positions].astype(f"S{_ID_BYTES}"))
+        return self._count_under(prefixes) - len(positions)
+
+    def holds_id(self, digest: bytes) -> bool:
+        return self._count_under(np.array([digest], f"S{_ID_BYTES}")) > 0
+
+    def _count_under(self, prefixes: Array) -> int:
         tops = np.array(
             [prefix.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for prefix in prefixes], DIGEST
         )
@@ -95,7 +105,7 @@ class RowIndex:
             np.searchsorted(self._digests, tops, "right"),
             strict=True,
         )
-        return sum(int(self._present[start:end].sum()) for start, end in ranges) - len(positions)
+        return sum(int(self._present[start:end].sum()) for start, end in ranges)
 
     def remove(self, positions: Array) -> None:
         self.checksum = self.checksum - checksum(self._digests[positions])

@@ -1,12 +1,15 @@
 """Everything that a stored model knows about its rows: sums, never the rows themselves."""
 
 import functools
+import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from avu.certificates.drift import Drift
 from avu.errors import InputError
+from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.base import Model
 from avu.models.linear import Linear
 from avu.models.logistic import Logistic
@@ -14,6 +17,7 @@ from avu.models.poisson import Poisson
 from avu.models.softmax import Softmax
 from avu.statistics.statistic import Statistic
 from avu.stored.sums import ColumnSums
+from avu.tables.limits import check_limit
 from avu.tables.schema import Schema
 from avu.tasks.scaling import rescaled
 from avu.values.affine import Scaling
@@ -21,10 +25,25 @@ from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 from avu.values.rows import Rows
 
+if TYPE_CHECKING:
+    from avu.programs.model import Program
+
 MODELS: dict[str, Model] = {
     model.name: model for model in (Logistic(), Softmax(), Linear(), Poisson())
 }
 STATISTICS = ("auto", "gaussian", "cubic")
+
+
+def built_in(name: object) -> Model:
+    if isinstance(name, str) and name in MODELS:
+        return MODELS[name]
+    if isinstance(name, str) and (match := re.fullmatch(r"ar([1-9]\d?)", name)):
+        check_limit(int(match[1]), MAX_ORDER, "lags", "choose a lower order")
+        return Autoregressive(int(match[1]))
+    raise InputError(
+        f"unknown model {name!r}; choose from {', '.join(MODELS)}, an autoregression such as ar2, "
+        "or a NumPyro function as file.py:function"
+    )
 
 
 @dataclass(frozen=True)
@@ -35,8 +54,6 @@ class Settings:
     statistic: str
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, str) or self.model not in MODELS:
-            raise InputError(f"unknown model {self.model!r}; choose from {', '.join(MODELS)}")
         if not isinstance(self.prior_scale, int | float) or not 1e-10 <= self.prior_scale <= 1e10:
             raise InputError(
                 f"prior_scale must be a number from 1e-10 to 1e10, not {self.prior_scale!r}"
@@ -55,16 +72,27 @@ class Frame:
     schema: Schema
     sums: ColumnSums
     class_counts: tuple[int, ...]
+    program: "Program | None" = None
+
+    @classmethod
+    def of(
+        cls, settings: Settings, schema: Schema, raw: Rows, program: "Program | None" = None
+    ) -> "Frame":
+        frame = cls(settings, schema, ColumnSums.of(raw), class_counts(schema, raw), program)
+        frame.require_fittable("the table has", "a fit needs every class")
+        return frame
 
     @property
     def model(self) -> Model:
-        return self.schema.sized(MODELS[self.settings.model])
+        return self.program or self.schema.sized(built_in(self.settings.model))
+
+    @property
+    def names(self) -> list[str]:
+        return self.schema.parameter_names(self.model)
 
     @property
     def prior(self) -> Gaussian:
-        return Gaussian.isotropic(
-            self.model.n_parameters(len(self.sums.first) - 1), self.settings.prior_scale
-        )
+        return self.model.prior(len(self.sums.first) - 1, self.settings.prior_scale)
 
     @functools.cached_property
     def moments(self) -> Scaling:
@@ -87,13 +115,17 @@ class Frame:
     def scaled(self, raw: Rows) -> Rows:
         """Rows that are in the fit, in its coordinates."""
         rows = rescaled(raw, self.scaling)
-        return rows._replace(x=rows.x * ~self.flat)
+        return self.model.arranged(rows._replace(x=rows.x * ~self.flat), raw)
+
+    def to_raw(self, parameters: Array) -> Array:
+        matrix, shift = self.model.reparametrisation(self.scaling.inverse())
+        return parameters @ matrix.T + shift
 
     def require_fittable(self, context: str, remedy: str) -> None:
         if self.sums.n_rows == 0:
             raise InputError(f"{context} no rows; to erase every row, delete the model file")
         for label, count in zip(self.schema.classes or [], self.class_counts, strict=True):
-            if count == 0:
+            if count == 0 and self.program is None:
                 raise InputError(f"{context} no row of the class {label!r}; {remedy}")
         if self.model.scales_target and self.moments.scale[-1] == 0:
             raise InputError(
@@ -107,6 +139,9 @@ def class_counts(schema: Schema, raw: Rows) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class State:
+    """`draws`, shaped (chain, draw, parameter), are there if the posterior is held as draws."""
+
     frame: Frame
     statistic: Statistic
     drift: Drift
+    draws: Array | None = None

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from avu.errors import InputError
 from avu.models.base import Model
@@ -9,63 +10,97 @@ from avu.tables.numbers import is_numeric
 from avu.tables.schema import Schema, levels_of
 from avu.tables.table import Table, as_text
 
-MISSING_POLICIES = ("refuse", "drop", "level")
+MISSING_POLICIES = ("refuse", "drop", "level", "keep")
 
 
-def infer_schema(
-    table: Table,
-    model: Model,
-    target: str,
-    id: str | None = None,
-    offset: str | None = None,
-    features: Sequence[str] | None = None,
-    categorical: Sequence[str] = (),
-    missing: str = "refuse",
-) -> tuple[Schema, Table]:
-    """The schema, and the rows of the table that it covers."""
-    if missing not in MISSING_POLICIES:
-        raise InputError(f"missing must be one of {', '.join(MISSING_POLICIES)}, not {missing!r}")
-    if isinstance(features, str) or isinstance(categorical, str):
-        raise InputError("features and categorical are lists of column names, not single strings")
-    if offset is not None and model.target != "count":
+@dataclass(frozen=True)
+class Roles:
+    """What the user says about the columns. Those in `reserved` are not features by default."""
+
+    target: str
+    id: str | None = None
+    offset: str | None = None
+    features: Sequence[str] | None = None
+    categorical: Sequence[str] = ()
+    missing: str = "refuse"
+    reserved: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.missing not in MISSING_POLICIES:
+            raise InputError(
+                f"missing must be one of {', '.join(MISSING_POLICIES)}, not {self.missing!r}"
+            )
+        if isinstance(self.features, str) or isinstance(self.categorical, str):
+            raise InputError(
+                "features and categorical are lists of column names, not single strings"
+            )
+
+    @property
+    def taken(self) -> list[str]:
+        roles = (self.target, self.id, self.offset, *self.reserved)
+        return [name for name in roles if name is not None]
+
+    def resolved(self, table: Table) -> "Roles":
+        """With each name spelt as the table spells it."""
+
+        def spelt(names: Sequence[str]) -> list[str]:
+            return [table.resolve(as_text(name)) for name in names]
+
+        id, offset = (None if name is None else spelt([name])[0] for name in (self.id, self.offset))
+        return replace(
+            self,
+            target=spelt([self.target])[0],
+            id=id,
+            offset=offset,
+            features=None if self.features is None else spelt(self.features),
+            categorical=spelt(self.categorical),
+            reserved=spelt(self.reserved),
+        )
+
+
+def infer_schema(table: Table, model: Model, roles: Roles) -> tuple[Schema, Table]:
+    """The schema of a built-in model, and the rows of the table that it covers."""
+    if roles.offset is not None and model.target != "count":
         raise InputError(f"an offset belongs to the poisson model, not to {model.name}")
-
-    def resolve(name: str) -> str:
-        return table.resolve(as_text(name))
-
-    target = resolve(target)
-    id, offset = (None if name is None else resolve(name) for name in (id, offset))
-    roles = [name for name in (target, id, offset) if name is not None]
-    chosen = [name for name in table.columns if name not in roles]
-    chosen = chosen if features is None else list(map(resolve, features))
-    if clash := [name for name in roles if (roles + chosen).count(name) > 1]:
+    if roles.missing == "keep":
+        raise InputError("only a NumPyro model, which can mask them, can keep missing cells")
+    roles = roles.resolved(table)
+    single = replace(roles, reserved=()).taken
+    chosen = [name for name in table.columns if name not in roles.taken]
+    chosen = chosen if roles.features is None else list(roles.features)
+    if clash := [name for name in single if (single + chosen).count(name) > 1]:
         raise InputError(f"column {clash[0]!r} can be only one of target, ID, offset and feature")
-    if "" in roles + chosen:
+    return infer_columns(table, model, roles, [name for name in table.columns if name in chosen])
+
+
+def infer_columns(
+    table: Table, model: Model | None, roles: Roles, columns: list[str]
+) -> tuple[Schema, Table]:
+    """With no `model`, a function has named the columns, and a text target has classes."""
+    target = roles.target
+    if "" in roles.taken + columns:
         raise InputError(
             "a column has no name, as a saved index does; name it, "
             "or choose columns with --features"
         )
-
-    declared = set(map(resolve, categorical))
-    textual = {*declared, *table.categorical}
+    textual = {*roles.categorical, *table.categorical}
     kinds: dict[str, list[str] | None] = {
-        name: [] if name in textual or not is_numeric(values) else None
-        for name, values in table.columns.items()
-        if name in chosen
+        name: [] if name in textual or not is_numeric(table.column(name)) else None
+        for name in columns
     }
-    numeric_target = target not in declared and is_numeric(table.column(target))
-    schema = Schema(target, kinds, None, numeric_target, id, offset, missing)
+    numeric_target = target not in roles.categorical and is_numeric(table.column(target))
+    schema = Schema(target, kinds, None, numeric_target, roles.id, roles.offset, roles.missing)
     table = schema.complete_rows(table)
     schema = schema.with_levels_of(table, model)
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
-            _require_categories(table, name, levels)
+            _require_categories(table, name, levels, may_be_unique=model is None)
     return schema, table
 
 
-def _require_categories(table: Table, name: str, levels: list[str]) -> None:
+def _require_categories(table: Table, name: str, levels: list[str], may_be_unique: bool) -> None:
     """Refuse text that is more likely an ID, or one category typed in two ways."""
-    if len(levels) > max(20, len(table) / 2):
+    if len(levels) > max(20, len(table) / 2) and not may_be_unique:
         raise InputError(
             f"column {name!r} has {len(levels)} different texts in {len(table)} rows, like an ID "
             "or a date; name it with --id or --categorical, or leave it out with --features"

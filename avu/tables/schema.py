@@ -10,7 +10,7 @@ from avu.models.base import Model
 from avu.tables.limits import MAX_CELLS, MAX_CLASSES, MAX_LEVELS, MAX_PARAMETERS, check_limit
 from avu.tables.numbers import missing_cells, read_numbers
 from avu.tables.table import Column, Table, text_column
-from avu.values.rows import Rows
+from avu.values.rows import ABSENT, Rows
 
 MISSING_LEVEL = "(missing)"
 
@@ -67,7 +67,7 @@ class Schema:
         blocks = [np.ones((len(table), 1))]
         for name, levels in self.features.items():
             if levels is None:
-                blocks.append(read_numbers(table, name)[:, None])
+                blocks.append(self._numbers(table, name)[:, None])
             else:
                 codes = _codes(table, name, levels_of(table, name), levels, unknown)
                 blocks.append(codes[:, None] == np.arange(len(levels)))
@@ -81,7 +81,7 @@ class Schema:
         if self.classes is not None:
             y = _codes(table, self.target, self._labels(table), self.classes, unknown)
             return rows._replace(y=y.astype(np.float64))
-        y = read_numbers(table, self.target)
+        y = self._numbers(table, self.target)
         if model.target == "count" and len(bad := np.flatnonzero((y < 0) | (y != np.rint(y)))):
             raise InputError(
                 f"{table.where(bad[0], self.target)}: {y[bad[0]]:g} is not a count; "
@@ -105,8 +105,11 @@ class Schema:
             )
         return ids
 
-    def with_levels_of(self, table: Table, model: Model) -> "Schema":
-        """The same columns, with the levels and classes that this table holds."""
+    def with_levels_of(self, table: Table, model: Model | None) -> "Schema":
+        """The same columns, with the levels and classes that this table holds.
+
+        `model` is None for a NumPyro function, whose parameters do not follow from the columns.
+        """
         if not len(table):
             raise InputError("the table has no rows to fit")
         features = dict(self.features)
@@ -120,7 +123,7 @@ class Schema:
             )
         schema = replace(self, features=features, classes=self._classes(table, model))
         n_columns = 1 + len(schema.terms)
-        size = schema.sized(model).n_parameters(n_columns)
+        size = schema.sized(model).n_parameters(n_columns) if model else 0
         check_limit(size, MAX_PARAMETERS, "parameters", "choose fewer columns with --features")
         check_limit(
             len(table) * n_columns,
@@ -128,7 +131,7 @@ class Schema:
             "encoded cells",
             "choose fewer columns with --features",
         )
-        names = schema.parameter_names(schema.sized(model))
+        names = schema.parameter_names(schema.sized(model)) if model else []
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise InputError(f"two parameters would be named {twice!r}; rename that column")
@@ -139,24 +142,34 @@ class Schema:
 
     def _gaps(self, table: Table, with_target: bool) -> dict[str, Column]:
         names = [*self.features, *filter(None, [self.offset, self.target if with_target else None])]
+        if self.missing == "keep":
+            names = [name for name in names if name == self.target and not self.numeric_target]
         if self.missing == "level":
             names = [name for name in names if self.features.get(name) is None]
         return {name: missing_cells(table.column(name)) for name in names}
+
+    def _numbers(self, table: Table, name: str) -> Column:
+        if self.missing != "keep":
+            return read_numbers(table, name)
+        values = np.full(len(table), ABSENT)
+        present = np.flatnonzero(~missing_cells(table.column(name)))
+        values[present] = read_numbers(table.take(present), name)
+        return values
 
     def _labels(self, table: Table) -> Column:
         if self.numeric_target:
             return text_column(read_numbers(table, self.target).tolist())
         return table.text(self.target)
 
-    def _classes(self, table: Table, model: Model) -> list[str] | None:
-        if model.target not in ("binary", "classes"):
+    def _classes(self, table: Table, model: Model | None) -> list[str] | None:
+        if self.numeric_target if model is None else model.target not in ("binary", "classes"):
             return None
         classes = sorted(set(self._labels(table)), key=float if self.numeric_target else str)
         if len(classes) < 2:
             raise InputError(
                 f"the target {self.target!r} has only the class {classes[0]!r}; a fit needs two"
             )
-        if model.target == "binary" and len(classes) > 2:
+        if model and model.target == "binary" and len(classes) > 2:
             raise InputError(
                 f"the target {self.target!r} has {len(classes)} values, starting {classes[:4]}, "
                 "but the "

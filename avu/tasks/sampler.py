@@ -53,6 +53,7 @@ class FittedTable(NamedTuple):
     posterior: Gaussian
     statistic: Statistic
     rescales: bool
+    draws: Array = None
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,13 @@ class Sampler:
 
     def table(self, rng: np.random.Generator) -> FittedTable:
         """A table and its fit. T(D) describes a converged fit, so other tables are drawn again."""
-        n_columns = self.shape.n_columns(self.model)
         for _ in range(_MAX_ATTEMPTS):
             problem = self.source.draw(rng, self.model, self.shape)
-            rows = problem.rows.padded(self.shape.rows, n_columns)
-            prior = Gaussian.isotropic(self.model.n_parameters(n_columns), problem.prior_scale)
-            fit = jax.device_get(self.learner.fit(self.model, prior, rows))
+            rows = problem.rows.padded(
+                self.shape.rows, self.source.n_columns(self.model, self.shape)
+            )
+            prior = self.model.prior(rows.x.shape[1], problem.prior_scale)
+            fit = jax.device_get(self.learner.fit(self.model, prior, rows, problem.start))
             if fit.status == Status.OK:
                 break
         else:
@@ -112,7 +114,7 @@ class Sampler:
             requests.append(Request(erased.padded(self.shape.erased), prior))
         return Task(
             table.statistic,
-            self._draws(rng, table.posterior),
+            self.draws(rng, table),
             stack(requests),
             retained,
             table.posterior,
@@ -122,8 +124,9 @@ class Sampler:
         chosen = rng.choice(len(tables), self.shape.batch, replace=len(tables) < self.shape.batch)
         return stack([self.task(rng, tables[i]) for i in chosen])
 
-    def _draws(self, rng: np.random.Generator, posterior: Gaussian) -> Array:
+    def draws(self, rng: np.random.Generator, table: FittedTable) -> Array:
         """Antithetic draws of W_l."""
+        posterior = table.posterior
         noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
         moves = np.linalg.solve(np.linalg.cholesky(posterior.precision).T, noise.T).T
         return posterior.mean + np.concatenate([moves, -moves])[: self.n_draws]

@@ -1,13 +1,15 @@
 """Where training tables come from: the simulator, or a reference table."""
 
+import abc
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from avu.models.base import Model
 from avu.tasks.columns import log_uniform, simulate_columns, standardised
 from avu.tasks.scaling import rescaled, scaling_of
+from avu.values.gaussian import Gaussian
 from avu.values.rows import Rows
 
 
@@ -34,14 +36,20 @@ class Problem(NamedTuple):
     rows: Rows
     prior_scale: float
     standardised: bool
+    start: Gaussian | None = None
 
 
-class Source(Protocol):
+class Source(abc.ABC):
+    @abc.abstractmethod
     def draw(self, rng: np.random.Generator, model: Model, shape: Shape) -> Problem: ...
+
+    def n_columns(self, model: Model, shape: Shape) -> int:
+        """The width that its tables are padded to."""
+        return shape.n_columns(model)
 
 
 @dataclass(frozen=True)
-class Simulator:
+class Simulator(Source):
     """Simulated tables. A table with more rows than its shape holds repeats each of them."""
 
     min_rows: int = 50
@@ -72,7 +80,7 @@ class Simulator:
 
 
 @dataclass(frozen=True)
-class Reference:
+class Reference(Source):
     """Random subsets of the rows and columns of a table that the user names.
 
     The trained weights depend on these rows, so no request can later erase them.

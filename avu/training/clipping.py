@@ -20,11 +20,11 @@ class Clipped(Amortized):
 
     def network(self) -> Callable[[Array], Array]:
         network = super().network()
-        return lambda invariants: _clip_backwards(network(invariants), self.limit)
+        return lambda invariants: clip_backwards(network(invariants), self.limit)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _clip_backwards(coefficients: Array, limit: float) -> Array:
+def clip_backwards(coefficients: Array, limit: float) -> Array:
     return coefficients
 
 
@@ -34,7 +34,7 @@ def clipped(gradient: Array, limit: float) -> Array:
     return jnp.where(jnp.isfinite(size), gradient / jnp.maximum(1.0, size / limit), 0.0)
 
 
-_clip_backwards.defvjp(
+clip_backwards.defvjp(
     lambda coefficients, limit: (coefficients, None),
     lambda limit, _, gradient: (clipped(gradient, limit),),
 )

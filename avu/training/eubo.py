@@ -22,6 +22,7 @@ from avu.unlearners.amortized import Amortized
 from avu.unlearners.base import Unlearned
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
+from avu.values.rows import Rows
 
 
 class Scores(NamedTuple):
@@ -72,11 +73,15 @@ def _control_variate(model: Model, task: Task, moved: Array, jacobians: Array) -
     It cancels the draws' first-order noise. Under the Gaussian fit it also cancels what the map
     could gain by bending the draws towards the exact posterior, which is no part of unlearning.
     """
-    erased = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), task.requests.rows)
-    whole = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, erased)
+    whole = whole_table(task)
     score = jax.grad(lambda draw: log_joint(model, task.statistic.prior, whole, draw))
     divergence = jnp.trace(jacobians, axis1=1, axis2=2) - moved.shape[1]
     return ((jax.vmap(score)(task.draws) * (moved - task.draws)).sum(1) + divergence).mean()
+
+
+def whole_table(task: Task) -> Rows:
+    erased = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), task.requests.rows)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, erased)
 
 
 def follow_chain(model: Model, unlearner: Amortized, task: Task, draw: Array) -> Unlearned:

@@ -4,21 +4,27 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from avu.errors import ConvergenceError
+from avu.models.base import Model
 from avu.network.mlp import Parameters
 from avu.tasks.sampler import FittedTable, Sampler, Split, Task
 from avu.training.eubo import Scores
-from avu.training.objective import Objective
 from avu.training.optimiser import Optimiser, TrainState
 from avu.values.precision import double_precision
 
 Metrics = dict[str, float]
+
+
+class Loss(Protocol):
+    def gradient(
+        self, model: Model, parameters: Parameters, tasks: Task
+    ) -> tuple[Parameters, Scores]: ...
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Trainer:
     """
 
     samplers: Sequence[Sampler]
-    objective: Objective
+    objective: Loss
     optimiser: Optimiser
     seed: int
     steps_per_round: int

@@ -61,6 +61,33 @@ def kl_divergence(q: Gaussian, p: Gaussian) -> Array:
     return jnp.where(jnp.isfinite(kl), kl, jnp.inf)
 
 
+def renyi_divergence(mean: Array, root: Array, p: Gaussian, alpha: float) -> Array:
+    """D_alpha(N(mean, root root') || p), which is the KL at alpha = 1. Where p is N(0, I), it is
+
+    alpha m' M^-1 m / 2 + (log det M - (1 - alpha) log det S) / (2 - 2 alpha),
+
+    with M = alpha I + (1 - alpha) S (Gil, Alajaji and Linder 2013).
+    """
+    factor = jnp.linalg.cholesky(p.precision)
+    shift, spread = (mean - p.mean) @ factor, factor.T @ root
+    half_log_det = jnp.linalg.slogdet(spread)[1]
+    if alpha == 1:
+        return (shift @ shift + jnp.vdot(spread, spread) - len(mean)) / 2 - half_log_det
+    mixed = jnp.linalg.cholesky(alpha * jnp.eye(len(mean)) + (1 - alpha) * spread @ spread.T)
+    distance = (solve_triangular(mixed, shift, lower=True) ** 2).sum()
+    return alpha * distance / 2 + jnp.log(jnp.diagonal(mixed)).sum() / (1 - alpha) - half_log_det
+
+
+def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Array, Array, Array]:
+    """L, R = L'^-1 and B, with L L' the source's precision and R B B R' the target's covariance.
+
+    B is symmetric, so the map that it gives does not rotate the source's skew.
+    """
+    factor, root = jnp.linalg.cholesky(source.precision), inverse_factor(source.precision).T
+    values, vectors = jnp.linalg.eigh(root.T @ target.precision @ root)
+    return factor, root, (vectors / jnp.sqrt(values)) @ vectors.T
+
+
 def transport(source: Gaussian, target: Gaussian, points: Array) -> Array:
     """The triangular affine map that takes draws of `source` to draws of `target`."""
     return target.draws((points - source.mean) @ jnp.linalg.cholesky(source.precision))

@@ -7,6 +7,8 @@ import numpy as np
 from avu.values.precision import Array
 
 CHUNK = 2048
+# Stands for a missing cell that is kept. Unlike NaN it can be summed, compared and hashed.
+ABSENT = 2.0**160
 
 
 class Rows(NamedTuple):
@@ -48,7 +50,7 @@ class Rows(NamedTuple):
 
 def padded_size(n: int) -> int:
     """Round up to one of a few sizes, so that mixed sizes compile only a few times."""
-    for size in (8, 64, 512):
+    for size in (8, 64, 512, 1024):
         if n <= size:
             return size
     step = max(CHUNK, 1 << (n.bit_length() - 3))

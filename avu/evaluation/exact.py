@@ -1,0 +1,111 @@
+"""Moved draws, and the best Gaussian, against the exact posterior."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from avu.certificates.bracket import kl_bracket
+from avu.certificates.certificate import Certificate, Retraining
+from avu.certificates.moved_draws import moved_bracket
+from avu.evaluation.outcomes import spread
+from avu.evaluation.study import Study
+from avu.learners.nuts import Chains, sample_posterior
+from avu.reports.findings import Findings, Line, Plot, Table
+from avu.tasks.sampler import Split
+from avu.unlearners.base import Unlearner
+from avu.unlearners.draw_map import DrawMap
+
+_BEST_GAUSSIAN = "retrain"
+
+
+def exact_report(
+    study: Study, methods: Mapping[str, tuple[Unlearner, DrawMap]], config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Each method is a Gaussian update and a map. The KL is the bracket's upper end."""
+    requests, model, old = config["requests"], study.full.model, study.statistic
+    rng = Split.EVALUATION.rng(requests["seed"], 1)
+
+    def chains_of(fitted: Retraining) -> Chains:
+        count, seed = config["evaluation"]["nuts_draws"], int(rng.integers(2**31))
+        return sample_posterior(model, fitted.prior, fitted.rows, fitted.fit.posterior, count, seed)
+
+    before = chains_of(study.full)
+    brackets: dict[str, list[list[Certificate]]] = {name: [] for name in (*methods, _BEST_GAUSSIAN)}
+    for kind in tqdm(list(requests["kinds"]) * requests["count"], desc="evaluating", disable=None):
+        case = study.case(rng, kind, study.request_size)
+        (request,), refit, after = case.requests, case.retraining, chains_of(case.retraining)
+        for name, (unlearner, draw_map) in methods.items():
+            update = old, unlearner.unlearn(model, old.mean, old, request).statistic, request
+            ends = moved_bracket(name, draw_map, update, (study.full, refit), (before, after))
+            brackets[name].append(ends)
+        brackets[_BEST_GAUSSIAN].append(
+            kl_bracket(_BEST_GAUSSIAN, refit.fit.posterior, refit, after, rng)
+        )
+    rows = {name: _summary(ends) for name, ends in brackets.items()}
+    return {
+        "methods": rows,
+        "certificates": [
+            asdict(replace(end, scope=f"request {number}"))
+            for results in brackets.values()
+            for number, ends in enumerate(results, 1)
+            for end in ends
+        ],
+        "findings": _findings(study, rows, brackets),
+    }
+
+
+def _values(brackets: list[list[Certificate]], end: int) -> list[float]:
+    return [np.inf if (value := ends[end].value) is None else value for ends in brackets]
+
+
+def _summary(brackets: list[list[Certificate]]) -> dict[str, Any]:
+    lower, upper = _values(brackets, 0), _values(brackets, 1)
+    errors = [ends[1].standard_error or 0.0 for ends in brackets]
+    return {
+        **{f"kl_{name}": value for name, value in spread(upper).items()},
+        "kl_lower_median": float(np.median(lower)),
+        "kl_standard_error": float(np.median(errors)),
+        "kl_kind": "estimate",
+        "failed": int(np.isinf(upper).sum()),
+        "requests": len(upper),
+    }
+
+
+def _findings(
+    study: Study, rows: Mapping[str, Any], brackets: Mapping[str, list[list[Certificate]]]
+) -> dict[str, Any]:
+    keys = ("kl_lower_median", "kl_median", "kl_standard_error", "kl_max", "failed")
+    own, gaussian = rows["avu"], rows[_BEST_GAUSSIAN]["kl_median"]
+    # An upper end can be lost in its own noise, so the ratio allows for two standard errors.
+    ratio = gaussian / (own["kl_median"] + 2 * own["kl_standard_error"])
+    return Findings(
+        f"{study.dataset.name}: draws of the exact posterior, moved to erase {study.request_size} "
+        f"of {len(study.rows.y)} rows. {_BEST_GAUSSIAN} is the best Gaussian, refitted.",
+        [
+            f"By the brackets' upper ends, with two standard errors added to the network's, its "
+            f"draws are {ratio:.3g} times closer to the exact posterior than the best Gaussian.",
+            "These are estimates of the marginal KL (4). For moved draws, (5) is infinite.",
+        ],
+        [
+            Table(
+                "KL to the exact retained posterior, in nats. Medians are over requests.",
+                ["method", "lower end", "upper end", "its standard error", "worst upper", "failed"],
+                [[name, *(row[key] for key in keys)] for name, row in rows.items()],
+            )
+        ],
+        [
+            Plot(
+                "The lower end of each request's bracket.",
+                "request",
+                "KL to the exact posterior (nats)",
+                [
+                    Line(name, list(range(1, len(ends) + 1)), _values(ends, 0))
+                    for name, ends in brackets.items()
+                ],
+                log_y=True,
+            )
+        ],
+    ).plain()

@@ -1,0 +1,58 @@
+"""Minimising any function of a Gaussian by L-BFGS, where natural gradients do not apply."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from avu.errors import InputError
+from avu.values.gaussian import Gaussian, inverse_factor
+from avu.values.precision import Array
+
+FAMILIES = ("full", "diagonal")
+# The objectives are in nats, and their coordinates are whitened.
+_AIM, _ACCEPTABLE = 1e-12, 1e-3
+
+
+def check_family(family: str) -> None:
+    if family not in FAMILIES:
+        raise InputError(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
+
+
+def minimise(
+    objective: Callable[[Array, Array], Array], start: Gaussian, family: str, max_steps: int
+) -> tuple[Gaussian, Array]:
+    """`objective` takes a mean and a root R of the covariance R R'. Also says if it converged."""
+    size, frame = start.mean.size, inverse_factor(start.precision).T
+
+    def unpacked(point: tuple[Array, Array]) -> tuple[Array, Array]:
+        shift, shape = point
+        root = jnp.diag(jnp.exp(jnp.diagonal(shape) / 2))
+        if family == "diagonal":
+            return start.mean + frame @ shift, root * jax.lax.rsqrt(jnp.diagonal(start.precision))
+        return start.mean + frame @ shift, frame @ (root + jnp.tril(shape, -1))
+
+    def value_at(point: tuple[Array, Array]) -> Array:
+        return objective(*unpacked(point))
+
+    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        point, state, _, count = carry
+        value, gradient = optax.value_and_grad_from_state(value_at)(point, state=state)
+        move, state = solver.update(
+            gradient, state, point, value=value, grad=gradient, value_fn=value_at
+        )
+        slope = optax.tree.norm(optax.tree.get(state, "grad"), squared=True)
+        return optax.apply_updates(point, move), state, slope, count + 1
+
+    solver, origin = optax.lbfgs(), (jnp.zeros(size), jnp.zeros((size, size)))
+    slope = optax.tree.norm(jax.grad(value_at)(origin), squared=True)
+    point, _, slope, _ = jax.lax.while_loop(
+        lambda carry: (carry[2] > _AIM) & (carry[3] < max_steps),
+        advance,
+        (origin, solver.init(origin), slope, 0),
+    )
+    mean, root = unpacked(point)
+    whitener = jnp.linalg.inv(root)
+    return Gaussian(mean, whitener.T @ whitener), slope < _ACCEPTABLE

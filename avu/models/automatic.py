@@ -1,0 +1,181 @@
+"""Expected derivatives of any differentiable loss, from its gradient at fixed nodes.
+
+For z standard normal, Stein's identity turns derivatives into Hermite polynomials:
+
+    E f_ab = E[f_a z_b],    E f_abc = E[f_a (z_b z_c - I_bc)],
+    E f_abcc = E[f_a z_b (|z|^2 - r - 2)].
+
+A row's loss usually varies along only r directions, however many parameters there are: one in a
+logistic regression, four in a non-centred hierarchical model. Each row is integrated over its own
+r directions, so the cost and the accuracy do not depend on the size of the model.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from avu.models.base import Higher, Moments
+from avu.values.cubature import Rule, gauss_hermite, power_of_two, sobol, trapezoid
+from avu.values.precision import Array
+
+MAX_RANK = 6
+_PER_AXIS = {2: 11, 3: 5, 4: 3, 5: 3, 6: 3}
+# With no covariance, the identities become finite differences with this step.
+_STEP = 1e-6
+
+
+class Terms(NamedTuple):
+    """The sum over i of weights[i] * loss(w, items[i]).
+
+    Each term depends on w only through `channels(w, item)`, whose gradients span at most `rank`
+    directions. If `rank` is None, the sum is integrated as a whole.
+    """
+
+    loss: Callable[[Array, Any], Array]
+    channels: Callable[[Array, Any], Array]
+    items: Any
+    weights: Array
+    rank: int | None
+
+
+class Expected(NamedTuple):
+    """Whatever a caller leaves unused is dropped by the compiler."""
+
+    moments: Moments
+    higher: Higher
+
+
+def expected_terms(terms: Terms, mean: Array, covariance: Array) -> Expected:
+    if terms.rank is None:
+        return expected_whole(lambda at: _total(terms, at), mean, covariance)
+    rank, root = terms.rank, _root(covariance)
+    fixed = np.random.default_rng(0)
+    probes = jax.lax.stop_gradient(mean) + fixed.standard_normal((rank, mean.size)) @ root.T
+
+    def of(item: Any) -> tuple[Array, Expected]:
+        slopes = _unit(channel_slopes(terms, probes, item))
+        basis = _orthonormal(fixed.standard_normal((rank, len(slopes))) @ slopes @ root)
+        moves = basis @ root.T
+
+        def along(z: Array) -> tuple[Array, Array]:
+            # Written elementwise, so that only the parameters that the row reads are computed.
+            return (terms.loss(mean + sum(z[k] * moves[k] for k in range(rank)), item),) * 2
+
+        rule = _rule(rank)
+        gradients, values = jax.vmap(jax.jacfwd(along, has_aux=True))(rule.nodes)
+        return basis, _stein(rule, values, gradients)
+
+    def masked(part: Array, by: Array) -> Array:
+        return jnp.where(terms.weights != 0, part.T * by, 0.0).T
+
+    bases, local = jax.vmap(of)(terms.items)
+    local = jax.tree.map(lambda part: masked(part, terms.weights), local)
+    return _lifted(local, masked(bases, 1.0) @ _inverse(root))
+
+
+def expected_whole(loss: Callable[[Array], Array], mean: Array, covariance: Array) -> Expected:
+    """Integrate over every direction. Above `MAX_RANK` of them, T is taken at the mean."""
+    root, rule = _root(covariance), _rule(mean.size)
+    values, gradients = jax.lax.map(
+        jax.value_and_grad(lambda z: loss(mean + root @ z)), rule.nodes, batch_size=64
+    )
+    local = jax.tree.map(lambda part: part[None], _stein(rule, values, gradients))
+    moments, higher = _lifted(local, _inverse(root)[None])
+    if mean.size > MAX_RANK:
+        third = jax.lax.map(
+            lambda direction: jax.jvp(jax.hessian(loss), (mean,), (direction,))[1],
+            jnp.eye(mean.size),
+        )
+        higher = higher._replace(third=third)
+    return Expected(moments, higher)
+
+
+def channel_slopes(terms: Terms, points: Array, item: Any) -> Array:
+    """The gradient of each of a term's channels, at each point."""
+    slopes = jax.vmap(jax.jacrev(lambda at: terms.channels(at, item)))(points)
+    return jnp.nan_to_num(slopes.reshape(-1, points.shape[1]), posinf=0.0, neginf=0.0)
+
+
+def measure_rank(terms: Terms, centre: Array) -> Array:
+    """The most directions that any term varies along. One more than `MAX_RANK` means many."""
+    points = centre + 0.03 * np.random.default_rng(0).standard_normal((MAX_RANK + 1, centre.size))
+
+    def of(item: Any) -> Array:
+        slopes = _unit(channel_slopes(terms, points, item))
+        return (jnp.linalg.eigvalsh(slopes @ slopes.T) > 1e-13).sum()
+
+    return jax.vmap(of)(terms.items).max()
+
+
+def _total(terms: Terms, at: Array) -> Array:
+    losses = jax.vmap(lambda item: terms.loss(at, item))(terms.items)
+    return terms.weights @ jnp.where(terms.weights != 0, losses, 0.0)
+
+
+def _rule(size: int) -> Rule:
+    if size == 1:
+        return trapezoid(97)
+    if size <= MAX_RANK:
+        return gauss_hermite(size, _PER_AXIS[size])
+    return sobol(size, power_of_two(max(256, 4 * size)))
+
+
+def _stein(rule: Rule, values: Array, gradients: Array) -> Expected:
+    z, size = rule.nodes, rule.nodes.shape[1]
+    gradient = rule.weights @ gradients
+    spread = rule.weights[:, None] * (gradients - gradient)
+    hessian, third = spread.T @ z, jnp.einsum("na,nb,nc->abc", spread, z, z)
+    # Taking out the linear part keeps the trace at zero for a quadratic loss, under any rule.
+    beyond = spread - rule.weights[:, None] * (z @ hessian.T)
+    fourth = beyond.T @ (z * ((z**2).sum(1, keepdims=True) - size - 2))
+    return Expected(
+        Moments(rule.weights @ values, gradient, (hessian + hessian.T) / 2),
+        Higher(
+            (third + third.transpose(1, 0, 2) + third.transpose(2, 1, 0)) / 3,
+            (fourth + fourth.T) / 2,
+        ),
+    )
+
+
+def _lifted(local: Expected, duals: Array) -> Expected:
+    """Sum the terms' derivatives in the model's coordinates, given each term's dz/dw."""
+    (value, gradient, hessian), (third, fourth) = local
+
+    def matrix(part: Array) -> Array:
+        return jnp.tensordot(duals, part @ duals, ((0, 1), (0, 1)))
+
+    slices = jax.lax.map(
+        lambda column: matrix(jnp.einsum("nabk,nk->nab", third, column)), duals.transpose(2, 0, 1)
+    )
+    return Expected(
+        Moments(value.sum(), jnp.tensordot(gradient, duals, 2), matrix(hessian)),
+        Higher(slices, matrix(fourth)),
+    )
+
+
+def _root(covariance: Array) -> Array:
+    floor = jnp.where(jnp.trace(covariance) > 0, 0.0, _STEP**2)
+    return jnp.linalg.cholesky(covariance + floor * jnp.eye(len(covariance)))
+
+
+def _inverse(root: Array) -> Array:
+    return solve_triangular(root, jnp.eye(len(root)), lower=True)
+
+
+def _unit(vectors: Array) -> Array:
+    squares = (vectors**2).sum(-1, keepdims=True)
+    return vectors * jax.lax.rsqrt(jnp.where(squares > 1e-280, squares, jnp.inf))
+
+
+def _orthonormal(vectors: Array) -> Array:
+    """Gram-Schmidt, twice over. A term of lower rank gets spare directions, in which it is flat."""
+    basis: list[Array] = []
+    for vector in vectors:
+        for _ in range(2):
+            vector = _unit(vector - sum((vector @ known) * known for known in basis))
+        basis.append(vector)
+    return jnp.stack(basis)

@@ -1,0 +1,1 @@
+"""Users' NumPyro functions as models."""

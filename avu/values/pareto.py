@@ -1,0 +1,68 @@
+"""Pareto-smoothed importance weights (Vehtari et al. 2024), by ArviZ."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from avu.values.precision import Array
+
+# Above this, an average of weights cannot be trusted.
+MAX_PARETO_K = 0.7
+_MIN_EFFECTIVE = 50
+# The tail's shape says nothing when the largest weight is this close to the mean.
+_HARMLESS_RATIO = 2.5
+
+
+class Smoothed(NamedTuple):
+    """`log_weights` are on the scale of the raw ones. A NaN or +inf among those gives NaNs."""
+
+    log_weights: Array
+    pareto_k: float
+
+    @property
+    def log_mean(self) -> float:
+        return float(logsumexp(self.log_weights) - np.log(len(self.log_weights)))
+
+    @property
+    def ratios(self) -> Array:
+        """Each weight over the mean weight."""
+        return np.exp(self.log_weights - self.log_mean)
+
+    @property
+    def effective_size(self) -> float:
+        """(sum w)^2 / sum w^2."""
+        return float(len(self.log_weights) / (self.ratios**2).mean())
+
+    @property
+    def standard_error(self) -> float:
+        """Of `log_mean`, for independent draws."""
+        return float(self.ratios.std() / np.sqrt(len(self.log_weights)))
+
+    @property
+    def reliable(self) -> bool:
+        """False if any diagnostic is NaN."""
+        tame = self.pareto_k <= MAX_PARETO_K or self.ratios.max() < _HARMLESS_RATIO
+        return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= _MIN_EFFECTIVE)
+
+
+def smooth(log_weights: Array) -> Smoothed:
+    """Constant weights have no tail, and get k = -inf."""
+    from arviz_stats.base import array_stats
+
+    log_weights = np.asarray(log_weights, np.float64)
+    if not np.isfinite(top := log_weights.max()):
+        return Smoothed(np.full_like(log_weights, np.nan), np.nan)
+    if top - log_weights.min() < 1e-9:
+        return Smoothed(log_weights, -np.inf)
+    try:
+        # psislw negates its input, and normalises its output.
+        with np.errstate(all="ignore"):
+            result, tail = array_stats.psislw(top - log_weights)
+    except ValueError:  # the largest weights are all equal, or too few to fit
+        return Smoothed(log_weights, np.inf)
+    # The median weight is not smoothed, so it restores the scale.
+    kept = np.argpartition(log_weights, len(log_weights) // 2)[len(log_weights) // 2]
+    if not np.isfinite(shift := log_weights[kept] - result[kept]):
+        return Smoothed(log_weights, np.inf)
+    return Smoothed(result + shift, float(tail))

@@ -1,0 +1,2 @@
+importance:
+  _target_: avu.unlearners.importance.Importance
