@@ -17,6 +17,8 @@ from avu.errors import (
 from avu.version import __version__
 
 if TYPE_CHECKING:
+    from avu.crossval.result import CrossValidation, compare
+    from avu.crossval.validate import cross_validate
     from avu.programs.source import NumPyroModel, from_numpyro
     from avu.stored.fitted_model import FittedModel, fit, load
     from avu.stored.receipts import Receipt
@@ -27,11 +29,14 @@ if TYPE_CHECKING:
 # Imported on first use, so that `avu --help` does not wait for JAX.
 _HOMES = {
     "Certification": "stored.results",
+    "CrossValidation": "crossval.result",
     "FittedModel": "stored.fitted_model",
     "Grid": "unlearners.grid",
     "NumPyroModel": "programs.source",
     "Posterior": "stored.results",
     "Receipt": "stored.receipts",
+    "compare": "crossval.result",
+    "cross_validate": "crossval.validate",
     "fit": "stored.fitted_model",
     "from_numpyro": "programs.source",
     "load": "stored.fitted_model",
@@ -43,6 +48,7 @@ __all__ = [
     "AvuWarning",
     "Certification",
     "ConvergenceError",
+    "CrossValidation",
     "FittedModel",
     "Grid",
     "InputError",
@@ -52,6 +58,8 @@ __all__ = [
     "ToleranceError",
     "VerificationError",
     "__version__",
+    "compare",
+    "cross_validate",
     "fit",
     "from_numpyro",
     "load",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from avu.cli import changing, inspecting, research
+from avu.cli import changing, inspecting, research, validating
 from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError
 from avu.version import __version__
 
@@ -25,6 +25,8 @@ for _reader in (
     inspecting.log,
 ):
     app.command(rich_help_panel="Read a model")(_reader)
+for _validator in (validating.cv, validating.compare):
+    app.command(rich_help_panel="Cross-validate")(_validator)
 for _job in (research.train, research.evaluate):
     app.command(
         rich_help_panel="Research",

@@ -37,6 +37,7 @@ Missing = Annotated[
 Draws = Annotated[
     str | None, Option(help="How many NUTS draws to take, or a .nc or .npz file of your own.")
 ]
+Statistic = Annotated[str, Option(help="What to keep of the rows: auto, gaussian or cubic.")]
 Seed = Annotated[int, Option(help="For NUTS, and for any random folds.")]
 
 _READING = "If a table is ambiguous"

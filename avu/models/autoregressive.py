@@ -1,6 +1,6 @@
 """An autoregression: rows that depend on one another."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -94,6 +94,15 @@ class Autoregressive(Model):
                 if len(found) >= self.order and found[-self.order] - earlier < self.order:
                     break
         return found
+
+    def affected(self, leaving: Collection[int], present: Callable[[int], bool]) -> list[int]:
+        """The rows that stay, and whose terms read a row that is leaving."""
+        later = {time + step for time in leaving for step in range(1, MEMORY + 1)}
+        return [
+            time
+            for time in sorted(later.difference(leaving))
+            if present(time) and any(read in leaving for read in self.history(time, present))
+        ]
 
     def terms(self, wanted: Iterable[tuple[int, Mapping[int, float]]]) -> Rows:
         """An arranged row for each time, given the series in which it stands."""

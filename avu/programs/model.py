@@ -138,7 +138,7 @@ class Program(Model):
         return Affine(np.eye(self.n_parameters(0)), np.zeros(self.n_parameters(0)))
 
     def named(self, parameters: Array, names: list[str]) -> dict[str, Array]:
-        values = _constrained(self, parameters.reshape(-1, parameters.shape[-1]))
+        values = jax.device_get(_constrained(self, parameters.reshape(-1, parameters.shape[-1])))
         order = [*(latent.name for latent in self.layout.latents), *self.layout.derived]
         return {
             name: np.reshape(values[name], parameters.shape[:-1] + values[name].shape[1:])

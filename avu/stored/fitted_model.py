@@ -104,7 +104,7 @@ class FittedModel:
             )
         table = read_table(rows)
         rest, near = (None if part is None else read_table(part) for part in (retained, neighbours))
-        own = _own_weights(unlearner) or self._ledger.weights
+        own = own_weights(unlearner) or self._ledger.weights
         with self._updating:
             if own and method == "avu":
                 check_weights(own, self._ledger.state.frame.model, self.statistic)
@@ -196,7 +196,7 @@ def fit(
     "refuse", "drop" (the row) or "level" (for text columns). The prior is Normal(0,
     `prior_scale`) on each parameter, of the standardised columns if `standardize`.
     """
-    own = _own_weights(unlearner)
+    own = own_weights(unlearner)
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":
         statistic = "gaussian"
     model, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
@@ -232,7 +232,7 @@ def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
     return FittedModel(ledger)
 
 
-def _own_weights(path: PathLike | None) -> Weights | None:
+def own_weights(path: PathLike | None) -> Weights | None:
     if path is None:
         return None
     weights = load_weights(Path(path))

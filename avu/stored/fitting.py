@@ -49,10 +49,10 @@ class Sampling(NamedTuple):
         return cls(-(-int(draws) // CHAINS), int(seed))
 
 
-def fit_state(frame: Frame, raw: Rows, sampling: Sampling) -> State:
+def fit_state(frame: Frame, raw: Rows, sampling: Sampling, rung: str | None = None) -> State:
     per_chain, seed, given = sampling
     draws = None if given is None else import_draws(given, frame, frame.scaled(raw).padded())
-    rung = _rung(frame, raw)
+    rung = rung or _rung(frame, raw)
     model, learner, prior, rows, fit = retrain(frame, raw)
     statistic = summarise(rung, model, learner.smoothing, prior, fit.posterior, rows)
     if draws is None and per_chain:

@@ -3,7 +3,7 @@
 import functools
 
 from avu.errors import InputError
-from avu.models.autoregressive import MEMORY, Autoregressive
+from avu.models.autoregressive import Autoregressive
 from avu.stored.ledger import Ledger
 from avu.stored.row_index import id_digest
 from avu.tasks.scaling import rescaled
@@ -22,12 +22,7 @@ def changed_terms(ledger: Ledger, erased: Rows, neighbours: Rows | None) -> tupl
 
     leaving = model.series(rescaled(erased, frame.scaling), erased)
     offered = model.series(rescaled(neighbours, frame.scaling), neighbours) if neighbours else {}
-    later = sorted(
-        {time + step for time in leaving for step in range(1, MEMORY + 1)} - set(leaving)
-    )
-    affected = [
-        time for time in later if present(time) and set(model.history(time, present)) & set(leaving)
-    ]
+    affected = model.affected(leaving, present)
     needed = set(affected)
     for time in (*leaving, *affected):
         needed.update(model.history(time, present))

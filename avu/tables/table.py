@@ -23,9 +23,15 @@ class Table:
     place_format: str
     categorical: Collection[str] = ()
     decimal: str | None = None
+    kept: Column | None = None
 
     def __len__(self) -> int:
         return len(self.places)
+
+    @property
+    def positions(self) -> Column:
+        """Each row's position, from zero, in the table as it was read."""
+        return np.arange(len(self)) if self.kept is None else self.kept
 
     def where(self, row: int, column: str | None = None) -> str:
         place = self.place_format.replace("#", str(self.places[row]), 1)
@@ -52,7 +58,7 @@ class Table:
 
     def take(self, rows: Column) -> "Table":
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return replace(self, columns=columns, places=self.places[rows])
+        return replace(self, columns=columns, places=self.places[rows], kept=self.positions[rows])
 
 
 def as_text(cell: Any) -> str:

@@ -47,14 +47,14 @@ class Smoothed(NamedTuple):
 
 
 def smooth(log_weights: Array) -> Smoothed:
-    """Constant weights have no tail, and get k = -inf."""
+    """Constant weights have no tail to fit. They get k = -1, which says that they are bounded."""
     from arviz_stats.base import array_stats
 
     log_weights = np.asarray(log_weights, np.float64)
     if not np.isfinite(top := log_weights.max()):
         return Smoothed(np.full_like(log_weights, np.nan), np.nan)
     if top - log_weights.min() < 1e-9:
-        return Smoothed(log_weights, -np.inf)
+        return Smoothed(log_weights, -1.0)
     try:
         # psislw negates its input, and normalises its output.
         with np.errstate(all="ignore"):

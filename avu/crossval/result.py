@@ -1,0 +1,145 @@
+"""What cross-validation hands back, and comparing two of them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from avu.errors import InputError
+from avu.reports.findings import Line, Plot
+from avu.values.pareto import MAX_PARETO_K
+
+
+@dataclass(frozen=True, eq=False)
+class CrossValidation:
+    """`folds` has a line for each fold, in input order under the user's labels. Its columns:
+
+    elpd               log p(the fold's rows | the rest), jointly
+    mc_error           the Monte Carlo standard error of that
+    method             importance, unlearned, refined or refit
+    passed             whether the diagnostics pass. A NaN never does
+    pareto_k           of the weights that were used; -1 if they are constant
+    pareto_k_before    of plain importance sampling
+    effective_draws    of the weights that were used
+    n_rows             how many rows the fold scores
+    influence          the mean log likelihood of those rows in the full posterior, less `elpd`
+    p                  the log of their mean likelihood there, less `elpd`
+    """
+
+    kind: str
+    folds: pd.DataFrame = field(repr=False)
+    n_draws: int
+    n_refits: int
+    fingerprint: str = field(repr=False)
+
+    def __repr__(self) -> str:
+        methods = ", ".join(
+            f"{n} {name}" for name, n in self.folds["method"].value_counts().items()
+        )
+        return (
+            f"<avu {self.kind}: elpd {self.elpd:.2f}, se {self.se:.2f}, {len(self.folds)} folds "
+            f"({methods}), {self.n_failed} failed>"
+        )
+
+    @property
+    def elpd(self) -> float:
+        return float(self.pointwise.to_numpy().sum())
+
+    @property
+    def se(self) -> float:
+        """From the spread between folds. It takes them to be independent."""
+        return _error_of_sum(self.pointwise.to_numpy())
+
+    @property
+    def pointwise(self) -> pd.Series:
+        return self.folds["elpd"]
+
+    @property
+    def pareto_k(self) -> pd.Series:
+        return self.folds["pareto_k"]
+
+    @property
+    def n_failed(self) -> int:
+        return int((~self.folds["passed"]).sum())
+
+    def influential(self, count: int = 10) -> pd.DataFrame:
+        """The folds with the largest `influence`: KL(posterior with them || posterior without).
+
+        When the future is left out, it is only how much better the full fit knows those rows.
+        """
+        return self.folds.sort_values("influence", ascending=False, na_position="first").head(count)
+
+    def to_arviz(self) -> Any:
+        """An `ELPDData`, for ArviZ's `compare` and plots. Each fold is one observation."""
+        import xarray
+        from arviz_stats import utils
+
+        labels = self.folds.index
+        coordinates = {"fold": labels.to_numpy() if labels.is_unique else np.arange(len(labels))}
+        elpd, k = (
+            xarray.DataArray(part.to_numpy(), coordinates, "fold")
+            for part in (self.pointwise, self.pareto_k)
+        )
+        fields = {
+            "elpd": self.elpd,
+            "se": self.se,
+            "p": float(self.folds["p"].to_numpy().sum()),
+            "n_samples": self.n_draws,
+            "n_data_points": len(labels),
+            "scale": "log",
+            "warning": self.n_failed > 0,
+            "good_k": MAX_PARETO_K,
+            "elpd_i": elpd,
+            "pareto_k": k,
+        }
+        if hasattr(utils, "ELPDDataLOO"):  # since arviz-stats 1
+            return utils.ELPDDataLOO(**fields)
+        return utils.ELPDData(kind="loo", **fields)  # type: ignore[arg-type, unused-ignore]
+
+    def save_plot(self, path: str | os.PathLike[str]) -> None:
+        """Pareto k for each fold, before and after unlearning, as PNG, SVG or PDF."""
+        from avu.reports.plots import save_plot
+
+        places = list(map(float, range(len(self.folds))))
+        lines = [
+            Line("none (plain PSIS)", places, self.folds["pareto_k_before"].tolist(), "x"),
+            Line("avu", places, self.pareto_k.tolist(), "."),
+            Line(f"{MAX_PARETO_K}", None, [MAX_PARETO_K]),
+        ]
+        try:
+            save_plot(Path(path), asdict(Plot("", "fold, in input order", "Pareto k", lines)))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot write {path} ({error})") from error
+
+
+def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
+    """A line for each model, best first, with its paired difference from the best."""
+    if not isinstance(results, Mapping) or len(results) < 2:
+        raise InputError("compare needs a dictionary of two or more named results")
+    first, *_ = results
+    for name, result in results.items():
+        if not isinstance(result, CrossValidation):
+            raise InputError(f"{name!r} is not a result of cross_validate")
+        if result.fingerprint != results[first].fingerprint:
+            raise InputError(
+                f"{name!r} and {first!r} have different folds or targets; use the same rows in "
+                "the same order, with the same group, folds and seed"
+            )
+    table = pd.DataFrame(
+        {name: {"elpd": result.elpd, "se": result.se} for name, result in results.items()}
+    ).T.sort_values("elpd", ascending=False)
+    best = results[table.index[0]].pointwise.to_numpy()
+    gaps = [results[name].pointwise.to_numpy() - best for name in table.index]
+    return table.assign(
+        difference=[gap.sum() for gap in gaps],
+        difference_se=list(map(_error_of_sum, gaps)),
+        n_failed=[results[name].n_failed for name in table.index],
+    )
+
+
+def _error_of_sum(values: Any) -> float:
+    return float(np.sqrt(len(values) * np.var(values, ddof=1)))

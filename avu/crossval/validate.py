@@ -1,0 +1,178 @@
+"""`cross_validate`: one fit, then every fold."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from avu.crossval import folds as schemes
+from avu.crossval.deletions import Deletions
+from avu.crossval.estimates import Estimate
+from avu.crossval.estimator import Estimator
+from avu.crossval.folds import Folds
+from avu.crossval.result import CrossValidation
+from avu.errors import AvuWarning, InputError
+from avu.statistics.statistic import MAX_CUBIC_PARAMETERS
+from avu.stored.fitted_model import PathLike, TableLike, own_weights
+from avu.stored.fitting import Sampling, fit_state
+from avu.stored.methods import check_weights
+from avu.stored.preparing import ModelLike, Prepared, prepare, resolved_model, target_of
+from avu.stored.state import State
+from avu.stored.sums import canonical
+from avu.tables.inference import Roles
+from avu.tables.reading import read_table
+from avu.unlearners.base import Unlearner
+from avu.unlearners.cubic import Cubic
+from avu.unlearners.newton import Newton
+from avu.values.precision import double_precision
+from avu.values.rows import Rows
+
+_NOTHING_DELETED = Estimate(0.0, 0.0, -1.0, np.inf, True, "importance")
+_METHODS = ("importance", "unlearned", "refined", "refit")
+
+
+@double_precision()
+def cross_validate(
+    table: TableLike,
+    target: str | None = None,
+    id: str | None = None,
+    model: ModelLike = "logistic",
+    prior_scale: float = 1.0,
+    standardize: bool = True,
+    *,
+    group: str | None = None,
+    folds: int | str | None = None,
+    time: str | None = None,
+    min_train: int = 20,
+    horizon: int = 1,
+    refit: bool = True,
+    progress: bool = True,
+    features: Sequence[str] | None = None,
+    offset: str | None = None,
+    categorical: Sequence[str] = (),
+    missing: str = "refuse",
+    statistic: str = "auto",
+    unlearner: PathLike | None = None,
+    learner: str = "nuts",
+    draws: Any = None,
+    seed: int = 0,
+) -> CrossValidation:
+    """The expected log predictive density of the exact posterior, leaving out each row in turn.
+
+    `group` leaves out each group. `folds` is a number of random folds, which keep any groups
+    whole, or a column that names them. `time` predicts `horizon` steps from all earlier ones,
+    starting after `min_train`. Unless `refit`, a fold that fails is only flagged. The other
+    arguments are `fit`'s. The prior stays as it is on the whole table.
+    """
+    if learner == "variational":
+        raise InputError("cross-validation is of the exact posterior; leave learner as 'nuts'")
+    if time is not None and (group, folds) != (None, None) or (group and isinstance(folds, str)):
+        raise InputError(
+            "choose one of group, folds and time; only a number of folds goes with group"
+        )
+    model, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
+    reserved = [name for name in (group, time, folds) if isinstance(name, str)]
+    roles = Roles(target_of(target, model), id, offset, features, categorical, missing, reserved)
+    if time is not None and id is None and isinstance(model, str) and model.startswith("ar"):
+        roles = Roles(**{**vars(roles), "id": time})
+    own = own_weights(unlearner)
+    prepared = prepare(read_table(table), roles, model, prior_scale, standardize, statistic)
+    frame, cells, raw = prepared
+
+    if time is not None:
+        scheme = schemes.into_the_future(cells, time, min_train, horizon)
+    elif isinstance(folds, str):
+        scheme = schemes.by_group(cells, folds)._replace(kind="K-fold")
+    elif folds is not None:
+        groups = None if group is None else schemes.by_group(cells, group)
+        scheme = schemes.at_random(folds, len(cells), groups, seed)
+    elif group is not None:
+        scheme = schemes.by_group(cells, group)
+    else:
+        scheme = schemes.one_row_each(_row_labels(table, prepared))
+
+    # Nothing is stored here, so third derivatives are used wherever they fit in memory.
+    fits = statistic != "gaussian" and frame.prior.mean.size <= MAX_CUBIC_PARAMETERS
+    state = fit_state(frame, raw, sampling, "cubic" if fits else None)
+    if own:
+        check_weights(own, frame.model, state.statistic.rung)
+    method = own.unlearner if own else Cubic() if fits else Newton()
+    result = score_folds(state, raw, scheme, method, seed, refit, progress)
+    if result.n_failed:
+        first = result.folds.index[~result.folds["passed"]][0]
+        message = (
+            f"{result.n_failed} folds, the first of them {first!r}, fail their diagnostics, so "
+            "elpd is unreliable; see the result's folds, and take more draws"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=3)
+    return result
+
+
+def score_folds(
+    state: State,
+    raw: Rows,
+    scheme: Folds,
+    method: Unlearner,
+    seed: int,
+    refit: bool,
+    progress: bool,
+) -> CrossValidation:
+    assert state.draws is not None
+    deletions = Deletions.of(state.frame, raw, scheme.deletions)
+    estimator = Estimator(state, deletions, method, seed)
+    with tqdm(
+        total=len(deletions), desc="folds", delay=1, leave=False, disable=not progress
+    ) as bar:
+        screenings, estimates = estimator.run(refit, bar.update)
+    before = [screening.plain.pareto_k for screening in screenings]
+    if scheme.members is not scheme.deletions:
+        scored = Deletions(
+            deletions.terms, scheme.members, [np.zeros(0, int)] * len(scheme.members)
+        )
+        screenings = [
+            part
+            for chosen in estimator.batches(len(scored))
+            for part in estimator.screen(scored, chosen)
+        ]
+    lines = []
+    for fold, (outer, inner) in enumerate(zip(scheme.outer, scheme.inner, strict=True)):
+        whole, part = estimates[outer], estimates[inner] if inner >= 0 else _NOTHING_DELETED
+        elpd, size = whole.log_predictive - part.log_predictive, len(scheme.members[fold])
+        lines.append(
+            {
+                # A standardised target's density goes back to the target's own units.
+                "elpd": elpd - size * np.log(state.frame.scaling.scale[-1]),
+                "mc_error": np.hypot(whole.error, part.error),
+                "method": max(whole.method, part.method, key=_METHODS.index),
+                "passed": whole.passed and part.passed,
+                "pareto_k": np.max([whole.pareto_k, part.pareto_k])
+                if inner >= 0
+                else whole.pareto_k,
+                "pareto_k_before": before[outer],
+                "effective_draws": np.min([whole.effective_draws, part.effective_draws]),
+                "n_rows": size,
+                "influence": screenings[fold].mean_log_likelihood - elpd,
+                "p": screenings[fold].log_mean_likelihood - elpd,
+            }
+        )
+    return CrossValidation(
+        scheme.kind,
+        pd.DataFrame(lines, scheme.labels),
+        state.draws[..., 0].size,
+        sum(estimate.method == "refit" for estimate in estimates),
+        scheme.fingerprint(canonical(raw.y)),
+    )
+
+
+def _row_labels(source: TableLike, prepared: Prepared) -> Any:
+    """The ID, or else a pandas frame's index, or else the row's position from zero."""
+    frame, cells, _ = prepared
+    if frame.schema.id is not None:
+        frame.schema.ids(cells)
+        return cells.column(frame.schema.id)
+    if isinstance(source, pd.DataFrame):
+        return source.index[cells.positions]
+    return cells.positions

@@ -1,0 +1,183 @@
+"""Users' NumPyro functions: fitting, unlearning, storing and refusing."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+
+import avu
+from tests import programs
+from tests.problems import customers, textbook_kl
+
+pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+SOURCE = f"{Path(programs.__file__)}"
+CLINICS = avu.from_numpyro(programs.clinics, ["y", "second"])
+
+
+@pytest.fixture(scope="module")
+def clinics():
+    return avu.fit(programs.clinics_table(), id="id", model=CLINICS, missing="keep")
+
+
+def assert_exact(model, table, temperature=1.0):
+    mean, covariance, _ = programs.clinics_exact(table, temperature)
+    np.testing.assert_allclose(model.posterior.mean, mean, atol=1e-6)
+    np.testing.assert_allclose(model.posterior.covariance, covariance, atol=1e-6)
+
+
+def test_a_logistic_function_matches_the_built_in_model_and_beats_newton_untrained():
+    table = customers().assign(age=lambda t: (t.age - 45) / 12, spend=lambda t: t.spend / 100)
+    own = avu.fit(table, "y", "customer", avu.from_numpyro(programs.logistic, observed="y"))
+    assert (
+        textbook_kl(own.posterior, avu.fit(table, "y", "customer", standardize=False).posterior)
+        < 1e-9
+    )
+    truth, kls = avu.fit(table[30:], "y", "customer", standardize=False), {}
+    for method in ("avu", "newton"):
+        model = own.copy()
+        receipt = model.forget(table[:30], method)
+        kls[receipt.method] = textbook_kl(model.posterior, truth.posterior)
+        assert kls[receipt.method] < 2 * receipt.kl_estimate
+    assert kls["newton"] > 20 * kls["cubic"]
+    np.testing.assert_allclose(
+        model.predict(table[:5].drop(columns="y"))["mean"],
+        truth.predict(table[:5]).probability,
+        atol=0.02,
+    )
+
+
+def test_several_sites_masks_weights_and_a_hierarchy_give_the_closed_form(clinics):
+    table, model = programs.clinics_table(), clinics.copy()
+    assert model.posterior.names[:3] == ["mean", "slope", "effect[0]"]
+    assert_exact(model, table)
+    model.forget(table[:6])
+    assert_exact(model, table[6:])
+    assert model.certify(table[6:]).kl < 1e-10
+
+
+def test_an_erased_group_returns_to_its_prior_and_its_name_leaves_the_file(clinics, tmp_path):
+    table, model, path = programs.clinics_table(), clinics.copy(), tmp_path / "m.avu"
+    model.save(path)
+    assert b"lone" in path.read_bytes()
+    model.forget(table[39:])
+    model.save(path)
+    assert b"lone" not in path.read_bytes()
+    assert_exact(model, table[:39])
+    model.refit(table[:39])
+    assert_exact(model, table[:39])
+
+
+def test_a_file_runs_no_code_and_accepts_only_the_function_that_was_fitted(clinics, tmp_path, cli):
+    table, path, rows = programs.clinics_table(), tmp_path / "m.avu", tmp_path / "rows.csv"
+    clinics.save(path)
+    table[:6].to_csv(rows, index=False)
+    assert json.loads(cli("show", path, "--json")[1])["n_rows"] == 40
+    before = path.read_bytes()
+    status, _, message = cli("forget", path, rows)
+    assert (status, "--model" in message) == (2, True)
+    edited = tmp_path / "edited.py"
+    edited.write_text(Path(SOURCE).read_text().replace("dose, 0.7)", "dose, 0.8)"))
+    status, _, message = cli("forget", path, rows, "--model", f"{edited}:clinics")
+    assert (status, "other densities" in message, path.read_bytes()) == (2, True, before)
+    assert cli("forget", path, rows, "--model", f"{SOURCE}:clinics")[0] == 0
+    assert_exact(avu.load(path), table[6:])
+
+
+def test_any_loss_with_a_temperature_gives_the_gibbs_posterior_and_its_deletion():
+    def location(y):
+        centre = numpyro.sample("centre", dist.Normal(0, 1))
+        numpyro.factor("loss", -((y - centre) ** 2))
+
+    table = pd.DataFrame({"y": np.linspace(0.1, 2, 8)})
+    model = avu.fit(table, "y", model=avu.from_numpyro(location, "loss", temperature=0.3))
+    model.forget(table[:3])
+    precision = 1 + 2 * 0.3 * 5
+    assert model.posterior.covariance[0, 0] == pytest.approx(1 / precision)
+    assert model.posterior.mean[0] == pytest.approx(2 * 0.3 * table.y[3:].sum() / precision)
+
+
+def test_eight_schools_agrees_with_posteriordb():
+    model = avu.fit(programs.schools_table(), "y", "school", programs.schools, draws=8000)
+    posterior = model.to_arviz().posterior
+    assert set(posterior.data_vars) == {"mu", "tau", "z", "theta"}
+    assert model.posterior.names[:2] == ["mu", "log_tau"]
+    for name, mean, sd in (("mu", 4.41, 3.31), ("tau", 3.60, 3.20)):
+        assert float(posterior[name].mean()) == pytest.approx(mean, abs=0.2)
+        assert float(posterior[name].std()) == pytest.approx(sd, abs=0.25)
+
+
+def normal(name="w"):
+    return numpyro.sample(name, dist.Normal(0, 1))
+
+
+def observe(mean, y):
+    numpyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+
+def discrete(y):
+    observe(numpyro.sample("cluster", dist.Bernoulli(0.5)) * normal(), y)
+
+
+def per_row(y):
+    with numpyro.plate("rows", len(y)):
+        observe(normal("noise"), y)
+
+
+def per_row_fixed(y):
+    with numpyro.plate("rows", 12):
+        observe(normal("theta"), y)
+
+
+def subsampled(y):
+    w = normal()
+    with numpyro.plate("batch", len(y), subsample_size=4) as index:
+        observe(w, y[index])
+
+
+def stray_site(x, y):
+    w = normal()
+    numpyro.sample("extra", dist.Normal(w, 1), obs=x)
+    observe(w, y)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (discrete, "'cluster' is a discrete"),
+        (per_row, "'noise' has a latent variable for each row"),
+        (per_row_fixed, "'theta' has a latent variable for each row"),
+        (subsampled, "'batch' subsamples"),
+        (stray_site, "'extra' depends on the rows"),
+        (lambda y: observe(numpyro.param("free", 0.0) + normal(), y), "'free' is a param"),
+        (lambda x, y: observe(normal() * (x - x.mean()), y), "'y' is not a sum"),
+        (lambda x, y: observe(normal() * x[:, None], y), "broadcasts"),
+        (lambda x, y: observe(normal() * np.log(x), y), "jax.numpy"),
+        (lambda z, y: observe(normal() * z, y), "no column 'z'"),
+        (lambda k, y: observe((normal() * jnp.ones(3))[k], y), "row 2 .* past the end"),
+        (lambda y: numpyro.sample("y", dist.Poisson(jnp.exp(normal())), obs=y), "support"),
+        (
+            lambda y: numpyro.sample("other", dist.Normal(normal(), 1), obs=y),
+            "no observed site 'y'",
+        ),
+    ],
+)
+def test_what_cannot_be_unlearnt_is_refused_by_name(function, message):
+    table = pd.DataFrame(
+        {"x": np.linspace(1, 2, 12), "k": [1, 2, 3] * 4, "y": np.linspace(-1, 1, 12)}
+    )
+    with pytest.raises(avu.InputError, match=message):
+        avu.fit(table, "y", model=avu.from_numpyro(function, "y"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("absent.py:fn", "no file"), (f"{SOURCE}:absent", "no function"), ("fn", "file.py:function")],
+)
+def test_a_function_that_cannot_be_found(text, message):
+    with pytest.raises(avu.InputError, match=message):
+        avu.from_numpyro(text)
