@@ -41,7 +41,7 @@ def from_weights(method: str, log_weights: Array, in_chain_order: bool) -> Estim
     weights = smooth(log_weights)
     error = weights.standard_error
     if in_chain_order:
-        error = max(error, _batch_error(weights.ratios))
+        error = float(np.maximum(error, _batch_error(weights.ratios)))
     return Estimate(
         -weights.log_mean, error, weights.pareto_k, weights.effective_size, weights.reliable, method
     )

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy.special import logsumexp
 
 from avu.crossval import proposals
 from avu.crossval.deletions import Deletions
@@ -27,7 +26,7 @@ from avu.values.pareto import MAX_PARETO_K
 from avu.values.precision import Array
 
 # Monte Carlo errors, in nats, at which a fold needs no moving, no more draws, and no refining.
-_AS_IT_IS, _ENOUGH_DRAWS, _GOOD = 0.002, 0.004, 0.015
+_AS_IT_IS, _ENOUGH_DRAWS, _GOOD = 0.002, 0.005, 0.015
 _SAFE_K = 0.5
 _BLOCK, _MAX_BATCH = 256, 32
 _REFINER = Variational(1e-4, 200)
@@ -60,7 +59,8 @@ class Estimator:
         losses = np.asarray(
             proposals.deleted_losses(self._model, changes, self._draws, len(chosen))
         )[: len(chosen)]
-        likelihoods = logsumexp(-losses, axis=1) - np.log(losses.shape[1])
+        least = losses.min(1)
+        likelihoods = np.log(np.exp(least[:, None] - losses).mean(1)) - least
         return [
             Screening(from_weights("importance", loss, True), -loss.mean(), likelihood)
             for loss, likelihood in zip(losses, likelihoods, strict=True)

@@ -22,7 +22,7 @@ class CrossValidation:
     mc_error           the Monte Carlo standard error of that
     method             importance, unlearned, refined or refit
     passed             whether the diagnostics pass. A NaN never does
-    pareto_k           of the weights that were used; -1 if they are constant
+    pareto_k           of the weights that were used; -1 if they are within 5% of one another
     pareto_k_before    of plain importance sampling
     effective_draws    of the weights that were used
     n_rows             how many rows the fold scores

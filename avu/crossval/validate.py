@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from avu.crossval import folds as schemes
 from avu.crossval.deletions import Deletions
@@ -15,7 +14,6 @@ from avu.crossval.estimator import Estimator
 from avu.crossval.folds import Folds
 from avu.crossval.result import CrossValidation
 from avu.errors import AvuWarning, InputError
-from avu.statistics.statistic import MAX_CUBIC_PARAMETERS
 from avu.stored.fitted_model import PathLike, TableLike, own_weights
 from avu.stored.fitting import Sampling, fit_state
 from avu.stored.methods import check_weights
@@ -28,6 +26,7 @@ from avu.unlearners.base import Unlearner
 from avu.unlearners.cubic import Cubic
 from avu.unlearners.newton import Newton
 from avu.values.precision import double_precision
+from avu.values.progress import progress_bar
 from avu.values.rows import Rows
 
 _NOTHING_DELETED = Estimate(0.0, 0.0, -1.0, np.inf, True, "importance")
@@ -94,12 +93,10 @@ def cross_validate(
     else:
         scheme = schemes.one_row_each(_row_labels(table, prepared))
 
-    # Nothing is stored here, so third derivatives are used wherever they fit in memory.
-    fits = statistic != "gaussian" and frame.prior.mean.size <= MAX_CUBIC_PARAMETERS
-    state = fit_state(frame, raw, sampling, "cubic" if fits else None)
+    state = fit_state(frame, raw, sampling, as_guide=True)
     if own:
         check_weights(own, frame.model, state.statistic.rung)
-    method = own.unlearner if own else Cubic() if fits else Newton()
+    method = own.unlearner if own else Cubic() if state.statistic.higher else Newton()
     result = score_folds(state, raw, scheme, method, seed, refit, progress)
     if result.n_failed:
         first = result.folds.index[~result.folds["passed"]][0]
@@ -123,9 +120,7 @@ def score_folds(
     assert state.draws is not None
     deletions = Deletions.of(state.frame, raw, scheme.deletions)
     estimator = Estimator(state, deletions, method, seed)
-    with tqdm(
-        total=len(deletions), desc="folds", delay=1, leave=False, disable=not progress
-    ) as bar:
+    with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
         screenings, estimates = estimator.run(refit, bar.update)
     before = [screening.plain.pareto_k for screening in screenings]
     if scheme.members is not scheme.deletions:

@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from tqdm import tqdm
 
 from avu.experiments.run_folder import RunFolder
 from avu.experiments.tracking import Tracker
@@ -16,6 +14,7 @@ from avu.tasks.sampler import Sampler
 from avu.training.checkpoint import load_checkpoint, save_checkpoint
 from avu.training.loop import Loss, Trainer
 from avu.training.optimiser import Optimiser
+from avu.values.progress import progress_bar
 
 _DECIDE_THE_WEIGHTS = (
     "seed",
@@ -61,8 +60,7 @@ class TrainingRun:
         """Train to the last step. The weights are the last ones: nothing is picked by its score."""
         done, total = int(self._state.step), self._trainer.optimiser.steps
         self._folder.rewind_metrics(done)
-        interval = 0.2 if sys.stderr.isatty() else 20
-        with tqdm(total=total, initial=done, desc="training", mininterval=interval) as bar:
+        with progress_bar("training", total=total, initial=done, leave=True, delay=0) as bar:
             for self._state, metrics in self._trainer.rounds(self._state, bar.update):  # noqa: B020
                 self._folder.append_metrics(metrics)
                 save_checkpoint(self._folder.checkpoint, self._state, self._fingerprint)

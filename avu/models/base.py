@@ -156,18 +156,24 @@ class Model(abc.ABC):
         return jax.jacfwd(lambda at: self.chunk_moments(at, covariance, rows).hessian)(mean)
 
 
-def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows) -> Any:
-    """Keep the temporaries of a long table to the size of one chunk."""
+def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows, size: int = CHUNK) -> Any:
+    """Keep the temporaries of a long table to the size of one chunk, and skip mere padding."""
     n = len(rows.y)
-    if n <= CHUNK:
+    if n <= size:
         return total_of(rows)
 
     def split(part: Array) -> Array:
-        part = jnp.pad(part, [(0, -n % CHUNK)] + [(0, 0)] * (part.ndim - 1))
-        return part.reshape(-1, CHUNK, *part.shape[1:])
+        part = jnp.pad(part, [(0, -n % size)] + [(0, 0)] * (part.ndim - 1))
+        return part.reshape(-1, size, *part.shape[1:])
+
+    # Traced once, for its shapes and for the loop.
+    total_of = jax.jit(total_of)
 
     def add(total: Any, chunk: Rows) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, total_of(chunk)), None
+        def more() -> Any:
+            return jax.tree.map(jnp.add, total, total_of(chunk))
 
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(total_of, rows.take(slice(CHUNK))))
+        return jax.lax.cond((chunk.weight != 0).any(), more, lambda: total), None
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(total_of, rows.take(slice(size))))
     return jax.lax.scan(add, zero, Rows(*map(split, rows)))[0]

@@ -72,8 +72,8 @@ def check_rows(
         if part.kind in ("whole", "flag") and len(bad := np.flatnonzero(values != np.rint(values))):
             raise InputError(f"{table.where(bad[0])}: {part.name!r} must be a whole number")
     errors, possible = _inspect_rows(model, rows.padded(), point)
-    if message := errors.get():
-        row = min(map(int, re.findall(r"mapped index (\d+)", message)), default=0)
+    if any(np.any(leaf) for leaf in jax.tree.leaves(errors) if leaf.dtype == bool):
+        row = min(map(int, re.findall(r"mapped index (\d+)", errors.get())), default=0)
         raise InputError(
             f"{table.where(row)} makes the function index past the end of an array; "
             "codes start at zero, and --categorical numbers a column's values for you"

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from avu.errors import InputError
-from avu.models.automatic import Terms, expected_terms, expected_whole
+from avu.models.automatic import Expected, Terms, expected_terms, expected_whole
 from avu.models.base import Higher, Model, Moments, sum_over_chunks
 from avu.programs import tracing
 from avu.programs.layout import Layout, cells_of
@@ -17,7 +17,7 @@ from avu.values.affine import Affine, Scaling
 from avu.values.compilation import compiled
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.values.rows import CHUNK, Rows
 
 
 @dataclass(frozen=True)
@@ -79,12 +79,19 @@ class Program(Model):
     def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
         return self.moments(mean, covariance, rows).value
 
-    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
-        return expected_terms(self.row_terms(rows), mean, covariance).moments
+    def moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+        return self._expected(lambda found: found.moments, mean, covariance, rows)
 
     def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
+        return self._expected(lambda found: found.higher, mean, covariance, rows)
+
+    def _expected(
+        self, part: Callable[[Expected], Any], mean: Array, covariance: Array, rows: Rows
+    ) -> Any:
+        """A row is costly here, so the chunks are short and little padding is computed."""
+        size = CHUNK if self.layout.row_rank is None else 16 if len(rows.y) <= 128 else 128
         return sum_over_chunks(
-            lambda chunk: expected_terms(self.row_terms(chunk), mean, covariance).higher, rows
+            lambda chunk: part(expected_terms(self.row_terms(chunk), mean, covariance)), rows, size
         )
 
     def prior(self, n_columns: int = 0, scale: float = 1.0) -> Gaussian:

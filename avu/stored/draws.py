@@ -39,6 +39,11 @@ def moments_of(draws: Array) -> tuple[Array, Array]:
     return flat.mean(0), np.atleast_2d(np.cov(flat, rowvar=False))
 
 
+def gaussian_like(draws: Array) -> Gaussian:
+    mean, covariance = moments_of(draws)
+    return Gaussian(mean, np.linalg.inv(covariance))
+
+
 def moved_draws(state: State, new: Statistic, request: Request, method: str) -> Moved:
     """Each method moves the draws as far as it can see: only `cubic` and `avu` know the skew."""
     assert state.draws is not None

@@ -13,7 +13,7 @@ from avu.errors import InputError
 from avu.learners.nuts import CHAINS
 from avu.models.prediction import Prediction, predict
 from avu.reports.contours import contour_data
-from avu.stored.draws import exact_draws, moments_of
+from avu.stored.draws import exact_draws, gaussian_like, moments_of
 from avu.stored.fitting import retrain
 from avu.stored.ledger import Ledger
 from avu.stored.results import Certification, Posterior
@@ -60,12 +60,7 @@ def all_draws(state: State, seed: int | None) -> Array:
 
 
 def _summary(state: State) -> Gaussian:
-    return state.statistic.posterior if state.draws is None else _gaussian_like(state.draws)
-
-
-def _gaussian_like(draws: Array) -> Gaussian:
-    mean, covariance = moments_of(draws)
-    return Gaussian(mean, np.linalg.inv(covariance))
+    return state.statistic.posterior if state.draws is None else gaussian_like(state.draws)
 
 
 def predictions(state: State, table: Table, level: float) -> "pd.DataFrame":
@@ -160,7 +155,7 @@ def _kl_of_draws(state: State, retraining: Retraining) -> Certificate:
     assert state.draws is not None
     per_chain, guide = state.draws[..., 0].size // CHAINS, retraining.fit.posterior
     fresh, again = (
-        _gaussian_like(exact_draws(state.frame, retraining.rows, guide, per_chain, seed))
+        gaussian_like(exact_draws(state.frame, retraining.rows, guide, per_chain, seed))
         for seed in (1001, 1002)
     )
     certificate = Certificate(

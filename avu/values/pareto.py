@@ -1,9 +1,9 @@
 """Pareto-smoothed importance weights (Vehtari et al. 2024), by ArviZ."""
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logsumexp
 
 from avu.values.precision import Array
 
@@ -12,19 +12,22 @@ MAX_PARETO_K = 0.7
 _MIN_EFFECTIVE = 50
 # The tail's shape says nothing when the largest weight is this close to the mean.
 _HARMLESS_RATIO = 2.5
+_NEARLY_CONSTANT = 0.05
 
 
-class Smoothed(NamedTuple):
+@dataclass(frozen=True)
+class Smoothed:
     """`log_weights` are on the scale of the raw ones. A NaN or +inf among those gives NaNs."""
 
     log_weights: Array
     pareto_k: float
 
-    @property
+    @functools.cached_property
     def log_mean(self) -> float:
-        return float(logsumexp(self.log_weights) - np.log(len(self.log_weights)))
+        top = self.log_weights.max()
+        return float(top + np.log(np.exp(self.log_weights - top).mean()))
 
-    @property
+    @functools.cached_property
     def ratios(self) -> Array:
         """Each weight over the mean weight."""
         return np.exp(self.log_weights - self.log_mean)
@@ -47,13 +50,16 @@ class Smoothed(NamedTuple):
 
 
 def smooth(log_weights: Array) -> Smoothed:
-    """Constant weights have no tail to fit. They get k = -1, which says that they are bounded."""
+    """Weights within 5% of one another have no tail worth fitting, and a fit raises false alarms.
+
+    They are left as they are, with k = -1: the value for a bounded, flat distribution.
+    """
     from arviz_stats.base import array_stats
 
     log_weights = np.asarray(log_weights, np.float64)
     if not np.isfinite(top := log_weights.max()):
         return Smoothed(np.full_like(log_weights, np.nan), np.nan)
-    if top - log_weights.min() < 1e-9:
+    if top - log_weights.min() < _NEARLY_CONSTANT:
         return Smoothed(log_weights, -1.0)
     try:
         # psislw negates its input, and normalises its output.
