@@ -79,7 +79,9 @@ class Peers:
             return call
 
         def joint(draws: np.ndarray) -> np.ndarray:
-            values = np.asarray(log_joints(self.model, self.prior, self.rows, np.concatenate(draws)))
+            values = np.asarray(
+                log_joints(self.model, self.prior, self.rows, np.concatenate(draws))
+            )
             return np.reshape(values, draws.shape[:2])
 
         data, plain = self.plain()

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import gammaln, logsumexp
 
 import avu
-from avu.crossval import estimator
+from avu.crossval import weighing
 from avu.crossval.estimates import from_bridge, from_weights
 from tests import programs
 
@@ -78,7 +78,7 @@ def test_leave_future_out_on_unsorted_dates(horizon):
 
 def test_folds_that_still_fail_are_refitted_or_flagged(loo, monkeypatch):
     monkeypatch.setattr(
-        estimator,
+        weighing,
         "from_weights",
         lambda method, weights, order: from_weights(method, weights * np.nan, order),
     )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
+from avu.audits.networks import NetworkLaboratory
 from avu.audits.trials import Laboratory, mislabelled
 from avu.errors import ConvergenceError
 from avu.models.densities import row_losses
@@ -24,7 +25,7 @@ _RESAMPLES, _MIN_ROWS, _MIN_TRIALS = 600, 40, 8
 
 
 def membership_audit(
-    laboratory: Laboratory, trials: int, shadows: int, rng: np.random.Generator
+    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: np.random.Generator
 ) -> dict[str, Any]:
     if laboratory.n_rows < _MIN_ROWS or trials < _MIN_TRIALS:
         return {
@@ -73,17 +74,17 @@ def membership_audit(
 
 
 def _play(
-    laboratory: Laboratory, trials: int, shadows: int, rng: np.random.Generator
+    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: np.random.Generator
 ) -> tuple[Array, dict[str, Array]]:
     """Who joined, and each method's log likelihood ratios, shaped (trial, canaries then probes)."""
-    model = laboratory.full.model
+    model = laboratory.model
     size = 2 * int(np.clip(0.015 * laboratory.n_rows, 4, 32))
     targets = rng.choice(laboratory.n_rows, 2 * size, replace=False)
-    rows = mislabelled(model, laboratory.full.rows, targets[:size])
+    rows = mislabelled(model, laboratory.rows, targets[:size])
     watched: Rows = rows.take(targets)
 
     def confidence(draws: Array) -> Array:
-        losses = np.asarray(row_losses(model, watched, np.stack(draws)))
+        losses = np.asarray(row_losses(model, watched, np.stack(draws)), np.float64)
         if model.target in ("binary", "classes"):
             return -losses - np.log(
                 -np.expm1(-losses.clip(1e-15))
@@ -92,7 +93,7 @@ def _play(
 
     # Every target joins exactly half of the shadow fits.
     joined = rng.permuted(np.tile(np.arange(shadows)[:, None] % 2 == 0, len(targets)), axis=0)
-    shadow = confidence([laboratory.fit(rows.without(targets[~mask])).mean for mask in joined])
+    shadow = confidence([laboratory.centre(rows.without(targets[~mask])) for mask in joined])
     inside, outside = (np.average(shadow, axis=0, weights=mask) for mask in (joined, ~joined))
     members = np.concatenate(
         [rng.permuted(np.tile(np.arange(size) % 2 == 0, (trials, 1)), axis=1) for _ in range(2)],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,6 +29,17 @@ class Laboratory:
     full: Retraining
     as_request: Callable[[Rows], Request]
     methods: Mapping[str, tuple[Unlearner, str]]
+
+    @property
+    def model(self) -> Model:
+        return self.full.model
+
+    @property
+    def rows(self) -> Rows:
+        return self.full.rows
+
+    def centre(self, rows: Rows) -> Array:
+        return self.fit(rows).mean
 
     @property
     def n_rows(self) -> int:
@@ -59,7 +71,7 @@ class Laboratory:
         )
 
 
-def mislabelled(model: Model, rows: Rows, index: Array) -> Rows:
+def mislabelled(model: Any, rows: Rows, index: Array) -> Rows:
     """The same table, with a wrong target in the chosen rows."""
     y, present = rows.y.copy(), rows.y[rows.weight > 0]
     if model.target in ("binary", "classes"):

@@ -16,6 +16,8 @@ from avu.values.precision import Array
 
 # A fold passes with a Monte Carlo error below this, in nats.
 MAX_ERROR = 0.03
+# Above this k the weights have no variance. The stated error then runs low, so a third must do.
+SAFE_K = 0.5
 _BATCHES = 40
 
 
@@ -33,7 +35,7 @@ class Estimate(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.within(MAX_ERROR)
+        return self.within(MAX_ERROR, SAFE_K) or self.within(MAX_ERROR / 3)
 
 
 def from_weights(method: str, log_weights: Array, in_chain_order: bool) -> Estimate:

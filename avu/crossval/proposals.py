@@ -1,11 +1,13 @@
 """Compiled work on a batch of deletions: unlearning each, and weighing the draws that it moves."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from avu.crossval.own_effects import with_own_effects_moved, without_own_effects
 from avu.models.base import Model
 from avu.models.densities import log_joints, total_losses
 from avu.statistics.expansion import Request
@@ -19,18 +21,21 @@ from avu.values.rows import Rows
 
 
 class Move(NamedTuple):
-    """The map W -> W matrix + shift of row vectors."""
+    """The map W -> W matrix + shift of row vectors. It leaves the parameters at `own` alone."""
 
     matrix: Array
     shift: Array
     log_determinant: Array
+    own: Array
 
 
 @compiled()
-def move_between(old: Gaussian, new: Gaussian) -> Move:
+def move_between(old: Gaussian, new: Gaussian, own: Array) -> Move:
+    if len(own):
+        old, new = without_own_effects(old, own), without_own_effects(new, own)
     factor, root, stretch = symmetric_stretch(old, new)
     matrix = factor @ (root @ stretch).T
-    return Move(matrix, new.mean - old.mean @ matrix, old.log_normaliser - new.log_normaliser)
+    return Move(matrix, new.mean - old.mean @ matrix, old.log_normaliser - new.log_normaliser, own)
 
 
 @compiled(0)
@@ -41,35 +46,43 @@ def deleted_losses(model: Model, changes: Rows, draws: Array, count: int) -> Arr
 
 @compiled(0)
 def unlearned(
-    model: Model, unlearner: Unlearner, statistic: Statistic, changes: Rows, count: int
+    model: Model, unlearner: Unlearner, statistic: Statistic, changes: Rows, own: Array, count: int
 ) -> tuple[Gaussian, Move]:
-    def of(rows: Rows) -> tuple[Gaussian, Move]:
-        q = unlearner.update(
-            model, statistic.mean, statistic, Request(rows, statistic.prior)
-        ).posterior
-        return q, move_between.__wrapped__(statistic.posterior, q)
+    def of(item: tuple[Rows, Array]) -> tuple[Gaussian, Move]:
+        request = Request(item[0], statistic.prior)
+        q = unlearner.update(model, statistic.mean, statistic, request).posterior
+        return q, move_between.__wrapped__(statistic.posterior, q, item[1])
 
-    return _first(count, of, changes)
+    return _first(count, of, (changes, own))
 
 
 @compiled(0)
 def moved_log_joints(
     model: Model,
-    prior: Gaussian,
+    old: Statistic,
     terms: Rows,
-    weights: Array,
-    moves: Move,
+    batch: tuple[Array, Rows, Move],
     draws: Array,
     count: int,
 ) -> Array:
-    """log p(f(W), D_r) + log det f', shaped (deletion, draw)."""
+    """log p(f(W), D_r) + log det f', shaped (deletion, draw).
 
-    def of(item: tuple[Array, Move]) -> Array:
-        weight, (matrix, shift, log_determinant) = item
+    `batch` has each deletion's weights on the terms, its erased rows and its move.
+    """
+
+    def of(item: tuple[Array, Rows, Move]) -> Array:
+        weight, erased, (matrix, shift, log_determinant, own) = item
+        moved = draws @ matrix + shift
+        if len(own):
+            finish = functools.partial(
+                with_own_effects_moved, model, old.prior, erased, own, old.mean
+            )
+            moved, further = jax.vmap(finish)(draws, moved)
+            log_determinant += further
         rows = terms._replace(weight=weight)
-        return log_joints.__wrapped__(model, prior, rows, draws @ matrix + shift) + log_determinant
+        return log_joints.__wrapped__(model, old.prior, rows, moved) + log_determinant
 
-    return _first(count, of, (weights, moves))
+    return _first(count, of, batch)
 
 
 @compiled(0)
@@ -87,5 +100,7 @@ def _first(count: int, function: Callable[[Any], Any], items: Any) -> Any:
         result = function(jax.tree.map(lambda part: part[i], items))
         return jax.tree.map(lambda whole, part: whole.at[i].set(part), results, result)
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(function), items))
+    function, size = jax.jit(function), len(jax.tree.leaves(items)[0])
+    shapes = jax.eval_shape(function, jax.tree.map(lambda part: part[0], items))
+    blank = jax.tree.map(lambda part: jnp.zeros((size, *part.shape), part.dtype), shapes)
     return jax.lax.fori_loop(0, count, step, blank)

@@ -22,6 +22,8 @@ _RECIPES = {
     "exact_draws": "exact_draws:ExactDrawsRecipe",
     "lambda_grid": "lambda_grid:LambdaGridRecipe",
     "renyi": "renyi:RenyiRecipe",
+    "scrubbing": "scrubbing:ScrubbingRecipe",
+    "head": "head:HeadRecipe",
 }
 
 

@@ -40,14 +40,8 @@ _RANGES = {
 
 
 def check_settings(config: Mapping[str, Any]) -> None:
-    for key, lowest in _COUNTS.items():
-        if type(value := _select(config, key)) is not int or value < lowest:
-            raise InputError(f"{key} must be a whole number of at least {lowest}, not {value!r}")
-    for key, (low, high) in _RANGES.items():
-        if not isinstance(value := _select(config, key), int | float) or not low < value < high:
-            raise InputError(
-                f"{key} must be between {low:.0f} and {high}, not {value!r}".replace("-0", "0", 1)
-            )
+    require_counts(config, _COUNTS)
+    require_ranges(config, _RANGES)
     for fraction in [config["requests"]["fraction"], *config["evaluation"]["size_fractions"]]:
         if not isinstance(fraction, int | float) or not 0 < fraction < 1:
             raise InputError(
@@ -59,6 +53,20 @@ def check_settings(config: Mapping[str, Any]) -> None:
     rung_height(config["statistic"]["rung"])
     check_kinds(config["requests"]["kinds"])
     check_kinds(config["tasks"]["kinds"])
+
+
+def require_counts(config: Mapping[str, Any], least: Mapping[str, int]) -> None:
+    for key, lowest in least.items():
+        if type(value := _select(config, key)) is not int or value < lowest:
+            raise InputError(f"{key} must be a whole number of at least {lowest}, not {value!r}")
+
+
+def require_ranges(config: Mapping[str, Any], ranges: Mapping[str, tuple[float, float]]) -> None:
+    for key, (low, high) in ranges.items():
+        if not isinstance(value := _select(config, key), int | float) or not low < value < high:
+            raise InputError(
+                f"{key} must be between {low:.0f} and {high}, not {value!r}".replace("-0", "0", 1)
+            )
 
 
 def _select(config: Any, key: str) -> Any:

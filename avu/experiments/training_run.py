@@ -10,9 +10,8 @@ import jax
 from avu.experiments.run_folder import RunFolder
 from avu.experiments.tracking import Tracker
 from avu.network.mlp import Parameters
-from avu.tasks.sampler import Sampler
 from avu.training.checkpoint import load_checkpoint, save_checkpoint
-from avu.training.loop import Loss, Trainer
+from avu.training.loop import Loss, TaskSource, Trainer
 from avu.training.optimiser import Optimiser
 from avu.values.progress import progress_bar
 
@@ -34,7 +33,7 @@ class TrainingRun:
     def __init__(
         self,
         config: Mapping[str, Any],
-        samplers: Sequence[Sampler],
+        samplers: Sequence[TaskSource],
         objective: Loss,
         untrained: Parameters,
         folder: RunFolder,
@@ -50,7 +49,11 @@ class TrainingRun:
             validation_batches=training["validation_batches"],
             threads=training["threads"],
         )
-        settings = json.dumps({key: config[key] for key in _DECIDE_THE_WEIGHTS}, sort_keys=True)
+        # Beyond the main experiment, tasks can come from the evaluated table's own source.
+        own = ("recipe", "data", "requests") if "recipe" in config else ()
+        own += ("data",) if config["tasks"].get("prior_predictive") else ()
+        keys = (*_DECIDE_THE_WEIGHTS, *own)
+        settings = json.dumps({key: config[key] for key in keys}, sort_keys=True)
         self._fingerprint, self._folder = hashlib.sha256(settings.encode()).hexdigest(), folder
         self._state = self._trainer.optimiser.start(untrained)
         if folder.checkpoint.exists():
@@ -65,8 +68,5 @@ class TrainingRun:
                 self._folder.append_metrics(metrics)
                 save_checkpoint(self._folder.checkpoint, self._state, self._fingerprint)
                 tracker.log_metrics(metrics)
-                bar.set_postfix(
-                    validation_kl=metrics.get("validation/kl_estimate_geometric_mean"),
-                    refresh=False,
-                )
+                bar.set_postfix(dict([list(metrics.items())[-1]]), refresh=False)
         return jax.device_get(self._state.parameters)

@@ -89,15 +89,14 @@ class Model(abc.ABC):
         return columns
 
     def prior(self, n_columns: int, scale: float) -> Gaussian:
-        """The prior, or its Gaussian part if the model has a `penalty`."""
+        """The prior, or its Gaussian part if `log_prior` has more to it."""
         return Gaussian.isotropic(self.n_parameters(n_columns), scale)
 
-    def penalty(self, parameters: Array) -> Array:
-        """What the negative log prior adds to its Gaussian part."""
-        return 0.0
+    def log_prior(self, prior: Gaussian, parameters: Array) -> Array:
+        return prior.log_density(parameters)
 
     def with_penalty(self, data: Any, mean: Array, covariance: Array) -> Any:
-        """Add the penalty's expected derivatives to the rows' `Moments` or `Higher`."""
+        """Add to the rows' `Moments` or `Higher` what the prior has beyond its Gaussian part."""
         return data
 
     def arranged(self, scaled: Rows, raw: Rows) -> Rows:

@@ -22,8 +22,7 @@ def total_losses(model: Model, rows: Rows, draws: Array) -> Array:
 
 def log_joint(model: Model, prior: Gaussian, rows: Rows, parameters: Array) -> Array:
     """log p(W, rows): the posterior density, before it is normalised."""
-    log_prior = prior.log_density(parameters) - model.penalty(parameters)
-    return log_prior - total_loss(model, rows, parameters)
+    return model.log_prior(prior, parameters) - total_loss(model, rows, parameters)
 
 
 @compiled(0)

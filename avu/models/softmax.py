@@ -1,6 +1,7 @@
 """Multinomial logistic regression."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -57,7 +58,9 @@ class Softmax(Model):
         blocks = jnp.einsum(
             "ar,aibj,bs->irsj", contrasts, covariance.reshape(k, d, k, d), contrasts
         )
-        spread = (jnp.tensordot(x, blocks, 1) * x[:, None, None, :]).sum(-1)
+        spread = _by_pairs(lambda r, s: ((x @ blocks[:, r, s]) * x).sum(-1), k - 1).transpose(
+            2, 0, 1
+        )
         factor = jnp.linalg.cholesky(spread + 1e-13 * jnp.eye(k - 1))
         logits = (x @ mean.reshape(k, d).T)[:, :, None] + contrasts @ factor @ nodes.T
         return jax.nn.log_softmax(logits, axis=1), weights
@@ -68,9 +71,9 @@ class Softmax(Model):
         first = p @ weights
         curvature = first[:, :, None] * jnp.eye(self.n_classes) - (p * weights) @ p.mT
         weighted_x = rows.weight[:, None] * rows.x
-        hessian = jnp.einsum(
-            "nabi,nj->aibj", curvature[..., None] * rows.x[:, None, None], weighted_x
-        )
+        hessian = _by_pairs(
+            lambda a, b: (curvature[:, a, b, None] * rows.x).T @ weighted_x, self.n_classes
+        ).transpose(0, 2, 1, 3)
         return Moments(
             -rows.weight @ ((log_p @ weights) * labels).sum(1),
             ((first - labels).T @ weighted_x).ravel(),
@@ -100,6 +103,16 @@ class Softmax(Model):
 
     def _indicators(self, rows: Rows) -> Array:
         return (rows.y[:, None] == jnp.arange(self.n_classes)).astype(rows.x.dtype)
+
+
+def _by_pairs(entry: Callable[[Array, Array], Array], size: int) -> Array:
+    """entry(a, b) for every pair, given that it equals entry(b, a). The loop saves memory."""
+    first, second = np.triu_indices(size)
+    place = np.zeros((size, size), int)
+    place[first, second] = place[second, first] = np.arange(len(first))
+    if size <= 4:
+        return jax.vmap(entry)(first, second)[place]
+    return jax.lax.map(lambda pair: entry(*pair), (first, second))[place]
 
 
 def _cubature(size: int) -> Rule:

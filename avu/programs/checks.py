@@ -124,7 +124,7 @@ def _fingerprint(model: Program) -> Array:
 def _describe_prior(model: Program) -> _Prior:
     free = tracing.run(model.code, model.layout, model.layout.made_up_row()).free
     centre = jnp.concatenate([value.ravel() for value in free.values()])
-    slope = jax.grad(lambda at: -model.log_prior(at))
+    slope = jax.grad(lambda at: -model.log_prior(None, at))
     curvature = jnp.clip(jnp.diagonal(jax.jacfwd(slope)(centre)), 1e-12)
     moves = np.random.default_rng(0).standard_normal((8, centre.size)) * 2 / jnp.sqrt(curvature)
     misses = (jax.vmap(slope)(centre + moves) - curvature * moves) / jnp.sqrt(curvature)

@@ -97,18 +97,15 @@ class Program(Model):
     def prior(self, n_columns: int = 0, scale: float = 1.0) -> Gaussian:
         return Gaussian(np.array(self.layout.centre), np.diag(self.layout.curvature))
 
-    def log_prior(self, parameters: Array) -> Array:
+    def log_prior(self, prior: Gaussian | None, parameters: Array) -> Array:
         return self.trace(parameters).prior_terms().sum()
-
-    def penalty(self, parameters: Array) -> Array:
-        return self.prior().log_density(parameters) - self.log_prior(parameters)
 
     def with_penalty(self, data: Any, mean: Array, covariance: Array) -> Any:
         if self.layout.prior_rank == 0:  # the Gaussian part is all of it, up to a constant
-            constant = self.penalty(self.prior().mean)
+            constant = self.prior().log_normaliser - self.log_prior(None, self.prior().mean)
             return data if isinstance(data, Higher) else data._replace(value=data.value + constant)
         if self.layout.prior_rank is None:
-            own = expected_whole(lambda at: -self.log_prior(at), mean, covariance)
+            own = expected_whole(lambda at: -self.log_prior(None, at), mean, covariance)
         else:
             own = expected_terms(self.prior_terms(), mean, covariance)
         if isinstance(data, Higher):

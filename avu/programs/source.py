@@ -38,7 +38,7 @@ def from_numpyro(
     likelihood; by default it is the site named like the target. A `factor` site gives any loss,
     and `temperature` multiplies the loss. Every other site is part of the prior.
     """
-    function = _load_function(fn) if isinstance(fn, str) else fn
+    function = load_function(fn) if isinstance(fn, str) else fn
     try:
         inspect.signature(function)
     except (TypeError, ValueError) as error:
@@ -59,7 +59,7 @@ def names_a_function(text: object) -> bool:
     return isinstance(text, str) and ".py:" in text
 
 
-def _load_function(text: str) -> Callable[..., Any]:
+def load_function(text: str) -> Callable[..., Any]:
     if not names_a_function(text):
         raise InputError(f"{text!r} does not name a function; write it as file.py:function")
     file, _, name = text.rpartition(":")

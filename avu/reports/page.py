@@ -43,5 +43,5 @@ def render_page(report: Mapping[str, Any]) -> str:
             name: [row for row in report["certificates"] if row["method"] == name]
             for name in methods
         },
-        audits=report.get("audits", {}),
+        audits={} if "findings" in report else report.get("audits", {}),
     )

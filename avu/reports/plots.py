@@ -19,6 +19,7 @@ _COLOURS = {
     "avu": "#d55e00", "cubic": "#0072b2", "newton": "#009e73", "influence": "#cc79a7",
     "eubo": "#e69f00", "none": "#777777", "retrain": "#000000", "over_eager": "#56b4e9",
     "reverse_kl": "#9467bd", "importance": "#8c564b", "amortized_scrub": "#d55e00",
+    "fisher_scrub": "#0072b2", "newton_scrub": "#009e73",
 }  # fmt: skip
 # Column names are users' text, so a dollar sign must not start a formula.
 _STYLE: Any = {

@@ -70,6 +70,10 @@ class Sampler:
     n_draws: int = 1
     restandardized_share: float = 0.5
 
+    @property
+    def batch_size(self) -> int:
+        return self.shape.batch
+
     def table(self, rng: np.random.Generator) -> FittedTable:
         """A table and its fit. T(D) describes a converged fit, so other tables are drawn again."""
         for _ in range(_MAX_ATTEMPTS):

@@ -11,19 +11,33 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from avu.errors import ConvergenceError
-from avu.models.base import Model
 from avu.network.mlp import Parameters
-from avu.tasks.sampler import FittedTable, Sampler, Split, Task
-from avu.training.eubo import Scores
+from avu.tasks.sampler import Split
 from avu.training.optimiser import Optimiser, TrainState
 from avu.values.precision import double_precision
 
 Metrics = dict[str, float]
+# A named pair: each task's loss, and its KL.
+Scores = Any
+
+
+class TaskSource(Protocol):
+    """`table` does the costly part of a task, which several steps then share."""
+
+    @property
+    def model(self) -> Any: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def table(self, rng: np.random.Generator) -> Any: ...
+
+    def batch(self, rng: np.random.Generator, tables: Sequence[Any]) -> Any: ...
 
 
 class Loss(Protocol):
     def gradient(
-        self, model: Model, parameters: Parameters, tasks: Task
+        self, model: Any, parameters: Parameters, tasks: Any
     ) -> tuple[Parameters, Scores]: ...
 
 
@@ -35,7 +49,7 @@ class Trainer:
     start of a round repeats an unbroken run exactly.
     """
 
-    samplers: Sequence[Sampler]
+    samplers: Sequence[TaskSource]
     objective: Loss
     optimiser: Optimiser
     seed: int
@@ -84,26 +98,26 @@ class Trainer:
     def _streams(self, split: Split, step: int) -> list[np.random.Generator]:
         return [split.rng(self.seed, step, shape) for shape in range(len(self.samplers))]
 
-    def _tables(self, steps: int, sampler: Sampler, rng: np.random.Generator) -> list[FittedTable]:
-        count = -(-steps * sampler.shape.batch // self.requests_per_table)
+    def _tables(self, steps: int, sampler: TaskSource, rng: np.random.Generator) -> list[Any]:
+        count = -(-steps * sampler.batch_size // self.requests_per_table)
         return [sampler.table(rng) for _ in range(count)]
 
     def _gradient(
         self,
         parameters: Parameters,
-        sampler: Sampler,
+        sampler: TaskSource,
         rng: np.random.Generator,
-        tables: list[FittedTable],
+        tables: list[Any],
     ) -> tuple[Parameters, Scores]:
         result = self.objective.gradient(sampler.model, parameters, sampler.batch(rng, tables))
         return jax.block_until_ready(result)
 
-    def _validation_tasks(self, sampler: Sampler, rng: np.random.Generator) -> list[Task]:
+    def _validation_tasks(self, sampler: TaskSource, rng: np.random.Generator) -> list[Any]:
         tables = self._tables(3 * self.validation_batches, sampler, rng)
         return [sampler.batch(rng, tables) for _ in range(self.validation_batches)]
 
     def _validate(
-        self, parameters: Parameters, sampler: Sampler, batches: list[Task]
+        self, parameters: Parameters, sampler: TaskSource, batches: list[Any]
     ) -> list[Scores]:
         # The gradient is thrown away, which costs less than compiling a second program.
         return [self.objective.gradient(sampler.model, parameters, batch)[1] for batch in batches]
@@ -111,12 +125,13 @@ class Trainer:
 
 def _summary(split: str, scores: list[Scores]) -> Metrics:
     """Averages over the tasks that worked, beside the share that did not."""
-    eubo, kl = (np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True))
-    worked = np.isfinite(eubo) & np.isfinite(kl)
+    loss_name, kl_name = scores[0]._fields
+    loss, kl = (np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True))
+    worked = np.isfinite(loss) & np.isfinite(kl)
     metrics = {"failed_share": 1 - worked.mean()}
     if worked.any():
         metrics |= {
-            "eubo_mean": eubo[worked].mean(),
-            "kl_estimate_geometric_mean": np.exp(np.log(kl[worked] + 1e-12).mean()),
+            f"{loss_name}_mean": loss[worked].mean(),
+            f"{kl_name}_geometric_mean": np.exp(np.log(kl[worked] + 1e-12).mean()),
         }
     return {f"{split}/{name}": float(value) for name, value in metrics.items()}

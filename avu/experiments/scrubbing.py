@@ -1,0 +1,170 @@
+"""Train the amortized scrub on the forgetting Lagrangian, and compare it with retraining."""
+
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from avu.audits.membership import membership_audit
+from avu.audits.networks import NetworkLaboratory
+from avu.certificates.certificate import Certificate
+from avu.errors import InputError
+from avu.evaluation.scrubbing import Candidate, Contest, Setting, summarise_method, tuned
+from avu.experiments.recipe import Build, Config, Recipe, Report
+from avu.experiments.run_folder import RunFolder
+from avu.experiments.scrub_settings import build_bench, split_data, tuning_grids
+from avu.experiments.tracking import Tracker
+from avu.experiments.training_run import TrainingRun
+from avu.neural.amortized import AmortizedScrub
+from avu.neural.lagrangian import Lagrangian
+from avu.neural.risk import risk_certificate
+from avu.neural.scrubs import FineTuning, FisherScrub, GradientAscent, NewtonScrub, NoScrub, Scrub
+from avu.neural.trials import ScrubSampler
+from avu.reports.scrubbing import scrub_findings
+from avu.tasks.sampler import Split
+from avu.values.progress import progress_bar
+
+Chosen = dict[str, tuple[Scrub, Setting]]
+_BASELINES = (GradientAscent(), FineTuning(), FisherScrub(), NewtonScrub())
+
+
+class ScrubbingRecipe(Recipe):
+    def __init__(self, config: Config, build: Build):
+        super().__init__(config, build)
+        self._recipe, self._data = config["recipe"], split_data(config)
+        self._bench, self._grids = build_bench(config, self._data), tuning_grids(config)
+        self._scrubber = AmortizedScrub.untrained(seed=config["seed"], **config["network"])
+        if unknown := set(self._grids) - {method.name for method in (*_BASELINES, self._scrubber)}:
+            raise InputError(f"recipe.tuning names an unknown method, {unknown.pop()!r}")
+        if AmortizedScrub.name not in self._grids:
+            raise InputError(f"recipe.tuning.{AmortizedScrub.name} needs values of lambda")
+        # Some of the pool stays out of each task, so that tasks differ and tuning has test rows.
+        self._task_rows = min(len(self._data.rows.y), int(0.85 * len(self._data.pool.y)))
+
+    def prepare(self, folder: RunFolder) -> None:
+        recipe, lambdas = (
+            self._recipe,
+            [setting["lambda"] for setting in self._grids[AmortizedScrub.name]],
+        )
+        sampler = ScrubSampler(
+            self._bench, self._data.pool, self._task_rows, recipe["kinds"], lambdas, recipe["batch"]
+        )
+        samplers = [sampler] * self.config["training"]["threads"]
+        self._run = TrainingRun(
+            self.config, samplers, Lagrangian(), self._scrubber.parameters, folder
+        )
+
+    def train(self, folder: RunFolder, tracker: Tracker) -> None:
+        self._scrubber = AmortizedScrub(self._run.finish(tracker))
+        self._scrubber.save(folder.weights)
+        tracker.log_weights(folder.weights)
+
+    def restore(self, run: Path) -> None:
+        self._scrubber = AmortizedScrub.load(RunFolder(run).weights)
+
+    def report(self) -> Report:
+        data, settings, kinds = self._data, self.config["evaluation"], self._recipe["kinds"]
+        rng = Split.EVALUATION.rng(self.config["requests"]["seed"], 1)
+        chosen = {kind: self._tune(kind) for kind in progress_bar("tuning", iterable=kinds)}
+        results: dict[str, Any] = defaultdict(lambda: defaultdict(list))
+        sweeps, certificates = {}, []
+        for kind in progress_bar("evaluating", iterable=kinds * self.config["requests"]["count"]):
+            contest = Contest(self._bench, data.rows, data.test, kind, self._recipe["members"], rng)
+            for name, (method, setting) in {**chosen[kind], "retrain": (None, {})}.items():
+                results[name][kind].append(contest.read_out(method, setting))
+            if kind not in sweeps:
+                sweeps[kind] = self._sweep(contest, chosen[kind])
+                if kind == "uniform" and settings["certificates"]:
+                    certificates = self._certify(contest, chosen[kind], rng)
+        audits = {}
+        if settings["audit_trials"]:
+            laboratory = NetworkLaboratory(
+                self._bench, data.rows, chosen.get("mislabelled", chosen[kinds[0]]), rng
+            )
+            audits["membership"] = membership_audit(
+                laboratory, settings["audit_trials"], settings["shadow_fits"], rng
+            )
+        reads = {name: method.reads for name, (method, _) in chosen[kinds[0]].items()}
+        report = {
+            "methods": {
+                name: {
+                    **summarise_method(by_kind),
+                    "reads": reads.get(name, "all the retained rows"),
+                    "settings": {kind: chosen[kind][name][1] for kind in kinds if name in reads},
+                }
+                for name, by_kind in results.items()
+            },
+            "certificates": list(map(asdict, certificates)),
+            "lambda_sweep": sweeps,
+            "audits": audits,
+        }
+        description = (
+            f"{data.name}: ensembles of {self._recipe['members']} networks with "
+            f"{self._bench.learner.model.size} weights, trained on {len(data.rows.y)} rows. "
+            "T(D) is "
+            f"the {self._bench.statistic} Fisher and the summed gradient. Each method is tuned on "
+            f"{len(self._grids[AmortizedScrub.name])} settings for each kind of request. Training "
+            f"and tuning use {len(data.pool.y)} other rows."
+        )
+        return {**report, "findings": scrub_findings(description, report)}
+
+    def _tune(self, kind: str) -> Chosen:
+        rng, pool = Split.CALIBRATION.rng(self.config["seed"], *kind.encode()), self._data.pool
+        parts = pool.take(slice(self._task_rows)), pool.take(slice(self._task_rows, None))
+        contests = [Contest(self._bench, *parts, kind, self._recipe["members"], rng)]
+        methods = [method for method in (*_BASELINES, self._scrubber) if method.name in self._grids]
+        return {"none": (NoScrub(), {})} | {
+            method.name: (method, tuned(Candidate(method, self._grids[method.name]), contests))
+            for method in methods
+        }
+
+    def _sweep(self, contest: Contest, chosen: Chosen) -> dict[str, Any]:
+        lambdas, sweeps = self._recipe["sweep"], {}
+        for name, (method, setting) in chosen.items():
+            if "lambda" in setting:
+                scores = [
+                    contest.scores(contest.scrubbed(method, {**setting, "lambda": value}))
+                    for value in lambdas
+                ]
+                columns = {
+                    key: [row[key] for row in scores]
+                    for key in ("information", "loss_retained", "predictive_kl")
+                }
+                sweeps[name] = {"lambda": lambdas, **columns}
+        return sweeps
+
+    def _certify(
+        self, contest: Contest, chosen: Chosen, rng: np.random.Generator
+    ) -> list[Certificate]:
+        confidence, trial = self.config["evaluation"]["confidence"], contest.trial
+        bounds = [
+            contest.bound(*pair, confidence) for pair in chosen.values() if "lambda" in pair[1]
+        ]
+        method, setting = chosen[AmortizedScrub.name]
+        weights = np.asarray(contest.scrubbed(method, setting).mean)[0]
+        # The learnt prior is the same seed's run on half of the retained rows.
+        kept = np.flatnonzero(trial.retained.weight)
+        unseen = rng.permutation(kept)[: len(kept) // 2]
+        priors = {
+            "risk_data_free_prior": (np.asarray(trial.known.origin)[0], kept),
+            "risk_learnt_prior": (
+                self._bench.ensemble(trial.retained.without(unseen), trial.seeds[:1])[0],
+                unseen,
+            ),
+        }
+        return bounds + [
+            risk_certificate(
+                name,
+                method.name,
+                contest.model,
+                weights,
+                centre,
+                trial.rows.take(scored),
+                contest.test,
+                confidence,
+                rng,
+            )
+            for name, (centre, scored) in priors.items()
+        ]

@@ -1,0 +1,1 @@
+"""Unlearning in neural networks, by the forgetting Lagrangian."""

@@ -1,0 +1,128 @@
+"""Labelled arrays: images as idx files, and images or features as .npz."""
+
+import gzip
+import math
+import zipfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from avu.errors import InputError
+from avu.tables.limits import MAX_CLASSES, MAX_FILE_BYTES, check_limit
+from avu.values.precision import Array
+from avu.values.rows import Rows
+
+_IDX_PARTS = ("train-images", "train-labels", "t10k-images", "t10k-labels")
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+class Labelled(NamedTuple):
+    """Rows in float32, flattened, with bytes scaled to [0, 1] and classes numbered from zero."""
+
+    name: str
+    train: Rows
+    test: Rows | None
+    n_classes: int
+
+
+def read_labelled(source: str) -> Labelled:
+    """`source` is "digits", an .npz file, or a folder with one of those or four idx files."""
+    if source == "digits":
+        from sklearn.datasets import load_digits
+
+        images, labels = load_digits(return_X_y=True)
+        return _labelled(source, [images / 16, labels])
+    path = Path(source)
+    if not path.exists():
+        raise InputError(f"there is no file or folder {path}")
+    if path.is_dir() and not _idx_files(path, _IDX_PARTS[0]):
+        if len(archives := list(path.glob("*.npz"))) != 1:
+            raise InputError(
+                f"{path} must hold {_IDX_PARTS[0]}-idx3-ubyte and the other idx files, or one .npz"
+            )
+        path = archives[0]
+    arrays = [_read_idx(path, part) for part in _IDX_PARTS] if path.is_dir() else _read_npz(path)
+    return _labelled(path.name, arrays)
+
+
+def _idx_files(folder: Path, part: str) -> list[Path]:
+    return sorted(path for path in folder.glob(f"{part}[-.]idx*") if path.is_file())
+
+
+def _read_idx(folder: Path, part: str) -> Array:
+    if not (files := _idx_files(folder, part)):
+        raise InputError(f"{folder} has no idx file that starts with {part}")
+    path = files[0]
+    with path.open("rb") as plain:
+        compressed = plain.read(2) == b"\x1f\x8b"
+    try:
+        with gzip.open(path) if compressed else path.open("rb") as file:
+            if file.read(3) != _UNSIGNED_BYTES:
+                raise ValueError("it is not of unsigned bytes")
+            shape = np.frombuffer(file.read(4 * file.read(1)[0]), ">u4").tolist()
+            check_limit(
+                math.prod(shape), MAX_FILE_BYTES // 4, f"values in {path}", "use fewer images"
+            )
+            return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
+    except InputError:
+        raise
+    except (EOFError, IndexError, OSError, ValueError, zlib.error) as error:
+        raise InputError(f"{path} is truncated or not an idx file of bytes") from error
+
+
+def _read_npz(path: Path) -> list[Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+        check_limit(unpacked, MAX_FILE_BYTES, f"unpacked bytes in {path}", "use fewer rows")
+        with np.load(path, allow_pickle=False) as arrays:
+            for names in (["x_train", "y_train", "x_test", "y_test"], ["x", "y"]):
+                if set(names) <= set(arrays):
+                    return [arrays[name] for name in names]
+            raise InputError(
+                f"{path} has the arrays {list(arrays)}; it needs x and y, or x_train, y_train, "
+                "x_test and y_test"
+            )
+    except InputError:
+        raise
+    except Exception as error:  # a damaged archive fails in many ways inside the libraries
+        raise InputError(f"{path} is not a readable .npz file of plain arrays") from error
+
+
+def _labelled(name: str, arrays: list[Array]) -> Labelled:
+    parts, classes = [], np.unique(arrays[1])
+    if len(classes) < 2 or (classes.dtype.kind == "f" and not np.isfinite(classes).all()):
+        raise InputError(f"{name} needs at least two classes, and no missing label")
+    check_limit(len(classes), MAX_CLASSES, f"classes in {name}", "the labels must be classes")
+    for x, y in zip(arrays[::2], arrays[1::2], strict=True):
+        if (
+            x.ndim < 2
+            or x.dtype.kind not in "biuf"
+            or y.shape not in [(len(x),), (len(x), 1)]
+            or not x.size
+        ):
+            raise InputError(
+                f"{name} has inputs of shape {x.shape} and labels of shape {y.shape}; "
+                "it needs numbers, and one label for each row"
+            )
+        if x.shape[1:] != arrays[0].shape[1:] or not np.isin(y, classes).all():
+            raise InputError(f"the test rows of {name} differ from the others in shape or classes")
+        flat = x.reshape(len(x), -1).astype(np.float32) / np.float32(
+            255 if x.dtype == np.uint8 else 1
+        )
+        if len(bad := np.flatnonzero(~np.isfinite(flat).all(1))):
+            raise InputError(f"row {bad[0]} (counting from 0) of {name} is not finite")
+        codes = np.searchsorted(classes, y.ravel()).astype(np.float32)
+        parts.append(Rows(flat, codes, np.zeros_like(codes), np.ones_like(codes)))
+    return Labelled(name, parts[0], parts[1] if parts[1:] else None, len(classes))
+
+
+def with_test_rows(data: Labelled, fraction: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """Shuffled training rows, and the file's own test rows or else `fraction` of the others."""
+    rows = data.train.take(rng.permutation(len(data.train.y)))
+    if data.test is not None:
+        return rows, data.test
+    count = max(1, int(fraction * len(rows.y)))
+    return rows.take(slice(count, None)), rows.take(slice(count))
