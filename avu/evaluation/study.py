@@ -93,7 +93,7 @@ def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any])
     fit = jax.device_get(learner.fit(model, prior, padded))
     require_ok(fit.status, f"the fit to {dataset.name}")
     rung, cache_dir = config["statistic"]["rung"], config["evaluation"]["cache_dir"]
-    top = "cubic" if rung == "cubic" or config["method"].get("cubic") else "gaussian"
+    top = "cubic" if rung == "cubic" or config.get("method", {}).get("cubic") else "gaussian"
     if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
         raise InputError(
             f"{prior.mean.size} parameters is past the cubic statistic's limit of "

@@ -56,7 +56,7 @@ class ExactDrawsRecipe(Recipe):
     def report(self) -> Report:
         methods = {
             name: (self.build(node), DrawMap(bends=name == "cubic"))
-            for name, node in self.config["method"].items()
+            for name, node in self.config.get("method", {}).items()
             if node
         }
         methods["avu_affine"] = self._gaussian, DrawMap(bends=False)

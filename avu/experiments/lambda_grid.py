@@ -82,7 +82,7 @@ class LambdaGridRecipe(Recipe):
         statistic = summarise("cubic", _MODEL, 1.0, prior, fitted, rows)
         shipped = shipped_weights(_MODEL.name, "cubic")
         assert shipped is not None
-        baselines = [self.build(node) for node in self.config["method"].values() if node]
+        baselines = [self.build(node) for node in self.config.get("method", {}).values() if node]
         for method in (*baselines, shipped.unlearner):
             request = Request(self._groups["erased"], prior)
             result = method.unlearn(_MODEL, fitted.mean, statistic, request)

@@ -15,6 +15,7 @@ from avu.values.status import Status
 
 _LONGEST_STEP = 2.0
 _SHORTEST_STEP = 1e-14
+_PATIENT_STEP, _ROUNDING = 0.15, 1e-9
 
 
 class _Search(NamedTuple):
@@ -47,7 +48,9 @@ def descend(
         energy = energy_at(q)
         norm = energy.squared_gradient_norm
         # Near the optimum, rounding and cubature error hide the value's decrease.
-        closer = (norm < state.norm) & (energy.value < state.energy.value + 1.0)
+        # Under a coarse cubature neither need fall at first, so a short step goes ahead anyway.
+        patient = (state.step < _PATIENT_STEP) & (state.norm > _ROUNDING)
+        closer = ((norm < state.norm) | patient) & (energy.value < state.energy.value + 1.0)
         accept = jnp.isfinite(norm) & ((energy.value < state.energy.value) | closer)
         reduction = 1 - state.energy.inner(energy) / state.norm
         secant = jnp.clip(1 / jnp.maximum(reduction, 1e-3), 0.2, 4.0) * state.step

@@ -1,0 +1,163 @@
+"""A Bayesian softmax head on frozen features, against its refit."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import jax
+import numpy as np
+
+from avu.certificates.attacker import attacker_limit
+from avu.certificates.certificate import Retraining
+from avu.certificates.rerun import kl_to_refit
+from avu.experiments.recipe import Build, Config, Recipe, Report
+from avu.experiments.settings import require_counts
+from avu.models.softmax import Softmax
+from avu.neural.classifier import Classifier, Mlp
+from avu.neural.sgd import Sgd
+from avu.reports.findings import Findings, Table
+from avu.shipped import shipped_weights
+from avu.statistics.expansion import Request
+from avu.statistics.statistic import summarise
+from avu.tables.arrays import read_labelled, with_test_rows
+from avu.tables.limits import check_limit
+from avu.tasks.sampler import Split
+from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
+from avu.values.rows import Rows
+from avu.values.status import Status, require_ok
+
+_MAX_PARAMETERS = 6000
+# A first fit to this many rows, counted for all of them, saves most of the passes over the rest.
+_PILOT_ROWS = 8192
+
+
+class HeadRecipe(Recipe):
+    """T(D) is the Gaussian alone, and `avu` is the shipped network. Nothing is trained."""
+
+    def __init__(self, config: Config, build: Build):
+        super().__init__(config, build)
+        data, width = (
+            read_labelled(str(config["data"]["path"] or config["data"]["name"])),
+            config["recipe"]["extractor"],
+        )
+        if width is not None:
+            require_counts(config, {"recipe.extractor": 1})
+        size = data.n_classes * (1 + (width or data.train.x.shape[1]))
+        check_limit(
+            size,
+            _MAX_PARAMETERS,
+            "parameters in the head",
+            "use fewer features, or set recipe.extractor",
+        )
+        self._name, self._model, self._learner = (
+            data.name,
+            Softmax(data.n_classes),
+            build(config["learner"]),
+        )
+        parts = with_test_rows(
+            data,
+            config["data"]["test_fraction"],
+            Split.EVALUATION.rng(config["requests"]["seed"], 0),
+        )
+        features = (
+            [part.x for part in parts]
+            if width is None
+            else _extracted(parts, width, data.n_classes, config["seed"])
+        )
+        # One scale for all: standardising a unit that is rarely active would make it an outlier.
+        centre, scale = features[0].mean(0), np.sqrt(features[0].var(0).mean()) or 1.0
+        self._rows, self._test = (
+            Rows.of(np.column_stack([np.ones(len(x)), (x - centre) / scale]), part.y)
+            for x, part in zip(features, parts, strict=True)
+        )
+        self._prior = Gaussian.isotropic(size, config["data"]["prior_scale"])
+
+    def report(self) -> Report:
+        model, rows, prior = self._model, self._rows, self._prior
+        n = len(rows.y)
+        m = int(np.clip(round(self.config["requests"]["fraction"] * n), 1, n - 1))
+        pilot = rows.take(slice(_PILOT_ROWS))
+        start = self._learner.fit(
+            model, prior, pilot._replace(weight=pilot.weight * n / len(pilot.y))
+        ).posterior
+        fit = self._learner.fit(model, prior, rows, start)
+        require_ok(fit.status, "the head's fit")
+        retained = rows.without(slice(m))  # the rows are shuffled
+        refit, seconds = _timed(lambda: self._learner.fit(model, prior, retained, fit.posterior))
+        require_ok(refit.status, "the head's refit")
+        retraining = Retraining(model, self._learner, prior, retained, refit)
+        statistic = summarise(
+            "gaussian", model, self._learner.smoothing, prior, fit.posterior, rows
+        )
+        shipped, request = (
+            shipped_weights(model.name, "gaussian"),
+            Request(rows.take(slice(m)), prior),
+        )
+        assert shipped is not None
+        methods, certificates = {}, []
+        for method in (
+            *(self.build(node) for node in self.config.get("method", {}).values() if node),
+            shipped.unlearner,
+        ):
+            run = functools.partial(method.unlearn, model, statistic.mean, statistic, request)
+            result, elapsed = [_timed(run) for _ in range(2)][1]  # the first call compiles
+            kl = kl_to_refit(method.name, result.posterior, retraining)
+            kl = kl if result.status == Status.OK else kl.at(np.inf)
+            methods[method.name] = self._row(result.posterior, kl.value, elapsed)
+            certificates += [kl, attacker_limit(kl)]
+        methods["retrain"] = self._row(refit.posterior, 0.0, seconds)
+        notes = [
+            "Only the head is unlearnt. The feature extractor is not: whatever it learnt from the "
+            "erased rows stays in it, and so does the features' centre and scale.",
+            f"retrain is a refit from the old fit, in {int(refit.n_passes)} passes. "
+            "It is the reference.",
+        ]
+        if objection := shipped.provenance.objection(prior.mean.size, n, m):
+            notes.append(f"avu is used outside its range here: {objection}.")
+        table = Table(
+            "KL to the refit between the heads' weights, in nats. Test error is at the mean.",
+            ["method", "KL", "test error", "seconds"],
+            [
+                [name, row["kl_median"], row["error_test"], row["seconds"]]
+                for name, row in methods.items()
+            ],
+        )
+        description = (
+            f"{self._name}: a softmax head with {prior.mean.size} parameters. "
+            f"{m} of {n} rows are erased."
+        )
+        findings = Findings(description, notes, [table], [])
+        return {
+            "methods": methods,
+            "certificates": list(map(asdict, certificates)),
+            "findings": findings.plain(),
+        }
+
+    def _row(self, q: Gaussian, kl: float | None, seconds: float) -> dict[str, Any]:
+        logits = self._test.x @ q.mean.reshape(self._model.n_classes, -1).T
+        failed = kl is None or not np.isfinite(kl)
+        return {
+            **dict.fromkeys(("kl_median", "kl_mean", "kl_max"), np.inf if failed else kl),
+            "failed": int(failed),
+            "requests": 1,
+            "error_test": 1.0 if failed else float((logits.argmax(1) != self._test.y).mean()),
+            "seconds": seconds,
+        }
+
+
+def _extracted(parts: tuple[Rows, Rows], width: int, n_classes: int, seed: int) -> list[Array]:
+    """The hidden layer of an MLP that is trained on all the training rows."""
+    network = Classifier(functools.partial(Mlp, hidden=(width,)), parts[0].x.shape[1], n_classes)
+    (weights,) = Sgd(network, 3, 64, 0.05, 1e-4).ensemble(parts[0], np.array([seed]))
+    return [
+        np.float64(network.tapped(weights, part.x, [0.0] * len(network.dense))[1][-1])
+        for part in parts
+    ]
+
+
+def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return jax.device_get(work()), time.perf_counter() - start

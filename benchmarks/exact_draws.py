@@ -1,0 +1,54 @@
+"""The shipped map of draws against the exact posterior: python -m benchmarks.exact_draws FOLDER
+
+FOLDER holds the suite. Whole tables, standardised, with 10% of the rows erased at random.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import hydra
+from omegaconf import OmegaConf
+
+from avu.evaluation.datasets import load_dataset
+from avu.evaluation.exact import exact_report
+from avu.evaluation.study import prepare_study
+from avu.experiments.launch import config_folder
+from avu.learners.variational import Variational
+from avu.models.logistic import Logistic
+from avu.reports.terminal import report_text
+from avu.shipped import shipped_draw_map, shipped_weights
+from avu.unlearners.draw_map import DrawMap
+from avu.values.precision import double_precision
+from benchmarks.tables import suite_tables
+
+
+@double_precision()
+def measure(path: Path) -> str:
+    overrides = [
+        "experiment=exact_draws",
+        f"data.path={path}",
+        "data.target=y",
+        "run_dir=.",
+        "evaluation.cache_dir=null",
+    ]
+    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+        config = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
+    study = prepare_study(load_dataset(config["data"], Logistic()), Variational(), config)
+    network = shipped_weights("logistic", "cubic").unlearner
+    maps = {
+        "avu_affine": DrawMap(bends=False),
+        "avu_closed_form": DrawMap(),
+        "avu": shipped_draw_map("logistic"),
+    }
+    return report_text(
+        exact_report(study, {name: (network, each) for name, each in maps.items()}, config)
+    )
+
+
+if __name__ == "__main__":
+    tables = suite_tables(Path(sys.argv[1]))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in sys.argv[2:] or ("banknote", "heart_cleveland", "ionosphere"):
+            tables[name].to_csv(path := Path(folder) / f"{name}.csv", index=False)
+            print(measure(path), end="\n\n", flush=True)

@@ -1,0 +1,11 @@
+# @package _global_
+# A Bayesian softmax head on frozen features. Give an .npz of x and y as data.path.
+defaults:
+  - override /statistic: gaussian
+  - override /method: [none, influence, newton]
+recipe:
+  name: head
+  extractor: null # null if x holds features already; else the width of an MLP to train and freeze
+data: {name: digits}
+learner: {tolerance: 1e-4, max_passes: 300}
+requests: {fraction: 0.1666667}

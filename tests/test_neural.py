@@ -1,0 +1,231 @@
+"""Networks: statistics against autodiff, scrubs against closed forms, and their files."""
+
+import functools
+import gzip
+import struct
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from scipy.stats import multivariate_normal, norm
+
+from avu.errors import InputError
+from avu.neural.amortized import AmortizedScrub
+from avu.neural.classifier import Classifier, Mlp
+from avu.neural.curvature import sums_of
+from avu.neural.lagrangian import information, lagrangian_bound
+from avu.neural.readouts import predictive_kl
+from avu.neural.risk import risk_certificate
+from avu.neural.scrubs import FisherScrub, NewtonScrub, Scrubbed
+from avu.neural.sgd import Sgd
+from avu.neural.trials import Bench
+from avu.tables.arrays import read_labelled
+from avu.values.rows import Rows
+
+pytestmark = pytest.mark.usefixtures("float64")
+NOISE = {"lambda": 1e-4, "spread": 0.5, "damping": 0.0, "exponent": 0.5}
+
+
+def blobs(n=60, classes=3):
+    rng = np.random.default_rng(0)
+    y = rng.integers(classes, size=n)
+    x = rng.normal(size=(n, 4)) + 2 * np.eye(4)[y]
+    return Rows(*(np.float32(part) for part in Rows.of(x, y)))
+
+
+class Mixed(nnx.Module):
+    """A convolution, a norm, and dense layers with and without a bias."""
+
+    def __init__(self, n_inputs, n_classes, rngs):
+        self.filter = nnx.Conv(1, 2, 2, rngs=rngs)
+        self.norm = nnx.LayerNorm(2 * n_inputs, rngs=rngs)
+        self.hidden = nnx.Linear(2 * n_inputs, 5, use_bias=False, rngs=rngs)
+        self.last = nnx.Linear(5, n_classes, rngs=rngs)
+
+    def __call__(self, x):
+        return self.last(
+            jnp.tanh(self.hidden(self.norm(self.filter(x[..., None]).reshape(len(x), -1))))
+        )
+
+
+@pytest.fixture(scope="module")
+def quadratic(float64):
+    learner = Sgd(Classifier(Mlp, 4, 3, squared=True), 1500, 60, 0.1, 0.05)
+    return learner, Bench(learner, "kronecker", 0.25).trial(
+        "uniform", blobs(), np.arange(15), np.arange(2)
+    )
+
+
+def ridge(rows, origin, decay):
+    """Flax orders a layer's bias before its kernel."""
+    x, labels = np.column_stack([np.ones(len(rows.y)), rows.x]), np.eye(3)[rows.y.astype(int)]
+    hessian = x.T @ x / len(x) + decay * np.eye(5)
+    return np.linalg.solve(
+        hessian, x.T @ labels / len(x) + decay * origin.reshape(5, 3)
+    ).ravel(), hessian
+
+
+def test_on_a_quadratic_loss_the_newton_scrub_without_noise_is_retraining(quadratic):
+    learner, trial = quadratic
+    scrubbed = trial.scrubbed(learner, NewtonScrub(), {**NOISE, "lambda": 0.0})
+    for member in range(2):
+        truth = ridge(blobs().take(slice(15, None)), np.asarray(trial.known.origin[member]), 0.05)[
+            0
+        ]
+        np.testing.assert_allclose(scrubbed.mean[member], truth, atol=1e-5)
+        np.testing.assert_allclose(trial.retrained[member], truth, atol=1e-4)
+        assert np.abs(trial.known.weights[member] - truth).max() > 0.01
+    assert np.abs(trial.retrained[0] - trial.retrained[1]).max() > 0.01
+
+
+@pytest.mark.parametrize("method", [NewtonScrub(), FisherScrub()], ids=lambda method: method.name)
+def test_the_noise_and_the_information_follow_their_equations(quadratic, method):
+    learner, trial = quadratic
+    scrubbed = jax.tree.map(lambda part: part[0], trial.scrubbed(learner, method, NOISE))
+    curvature = np.kron(ridge(blobs().take(slice(15, None)), np.zeros(15), 0.05)[1], np.eye(3))
+    if method.name == "fisher_scrub":
+        curvature = np.diag(np.diag(curvature) - 0.05)
+    values, vectors = np.linalg.eigh(curvature)
+    covariance = np.sqrt(1e-4 * 0.25) * vectors / np.sqrt(values) @ vectors.T
+    draws = jax.vmap(lambda key: scrubbed.deviation(learner.model, key))(
+        jax.random.split(jax.random.key(0), 20_000)
+    )
+    np.testing.assert_allclose(
+        np.cov(np.asarray(draws).T), covariance, atol=0.04 * covariance.max()
+    )
+    gap, density = np.full(15, 0.1, np.float32), multivariate_normal(cov=covariance).logpdf
+    assert float(information(learner.model, scrubbed, scrubbed.mean + gap)) == pytest.approx(
+        density(0 * gap) - density(gap), rel=1e-3
+    )
+    assert information(learner.model, Scrubbed.exactly(gap), 2 * gap) == np.inf
+
+
+def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
+    model, rows = Classifier(Mixed, 4, 3), blobs(12)
+    weights = model.initial(jax.random.key(0))
+    sums = jax.jit(lambda part: sums_of(model, weights, part, "kronecker"))
+    slopes = np.asarray(
+        jax.jit(jax.jacrev(lambda at: jax.nn.log_softmax(model.logits(at, rows.x))))(weights)
+    )
+    fisher = np.einsum("nk,nkp->p", jax.nn.softmax(model.logits(weights, rows.x)), slopes**2)
+    assert [layer.index.shape for layer in model.dense] == [(8, 5), (6, 3)]
+    np.testing.assert_allclose(sums(rows).fisher, fisher, rtol=1e-3, atol=1e-6)
+    downdated, direct = (
+        sums(rows).less(sums(rows.without(slice(4, None)))),
+        sums(rows.without(slice(4))),
+    )
+    for own, other in zip(jax.tree.leaves(downdated), jax.tree.leaves(direct), strict=True):
+        np.testing.assert_allclose(own, other, atol=1e-4)
+
+
+def test_the_amortized_scrub_ignores_the_order_of_hidden_units_and_starts_with_no_shift():
+    from avu.neural.scrubs import knowledge_of, stored_sums
+
+    model, rows = Classifier(functools.partial(Mlp, hidden=(6,)), 4, 3), blobs()
+    learner, rng = Sgd(model, 5, 20, 0.1, 0.01), np.random.default_rng(0)
+    first, second = (layer.index for layer in model.dense)
+    order, units = np.arange(model.size), rng.permutation(6)
+    order[first], order[second[:6]] = first[:, units], second[units]
+    weights, origins = (
+        np.asarray(part[0])[np.stack([np.arange(model.size), order])]
+        for part in (learner.ensemble(rows, np.arange(1)), learner.origins(np.arange(1)))
+    )
+    erased = rows.take(slice(10))
+    known = knowledge_of(
+        model, weights, origins, stored_sums(model, "kronecker", weights, rows), erased
+    )
+    untrained, settings = AmortizedScrub.untrained(8, 2, 0), {"lambda": np.float32(1e-6)}
+    np.testing.assert_array_equal(
+        untrained.each_member(learner, known, erased, settings).mean, weights
+    )
+    noisy = jax.tree.map(lambda part: np.float32(0.3 * rng.normal(size=part.shape)), untrained)
+    shifts = np.asarray(noisy.each_member(learner, known, erased, settings).mean) - weights
+    assert np.abs(shifts).max() > 1e-3
+    np.testing.assert_allclose(shifts[1], shifts[0][order], atol=1e-4)
+
+
+def test_the_risk_bound_is_above_the_population_risk_and_not_far_above():
+    rng, model = np.random.default_rng(0), Classifier(Mlp, 1, 2)
+    y = rng.integers(2, size=5000)
+    rows = Rows(*map(np.float32, Rows.of((2 * y - 1 + rng.normal(size=5000))[:, None], y)))
+    weights = np.float32([0, 0, -1, 1])
+    bound = risk_certificate("risk", "m", model, weights, 0 * weights, rows, rows, 0.95, rng)
+    scale = bound.terms["noise"] * np.sqrt(2)
+    slope, intercept = rng.normal([[2], [0]], scale, (2, 100_000))
+    risk = norm.cdf(-(slope + intercept) / np.abs(slope)).mean()
+    assert risk < bound.value < risk + 0.08
+    assert bound.terms["kl"] == pytest.approx(2 / scale**2 + np.log(13))
+
+
+def test_bound_13_is_its_terms_and_only_an_estimate():
+    gaps = np.random.default_rng(0).normal(0.1, 0.01, 100_000)
+    result = lagrangian_bound("m", 0.2, 30.0, 50.0, gaps, 10, 0.95)
+    assert result.kind == "estimate"
+    assert result.value == pytest.approx(0.2 + (30 + 5 + 0.125 + np.log(20)) / 50, abs=1e-3)
+
+
+def test_predictive_kl_has_the_unlearned_side_first_and_counts_a_nan_as_infinite():
+    kls = predictive_kl(np.log([[0.5, 0.5], [np.nan, 1]]), np.log([[0.9, 0.1]] * 2))
+    assert list(kls) == [pytest.approx(0.5 * np.log(25 / 9)), np.inf]
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (
+            lambda n, k, rngs: nnx.Sequential(
+                nnx.Linear(n, k, rngs=rngs), nnx.BatchNorm(k, rngs=rngs)
+            ),
+            "keeps state in layers.1",
+        ),
+        (lambda n, k, rngs: nnx.Linear(n, k + 1, rngs=rngs), r"not \(3, 3\)"),
+        (lambda: None, "must be NNX"),
+    ],
+)
+def test_a_module_that_cannot_be_scrubbed_is_refused(factory, message):
+    with pytest.raises(InputError, match=message):
+        Classifier(factory, 4, 3).dense  # noqa: B018
+
+
+def write_idx(path, array, compress):
+    content = (
+        b"\0\0\x08" + struct.pack(f">B{array.ndim}I", array.ndim, *array.shape) + array.tobytes()
+    )
+    path.with_name(path.name + ".gz" * compress).write_bytes(
+        gzip.compress(content) if compress else content
+    )
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_idx_and_npz_files_give_the_same_rows_and_damage_is_refused(tmp_path, compress):
+    images, labels = np.arange(48, dtype=np.uint8).reshape(4, 3, 4), np.uint8([3, 7, 7, 3])
+    for part in ("train", "t10k"):
+        write_idx(tmp_path / f"{part}-images-idx3-ubyte", images, compress)
+        write_idx(tmp_path / f"{part}-labels-idx1-ubyte", labels, compress)
+    np.savez(tmp_path / "all.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    for source in (tmp_path, tmp_path / "all.npz"):
+        data = read_labelled(str(source))
+        np.testing.assert_allclose(data.test.x, images.reshape(4, 12) / 255)
+        assert (data.n_classes, list(data.train.y)) == (2, [0, 1, 1, 0])
+    for path in (next(tmp_path.glob("train-images*")), tmp_path / "all.npz"):
+        path.write_bytes(path.read_bytes()[:-20])
+        with pytest.raises(InputError, match="truncated|not a readable"):
+            read_labelled(str(tmp_path if "idx" in path.name else path))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"images": np.ones((2, 2))}, "needs x and y"),
+        ({"x": np.ones((3, 2)), "y": [0, 1]}, "one label for each row"),
+        ({"x": [[1.0], [np.nan]], "y": [0, 1]}, "row 1 .* not finite"),
+        ({"x": np.ones((2, 2)), "y": [1, 1]}, "two classes"),
+        ({"x": np.array([[{}], [{}]]), "y": [0, 1]}, "plain arrays"),
+    ],
+)
+def test_bad_arrays_are_refused(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(InputError, match=message):
+        read_labelled(str(tmp_path / "a.npz"))

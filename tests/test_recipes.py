@@ -1,0 +1,145 @@
+"""Each preset beyond the main experiment, end to end at a small size."""
+
+import json
+from pathlib import Path
+
+import hydra
+import numpy as np
+import pytest
+from omegaconf import OmegaConf
+
+from avu.errors import InputError
+from avu.experiments.gathering import gather_sweep
+from avu.experiments.jobs import train_job
+from avu.experiments.launch import config_folder, instantiate
+from avu.neural.amortized import AmortizedScrub
+from avu.unlearners.draw_map import DrawMap
+from tests import programs
+
+BRIEF = "training.validation_batches=1", "training.threads=1", "evaluation.cache_dir=null"
+
+
+def train(folder, *overrides):
+    overrides = [*overrides, "tracking.mode=disabled", f"run_dir={folder}"]
+    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+        config = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
+    train_job(config, folder, overrides, instantiate)
+    report = json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
+    assert all(
+        {"kl_median", "kl_mean", "kl_max", "failed"} <= set(row)
+        for row in report["methods"].values()
+    )
+    assert {line.method for line in gather_sweep(folder)} == set(report["methods"])
+    return report
+
+
+def test_the_renyi_conjecture_holds_only_for_the_kl(tmp_path):
+    methods = train(tmp_path, "experiment=renyi", "recipe.alphas=[1,1.25]", "recipe.tables=2")[
+        "methods"
+    ]
+    assert (
+        methods["alpha 1"]["total_variation"]
+        < 1e-10
+        < 0.01
+        < methods["alpha 1.25"]["total_variation"]
+    )
+
+
+def test_the_lambda_grid_on_moons(tmp_path):
+    overrides = "recipe.thresholds=[0.5,1e-5]", "recipe.families=[full]", "method=[none]"
+    scores = {
+        name: row["kl_of_predictions"]["erased"]
+        for name, row in train(tmp_path, "experiment=moons", *overrides)["methods"].items()
+    }
+    assert scores["eubo full 0.5"] == pytest.approx(scores["none"], rel=0.01)
+    assert 100 * scores["avu"] < scores["reverse_kl full 1e-05"] < scores["none"] / 2
+    assert (tmp_path / "report.html").read_text().count("<img") == 2
+
+
+def test_an_unlearner_trains_on_a_numpyro_prior_predictive(tmp_path):
+    import avu
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=100)
+    np.savetxt(
+        table := tmp_path / "t.csv",
+        np.c_[x, x + rng.logistic(size=100) > 0],
+        delimiter=",",
+        header="x,y",
+        comments="",
+    )
+    function = f"{Path(programs.__file__)}:logistic"
+    overrides = (
+        f"model.fn={function}",
+        f"data.path={table}",
+        "data.target=y",
+        "statistic=gaussian",
+        "method=[newton]",
+    )
+    methods = train(
+        tmp_path / "run",
+        "experiment=numpyro",
+        *overrides,
+        *BRIEF,
+        "training.steps=150",
+        "requests.count=4",
+    )["methods"]
+    assert methods["avu"]["kl_median"] < methods["newton"]["kl_median"]
+    with (
+        pytest.raises(InputError, match="trained with model=numpyro"),
+        pytest.warns(avu.AvuWarning),
+    ):
+        avu.fit(table, "y").forget(avu.read_table(table).take([0]), unlearner=tmp_path / "run")
+
+
+def test_a_trained_map_of_draws_is_exact_on_a_conjugate_model(tmp_path):
+    shapes = "tasks.shapes.wide=null", "tasks.shapes.medium={parameters:4,rows:64,erased:8,batch:2}"
+    sizes = "training.steps=4", "requests.count=1", "evaluation.nuts_draws=500", "method=[]"
+    report = train(
+        tmp_path,
+        "experiment=exact_draws",
+        "model=linear_known_noise",
+        "data=simulated",
+        *shapes,
+        *sizes,
+        *BRIEF,
+    )
+    assert report["methods"]["avu"]["kl_median"] == pytest.approx(0, abs=1e-8)
+    assert {row["kind"] for row in report["certificates"]} == {"estimate"}
+    assert DrawMap.load(tmp_path / "weights.npz").parameters
+
+
+def test_a_trained_scrub_removes_a_class(tmp_path):
+    small = (
+        "recipe.hidden=[12]",
+        "recipe.sgd.epochs=15",
+        "recipe.members=3",
+        "recipe.kinds=[class]",
+        "recipe.sweep=[1e-8,1e-5]",
+    )
+    brief = "training.steps=60", "requests.count=1", "evaluation.audit_trials=0", *BRIEF
+    report = train(tmp_path, "experiment=scrub_digits", *small, *brief)
+    kls = {name: row["predictive_kl"] for name, row in report["methods"].items()}
+    assert kls["retrain"] < kls["none"] / 10
+    assert kls["amortized_scrub"] < min(kls["none"], kls["fisher_scrub"]) / 2
+    assert "retained" in report["methods"]["fine_tuning"]["reads"]
+    sweep = report["lambda_sweep"]["class"]["newton_scrub"]
+    assert sweep["information"][0] > sweep["information"][1]
+    assert sweep["loss_retained"][0] < sweep["loss_retained"][1]
+    assert AmortizedScrub.load(tmp_path / "weights.npz").parameters
+
+
+def test_baselines_must_share_one_tuning_budget(tmp_path):
+    with pytest.raises(InputError, match="same number of settings"):
+        train(tmp_path, "experiment=scrub_digits", "recipe.tuning.fine_tuning.rate=[0.1]")
+
+
+def test_a_head_on_features_says_that_the_extractor_is_not_unlearnt(tmp_path):
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=400)
+    np.savez(tmp_path / "features.npz", x=rng.normal(size=(400, 4)) + np.eye(4)[y], y=y)
+    methods = train(
+        tmp_path / "run", "experiment=head", f"data.path={tmp_path}/features.npz", "method=[none]"
+    )["methods"]
+    assert methods["avu"]["kl_median"] < methods["none"]["kl_median"] / 30
+    assert "The feature extractor is not" in (tmp_path / "run" / "report.html").read_text()
