@@ -27,6 +27,8 @@ weights: $(VENV)/.dev
 	    cp outputs/shipped/$$model-$$rung/weights.npz avu/shipped/$$model-$$rung.npz; \
 	  done; \
 	done
+	$(BIN)/python train.py experiment=exact_draws run_dir=outputs/shipped/logistic-draws
+	cp outputs/shipped/logistic-draws/weights.npz avu/shipped/logistic-draws.npz
 	$(BIN)/python -m benchmarks.calibrate
 
 $(BIN)/python:

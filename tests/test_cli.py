@@ -141,7 +141,16 @@ def test_help_loads_no_jax_and_the_library_changes_no_setting(python, tmp_path):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/erasing.md", "notebooks/erasing.ipynb"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/erasing.md",
+        "docs/own-model.md",
+        "docs/cross-validation.md",
+        "notebooks/erasing.ipynb",
+    ],
+)
 def test_the_examples_in_the_docs_run(page):
     text, names = (ROOT / page).read_text(encoding="utf-8"), {}
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
@@ -150,4 +159,7 @@ def test_the_examples_in_the_docs_run(page):
         blocks = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
     for block in blocks:
         exec(block, names)
-    assert names["model"].receipts[-1].n_erased > 0
+    if "cross-validation" in page:
+        assert names["result"].n_failed == 0
+    else:
+        assert names["model"].receipts[-1].n_erased > 0

@@ -155,7 +155,8 @@ def test_every_preset_composes(preset):
             hydra.compose("train", [f"experiment={preset}", "run_dir=x"]), resolve=True
         )
     check_settings(config)
-    assert instantiate(config["model"]).name in (preset, "logistic")
+    fn = {"fn": f"{ROOT}/tests/programs.py:logistic"} if preset == "numpyro" else {}
+    assert instantiate(config["model"] | fn).name in (preset, "logistic")
 
 
 def test_an_evaluation_reports_every_certificate_with_its_context(evaluation):

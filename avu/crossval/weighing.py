@@ -82,8 +82,8 @@ class Weigher:
             used = goal
             for slot in active:
                 seen = log_weights[slot] if used == total else log_weights[slot, self._order[:used]]
-                results[slot] = from_weights(method, seen, used == total)
-            active = active[[used < total and _needs_more(results[slot]) for slot in active]]
+                results[int(slot)] = from_weights(method, seen, used == total)
+            active = active[[used < total and _needs_more(results[int(slot)]) for slot in active]]
         return [results[slot] for slot in range(len(chosen))]
 
     def bent(self, i: int, new: Gaussian) -> Estimate:

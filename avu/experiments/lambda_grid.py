@@ -73,8 +73,8 @@ class LambdaGridRecipe(Recipe):
                     ),
                     "reverse_kl": (reweighted_gaussian(_MODEL, family, *rest, limit), True),
                 }
-                for name, result in results.items():
-                    methods[f"{name} {family} {threshold:g}"] = self._row(*result, refitted)
+                for name, (q, worked) in results.items():
+                    methods[f"{name} {family} {threshold:g}"] = self._row(q, worked, refitted)
         return {"methods": methods, "certificates": [], "findings": self._findings(methods)}
 
     def _one_pass(self, fitted: Gaussian) -> Iterator[tuple[str, tuple[Gaussian, bool]]]:

@@ -50,8 +50,8 @@ class TrainingRun:
             threads=training["threads"],
         )
         # Beyond the main experiment, tasks can come from the evaluated table's own source.
-        own = ("recipe", "data", "requests") if "recipe" in config else ()
-        own += ("data",) if config["tasks"].get("prior_predictive") else ()
+        own = ["recipe", "data", "requests"] if "recipe" in config else []
+        own += ["data"] if config["tasks"].get("prior_predictive") else []
         keys = (*_DECIDE_THE_WEIGHTS, *own)
         settings = json.dumps({key: config[key] for key in keys}, sort_keys=True)
         self._fingerprint, self._folder = hashlib.sha256(settings.encode()).hexdigest(), folder

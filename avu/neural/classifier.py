@@ -140,9 +140,8 @@ class Classifier:
     @functools.cached_property
     def _blank(self) -> tuple[Any, Any]:
         try:
-            structure, state, rest = nnx.split(
-                nnx.eval_shape(lambda: self._build(jax.random.key(0))), nnx.Param, ...
-            )
+            module = nnx.eval_shape(lambda: self._build(jax.random.key(0)))
+            structure, rest = nnx.graphdef(module), nnx.state(module, nnx.Not(nnx.Param))
         except Exception as error:  # the user's own code can raise anything
             raise InputError(
                 f"the module must be NNX, built as Module(n_inputs, n_classes, rngs): {error}"
@@ -152,7 +151,7 @@ class Classifier:
                 f"the module keeps state in {'.'.join(map(str, path))}, as batch norm and dropout "
                 "do; no scrub would erase that, so use only parameters"
             )
-        return structure, nnx.to_pure_dict(state)
+        return structure, nnx.to_pure_dict(nnx.state(module))
 
     @functools.cached_property
     def _places(self) -> dict[tuple[Any, ...], Array]:

@@ -111,7 +111,7 @@ class ScrubSampler:
         )
 
     def batch(self, rng: np.random.Generator, tables: Sequence[ScrubTask]) -> ScrubTask:
-        logs = rng.uniform(*np.log([min(self.lambdas), max(self.lambdas)]), self.batch_size)
+        logs = rng.uniform(np.log(min(self.lambdas)), np.log(max(self.lambdas)), self.batch_size)
         tasks = stack([tables[i] for i in rng.integers(len(tables), size=self.batch_size)])
         return tasks._replace(
             weight=np.exp(logs, dtype=np.float32), noise_seed=new_seeds(rng, self.batch_size)

@@ -26,7 +26,7 @@ def predict_sites(model: Program, draws: Array, rows: Rows, level: float) -> dic
             raise InputError(
                 "predict needs observed sites that can be sampled, with one value for each row"
             ) from error
-        columns = {}
+        columns: dict[str, Array] = {}
         for site, (means, outcomes) in sites.items():
             parts = [
                 means.mean(0),
