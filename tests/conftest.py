@@ -18,6 +18,8 @@ os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="3",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
+    # The tests are small, so compiling takes longer than running.
+    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
 )
 
 
