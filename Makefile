@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The install compiles nothing, so without bytecode every process would parse JAX afresh.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test lint weights
 
