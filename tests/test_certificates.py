@@ -144,7 +144,7 @@ def test_the_tail_diagnostic_tells_heavy_weights_from_light_ones():
         > log_mean_exp(0.3 * exponential).pareto_k
         > 0.1
     )
-    assert log_mean_exp(np.full(100, 2.0)) == pytest.approx((2.0, 0.0, -np.inf))
+    assert log_mean_exp(np.full(100, 2.0)) == pytest.approx((2.0, 0.0, -1.0))
 
 
 @pytest.mark.parametrize("model", MODELS[:4], ids=lambda model: model.name)

@@ -1,6 +1,7 @@
 """Cross-validation against closed forms and quadrature."""
 
 import json
+from pathlib import Path
 
 import arviz_stats
 import numpy as np
@@ -188,6 +189,15 @@ def test_the_command_line(loo, tmp_path, cli):
     assert "difference" in cli("compare", tmp_path / "a.json", tmp_path / "b.json")[1]
     assert cli("compare", tmp_path / "a.json", data)[0] == 2
     assert counts().index[-1] in cli(*command)[1]
+
+
+def test_a_version_1_record_opens(cli):
+    path = Path(__file__).parent / "fixtures" / "cv-v1.json"
+    status, output, _ = cli("compare", path, f"{path.parent}/../fixtures/cv-v1.json", "--json")
+    assert status == 0
+    assert json.loads(output)[str(path)]["elpd"] == pytest.approx(
+        json.loads(path.read_text())["elpd"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -227,6 +227,24 @@ def test_erasing_from_a_series_asks_for_its_neighbours_and_matches_the_refit(ser
     assert model.n_rows == 59
 
 
+def test_a_deletion_for_cross_validation_leaves_the_rest_of_the_series(series):
+    from avu.crossval.deletions import Deletions
+    from avu.stored.preparing import prepare
+    from avu.tables.inference import Roles
+
+    frame, _, raw = prepare(avu.read_table(series), Roles("y", "year"), "ar2", 1.0, False, "auto")
+    parts, point = (
+        [np.array([0]), np.array([7, 9]), np.arange(50, 60)],
+        np.array([5, 0.7, -0.2, 0.1]),
+    )
+    deletions = Deletions.of(frame, raw, parts)
+    for i, part in enumerate(parts):
+        truth = series_log_likelihood(series.drop(index=part), point)
+        assert -float(total_loss(frame.model, deletions.retained(i), point)) == pytest.approx(truth)
+        change = float(total_loss(frame.model, deletions.changes([i]).take(0), point))
+        assert change == pytest.approx(truth - series_log_likelihood(series, point))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -3,6 +3,7 @@
 import functools
 import gzip
 import struct
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -136,12 +137,12 @@ def test_the_amortized_scrub_ignores_the_order_of_hidden_units_and_starts_with_n
     known = knowledge_of(
         model, weights, origins, stored_sums(model, "kronecker", weights, rows), erased
     )
-    untrained, settings = AmortizedScrub.untrained(8, 2, 0), {"lambda": np.float32(1e-6)}
+    untrained, settings = AmortizedScrub.untrained(32, 3, 0), {"lambda": np.float32(1e-6)}
     np.testing.assert_array_equal(
         untrained.each_member(learner, known, erased, settings).mean, weights
     )
-    noisy = jax.tree.map(lambda part: np.float32(0.3 * rng.normal(size=part.shape)), untrained)
-    shifts = np.asarray(noisy.each_member(learner, known, erased, settings).mean) - weights
+    trained = AmortizedScrub.load(Path(__file__).parent / "fixtures" / "scrubber-v1.npz")
+    shifts = np.asarray(trained.each_member(learner, known, erased, settings).mean) - weights
     assert np.abs(shifts).max() > 1e-3
     np.testing.assert_allclose(shifts[1], shifts[0][order], atol=1e-4)
 

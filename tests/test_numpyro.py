@@ -111,6 +111,16 @@ def test_eight_schools_agrees_with_posteriordb():
         assert float(posterior[name].std()) == pytest.approx(sd, abs=0.25)
 
 
+def test_a_version_2_model_file_opens_whole():
+    path = Path(__file__).parent / "fixtures" / "model-v2.avu"
+    assert (avu.load(path).n_rows, len(avu.load(path).receipts)) == (39, 2)
+    model, table = avu.load(path, model=CLINICS), programs.clinics_table()
+    model.forget(table[1:6])
+    mean, covariance, _ = programs.clinics_exact(table[6:])
+    assert np.abs((model.posterior.mean - mean) / np.sqrt(covariance.diagonal())).max() < 0.25
+    assert model.to_arviz().posterior["effect"].shape == (4, 100, 5)
+
+
 def normal(name="w"):
     return numpyro.sample(name, dist.Normal(0, 1))
 
