@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -56,7 +57,7 @@ def cross_validate(
     """
     if learner == "variational":
         raise InputError("cross-validation is of the exact posterior; leave learner as 'nuts'")
-    if time is not None and (group, folds) != (None, None) or (group and isinstance(folds, str)):
+    if (time is not None and (group, folds) != (None, None)) or (group and isinstance(folds, str)):
         raise InputError(
             "choose one of group, folds and time; only a number of folds goes with group"
         )
@@ -64,7 +65,7 @@ def cross_validate(
     reserved = [name for name in (group, time, folds) if isinstance(name, str)]
     roles = Roles(target_of(target, model), id, offset, features, categorical, missing, reserved)
     if time is not None and id is None and isinstance(model, str) and model.startswith("ar"):
-        roles = Roles(**{**vars(roles), "id": time})
+        roles = replace(roles, id=time)
     own = own_weights(unlearner)
     prepared = prepare(read_table(table), roles, model, prior_scale, standardize, statistic)
     frame, cells, raw = prepared
