@@ -1,4 +1,6 @@
-"""Cross-validation beside its peers, on the same draws: python -m benchmarks.crossval FOLDER
+"""Cross-validation beside its peers, on the same draws.
+
+python -m benchmarks.crossval FOLDER [roaches] [radon]
 
 FOLDER holds roaches.csv and radon_mn.csv. Times leave out compilation and the first fit by NUTS.
 avu's time is the whole public call, with its Gaussian fit and its statistic.
@@ -148,7 +150,9 @@ def race(
     options: dict[str, Any],
     group: str | None,
     evidence: Callable[[pd.DataFrame], float],
+    refitted: int,
 ) -> str:
+    """The refitting peers run the first `refitted` folds, and their time is scaled up to all."""
     labels = table[group] if group else pd.Series(table.index)
     whole = evidence(table)
     truth = np.array([whole - evidence(table[labels != label]) for label in labels.unique()])
@@ -159,7 +163,7 @@ def race(
             table, target, group=group, draws=peers.data, progress=False, **options
         )
         print(result, file=sys.stderr)
-        return result.pointwise.to_numpy(), result.n_failed + result.n_refits
+        return result.pointwise.to_numpy(), result.n_failed
 
     names = (
         "loo",
@@ -170,41 +174,40 @@ def race(
     )
     lines = []
     for name, method in {"avu": own, **{name: getattr(peers, name) for name in names}}.items():
-        seconds = []
-        for count in (1, len(truth)):  # the first call compiles
-            start = time.perf_counter()
-            values, flagged = method(count)
-            seconds.append(time.perf_counter() - start)
-        errors = values - truth
-        lines.append(
-            [
-                name,
-                errors.sum(),
-                np.abs(errors).max(),
-                (~(np.abs(errors) < 0.05)).sum(),
-                flagged,
-                seconds[1],
-            ]
-        )
-        print(lines[-1], f"first call {seconds[0]:.1f} s", file=sys.stderr)
-    headers = ("method", "error of elpd", "worst fold", "folds off by 0.05", "flagged", "seconds")
+        count = min(len(truth), refitted) if "refits" in name else len(truth)
+        method(1)  # compiles
+        start = time.perf_counter()
+        values, flagged = method(count)
+        seconds, errors = (time.perf_counter() - start) * len(truth) / count, values - truth[:count]
+        off = (~(np.abs(errors) < 0.05)).sum()
+        lines.append([name, count, errors.sum(), np.abs(errors).max(), off, flagged, seconds])
+    headers = (
+        "method",
+        "folds run",
+        "error of elpd",
+        "worst fold",
+        "folds off by 0.05",
+        "flagged",
+        "seconds",
+    )
     return f"{len(truth)} folds; elpd by quadrature {truth.sum():.2f}\n\n" + tabulate(
         lines, headers, "github", floatfmt=".3g"
     )
 
 
+def on_roaches(folder: Path) -> str:
+    table, options = brute_force.roaches(folder), brute_force.ROACH_OPTIONS
+    return race(table, "y", options, None, brute_force.roach_evidence, len(table))
+
+
+def on_radon(folder: Path) -> str:
+    table, options = pd.read_csv(folder / "radon_mn.csv"), {"model": models.radon}
+    return race(table, "log_radon", options, "county", brute_force.radon_evidence, 8)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    folder = Path(sys.argv[1])
+    cases = {"roaches": on_roaches, "radon": on_radon}
     with double_precision():
-        table = brute_force.roaches(folder)
-        print(
-            "Roaches:",
-            race(table, "y", brute_force.ROACH_OPTIONS, None, brute_force.roach_evidence),
-            flush=True,
-        )
-        table = pd.read_csv(folder / "radon_mn.csv")
-        print(
-            "Radon:",
-            race(table, "log_radon", {"model": models.radon}, "county", brute_force.radon_evidence),
-        )
+        for case in sys.argv[2:] or cases:
+            print(f"{case}:", cases[case](Path(sys.argv[1])), end="\n\n", flush=True)

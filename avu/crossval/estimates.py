@@ -35,7 +35,8 @@ class Estimate(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.within(MAX_ERROR, SAFE_K) or self.within(MAX_ERROR / 3)
+        bounded = self.method == "refit"
+        return self.within(MAX_ERROR, np.inf if bounded else SAFE_K) or self.within(MAX_ERROR / 3)
 
 
 def from_weights(method: str, log_weights: Array, in_chain_order: bool) -> Estimate:

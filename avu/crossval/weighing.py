@@ -102,6 +102,9 @@ class Weigher:
             len(self.draws) // CHAINS,
         )
         chains = sample_posterior(self.model, old.prior, retained, new, per_chain, seed)
+        if chains.problem:  # longer chains, thinned to the same length
+            chains = sample_posterior(self.model, old.prior, retained, new, 3 * per_chain, seed)
+            chains = chains._replace(draws=chains.draws[:, ::3])
         matrix, shift, log_det, _ = jax.device_get(
             proposals.move_between(old.posterior, new, np.zeros(0, int))
         )
