@@ -14,6 +14,7 @@ from avu.certificates.certificate import Retraining
 from avu.certificates.rerun import kl_to_refit
 from avu.experiments.recipe import Build, Config, Recipe, Report
 from avu.experiments.settings import require_counts
+from avu.learners.variational import Variational
 from avu.models.softmax import Softmax
 from avu.neural.classifier import Classifier, Mlp
 from avu.neural.sgd import Sgd
@@ -30,8 +31,8 @@ from avu.values.rows import Rows
 from avu.values.status import Status, require_ok
 
 _MAX_PARAMETERS = 6000
-# A first fit to this many rows, counted for all of them, saves most of the passes over the rest.
-_PILOT_ROWS = 8192
+# A rough fit to a few of the rows saves passes over all of them.
+_PILOT_ROWS, _PILOT_PASSES = 8192, 12
 
 
 class HeadRecipe(Recipe):
@@ -80,9 +81,8 @@ class HeadRecipe(Recipe):
         n = len(rows.y)
         m = int(np.clip(round(self.config["requests"]["fraction"] * n), 1, n - 1))
         pilot = rows.take(slice(_PILOT_ROWS))
-        start = self._learner.fit(
-            model, prior, pilot._replace(weight=pilot.weight * n / len(pilot.y))
-        ).posterior
+        mean, precision = Variational(1.0, _PILOT_PASSES).fit(model, prior, pilot).posterior
+        start = Gaussian(mean, prior.precision + (precision - prior.precision) * n / len(pilot.y))
         fit = self._learner.fit(model, prior, rows, start)
         require_ok(fit.status, "the head's fit")
         retained = rows.without(slice(m))  # the rows are shuffled

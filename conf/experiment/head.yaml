@@ -6,6 +6,6 @@ defaults:
 recipe:
   name: head
   extractor: null # null if x holds features already; else the width of an MLP to train and freeze
-data: {name: digits}
-learner: {tolerance: 1e-4, max_passes: 300}
+data: {name: digits, prior_scale: 0.3}
+learner: {tolerance: 1e-3, max_passes: 300}
 requests: {fraction: 0.1666667}
