@@ -17,24 +17,32 @@ from avu.errors import (
 from avu.version import __version__
 
 if TYPE_CHECKING:
+    from avu.certificates.certificate import Certificate
     from avu.crossval.result import CrossValidation, compare
     from avu.crossval.validate import cross_validate
+    from avu.models.custom import Likelihood
     from avu.programs.source import NumPyroModel, from_numpyro
     from avu.stored.fitted_model import FittedModel, fit, load
     from avu.stored.receipts import Receipt
-    from avu.stored.results import Certification, Posterior
+    from avu.stored.results import Certification, Posterior, Preview
     from avu.tables.reading import read_table
+    from avu.unlearners.custom import Erasure, UpdateRule
     from avu.unlearners.grid import Grid
 
 # Imported on first use, so that `avu --help` does not wait for JAX.
 _HOMES = {
+    "Certificate": "certificates.certificate",
     "Certification": "stored.results",
     "CrossValidation": "crossval.result",
+    "Erasure": "unlearners.custom",
     "FittedModel": "stored.fitted_model",
     "Grid": "unlearners.grid",
+    "Likelihood": "models.custom",
     "NumPyroModel": "programs.source",
     "Posterior": "stored.results",
+    "Preview": "stored.results",
     "Receipt": "stored.receipts",
+    "UpdateRule": "unlearners.custom",
     "compare": "crossval.result",
     "cross_validate": "crossval.validate",
     "fit": "stored.fitted_model",
@@ -46,16 +54,21 @@ _HOMES = {
 __all__ = [
     "AvuError",
     "AvuWarning",
+    "Certificate",
     "Certification",
     "ConvergenceError",
     "CrossValidation",
+    "Erasure",
     "FittedModel",
     "Grid",
     "InputError",
+    "Likelihood",
     "NumPyroModel",
     "Posterior",
+    "Preview",
     "Receipt",
     "ToleranceError",
+    "UpdateRule",
     "VerificationError",
     "__version__",
     "compare",

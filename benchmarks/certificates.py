@@ -3,15 +3,13 @@
 import argparse
 from pathlib import Path
 
-import hydra
 import numpy as np
-from omegaconf import OmegaConf
 
 from avu.certificates.rerun import kl_from_gradient, kl_to_refit
 from avu.certificates.risk import RiskBounds
 from avu.evaluation.datasets import load_dataset
 from avu.evaluation.study import prepare_study
-from avu.experiments.launch import config_folder
+from avu.experiments.launch import composed
 from avu.learners.variational import Variational
 from avu.models.logistic import Logistic
 from avu.shipped import shipped_weights
@@ -22,14 +20,12 @@ from avu.values.precision import double_precision
 
 @double_precision()
 def measure(overrides: list[str]) -> None:
-    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
-        composed = hydra.compose("train", [*overrides, "run_dir=none", "evaluation.cache_dir=null"])
-    config, model = OmegaConf.to_container(composed, resolve=True), Logistic()
+    config, model = composed([*overrides, "evaluation.cache_dir=null"]), Logistic()
     study = prepare_study(load_dataset(config["data"], model), Variational(), config)
     network, rng = shipped_weights("logistic", "cubic").unlearner, np.random.default_rng(0)
     risks, ratios = [], []
     for seed, kind in enumerate(["uniform", "class", "region"] * 20):
-        case = study.case(rng, kind, study.request_size)
+        (case,) = study.cases(rng, [kind], study.request_size)
         for method in (Newton(), Cubic(), network):
             q = method.unlearn(
                 model, study.statistic.mean, study.statistic, *case.requests

@@ -7,13 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import hydra
-from omegaconf import OmegaConf
-
 from avu.evaluation.datasets import load_dataset
 from avu.evaluation.exact import exact_report
 from avu.evaluation.study import prepare_study
-from avu.experiments.launch import config_folder
+from avu.experiments.launch import composed
 from avu.learners.variational import Variational
 from avu.models.logistic import Logistic
 from avu.reports.terminal import report_text
@@ -32,8 +29,7 @@ def measure(path: Path) -> str:
         "run_dir=.",
         "evaluation.cache_dir=null",
     ]
-    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
-        config = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
+    config = composed(overrides)
     study = prepare_study(load_dataset(config["data"], Logistic()), Variational(), config)
     network = shipped_weights("logistic", "cubic").unlearner
     maps = {

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from avu.evaluation.packaged import from_statsmodels, labelled, survey_tables
+
 # Each file of the suite, and its target column.
 SUITE = {
     "haberman": "status",
@@ -17,35 +19,23 @@ SUITE = {
 }
 
 
-def _labelled(frame: pd.DataFrame, target: str, positive: pd.Series) -> pd.DataFrame:
-    return frame.drop(columns=target).assign(y=positive.astype(int)).reset_index(drop=True)
-
-
 def suite_tables(folder: Path) -> dict[str, pd.DataFrame]:
     """Whole tables, less their incomplete rows, with a binary target `y`."""
     tables = {}
     for name, target in SUITE.items():
         frame = pd.read_csv(folder / f"{name}.csv", na_values="?").dropna()
-        tables[name] = _labelled(frame, target, frame[target] > frame[target].min())
+        tables[name] = labelled(frame, target, frame[target] > frame[target].min())
     return tables
 
 
 def unseen_tables() -> dict[str, pd.DataFrame]:
     """Tables of up to 20 features from installed packages, on which no design choice was made."""
-    from statsmodels import datasets
-
-    def load(name: str) -> pd.DataFrame:
-        return getattr(datasets, name).load_pandas().data
-
-    vote, affairs, travel, schools = map(load, ("anes96", "fair", "modechoice", "star98"))
-    food, insurance = load("engel"), load("randhie")
+    schools, food, insurance = map(from_statsmodels, ("star98", "engel", "randhie"))
     return {
-        "anes96": _labelled(vote, "vote", vote["vote"] > 0),
-        "fair": _labelled(affairs, "affairs", affairs["affairs"] > 0),
-        "modechoice": _labelled(travel.drop(columns="individual"), "choice", travel["choice"] > 0),
-        "star98": _labelled(
+        **survey_tables(),
+        "star98": labelled(
             schools.drop(columns="NBELOW"), "NABOVE", schools["NABOVE"] > schools["NBELOW"]
         ),
-        "engel": _labelled(food, "foodexp", food["foodexp"] > food["foodexp"].median()),
-        "randhie": _labelled(insurance, "mdvis", insurance["mdvis"] > 0),
+        "engel": labelled(food, "foodexp", food["foodexp"] > food["foodexp"].median()),
+        "randhie": labelled(insurance, "mdvis", insurance["mdvis"] > 0),
     }

@@ -114,3 +114,10 @@ def customers(n=300, seed=0, model="logistic"):
             "y": target,
         }
     )
+
+
+def wide_table(n, n_features):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, n_features))
+    y = 2 * x.sum(1) / np.sqrt(n_features) + rng.logistic(size=n) > 0
+    return pd.DataFrame(x).add_prefix("x").assign(y=y.astype(int), id=np.arange(n))

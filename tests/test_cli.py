@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import re
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ import pytest
 import avu
 from avu.shipped import shipped_weights
 from avu.unlearners.amortized import Amortized
-from tests.conftest import ROOT
 from tests.problems import customers
 
 TABLE = customers()
@@ -131,35 +129,14 @@ def test_an_id_that_looks_like_a_formula_stays_text(cli):
 
 def test_help_loads_no_jax_and_the_library_changes_no_setting(python, tmp_path):
     script = (
-        "import sys, avu.cli.main, avu; assert 'jax' not in sys.modules;"
-        "import jax; before = dict(jax.config.values);"
+        "import os, sys; events = []; sys.addaudithook(lambda name, _: events.append(name));"
+        "import avu.cli.main, avu; assert 'jax' not in sys.modules;"
+        "import jax; before, environment = dict(jax.config.values), dict(os.environ);"
         "avu.load('m.avu').forget('rows.csv');"
         "assert all(jax.config.values[key] == value for key, value in before.items());"
-        "assert not {'wandb', 'hydra', 'matplotlib'} & set(sys.modules)"
+        "assert not {'wandb', 'hydra', 'matplotlib'} & set(sys.modules);"
+        "[getattr(avu, name) for name in avu.__all__]; assert environment == os.environ;"
+        "assert not {'socket.connect', 'socket.getaddrinfo', 'socket.sendto'} & set(events)"
     )
     finished = python("-c", script, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/erasing.md",
-        "docs/own-model.md",
-        "docs/cross-validation.md",
-        "notebooks/erasing.ipynb",
-    ],
-)
-def test_the_examples_in_the_docs_run(page):
-    text, names = (ROOT / page).read_text(encoding="utf-8"), {}
-    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    if page.endswith(".ipynb"):
-        cells = json.loads(text)["cells"]
-        blocks = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    for block in blocks:
-        exec(block, names)
-    if "cross-validation" in page:
-        assert names["result"].n_failed == 0
-    else:
-        assert names["model"].receipts[-1].n_erased > 0

@@ -232,7 +232,9 @@ def test_a_deletion_for_cross_validation_leaves_the_rest_of_the_series(series):
     from avu.stored.preparing import prepare
     from avu.tables.inference import Roles
 
-    frame, _, raw = prepare(avu.read_table(series), Roles("y", "year"), "ar2", 1.0, False, "auto")
+    frame, _, (raw,) = prepare(
+        [avu.read_table(series)], Roles("y", "year"), "ar2", 1.0, False, "auto"
+    )
     parts, point = (
         [np.array([0]), np.array([7, 9]), np.arange(50, 60)],
         np.array([5, 0.7, -0.2, 0.1]),

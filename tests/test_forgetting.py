@@ -14,7 +14,7 @@ from avu.learners.variational import Variational
 from avu.models.linear import Linear
 from avu.values.gaussian import Gaussian
 from avu.values.precision import double_precision
-from avu.values.rows import Rows
+from avu.values.rows import Rows, request_size
 from tests.problems import customers, textbook_kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -245,6 +245,23 @@ def test_certify_is_the_kl_to_a_fit_on_exactly_the_remaining_rows():
     for wrong in (TABLE, TABLE[31:]):
         with pytest.raises(avu.InputError):
             model.certify(wrong)
+
+
+def test_a_preview_gives_each_row_its_own_request_and_changes_nothing():
+    model = fit(standardize=False)
+    before, preview = model.verify(), model.preview(TABLE[:130])
+    assert model.verify() == before and preview.covariance.shape == (130, 6, 6)
+    for row in (0, 129):
+        q = avu.Posterior(preview.names, preview.mean[row], preview.covariance[row])
+        assert textbook_kl(q, fit(TABLE.drop(row), standardize=False).posterior) < 1e-7
+        assert preview.influence[row] == pytest.approx(textbook_kl(model.posterior, q), rel=1e-4)
+    assert model.preview(TABLE[:0]).mean.shape == (0, 6)
+    with pytest.raises(avu.InputError, match="not in the model"):
+        model.preview(TABLE[:1].assign(age=0))
+
+
+def test_requests_of_mixed_sizes_share_a_few_shapes():
+    assert {request_size(n) for n in range(1, 100_000)} == {4, 32, 256, 2048, 16384, 131072}
 
 
 def test_a_copy_is_independent():

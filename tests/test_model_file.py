@@ -38,7 +38,7 @@ def path(tmp_path):
 
 
 def rewrite(path, change, version=1):
-    header, arrays = read_archive(path, "model", 2)
+    header, arrays = read_archive(path, "model", 3)
     change(header, arrays)
     write_archive(
         path, "model", version, {k: v for k, v in header.items() if k != "version"}, arrays
@@ -46,10 +46,10 @@ def rewrite(path, change, version=1):
 
 
 def test_nothing_of_an_erased_row_stays_in_the_file(path):
-    (old_header, old), model = read_archive(path, "model", 2), avu.load(path)
+    (old_header, old), model = read_archive(path, "model", 3), avu.load(path)
     model.forget(TABLE[3:10])
     model.save(path)
-    (header, new), content = read_archive(path, "model", 2), path.read_bytes()
+    (header, new), content = read_archive(path, "model", 3), path.read_bytes()
     gone = set(old["rows"]) - set(new["rows"])
     assert len(gone) == 7 and not any(
         digest[:8] in content or digest[8:] in content for digest in gone
@@ -57,7 +57,7 @@ def test_nothing_of_an_erased_row_stays_in_the_file(path):
     assert b'c00005"' not in content and old_header["salt"].encode() not in content
     assert not any(value.tobytes() in content for value in old["mean"])
     avu.fit(TABLE[10:], "y", "customer").save(path)
-    assert header["sums"] == read_archive(path, "model", 2)[0]["sums"]
+    assert header["sums"] == read_archive(path, "model", 3)[0]["sums"]
     assert sys.platform == "win32" or path.stat().st_mode & 0o077 == 0
 
 
@@ -111,7 +111,7 @@ def test_a_stale_copy_cannot_bring_rows_back(path):
 
 def test_a_newer_or_malformed_file_is_refused_by_name(path):
     content = path.read_bytes()
-    header, arrays = read_archive(path, "model", 2)
+    header, arrays = read_archive(path, "model", 3)
     changes = [
         lambda h, _, key=key: h.pop(key) for key in header if key not in ("format", "version")
     ]
@@ -127,7 +127,7 @@ def test_a_newer_or_malformed_file_is_refused_by_name(path):
         with pytest.raises(avu.AvuError):
             avu.load(path)
         path.write_bytes(content)
-    rewrite(path, lambda *_: None, version=3)
+    rewrite(path, lambda *_: None, version=4)
     with pytest.raises(avu.InputError, match="newer version"):
         avu.load(path)
 

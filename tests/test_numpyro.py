@@ -186,7 +186,7 @@ def test_what_cannot_be_unlearnt_is_refused_by_name(function, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("absent.py:fn", "no file"), (f"{SOURCE}:absent", "no function"), ("fn", "file.py:function")],
+    [("absent.py:fn", "no file"), (f"{SOURCE}:absent", "no function"), ("fn", "file.py:name")],
 )
 def test_a_function_that_cannot_be_found(text, message):
     with pytest.raises(avu.InputError, match=message):

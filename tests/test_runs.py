@@ -233,6 +233,30 @@ def test_gather_gives_intervals_over_seeds_and_shows_failures(sweep, cli):
     )
 
 
+def test_the_results_command_takes_a_folder_of_tables(cli, tmp_path):
+    """It trains nothing here, so `avu` is the Newton step, on each seed's own requests."""
+    (tmp_path / "tables").mkdir()
+    table = customers().drop(columns="customer")
+    table.iloc[:, ::-1].to_csv(tmp_path / "tables" / "a_b.csv", index=False)
+    table.assign(y=1).to_csv(tmp_path / "tables" / "one_class.csv", index=False)
+    settings = "statistic=gaussian training.steps=0 method=[none,newton] requests.count=3"
+    places = "--tables", tmp_path / "tables", "--out", tmp_path
+    status, out, err = cli("results", *places, "--target", "x=y", *settings.split())
+    assert status == 2 and "not in" in err
+    extra = f"evaluation.cache_dir={tmp_path}/references"
+    status, out, err = cli("results", *places, "--target", "a_b=y", *settings.split(), extra)
+    assert status == 0 and "left out one_class.csv" in err and r"a\_b" in out
+    cells = list(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    assert len(cells) == 5 * 4 and {cell["requests"] for cell in cells} == {"9"}
+    reports = [strict(tmp_path / f"seed{i}/evaluations/a_b/report.json") for i in range(3)]
+    kls = [report["methods"]["avu"]["by_kind"]["uniform"]["median"] for report in reports]
+    _, newton, own, _ = ([float(c[key]) for key in ("lower", "kl", "upper")] for c in cells[:4])
+    assert own == pytest.approx(newton) and own[0] < own[1] == pytest.approx(
+        np.prod(kls) ** (1 / 3)
+    )
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_a_settings_text_stays_text_in_every_table(tmp_path):
     lines = [
         Line("=a_b|50%&\\x", "avu", 0.1, 0.05, 0.2, 3, 0, 0, 0.1, *rung)
@@ -255,13 +279,15 @@ def test_references_are_cached_by_data_request_and_learner(tmp_path):
         (learner, other),
         (learner, rows.without(50)),
     ]:
-        cache.refit(model, arguments[0], prior, arguments[1], fit.posterior)
+        cache.refits(model, arguments[0], [(prior, arguments[1])], fit.posterior)
     assert len(list(tmp_path.iterdir())) == 4
-    assert cache.refit(model, learner, prior, rows, prior).n_passes == 0
+    assert cache.refits(model, learner, [(prior, rows)], prior)[0].n_passes == 0
     for path in tmp_path.iterdir():
         path.write_bytes(b"damaged")
     assert (
-        textbook_kl(cache.refit(model, learner, prior, rows, prior).posterior, fit.posterior)
+        textbook_kl(
+            cache.refits(model, learner, [(prior, rows)], prior)[0].posterior, fit.posterior
+        )
         < 1e-15
     )
 

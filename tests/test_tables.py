@@ -37,7 +37,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 def encoded(source, model=None, **options):
     model = model or Logistic()
-    schema, table = infer_schema(avu.read_table(source), model, Roles("y", "id", **options))
+    schema, (table,) = infer_schema([avu.read_table(source)], model, Roles("y", "id", **options))
     rows = schema.encode(table, model)
     return list(schema.ids(table)), schema.parameter_names(model), rows.x.tolist(), rows.y.tolist()
 
@@ -166,7 +166,7 @@ def test_labels_sort_as_numbers_and_codes_can_be_categories():
             "levels in column 'name' is past the limit",
         ),
         (lambda n: {"name": [f"n{i % 900}" for i in range(n)]}, "like an ID"),
-        (lambda n: {f"x{i}": np.zeros(n) for i in range(2100)}, "parameters is past the limit"),
+        (lambda n: {f"x{i}": np.zeros(n) for i in range(5000)}, "parameters is past the limit"),
     ],
 )
 def test_limits(extra, message):

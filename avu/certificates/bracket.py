@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import logsumexp
 
 from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retraining
 from avu.learners.nuts import Chains
 from avu.models.densities import log_joints
 from avu.values.gaussian import Gaussian
+from avu.values.pareto import log_of_mean
 from avu.values.precision import Array
 
 
@@ -51,7 +51,7 @@ def bracket_ends(method: str, under_q: Array, under_p: Array) -> list[Certificat
     lower, upper = blank_ends(method)
     if not np.isfinite(under_q.sum() + under_p.sum()):
         return [lower.at(np.inf), upper.at(np.inf)]
-    log_mean = logsumexp(under_q) - np.log(under_q.size)
+    log_mean = log_of_mean(under_q)
     lower_error = _error_of_mean(np.exp(under_q - log_mean) - under_q)
     upper_error = np.hypot(_error_of_mean(under_q), _error_of_mean(under_p))
     return [

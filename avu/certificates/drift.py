@@ -7,9 +7,10 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import eigh
+from scipy.linalg.lapack import dposv, dsygv
 
 from avu.statistics.statistic import Statistic
+from avu.values.status import Status, require_ok
 
 # A fit is only this close to its own optimum.
 FIT_ERROR = 1e-10
@@ -56,8 +57,12 @@ def _growth(old: Statistic, new: Statistic) -> float:
     log determinant, which then keeps falling faster than the loss of rows explains.
     """
     before, after = np.asarray(old.precision), np.asarray(new.precision)
-    losses, thinning = eigh(before, after, eigvals_only=True), float(old.n_rows / new.n_rows)
-    from_data = len(after) - np.trace(np.linalg.solve(after, np.asarray(new.prior.precision)))
+    # The checks in SciPy's usual wrappers would take longer than the work.
+    losses, _, failed = dsygv(before, after, jobz="N", lwork=66 * len(after))
+    if failed:
+        require_ok(Status.NOT_FINITE, "the update")
+    thinning = float(old.n_rows / new.n_rows)
+    from_data = len(after) - dposv(after, np.asarray(new.prior.precision))[1].trace()
     drain = np.log(losses.clip(1e-300)).sum() - from_data * math.log(thinning)
     worst = max(1.0, losses[-1])
     return float(thinning * (1 + (worst - 1) ** 2 / worst) * math.exp(np.clip(drain, -0.05, 1.0)))

@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 from scipy.stats import multivariate_t
 
 from avu.certificates.certificate import Retraining
 from avu.learners.conjugate import Conjugate
 from avu.learners.free_energy import free_energy
 from avu.models.densities import log_joints
-from avu.values.pareto import smooth
+from avu.values.pareto import log_of_mean, smooth
 from avu.values.precision import Array
 
 
@@ -21,7 +20,7 @@ class LogMean(NamedTuple):
 
 
 def log_mean_exp(log_weights: Array) -> LogMean:
-    value = logsumexp(log_weights) - np.log(len(log_weights))
+    value = log_of_mean(log_weights)
     error = np.exp(log_weights - value).std() / np.sqrt(len(log_weights))
     if not np.isfinite(value):
         return LogMean(float(value), np.inf, np.inf)

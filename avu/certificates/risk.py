@@ -12,7 +12,7 @@ from avu.certificates.pac_bayes import general_bound
 from avu.certificates.rerun import compiled_kl
 from avu.models.base import Model
 from avu.models.glm import predictor_moments
-from avu.tasks.scaling import rescaled, scaling_of
+from avu.tasks.scaling import scaling_of
 from avu.values.affine import Scaling
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
@@ -140,7 +140,7 @@ class RiskBounds:
         model, learner, prior, padded, _ = self.retraining
         own = Scaling.identity(padded.x.shape[1])
         if self.standardize:
-            own = scaling_of(model, rescaled(padded.take(seen), self.scaling.inverse()))
+            own = scaling_of(model, self.scaling.inverse().apply(padded.take(seen)))
         to_own = model.reparametrisation(own.relative_to(self.scaling))
         start = to_own.pull_back(Gaussian.isotropic(prior.mean.size, self.prior_scale))
         weight = copies * np.isin(np.arange(len(padded.y)), seen)

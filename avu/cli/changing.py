@@ -1,5 +1,6 @@
 """Commands that write a model file."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -62,13 +63,17 @@ def fit(
 ) -> None:
     """Fit a model to a table."""
     from avu.stored.model_file import locked
+    from avu.tables.reading import read_parts
+    from avu.values.devices import join_hosts, leads
 
-    cells = avu.read_table(table, decimal=decimal, encoding=encoding, sheet=sheet)
-    with locked(out):
-        if not force:
+    join_hosts()
+    parts = read_parts(table, decimal, encoding=encoding, sheet=sheet)
+    cells = next(iter(parts))
+    with locked(out) if leads() else nullcontext():
+        if leads() and not force:
             _require_replaceable(out)
         fitted = avu.fit(
-            cells,
+            parts,
             target,
             id,
             chosen_model(model, observed),
@@ -84,6 +89,8 @@ def fit(
             draws=chosen_draws(draws),
             seed=seed,
         )
+        if not leads():
+            return
         fitted.save(out)
     receipt, size = fitted.receipts[-1], len(fitted.posterior.names)
     if as_json:
@@ -103,7 +110,10 @@ def forget(
     method: Annotated[
         str,
         Option(
-            help="avu, cubic, newton, influence, eubo, reverse_kl, importance, none or retrain."
+            help=(
+                "avu, cubic, newton, influence, eubo, reverse_kl, importance, none, "
+                "retrain or file.py:Class."
+            )
         ),
     ] = "avu",
     tolerance: Annotated[float | None, Option(help="The largest KL estimate to accept.")] = None,
@@ -123,9 +133,10 @@ def forget(
 ) -> None:
     """Erase the rows of a table from a model."""
     from avu.stored.model_file import locked
+    from avu.tables.reading import read_parts
 
     rows, rest, near = (
-        file and avu.read_table(file, decimal=decimal, encoding=encoding, sheet=sheet)
+        file and read_parts(file, decimal, encoding=encoding, sheet=sheet)
         for file in (table, retained, neighbours)
     )
     with locked(path):
@@ -147,12 +158,11 @@ def refit(
 ) -> None:
     """Fit again to the rows that remain, and keep the log."""
     from avu.stored.model_file import locked
+    from avu.tables.reading import read_parts
 
     with locked(path):
         model = avu.load(path, function)
-        receipt = model.refit(
-            avu.read_table(retained, decimal=decimal, encoding=encoding, sheet=sheet)
-        )
+        receipt = model.refit(read_parts(retained, decimal, encoding=encoding, sheet=sheet))
         model.save(path, overwrite=True)
     _print_receipt(receipt, as_json, dry_run=False)
 

@@ -11,6 +11,7 @@ import avu
 from avu.cli.options import Decimal, Encoding, Function, Json, ModelFile, Retained, Sheet, TableFile
 from avu.reports.escaping import write_csv
 from avu.reports.strict_json import dumps
+from avu.values.extras import require_extra
 
 
 def show(path: ModelFile, as_json: Json = False) -> None:
@@ -98,6 +99,7 @@ def export(
     """Write the posterior as ArviZ data."""
     if out.exists():
         raise avu.InputError(f"{out} exists; choose another --out")
+    require_extra("netcdf", "h5netcdf", "writing NetCDF")
     data = avu.load(path, function).to_arviz()
     data.to_netcdf(out, engine="h5netcdf")
     sizes = {axis: data["posterior"].sizes[axis] for axis in ("chain", "draw")}

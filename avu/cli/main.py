@@ -1,5 +1,7 @@
 """The `avu` command. Exit status: 0 done, 2 bad input, 3 a tolerance or a verification not met."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -33,7 +35,8 @@ for _job in (research.train, research.evaluate):
         add_help_option=False,
         context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
     )(_job)
-app.command(rich_help_panel="Research")(research.gather)
+for _summary in (research.gather, research.results):
+    app.command(rich_help_panel="Research")(_summary)
 
 
 def _print_version(wanted: bool) -> None:
@@ -53,6 +56,7 @@ def _root(
 
 def main() -> None:
     _cache_compiled_code()
+    _collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
@@ -69,6 +73,12 @@ def main() -> None:
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
+
+
+def _collect_rarely() -> None:
+    """Importing and tracing make millions of objects, which are slow to search for cycles."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def _cache_compiled_code() -> None:

@@ -14,14 +14,14 @@ Unlearner = Annotated[
 ]
 Function = Annotated[
     str | None,
-    Option("--model", metavar="FILE.py:FN", help="A NumPyro model's function. Its file is run."),
+    Option("--model", metavar="FILE.py:NAME", help="The code of your own model. Its file is run."),
 ]
 
 _LIST = "Column names, separated by commas or with the option repeated."
 Target = Annotated[str, Option(help="The column to predict.")]
 Id = Annotated[str | None, Option(help="The column that says whose row it is.")]
 Model = Annotated[
-    str, Option(help="logistic, softmax, linear, poisson, ar1, ar2, ..., or file.py:function.")
+    str, Option(help="logistic, softmax, linear, poisson, ar1, ar2, ..., or file.py:name.")
 ]
 Observed = Annotated[
     list[str] | None, Option(help="A NumPyro model's likelihood sites. By default, the target.")
@@ -37,7 +37,9 @@ Missing = Annotated[
 Draws = Annotated[
     str | None, Option(help="How many NUTS draws to take, or a .nc or .npz file of your own.")
 ]
-Statistic = Annotated[str, Option(help="What to keep of the rows: auto, gaussian or cubic.")]
+Statistic = Annotated[
+    str, Option(help="What to keep of the rows: auto, gaussian, sketch or cubic.")
+]
 Seed = Annotated[int, Option(help="For NUTS, and for any random folds.")]
 
 _READING = "If a table is ambiguous"

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from avu.cli.options import Json
+from avu.errors import InputError
 from avu.reports.strict_json import dumps
 
 
@@ -36,6 +37,30 @@ def gather(
         if as_json
         else written[0].read_text(encoding="utf-8")
     )
+    print("Wrote", *written, file=sys.stderr)
+
+
+def results(
+    overrides: Annotated[list[str] | None, Argument(help="Hydra overrides for every run.")] = None,
+    tables: Annotated[
+        Path | None, Option(help="A folder of tables. By default, those in installed packages.")
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        Option(metavar="TABLE=COLUMN", help="A table's target, if it is not the last column."),
+    ] = None,
+    seeds: Annotated[int, Option(help="How many networks to train.")] = 3,
+    out: Annotated[Path, Option(help="The folder to write.")] = Path("outputs/results"),
+    as_json: Json = False,
+) -> None:
+    """Train, and compare every method on real tables for each kind of request."""
+    if odd := [pair for pair in target or [] if "=" not in pair]:
+        raise InputError(f"write --target as TABLE=COLUMN, not {odd[0]!r}")
+    from avu.experiments.results import regenerate_results
+
+    targets = dict(pair.split("=", 1) for pair in target or [])
+    written = regenerate_results(tables, targets, seeds, overrides or [], out)
+    print(dumps(list(map(str, written))) if as_json else written[0].read_text(encoding="utf-8"))
     print("Wrote", *written, file=sys.stderr)
 
 

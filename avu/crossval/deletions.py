@@ -7,7 +7,6 @@ import numpy as np
 
 from avu.models.autoregressive import Autoregressive
 from avu.stored.state import Frame
-from avu.tasks.scaling import rescaled
 from avu.values.precision import Array
 from avu.values.rows import Rows
 
@@ -28,7 +27,7 @@ class Deletions:
         model = frame.model
         if not isinstance(model, Autoregressive):
             return cls(frame.scaled(raw), parts, [np.zeros(0, int)] * len(parts))
-        series = model.series(rescaled(raw, frame.scaling), raw)
+        series = model.series(frame.scaling.apply(raw), raw)
         times, rows = list(series), {time: row for row, time in enumerate(series)}
         wanted, removed, added = [(time, series) for time in times], [], []
         for part in parts:

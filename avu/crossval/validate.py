@@ -61,14 +61,14 @@ def cross_validate(
         raise InputError(
             "choose one of group, folds and time; only a number of folds goes with group"
         )
-    model, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
+    resolved, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
     reserved = [name for name in (group, time, folds) if isinstance(name, str)]
-    roles = Roles(target_of(target, model), id, offset, features, categorical, missing, reserved)
+    roles = Roles(target_of(target, resolved), id, offset, features, categorical, missing, reserved)
     if time is not None and id is None and isinstance(model, str) and model.startswith("ar"):
         roles = replace(roles, id=time)
     own = own_weights(unlearner)
-    prepared = prepare(read_table(table), roles, model, prior_scale, standardize, statistic)
-    frame, cells, raw = prepared
+    prepared = prepare([read_table(table)], roles, resolved, prior_scale, standardize, statistic)
+    frame, (cells,), (raw,) = prepared
 
     if time is not None:
         scheme = schemes.into_the_future(cells, time, min_train, horizon)
@@ -82,7 +82,7 @@ def cross_validate(
     else:
         scheme = schemes.one_row_each(_row_labels(table, prepared))
 
-    state = fit_state(frame, raw, sampling, as_guide=True)
+    state = fit_state(frame, [raw], sampling, as_guide=True)
     if own:
         check_weights(own, frame.model, state.statistic.rung)
     method = own.unlearner if own else Cubic() if state.statistic.higher else Newton()
@@ -99,7 +99,7 @@ def cross_validate(
 
 def _row_labels(source: TableLike, prepared: Prepared) -> Any:
     """The ID, or else a pandas frame's index, or else the row's position from zero."""
-    frame, cells, _ = prepared
+    frame, (cells,), _ = prepared
     if frame.schema.id is not None:
         frame.schema.ids(cells)
         return cells.column(frame.schema.id)

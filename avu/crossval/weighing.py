@@ -15,7 +15,7 @@ from avu.models.densities import log_joints
 from avu.statistics.statistic import summarise
 from avu.stored.state import State
 from avu.values.gaussian import Gaussian
-from avu.values.pareto import MAX_PARETO_K
+from avu.values.pareto import MAX_PARETO_K, log_of_mean
 from avu.values.precision import Array
 
 # At this Monte Carlo error, in nats, a deletion needs no more draws.
@@ -53,7 +53,7 @@ class Weigher:
             changes = deletions.changes(self.padded(chosen))
             losses = proposals.deleted_losses(self.model, changes, self.draws, len(chosen))
             for loss in np.asarray(losses)[: len(chosen)]:
-                likelihood = np.log(np.exp(loss.min() - loss).mean()) - loss.min()
+                likelihood = log_of_mean(-loss)
                 yield Screening(from_weights("importance", loss, True), -loss.mean(), likelihood)
 
     def moved(self, method: str, chosen: Array, moves: Move) -> list[Estimate]:

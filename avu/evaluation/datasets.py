@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from avu.errors import InputError
+from avu.evaluation.packaged import packaged_table
 from avu.models.base import Model
 from avu.programs.source import NumPyroModel
 from avu.tables.inference import Roles, infer_schema
@@ -14,9 +15,6 @@ from avu.tables.reading import read_table
 from avu.tasks.columns import simulate_columns
 from avu.tasks.sampler import Split
 from avu.values.rows import Rows
-
-_IN_SCIKIT_LEARN = ("breast_cancer", "diabetes", "wine", "iris")
-NAMES = (*_IN_SCIKIT_LEARN, "doctor_visits", "simulated")
 
 
 class Dataset(NamedTuple):
@@ -38,7 +36,7 @@ def load_dataset(settings: Mapping[str, Any], model: Model | NumPyroModel) -> Da
     elif name == "simulated" and isinstance(model, Model):
         return _simulated(model)
     else:
-        source, usual_target = _packaged(name)
+        source, usual_target = packaged_table(name)
         target = usual_target if target is None else target
     options = {key: settings[key] for key in ("id", "offset", "features", "categorical", "missing")}
     roles = Roles(target, **options)
@@ -47,28 +45,9 @@ def load_dataset(settings: Mapping[str, Any], model: Model | NumPyroModel) -> Da
 
         program, schema, _, rows = bind(model, read_table(source), roles)
         return Dataset(name, program, rows, schema.parameter_names(program))
-    schema, table = infer_schema(read_table(source), model, roles)
+    schema, (table,) = infer_schema([read_table(source)], model, roles)
     model = schema.sized(model)
     return Dataset(name, model, schema.encode(table, model), schema.parameter_names(model))
-
-
-def _packaged(name: str) -> tuple[Any, str]:
-    if name in _IN_SCIKIT_LEARN:
-        from sklearn import datasets
-
-        return getattr(datasets, f"load_{name}")(as_frame=True).frame, "target"
-    if name == "doctor_visits":
-        try:
-            from statsmodels.datasets import randhie
-        except ImportError as error:
-            raise InputError(
-                'doctor_visits needs statsmodels; run: pip install ".[datasets]"'
-            ) from error
-        # Every tenth row of the RAND health insurance experiment.
-        return randhie.load_pandas().data.iloc[::10], "mdvis"
-    raise InputError(
-        f"unknown data set {name!r}; choose from {', '.join(NAMES)}, or give data.path"
-    )
 
 
 def _simulated(model: Model, n_rows: int = 500, n_features: int = 7) -> Dataset:

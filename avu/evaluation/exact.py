@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from avu.certificates.bracket import kl_bracket
 from avu.certificates.certificate import Certificate, Retraining
@@ -17,6 +16,7 @@ from avu.reports.findings import Findings, Line, Plot, Table
 from avu.tasks.sampler import Split
 from avu.unlearners.base import Unlearner
 from avu.unlearners.draw_map import DrawMap
+from avu.values.progress import progress_bar
 
 _BEST_GAUSSIAN = "retrain"
 
@@ -34,8 +34,8 @@ def exact_report(
 
     before = chains_of(study.full)
     brackets: dict[str, list[list[Certificate]]] = {name: [] for name in (*methods, _BEST_GAUSSIAN)}
-    for kind in tqdm(list(requests["kinds"]) * requests["count"], desc="evaluating", disable=None):
-        case = study.case(rng, kind, study.request_size)
+    for kind in progress_bar("evaluating", iterable=list(requests["kinds"]) * requests["count"]):
+        (case,) = study.cases(rng, [kind], study.request_size)
         (request,), refit, after = case.requests, case.retraining, chains_of(case.retraining)
         for name, (unlearner, draw_map) in methods.items():
             update = old, unlearner.unlearn(model, old.mean, old, request).statistic, request

@@ -1,7 +1,7 @@
 """What one method does with one request."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,11 @@ import numpy as np
 from avu.certificates.rerun import compiled_kl
 from avu.evaluation.draws import kl_over_draws
 from avu.evaluation.study import Case, Study
+from avu.learners.base import Learner
 from avu.models.densities import expected_total_loss
 from avu.statistics.statistic import holds_mean
 from avu.unlearners.base import Unlearner
+from avu.values.devices import over_devices
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 from avu.values.status import Status
@@ -34,50 +36,66 @@ class Outcome(NamedTuple):
     test_loss: float | None
 
 
-def unlearn_case(study: Study, method: Unlearner, case: Case, noise: Array) -> Outcome:
-    model = study.full.model
-    fitted = study.full.fit.posterior
-    reference = case.retraining.fit.posterior
-    rung = study.rung_for(method)
-    statistic = stored = study.statistic.lowered(rung)
-    draw, succeeded = np.asarray(fitted.draws(noise[0])), True
+def unlearn_cases(
+    study: Study, method: Unlearner, cases: Sequence[Case], noise: Array
+) -> list[Outcome]:
+    """The cases must have equally many links. They share out the devices."""
+    return [
+        outcome for wave in _waves(cases) for outcome in _unlearn_wave(study, method, wave, noise)
+    ]
+
+
+def _unlearn_wave(
+    study: Study, method: Unlearner, cases: Sequence[Case], noise: Array
+) -> Iterator[Outcome]:
+    model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
+    stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
+    # No Gaussian result depends on W_l if T(D) holds the mean, and no other is read from here.
+    states, worked = [(fitted.mean, stored)] * len(cases), np.ones(len(cases), bool)
     start = time.perf_counter()
-    for request in case.requests:
-        result = method.unlearn(model, draw, statistic, request)
-        draw = result.draw
-        statistic = result.statistic
-        succeeded &= int(result.status) == Status.OK
+    for link in zip(*(case.requests for case in cases), strict=True):
+        calls = ((method, model, *state, part) for state, part in zip(states, link, strict=True))
+        results = jax.device_get(list(over_devices(Unlearner.unlearn, calls)))
+        states = [(result.draw, result.statistic) for result in results]
+        worked &= [result.status == Status.OK for result in results]
     seconds = time.perf_counter() - start
-    moves = method.moves_draws(rung)
+    references = [case.retraining.fit.posterior for case in cases]
+    figures: Iterable[Any]
     if holds_mean(rung):
-        posterior, marginal = result.posterior, float(compiled_kl(result.posterior, reference))
-        conditional = np.array([np.inf if moves else marginal])
+        posteriors = [result.posterior for result in results]
+        kls = np.array(list(map(compiled_kl, posteriors, references)))
+        figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
     else:
-        marginal, conditional, posterior = jax.device_get(
-            kl_over_draws(method, model, stored, case.requests, fitted, noise, reference)
+        draws = (
+            (method, model, stored, case.requests, fitted, noise, reference)
+            for case, reference in zip(cases, references, strict=True)
         )
-    kl = marginal if moves else conditional.mean()
-    outcome = Outcome(
-        float(kl),
-        float(marginal),
-        conditional,
-        jax.device_get(posterior),
-        holds_mean(rung),
-        seconds,
-        None,
-    )
-    return _completed(study, case, outcome, succeeded)
+        figures = map(jax.device_get, over_devices(kl_over_draws, draws))
+    for case, succeeded, (marginal, conditional, q) in zip(cases, worked, figures, strict=True):
+        kl = float(marginal if moves else conditional.mean())
+        outcome = Outcome(kl, float(marginal), conditional, q, holds_mean(rung), seconds, None)
+        yield _completed(study, case, outcome, succeeded)
 
 
-def retrain_case(study: Study, case: Case) -> Outcome:
-    """A fit from scratch. The reference starts from the old fit, so each checks the other."""
-    model, learner, prior, rows, reference = case.retraining
-    start = time.perf_counter()
-    fit = jax.device_get(learner.fit(model, prior, rows))
-    seconds = time.perf_counter() - start
-    kl = float(compiled_kl(fit.posterior, reference.posterior))
-    outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds, None)
-    return _completed(study, case, outcome, fit.status == Status.OK)
+def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
+    """Fits from scratch. The reference starts from the old fit, so each checks the other."""
+    model, learner, outcomes = study.full.model, study.full.learner, []
+    for wave in _waves(cases):
+        start = time.perf_counter()
+        calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in wave)
+        fits = jax.device_get(list(over_devices(Learner.fit, calls)))
+        seconds = time.perf_counter() - start
+        for case, fit in zip(wave, fits, strict=True):
+            kl = float(compiled_kl(fit.posterior, case.retraining.fit.posterior))
+            outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds, None)
+            outcomes.append(_completed(study, case, outcome, fit.status == Status.OK))
+    return outcomes
+
+
+def _waves(cases: Sequence[Case]) -> list[Sequence[Case]]:
+    """As many as run at once, so that a wave's time is one request's."""
+    size = jax.device_count()
+    return [cases[start : start + size] for start in range(0, len(cases), size)]
 
 
 def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> Outcome:
@@ -121,7 +139,10 @@ def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> di
         "kl_kind": "exact" if outcomes[0].exact else "estimate",
         "marginal": spread([outcome.marginal for outcome in outcomes]),
         "conditional": spread(np.concatenate([outcome.conditional for outcome in outcomes])),
-        "by_kind": {str(kind): spread(kls[kinds == kind]) for kind in dict.fromkeys(kinds)},
+        "by_kind": {
+            str(kind): {**spread(own := kls[kinds == kind]), "failed": int(np.isinf(own).sum())}
+            for kind in dict.fromkeys(kinds)
+        },
         "test_loss": float(np.median(losses)) if losses else None,
         # The first request also pays for compilation, which the median leaves out.
         "seconds": float(np.median([outcome.seconds for outcome in outcomes])),

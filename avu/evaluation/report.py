@@ -5,7 +5,6 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from avu.audits.membership import membership_audit
 from avu.audits.one_draw import best_attack
@@ -13,7 +12,7 @@ from avu.audits.over_eager import OverEager
 from avu.audits.poison import poison_audit
 from avu.audits.trials import Laboratory
 from avu.evaluation.certify import certify_methods
-from avu.evaluation.outcomes import Outcome, retrain_case, summarise_outcomes, unlearn_case
+from avu.evaluation.outcomes import Outcome, retrain_cases, summarise_outcomes, unlearn_cases
 from avu.evaluation.study import Case, Study
 from avu.models.prediction import predictive_kl
 from avu.reports.contours import contour_data
@@ -22,6 +21,7 @@ from avu.tasks.sampler import Split
 from avu.unlearners.base import Unlearner
 from avu.values.gaussian import matched_noise
 from avu.values.precision import Array
+from avu.values.progress import progress_bar
 from avu.values.status import Status
 
 
@@ -34,13 +34,13 @@ def build_report(
         return Split.EVALUATION.rng(requests["seed"], number)
 
     rng, noise = stream(1), matched_noise(stream(2), settings["draws"], size)
-    cases: list[Case] = []
-    outcomes: dict[str, list[Outcome]] = {name: [] for name in (*methods, "retrain")}
-    for kind in tqdm(list(requests["kinds"]) * requests["count"], desc="evaluating", disable=None):
-        cases.append(study.case(rng, kind, study.request_size, requests["links"]))
-        for name, method in methods.items():
-            outcomes[name].append(unlearn_case(study, method, cases[-1], noise))
-        outcomes["retrain"].append(retrain_case(study, cases[-1]))
+    kinds = list(requests["kinds"]) * requests["count"]
+    cases = study.cases(rng, kinds, study.request_size, requests["links"])
+    outcomes = {
+        name: unlearn_cases(study, method, cases, noise)
+        for name, method in progress_bar("evaluating", iterable=methods.items())
+    }
+    outcomes["retrain"] = retrain_cases(study, cases)
 
     first = {name: results[0].posterior for name, results in outcomes.items()}
     certificates = (
@@ -101,10 +101,14 @@ def _kl_by_size(
     sizes = sorted({int(np.clip(round(fraction * n), 1, n - 1)) for fraction in fractions})
     medians: dict[str, list[float]] = {name: [] for name in methods}
     for size in sizes:
-        cases = [study.case(rng, "uniform", size) for _ in range(9)]
+        cases = study.cases(rng, ["uniform"] * 9, size)
         for name, method in methods.items():
             medians[name].append(
-                float(np.median([unlearn_case(study, method, case, noise).kl for case in cases]))
+                float(
+                    np.median(
+                        [outcome.kl for outcome in unlearn_cases(study, method, cases, noise)]
+                    )
+                )
             )
     return {"sizes": sizes, "median": medians}
 

@@ -1,6 +1,6 @@
 """One table, its fit, and requests against it with their retrained references."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from avu.statistics.expansion import Request
 from avu.statistics.statistic import MAX_CUBIC_PARAMETERS, Statistic, rung_height, summarise
 from avu.tasks.requests import Candidates, draw_chain, influence
 from avu.tasks.sampler import Split
-from avu.tasks.scaling import refit_prior, rescaled, scaling_of
+from avu.tasks.scaling import refit_prior, scaling_of
 from avu.unlearners.base import Unlearner
 from avu.values.affine import Scaling
 from avu.values.precision import Array
@@ -58,16 +58,32 @@ class Study:
             rows.padded(padded_size(max(len(rows.y), self.request_size))), self.full.prior
         )
 
-    def case(self, rng: np.random.Generator, kind: str, size: int, links: int = 1) -> Case:
-        model, learner, prior, retained, fit = self.full
+    def cases(
+        self, rng: np.random.Generator, kinds: Sequence[str], size: int, links: int = 1
+    ) -> list[Case]:
+        """One request of each of `kinds`, with its refit."""
+        model, learner, _, _, fit = self.full
+        drawn = [self._drawn(rng, kind, size, links) for kind in kinds]
+        problems = [(requests[-1].prior, retained) for _, requests, retained in drawn]
+        refits = self.cache.refits(model, learner, problems, fit.posterior)
+        return [
+            Case(kind, index, requests, Retraining(model, learner, *problem, refit))
+            for kind, (index, requests, _), problem, refit in zip(
+                kinds, drawn, problems, refits, strict=True
+            )
+        ]
+
+    def _drawn(
+        self, rng: np.random.Generator, kind: str, size: int, links: int
+    ) -> tuple[Array, list[Request], Rows]:
+        model, _, prior, retained, _ = self.full
         (index,) = draw_chain(rng, self.candidates, [kind], [size])
         requests = []
         for part in np.array_split(rng.permutation(index), min(links, size)):
             retained = retained.without(part)
             prior = refit_prior(model, self.full.prior, retained) if self.restandardize else prior
             requests.append(self.request(self.rows.take(part))._replace(prior=prior))
-        refit = self.cache.refit(model, learner, prior, retained, fit.posterior)
-        return Case(kind, index, requests, Retraining(model, learner, prior, retained, refit))
+        return index, requests, retained
 
 
 def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any]) -> Study:
@@ -87,7 +103,7 @@ def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any])
         if data["standardize"] and model.built_in
         else Scaling.identity(rows.x.shape[1])
     )
-    rows, test = rescaled(rows, scaling), rescaled(test, scaling)
+    rows, test = scaling.apply(rows), scaling.apply(test)
     prior = model.prior(rows.x.shape[1], data["prior_scale"])
     padded = rows.padded()
     fit = jax.device_get(learner.fit(model, prior, padded))
@@ -100,6 +116,8 @@ def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any])
             f"{MAX_CUBIC_PARAMETERS}; "
             "use statistic=gaussian method=[none,influence,newton]"
         )
+    # Hosts whose caches differed would fall out of step.
+    cached = cache_dir and model.packaged and jax.process_count() == 1
     return Study(
         dataset=dataset,
         rung=rung,
@@ -109,8 +127,7 @@ def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any])
         full=Retraining(model, learner, prior, padded, fit),
         statistic=summarise(top, model, learner.smoothing, prior, fit.posterior, padded),
         candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
-        # A user's function can change without its name changing, so its refits are not kept.
-        cache=ReferenceCache(Path(cache_dir) if cache_dir and model.built_in else None),
+        cache=ReferenceCache(Path(cache_dir) if cached else None),
         restandardize=requests["restandardize"],
         request_size=size,
     )

@@ -24,9 +24,7 @@ class AmortizedRecipe(Recipe):
     def __init__(self, config: Config, build: Build):
         super().__init__(config, build)
         dataset = load_dataset(config["data"], build(config["model"]))
-        self._baselines = {
-            name: build(node) for name, node in config.get("method", {}).items() if node
-        }
+        self._baselines = self.baselines()
         self._study = prepare_study(dataset, build(config["learner"]), config)
 
     def prepare(self, folder: RunFolder) -> None:

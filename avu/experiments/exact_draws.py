@@ -55,9 +55,8 @@ class ExactDrawsRecipe(Recipe):
 
     def report(self) -> Report:
         methods = {
-            name: (self.build(node), DrawMap(bends=name == "cubic"))
-            for name, node in self.config.get("method", {}).items()
-            if node
+            name: (method, DrawMap(bends=name == "cubic"))
+            for name, method in self.baselines().items()
         }
         methods["avu_affine"] = self._gaussian, DrawMap(bends=False)
         methods["avu_closed_form"] = self._gaussian, DrawMap()

@@ -66,8 +66,8 @@ def _lines(setting: str, reports: list[dict[str, Any] | None]) -> list[Line]:
     for method, example in finished[0]["methods"].items():
         rows = [report["methods"][method] for report in finished]
         # A failed job counts as infinite, so that no average is over the lucky seeds alone.
-        kls = _interval([row["kl_median"] for row in rows] + [np.inf] * failed)
-        marginal = _interval(
+        kls = seed_interval([row["kl_median"] for row in rows] + [np.inf] * failed)
+        marginal = seed_interval(
             [row.get("marginal", {"median": row["kl_median"]})["median"] for row in rows]
             + [np.inf] * failed
         )[0]
@@ -91,7 +91,7 @@ def _lines(setting: str, reports: list[dict[str, Any] | None]) -> list[Line]:
     return lines
 
 
-def _interval(kls: list[Any]) -> tuple[float, float, float]:
+def seed_interval(kls: list[Any]) -> tuple[float, float, float]:
     """The geometric mean, with Student's 95% interval on the log scale."""
     logs = np.log(np.maximum(list(map(float, kls)), 1e-300))
     reach = np.nan

@@ -99,7 +99,7 @@ class HeadRecipe(Recipe):
         assert shipped is not None
         methods, certificates = {}, []
         for method in (
-            *(self.build(node) for node in self.config.get("method", {}).values() if node),
+            *self.baselines().values(),
             shipped.unlearner,
         ):
             run = functools.partial(method.unlearn, model, statistic.mean, statistic, request)

@@ -28,7 +28,9 @@ _RECIPES = {
 
 
 @double_precision()
-def train_job(config: Config, output: Path, overrides: list[str], build: Build) -> None:
+def train_job(
+    config: Config, output: Path, overrides: list[str], build: Build, evaluate: bool = True
+) -> None:
     folder = RunFolder(output)
     with _recording_failure(folder, config, overrides):
         recipe = _recipe(config, build)
@@ -36,7 +38,8 @@ def train_job(config: Config, output: Path, overrides: list[str], build: Build) 
         folder.begin(config, overrides)
         with track(config, folder.path, "train") as tracker:
             recipe.train(folder, tracker)
-            _publish(recipe.report(), folder, tracker)
+            if evaluate:
+                _publish(recipe.report(), folder, tracker)
 
 
 @double_precision()

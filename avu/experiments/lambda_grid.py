@@ -82,8 +82,7 @@ class LambdaGridRecipe(Recipe):
         statistic = summarise("cubic", _MODEL, 1.0, prior, fitted, rows)
         shipped = shipped_weights(_MODEL.name, "cubic")
         assert shipped is not None
-        baselines = [self.build(node) for node in self.config.get("method", {}).values() if node]
-        for method in (*baselines, shipped.unlearner):
+        for method in (*self.baselines().values(), shipped.unlearner):
             request = Request(self._groups["erased"], prior)
             result = method.unlearn(_MODEL, fitted.mean, statistic, request)
             yield method.name, (result.posterior, result.status == Status.OK)

@@ -2,8 +2,9 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from avu.errors import AvuError, InputError
+from avu.values.extras import install_hint
 
 Config = dict[str, Any]
 
@@ -39,6 +41,15 @@ def launch(command: str) -> None:
         hydra.main(str(config_folder()), command, version_base="1.3")(run)()
 
 
+def composed(overrides: list[str]) -> Config:
+    """The settings that `train` would run with."""
+    try:
+        with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+            return _plain(hydra.compose("train", [*overrides, "run_dir=."]))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise InputError(_one_line(error)) from error
+
+
 @contextmanager
 def _exiting_on_bad_input() -> Iterator[None]:
     try:
@@ -49,21 +60,43 @@ def _exiting_on_bad_input() -> Iterator[None]:
 
 
 def instantiate(node: Config) -> Any:
+    """`_target_` may also be file.py:Class. A user's likelihood or update rule is wrapped."""
+    from avu.models.custom import Custom, Likelihood
+    from avu.unlearners.custom import CustomUnlearner, UpdateRule
+    from avu.values.user_code import load_code, names_code
+
+    if names_code(target := node.get("_target_")):
+        node = {**node, "_target_": load_code(str(target))}
     try:
-        return hydra.utils.instantiate(node)
+        built = hydra.utils.instantiate(node, _convert_="all")
     except InstantiationException as error:
         if isinstance(error.__cause__, AvuError):
             raise error.__cause__ from None
         raise
+    if isinstance(built, Likelihood):
+        return Custom.of(built)
+    return CustomUnlearner(built) if isinstance(built, UpdateRule) else built
+
+
+@contextmanager
+def _own_folder(output: str) -> Iterator[Path]:
+    """Of several hosts, only the first keeps what it writes."""
+    from avu.values.devices import join_hosts, leads
+
+    join_hosts()
+    if leads():
+        yield Path(output)
+        return
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):
+        yield Path(scratch)
 
 
 def _train(config: DictConfig) -> None:
     from avu.experiments.jobs import train_job
 
     runtime = HydraConfig.get()
-    train_job(
-        _plain(config), Path(runtime.runtime.output_dir), list(runtime.overrides.task), instantiate
-    )
+    with _own_folder(runtime.runtime.output_dir) as folder:
+        train_job(_plain(config), folder, list(runtime.overrides.task), instantiate)
 
 
 def _evaluate(config: DictConfig) -> None:
@@ -82,7 +115,8 @@ def _evaluate(config: DictConfig) -> None:
     output = Path(runtime.runtime.output_dir)
     if runtime.mode == RunMode.RUN and output.resolve() == Path(config.run).resolve():
         raise InputError("run_dir must differ from run, or the run's own report would be lost")
-    evaluate_job(_plain(settings), output, [*settings.overrides, *overrides], instantiate)
+    with _own_folder(str(output)) as folder:
+        evaluate_job(_plain(settings), folder, [*settings.overrides, *overrides], instantiate)
 
 
 def _plain(config: DictConfig) -> Any:
@@ -92,7 +126,10 @@ def _plain(config: DictConfig) -> Any:
 def _one_line(error: BaseException) -> str:
     if getattr(error, "options", None) and (missing := getattr(error, "missing_cfg_file", None)):
         group, _, name = missing.rpartition("/")
-        return f"unknown {group} {name!r}; choose from {', '.join(error.options)}"  # type: ignore[attr-defined]
+        choices = ", ".join(error.options)  # type: ignore[attr-defined]
+        if group == "hydra/launcher":
+            choices += f". joblib and submitit need the sweeps extra; {install_hint('sweeps')}"
+        return f"unknown {group} {name!r}; choose from {choices}"
     lines = str(error).strip().splitlines() or [type(error).__name__]
     if lines[0].startswith("Could not override"):
         return f"{lines[0]} There is no such key; check its spelling"

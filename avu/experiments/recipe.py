@@ -8,6 +8,7 @@ from typing import Any
 
 from avu.experiments.run_folder import RunFolder
 from avu.experiments.tracking import Tracker
+from avu.unlearners.base import Unlearner
 
 Config = Mapping[str, Any]
 Build = Callable[[Any], Any]
@@ -20,6 +21,10 @@ class Recipe(abc.ABC):
 
     config: Config
     build: Build
+
+    def baselines(self) -> dict[str, Unlearner]:
+        nodes = self.config.get("method", {})
+        return {name: self.build(node) for name, node in nodes.items() if node}
 
     def prepare(self, folder: RunFolder) -> None:  # noqa: B027
         """Get ready to train in this folder."""

@@ -12,10 +12,10 @@ from avu.neural.classifier import Classifier, Mlp
 from avu.neural.curvature import STATISTICS
 from avu.neural.sgd import Sgd
 from avu.neural.trials import KINDS, Bench
-from avu.programs.source import load_function
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.tasks.sampler import Split
 from avu.values.rows import Rows
+from avu.values.user_code import load_code
 
 _MIN_ROWS = 50
 
@@ -60,7 +60,7 @@ def build_bench(config: Config, data: Data) -> Bench:
         raise InputError(f"recipe.kinds must be some of {', '.join(KINDS)}")
     factory: Any = functools.partial(Mlp, hidden=tuple(recipe["hidden"]))
     if recipe["module"]:
-        factory = load_function(recipe["module"])
+        factory = load_code(recipe["module"])
     model = Classifier(factory, data.rows.x.shape[1], data.n_classes)
     model.dense  # noqa: B018 - runs the module on shapes, so that a bad one is refused now
     return Bench(Sgd(model, **recipe["sgd"]), recipe["statistic"], config["requests"]["fraction"])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from avu.errors import InputError
+from avu.values.devices import leads
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ def track(config: Mapping[str, Any], folder: Path, job_type: str) -> Iterator[Tr
         raise InputError(
             f"tracking.mode must be offline, online or disabled, not {settings['mode']!r}"
         )
+    if not leads():
+        settings["mode"] = "disabled"
     if settings["mode"] == "online" and not _has_credentials():
         raise InputError(
             "tracking.mode=online needs a login; run `wandb login`, or set WANDB_API_KEY"

@@ -13,6 +13,7 @@ from avu.network.mlp import Parameters
 from avu.training.checkpoint import load_checkpoint, save_checkpoint
 from avu.training.loop import Loss, TaskSource, Trainer
 from avu.training.optimiser import Optimiser
+from avu.values.devices import from_leader
 from avu.values.progress import progress_bar
 
 _DECIDE_THE_WEIGHTS = (
@@ -61,6 +62,7 @@ class TrainingRun:
 
     def finish(self, tracker: Tracker) -> Parameters:
         """Train to the last step. The weights are the last ones: nothing is picked by its score."""
+        self._state = from_leader(self._state)
         done, total = int(self._state.step), self._trainer.optimiser.steps
         self._folder.rewind_metrics(done)
         with progress_bar("training", total=total, initial=done, leave=True, delay=0) as bar:

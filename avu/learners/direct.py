@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from avu.errors import InputError
 from avu.values.gaussian import Gaussian, inverse_factor
@@ -25,6 +24,8 @@ def minimise(
     objective: Callable[[Array, Array], Array], start: Gaussian, family: str, max_steps: int
 ) -> tuple[Gaussian, Array]:
     """`objective` takes a mean and a root R of the covariance R R'. Also says if it converged."""
+    import optax  # slow to import
+
     size, frame = start.mean.size, inverse_factor(start.precision).T
 
     def unpacked(point: tuple[Array, Array]) -> tuple[Array, Array]:

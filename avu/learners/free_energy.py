@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from avu.models.base import Model, Moments
-from avu.values.gaussian import Gaussian, inverse_factor
+from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 from avu.values.rows import Rows
 
@@ -45,11 +45,17 @@ def free_energy(
 
     Unless `penalised`, `prior` is the whole prior, whatever the model's own.
     """
-    whitener = inverse_factor(q.precision)
-    covariance = whitener.T @ whitener
+    covariance = q.covariance
     data: Moments = model.moments(q.mean, smoothing * covariance, rows)
     if penalised:
         data = model.with_penalty(data, q.mean, smoothing * covariance)
+    return energy_of(prior, q, covariance, data, smoothing)
+
+
+def energy_of(
+    prior: Gaussian, q: Gaussian, covariance: Array, data: Moments, smoothing: float = 1.0
+) -> FreeEnergy:
+    """From the sums that a pass over the rows gives."""
     spread = 0.5 * jnp.vdot(prior.precision, covariance) - q.entropy
     return FreeEnergy(
         data.value - prior.log_density(q.mean) + smoothing * spread,

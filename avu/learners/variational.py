@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from avu.learners.base import Fit, Learner
 from avu.learners.free_energy import free_energy
 from avu.learners.natural_gradient import descend
 from avu.models.base import Model
 from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
 from avu.values.rows import Rows
 
 
@@ -33,9 +35,13 @@ class Variational(Learner):
 
 
 def cold_start(model: Model, prior: Gaussian, rows: Rows) -> Gaussian:
-    """A narrow start, because expectations under a wide prior can overflow."""
     mean = model.initial_mean(rows)
     hessian = model.moments(mean, jnp.zeros_like(prior.precision), rows).hessian
+    return narrow_start(model, prior, mean, hessian)
+
+
+def narrow_start(model: Model, prior: Gaussian, mean: Array, hessian: Array) -> Gaussian:
+    """Expectations under a wide prior can overflow. `hessian` is the loss's, at `mean`."""
     if not model.log_concave:
-        hessian = jnp.diag(jnp.abs(jnp.diagonal(hessian)))
+        hessian = abs(hessian) * np.eye(len(hessian))
     return Gaussian(mean, prior.precision + hessian)

@@ -30,6 +30,23 @@ class Higher(NamedTuple):
     third: Array
     fourth_trace: Array
 
+    def plus(self, other: "Higher", sign: float = 1.0) -> "Higher":
+        return Higher(*(own + sign * part for own, part in zip(self, other, strict=True)))
+
+    def along(self, vectors: Array) -> Array:
+        """T[v], a matrix for each vector. T is symmetric, and is quickest read along its rows."""
+        if vectors.ndim > 1:
+            return jnp.tensordot(vectors, self.third, 1)
+        return self.third @ vectors
+
+    def against(self, matrices: Array) -> Array:
+        """T[B], a vector for each matrix."""
+        return jnp.tensordot(matrices, self.third, 2)
+
+    def settled(self, posterior: Gaussian) -> "Higher":
+        """What is stored beside this posterior."""
+        return self
+
 
 @dataclass(frozen=True)
 class Model(abc.ABC):
@@ -49,6 +66,8 @@ class Model(abc.ABC):
     saturates: ClassVar[bool] = False
     # False for a user's function, which sets its own prior and reads raw columns.
     built_in: ClassVar[bool] = True
+    # False if its code is a user's, which can change without its name changing.
+    packaged: ClassVar[bool] = True
     # Whether the rows are independent given the parameters.
     independent: ClassVar[bool] = True
 
@@ -127,8 +146,16 @@ class Model(abc.ABC):
         """The map to the parameters that describe the same fit once `scaling` is applied."""
         block = np.diag(scaling.scale[:-1])
         block[0, 1:] = scaling.centre[1:-1]
-        matrix = np.kron(np.eye(self.n_outputs), block)
+        matrix = np.kron(np.eye(self.n_outputs), block) if self.n_outputs > 1 else block
         return Affine(matrix, np.zeros(len(matrix)))
+
+    def response(self, predictor: Array) -> Array:
+        """E[y | the linear predictor], for a model that has one."""
+        return predictor
+
+    def mean_response(self, mean: Array, variance: Array) -> Array:
+        """The same for a predictor that is N(mean, variance)."""
+        return mean
 
     def curvature_ceiling(self, rows: Rows) -> Array | None:
         """A matrix that no Hessian of the summed loss exceeds, if there is one."""
@@ -139,11 +166,11 @@ class Model(abc.ABC):
         return sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
 
     def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
-        """Sums over the rows. By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
+        """Sums over the rows of T and Q[S]."""
 
         def of(chunk: Rows) -> Higher:
-            wide, narrow = (self.chunk_moments(mean, covariance / k, chunk).hessian for k in (1, 2))
-            return Higher(self.chunk_third(mean, covariance, chunk), 4 * (wide - narrow))
+            at = mean, covariance, chunk
+            return Higher(self.chunk_third(*at), self.chunk_fourth_trace(*at))
 
         return sum_over_chunks(of, rows)
 
@@ -153,6 +180,11 @@ class Model(abc.ABC):
 
     def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
         return jax.jacfwd(lambda at: self.chunk_moments(at, covariance, rows).hessian)(mean)
+
+    def chunk_fourth_trace(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
+        wide, narrow = (self.chunk_moments(mean, covariance / k, rows).hessian for k in (1, 2))
+        return 4 * (wide - narrow)
 
 
 def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows, size: int = CHUNK) -> Any:

@@ -26,17 +26,18 @@ class GeneralisedLinear(Model):
         return self.link_loss(rows.y, rows.x @ parameters + rows.offset)
 
     def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
-        return self._weighted(mean, covariance, rows)[0].sum()
+        return self.weighted(mean, covariance, rows)[0].sum()
 
     def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
-        value, slope, curvature, _ = self._weighted(mean, covariance, rows)
+        value, slope, curvature, _ = self.weighted(mean, covariance, rows)
         return Moments(value.sum(), slope @ rows.x, rows.x.T @ (curvature[:, None] * rows.x))
 
     def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
-        scaled = self._weighted(mean, covariance, rows)[3][:, None] * rows.x
+        scaled = self.weighted(mean, covariance, rows)[3][:, None] * rows.x
         return jnp.tensordot(scaled, rows.x[:, :, None] * rows.x[:, None, :], (0, 0))
 
-    def _weighted(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def weighted(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """`link_derivatives` of each row, times its weight."""
         # A masked row must not overflow: zero times infinity is NaN.
         centre, variance = (
             jnp.where(rows.weight != 0, part, 0.0)

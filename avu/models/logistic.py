@@ -54,6 +54,12 @@ class Logistic(GeneralisedLinear):
             -_WEIGHTS @ (density * z * inverse_width**2),
         )
 
+    def response(self, predictor: Array) -> Array:
+        return jax.nn.sigmoid(predictor)
+
+    def mean_response(self, mean: Array, variance: Array) -> Array:
+        return self.link_derivatives(0.0, mean, variance)[1].clip(0, 1)
+
     def curvature_ceiling(self, rows: Rows) -> Array:
         """p (1 - p) is at most 1/4."""
         return rows.x.T @ (rows.weight[:, None] * rows.x) / 4

@@ -24,8 +24,14 @@ class Poisson(GeneralisedLinear):
 
     def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
         """E exp(t) = exp(mean + variance / 2), the mean of a log-normal."""
-        rate = jnp.exp(mean + variance / 2)
+        rate = self.mean_response(mean, variance)
         return rate - y * mean + gammaln(y + 1), rate - y, rate, rate
+
+    def response(self, predictor: Array) -> Array:
+        return jnp.exp(predictor)
+
+    def mean_response(self, mean: Array, variance: Array) -> Array:
+        return jnp.exp(mean + variance / 2)
 
     def initial_mean(self, rows: Rows) -> Array:
         rate = (rows.weight @ rows.y + 0.5) / (rows.weight @ jnp.exp(rows.offset) + 0.5)

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import expit, ndtri, rel_entr, softmax
+from scipy.special import ndtri, rel_entr, softmax
 
 from avu.models.base import Model
 from avu.models.glm import predictor_moments
-from avu.models.logistic import Logistic
 from avu.models.softmax import Softmax
 from avu.values.compilation import compiled
 from avu.values.gaussian import Gaussian, matched_noise
@@ -42,8 +41,8 @@ def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
         return Prediction(mean, lower.T, upper.T)
     centre, variance = _predictor(q, rows)
     reach = ndtri((1 + level) / 2) * np.sqrt(variance)
-    link = {"binary": expit, "count": np.exp}.get(model.target, np.asarray)
-    return Prediction(mean, link(centre - reach), link(centre + reach))
+    ends = np.asarray(model.response(np.stack([centre - reach, centre + reach])))
+    return Prediction(mean, ends.min(0), ends.max(0))
 
 
 def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> Array:
@@ -84,7 +83,4 @@ def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Array:
         log_p, weights = model.log_probabilities(q.mean, q.covariance, rows.x)
         return jnp.exp(log_p) @ weights
     d = rows.x.shape[1]
-    centre, variance = predictor_moments(q.mean[:d], q.covariance[:d, :d], rows)
-    if model.target == "binary":
-        return Logistic().link_derivatives(0.0, centre, variance)[1].clip(0, 1)
-    return jnp.exp(centre + variance / 2) if model.target == "count" else centre
+    return model.mean_response(*predictor_moments(q.mean[:d], q.covariance[:d, :d], rows))

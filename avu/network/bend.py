@@ -10,6 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from avu.models.base import Higher
 from avu.network.invariants import Coefficients, geometry, landmarks, log_size, norm
 from avu.statistics.expansion import Expansion
 from avu.statistics.statistic import Statistic
@@ -31,11 +32,9 @@ def bend(
     root is root stretch.
     """
     old, identity = expansion.statistic, expansion.identity
-    assert old.higher is not None and new.higher is not None
-    before, erased = (_whitened(part, root) for part in (old.higher.third, expansion.erased_third))
-    stretched, after = (
-        _whitened(part, root @ stretch) for part in (expansion.third, new.higher.third)
-    )
+    assert isinstance(old.higher, Higher)
+    before, erased = (_whitened(part, root) for part in (old.higher, expansion.erased_higher))
+    stretched, after = (_whitened(part, root @ stretch) for part in (expansion.higher, new.higher))
     causes = jnp.stack([erased, before - erased - stretched, stretched - after]) / 6
     if network is None:
         return lambda z: _quadratic(causes.sum(0), z)
@@ -87,7 +86,9 @@ def _beyond_cubic(expansion: Expansion, root: Array, erased: Array, z: Array, at
     return root.T @ (gradient - linear) - 3 * at**2 * _quadratic(erased / 6, z)
 
 
-def _whitened(tensor: Array, root: Array) -> Array:
+def _whitened(higher: object, root: Array) -> Array:
+    assert isinstance(higher, Higher)
+    tensor = higher.third
     for _ in range(3):
         tensor = jnp.tensordot(tensor, root, (0, 0))
     return tensor

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from avu.network.invariants import symmetric
 from avu.network.third_order_terms import CubicSolution
-from avu.statistics.expansion import Expansion
+from avu.statistics.expansion import Expansion, congruent
 from avu.values.precision import Array
 
 
@@ -40,16 +40,18 @@ class FourthDerivative(NamedTuple):
             + self._with_third(expansion, cubic.spread @ self.partner, cubic.bend[1])
         )
 
-    def along_step(self, expansion: Expansion, cubic: CubicSolution) -> Array:
+    def along_step(self, expansion: Expansion, cubic: CubicSolution, third: Array) -> Array:
         """Q[u], in the model's own coordinates: how much T changes over the step."""
         factor, u = expansion.factor, cubic.step
         vectors = jnp.concatenate([self.factors @ u, 0.5 * self.partner[None]]) @ factor.T
-        matrices = factor @ jnp.concatenate([self.paired, cubic.log_precision[None]]) @ factor.T
+        matrices = congruent(factor, jnp.concatenate([self.paired, cubic.log_precision[None]]))
         mixing = self.chained * cubic.log_precision + (self.partner @ u) / 6 * expansion.identity
-        mixed = jnp.tensordot(factor @ mixing @ expansion.whitener, expansion.third, 1)
-        # This is symmetric in its last two axes, so three arrangements make it symmetric in all.
-        part = jnp.tensordot(vectors, matrices, (0, 0)) + mixed
-        return part + part.transpose(1, 0, 2) + part.transpose(2, 1, 0)
+        mixing = factor @ mixing @ expansion.whitener
+        # Each is symmetric in two axes, so three arrangements are symmetric in all. Forming the
+        # third afresh is quicker than a transpose, which would miss the cache at every entry.
+        first = jnp.tensordot(vectors, matrices, (0, 0)) + jnp.tensordot(mixing, third, 1)
+        last = jnp.tensordot(matrices, vectors, (0, 0)) + third @ mixing.T
+        return first + first.transpose(1, 0, 2) + last
 
     def _with_third(self, expansion: Expansion, turned: Array, bend: Array) -> Array:
         """The terms in T of Q[B], given B z as `turned` and T[B] as `bend`."""

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from avu.models.base import Higher
 from avu.statistics.expansion import Expansion
+from avu.statistics.sketch import OpenSketch
 from avu.values.precision import Array
 
 TINY = 1e-30
@@ -18,7 +20,7 @@ def norm(array: Array) -> Array:
 
 
 def unit(array: Array) -> Array:
-    return array / norm(array)
+    return array * (1 / norm(array))
 
 
 def norms(stack: Array) -> Array:
@@ -27,11 +29,11 @@ def norms(stack: Array) -> Array:
 
 def capped(array: Array, limit: Array) -> Array:
     """Leave a small array as it is, and shrink a large one to a norm of `limit`."""
-    return array / jnp.hypot(1.0, norm(array) / limit)
+    return array * jax.lax.rsqrt(1 + (norm(array) / limit) ** 2)
 
 
 def each_capped(stack: Array, limit: Array) -> Array:
-    return (stack.T / jnp.hypot(1.0, norms(stack) / limit)).T
+    return (stack.T * jax.lax.rsqrt(1 + (norms(stack) / limit) ** 2)).T
 
 
 def symmetric(matrix: Array) -> Array:
@@ -45,8 +47,10 @@ def log_size(values: Array, lowest: float = 1e-5) -> Array:
 
 def geometry(stack: Array, scale: Array) -> Array:
     """The members' sizes relative to `scale`, and the cosine of each pair."""
-    flat, sizes = stack.reshape(len(stack), -1), norms(stack)
-    cosines = flat @ flat.T / jnp.outer(sizes, sizes)
+    flat = stack.reshape(len(stack), -1)
+    products = flat @ flat.T
+    sizes = jnp.sqrt(jnp.diagonal(products) + TINY**2)
+    cosines = products / jnp.outer(sizes, sizes)
     return jnp.concatenate([log_size(sizes / scale, 1e-3), cosines[np.triu_indices(len(stack), 1)]])
 
 
@@ -93,7 +97,7 @@ class Correction(NamedTuple):
 
     step: Array
     log_precision: Array
-    higher: Higher | None
+    higher: Higher | OpenSketch | None
     log_kl_estimate: Array
 
 

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
 
+from avu.errors import InputError
 from avu.values.precision import Array
 
 Parameters: TypeAlias = dict[str, Any]
@@ -57,3 +60,14 @@ def _structure(*sizes: int) -> Any:
     return nnx.graphdef(
         nnx.eval_shape(lambda: CoefficientNetwork(n_inputs, n_outputs, width, depth, nnx.Rngs(0)))
     )
+
+
+def as_arrays(parameters: Parameters) -> dict[str, Array]:
+    """The weights under the names that files give them."""
+    return flatten_dict(parameters, sep="/")
+
+
+def from_arrays(arrays: dict[str, Array]) -> Parameters:
+    if not all(np.isfinite(array).all() for array in arrays.values()):
+        raise InputError("the weights are not finite; train them again")
+    return unflatten_dict(arrays, sep="/")

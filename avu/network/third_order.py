@@ -11,6 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from avu.models.base import Higher
 from avu.network.fourth_derivative import FourthDerivative
 from avu.network.invariants import (
     Coefficients,
@@ -52,12 +53,13 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     move = capped(move, 2 * (norm(u) + norm(cubic.spread)))
     change += coupling[2] * capped(expansion.third_along(move), 1.0)
 
-    # Without this, T would go stale over a chain of requests.
-    third = expansion.third + for_third.along_step(expansion, cubic)
+    # Without this, T would go stale over a chain of requests. A sketch is too coarse to gain.
+    higher = expansion.retained
+    if isinstance(higher, Higher):
+        change_of_third = for_third.along_step(expansion, cubic, higher.third)
+        higher = higher._replace(third=higher.third + change_of_third)
     log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.last()
-    return Correction(
-        u + move, cubic.log_precision + change, expansion.retained._replace(third=third), log_kl
-    )
+    return Correction(u + move, cubic.log_precision + change, higher, log_kl)
 
 
 def _guesses(terms: Terms, outputs: Coefficients) -> list[FourthDerivative]:
@@ -67,6 +69,7 @@ def _guesses(terms: Terms, outputs: Coefficients) -> list[FourthDerivative]:
         raw = outputs.take(3, *shape)
         return 0.1 * (raw[0] + 0.5 * raw.at[0].set(0.0))
 
-    paired = jnp.tensordot(symmetric(take(N_FACTORS, N_FACTORS)), terms.factors, 1)
+    # One product for each, so that a use that is never read costs nothing.
+    paired = [jnp.tensordot(m, terms.factors, 1) for m in symmetric(take(N_FACTORS, N_FACTORS))]
     partners, chained = take(N_PARTNERS) @ terms.partners, take()
     return [FourthDerivative(terms.factors, paired[i], partners[i], chained[i]) for i in range(3)]

@@ -196,8 +196,7 @@ def _erased_remainder(
     zero, none = jnp.zeros_like(u), jnp.zeros_like(spread)
     (gradient, hessian), (_, slope) = jax.jvp(lambda step: old(step, none), (zero,), (u,))
     moved_gradient, moved_hessian = old(u, spread)
-    plain = expansion.whitener.T @ (jnp.outer(u, u) + spread) @ expansion.whitener
-    bend = expansion.whitener @ jnp.tensordot(plain, expansion.erased_third, 2)
+    bend = expansion.third_against(jnp.outer(u, u) + spread, erased=True)
     ratio = expansion.n_retained / (expansion.n_erased + TINY)
     trust = expansion.n_retained / (expansion.n_erased + 5 * marks.dimension)
     mismatch = [

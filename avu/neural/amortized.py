@@ -11,9 +11,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
 
-from avu.network.mlp import Parameters, as_function, initial_parameters
+from avu.network.mlp import Parameters, as_arrays, as_function, from_arrays, initial_parameters
 from avu.neural.classifier import Classifier
 from avu.neural.curvature import Spectrum, times_fisher
 from avu.neural.scrubs import Knowledge, Scrub, Scrubbed, Settings
@@ -49,10 +48,10 @@ class AmortizedScrub(Scrub):
 
     @classmethod
     def load(cls, path: Path) -> "AmortizedScrub":
-        return cls(unflatten_dict(read_archive(path, _KIND, _VERSION)[1], sep="/"))
+        return cls(from_arrays(read_archive(path, _KIND, _VERSION)[1]))
 
     def save(self, path: Path) -> None:
-        write_archive(path, _KIND, _VERSION, {}, flatten_dict(self.parameters, sep="/"))
+        write_archive(path, _KIND, _VERSION, {}, as_arrays(self.parameters))
 
     def scrub(self, learner: Sgd, known: Knowledge, rows: Rows, settings: Settings) -> Scrubbed:
         return self.apply(describe(learner, known, rows), settings["lambda"])

@@ -26,7 +26,7 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
         raise InputError(f"column {roles.target!r} can be only one of target and feature")
     # The matrix's columns come last, so that they are side by side.
     columns = [name for name in dict.fromkeys(named) if name not in (roles.target, *matrix)]
-    schema, table = infer_columns(table, None, roles, [*columns, *matrix])
+    schema, (table,) = infer_columns([table], None, roles, [*columns, *matrix])
     blank = Program(source.function, Layout(0, (), (), (), 1.0))
     rows = schema.encode(table, blank)
     layout = match_arguments(source, schema, table, rows, matrix)

@@ -31,7 +31,7 @@ class Program(Model):
     layout: Layout
 
     name = "numpyro"
-    built_in = False
+    built_in = packaged = False
 
     @property
     def code(self) -> Callable[..., Any]:

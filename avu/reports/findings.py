@@ -19,6 +19,7 @@ class Line:
     x: list[float] | None
     y: list[float]
     style: str = "o-"
+    interval: tuple[list[float], list[float]] | None = None
 
 
 @dataclass(frozen=True)

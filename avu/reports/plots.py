@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
+
+from avu.reports.findings import Plot
 
 Report = Mapping[str, Any]
 
@@ -65,6 +68,24 @@ def save_plot(path: Path, plot: Report) -> None:
     path.write_bytes(_render(_lines, plot, path.suffix[1:].lower() or "png"))
 
 
+def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
+    """Panels that have the same lines, titled by their captions, with one legend."""
+    with matplotlib.rc_context(_STYLE):
+        columns, rows = min(columns, len(plots)), -(-len(plots) // columns)
+        figure = Figure(figsize=(3.1 * columns + 1.6, 3.1 * rows), layout="constrained")
+        panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+        for axes, plot in zip(panels, plots, strict=False):
+            _lines(axes, asdict(plot))
+            _plain_numbers(axes)
+            axes.set_title(plot.caption)
+            axes.get_legend().remove()
+            axes.set_ylabel(plot.y_label if axes in panels[::columns] else "")
+        for axes in panels[len(plots) :]:
+            axes.remove()
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+        figure.savefig(path, dpi=130)
+
+
 def _as_url(image: bytes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(image).decode()
 
@@ -75,12 +96,14 @@ def _lines(axes: Axes, plot: Report) -> None:
     )
     for line in plot["lines"]:
         label = line["label"]
-        colour = _COLOURS.get(label.split()[0]) or next(spare)
+        colour = _COLOURS.get(label.split()[0].rstrip(",")) or next(spare)
         y = np.where(np.isfinite(line["y"]), line["y"], np.nan)
         if line["x"] is None:
             axes.axhline(y[0], color=colour, linestyle="--", linewidth=1.2, label=label)
         else:
-            axes.plot(line["x"], y, line["style"], color=colour, label=label, markersize=4)
+            axes.plot(line["x"], y, line["style"], color=colour, label=label, markersize=5)
+        if line.get("interval"):
+            axes.vlines(line["x"], *line["interval"], color=colour, linewidth=1)
     axes.set(xlabel=plot["x_label"], ylabel=plot["y_label"])
     axes.set(
         xscale="log" if plot["log_x"] else "linear", yscale="log" if plot["log_y"] else "linear"
@@ -113,15 +136,19 @@ def _render(draw: Callable[[Axes, Report], None], data: Report, kind: str) -> by
         figure, buffer = Figure(figsize=(5.2, 3.6), layout="constrained"), io.BytesIO()
         axes = figure.subplots()
         draw(axes, data)
-        for axis in (axes.xaxis, axes.yaxis):
-            if axis.get_scale() == "log":
-                low, high = axis.get_view_interval()
-                if high < 100 * low:
-                    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-                axis.set_major_formatter(lambda value, _: f"{value:g}")
-                axis.set_minor_formatter(lambda value, _: "")
+        _plain_numbers(axes)
         figure.savefig(buffer, format=kind, dpi=150)
     return buffer.getvalue()
+
+
+def _plain_numbers(axes: Axes) -> None:
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":
+            low, high = axis.get_view_interval()
+            if high < 100 * low:
+                axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter(lambda value, _: f"{value:g}")
+            axis.set_minor_formatter(lambda value, _: "")
 
 
 def _kl_by_size(axes: Axes, report: Report) -> None:

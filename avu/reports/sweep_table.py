@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -40,13 +40,9 @@ class Line(NamedTuple):
 
 def write_sweep_table(lines: Sequence[Line], folder: Path) -> list[Path]:
     """Also plots KL against the size of T(D), if each setting has its own rung."""
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = [folder / f"table.{suffix}" for suffix in ("md", "csv", "tex")]
-    paths[0].write_text(_formatted(lines, markdown, "github") + "\n", encoding="utf-8")
-    with paths[1].open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, [Line._fields, *lines])
-    paths[2].write_text(_formatted(lines, latex, "latex_raw") + "\n", encoding="utf-8")
-
+    paths = write_formats(
+        folder / "table", lambda escape: _rows(lines, escape), [Line._fields, *lines]
+    )
     points: dict[str, list[tuple[str, int, float]]] = {}
     for line in sorted(lines, key=lambda line: line.statistic_size or 0):
         if line.statistic and line.statistic_size and line.method != "retrain":
@@ -60,8 +56,22 @@ def write_sweep_table(lines: Sequence[Line], folder: Path) -> list[Path]:
     return paths
 
 
-def _formatted(lines: Sequence[Line], escape: Callable[[str], str], style: str) -> str:
-    rows = [
+def write_formats(
+    stem: Path, rows: Callable[[Callable[[str], str]], list[list[Any]]], records: Sequence[Any]
+) -> list[Path]:
+    """`rows(escape)` is the table for reading, and `records` the same in full for a CSV."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    paths = [stem.with_suffix(suffix) for suffix in (".md", ".csv", ".tex")]
+    for path, escape, style in ((paths[0], markdown, "github"), (paths[2], latex, "latex_raw")):
+        text = tabulate(rows(escape), "firstrow", style, disable_numparse=True)
+        path.write_text(text + "\n", encoding="utf-8")
+    with paths[1].open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, records)
+    return paths
+
+
+def _rows(lines: Sequence[Line], escape: Callable[[str], str]) -> list[list[Any]]:
+    rows: list[list[Any]] = [
         [
             escape(line.setting),
             escape(line.method),
@@ -73,4 +83,4 @@ def _formatted(lines: Sequence[Line], escape: Callable[[str], str], style: str) 
         ]
         for line in lines
     ]
-    return tabulate(rows, list(map(escape, _HEADERS)), style, disable_numparse=True)
+    return [list(map(escape, _HEADERS)), *rows]

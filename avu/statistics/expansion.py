@@ -1,14 +1,13 @@
 """The retained rows' loss as a Taylor series, found by subtracting the erased rows from T(D)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import chex
-import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from avu.models.base import Higher, Model, Moments
+from avu.statistics.sketch import OpenSketch, Sketch
 from avu.statistics.statistic import Statistic
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
@@ -45,7 +44,8 @@ class Expansion:
     factor: Array
     whitener: Array
     pull: Array
-    higher: Higher | None
+    higher: Higher | OpenSketch | None
+    erased_higher: Higher | OpenSketch | None
 
     @property
     def newton_step(self) -> Array:
@@ -61,19 +61,10 @@ class Expansion:
         return self.statistic.n_rows - self.n_erased
 
     @property
-    def retained(self) -> Higher:
+    def retained(self) -> Higher | OpenSketch:
         """The retained rows' higher derivatives, in the model's own coordinates."""
         assert self.higher is not None, "only the cubic statistic holds third derivatives"
         return self.higher
-
-    @property
-    def third(self) -> Array:
-        return self.retained.third
-
-    @property
-    def erased_third(self) -> Array:
-        assert self.statistic.higher is not None
-        return self.statistic.higher.third - self.third
 
     @property
     def identity(self) -> Array:
@@ -90,16 +81,17 @@ class Expansion:
         return self.whiten(self.precision - self.request.prior.precision)
 
     def whiten(self, hessians: Array) -> Array:
-        return self.whitener @ hessians @ self.whitener.T
+        return congruent(self.whitener, hessians)
 
     def third_along(self, vectors: Array) -> Array:
         """T_r[v], a matrix for each vector. Whitening T itself would cost d^4."""
-        return self.whiten(jnp.tensordot(vectors @ self.whitener, self.third, 1))
+        return self.whiten(self.retained.along(vectors @ self.whitener))
 
-    def third_against(self, matrices: Array) -> Array:
-        """T_r[B], a vector for each matrix."""
-        plain = self.whitener.T @ matrices @ self.whitener
-        return jnp.tensordot(plain, self.third, 2) @ self.whitener.T
+    def third_against(self, matrices: Array, erased: bool = False) -> Array:
+        """T_r[B], a vector for each matrix; or the same for the `erased` rows' T."""
+        higher = self.erased_higher if erased else self.higher
+        assert higher is not None
+        return higher.against(self.whitener.T @ matrices @ self.whitener) @ self.whitener.T
 
     def erased_moments_at(self, step: Array, widening: Array) -> tuple[Array, Array]:
         """The erased rows' gradient and Hessian after the mean and covariance have moved."""
@@ -122,9 +114,11 @@ def expand(model: Model, draw: Array, statistic: Statistic, request: Request) ->
 
     The old fit's total gradient is zero, so the retained rows' is minus the erased rows'.
     """
+    import chex  # slow to import, and needed only while tracing
+
     chex.assert_rank(list(request.rows), [2, 1, 1, 1])
     chex.assert_shape([draw, request.prior.mean], (model.n_parameters(request.rows.x.shape[1]),))
-    old_prior, prior, higher = statistic.prior, request.prior, None
+    old_prior, prior, higher, erased_higher = statistic.prior, request.prior, None, None
     if statistic.mean is None:
         origin = draw
         erased = model.moments(draw, jnp.zeros_like(prior.precision), request.rows)
@@ -137,8 +131,7 @@ def expand(model: Model, draw: Array, statistic: Statistic, request: Request) ->
         erased = model.moments(origin, spread, request.rows)
         removed = erased.hessian
         if statistic.higher is not None:
-            removed_higher = model.higher(origin, spread, request.rows)
-            higher = jax.tree.map(jnp.subtract, statistic.higher, removed_higher)
+            higher, erased_higher = _split_higher(model, statistic, spread, request.rows)
     precision = old_precision - removed + (prior.precision - old_prior.precision)
     swap = old_prior.precision @ (origin - old_prior.mean) - prior.precision @ (origin - prior.mean)
     factor = jnp.linalg.cholesky(precision)
@@ -156,7 +149,24 @@ def expand(model: Model, draw: Array, statistic: Statistic, request: Request) ->
         whitener=whitener,
         pull=erased.gradient + swap,
         higher=higher,
+        erased_higher=erased_higher,
     )
+
+
+def _split_higher(model: Any, statistic: Statistic, spread: Array, rows: Rows) -> tuple[Any, Any]:
+    """The retained rows' higher derivatives, and the erased rows'."""
+    whole: Any = statistic.higher
+    if isinstance(whole, Sketch):
+        whole = whole.opened(statistic.precision, statistic.prior)
+        erased = whole.of_rows(model, statistic.mean, spread, rows)
+    else:
+        erased = model.higher(statistic.mean, spread, rows)
+    return whole.plus(erased, -1.0), erased
+
+
+def congruent(matrix: Array, symmetric: Array) -> Array:
+    """A S A' for each symmetric S. Written so, a stack needs only two products, both long."""
+    return (symmetric @ matrix.T).mT @ matrix.T
 
 
 def _curvature_without_mean(

@@ -7,6 +7,7 @@ import jax
 
 from avu.errors import InputError
 from avu.models.base import Higher, Model
+from avu.statistics.sketch import Sketch
 from avu.values.compilation import compiled
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
@@ -44,12 +45,18 @@ class Statistic:
     prior: Gaussian
     precision: Array
     mean: Array
-    higher: Higher | None
+    higher: Higher | Sketch | None
     smoothing: float = field(metadata={"static": True})
 
     @property
     def rung(self) -> str:
         return RUNGS[sum(part is not None for part in (self.precision, self.mean, self.higher))]
+
+    @property
+    def kind(self) -> str:
+        """The rung, or "sketch" if its third derivative is of low rank."""
+        partial = isinstance(self.higher, Sketch) and len(self.higher.slices) < self.mean.size
+        return "sketch" if partial else self.rung
 
     @property
     def posterior(self) -> Gaussian:

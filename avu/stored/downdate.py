@@ -4,21 +4,21 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from avu.models.base import Higher
 from avu.shipped import shipped_calibration
 from avu.statistics.expansion import Request
+from avu.statistics.sketch import Sketch
 from avu.statistics.statistic import Statistic
 from avu.stored.draws import Moved, moved_draws, reweighted_draws
-from avu.stored.methods import take_step
+from avu.stored.methods import Method, take_step
 from avu.stored.state import Frame, State, class_counts
 from avu.stored.sums import ColumnSums
 from avu.unlearners.weights import Weights
 from avu.values.affine import Affine
 from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.values.rows import Rows, request_size
 
 
 class Downdate(NamedTuple):
@@ -47,7 +47,7 @@ def remaining_frame(frame: Frame, erased: Rows) -> Frame:
 
 
 def downdate(
-    state: State, remaining: Frame, terms: Rows, method: str, own: Weights | None
+    state: State, remaining: Frame, terms: Rows, method: Method, own: Weights | None
 ) -> Downdate:
     """The loss of `terms`, which are in the fit's coordinates, is -log p(D_e | W, D_r)."""
     old, model = state.frame, state.frame.model
@@ -56,14 +56,14 @@ def downdate(
     change = remaining.scaling.relative_to(old.scaling)
     change.scale[:-1][remaining.flat] = 1.0
     to_new = model.reparametrisation(change)
-    request = Request(terms.padded(), to_new.pull_back(old.prior))
+    request = Request(terms.padded(request_size(len(terms.y))), to_new.pull_back(old.prior))
     # Reweighted draws need no Gaussian, but later requests may.
-    reweights = method == "importance" and state.draws is not None
-    step = take_step("avu" if reweights else method, own, model, state.statistic, request)
-    used, notes = (method, []) if reweights else (step.method, step.notes)
+    reweights = method.name == "importance" and state.draws is not None
+    step = take_step(Method("avu") if reweights else method, own, model, state.statistic, request)
+    used, notes = (method.name, []) if reweights else (step.method, step.notes)
     if not math.isfinite(step.kl):
         return Downdate(None, used, notes, {})
-    statistic, moved = jax.device_get(step.statistic), Moved(None, 0.0, {})
+    statistic, moved = step.statistic, Moved(None, 0.0, {})
     if state.draws is not None:
         moved = (
             reweighted_draws(state, request)
@@ -74,9 +74,8 @@ def downdate(
             return Downdate(None, used, notes, moved.diagnostics)
     drift, draws = state.drift.after(step.kl + moved.error, state.statistic, statistic), moved.draws
     if old.settings.standardize:
-        statistic = _reset(
-            _mapped(statistic, to_new), remaining, _parameters_of(remaining, remaining.flat)
-        )
+        to_old = model.reparametrisation(change.inverse())
+        statistic = _reset(_mapped(statistic, to_new, to_old), remaining)
         draws = None if draws is None else draws @ to_new.matrix.T + to_new.shift
     renewed = _without_empty_levels(State(remaining, statistic, drift, draws))
     return Downdate(renewed, used, notes, moved.diagnostics)
@@ -90,25 +89,24 @@ def _parameters_of(frame: Frame, columns: Array) -> Array:
 
 
 def _each_derivative(statistic: Statistic, transform: Array, mean: Array) -> Statistic:
-    higher = statistic.higher and Higher(*map(transform, statistic.higher))
+    higher = statistic.higher
+    if isinstance(higher, Sketch):  # the rest of it is whitened, and no change of scale moves it
+        higher = higher._replace(fourth_trace=transform(higher.fourth_trace))
+    elif higher:
+        higher = Higher(*map(transform, higher))
     return replace(statistic, mean=mean, precision=transform(statistic.precision), higher=higher)
 
 
-def _mapped(statistic: Statistic, to_new: Affine) -> Statistic:
-    inverse = np.linalg.inv(to_new.matrix)
-
-    def transform(derivative: Array) -> Array:
-        for _ in range(derivative.ndim):
-            derivative = np.tensordot(derivative, inverse, (0, 0))
-        return derivative
-
-    return _each_derivative(statistic, transform, to_new.matrix @ statistic.mean + to_new.shift)
+def _mapped(statistic: Statistic, to_new: Affine, to_old: Affine) -> Statistic:
+    mean = to_new.matrix @ statistic.mean + to_new.shift
+    return _each_derivative(statistic, to_old.pull_back_derivative, mean)
 
 
-def _reset(statistic: Statistic, frame: Frame, idle: Array) -> Statistic:
-    """Give the `idle` parameters their prior, independent of the others."""
-    if not idle.any():
+def _reset(statistic: Statistic, frame: Frame) -> Statistic:
+    """Give the parameters of constant columns their prior, independent of the others."""
+    if not frame.flat.any():
         return statistic
+    idle = _parameters_of(frame, frame.flat)
 
     def cleared(derivative: Array) -> Array:
         result, block = np.zeros_like(derivative), np.ix_(*[~idle] * derivative.ndim)
@@ -122,6 +120,8 @@ def _reset(statistic: Statistic, frame: Frame, idle: Array) -> Statistic:
 def _without_empty_levels(state: State) -> State:
     """A NumPyro model's parameters are fixed, so there an empty level loses only its name."""
     frame, statistic, draws = state.frame, state.statistic, state.draws
+    if all(frame.sums.first[1:-1]):
+        return replace(state, statistic=replace(statistic, prior=frame.prior))
     terms = frame.schema.terms
     totals = frame.sums.first[1:-1]
     empty = np.array(
@@ -142,8 +142,11 @@ def _without_empty_levels(state: State) -> State:
     if empty.any() and not frame.program:
         kept = ~_parameters_of(state.frame, empty)
         frame = replace(frame, sums=frame.sums.select(~empty))
+        sketch = statistic.higher
         statistic = _each_derivative(
             statistic, lambda part: part[np.ix_(*[kept] * part.ndim)], statistic.mean[kept]
         )
+        if isinstance(sketch, Sketch):
+            statistic = replace(statistic, higher=sketch.select(kept))
         draws = None if draws is None else draws[..., kept]
     return State(frame, replace(statistic, prior=frame.prior), state.drift, draws)

@@ -11,6 +11,7 @@ from avu.errors import InputError
 from avu.models.densities import log_joint_gradients
 from avu.stored.state import Frame
 from avu.tables.limits import check_limit
+from avu.values.extras import require_extra
 from avu.values.precision import Array
 from avu.values.rows import Rows
 
@@ -90,8 +91,11 @@ def _read(path: Path) -> Any:
             if file.read(2) == b"PK":
                 with np.load(path, allow_pickle=False) as archive:
                     return dict(archive)
+        require_extra("netcdf", "h5netcdf", f"reading {path}")
         with xarray.open_datatree(path, engine="h5netcdf") as tree:
             return tree.load()
+    except InputError:
+        raise
     except FileNotFoundError as error:
         raise InputError(f"there is no file {path}") from error
     except Exception as error:  # a damaged file fails in many ways inside the libraries

@@ -19,15 +19,17 @@ from avu.stored.downdate import kl_estimate
 from avu.stored.exchange import export_draws
 from avu.stored.fitting import Sampling, fit_state
 from avu.stored.ledger import Ledger
-from avu.stored.methods import METHODS, check_weights
+from avu.stored.methods import Method, check_weights
 from avu.stored.model_file import read_ledger, write_ledger
-from avu.stored.preparing import ModelLike, prepare, resolved_model, target_of, with_function
+from avu.stored.preparing import ModelLike, prepare, resolved_model, target_of, with_code
+from avu.stored.preview import preview_rows
 from avu.stored.receipts import Receipt, verify_log
-from avu.stored.requests import Served, recognise_retained, refit, serve
-from avu.stored.results import Certification, Posterior
-from avu.stored.row_index import RowIndex, row_digests
+from avu.stored.requests import Served, recognise_request, refit, retained_rows, serve
+from avu.stored.results import Certification, Posterior, Preview
+from avu.stored.row_index import RowIndex
 from avu.tables.inference import Roles
-from avu.tables.reading import read_table
+from avu.tables.reading import read_parts, read_table
+from avu.unlearners.custom import UpdateRule
 from avu.unlearners.weights import Weights, load_weights
 from avu.values.precision import double_precision
 
@@ -66,8 +68,8 @@ class FittedModel:
 
     @property
     def statistic(self) -> str:
-        """What is stored of the rows: "cubic" or "gaussian"."""
-        return self._ledger.state.statistic.rung
+        """What is stored of the rows: "cubic", "sketch" or "gaussian"."""
+        return self._ledger.state.statistic.kind
 
     @property
     def kl_estimate(self) -> float:
@@ -82,7 +84,7 @@ class FittedModel:
     def forget(
         self,
         rows: TableLike,
-        method: str = "avu",
+        method: str | UpdateRule = "avu",
         tolerance: float | None = None,
         retained: TableLike | None = None,
         *,
@@ -96,31 +98,41 @@ class FittedModel:
         without it. `unlearner` is a run folder whose network replaces the shipped one.
         An autoregression also reads the rows around the erased ones, from `neighbours`.
         """
-        if method not in METHODS:
-            raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+        chosen = Method.of(method)
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
             raise InputError(
                 f"tolerance must be a number of nats, at least zero, not {tolerance!r}"
             )
         table = read_table(rows)
-        rest, near = (None if part is None else read_table(part) for part in (retained, neighbours))
+        rest = None if retained is None else read_parts(retained)
+        near = None if neighbours is None else read_table(neighbours)
         own = own_weights(unlearner) or self._ledger.weights
         with self._updating:
             if own and method == "avu":
-                check_weights(own, self._ledger.state.frame.model, self.statistic)
-            served = serve(self._ledger, table, method, tolerance, rest, own, near)
+                state = self._ledger.state
+                check_weights(own, state.frame.model, state.statistic.rung)
+            served = serve(self._ledger, table, chosen, tolerance, rest, own, near)
             return self._commit(served, dry_run)
+
+    @double_precision()
+    def preview(self, rows: TableLike, method: str | UpdateRule = "avu") -> Preview:
+        """The posterior without each of `rows` in turn, under the same prior. Nothing changes."""
+        with self._updating:
+            ledger, raw = self._ledger, recognise_request(self._ledger, read_table(rows)).rows
+        return preview_rows(ledger.state, raw, Method.of(method), ledger.weights)
 
     @double_precision()
     def refit(self, retained: TableLike) -> Receipt:
         """Fit again to the rows that are in the model, which resets the estimate."""
         with self._updating:
-            return self._commit(refit(self._ledger, read_table(retained), None, []))
+            return self._commit(refit(self._ledger, read_parts(retained), None, []))
 
     @double_precision()
     def predict(self, rows: TableLike, level: float = 0.95) -> "pd.DataFrame":
         """Probabilities or means, with central credible intervals, one line for each row."""
-        return readout.predictions(self._ledger.state, read_table(rows), level)
+        from avu.stored.predicting import predictions  # slow to import
+
+        return predictions(self._ledger.state, read_table(rows), level)
 
     def sample(self, seed: int | None = None) -> NDArray[np.float64]:
         """One draw of the parameters: what a KL certificate protects, while `seed` is secret."""
@@ -134,9 +146,9 @@ class FittedModel:
     @double_precision()
     def certify(self, retained: TableLike) -> Certification:
         """Retrain on exactly the rows that are in the model, and compare."""
-        return readout.certification(
-            self._ledger, recognise_retained(self._ledger, read_table(retained))
-        )
+        from avu.stored.certifying import certification  # slow to import
+
+        return certification(self._ledger, retained_rows(self._ledger, read_table(retained)))
 
     def verify(self, head: str | None = None) -> str:
         """Check the log against itself, the model and `head`, and return its latest hash."""
@@ -199,17 +211,15 @@ def fit(
     own = own_weights(unlearner)
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":
         statistic = "gaussian"
-    model, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
-    roles = Roles(target_of(target, model), id, offset, features, categorical, missing)
-    frame, cells, rows = prepare(
-        read_table(table), roles, model, prior_scale, standardize, statistic
-    )
+    resolved, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
+    roles = Roles(target_of(target, resolved), id, offset, features, categorical, missing)
+    prepared = prepare(read_parts(table), roles, resolved, prior_scale, standardize, statistic)
     key = secrets.token_bytes(32)
-    index = RowIndex(row_digests(key, frame.schema, cells, rows))
-    state = fit_state(frame, rows, sampling)
+    index = prepared.indexed(key)
+    state = fit_state(prepared.frame, prepared.raw, sampling)
     if own:
         check_weights(own, state.frame.model, state.statistic.rung)
-    if frame.schema.id is None:
+    if state.frame.schema.id is None:
         message = (
             "there is no ID column, so a repeated request could erase a duplicate row's twin; "
             "name one with --id"
@@ -222,12 +232,12 @@ def fit(
 def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
     """Open a model file. It raises `VerificationError` if the log does not match the model.
 
-    A file holds no code, so to change or query a NumPyro model, name its function as `model`.
+    A file holds no code, so to change or query a model of your own, name it again as `model`.
     """
     ledger = read_ledger(Path(path))
     FittedModel(ledger).verify()
     if model is not None:
-        frame = with_function(ledger.state.frame, resolved_model(model))
+        frame = with_code(ledger.state.frame, resolved_model(model))
         ledger = replace(ledger, state=replace(ledger.state, frame=frame))
     return FittedModel(ledger)
 

@@ -1,31 +1,28 @@
 """A full fit to a table."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any, NamedTuple
-
-import jax
 
 from avu.certificates.certificate import Retraining
 from avu.certificates.drift import FIT_ERROR, Drift
 from avu.errors import InputError
 from avu.learners.base import Fit
 from avu.learners.nuts import CHAINS
-from avu.learners.variational import Variational, cold_start
-from avu.statistics.statistic import MAX_CUBIC_PARAMETERS, summarise
+from avu.learners.streaming import Blocks, fit_blocks
+from avu.learners.variational import Variational
 from avu.stored.draws import exact_draws, gaussian_like
 from avu.stored.exchange import MAX_DRAWS, MIN_DRAWS, import_draws
 from avu.stored.state import Frame, State
-from avu.tables.limits import check_limit
-from avu.values.compilation import compiled
+from avu.stored.summarising import chosen_rank, summarise_blocks
+from avu.tables.parts import each_part, whole
 from avu.values.gaussian import Gaussian
 from avu.values.progress import progress_bar
 from avu.values.rows import Rows
-from avu.values.status import Status, require_ok
+from avu.values.status import require_ok
 
 # A fit must reach FIT_ERROR, and goes on to this where rounding allows.
 _AIM, _ROUGH = 1e-14, 1e-7
-_PASSES_BETWEEN_REPORTS = (8, 8, 16, 16, 32, 64, 128, 256, 512, 1024)
-_cold_start = compiled(0)(cold_start)
 
 
 class Sampling(NamedTuple):
@@ -50,56 +47,41 @@ class Sampling(NamedTuple):
         return cls(-(-int(draws) // CHAINS), int(seed))
 
 
-def fit_state(frame: Frame, raw: Rows, sampling: Sampling, as_guide: bool = False) -> State:
+def fit_state(
+    frame: Frame, raw: Iterable[Rows], sampling: Sampling, as_guide: bool = False
+) -> State:
     """A fit `as_guide` is not stored. It may be rough, and keeps third derivatives if it can."""
     per_chain, seed, given = sampling
-    draws = None if given is None else import_draws(given, frame, frame.scaled(raw).padded())
-    rung = _rung(frame, raw, as_guide)
-    start = (
-        None if draws is None or draws[..., 0].size < 10 * draws.shape[-1] else gaussian_like(draws)
-    )
-    model, learner, prior, rows, fit = retrain(frame, raw, start, _ROUGH if as_guide else _AIM)
-    statistic = summarise(rung, model, learner.smoothing, prior, fit.posterior, rows)
-    if draws is None and per_chain:
-        draws = exact_draws(frame, rows, fit.posterior, per_chain, seed)
-    return State(frame, jax.device_get(statistic), Drift(), draws)
+    rank, draws, start = chosen_rank(frame, as_guide), None, None
+    if given is not None or per_chain:
+        rows = frame.scaled(whole(raw)).padded()
+    if given is not None:
+        draws = import_draws(given, frame, rows)
+        start = gaussian_like(draws) if draws[..., 0].size >= 10 * draws.shape[-1] else None
+    blocks = _blocks(frame, raw)
+    posterior = _converged(frame, blocks, start, _ROUGH if as_guide else _AIM).posterior
+    if per_chain:
+        draws = exact_draws(frame, rows, posterior, per_chain, seed)
+    return State(frame, summarise_blocks(frame, rank, posterior, blocks), Drift(), draws)
 
 
-def retrain(
-    frame: Frame, raw: Rows, start: Gaussian | None = None, aim: float = _AIM
-) -> Retraining:
-    model, prior, rows = frame.model, frame.prior, frame.scaled(raw).padded()
-    posterior = start or _cold_start(model, prior, rows)
-    previous = float("inf")
-    on_device = jax.device_put(rows)
+def retrain(frame: Frame, raw: Rows) -> Retraining:
+    fit = _converged(frame, _blocks(frame, [raw]), None, _AIM)
+    return Retraining(frame.model, Variational(), frame.prior, frame.scaled(raw).padded(), fit)
+
+
+def _blocks(frame: Frame, raw: Iterable[Rows]) -> Blocks:
+    return Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)
+
+
+def _converged(frame: Frame, blocks: Blocks, start: Gaussian | None, aim: float) -> Fit:
     with progress_bar("fitting", unit=" passes") as bar:
-        for passes in _PASSES_BETWEEN_REPORTS:
-            fit: Fit = jax.device_get(
-                Variational(aim, passes).fit(model, prior, on_device, posterior)
-            )
-            posterior, norm = fit.posterior, float(fit.squared_gradient_norm)
+
+        def on_pass(norm: float) -> None:
             bar.set_postfix(gradient=f"{norm:.0e}", refresh=False)
-            bar.update(int(fit.n_passes))
-            if fit.status != Status.NOT_CONVERGED or previous / 10 < norm < FIT_ERROR:
-                break
-            previous = norm
-    if norm < FIT_ERROR:
-        fit = fit._replace(status=Status.OK)
+            bar.update()
+
+        learner = Variational(aim)
+        fit = fit_blocks(learner, frame.model, frame.prior, blocks, start, FIT_ERROR, on_pass)
     require_ok(fit.status, "the fit")
-    return Retraining(model, Variational(), prior, rows, fit)
-
-
-def _rung(frame: Frame, raw: Rows, as_guide: bool) -> str:
-    """Third derivatives that outnumber the table's own cells might determine its rows."""
-    size = frame.prior.mean.size
-    if frame.settings.statistic == "auto":
-        compact = as_guide or frame.model.n_third_sums(raw.x.shape[1]) <= raw.x.size
-        return "cubic" if compact and size <= MAX_CUBIC_PARAMETERS else "gaussian"
-    if frame.settings.statistic == "cubic":
-        check_limit(
-            size,
-            MAX_CUBIC_PARAMETERS,
-            "parameters with the cubic statistic",
-            "use the gaussian one",
-        )
-    return frame.settings.statistic
+    return fit

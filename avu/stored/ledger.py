@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from avu.certificates.drift import Drift
-from avu.models.base import Higher
+from avu.models.base import Higher, Model
+from avu.models.custom import Custom
 from avu.programs.layout import Layout
+from avu.statistics.sketch import Sketch
 from avu.statistics.statistic import Statistic
 from avu.stored.downdate import kl_estimate
 from avu.stored.receipts import Receipt, logged, next_receipt
@@ -54,7 +56,7 @@ class Ledger:
         header, arrays = self._model_parts()
         digest = hashlib.sha256(json.dumps(header).encode() + checksum.tobytes())
         for name in sorted(arrays):
-            digest.update(np.ascontiguousarray(arrays[name]).tobytes())
+            digest.update(np.ascontiguousarray(arrays[name]).data)
         return digest.hexdigest()
 
     def parts(self) -> Parts:
@@ -80,9 +82,14 @@ class Ledger:
         arrays = {"mean": statistic.mean, "precision": statistic.precision}
         if frame.program:
             header["program"] = frame.program.layout._asdict()
+        if isinstance(frame.model, Custom):
+            header["likelihood"] = {"target": frame.model.target, "probe": frame.model.probe}
         if self.state.draws is not None:
             arrays["draws"] = self.state.draws
-        arrays |= statistic.higher._asdict() if statistic.higher else {}
+        if isinstance(statistic.higher, Sketch):
+            arrays |= statistic.higher.packed()
+        elif statistic.higher:
+            arrays |= statistic.higher._asdict()
         return header, arrays | {_WEIGHTS + name: array for name, array in weights.items()}
 
     @classmethod
@@ -96,9 +103,11 @@ class Ledger:
             Schema(**header["schema"]),
             sums,
             tuple(header["class_counts"]),
-            _without_code(header["program"]) if "program" in header else None,
+            _without_code(header),
         )
-        higher = Higher(arrays["third"], arrays["fourth_trace"]) if "third" in arrays else None
+        higher: Higher | Sketch | None = Sketch.unpacked(arrays) if "slices" in arrays else None
+        if "third" in arrays:
+            higher = Higher(arrays["third"], arrays["fourth_trace"])
         statistic = Statistic(
             np.array(float(sums.n_rows)),
             frame.prior,
@@ -130,18 +139,27 @@ class Ledger:
         )
 
 
-def _without_code(layout: dict[str, Any]) -> Any:
+def _without_code(header: dict[str, Any]) -> Model | None:
+    if own := header.get("likelihood"):
+        name, probe = header["settings"]["model"], tuple(own["probe"])
+        return Custom(likelihood=None, name=name, target=own["target"], probe=probe)
+    if "program" not in header:
+        return None
     from avu.programs.model import Program  # NumPyro is slow to import
 
-    return Program(None, Layout.from_json(layout))
+    return Program(None, Layout.from_json(header["program"]))
 
 
 def _check_shapes(frame: Frame, statistic: Statistic, digests: Array, draws: Array | None) -> None:
     size = len(frame.names)
     if draws is not None and (draws.shape[2:] != (size,) or not np.isfinite(draws).all()):
         raise ValueError("the draws have the wrong shape or values")
-    parts = [statistic.mean, statistic.precision, *(statistic.higher or ())]
-    for part, rank in zip(parts, (1, 2, 3, 2), strict=False):
+    parts, higher = [(statistic.mean, 1), (statistic.precision, 2)], statistic.higher
+    if isinstance(higher, Sketch):
+        parts += [(higher.scale, 0), (higher.trace, 1), (higher.fourth_trace, 2)]
+    elif higher:
+        parts += [(higher.third, 3), (higher.fourth_trace, 2)]
+    for part, rank in parts:
         if part.shape != (size,) * rank or part.dtype != np.float64 or not np.isfinite(part).all():
             raise ValueError("an array has the wrong shape or values")
     if (

@@ -1,17 +1,22 @@
 """Choosing the unlearner for a request, and estimating how far its result is from retraining."""
 
-import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from avu.certificates.rerun import compiled_kl
 from avu.errors import InputError
 from avu.models.base import Model
 from avu.shipped import shipped_calibration, shipped_weights
 from avu.statistics.expansion import Request
+from avu.statistics.sketch import Sketch
 from avu.statistics.statistic import Statistic, rung_height
+from avu.stored.summarising import MAX_SKETCHED_PARAMETERS
 from avu.unlearners.base import Unlearned, Unlearner
 from avu.unlearners.cubic import Cubic
+from avu.unlearners.custom import CustomUnlearner, UpdateRule
 from avu.unlearners.eubo import PerRequestEubo
 from avu.unlearners.importance import Importance
 from avu.unlearners.influence import Influence
@@ -19,22 +24,35 @@ from avu.unlearners.newton import Newton
 from avu.unlearners.none import Unchanged
 from avu.unlearners.reverse_kl import ReverseKl
 from avu.unlearners.weights import Weights
+from avu.values.compilation import compiled
+from avu.values.gaussian import Gaussian, kl_divergence
+from avu.values.precision import Array
 from avu.values.status import Status
+from avu.values.user_code import instance_of
 
-_BASELINES = {
-    method.name: method
-    for method in (
-        Cubic(),
-        Newton(),
-        Influence(),
-        PerRequestEubo(),
-        ReverseKl(),
-        Importance(),
-        Unchanged(),
-    )
-}
+_KINDS = (Cubic, Newton, Influence, PerRequestEubo, ReverseKl, Importance, Unchanged)
+_BASELINES: dict[str, Unlearner] = {kind.name: kind() for kind in _KINDS}
 METHODS = ("avu", *_BASELINES, "retrain")
 _FEW_ROWS = 50
+
+
+class Method(NamedTuple):
+    """`unlearner` is None for `avu`, whose network depends on the request, and for `retrain`."""
+
+    name: str
+    unlearner: Unlearner | None = None
+
+    @classmethod
+    def of(cls, given: Any) -> "Method":
+        if isinstance(given, str) and given in METHODS:
+            return cls(given, _BASELINES.get(given))
+        if rule := instance_of(UpdateRule, given):
+            unlearner = CustomUnlearner(rule)
+            return cls(unlearner.name, unlearner)
+        raise InputError(
+            f"unknown method {given!r}; choose from {', '.join(METHODS)}, "
+            "or an avu.UpdateRule as file.py:Class"
+        )
 
 
 class Step(NamedTuple):
@@ -55,54 +73,76 @@ def check_weights(weights: Weights, model: Model, rung: str) -> None:
         )
 
 
+def chosen_unlearner(
+    method: Method, own: Weights | None, model: Model, statistic: Statistic, n_erased: int
+) -> tuple[Unlearner, list[str]]:
+    """The unlearner that serves a request, and why, if that is not the one asked for."""
+    rung = statistic.rung
+    if method.unlearner:
+        if rung_height(method.unlearner.needs) > rung_height(rung):
+            raise InputError(
+                f"method {method.name!r} needs third derivatives, which this model lacks; "
+                "fit with statistic='cubic'"
+            )
+        return method.unlearner, []
+    weights, closed_form = own or shipped_weights(model.name, rung), _closed_forms(statistic)[0]
+    reason: str | None = f"no network has been trained for this {model.name} model"
+    if weights is not None:
+        sketched = isinstance(statistic.higher, Sketch)
+        sizes = statistic.mean.size, int(statistic.n_rows), n_erased
+        if not (reason := weights.provenance.objection(*sizes, any_width=sketched)):
+            return weights.unlearner, []
+    return closed_form, [f"fell back to {closed_form.name}: {reason}"]
+
+
 def take_step(
-    method: str, own: Weights | None, model: Model, statistic: Statistic, request: Request
+    method: Method, own: Weights | None, model: Model, statistic: Statistic, request: Request
 ) -> Step:
     """The shipped network is the yardstick: it alone has a calibrated estimate of its error.
 
     Another method's estimate adds its distance from the network's result. Outside the trained
-    range, and for a model without shipped weights, nothing is calibrated. There the whole of the
-    series' last term counts as error too.
+    range, for a sketch, and for a model without shipped weights, nothing is calibrated. There the
+    whole of the series' last term counts as error too.
     """
-    rung = statistic.rung
-    if method in _BASELINES and rung_height(_BASELINES[method].needs) > rung_height(rung):
-        raise InputError(
-            f"method {method!r} needs third derivatives, which this model lacks; "
-            "fit with statistic='cubic'"
-        )
-    shipped = shipped_weights(model.name, rung)
-    closed_form, coarser = (Cubic(), Newton()) if rung == "cubic" else (Newton(), Unchanged())
-    sizes = statistic.prior.mean.size, int(statistic.n_rows), int(request.rows.weight.sum())
+    sizes = statistic.mean.size, int(statistic.n_rows), int(request.rows.weight.sum())
+    unlearner, notes = chosen_unlearner(method, own, model, statistic, sizes[2])
+    shipped = shipped_weights(model.name, statistic.rung)
+    if sizes[0] > MAX_SKETCHED_PARAMETERS:
+        shipped = None  # far from its range, and many times the closed form's cost
+    closed_form, coarser = _closed_forms(statistic)
     if sizes[1] < max(sizes[0], shipped.provenance.min_rows if shipped else _FEW_ROWS):
         coarser = Unchanged()  # with so few rows, later terms of the series need not be smaller
+    results: dict[int, Unlearned] = {}
 
-    def run(unlearner: Unlearner) -> Unlearned:
-        return unlearner.unlearn(model, statistic.mean, statistic, request)
+    def run(one: Unlearner) -> Unlearned:
+        if id(one) not in results:
+            result = one.unlearn(model, statistic.mean, statistic, request)
+            results[id(one)] = jax.tree.map(np.asarray, result)
+        return results[id(one)]
 
-    def objection(weights: Weights | None) -> str | None:
-        if weights is None:
-            return f"no network has been trained for this {model.name} model"
-        return weights.provenance.objection(*sizes)
+    result, yardstick = run(unlearner), run(shipped.unlearner if shipped else closed_form)
+    if not int(yardstick.status) == int(result.status) == Status.OK:
+        return Step(unlearner.name, result.statistic, math.inf, notes)
+    error, sketched = 0.0, isinstance(statistic.higher, Sketch)
+    if shipped:
+        calibration = shipped_calibration(model.name, statistic.rung)
+        error = math.sqrt(calibration.step_estimate(float(yardstick.log_kl_estimate)))
+    if result is not yardstick:
+        error += math.sqrt(compiled_kl(result.posterior, yardstick.posterior))
+    if not shipped or sketched or shipped.provenance.objection(*sizes):
+        finer = (yardstick if sketched else run(closed_form)).posterior
+        error += math.sqrt(_kl_to(model, coarser, statistic.lowered("gaussian"), request, finer))
+    return Step(unlearner.name, result.statistic, error**2 if error >= 0 else math.inf, notes)
 
-    yardstick, notes = run(shipped.unlearner if shipped else closed_form), []
-    closed = functools.cache(lambda: run(closed_form) if shipped else yardstick)
-    if method != "avu":
-        result = run(_BASELINES[method])
-    elif reason := objection(own or shipped):
-        method, result = closed_form.name, closed()
-        notes.append(f"fell back to {method}: {reason}")
-    else:
-        result = run(own.unlearner) if own else yardstick
 
-    kl = math.inf
-    if int(yardstick.status) == int(result.status) == Status.OK:
-        error = 0.0
-        if shipped:
-            calibration = shipped_calibration(model.name, rung)
-            error = math.sqrt(calibration.step_estimate(float(yardstick.log_kl_estimate)))
-        if result is not yardstick:
-            error += math.sqrt(compiled_kl(result.posterior, yardstick.posterior))
-        if objection(shipped):
-            error += math.sqrt(compiled_kl(closed().posterior, run(coarser).posterior))
-        kl = error**2
-    return Step(method, result.statistic, kl if kl >= 0 else math.inf, notes)
+def _closed_forms(statistic: Statistic) -> tuple[Unlearner, Unlearner]:
+    """The best one that the statistic allows, and the one before it."""
+    names = ("cubic", "newton") if statistic.rung == "cubic" else ("newton", "none")
+    return _BASELINES[names[0]], _BASELINES[names[1]]
+
+
+@compiled(0)
+def _kl_to(
+    model: Model, unlearner: Unlearner, statistic: Statistic, request: Request, q: Gaussian
+) -> Array:
+    return kl_divergence(q, unlearner.update(model, statistic.mean, statistic, request).posterior)

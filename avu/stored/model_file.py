@@ -15,8 +15,8 @@ from avu.errors import InputError
 from avu.stored.ledger import Ledger
 from avu.values.archive import read_archive, write_archive
 
-# Version 2 may also hold draws, and the layout of a NumPyro model.
-_KIND, _VERSION = "model", 2
+# Version 2 added draws and NumPyro models, and version 3 sketches and users' likelihoods.
+_KIND, _VERSION = "model", 3
 _LOCK_SECONDS = 600
 
 

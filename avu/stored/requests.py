@@ -1,6 +1,6 @@
 """Serving an erasure request: recognise the rows, update, and refit if that is not close enough."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +11,11 @@ from avu.learners.nuts import CHAINS
 from avu.stored.downdate import Downdate, downdate, kl_estimate, remaining_frame
 from avu.stored.fitting import Sampling, fit_state
 from avu.stored.ledger import Ledger
-from avu.stored.row_index import NOT_IN_MODEL, RowIndex, checksum, row_digests
+from avu.stored.methods import Method
+from avu.stored.preparing import Prepared
+from avu.stored.row_index import DIGEST, NOT_IN_MODEL, checksum, row_digests
 from avu.stored.series import changed_terms
-from avu.stored.state import Frame, built_in
+from avu.tables.parts import whole
 from avu.tables.table import Table
 from avu.unlearners.weights import Weights
 from avu.values.precision import Array
@@ -45,37 +47,45 @@ def recognise(ledger: Ledger, table: Table) -> Recognised:
     return Recognised(rows, digests, ledger.index.locate(digests, table, frame.schema.ids(table)))
 
 
-def recognise_retained(ledger: Ledger, table: Table, erased: Recognised | None = None) -> Rows:
+def recognise_request(ledger: Ledger, table: Table) -> Recognised:
+    if gap := ledger.state.frame.schema.first_gap(table):
+        raise InputError(f"{gap}: the value is missing, so this row is {NOT_IN_MODEL}")
+    return recognise(ledger, table)
+
+
+def require_retained(ledger: Ledger, parts: Iterable[Table], erased: Recognised | None) -> None:
     """The table must be exactly the rows that stay, or a refit would be of some other data."""
-    table = ledger.state.frame.schema.complete_rows(table)
-    retained = recognise(ledger, table)
-    leaving = erased.digests if erased else ledger.index.digests[:0]
-    if not np.array_equal(
-        np.sort(np.concatenate([retained.digests, leaving])), ledger.index.digests
-    ):
+    leaving = erased.digests if erased else np.zeros(0, DIGEST)
+    digests = np.concatenate([leaving, *(recognise(ledger, table).digests for table in parts)])
+    digests.sort()
+    if not np.array_equal(digests, ledger.index.digests):
         raise InputError(
             "the retained table must hold exactly the "
             f"{ledger.state.frame.sums.n_rows - len(leaving)} rows that "
-            f"stay in the model; it has {len(retained.digests)}, "
+            f"stay in the model; it has {len(digests) - len(leaving)}, "
             "and lacks some or includes erased ones"
         )
-    return retained.rows
+
+
+def retained_rows(ledger: Ledger, table: Table) -> Rows:
+    frame = ledger.state.frame
+    table = frame.schema.complete_rows(table)
+    require_retained(ledger, [table], None)
+    return frame.schema.encode(table, frame.model)
 
 
 def serve(
     ledger: Ledger,
     table: Table,
-    method: str,
+    method: Method,
     tolerance: float | None,
-    retained: Table | None,
+    retained: Iterable[Table] | None,
     own: Weights | None,
     neighbours: Table | None = None,
 ) -> Served:
     """Changes nothing."""
     state, notes = ledger.state, []
-    if gap := state.frame.schema.first_gap(table):
-        raise InputError(f"{gap}: the value is missing, so this row is {NOT_IN_MODEL}")
-    erased = recognise(ledger, table)
+    erased = recognise_request(ledger, table)
     others = state.frame.schema.id and ledger.index.others_with_same_id(erased.positions)
     if others:
         notes.append(f"{others} other rows with the same IDs are still in the model")
@@ -83,16 +93,16 @@ def serve(
     remaining = remaining_frame(state.frame, erased.rows)
     counts = remaining.class_counts
     loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not remaining.program
-    if retained is not None and (method == "retrain" or loses_class):
+    if retained is not None and (method.name == "retrain" or loses_class):
         return refit(ledger, retained, erased, notes)
     remedy = "give the retained rows to refit without it" if loses_class else "a fit needs two"
     remaining.require_fittable("the request would leave", remedy)
-    if method == "retrain":
+    if method.name == "retrain":
         raise InputError("the method 'retrain' needs the retained rows; give them with --retained")
 
-    result = Downdate(state, method, [], {})
+    result = Downdate(state, method.name, [], {})
     if len(table):
-        terms = _terms(ledger, erased.rows, retained if neighbours is None else neighbours, notes)
+        terms = _terms(ledger, erased.rows, retained if neighbours is None else [neighbours], notes)
         result = downdate(state, remaining, terms, method, own)
     estimate = kl_estimate(result.state)
     if result.state is None or (tolerance is not None and estimate > tolerance):
@@ -116,34 +126,37 @@ def serve(
     return Served(recorded, erased.positions, result.diagnostics)
 
 
-def _terms(ledger: Ledger, erased: Rows, neighbours: Table | None, notes: list[str]) -> Rows:
+def _terms(
+    ledger: Ledger, erased: Rows, neighbours: Iterable[Table] | None, notes: list[str]
+) -> Rows:
     frame = ledger.state.frame
     if frame.model.independent:
         return frame.scaled(erased)
     offered = (
         None
         if neighbours is None
-        else recognise(ledger, frame.schema.complete_rows(neighbours)).rows
+        else recognise(ledger, frame.schema.complete_rows(whole(neighbours))).rows
     )
     terms, note = changed_terms(ledger, erased, offered)
     notes.append(note)
     return terms
 
 
-def refit(ledger: Ledger, retained: Table, erased: Recognised | None, notes: list[str]) -> Served:
+def refit(
+    ledger: Ledger, retained: Iterable[Table], erased: Recognised | None, notes: list[str]
+) -> Served:
     """A full fit to the rows that stay. It renews the statistic and resets the estimate."""
-    recognise_retained(ledger, retained, erased)
-    frame = ledger.state.frame
-    table = frame.schema.complete_rows(retained)
-    schema, draws = frame.schema, ledger.state.draws
+    frame, draws = ledger.state.frame, ledger.state.draws
+    if frame.program or not frame.model.independent:
+        retained = [whole(retained)]
+    schema, parts = frame.schema, frame.schema.complete_parts(retained)
+    require_retained(ledger, parts, erased)
     if not frame.program:
-        schema = schema.with_levels_of(table, built_in(frame.settings.model))
-    rows = schema.encode(table, schema.sized(frame.model))
-    index = RowIndex(row_digests(ledger.key, schema, table, rows))
+        schema = schema.with_levels_of(parts, frame.model)
+    prepared = Prepared.of(frame.settings, schema, parts, frame.model)
+    index = prepared.indexed(ledger.key)
     per_chain = 0 if draws is None else draws[..., 0].size // CHAINS
-    state = fit_state(
-        Frame.of(frame.settings, schema, rows, frame.program), rows, Sampling(per_chain)
-    )
+    state = fit_state(prepared.frame, prepared.raw, Sampling(per_chain))
     renewed = replace(ledger, state=state, index=index)
     count = len(erased.positions) if erased else 0
     return Served(renewed.recorded("retrain", count, notes, index.checksum), np.zeros(0, int))

@@ -22,6 +22,20 @@ class Posterior:
 
 
 @dataclass(frozen=True, eq=False)
+class Preview:
+    """The posterior without each row in turn. The arrays' first axis is the row.
+
+    `influence` is KL(the posterior now || that one). Where the method failed it is infinite, and
+    the mean and covariance are NaN.
+    """
+
+    names: list[str]
+    mean: NDArray[np.float64]
+    covariance: NDArray[np.float64]
+    influence: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
 class Certification:
     """`kl` is the exact KL(the model || the same fit on the retained rows), in nats.
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -23,28 +24,25 @@ def id_digest(key: bytes, name: bytes) -> bytes:
 
 def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
     """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
-
-    def keyed(message: bytes, size: int) -> bytes:
-        return hashlib.blake2b(message, key=key, digest_size=size).digest()
-
     # A level is hashed by its name, since its column moves when another level disappears.
-    columns, start = [canonical(rows.y).view("<u8"), canonical(rows.offset).view("<u8")], 1
-    numbers = canonical(rows.x).view("<u8")
+    numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:]])).view("<u8")
+    kept, start = [0, 1], 2
     for levels in schema.features.values():
-        if levels is None:
-            columns.append(numbers[:, start])
-        else:
-            codes = np.frombuffer(
-                b"".join(keyed(level.encode(errors="replace"), 8) for level in levels), "<u8"
-            )
-            columns.append(codes[rows.x[:, start : start + len(levels)].argmax(1)])
+        if levels is not None:
+            names = (id_digest(key, level.encode(errors="replace")) for level in levels)
+            codes = np.frombuffer(b"".join(names), "<u8")
+            numbers[:, start] = codes[rows.x[:, start - 1 : start - 1 + len(levels)].argmax(1)]
+        kept.append(start)
         start += len(levels or [None])
-    ids = schema.ids(table)
-    digests = []
-    for i, values in enumerate(np.column_stack(columns)):
-        name = b"" if ids is None else ids[i].encode(errors="surrogatepass")
-        digests.append(id_digest(key, name) + keyed(values.tobytes() + name, _ROW_BYTES))
-    return np.array(digests, DIGEST)
+    content, width, ids = numbers[:, kept].tobytes(), 8 * len(kept), schema.ids(table)
+    of_id, of_row = (hashlib.blake2b(key=key, digest_size=n).copy for n in (_ID_BYTES, _ROW_BYTES))
+    digests = bytearray()
+    for i, text in enumerate([""] * len(numbers) if ids is None else ids):
+        name, first, second = text.encode(errors="surrogatepass"), of_id(), of_row()
+        first.update(name)
+        second.update(content[i * width : (i + 1) * width] + name)
+        digests += first.digest() + second.digest()
+    return np.frombuffer(digests, DIGEST)
 
 
 def checksum(digests: Array) -> Array:
@@ -65,14 +63,24 @@ class RowIndex:
         self._present = np.ones(len(digests), bool)
         self.checksum = checksum(digests)
 
+    @classmethod
+    def of(cls, key: bytes, schema: Schema, parts: Iterable[tuple[Table, Rows]]) -> "RowIndex":
+        digests = np.concatenate([row_digests(key, schema, *part) for part in parts])
+        digests.sort()  # in place, and quicker than the stable sort, which suits sorted input
+        return cls(digests)
+
     @property
     def digests(self) -> Array:
         """What is stored. It is the same whether or not an erased row was ever there."""
-        return self._digests[self._present]
+        return self._digests if self._present.all() else self._digests[self._present]
 
     def locate(self, digests: Array, table: Table, ids: Array | None) -> Array:
         """A distinct position for each row, or a refusal of the whole request."""
         starts = self._digests.searchsorted(digests)
+        firsts = np.minimum(starts, len(self._digests) - 1)
+        found = (self._digests[firsts] == digests) & self._present[firsts]
+        if found.all() and len(set(firsts.tolist())) == len(firsts):
+            return firsts
         ends = self._digests.searchsorted(digests, "right")
         used: Counter[int] = Counter()
         positions = np.empty(len(digests), int)
@@ -90,6 +98,9 @@ class RowIndex:
 
     def others_with_same_id(self, positions: Array) -> int:
         """How many rows would stay under the IDs of these rows."""
+        ids = self._digests.view("<u8")[:: DIGEST.itemsize // 8]
+        if not (ids[(positions + [[-1], [1]]) % len(ids)] == ids[positions]).any():
+            return 0
         prefixes = np.unique(self._digests[positions].astype(f"S{_ID_BYTES}"))
         return self._count_under(prefixes) - len(positions)
 

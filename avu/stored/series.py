@@ -6,7 +6,6 @@ from avu.errors import InputError
 from avu.models.autoregressive import Autoregressive
 from avu.stored.ledger import Ledger
 from avu.stored.row_index import id_digest
-from avu.tasks.scaling import rescaled
 from avu.values.rows import Rows
 
 
@@ -20,8 +19,8 @@ def changed_terms(ledger: Ledger, erased: Rows, neighbours: Rows | None) -> tupl
     def present(time: int) -> bool:
         return ledger.index.holds_id(id_digest(ledger.key, str(time).encode()))
 
-    leaving = model.series(rescaled(erased, frame.scaling), erased)
-    offered = model.series(rescaled(neighbours, frame.scaling), neighbours) if neighbours else {}
+    leaving = model.series(frame.scaling.apply(erased), erased)
+    offered = model.series(frame.scaling.apply(neighbours), neighbours) if neighbours else {}
     affected = model.affected(leaving, present)
     needed = set(affected)
     for time in (*leaving, *affected):

@@ -1,9 +1,11 @@
 """Everything that a stored model knows about its rows: sums, never the rows themselves."""
 
 import functools
+import operator
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -19,7 +21,6 @@ from avu.statistics.statistic import Statistic
 from avu.stored.sums import ColumnSums
 from avu.tables.limits import check_limit
 from avu.tables.schema import Schema
-from avu.tasks.scaling import rescaled
 from avu.values.affine import Scaling
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 MODELS: dict[str, Model] = {
     model.name: model for model in (Logistic(), Softmax(), Linear(), Poisson())
 }
-STATISTICS = ("auto", "gaussian", "cubic")
+STATISTICS = ("auto", "gaussian", "sketch", "cubic")
 
 
 def built_in(name: object) -> Model:
@@ -42,7 +43,7 @@ def built_in(name: object) -> Model:
         return Autoregressive(int(match[1]))
     raise InputError(
         f"unknown model {name!r}; choose from {', '.join(MODELS)}, an autoregression such as ar2, "
-        "or a NumPyro function as file.py:function"
+        "or your own as file.py:name"
     )
 
 
@@ -72,33 +73,44 @@ class Frame:
     schema: Schema
     sums: ColumnSums
     class_counts: tuple[int, ...]
-    program: "Program | None" = None
+    own_model: Model | None = None
 
     @classmethod
     def of(
-        cls, settings: Settings, schema: Schema, raw: Rows, program: "Program | None" = None
+        cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Model | None = None
     ) -> "Frame":
-        frame = cls(settings, schema, ColumnSums.of(raw), class_counts(schema, raw), program)
+        sums, counts = zip(*((ColumnSums.of(r), class_counts(schema, r)) for r in raw), strict=True)
+        totals = functools.reduce(operator.add, sums), tuple(map(sum, zip(*counts, strict=True)))
+        frame = cls(settings, schema, *totals, own_model)
         frame.require_fittable("the table has", "a fit needs every class")
         return frame
 
-    @property
+    @functools.cached_property
     def model(self) -> Model:
-        return self.program or self.schema.sized(built_in(self.settings.model))
+        return self.own_model or self.schema.sized(built_in(self.settings.model))
+
+    @property
+    def program(self) -> "Program | None":
+        """The model, if it is a NumPyro function."""
+        return None if self.model.built_in else cast("Program", self.model)
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.sums.first) - 1
 
     @property
     def names(self) -> list[str]:
         return self.schema.parameter_names(self.model)
 
-    @property
+    @functools.cached_property
     def prior(self) -> Gaussian:
-        return self.model.prior(len(self.sums.first) - 1, self.settings.prior_scale)
+        return self.model.prior(self.n_columns, self.settings.prior_scale)
 
     @functools.cached_property
     def moments(self) -> Scaling:
         return self.sums.moments()
 
-    @property
+    @functools.cached_property
     def flat(self) -> Array:
         """The columns of x that standardising turns into zeros."""
         constant = self.moments.scale[:-1] == 0
@@ -114,8 +126,9 @@ class Frame:
 
     def scaled(self, raw: Rows) -> Rows:
         """Rows that are in the fit, in its coordinates."""
-        rows = rescaled(raw, self.scaling)
-        return self.model.arranged(rows._replace(x=rows.x * ~self.flat), raw)
+        rows = self.scaling.apply(raw)
+        rows.x[:, self.flat] = 0.0
+        return self.model.arranged(rows, raw)
 
     def to_raw(self, parameters: Array) -> Array:
         matrix, shift = self.model.reparametrisation(self.scaling.inverse())
@@ -134,7 +147,7 @@ class Frame:
 
 
 def class_counts(schema: Schema, raw: Rows) -> tuple[int, ...]:
-    return tuple(int((raw.y == code).sum()) for code in range(len(schema.classes or [])))
+    return tuple(int(np.count_nonzero(raw.y == code)) for code in range(len(schema.classes or [])))
 
 
 @dataclass(frozen=True)

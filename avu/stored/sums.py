@@ -6,6 +6,7 @@ scale after a huge outlier has gone, and a variance of exactly zero for a consta
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,8 @@ from avu.values.rows import Rows
 # Every float64 is a whole multiple of 2^-_FRACTION_BITS.
 _FRACTION_BITS = 1130
 _SIGNIFICANT_BITS = 36
-_BLOCK = 2**14
+# With these, a sum of products of two digits stays within the 53 bits of a float.
+_DIGIT_BITS, _BLOCK = 20, 2**13
 
 
 def canonical(values: Array) -> Array:
@@ -36,23 +38,29 @@ class ColumnSums:
 
     @classmethod
     def of(cls, rows: Rows) -> "ColumnSums":
-        first, second = np.zeros((2, rows.x.shape[1] + 1), object)
+        values = np.vstack([rows.x.T, rows.y])
+        first, second = np.zeros((2, len(values)), object)
         for start in range(0, len(rows.y), _BLOCK):
-            block = rows.take(slice(start, start + _BLOCK))
-            mantissa, exponent = np.frexp(canonical(np.column_stack([block.x, block.y])))
-            lowest = exponent.min(0)
-            whole = np.ldexp(mantissa, 53).astype(np.int64).astype(object) << (
-                exponent - lowest
-            ).astype(object)
-            shift = (lowest + _FRACTION_BITS - 53).astype(object)
-            first += whole.sum(0) << shift
-            second += (whole * whole).sum(0) << 2 * shift
+            digits, exponents = _digits(canonical(values[:, start : start + _BLOCK]))
+            places = np.array([1 << _DIGIT_BITS * k for k in range(digits.shape[1])][::-1], object)
+            # A column that needs fewer digits than the others ends in zeros, which may be cut.
+            up, down = (
+                np.maximum(sign * (exponents + _FRACTION_BITS), 0).astype(object)
+                for sign in (1, -1)
+            )
+            first += (_whole(digits.sum(2)) @ places) << up >> down
+            second += (_whole(digits @ digits.mT) @ places @ places) << 2 * up >> 2 * down
         return cls(tuple(first), tuple(second))
 
+    def __add__(self, other: "ColumnSums") -> "ColumnSums":
+        return self._combined(operator.add, other)
+
     def __sub__(self, other: "ColumnSums") -> "ColumnSums":
-        first = map(operator.sub, self.first, other.first)
-        second = map(operator.sub, self.second, other.second)
-        return ColumnSums(tuple(first), tuple(second))
+        return self._combined(operator.sub, other)
+
+    def _combined(self, operation: Callable[[int, int], int], other: "ColumnSums") -> "ColumnSums":
+        first = map(operation, self.first, other.first)
+        return ColumnSums(tuple(first), tuple(map(operation, self.second, other.second)))
 
     def select(self, columns: Array) -> "ColumnSums":
         kept = [*np.flatnonzero(columns), -1]
@@ -65,11 +73,26 @@ class ColumnSums:
     def moments(self) -> Scaling:
         """Means and population standard deviations. A constant column has a scale of zero."""
         n, unit = self.n_rows, self.first[0]
+        squared_unit = unit**2
         variances = [
-            (n * square - total**2) / unit**2
+            (n * square - total**2) / squared_unit
             for total, square in zip(self.first, self.second, strict=True)
         ]
         return Scaling(
             np.array([total / unit for total in self.first]),
             np.array(list(map(math.sqrt, variances))),
         )
+
+
+def _digits(values: Array) -> tuple[Array, Array]:
+    """Each column as whole digits, shaped (column, digit, row), and its last digit's exponent."""
+    exponents, digits = np.frexp(np.abs(values).max(1, keepdims=True))[1], list[Array]()
+    while not digits or values.any():
+        exponents = exponents - _DIGIT_BITS
+        digits.append(np.rint(np.ldexp(values, -exponents)))
+        values = values - np.ldexp(digits[-1], exponents)
+    return np.stack(digits, 1), exponents[:, 0]
+
+
+def _whole(values: Array) -> Array:
+    return values.astype(np.int64).astype(object)

@@ -1,7 +1,7 @@
 """Working out a schema from a table and the user's choices."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from avu.errors import InputError
@@ -58,26 +58,29 @@ class Roles:
         )
 
 
-def infer_schema(table: Table, model: Model, roles: Roles) -> tuple[Schema, Table]:
+def infer_schema(
+    parts: Iterable[Table], model: Model, roles: Roles
+) -> tuple[Schema, Iterable[Table]]:
     """The schema of a built-in model, and the rows of the table that it covers."""
-    if roles.offset is not None and model.target != "count":
+    if roles.offset is not None and model.target != "count" and model.packaged:
         raise InputError(f"an offset belongs to the poisson model, not to {model.name}")
     if roles.missing == "keep":
         raise InputError("only a NumPyro model, which can mask them, can keep missing cells")
+    table = next(iter(parts))
     roles = roles.resolved(table)
     single = replace(roles, reserved=()).taken
     chosen = [name for name in table.columns if name not in roles.taken]
     chosen = chosen if roles.features is None else list(roles.features)
     if clash := [name for name in single if (single + chosen).count(name) > 1]:
         raise InputError(f"column {clash[0]!r} can be only one of target, ID, offset and feature")
-    return infer_columns(table, model, roles, [name for name in table.columns if name in chosen])
+    return infer_columns(parts, model, roles, [name for name in table.columns if name in chosen])
 
 
 def infer_columns(
-    table: Table, model: Model | None, roles: Roles, columns: list[str]
-) -> tuple[Schema, Table]:
+    parts: Iterable[Table], model: Model | None, roles: Roles, columns: list[str]
+) -> tuple[Schema, Iterable[Table]]:
     """With no `model`, a function has named the columns, and a text target has classes."""
-    target = roles.target
+    target, table = roles.target, next(iter(parts))
     if "" in roles.taken + columns:
         raise InputError(
             "a column has no name, as a saved index does; name it, "
@@ -90,25 +93,28 @@ def infer_columns(
     }
     numeric_target = target not in roles.categorical and is_numeric(table.column(target))
     schema = Schema(target, kinds, None, numeric_target, roles.id, roles.offset, roles.missing)
-    table = schema.complete_rows(table)
-    schema = schema.with_levels_of(table, model)
+    parts = schema.complete_parts(parts)
+    schema = schema.with_levels_of(parts, model)
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
-            _require_categories(table, name, levels, may_be_unique=model is None)
-    return schema, table
+            _require_categories(parts, name, levels, may_be_unique=model is None)
+    return schema, parts
 
 
-def _require_categories(table: Table, name: str, levels: list[str], may_be_unique: bool) -> None:
+def _require_categories(
+    parts: Iterable[Table], name: str, levels: list[str], may_be_unique: bool
+) -> None:
     """Refuse text that is more likely an ID, or one category typed in two ways."""
-    if len(levels) > max(20, len(table) / 2) and not may_be_unique:
+    if len(levels) > 20 and not may_be_unique and len(levels) > (n := sum(map(len, parts))) / 2:
         raise InputError(
-            f"column {name!r} has {len(levels)} different texts in {len(table)} rows, like an ID "
+            f"column {name!r} has {len(levels)} different texts in {n} rows, like an ID "
             "or a date; name it with --id or --categorical, or leave it out with --features"
         )
     spellings: dict[str, str] = {}
     for level in levels:
         plain = "".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
         if (other := spellings.setdefault(plain, level)) != level:
+            table = next(part for part in parts if level in levels_of(part, name))
             row = int((levels_of(table, name) == level).argmax())
             raise InputError(
                 f"{table.where(row, name)}: {level!r} is nearly {other!r}; spell them alike, "

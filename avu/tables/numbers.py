@@ -43,10 +43,11 @@ def is_numeric(values: Column) -> bool:
 def read_numbers(table: Table, name: str) -> Column:
     """A column that has no missing cells, as finite float64."""
     cells = table.column(name)
-    values = cells.astype(np.float64) if cells.dtype != object else _parse_column(table, name)
-    if len(bad := np.flatnonzero(~(np.abs(values) < MAX_MAGNITUDE))):
+    values = np.asarray(cells, np.float64) if cells.dtype != object else _parse_column(table, name)
+    if np.count_nonzero(usable := np.abs(values) < MAX_MAGNITUDE) < len(values):
+        row = int(usable.argmin())
         raise InputError(
-            f"{table.where(bad[0], name)}: {cells[bad[0]]} is not a number below {MAX_MAGNITUDE:g}"
+            f"{table.where(row, name)}: {cells[row]} is not a number below {MAX_MAGNITUDE:g}"
         )
     return values
 

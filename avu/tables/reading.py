@@ -3,16 +3,18 @@
 import os
 import warnings
 import zipfile
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from avu.errors import InputError
+from avu.tables.frames import read_frame
 from avu.tables.layout import split_text, tabulate
-from avu.tables.limits import MAX_CELLS, MAX_FILE_BYTES, MAX_ROWS, check_limit
-from avu.tables.table import Column, Table, as_text, text_column, unique_names
+from avu.tables.limits import MAX_FILE_BYTES, MAX_ROWS, check_limit
+from avu.tables.parts import Reread, each_part, whole
+from avu.tables.table import Table, as_text
 
 
 def read_table(
@@ -27,14 +29,15 @@ def read_table(
     The options settle a file that is ambiguous without them. Pass the result wherever a table
     is expected.
     """
-    if decimal not in (None, ".", ","):
-        raise InputError(f"the decimal mark must be '.' or ',', not {decimal!r}")
+    _check_decimal(decimal)
     if isinstance(source, Table):
         return source
+    if _is_parts(source):
+        return whole(source)
     if isinstance(source, str | os.PathLike):
         table = _read_file(Path(source), encoding, sheet)
     elif hasattr(source, "columns") and hasattr(source, "shape"):
-        table = _read_frame(source)
+        table = read_frame(source)
     else:
         raise InputError(
             f"a table is a pandas or polars frame, or a path, not a {type(source).__name__}"
@@ -42,7 +45,41 @@ def read_table(
     return replace(table, decimal=decimal)
 
 
+def read_parts(source: Any, decimal: str | None = None, **options: str | None) -> Iterable[Table]:
+    """Like `read_table`, but a long Parquet file stays on disk."""
+    if _is_parts(source):
+        return source
+    if not (isinstance(source, str | os.PathLike) and _is_parquet(Path(source))):
+        return [read_table(source, decimal=decimal, **options)]
+    from avu.tables.parquet import parquet_parts  # slow to import
+
+    _check_decimal(decimal)
+    return each_part(lambda part: replace(part, decimal=decimal), parquet_parts(Path(source)))
+
+
+def _check_decimal(decimal: str | None) -> None:
+    if decimal not in (None, ".", ","):
+        raise InputError(f"the decimal mark must be '.' or ',', not {decimal!r}")
+
+
+def _is_parts(source: Any) -> bool:
+    in_memory = isinstance(source, list) and len(source) == 1 and isinstance(source[0], Table)
+    return in_memory or isinstance(source, Reread)
+
+
+def _is_parquet(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():  # a pipe can be read only once
+            with path.open("rb") as file:
+                return file.read(4) == b"PAR1"
+    return False
+
+
 def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
+    if _is_parquet(path):
+        from avu.tables.parquet import read_parquet  # slow to import
+
+        return read_parquet(path)
     try:
         check_limit(
             path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", "fit a part of the table"
@@ -50,8 +87,6 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if content.startswith(b"PAR1"):
-        return _read_parquet(path)
     if content.startswith(b"PK\x03\x04"):
         return _read_excel(path, sheet)
     if content.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
@@ -61,6 +96,8 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
 
 
 def _decode(content: bytes, path: Path, encoding: str | None) -> str:
+    if content.isascii() and not encoding and b"\0" not in content:
+        return content.decode()
     from charset_normalizer import from_bytes
 
     # Single-byte code pages cannot be told apart from a few accents, so others must be named.
@@ -71,26 +108,6 @@ def _decode(content: bytes, path: Path, encoding: str | None) -> str:
             f"{path} is not text in {' or '.join(candidates)}; name its encoding with --encoding"
         )
     return text
-
-
-def _read_parquet(path: Path) -> Table:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            _check_shape(file.metadata.num_rows, file.metadata.num_columns)
-            content = file.read()
-            content.validate(full=True)
-            frame = content.to_pandas()
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file fails in many ways inside the library
-        raise InputError(f"{path} is not a readable Parquet file; export it again") from error
-    if any(frame.index.names):
-        frame = frame.reset_index(allow_duplicates=True)
-    table = _read_frame(frame)
-    return replace(table, places=table.places + 1, place_format=f"row # of {path}")
 
 
 def _read_excel(path: Path, sheet: str | None) -> Table:
@@ -129,31 +146,3 @@ def _records(page: Any) -> list[tuple[int, list[Any]]]:
     ]
     width = max((len(row) for _, row in rows), default=0)
     return [(i, [*row, *[None] * (width - len(row))]) for i, row in rows]
-
-
-def _read_frame(frame: Any) -> Table:
-    if len(frame.shape) != 2:
-        raise InputError("a table must have rows and columns; pass a frame, not a series")
-    _check_shape(*frame.shape)
-    names = unique_names([as_text(name) for name in frame.columns])
-    series = {name: frame[label] for name, label in zip(names, frame.columns, strict=True)}
-    categorical = {name for name, values in series.items() if _is_categorical(values.dtype)}
-    columns = {name: _cells(values) for name, values in series.items()}
-    return Table(columns, np.arange(frame.shape[0]), "row # (counting from 0)", categorical)
-
-
-def _is_categorical(dtype: Any) -> bool:
-    return type(dtype).__name__ in ("CategoricalDtype", "Categorical", "Enum")
-
-
-def _cells(series: Any) -> Column:
-    values = series.to_numpy()
-    if values.dtype.kind in "biuf":
-        return np.asarray(values)
-    null = np.asarray(series.isna() if hasattr(series, "isna") else series.is_null())
-    return np.where(null, "", text_column(series.to_list()))
-
-
-def _check_shape(n_rows: int, n_columns: int) -> None:
-    check_limit(n_rows, MAX_ROWS, "rows", "fit a part of the table")
-    check_limit(n_rows * n_columns, MAX_CELLS, "cells", "keep only the columns to fit")

@@ -1,7 +1,9 @@
 """What each column of a table means, and the rows of numbers that follow from that."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from avu.errors import AvuWarning, InputError
 from avu.models.base import Model
 from avu.tables.limits import MAX_CELLS, MAX_CLASSES, MAX_LEVELS, MAX_PARAMETERS, check_limit
 from avu.tables.numbers import missing_cells, read_numbers
+from avu.tables.parts import each_part
 from avu.tables.table import Column, Table, text_column
 from avu.values.rows import ABSENT, Rows
 
@@ -45,41 +48,51 @@ class Schema:
     def first_gap(self, table: Table, with_target: bool = True) -> str | None:
         """Where the first missing cell is, of those that the model needs."""
         gaps = self._gaps(table, with_target)
-        firsts = [(int(mask.argmax()), name) for name, mask in gaps.items() if mask.any()]
-        return table.where(*min(firsts)) if firsts else None
+        if not any(map(np.count_nonzero, gaps.values())):
+            return None
+        return table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
 
     def complete_rows(self, table: Table, with_target: bool = True) -> Table:
         """Apply the policy for missing cells. Rows are dropped only on request, and counted."""
-        if not (place := self.first_gap(table, with_target)):
-            return table
+        (complete,) = self.complete_parts([table], with_target)
+        return complete
+
+    def complete_parts(self, parts: Iterable[Table], with_target: bool = True) -> Iterable[Table]:
+        if not (place := next(filter(None, (self.first_gap(t, with_target) for t in parts)), None)):
+            return parts
         if self.missing != "drop" or not with_target:
             raise InputError(
                 f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, or fit with "
                 "--missing drop, or with --missing level for a text column"
             )
-        incomplete = np.any(list(self._gaps(table, with_target).values()), axis=0)
-        message = f"left out {incomplete.sum()} rows with missing cells; the first is {place}"
+
+        def incomplete(table: Table) -> Column:
+            return np.any(list(self._gaps(table, with_target).values()), axis=0)
+
+        count = sum(int(incomplete(table).sum()) for table in parts)
+        message = f"left out {count} rows with missing cells; the first is {place}"
         warnings.warn(message, AvuWarning, stacklevel=2)
-        return table.take(np.flatnonzero(~incomplete))
+        return each_part(lambda table: table.take(np.flatnonzero(~incomplete(table))), parts)
 
     def design(self, table: Table, unknown: str = "is not a level that the model has") -> Rows:
         """Features and offsets in raw units. The targets are left at zero."""
-        blocks = [np.ones((len(table), 1))]
+        columns = [np.ones(len(table))]
         for name, levels in self.features.items():
             if levels is None:
-                blocks.append(self._numbers(table, name)[:, None])
+                columns.append(self._numbers(table, name))
             else:
                 codes = _codes(table, name, levels_of(table, name), levels, unknown)
-                blocks.append(codes[:, None] == np.arange(len(levels)))
+                columns.extend(codes == np.arange(len(levels))[:, None])
         offset = read_numbers(table, self.offset) if self.offset else None
-        return Rows.of(np.concatenate(blocks, axis=1), np.zeros(len(table)), offset)
+        return Rows.of(np.array(columns).T, np.zeros(len(table)), offset)
 
     def encode(
         self, table: Table, model: Model, unknown: str = "is not a level that the model has"
     ) -> Rows:
         rows = self.design(table, unknown)
         if self.classes is not None:
-            y = _codes(table, self.target, self._labels(table), self.classes, unknown)
+            labels, places = self._labels(table)
+            y = _codes(table, self.target, labels, self.classes, unknown, places)
             return rows._replace(y=y.astype(np.float64))
         y = self._numbers(table, self.target)
         if model.target == "count" and len(bad := np.flatnonzero((y < 0) | (y != np.rint(y)))):
@@ -105,28 +118,34 @@ class Schema:
             )
         return ids
 
-    def with_levels_of(self, table: Table, model: Model | None) -> "Schema":
+    def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> "Schema":
         """The same columns, with the levels and classes that this table holds.
 
         `model` is None for a NumPyro function, whose parameters do not follow from the columns.
         """
-        if not len(table):
+        found = {name: set[str]() for name, levels in self.features.items() if levels is not None}
+        classified = model.target in ("binary", "classes") if model else not self.numeric_target
+        labels, longest = set[str](), 0
+        for table in parts:
+            longest = max(longest, len(table))
+            for name, seen in found.items():
+                seen.update(levels_of(table, name))
+                remedy = "name it with --id, or leave it out"
+                check_limit(len(seen), MAX_LEVELS, f"levels in column {name!r}", remedy)
+            if classified and len(labels) <= MAX_CLASSES:
+                labels.update(self._labels(table)[0])
+        if not longest:
             raise InputError("the table has no rows to fit")
-        features = dict(self.features)
-        for name in (name for name, levels in features.items() if levels is not None):
-            features[name] = levels = sorted(set(levels_of(table, name)))
-            check_limit(
-                len(levels),
-                MAX_LEVELS,
-                f"levels in column {name!r}",
-                "name it with --id, or leave it out",
-            )
-        schema = replace(self, features=features, classes=self._classes(table, model))
+        schema = replace(
+            self,
+            features=self.features | {name: sorted(seen) for name, seen in found.items()},
+            classes=self._classes(labels, model) if classified else None,
+        )
         n_columns = 1 + len(schema.terms)
         size = schema.sized(model).n_parameters(n_columns) if model else 0
         check_limit(size, MAX_PARAMETERS, "parameters", "choose fewer columns with --features")
         check_limit(
-            len(table) * n_columns,
+            longest * n_columns,
             MAX_CELLS,
             "encoded cells",
             "choose fewer columns with --features",
@@ -156,15 +175,16 @@ class Schema:
         values[present] = read_numbers(table.take(present), name)
         return values
 
-    def _labels(self, table: Table) -> Column:
-        if self.numeric_target:
-            return text_column(read_numbers(table, self.target).tolist())
-        return table.text(self.target)
+    def _labels(self, table: Table) -> tuple[Column, Any]:
+        """Labels as text, and which of them each row has. Each number is spelt only once."""
+        if not self.numeric_target:
+            return table.text(self.target), slice(None)
+        numbers = read_numbers(table, self.target)
+        distinct = np.unique(numbers)
+        return text_column(distinct.tolist()), distinct.searchsorted(numbers)
 
-    def _classes(self, table: Table, model: Model | None) -> list[str] | None:
-        if self.numeric_target if model is None else model.target not in ("binary", "classes"):
-            return None
-        classes = sorted(set(self._labels(table)), key=float if self.numeric_target else str)
+    def _classes(self, labels: set[str], model: Model | None) -> list[str]:
+        classes = sorted(labels, key=float if self.numeric_target else str)
         if len(classes) < 2:
             raise InputError(
                 f"the target {self.target!r} has only the class {classes[0]!r}; a fit needs two"
@@ -186,9 +206,16 @@ def levels_of(table: Table, name: str) -> Column:
     return np.where(missing_cells(text), MISSING_LEVEL, text)
 
 
-def _codes(table: Table, name: str, cells: Column, known: list[str], unknown: str) -> Column:
+def _codes(
+    table: Table,
+    name: str,
+    cells: Column,
+    known: list[str],
+    unknown: str,
+    places: Any = slice(None),
+) -> Column:
     position = {level: i for i, level in enumerate(known)}
-    codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))
+    codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))[places]
     if len(bad := np.flatnonzero(codes < 0)):
-        raise InputError(f"{table.where(bad[0], name)}: {cells[bad[0]][:40]!r} {unknown}")
+        raise InputError(f"{table.where(bad[0], name)}: {cells[places][bad[0]][:40]!r} {unknown}")
     return codes

@@ -3,7 +3,7 @@
 import difflib
 import math
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ Column = np.ndarray[Any, Any]
 class Table:
     """`places` says where each row came from: its line in a file, or its position in a frame."""
 
-    columns: dict[str, Column]
+    columns: Mapping[str, Column]
     places: Column
     place_format: str
     categorical: Collection[str] = ()
@@ -50,10 +50,12 @@ class Table:
         raise InputError(f"the table has no column {name!r}; {hint}")
 
     def column(self, name: str) -> Column:
-        return self.columns[self.resolve(name)]
+        return self.columns[name if name in self.columns else self.resolve(name)]
 
     def text(self, name: str) -> Column:
         values = self.column(name)
+        if values.dtype.kind in "biu":
+            return np.fromiter(map(str, values.tolist()), object, len(values))
         return values if values.dtype == object else text_column(values.tolist())
 
     def take(self, rows: Column) -> "Table":

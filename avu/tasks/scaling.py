@@ -20,15 +20,6 @@ def scaling_of(model: Model, rows: Rows) -> Scaling:
     return Scaling(centre, scale)
 
 
-def rescaled(rows: Rows, scaling: Scaling) -> Rows:
-    centre, scale = scaling
-    return rows._replace(
-        x=(rows.x - centre[:-1]) / scale[:-1],
-        y=(rows.y - centre[-1]) / scale[-1],
-        offset=rows.offset / scale[-1],
-    )
-
-
 def refit_prior(model: Model, prior: Gaussian, retained: Rows) -> Gaussian:
     """`prior` on the retained rows standardised afresh, written in their present coordinates."""
     return model.reparametrisation(scaling_of(model, retained)).pull_back(prior)

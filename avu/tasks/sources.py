@@ -8,7 +8,7 @@ import numpy as np
 
 from avu.models.base import Model
 from avu.tasks.columns import log_uniform, simulate_columns, standardised
-from avu.tasks.scaling import rescaled, scaling_of
+from avu.tasks.scaling import scaling_of
 from avu.values.gaussian import Gaussian
 from avu.values.rows import Rows
 
@@ -74,9 +74,7 @@ class Simulator(Source):
                 weight=rows.weight * int(log_uniform(rng, 1, max(1, self.max_rows / n)))
             )
         prior_scale = 1.0 if rng.random() < 0.65 else log_uniform(rng, 0.3, 10)
-        return Problem(
-            rows if raw else rescaled(rows, scaling_of(model, rows)), prior_scale, not raw
-        )
+        return Problem(rows if raw else scaling_of(model, rows).apply(rows), prior_scale, not raw)
 
 
 @dataclass(frozen=True)
@@ -95,4 +93,4 @@ class Reference(Source):
         sample = self.rows.take(rng.choice(n, rng.integers(-(-most // 2), most + 1), replace=False))
         columns = 1 + np.sort(rng.permutation(d - 1)[: shape.n_columns(model) - 1])
         sample = sample._replace(x=sample.x[:, np.r_[0, columns]])
-        return Problem(rescaled(sample, scaling_of(model, sample)), self.prior_scale, True)
+        return Problem(scaling_of(model, sample).apply(sample), self.prior_scale, True)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from avu.errors import InputError
 from avu.models.base import Higher, Model
 from avu.statistics.expansion import Request
+from avu.statistics.sketch import OpenSketch
 from avu.statistics.statistic import Statistic, holds_mean, rung_height
 from avu.values.compilation import compiled
 from avu.values.gaussian import Gaussian, transport
@@ -20,7 +21,7 @@ class Update(NamedTuple):
     """What a method computes. It gives `higher` if it can carry T(D) to the new posterior."""
 
     posterior: Gaussian
-    higher: Higher | None = None
+    higher: Higher | OpenSketch | None = None
     log_kl_estimate: Array = None
     converged: Array = True
 
@@ -77,14 +78,14 @@ class Unlearner(abc.ABC):
             prior=request.prior,
             precision=posterior.precision,
             mean=posterior.mean,
-            higher=update.higher,
+            higher=update.higher and update.higher.settled(posterior),
         ).lowered(statistic.rung)
         moved = posterior.mean
         if holds_mean(statistic.rung):
             moved = transport(statistic.posterior, posterior, draw)
         finite = jnp.isfinite(moved.sum() + posterior.log_normaliser)
-        if update.higher is not None:
-            finite &= jnp.isfinite(sum(part.sum() for part in update.higher))
+        if update.higher is not None:  # a NaN anywhere in T reaches this
+            finite &= jnp.isfinite(update.higher.along(moved) + update.higher.fourth_trace).all()
         status = jnp.where(update.converged, Status.OK, Status.NOT_CONVERGED)
         status = jnp.where(finite, status, Status.NOT_FINITE)
         return Unlearned(posterior, moved, renewed, update.log_kl_estimate, status)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from flax.traverse_util import flatten_dict, unflatten_dict
 
-from avu.models.base import Model
+from avu.models.base import Higher, Model
 from avu.network.bend import N_INPUTS, N_OUTPUTS, bend
-from avu.network.mlp import Parameters, as_function, initial_parameters
+from avu.network.mlp import Parameters, as_arrays, as_function, from_arrays, initial_parameters
 from avu.statistics.expansion import Request, expand
 from avu.statistics.statistic import Statistic
 from avu.values.archive import read_archive, write_archive
@@ -39,10 +38,10 @@ class DrawMap:
 
     @classmethod
     def load(cls, path: Path) -> "DrawMap":
-        return cls(unflatten_dict(read_archive(path, _KIND, _VERSION)[1], sep="/"))
+        return cls(from_arrays(read_archive(path, _KIND, _VERSION)[1]))
 
     def save(self, path: Path) -> None:
-        write_archive(path, _KIND, _VERSION, {}, flatten_dict(self.parameters, sep="/"))
+        write_archive(path, _KIND, _VERSION, {}, as_arrays(self.parameters or {}))
 
     def network(self) -> Callable[[Array], Array] | None:
         return None if self.parameters is None else as_function(self.parameters)
@@ -52,7 +51,7 @@ class DrawMap:
     ) -> Callable[[Array], Array]:
         factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
         displacement: Callable[[Array], Array] = jnp.zeros_like
-        if self.bends and new.higher is not None:
+        if self.bends and isinstance(new.higher, Higher):
             expansion = expand(model, old.mean, old, request)
             displacement = bend(expansion, new, root, stretch, self.network())
 

@@ -4,10 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
-
 from avu.errors import InputError
+from avu.network.mlp import as_arrays, from_arrays
 from avu.unlearners.amortized import Amortized
 from avu.values.archive import read_archive, write_archive
 
@@ -27,9 +25,11 @@ class Provenance:
     min_rows: int
     max_fraction: float
 
-    def objection(self, n_parameters: int, n_rows: int, n_erased: int) -> str | None:
+    def objection(
+        self, n_parameters: int, n_rows: int, n_erased: int, any_width: bool = False
+    ) -> str | None:
         """Why a request is outside the trained range, if it is. A tenth over is let through."""
-        if n_parameters > self.max_parameters:
+        if n_parameters > self.max_parameters and not any_width:
             return f"the network was trained on at most {self.max_parameters} parameters"
         if n_rows < 0.9 * self.min_rows:
             return f"the network was trained on at least {self.min_rows} rows"
@@ -55,13 +55,11 @@ class Weights(NamedTuple):
             "marginal": network.marginal,
             "provenance": asdict(self.provenance),
         }
-        return header, flatten_dict(network.parameters, sep="/")
+        return header, as_arrays(network.parameters)
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise ValueError("the weights are not finite")
-        network = Amortized(unflatten_dict(arrays, sep="/"), header["rung"], header["marginal"])
+        network = Amortized(from_arrays(arrays), header["rung"], header["marginal"])
         return cls(network, Provenance(**header["provenance"]))
 
     def save(self, path: Path) -> None:

@@ -6,6 +6,10 @@ import numpy as np
 
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
+from avu.values.rows import Rows
+
+# A change of scales is diagonal but for the intercepts' rows, which pays to use from here on.
+_SPARSE_ABOVE = 128
 
 
 class Scaling(NamedTuple):
@@ -17,6 +21,14 @@ class Scaling(NamedTuple):
     @classmethod
     def identity(cls, n_columns: int) -> "Scaling":
         return cls(np.zeros(n_columns + 1), np.ones(n_columns + 1))
+
+    def apply(self, rows: Rows) -> Rows:
+        centre, scale = self
+        return rows._replace(
+            x=(rows.x - centre[:-1]) / scale[:-1],
+            y=(rows.y - centre[-1]) / scale[-1],
+            offset=rows.offset / scale[-1],
+        )
 
     def relative_to(self, other: "Scaling") -> "Scaling":
         """The scaling that takes values already scaled by `other` to values scaled by this."""
@@ -34,5 +46,17 @@ class Affine(NamedTuple):
 
     def pull_back(self, distribution: Gaussian) -> Gaussian:
         """The distribution of w, given the distribution of matrix w + shift."""
-        mean = np.linalg.solve(self.matrix, distribution.mean - self.shift)
-        return Gaussian(mean, self.matrix.T @ distribution.precision @ self.matrix)
+        offset = distribution.mean - self.shift
+        mean = np.linalg.solve(self.matrix, offset) if offset.any() else offset
+        return Gaussian(mean, self.pull_back_derivative(distribution.precision))
+
+    def pull_back_derivative(self, derivative: Array) -> Array:
+        """A derivative of any order with respect to w, given that for matrix w + shift."""
+        matrix, shape = self.matrix, derivative.shape
+        if len(matrix) > _SPARSE_ABOVE:
+            from scipy.sparse import csr_array
+
+            matrix = csr_array(matrix)
+        for _ in shape:
+            derivative = derivative.reshape(len(self.shift), -1).T @ matrix
+        return derivative.reshape(shape)

@@ -11,6 +11,8 @@ import jax
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "",
     "xla_cpu_use_fusion_emitters": False,
+    # Handing a small product to another thread takes longer than the product.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 # Two threads that differentiate the same library function at once can corrupt its shared trace.
 _TRACING = threading.RLock()
@@ -29,7 +31,9 @@ def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
         def jitted() -> Callable[..., Any]:
             return jax.jit(trace, static_argnums=static_argnums, compiler_options=_options())
 
-        return functools.wraps(function)(lambda *arguments: jitted()(*arguments))
+        call: Any = functools.wraps(function)(lambda *arguments: jitted()(*arguments))
+        call.static_argnums = static_argnums
+        return call
 
     return decorate
 
@@ -37,11 +41,14 @@ def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 @functools.cache
 def _options() -> dict[str, Any]:
     """Those of the options that this release of XLA knows."""
-    known = {}
-    for name, value in _CPU_OPTIONS.items():
+
+    def accepted(options: dict[str, Any]) -> bool:
         try:
-            jax.jit(lambda: None).lower().compile({name: value})
+            jax.jit(lambda: None).lower().compile(options)
         except jax.errors.JaxRuntimeError:
-            continue
-        known[name] = value
-    return known
+            return False
+        return True
+
+    if accepted(_CPU_OPTIONS):
+        return _CPU_OPTIONS
+    return {name: value for name, value in _CPU_OPTIONS.items() if accepted({name: value})}

@@ -24,8 +24,7 @@ class Smoothed:
 
     @functools.cached_property
     def log_mean(self) -> float:
-        top = self.log_weights.max()
-        return float(top + np.log(np.exp(self.log_weights - top).mean()))
+        return log_of_mean(self.log_weights)
 
     @functools.cached_property
     def ratios(self) -> Array:
@@ -47,6 +46,11 @@ class Smoothed:
         """False if any diagnostic is NaN."""
         tame = self.pareto_k <= MAX_PARETO_K or self.ratios.max() < _HARMLESS_RATIO
         return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= _MIN_EFFECTIVE)
+
+
+def log_of_mean(logs: Array) -> float:
+    top = np.max(logs)
+    return float(top + np.log(np.exp(logs - top).mean()) if np.isfinite(top) else top)
 
 
 def smooth(log_weights: Array) -> Smoothed:

@@ -48,6 +48,14 @@ class Rows(NamedTuple):
         return Rows(x, *rest)
 
 
+def request_size(n: int) -> int:
+    """Each size compiles the network afresh, so requests have fewer sizes than tables."""
+    size = 4
+    while size < n:
+        size *= 8
+    return size
+
+
 def padded_size(n: int) -> int:
     """Round up to one of a few sizes, so that mixed sizes compile only a few times."""
     for size in (8, 64, 512, 1024):

@@ -1,0 +1,112 @@
+"""Gaussian variational inference on rows that come a block at a time, over all devices."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.learners.base import Fit
+from avu.learners.free_energy import FreeEnergy, energy_of
+from avu.learners.natural_gradient import Search, begin, finish, judge, propose, unfinished
+from avu.learners.variational import Variational, narrow_start
+from avu.models.base import Model, Moments
+from avu.values.compilation import compiled
+from avu.values.devices import over_devices, resident
+from avu.values.gaussian import Gaussian
+from avu.values.precision import Array
+from avu.values.rows import CHUNK, Rows, padded_size
+
+_BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
+# A larger table is read again on every pass.
+_RESIDENT_CELLS = 2**26
+_PATIENCE = 8
+
+
+class Blocks:
+    """Rows in blocks of one padded shape. `parts` must give the same rows each time it is read."""
+
+    def __init__(self, parts: Iterable[Rows], n_rows: int, n_columns: int):
+        longest = int(np.clip(_BLOCK_CELLS // n_columns // CHUNK * CHUNK, CHUNK, _BLOCK_ROWS))
+        self._parts, self._size = parts, min(longest, -(-padded_size(n_rows) // jax.device_count()))
+        self._kept: list[Rows] | None = None
+        if n_rows * n_columns <= _RESIDENT_CELLS:
+            self._kept = list(itertools.starmap(resident, enumerate(self)))
+
+    def __iter__(self) -> Iterator[Rows]:
+        if self._kept is not None:
+            return iter(self._kept)
+        return (
+            part.take(slice(start, start + self._size)).padded(self._size)
+            for part in self._parts
+            for start in range(0, len(part.y), self._size)
+        )
+
+    def total(self, function: Any, *arguments: Any) -> Any:
+        """The sum of the compiled `function(*arguments, block)`, in one pass."""
+        results = over_devices(function, ((*arguments, block) for block in self))
+        add = functools.partial(jax.tree.map, np.add)
+        return functools.reduce(add, map(jax.device_get, _one_ahead(results)))
+
+
+def _one_ahead(results: Iterator[Any]) -> Iterator[Any]:
+    """Start the next block before waiting for this one."""
+    started = deque(itertools.islice(results, 1))
+    for result in results:
+        started.append(result)
+        yield started.popleft()
+    yield from started
+
+
+def fit_blocks(
+    learner: Variational,
+    model: Model,
+    prior: Gaussian,
+    blocks: Blocks,
+    start: Gaussian | None,
+    acceptable: float,
+    on_pass: Callable[[float], Any],
+) -> Fit:
+    """`learner.fit`, driven from the host. Below `acceptable`, it stops once rounding stalls it."""
+    zero = np.zeros_like(prior.precision)
+    if start is None:
+        mean = np.asarray(_initial_mean(model, next(iter(blocks))))
+        hessian = blocks.total(_moments, model, mean, zero).hessian
+        start = narrow_start(model, prior, mean, hessian)
+    q, covariance, none = start, np.linalg.inv(start.precision), np.zeros(())
+    search = Search(q, FreeEnergy(none, q.mean, zero, zero), none, none, np.zeros((), int))
+    norms: list[float] = []
+    while not norms or unfinished(search, learner.tolerance, learner.max_passes):
+        data = blocks.total(_moments, model, q.mean, covariance)
+        search, q, covariance = jax.device_get(_advance(model, prior, search, q, covariance, data))
+        norms.append(float(search.norm))
+        on_pass(norms[-1])
+        if len(norms) > _PATIENCE and norms[-1 - _PATIENCE] / 10 < norms[-1] < acceptable:
+            break
+    return finish(search, max(learner.tolerance, acceptable))
+
+
+@compiled(0)
+def _initial_mean(model: Model, rows: Rows) -> Array:
+    return model.initial_mean(rows)
+
+
+@compiled(0)
+def _moments(model: Model, mean: Array, covariance: Array, rows: Rows) -> Moments:
+    return model.moments(mean, covariance, rows)
+
+
+@compiled(0)
+def _advance(
+    model: Model, prior: Gaussian, search: Search, q: Gaussian, covariance: Array, data: Moments
+) -> tuple[Search, Gaussian, Array]:
+    """Take in a pass at q, and say where the next one is to be."""
+    energy = energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))
+    first = functools.partial(jnp.where, search.n_passes == 0)
+    search = jax.tree.map(first, begin(q, energy), judge(search, q, energy))
+    q = propose(search)
+    return search, q, q.covariance

@@ -1,0 +1,78 @@
+"""Parquet files, whole or a part at a time."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from avu.errors import InputError
+from avu.tables.frames import check_shape, read_frame
+from avu.tables.limits import MAX_STREAMED_ROWS, check_limit
+from avu.tables.parts import Reread
+from avu.tables.table import Table
+
+PART_ROWS, _PART_CELLS = 2**17, 2**23
+
+
+def read_parquet(path: Path) -> Table:
+    with _opened(path) as file:
+        check_shape(file.metadata.num_rows, file.metadata.num_columns)
+        return _as_table(file.read(), path, file.metadata.num_rows)
+
+
+def parquet_parts(path: Path) -> Iterable[Table]:
+    """A fit reads a long file many times, so it must not change meanwhile."""
+    with _opened(path) as file:
+        n_rows, n_columns = file.metadata.num_rows, file.metadata.num_columns
+    check_limit(n_rows, MAX_STREAMED_ROWS, "rows", "fit a part of the table")
+    size, stamp = min(PART_ROWS, max(2**13, _PART_CELLS // max(1, n_columns))), _stamp(path)
+    if n_rows <= size:
+        return [read_parquet(path)]
+
+    def produce() -> Iterator[Table]:
+        start = 0
+        with _opened(path) as file:
+            for batch in file.iter_batches(size):
+                if _stamp(path) != stamp:
+                    raise InputError(f"{path} changed while it was being read; try again")
+                yield _as_table(pyarrow.Table.from_batches([batch]), path, n_rows, start)
+                start += len(batch)
+
+    return Reread(produce, lambda: read_parquet(path))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        # Without a buffer, the library would load a whole row group at once.
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file:
+            yield file
+    except InputError:
+        raise
+    except Exception as error:  # a damaged file fails in many ways inside the library
+        raise InputError(f"{path} is not a readable Parquet file; export it again") from error
+
+
+def _as_table(content: Any, path: Path, n_rows: int, start: int = 0) -> Table:
+    content.validate(full=True)
+    frame, partial = content.to_pandas(), len(content) < n_rows
+    for index in (content.schema.pandas_metadata or {}).get("index_columns", []):
+        # An index that counts is stored as its two ends, which only the whole file would match.
+        if partial and isinstance(index, dict) and index["name"]:
+            numbers = range(index["start"], index["stop"], index["step"])
+            if len(numbers) == n_rows:
+                frame = frame.set_axis(numbers[start : start + len(frame)])
+                frame = frame.rename_axis(index["name"])
+    if any(frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    table = read_frame(frame, lazily=partial)
+    return replace(table, places=table.places + start + 1, place_format=f"row # of {path}")
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
