@@ -44,7 +44,8 @@ def run_trials(name: str, rung: str) -> tuple[list[Trial], list[Trial]]:
         for _ in range(count):
             table = single.table(rng)
             for sampler in [single] * REQUESTS_PER_TABLE + [chain]:
-                task, links = sampler.task(rng, table), []
+                (batch,) = jax.device_get(list(sampler.batches(rng, [table], 1)))
+                task, links = jax.tree.map(lambda part: part[0], batch), []
                 statistic = task.statistic
                 for link in range(sampler.shape.links):
                     request = jax.tree.map(lambda part, link=link: part[link], task.requests)

@@ -174,7 +174,8 @@ def test_a_task_splits_its_table_into_erased_and_retained_rows():
     source = replace(sampler("gaussian", links=3), source=Reference(simulate(Logistic(), 300, 9)))
     rng = np.random.default_rng(0)
     table = source.table(rng)
-    for task in (source.task(rng, table) for _ in range(20)):
+    (batch,) = jax.device_get(list(source.batches(rng, [table], 1)))
+    for task in (jax.tree.map(lambda part, i=i: part[i], batch) for i in range(SHAPE.batch)):
         erased = task.requests.rows
         parts = (
             np.einsum("lm,lmd->d", erased.weight, erased.x) + task.retained.weight @ task.retained.x

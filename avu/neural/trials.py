@@ -1,6 +1,6 @@
 """Requests against trained ensembles, with the retrained ensembles that they should match."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,7 +110,13 @@ class ScrubSampler:
             description, np.asarray(trial.known.origin)[0], trial.retrained[0], trial.retained, 0, 0
         )
 
-    def batch(self, rng: np.random.Generator, tables: Sequence[ScrubTask]) -> ScrubTask:
+    def batches(
+        self, rng: np.random.Generator, tables: Sequence[ScrubTask], count: int
+    ) -> Iterable[ScrubTask]:
+        """One at a time, since each holds several copies of a network's weights."""
+        return (self._batch(rng, tables) for _ in range(count))
+
+    def _batch(self, rng: np.random.Generator, tables: Sequence[ScrubTask]) -> ScrubTask:
         logs = rng.uniform(np.log(min(self.lambdas)), np.log(max(self.lambdas)), self.batch_size)
         tasks = stack([tables[i] for i in rng.integers(len(tables), size=self.batch_size)])
         return tasks._replace(

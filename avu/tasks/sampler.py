@@ -1,7 +1,7 @@
 """Batches of (D, D_e, W_l) for training and validation."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from avu.tasks.columns import log_uniform
 from avu.tasks.requests import Candidates, draw_chain, influence
 from avu.tasks.scaling import refit_prior
 from avu.tasks.sources import Shape, Source
+from avu.values.compilation import compiled
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 from avu.values.rows import Rows
@@ -54,6 +55,16 @@ class FittedTable(NamedTuple):
     statistic: Statistic
     rescales: bool
     draws: Array = None
+
+
+class _Plan(NamedTuple):
+    """A task, as a table's number and the rows that each link erases."""
+
+    table: Array
+    index: Array
+    weight: Array
+    priors: Gaussian
+    draws: Array
 
 
 @dataclass(frozen=True)
@@ -98,7 +109,21 @@ class Sampler:
             candidates, rows, fit.posterior, jax.device_get(statistic), problem.standardised
         )
 
-    def task(self, rng: np.random.Generator, table: FittedTable) -> Task:
+    def batches(
+        self, rng: np.random.Generator, tables: Sequence[FittedTable], count: int
+    ) -> Iterable[Task]:
+        """The host draws row numbers now. The device builds each batch when it is asked for."""
+        size, replace = self.shape.batch, len(tables) < self.shape.batch
+        plans = [
+            stack([self._plan(rng, tables, i) for i in rng.choice(len(tables), size, replace)])
+            for _ in range(count)
+        ]
+        bank = stack([(table.statistic, table.rows, table.posterior) for table in tables])
+        bank, plans = jax.device_put((bank, plans))
+        return (_assembled(bank, plan) for plan in plans)
+
+    def _plan(self, rng: np.random.Generator, tables: Sequence[FittedTable], chosen: int) -> _Plan:
+        table = tables[chosen]
         n, links = len(table.candidates.influence), self.shape.links
         most = max(1, min(self.shape.erased, int(n * self.max_fraction / links)))
         fewest = 1 if rng.random() < 0.35 else max(1, min(most / 2, 0.04 * n / links))
@@ -108,25 +133,15 @@ class Sampler:
         kinds = [kind if rng.random() < 0.7 else rng.choice(self.kinds) for _ in range(links)]
         copies = int(log_uniform(rng, 1, table.rows.weight[0] + 0.999))
         rescales = table.rescales and rng.random() < self.restandardized_share
-        retained, requests = table.rows, []
-        for index in draw_chain(rng, table.candidates, kinds, [size] * links):
-            weight = retained.weight.copy()
-            weight[index] -= copies
-            retained, prior = retained._replace(weight=weight), table.statistic.prior
-            erased = table.rows.take(index)._replace(weight=np.full(size, float(copies)))
-            prior = refit_prior(self.model, prior, retained) if rescales else prior
-            requests.append(Request(erased.padded(self.shape.erased), prior))
-        return Task(
-            table.statistic,
-            self.draws(rng, table),
-            stack(requests),
-            retained,
-            table.posterior,
-        )
-
-    def batch(self, rng: np.random.Generator, tables: Sequence[FittedTable]) -> Task:
-        chosen = rng.choice(len(tables), self.shape.batch, replace=len(tables) < self.shape.batch)
-        return stack([self.task(rng, tables[i]) for i in chosen])
+        chain = draw_chain(rng, table.candidates, kinds, [size] * links)
+        index, weight = np.zeros((2, links, self.shape.erased), np.int32)
+        index[:, :size], weight[:, :size] = chain, copies
+        retained, priors = table.rows._replace(weight=table.rows.weight.copy()), []
+        for link in chain:
+            retained.weight[link] -= copies
+            prior = table.statistic.prior
+            priors.append(refit_prior(self.model, prior, retained) if rescales else prior)
+        return _Plan(chosen, index, weight, stack(priors), self.draws(rng, table))
 
     def draws(self, rng: np.random.Generator, table: FittedTable) -> Array:
         """Antithetic draws of W_l."""
@@ -134,6 +149,18 @@ class Sampler:
         noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
         moves = np.linalg.solve(np.linalg.cholesky(posterior.precision).T, noise.T).T
         return posterior.mean + np.concatenate([moves, -moves])[: self.n_draws]
+
+
+@compiled()
+def _assembled(bank: tuple[Statistic, Rows, Gaussian], plans: _Plan) -> Task:
+    def of(plan: _Plan) -> Task:
+        statistic, rows, fitted = jax.tree.map(lambda part: part[plan.table], bank)
+        weight = plan.weight.astype(rows.weight.dtype)
+        erased = Request(rows.take(plan.index)._replace(weight=weight), plan.priors)
+        retained = rows._replace(weight=rows.weight.at[plan.index].add(-weight))
+        return Task(statistic, plan.draws, erased, retained, fitted)
+
+    return jax.vmap(of)(plans)
 
 
 def stack(trees: Sequence[Array]) -> Array:

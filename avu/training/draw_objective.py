@@ -20,6 +20,7 @@ from avu.values.precision import Array
 _KL_FLOOR, _GRADIENT_LIMIT = 1e-8, 3.0
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DrawObjective:
     """With w = p(f(W), D_r) det f'(W) / p(W, D) at draws W of the exact posterior,
@@ -33,6 +34,7 @@ class DrawObjective:
 
     gaussian: Unlearner
 
+    @compiled(1)
     def gradient(
         self, model: Model, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
@@ -46,7 +48,6 @@ class _ClippedMap(DrawMap):
         return lambda invariants: clip_backwards(network(invariants), _GRADIENT_LIMIT)
 
 
-@compiled(0)
 def _gradient(
     model: Model, gaussian: Unlearner, parameters: Parameters, tasks: Task
 ) -> tuple[Parameters, Scores]:

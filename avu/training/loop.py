@@ -1,12 +1,14 @@
 """The training loop."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from threadpoolctl import threadpool_limits
 
@@ -14,6 +16,8 @@ from avu.errors import ConvergenceError
 from avu.network.mlp import Parameters
 from avu.tasks.sampler import Split
 from avu.training.optimiser import Optimiser, TrainState
+from avu.values.compilation import compiled
+from avu.values.devices import over_devices
 from avu.values.precision import double_precision
 
 Metrics = dict[str, float]
@@ -32,10 +36,14 @@ class TaskSource(Protocol):
 
     def table(self, rng: np.random.Generator) -> Any: ...
 
-    def batch(self, rng: np.random.Generator, tables: Sequence[Any]) -> Any: ...
+    def batches(
+        self, rng: np.random.Generator, tables: Sequence[Any], count: int
+    ) -> Iterable[Any]: ...
 
 
 class Loss(Protocol):
+    """`gradient` is `compiled`, and is of the sum over the tasks."""
+
     def gradient(
         self, model: Any, parameters: Parameters, tasks: Any
     ) -> tuple[Parameters, Scores]: ...
@@ -61,66 +69,93 @@ class Trainer:
     def rounds(
         self, state: TrainState, on_step: Callable[[], Any]
     ) -> Iterator[tuple[TrainState, Metrics]]:
-        """Yield the state and its metrics after each round."""
-        # Idle BLAS threads spin, and would take a core from the other shapes.
-        with ThreadPoolExecutor(self.threads) as pool, threadpool_limits(1, "blas"):
+        """Yield the state and its metrics after each round.
 
-            def each_shape(work: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
-                # Small matrix products keep one core busy, so shapes run side by side.
-                return list(pool.map(double_precision()(work), self.samplers, *arguments))
+        A step only starts compiled programs on data that the device already holds. Meanwhile
+        another thread prepares the next round.
+        """
+        if int(state.step) >= self.optimiser.steps:
+            return
+        # Small products keep one core busy, so shapes run side by side. Several devices must all
+        # start their programs in the same order, which rules that out.
+        threads = self.threads if jax.device_count() == 1 else 1
+        with (
+            ThreadPoolExecutor(threads) as pool,
+            ThreadPoolExecutor(1) as preparing,
+            threadpool_limits(1, "blas"),  # idle BLAS threads spin
+        ):
 
-            validation = each_shape(self._validation_tasks, self._streams(Split.VALIDATION, 0))
+            def each_shape(work: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+                return list(pool.map(double_precision()(work), *arguments))
+
+            def gradients(batches: Iterable[Any]) -> tuple[list[Parameters], list[Scores]]:
+                work = functools.partial(self._gradients, state.parameters)
+                results = itertools.chain(*each_shape(work, self.samplers, batches))
+                return tuple(map(list, zip(*results, strict=True)))  # type: ignore[return-value]
+
+            shapes, first = range(len(self.samplers)), int(state.step)
+            validation = each_shape(self._validation_tasks, shapes)
+            prepared = each_shape(functools.partial(self._training_tasks, first), shapes)
             while (first := int(state.step)) < self.optimiser.steps:
-                steps = min(self.steps_per_round, self.optimiser.steps - first)
-                streams, skipped = self._streams(Split.TRAINING, first), int(state.skipped)
-                tables = each_shape(functools.partial(self._tables, steps), streams)
-                seen: list[Scores] = []
-                for _ in range(steps):
-                    results = each_shape(
-                        functools.partial(self._gradient, state.parameters), streams, tables
-                    )
+                steps, skipped, seen = self._steps_from(first), int(state.skipped), []
+                upcoming = preparing.map(
+                    self._training_tasks, itertools.repeat(first + steps), shapes
+                )
+                for batches in zip(*map(_in_double_precision, prepared), strict=True):
+                    parts, scores = gradients(batches)
                     with double_precision():
-                        state = self.optimiser.step(state, [gradient for gradient, _ in results])
-                    seen.extend(scores for _, scores in results)
+                        state = self.optimiser.step(state, parts)
+                    seen += scores
                     on_step()
                 if int(state.skipped) - skipped == steps:
                     raise ConvergenceError(
                         f"no step after {first} was finite; lower training.learning_rate"
                     )
-                held_out = each_shape(
-                    functools.partial(self._validate, state.parameters), validation
-                )
-                metrics = _summary("train", seen) | _summary(
-                    "validation", [s for part in held_out for s in part]
-                )
+                # The gradient is thrown away, which costs less than compiling a second program.
+                held_out = [s for part in zip(*validation, strict=True) for s in gradients(part)[1]]
+                metrics = _summary("train", seen) | _summary("validation", held_out)
                 yield state, {"step": first + steps, "skipped_steps": int(state.skipped), **metrics}
+                prepared = list(upcoming)
 
-    def _streams(self, split: Split, step: int) -> list[np.random.Generator]:
-        return [split.rng(self.seed, step, shape) for shape in range(len(self.samplers))]
+    def _steps_from(self, first: int) -> int:
+        return min(self.steps_per_round, self.optimiser.steps - first)
 
-    def _tables(self, steps: int, sampler: TaskSource, rng: np.random.Generator) -> list[Any]:
-        count = -(-steps * sampler.batch_size // self.requests_per_table)
-        return [sampler.table(rng) for _ in range(count)]
+    def _training_tasks(self, first: int, shape: int) -> Iterable[Any]:
+        steps = self._steps_from(first)
+        return self._tasks(Split.TRAINING.rng(self.seed, first, shape), shape, steps, steps)
 
-    def _gradient(
-        self,
-        parameters: Parameters,
-        sampler: TaskSource,
-        rng: np.random.Generator,
-        tables: list[Any],
-    ) -> tuple[Parameters, Scores]:
-        result = self.objective.gradient(sampler.model, parameters, sampler.batch(rng, tables))
-        return jax.block_until_ready(result)
+    def _validation_tasks(self, shape: int) -> list[Any]:
+        rng, count = Split.VALIDATION.rng(self.seed, 0, shape), self.validation_batches
+        return list(self._tasks(rng, shape, count, 3 * count))
 
-    def _validation_tasks(self, sampler: TaskSource, rng: np.random.Generator) -> list[Any]:
-        tables = self._tables(3 * self.validation_batches, sampler, rng)
-        return [sampler.batch(rng, tables) for _ in range(self.validation_batches)]
+    @double_precision()
+    def _tasks(self, rng: np.random.Generator, shape: int, count: int, steps: int) -> Iterable[Any]:
+        """`count` batches, from as many tables as `steps` steps would use."""
+        sampler = self.samplers[shape]
+        n_tables = -(-steps * sampler.batch_size // self.requests_per_table)
+        tables = [sampler.table(rng) for _ in range(n_tables)]
+        return sampler.batches(rng, tables, count) if count else []
 
-    def _validate(
-        self, parameters: Parameters, sampler: TaskSource, batches: list[Any]
-    ) -> list[Scores]:
-        # The gradient is thrown away, which costs less than compiling a second program.
-        return [self.objective.gradient(sampler.model, parameters, batch)[1] for batch in batches]
+    def _gradients(
+        self, parameters: Parameters, sampler: TaskSource, batch: Any
+    ) -> list[tuple[Parameters, Scores]]:
+        """One for each equal part of the batch, on as many devices as divide it."""
+        size = sampler.batch_size
+        count = max(k for k in range(1, jax.device_count() + 1) if size % k == 0)
+        parts = [batch] if count == 1 else _split(batch, count)
+        calls = ((self.objective, sampler.model, parameters, part) for part in parts)
+        return jax.block_until_ready(list(over_devices(type(self.objective).gradient, calls)))
+
+
+@compiled(1)
+def _split(batch: Any, count: int) -> list[Any]:
+    return [jax.tree.map(lambda part, i=i: jnp.split(part, count)[i], batch) for i in range(count)]
+
+
+def _in_double_precision(batches: Iterable[Any]) -> Iterator[Any]:
+    following = double_precision()(functools.partial(next, iter(batches), None))
+    while (batch := following()) is not None:
+        yield batch
 
 
 def _summary(split: str, scores: list[Scores]) -> Metrics:
