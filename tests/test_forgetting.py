@@ -158,7 +158,7 @@ def test_a_request_outside_the_range_falls_back_and_says_so():
         (TABLE[5:6].assign(age=TABLE["age"][5] + 1e-7), "not in the model"),
         (TABLE[5:6].assign(age=np.nan), "'age'.*missing.*not in the model"),
         (TABLE.iloc[[5, 5]], "repeats it"),
-        (TABLE[5:6].drop(columns="spend"), "no column 'spend'"),
+        (TABLE[5:6].drop(columns="spend"), "no column 'spend'.*whole rows"),
         (TABLE[1:], "no rows"),
         (TABLE[1:][TABLE["y"][1:] == "yes"], "no row of the class 'yes'"),
     ],

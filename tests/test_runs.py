@@ -136,6 +136,7 @@ def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
             "data.path=gaps.csv data.target=y",
             "line 3 of gaps.csv, column 'x': the value is missing",
         ),
+        ("data.path=gaps.csv data.target=y", "fit with data.missing=drop"),
         ("tasks=reference tasks.reference.name=simulated", "must be disjoint"),
     ],
 )

@@ -120,7 +120,9 @@ def _summary(result: "avu.CrossValidation") -> str:
 
     methods = ", ".join(f"{n} {name}" for name, n in result.folds["method"].value_counts().items())
     columns = ["influence", "elpd", "pareto_k_before", "pareto_k", "method"]
-    rows = [list(map(cell_text, row)) for row in result.influential(5)[columns].itertuples()]
+    worst = result.influential(5)[columns]
+    worst = worst.assign(elpd=worst["elpd"].map("{:.2f}".format))
+    rows = [list(map(cell_text, row)) for row in worst.itertuples()]
     return (
         f"elpd {result.elpd:.2f}, with a standard error of {result.se:.2f} ({result.kind}).\n"
         f"{len(result.folds)} folds: {methods}. {result.n_failed} failed their diagnostics.\n\n"

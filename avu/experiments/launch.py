@@ -1,6 +1,7 @@
 """The one module that knows Hydra. It hands plain dictionaries to the jobs."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -130,7 +131,11 @@ def _one_line(error: BaseException) -> str:
         if group == "hydra/launcher":
             choices += f". joblib and submitit need the sweeps extra; {install_hint('sweeps')}"
         return f"unknown {group} {name!r}; choose from {choices}"
-    lines = str(error).strip().splitlines() or [type(error).__name__]
+    # The messages about tables name the flags of `avu fit`.
+    text = re.sub(r"--(missing|categorical|features|id)\b", r"data.\1", str(error))
+    lines = re.sub(r"(?:(data\.missing)|--(model)) ", r"\1\2=", text).strip().splitlines() or [
+        type(error).__name__
+    ]
     if lines[0].startswith("Could not override"):
         return f"{lines[0]} There is no such key; check its spelling"
     return " ".join(lines[:2]) if lines[0].startswith("Error in call") else lines[0]

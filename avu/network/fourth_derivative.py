@@ -47,11 +47,9 @@ class FourthDerivative(NamedTuple):
         matrices = congruent(factor, jnp.concatenate([self.paired, cubic.log_precision[None]]))
         mixing = self.chained * cubic.log_precision + (self.partner @ u) / 6 * expansion.identity
         mixing = factor @ mixing @ expansion.whitener
-        # Each is symmetric in two axes, so three arrangements are symmetric in all. Forming the
-        # third afresh is quicker than a transpose, which would miss the cache at every entry.
-        first = jnp.tensordot(vectors, matrices, (0, 0)) + jnp.tensordot(mixing, third, 1)
-        last = jnp.tensordot(matrices, vectors, (0, 0)) + third @ mixing.T
-        return first + first.transpose(1, 0, 2) + last
+        # This is symmetric in its last two axes, so three arrangements make it symmetric in all.
+        part = jnp.tensordot(vectors, matrices, (0, 0)) + jnp.tensordot(mixing, third, 1)
+        return part + part.transpose(1, 0, 2) + part.transpose(2, 1, 0)
 
     def _with_third(self, expansion: Expansion, turned: Array, bend: Array) -> Array:
         """The terms in T of Q[B], given B z as `turned` and T[B] as `bend`."""

@@ -38,6 +38,12 @@ class Sketch(NamedTuple):
     trace: Array
     fourth_trace: Array
 
+    @property
+    def coverage(self) -> float:
+        """The share of T's distinct entries that it holds."""
+        rank, size, _ = self.slices.shape
+        return n_distinct(rank, size) / n_distinct(size, size)
+
     def opened(self, precision: Array, prior: Gaussian) -> "OpenSketch":
         slices = self.slices.astype(jnp.float32) * self.scale.astype(jnp.float32)
         frame = _whitening(self.order, precision)

@@ -55,7 +55,7 @@ class Statistic:
     @property
     def kind(self) -> str:
         """The rung, or "sketch" if its third derivative is of low rank."""
-        partial = isinstance(self.higher, Sketch) and len(self.higher.slices) < self.mean.size
+        partial = isinstance(self.higher, Sketch) and self.higher.coverage < 1
         return "sketch" if partial else self.rung
 
     @property

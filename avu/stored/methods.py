@@ -33,7 +33,7 @@ from avu.values.user_code import instance_of
 _KINDS = (Cubic, Newton, Influence, PerRequestEubo, ReverseKl, Importance, Unchanged)
 _BASELINES: dict[str, Unlearner] = {kind.name: kind() for kind in _KINDS}
 METHODS = ("avu", *_BASELINES, "retrain")
-_FEW_ROWS = 50
+_FEW_ROWS, _NEGLIGIBLE = 50, 0.01
 
 
 class Method(NamedTuple):
@@ -102,7 +102,7 @@ def take_step(
 
     Another method's estimate adds its distance from the network's result. Outside the trained
     range, for a sketch, and for a model without shipped weights, nothing is calibrated. There the
-    whole of the series' last term counts as error too.
+    whole of the series' last term counts as error too, scaled up for what a sketch leaves out.
     """
     sizes = statistic.mean.size, int(statistic.n_rows), int(request.rows.weight.sum())
     unlearner, notes = chosen_unlearner(method, own, model, statistic, sizes[2])
@@ -120,19 +120,30 @@ def take_step(
             results[id(one)] = jax.tree.map(np.asarray, result)
         return results[id(one)]
 
-    result, yardstick = run(unlearner), run(shipped.unlearner if shipped else closed_form)
-    if not int(yardstick.status) == int(result.status) == Status.OK:
-        return Step(unlearner.name, result.statistic, math.inf, notes)
-    error, sketched = 0.0, isinstance(statistic.higher, Sketch)
+    def last_term(finer: Unlearned) -> float:
+        return float(
+            _kl_to(model, coarser, statistic.lowered("gaussian"), request, finer.posterior)
+        )
+
+    yardstick, guess, last = run(shipped.unlearner if shipped else closed_form), 0.0, 0.0
     if shipped:
         calibration = shipped_calibration(model.name, statistic.rung)
-        error = math.sqrt(calibration.step_estimate(float(yardstick.log_kl_estimate)))
-    if result is not yardstick:
-        error += math.sqrt(compiled_kl(result.posterior, yardstick.posterior))
-    if not shipped or sketched or shipped.provenance.objection(*sizes):
-        finer = (yardstick if sketched else run(closed_form)).posterior
-        error += math.sqrt(_kl_to(model, coarser, statistic.lowered("gaussian"), request, finer))
-    return Step(unlearner.name, result.statistic, error**2 if error >= 0 else math.inf, notes)
+        guess = calibration.step_estimate(float(yardstick.log_kl_estimate))
+    if isinstance(statistic.higher, Sketch):
+        last = last_term(yardstick)
+        # So far past its trained width, a network that doubts its whole correction is not used.
+        if shipped and not guess <= max(last, _NEGLIGIBLE):
+            yardstick, guess, last = run(closed_form), 0.0, last_term(run(closed_form))
+            if unlearner is shipped.unlearner:
+                unlearner, notes = closed_form, ["fell back to cubic: the network is unsure"]
+        last /= statistic.higher.coverage
+    elif not shipped or shipped.provenance.objection(*sizes):
+        last = last_term(run(closed_form))
+    result, kl = run(unlearner), math.inf
+    if int(yardstick.status) == int(result.status) == Status.OK:
+        gap = 0.0 if result is yardstick else compiled_kl(result.posterior, yardstick.posterior)
+        kl = sum(map(math.sqrt, (guess, gap, last))) ** 2
+    return Step(unlearner.name, result.statistic, kl if kl >= 0 else math.inf, notes)
 
 
 def _closed_forms(statistic: Statistic) -> tuple[Unlearner, Unlearner]:

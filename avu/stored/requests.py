@@ -48,8 +48,17 @@ def recognise(ledger: Ledger, table: Table) -> Recognised:
 
 
 def recognise_request(ledger: Ledger, table: Table) -> Recognised:
-    if gap := ledger.state.frame.schema.first_gap(table):
-        raise InputError(f"{gap}: the value is missing, so this row is {NOT_IN_MODEL}")
+    try:
+        gap = ledger.state.frame.schema.first_gap(table)
+    except InputError as error:
+        raise InputError(
+            f"{error}. A request needs whole rows, since the model keeps no copy of them"
+        ) from error
+    if gap:
+        raise InputError(
+            f"{gap}: the value is missing, so this row is {NOT_IN_MODEL}; "
+            "leave it out of the request"
+        )
     return recognise(ledger, table)
 
 

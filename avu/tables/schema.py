@@ -1,6 +1,7 @@
 """What each column of a table means, and the rows of numbers that follow from that."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -62,15 +63,23 @@ class Schema:
             return parts
         if self.missing != "drop" or not with_target:
             raise InputError(
-                f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, or fit with "
-                "--missing drop, or with --missing level for a text column"
+                f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, leave the "
+                "column out with --features, or fit with --missing drop, or with --missing level "
+                "for a text column"
             )
 
         def incomplete(table: Table) -> Column:
             return np.any(list(self._gaps(table, with_target).values()), axis=0)
 
-        count = sum(int(incomplete(table).sum()) for table in parts)
-        message = f"left out {count} rows with missing cells; the first is {place}"
+        count, by_column = 0, Counter[str]()
+        for table in parts:
+            count += int(incomplete(table).sum())
+            by_column.update({k: int(at.sum()) for k, at in self._gaps(table, with_target).items()})
+        ((worst, most),) = by_column.most_common(1)
+        message = (
+            f"left out {count} rows with missing cells; the first is {place}. "
+            f"Column {worst!r} has the most gaps, {most}"
+        )
         warnings.warn(message, AvuWarning, stacklevel=2)
         return each_part(lambda table: table.take(np.flatnonzero(~incomplete(table))), parts)
 
