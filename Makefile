@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The install compiles nothing, so without bytecode every process would parse JAX afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint weights
+.PHONY: run test lint installs results benchmarks notebooks weights
 
 run: $(VENV)/.base
 	$(BIN)/python train.py $(ARGS)
@@ -18,6 +18,20 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+PYTHONS ?= python3.11 python3.12 python3.13
+installs:
+	tests/installs.sh $(PYTHONS)
+
+results: $(VENV)/.dev
+	$(BIN)/avu results $(ARGS)
+
+benchmarks: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# Renews the outputs that the notebooks show.
+notebooks: $(VENV)/.dev
+	$(BIN)/python -m jupyter execute --inplace notebooks/*.ipynb
 
 # Retrains the shipped weights from their presets, and calibrates their estimates.
 weights: $(VENV)/.dev

@@ -1,0 +1,132 @@
+"""A 32-row request with 16 parameters: the public `forget` beside every kind of refit."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import avu
+from avu.certificates.drift import FIT_ERROR
+from avu.certificates.rerun import compiled_kl
+from avu.models.logistic import Logistic
+from avu.reports.findings import Line, Plot
+from avu.reports.plots import save_plots
+from avu.statistics.expansion import Request
+from avu.statistics.statistic import summarise
+from avu.tasks.scaling import refit_prior
+from avu.unlearners.eubo import PerRequestEubo
+from avu.unlearners.newton import Newton
+from avu.values.gaussian import Gaussian
+from avu.values.precision import double_precision
+from avu.values.rows import Rows
+from benchmarks.accuracy import kl
+from benchmarks.speed import peers
+from benchmarks.speed.measuring import Results, design, medians, simulated, timed
+from benchmarks.speed.peers import Timing
+
+SIZES, ERASED = (300, 10_000, 1_000_000), 32
+_MARKERS = "os^v<>DP"
+
+
+def measure(results: Results) -> None:
+    tables = {n: simulated(n, 16) for n in SIZES}
+    models = {n: avu.fit(table, "y", "id", statistic="cubic") for n, table in tables.items()}
+    plots = []
+    for n, table in tables.items():
+        jax.clear_caches()
+        timings = _contest(models[n], table)
+        own, headers = (
+            timings[0].seconds,
+            ("ms", "times avu's", "KL", "compiling (s)", "break-even"),
+        )
+        rows = [
+            [
+                name,
+                1000 * seconds,
+                seconds / own,
+                error,
+                compiling,
+                _break_even(results, seconds - own),
+            ]
+            for name, seconds, error, compiling in timings
+        ]
+        results.table((f"{n:,} rows", *headers), rows)
+        lines = [
+            Line(t.name.split(" (")[0], [1000 * t.seconds], [max(t.kl, 1e-16)], marker)
+            for t, marker in zip(timings, _MARKERS, strict=True)
+        ]
+        plots.append(Plot(f"{n:,} rows", "milliseconds", "KL (nats)", lines, True, True))
+    save_plots(results.folder / "speed.png", plots)
+    times = medians({n: _stream(models[n], tables[n]) for n in SIZES[1:]}, 10, 20)
+    small, large = (1000 * seconds for seconds in times.values())
+    results.say(
+        f"Taking turns: {small:.2f} ms at {SIZES[1]:,} rows and {large:.2f} ms at {SIZES[2]:,}, "
+        f"a ratio of {large / small:.2f}."
+    )
+
+
+def _break_even(results: Results, saved: float) -> float:
+    return float(np.ceil(results.training_seconds / saved)) if saved > 0 else np.nan
+
+
+def _stream(model: avu.FittedModel, table: pd.DataFrame) -> Callable[[], Any]:
+    """Each call erases the next rows. A short table would run out, so there they stay."""
+    if len(table) < SIZES[1]:
+        return functools.partial(model.forget, table[:ERASED], dry_run=True)
+    model = model.copy()
+    parts = iter([table[start : start + ERASED] for start in range(0, 250 * ERASED, ERASED)])
+    return lambda: model.forget(next(parts))
+
+
+@double_precision()
+def _contest(model: avu.FittedModel, table: pd.DataFrame) -> list[Timing]:
+    rest, served = table[ERASED:], model.copy()
+    _, first = timed(lambda: served.forget(table[:ERASED]))
+    own_kl = max(
+        0.0, kl(served.posterior, avu.fit(rest, "y", "id", statistic="gaussian").posterior)
+    )
+    # No fit is closer to its own optimum than FIT_ERROR, so no peer is asked to be.
+    enough, whole, retained = (
+        max(own_kl, FIT_ERROR),
+        Rows.of(*design(table)),
+        Rows.of(*design(rest)),
+    )
+    old = peers.own_refit(whole, None, 1e-14)()
+    reference = peers.own_refit(retained, old, 1e-16)()
+    contenders, kls, firsts = {"avu": _stream(model, table)}, {"avu": own_kl}, {"avu": first}
+
+    prior = Gaussian.isotropic(16, 1.0)
+    request = Request(
+        whole.take(slice(ERASED)), refit_prior(Logistic(), prior, whole.without(slice(ERASED)))
+    )
+    statistic = summarise("gaussian", Logistic(), 1.0, prior, old, whole)
+    target = peers.own_refit(whole.without(slice(ERASED)), old, 1e-16, request.prior)()
+    for method in (Newton(), PerRequestEubo()):
+        name = f"{method.name}, compiled update alone"
+        contenders[name] = functools.partial(
+            method.unlearn, Logistic(), old.mean, statistic, request
+        )
+        result, firsts[name] = timed(contenders[name])
+        kls[name] = float(compiled_kl(result.posterior, target))
+
+    slow = {"own warm refit": peers.own_refit(retained, old, enough)}
+    jax.clear_caches()
+    q, firsts["own warm refit"] = timed(slow["own warm refit"])
+    kls["own warm refit"] = float(compiled_kl(q, reference))
+    for label, start in (("warm", peers.mode(whole.x, whole.y)), ("cold", None)):
+        data = retained.x, rest["y"].to_numpy()
+        solver, work, error = peers.scikit_learn(*data, start, reference.precision, enough)
+        slow[name := f"scikit-learn {label} ({solver})"], kls[name] = work, error
+
+    for work in contenders.values():
+        work()
+    rounds = [medians(contenders, 1, 30) | medians(slow, 1, 1) for _ in range(7)]
+    seconds = {name: float(np.median([times[name] for times in rounds])) for name in rounds[0]}
+    return [
+        *(Timing(name, t, kls[name], firsts.get(name, np.nan) - t) for name, t in seconds.items()),
+        peers.svi(retained, old, reference),
+        peers.nuts(retained, old, reference),
+    ]
