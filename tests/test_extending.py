@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -18,11 +19,11 @@ TABLE = customers()
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 
+@dataclass
 class Logit(avu.Likelihood):
-    name, target = "logit", "binary"
+    slope: float = 1.0
 
-    def __init__(self, slope=1.0):
-        self.slope = slope
+    name, target = "logit", "binary"
 
     def loss(self, y, predictor):
         return jax.nn.softplus(self.slope * predictor) - y * self.slope * predictor
@@ -61,6 +62,7 @@ def test_a_likelihood_and_a_rule_match_their_built_in_twins(tmp_path):
     own.forget(TABLE[:20], load_code("damped.py:Damped")(1.0))
     built_in.forget(TABLE[:20], "newton")
     assert textbook_kl(own.posterior, built_in.posterior) < 1e-11
+    assert own.certify(TABLE[20:]).kl == pytest.approx(built_in.certify(TABLE[20:]).kl, rel=1e-3)
     own.save("m.avu")
     predictions = avu.load("m.avu", Logit()).predict(TABLE[:5]), built_in.predict(TABLE[:5])
     np.testing.assert_allclose(*(frame.iloc[:, 1:] for frame in predictions), atol=1e-6)

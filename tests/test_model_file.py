@@ -20,7 +20,7 @@ from avu.stored.state import MODELS
 from avu.stored.sums import ColumnSums, canonical
 from avu.values.archive import read_archive, write_archive
 from avu.values.rows import Rows
-from tests.problems import customers
+from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
 
 TABLE = customers()
@@ -225,6 +225,19 @@ def test_the_shipped_weights_are_small_and_saw_only_simulated_tables():
         for rung in ("gaussian", "cubic"):
             network, provenance = shipped_weights(name, rung)
             assert (provenance.model, network.rung, provenance.simulated) == (name, rung, True)
+
+
+def test_a_version_3_model_file_opens_whole():
+    """It holds a sketch. The file of version 2 is opened with its NumPyro function, elsewhere."""
+    model, table = avu.load(FIXTURES / "model-v3.avu"), wide_table(120, 23)
+    assert (model.statistic, model.n_rows, len(model.receipts)) == ("sketch", 118, 2)
+    newton, gaussian = model.copy(), model.copy()
+    gaussian.forget(table[2:8], unlearner=FOLDER / "logistic-gaussian.npz")
+    assert (gaussian.statistic, gaussian.receipts[-1].method) == ("gaussian", "avu")
+    model.forget(table[2:8])
+    newton.forget(table[2:8], "newton")
+    refit = avu.fit(table[8:], "y", "id", statistic="gaussian").posterior
+    assert 3 * textbook_kl(model.posterior, refit) < textbook_kl(newton.posterior, refit)
 
 
 def test_a_version_1_model_file_opens_whole():

@@ -84,7 +84,7 @@ def cross_validate(
 
     state = fit_state(frame, [raw], sampling, as_guide=True)
     if own:
-        check_weights(own, frame.model, state.statistic.rung)
+        check_weights(own, frame.model, state.statistic)
     method = own.unlearner if own else Cubic() if state.statistic.higher else Newton()
     result = score_folds(state, raw, scheme, method, seed, refit, progress)
     if result.n_failed:

@@ -76,7 +76,7 @@ def instantiate(node: Config) -> Any:
         raise
     if isinstance(built, Likelihood):
         return Custom.of(built)
-    return CustomUnlearner(built) if isinstance(built, UpdateRule) else built
+    return CustomUnlearner.of(built) if isinstance(built, UpdateRule) else built
 
 
 @contextmanager

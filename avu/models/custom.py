@@ -12,13 +12,13 @@ from avu.errors import InputError
 from avu.models.glm import GeneralisedLinear
 from avu.values.cubature import trapezoid
 from avu.values.precision import Array
-from avu.values.user_code import Extension
+from avu.values.user_code import Held
 
 _TARGETS = ("binary", "count", "real")
 _NODES = 97
 
 
-class Likelihood(Extension, abc.ABC):
+class Likelihood(abc.ABC):
     """Subclass this for a model in which y depends on the columns through x.w + offset.
 
     Give it a `name`, and a `target` of "binary" (y is 0 or 1), "count" or "real".
@@ -47,7 +47,7 @@ class Custom(GeneralisedLinear):
     `probe` is the loss at fixed points, by which the same code is known again.
     """
 
-    likelihood: Likelihood | None
+    likelihood: Held[Likelihood] | None
     name: str  # type: ignore[misc]
     target: Any  # type: ignore[misc]
     probe: tuple[float, ...]
@@ -66,7 +66,10 @@ class Custom(GeneralisedLinear):
         if probe.shape != (6,) or not np.isfinite(probe).all():
             raise InputError(f"the loss of the {name} model must give one finite value for each y")
         return cls(
-            likelihood=likelihood, name=f"custom:{name}", target=target, probe=(*probe.tolist(),)
+            likelihood=Held.of(likelihood),
+            name=f"custom:{name}",
+            target=target,
+            probe=(*probe.tolist(),),
         )
 
     def matches(self, other: "Custom") -> bool:
@@ -80,7 +83,7 @@ class Custom(GeneralisedLinear):
                 f"this is a {self.name} model, and its file holds no code; name the class with "
                 "--model file.py:Class, or with avu.load(path, model=...)"
             )
-        return self.likelihood
+        return self.likelihood.value
 
     def link_loss(self, y: Array, predictor: Array) -> Array:
         return self.code.loss(y, predictor)

@@ -110,7 +110,7 @@ class FittedModel:
         with self._updating:
             if own and method == "avu":
                 state = self._ledger.state
-                check_weights(own, state.frame.model, state.statistic.rung)
+                check_weights(own, state.frame.model, state.statistic)
             served = serve(self._ledger, table, chosen, tolerance, rest, own, near)
             return self._commit(served, dry_run)
 
@@ -218,7 +218,7 @@ def fit(
     index = prepared.indexed(key)
     state = fit_state(prepared.frame, prepared.raw, sampling)
     if own:
-        check_weights(own, state.frame.model, state.statistic.rung)
+        check_weights(own, state.frame.model, state.statistic)
     if state.frame.schema.id is None:
         message = (
             "there is no ID column, so a repeated request could erase a duplicate row's twin; "

@@ -47,7 +47,7 @@ class Method(NamedTuple):
         if isinstance(given, str) and given in METHODS:
             return cls(given, _BASELINES.get(given))
         if rule := instance_of(UpdateRule, given):
-            unlearner = CustomUnlearner(rule)
+            unlearner = CustomUnlearner.of(rule)
             return cls(unlearner.name, unlearner)
         raise InputError(
             f"unknown method {given!r}; choose from {', '.join(METHODS)}, "
@@ -64,13 +64,19 @@ class Step(NamedTuple):
     notes: list[str]
 
 
-def check_weights(weights: Weights, model: Model, rung: str) -> None:
+def check_weights(weights: Weights, model: Model, statistic: Statistic) -> None:
+    """A network for the `gaussian` statistic also serves a sketch, which is then dropped."""
+    rung = weights.unlearner.rung if _spares_sketch(weights, statistic) else statistic.rung
     trained = weights.provenance.model, weights.provenance.learner, weights.unlearner.rung
     if trained != (model.lineage, "variational", rung):
         raise InputError(
             "the unlearner was trained with model={}, learner={} and statistic={}".format(*trained)
             + f", but this fit needs {model.lineage}, variational and {rung}"
         )
+
+
+def _spares_sketch(weights: Weights, statistic: Statistic) -> bool:
+    return isinstance(statistic.higher, Sketch) and weights.unlearner.rung == "gaussian"
 
 
 def chosen_unlearner(
@@ -88,7 +94,7 @@ def chosen_unlearner(
     weights, closed_form = own or shipped_weights(model.name, rung), _closed_forms(statistic)[0]
     reason: str | None = f"no network has been trained for this {model.name} model"
     if weights is not None:
-        sketched = isinstance(statistic.higher, Sketch)
+        sketched = isinstance(statistic.higher, Sketch) and not _spares_sketch(weights, statistic)
         sizes = statistic.mean.size, int(statistic.n_rows), n_erased
         if not (reason := weights.provenance.objection(*sizes, any_width=sketched)):
             return weights.unlearner, []

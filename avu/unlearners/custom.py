@@ -15,7 +15,7 @@ from avu.statistics.statistic import Statistic
 from avu.unlearners.base import Unlearner, Update
 from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
-from avu.values.user_code import Extension
+from avu.values.user_code import Held
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Erasure:
     loss: Callable[[Array], Array]
 
 
-class UpdateRule(Extension, abc.ABC):
+class UpdateRule(abc.ABC):
     """Subclass this for an unlearner of your own, and give it a `name`."""
 
     name: ClassVar[str]
@@ -48,18 +48,20 @@ class UpdateRule(Extension, abc.ABC):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class CustomUnlearner(Unlearner):
-    rule: UpdateRule = field(metadata={"static": True})
+    rule: Held[UpdateRule] = field(metadata={"static": True})
 
-    def __post_init__(self) -> None:
-        name = getattr(self.rule, "name", None)
+    @classmethod
+    def of(cls, rule: UpdateRule) -> "CustomUnlearner":
+        name = getattr(rule, "name", None)
         if not (isinstance(name, str) and name.isidentifier()):
             raise InputError(
-                f"{type(self.rule).__name__} needs a name of letters, digits and underscores"
+                f"{type(rule).__name__} needs a name of letters, digits and underscores"
             )
+        return cls(Held.of(rule))
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return f"custom:{self.rule.name}"
+        return f"custom:{self.rule.value.name}"
 
     @property
     def needs(self) -> str:
@@ -75,7 +77,7 @@ class CustomUnlearner(Unlearner):
             n_erased=expansion.n_erased,
             loss=lambda parameters: total_loss(model, request.rows, parameters),
         )
-        result, size = self.rule.update(erasure), statistic.mean.size
+        result, size = self.rule.value.update(erasure), statistic.mean.size
         if [getattr(part, "shape", None) for part in result] != [(size,), (size, size)]:
             raise InputError(f"the update of {self.name} must return a mean and a precision")
         return Update(Gaussian(result[0], (result[1] + result[1].T) / 2), expansion.higher)

@@ -5,10 +5,15 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import jax
 
 from avu.errors import InputError
+
+_Object = TypeVar("_Object")
 
 
 def names_code(text: object) -> bool:
@@ -44,23 +49,23 @@ def _run_file(path: Path, content: bytes) -> Any:
     return module
 
 
-class Extension:
-    """Compiled code is reused between two objects only if their classes and attributes agree."""
+@dataclass(frozen=True)
+class Held(Generic[_Object]):
+    """A copy of a user's object, as a static argument.
 
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._settings() == other._settings()
+    Compiled code is reused only for the same class with equal attributes, and a later change to
+    the user's own object cannot reach it.
+    """
 
-    def __hash__(self) -> int:
-        return hash((type(self), self._settings()))
+    value: _Object = field(compare=False)
+    key: tuple[type, str]
 
-    def _settings(self) -> bytes:
-        # An array's repr would leave out digits and entries.
-        return repr(
-            {
-                name: getattr(value, "tolist", lambda v=value: v)()
-                for name, value in vars(self).items()
-            }
-        ).encode()
+    @classmethod
+    def of(cls, value: _Object) -> "Held[_Object]":
+        # An array's own repr would leave out digits and entries.
+        leaves, structure = jax.tree.flatten(value.__getstate__())
+        plain = [leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in leaves]
+        return cls(copy.deepcopy(value), (type(value), f"{structure} {plain}"))
 
 
 def instance_of(kind: type, given: Any) -> Any:
@@ -71,5 +76,4 @@ def instance_of(kind: type, given: Any) -> Any:
             return found()
         except TypeError as error:
             raise InputError(f"{found.__name__} cannot be built: {error}") from error
-    # A copy, since compiled code would miss a later change to the user's own object.
-    return copy.deepcopy(found) if isinstance(found, kind) else None
+    return found if isinstance(found, kind) else None
