@@ -8,7 +8,7 @@ from avu.errors import InputError
 from avu.models.beta_bernoulli import Beta
 from avu.models.logistic import Logistic
 from avu.models.softmax import Softmax
-from avu.tasks.scaling import rescaled, scaling_of
+from avu.tasks.scaling import scaling_of
 from avu.values.gaussian import Gaussian, kl_divergence, transport
 from tests.problems import MODELS, simulate, textbook_kl
 
@@ -104,7 +104,7 @@ def test_reparametrisation_describes_the_same_fit(model):
     rows = rows._replace(x=rows.x * [1, 3, 0.1, 2] + [0, 1, -2, 0])
     scaling = scaling_of(model, rows)
     matrix, shift = model.reparametrisation(scaling)
-    scaled = model.losses(matrix @ w + shift, rescaled(rows, scaling))
+    scaled = model.losses(matrix @ w + shift, scaling.apply(rows))
     np.testing.assert_allclose(scaled + np.log(scaling.scale[-1]), model.losses(w, rows), rtol=1e-9)
 
 

@@ -8,7 +8,7 @@ from avu.learners.variational import Variational
 from avu.models.linear import Linear
 from avu.models.logistic import Logistic
 from avu.models.softmax import Softmax
-from avu.tasks.scaling import rescaled, scaling_of
+from avu.tasks.scaling import scaling_of
 from avu.values.affine import Scaling
 from avu.values.gaussian import Gaussian
 from avu.values.rows import Rows
@@ -53,7 +53,7 @@ def test_the_risk_bounds_are_valid_over_fresh_samples():
     for trial in range(1000):
         raw, test = (population.take(rng.integers(2000, size=64)) for _ in range(2))
         scaling = scaling_of(model, raw)
-        rows = rescaled(raw, scaling)
+        rows = scaling.apply(raw)
         fit = Variational().fit(model, prior, rows)
         q = [
             fit.posterior,
@@ -63,11 +63,11 @@ def test_the_risk_bounds_are_valid_over_fresh_samples():
         bounds = RiskBounds(
             Retraining(model, Variational(), prior, rows, fit), scaling, True, 1.0, 0, 0.95, trial
         )
-        risk = gibbs_error(model, q, rescaled(population, scaling), 0.05, rng)[0]
+        risk = gibbs_error(model, q, scaling.apply(population), 0.05, rng)[0]
         found = (
             bounds.data_free("m", q),
             bounds.learnt("m", q)[0],
-            bounds.holdout("m", q, rescaled(test, scaling)),
+            bounds.holdout("m", q, scaling.apply(test)),
         )
         slack.append([bound.value - risk for bound in found])
     assert all(within_confidence(failures, 1000) for failures in (np.array(slack) < 0).sum(0))

@@ -1,0 +1,99 @@
+"""The examples and notebooks run, and the manual names only things that exist."""
+
+import re
+import shlex
+
+import nbclient
+import nbformat
+import pytest
+import yaml
+
+import avu
+from avu.cli.main import app
+from tests.conftest import ROOT
+from tests.problems import customers
+
+PAGES = {
+    path.name: path.read_text(encoding="utf-8")
+    for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_python_examples_run(page, capsys):
+    names = {}
+    for block in blocks(page, "python"):
+        exec(block, names)
+    if page == "README.md":
+        assert capsys.readouterr().out == blocks(page, "text")[0]
+    if "model" in names:
+        assert names["model"].receipts[-1].n_erased > 0
+    if "result" in names:
+        assert names["result"].n_failed == 0
+
+
+def test_the_shell_example_of_erasing_runs(cli):
+    table = customers()
+    for name, part in {
+        "data": table,
+        "rows": table[:20],
+        "rest": table[20:],
+        "new": table[:2],
+    }.items():
+        part.to_csv(f"{name}.csv", index=False)
+    for line in blocks("erasing.md", "sh")[0].splitlines():
+        if "HASH" in line:
+            line = line.replace("HASH", avu.load("m.avu").receipts[-1].hash)
+        status, _, err = cli(*shlex.split(line, comments=True)[1:])
+        assert status == 0, err
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_runs_on_the_public_interface_and_plots(path):
+    notebook = nbformat.read(path, 4)
+    code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    assert set(re.findall(r"\bavu\.(\w+)", code)) <= set(avu.__all__) and "from avu" not in code
+    nbclient.execute(notebook, timeout=400)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_each_equation_has_a_function_and_a_test_that_exist():
+    places = re.findall(r"`([\w/]+\.py):(\w+)`", PAGES["equations.md"])
+    assert len(places) > 40
+    for file, name in places:
+        source = (ROOT / ("tests" if file.startswith("test_") else "avu") / file).read_text("utf-8")
+        assert re.search(rf"(def|class) {name}\b", source), name
+
+
+def test_the_reference_lists_every_public_name_and_command():
+    for name in (*avu.__all__, *(name for name in vars(avu.FittedModel) if name[0] != "_")):
+        assert re.search(rf"`{name}\b", PAGES["reference.md"]), name
+    for command in app.registered_commands:
+        assert f"`avu {command.callback.__name__}" in PAGES["reference.md"]
+    assert all(getattr(avu, name) for name in avu.__all__)
+
+
+def test_every_link_leads_somewhere():
+    for page, text in PAGES.items():
+        folder = ROOT if page == "README.md" else ROOT / "docs"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = folder / (file or page)
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert anchor in slugs, (page, anchor)
+
+
+def test_the_citation_is_of_this_version():
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text())["version"] == avu.__version__

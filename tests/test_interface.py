@@ -1,0 +1,62 @@
+"""What has been released must keep working."""
+
+import inspect
+import json
+
+import typer
+
+import avu
+from avu.cli.main import app
+from avu.experiments.launch import composed
+from tests.conftest import ROOT
+
+
+def signatures():
+    """Each public callable's parameters, with their defaults. Keyword-only ones follow a star."""
+    found = {}
+    for name in avu.__all__:
+        thing = getattr(avu, name)
+        members = {name: thing}
+        if inspect.isclass(thing):
+            fields = getattr(thing, "__dataclass_fields__", {})
+            public = [key for key in (*vars(thing), *fields) if not key.startswith("_")]
+            members = {name: None} | {f"{name}.{key}": getattr(thing, key, None) for key in public}
+        for label, member in members.items():
+            parameters = inspect.signature(member).parameters if inspect.isroutine(member) else {}
+            found[label] = [
+                "*" * (p.kind == p.KEYWORD_ONLY) + str(p.replace(annotation=p.empty))
+                for p in parameters.values()
+            ]
+    return found
+
+
+def flags():
+    commands = typer.main.get_command(app).commands.items()
+    return [
+        f"{name} {flag}"
+        for name, command in commands
+        for parameter in command.params
+        for flag in (*parameter.opts, *parameter.secondary_opts)
+        if flag.startswith("-")
+    ]
+
+
+def config_keys():
+    def keys(node, prefix):
+        for key, value in node.items():
+            yield from keys(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
+
+    files = sorted((ROOT / "conf").glob("*/*.yaml"))
+    return [*keys(composed([]), ""), *(f"{file.parent.name}={file.stem}" for file in files)]
+
+
+def test_no_released_name_argument_flag_or_key_has_gone():
+    released = json.loads((ROOT / "tests" / "fixtures" / "interface.json").read_text())
+    now = signatures()
+    for name, parameters in released["python"].items():
+        positional = [parameter for parameter in parameters if not parameter.startswith("*")]
+        assert now[name][: len(positional)] == positional and set(parameters) <= set(now[name]), (
+            name
+        )
+    assert set(released["flags"]) <= set(flags())
+    assert set(released["config"]) <= set(config_keys())
