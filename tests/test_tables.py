@@ -148,6 +148,12 @@ def test_missing_cells_are_dropped_or_kept_only_on_request(saved):
     assert "town=(missing)" in encoded(path, missing="level")[1]
 
 
+def test_numbers_with_a_unit_do_not_become_categories_in_silence():
+    frame = pd.DataFrame({"id": range(8), "y": [0, 1] * 4, "size": [f"{i}.5 mm" for i in range(8)]})
+    with pytest.warns(avu.AvuWarning, match="'size' holds numbers with a unit"):
+        encoded(frame)
+
+
 def test_labels_sort_as_numbers_and_codes_can_be_categories():
     frame = FRAME.assign(y=[10, 9, 9, 10], town=[2, 10, 2, 10])
     _, names, _, y = encoded(frame, categorical=["town"])

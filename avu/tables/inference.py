@@ -1,16 +1,19 @@
 """Working out a schema from a table and the user's choices."""
 
+import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from avu.errors import InputError
+from avu.errors import AvuWarning, InputError
 from avu.models.base import Model
 from avu.tables.numbers import is_numeric
 from avu.tables.schema import Schema, levels_of
 from avu.tables.table import Table, as_text
 
 MISSING_POLICIES = ("refuse", "drop", "level", "keep")
+_FEW_LEVELS, _WITH_UNIT = 5, re.compile(r"[-+]?\d[\d.,]*\s*[^\d\s]+")
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,12 @@ def _require_categories(
             f"column {name!r} has {len(levels)} different texts in {n} rows, like an ID "
             "or a date; name it with --id or --categorical, or leave it out with --features"
         )
+    if len(levels) > _FEW_LEVELS and all(map(_WITH_UNIT.fullmatch, levels)):
+        message = (
+            f"column {name!r} holds numbers with a unit, such as {levels[0]!r}, and is fitted as "
+            f"{len(levels)} categories; remove the unit, or confirm that with --categorical"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=2)
     spellings: dict[str, str] = {}
     for level in levels:
         plain = "".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
