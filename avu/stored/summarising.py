@@ -18,9 +18,9 @@ from avu.values.gaussian import Gaussian
 from avu.values.precision import Array
 from avu.values.rows import Rows
 
-# The network's accuracy on a sketch has been measured up to here.
+# Beyond this, few slices fit in memory. Accuracy has been measured at half of it.
 MAX_SKETCHED_PARAMETERS = 512
-# `auto` spends at most this many products on a sketch: about half a minute on two cores.
+# `auto` spends at most this many products on a sketch, so that a long table still fits quickly.
 _AUTO_WORK = 10**12
 _DENSE = -1
 
