@@ -20,34 +20,33 @@ if TYPE_CHECKING:
     from avu.certificates.certificate import Certificate
     from avu.crossval.result import CrossValidation, compare
     from avu.crossval.validate import cross_validate
-    from avu.models.custom import Likelihood
-    from avu.programs.source import NumPyroModel, from_numpyro
-    from avu.stored.fitted_model import FittedModel, fit, load
-    from avu.stored.receipts import Receipt
-    from avu.stored.results import Certification, Posterior, Preview
+    from avu.fitted.ledger import Receipt
+    from avu.fitted.model import FittedModel, fit, load
+    from avu.fitted.readout import Certification, Posterior, Preview
+    from avu.models.catalogue import Likelihood, NumPyroModel, from_numpyro
     from avu.tables.reading import read_table
-    from avu.unlearners.custom import Erasure, UpdateRule
     from avu.unlearners.grid import Grid
+    from avu.unlearners.unlearner import Erasure, UpdateRule
 
 # Imported on first use, so that `avu --help` does not wait for JAX.
 _HOMES = {
     "Certificate": "certificates.certificate",
-    "Certification": "stored.results",
+    "Certification": "fitted.readout",
     "CrossValidation": "crossval.result",
-    "Erasure": "unlearners.custom",
-    "FittedModel": "stored.fitted_model",
+    "Erasure": "unlearners.unlearner",
+    "FittedModel": "fitted.model",
     "Grid": "unlearners.grid",
-    "Likelihood": "models.custom",
-    "NumPyroModel": "programs.source",
-    "Posterior": "stored.results",
-    "Preview": "stored.results",
-    "Receipt": "stored.receipts",
-    "UpdateRule": "unlearners.custom",
+    "Likelihood": "models.catalogue",
+    "NumPyroModel": "models.catalogue",
+    "Posterior": "fitted.readout",
+    "Preview": "fitted.readout",
+    "Receipt": "fitted.ledger",
+    "UpdateRule": "unlearners.unlearner",
     "compare": "crossval.result",
     "cross_validate": "crossval.validate",
-    "fit": "stored.fitted_model",
-    "from_numpyro": "programs.source",
-    "load": "stored.fitted_model",
+    "fit": "fitted.model",
+    "from_numpyro": "models.catalogue",
+    "load": "fitted.model",
     "read_table": "tables.reading",
 }
 

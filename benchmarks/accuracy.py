@@ -14,9 +14,9 @@ import pandas as pd
 from tabulate import tabulate
 
 import avu
-from avu.models.logistic import Logistic
-from avu.tasks.requests import Candidates, draw_chain
-from avu.values.rows import Rows
+from avu.core.rows import Rows
+from avu.models.glm import Logistic
+from avu.training.tasks import Candidates, draw_chain
 from benchmarks.tables import suite_tables, unseen_tables
 
 METHODS = ("newton", "cubic", "avu")

@@ -10,16 +10,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from avu.certificates.drift import FIT_ERROR, Calibration, Drift
-from avu.certificates.rerun import compiled_kl
+from avu.core.arrays import Status
+from avu.core.gaussian import compiled_kl
+from avu.fitted.frame import MODELS
 from avu.learners.variational import Variational
-from avu.shipped import CALIBRATION, shipped_weights
-from avu.stored.state import MODELS
-from avu.tasks.requests import KINDS
-from avu.tasks.sampler import Sampler, Split
-from avu.tasks.sources import Shape, Simulator
-from avu.values.precision import double_precision
-from avu.values.status import Status
+from avu.runtime.compilation import double_precision
+from avu.training.simulation import Shape, Simulator
+from avu.training.tasks import KINDS, Sampler, Split
+from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.policy import CALIBRATION, FIT_ERROR, Calibration, Drift
 
 COVERAGE, CHAIN_COVERAGE = 0.99, 0.97
 # Few simulated chains erase one class or region throughout, and those that do need this much.

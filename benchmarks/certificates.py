@@ -7,15 +7,14 @@ import numpy as np
 
 from avu.certificates.rerun import kl_from_gradient, kl_to_refit
 from avu.certificates.risk import RiskBounds
-from avu.evaluation.datasets import load_dataset
-from avu.evaluation.study import prepare_study
 from avu.experiments.launch import composed
 from avu.learners.variational import Variational
-from avu.models.logistic import Logistic
-from avu.shipped import shipped_weights
-from avu.unlearners.cubic import Cubic
-from avu.unlearners.newton import Newton
-from avu.values.precision import double_precision
+from avu.models.glm import Logistic
+from avu.reports.datasets import load_dataset
+from avu.reports.study import prepare_study
+from avu.runtime.compilation import double_precision
+from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.unlearner import Cubic, Newton
 
 
 @double_precision()

@@ -23,13 +23,13 @@ from scipy.special import logsumexp
 from tabulate import tabulate
 
 import avu
-from avu.learners.laplace import Laplace
+from avu.core.gaussian import Gaussian
+from avu.fitted.fitting import prepare, resolved_model
 from avu.learners.nuts import sample_posterior
-from avu.models.densities import log_joints, row_losses, total_losses
-from avu.stored.preparing import prepare, resolved_model
+from avu.learners.variational import Laplace
+from avu.models.model import log_joints, row_losses, total_losses
+from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
-from avu.values.gaussian import Gaussian
-from avu.values.precision import double_precision
 from benchmarks import brute_force, models
 
 # Each method gives every fold's elpd, and how many folds its own diagnostic flags.

@@ -7,16 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from avu.evaluation.datasets import load_dataset
-from avu.evaluation.exact import exact_report
-from avu.evaluation.study import prepare_study
+from avu.experiments.exact_draws import exact_report
 from avu.experiments.launch import composed
 from avu.learners.variational import Variational
-from avu.models.logistic import Logistic
-from avu.reports.terminal import report_text
-from avu.shipped import shipped_draw_map, shipped_weights
+from avu.models.glm import Logistic
+from avu.reports.datasets import load_dataset
+from avu.reports.study import prepare_study
+from avu.reports.text import report_text
+from avu.runtime.compilation import double_precision
+from avu.unlearners.amortized import shipped_draw_map, shipped_weights
 from avu.unlearners.draw_map import DrawMap
-from avu.values.precision import double_precision
 from benchmarks.tables import suite_tables
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from avu.evaluation.packaged import from_statsmodels, labelled, survey_tables
+from avu.reports.datasets import from_statsmodels, labelled, survey_tables
 
 # Each file of the suite, and its target column.
 SUITE = {

@@ -26,7 +26,7 @@ os.environ.update(
 @pytest.fixture(scope="module")
 def float64():
     """For tests of private functions. The public ones must set their own precision."""
-    from avu.values.precision import double_precision
+    from avu.runtime.compilation import double_precision
 
     with double_precision():
         yield

@@ -7,17 +7,15 @@ import numpy as np
 import pandas as pd
 
 from avu.certificates.certificate import Retraining
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
 from avu.learners.variational import Variational
-from avu.models.gaussian_mean import GaussianMean
-from avu.models.linear import KnownNoiseLinear, Linear
-from avu.models.logistic import Logistic
-from avu.models.poisson import Poisson
+from avu.models.glm import Logistic, Poisson
+from avu.models.linear import GaussianMean, KnownNoiseLinear, Linear
 from avu.models.softmax import Softmax
-from avu.statistics.expansion import Request
-from avu.statistics.statistic import Statistic, summarise
 from avu.unlearners.amortized import Amortized
-from avu.values.gaussian import Gaussian
-from avu.values.rows import Rows
+from avu.unlearners.expansion import Request
+from avu.unlearners.state import State, summarise
 
 CONJUGATE = [KnownNoiseLinear(0.7), GaussianMean(1.3)]
 MODELS = [Logistic(), Softmax(3), Poisson(), Linear(), *CONJUGATE]
@@ -39,7 +37,7 @@ def simulate(model, n=200, d=4, seed=0):
 
 class Erasure(NamedTuple):
     full: Retraining
-    statistic: Statistic
+    statistic: State
     request: Request
     retraining: Retraining
 

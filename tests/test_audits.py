@@ -2,21 +2,17 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from avu.audits.membership import _auc, membership_audit
-from avu.audits.one_draw import best_attack
-from avu.audits.over_eager import OverEager
-from avu.audits.poison import poison_audit
-from avu.audits.trials import Laboratory
 from avu.certificates.certificate import Retraining
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
 from avu.learners.variational import Variational
-from avu.models.logistic import Logistic
+from avu.models.glm import Logistic
 from avu.models.prediction import predictive_kl
-from avu.shipped import shipped_weights
-from avu.statistics.expansion import Request
-from avu.unlearners.newton import Newton
-from avu.unlearners.none import Unchanged
-from avu.values.gaussian import Gaussian
-from avu.values.rows import Rows
+from avu.reports.audits import Laboratory, OverEager, best_attack, poison_audit
+from avu.reports.membership import _auc, membership_audit
+from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.expansion import Request
+from avu.unlearners.unlearner import Newton, Unchanged
 from tests.problems import MODELS, erasure
 
 pytestmark = pytest.mark.usefixtures("float64")

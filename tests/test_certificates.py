@@ -6,25 +6,29 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from avu.certificates.attacker import advantage_limit, attacker_limit
-from avu.certificates.bracket import kl_bracket
-from avu.certificates.future import future_request_bound
-from avu.certificates.importance import LogMean, log_evidence, log_mean_exp
-from avu.certificates.information_loss import information_loss
-from avu.certificates.log_concave import log_concave_bound
-from avu.certificates.pac_bayes import bernoulli_xi, estimated_eubo_bound, eubo_bound, irm_objective
-from avu.certificates.rerun import kl_from_gradient, kl_to_refit
+from avu.certificates.certificate import advantage_limit, attacker_limit
+from avu.certificates.exact_posterior import (
+    LogMean,
+    information_loss,
+    kl_bracket,
+    log_concave_bound,
+    log_evidence,
+    log_mean_exp,
+)
+from avu.certificates.pac_bayes import (
+    Beta,
+    bernoulli_xi,
+    estimated_eubo_bound,
+    eubo_bound,
+    irm_objective,
+)
+from avu.certificates.rerun import future_request_bound, kl_from_gradient, kl_to_refit
+from avu.core.gaussian import Gaussian
 from avu.learners.nuts import Chains, sample_posterior
 from avu.learners.variational import Variational
-from avu.models.beta_bernoulli import Beta
+from avu.models.glm import Logistic, Poisson
 from avu.models.linear import Linear
-from avu.models.logistic import Logistic
-from avu.models.poisson import Poisson
-from avu.unlearners.cubic import Cubic
-from avu.unlearners.influence import Influence
-from avu.unlearners.newton import Newton
-from avu.unlearners.none import Unchanged
-from avu.values.gaussian import Gaussian
+from avu.unlearners.unlearner import Cubic, Influence, Newton, Unchanged
 from tests.problems import CONJUGATE, MODELS, erasure, random_network, simulate, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import avu
-from avu.shipped import shipped_weights
-from avu.unlearners.amortized import Amortized
+from avu.unlearners.amortized import Amortized, shipped_weights
 from tests.problems import customers
 
 TABLE = customers()

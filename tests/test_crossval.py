@@ -11,7 +11,7 @@ from scipy.special import gammaln, logsumexp
 
 import avu
 from avu.crossval import weighing
-from avu.crossval.estimates import from_bridge, from_weights
+from avu.crossval.weighing import from_bridge, from_weights
 from tests import programs
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")

@@ -14,19 +14,16 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal, norm
 
 import avu
+from avu.core.averages import smooth
+from avu.core.gaussian import Gaussian, renyi_divergence
+from avu.core.rows import Rows
 from avu.models.automatic import expected_whole
-from avu.models.base import Model
-from avu.models.densities import total_loss
+from avu.models.glm import Poisson
 from avu.models.linear import KnownNoiseLinear
-from avu.models.poisson import Poisson
-from avu.statistics.expansion import Request
-from avu.statistics.statistic import Statistic
-from avu.unlearners.eubo import PerRequestEubo
-from avu.unlearners.importance import Importance
-from avu.unlearners.reverse_kl import ReverseKl
-from avu.values.gaussian import Gaussian, renyi_divergence
-from avu.values.pareto import smooth
-from avu.values.rows import Rows
+from avu.models.model import Model, total_loss
+from avu.unlearners.expansion import Request
+from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
+from avu.unlearners.state import State
 from tests.problems import erasure, simulate
 
 pytestmark = [
@@ -105,7 +102,7 @@ class Bimodal(Model):
 
 def unlearn_bimodal(method):
     prior, rows = Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.zeros(1))
-    statistic = Statistic(np.array(2.0), prior, np.eye(1) / 1.394**2, np.ones(1), None, 1.0)
+    statistic = State(np.array(2.0), prior, np.eye(1) / 1.394**2, np.ones(1), None, 1.0)
     result = method.unlearn(Bimodal(), statistic.mean, statistic, Request(rows, prior))
     assert result.status == 0
     return float(result.posterior.mean[0]), float(result.posterior.precision[0, 0]) ** -0.5
@@ -198,8 +195,7 @@ def series_log_likelihood(table, parameters):
 
 @pytest.mark.parametrize("erased", [[20], [0], [59], [20, 22, 23, 40]])
 def test_the_dependent_rule_is_right_where_the_naive_one_is_wrong(series, erased):
-    from avu.stored.requests import recognise
-    from avu.stored.series import changed_terms
+    from avu.fitted.requests import changed_terms, recognise
 
     table = series.drop(index=25)
     ledger = avu.fit(table, "y", "year", "ar2", standardize=False)._ledger
@@ -228,8 +224,8 @@ def test_erasing_from_a_series_asks_for_its_neighbours_and_matches_the_refit(ser
 
 
 def test_a_deletion_for_cross_validation_leaves_the_rest_of_the_series(series):
-    from avu.crossval.deletions import Deletions
-    from avu.stored.preparing import prepare
+    from avu.crossval.folds import Deletions
+    from avu.fitted.fitting import prepare
     from avu.tables.inference import Roles
 
     frame, _, (raw,) = prepare(

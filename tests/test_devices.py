@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import avu
-from avu.unlearners.weights import load_weights
+from avu.unlearners.amortized import load_weights
 from tests.conftest import ROOT
 from tests.problems import customers, textbook_kl
 
@@ -22,7 +22,7 @@ FIT = ["fit", "data.csv", "--target", "y", "--id", "customer", "--out"]
 BOTH = """
 import sys
 from avu.cli.main import main
-from avu.values import devices
+from avu.runtime import devices
 waves, run_wave = [], devices._run_wave
 devices._run_wave = lambda f, wave: waves.append((f.__name__, len(wave))) or run_wave(f, wave)
 for sys.argv in {commands}:

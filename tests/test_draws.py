@@ -10,12 +10,12 @@ import pytest
 from scipy.special import logsumexp
 
 import avu
-from avu.certificates.moved_draws import moved_bracket
+from avu.certificates.exact_posterior import moved_bracket
 from avu.learners.nuts import sample_posterior
-from avu.models.logistic import Logistic
-from avu.shipped import shipped_draw_map
-from avu.unlearners.cubic import Cubic
+from avu.models.glm import Logistic
+from avu.unlearners.amortized import shipped_draw_map
 from avu.unlearners.draw_map import DrawMap
+from avu.unlearners.unlearner import Cubic
 from tests.problems import erasure, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import avu
-from avu.values.user_code import load_code
+from avu.runtime.user_code import load_code
 from tests.conftest import ROOT
 from tests.problems import customers, textbook_kl
 

@@ -10,11 +10,11 @@ import pytest
 from scipy import special
 
 import avu
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows, request_size
 from avu.learners.variational import Variational
 from avu.models.linear import Linear
-from avu.values.gaussian import Gaussian
-from avu.values.precision import double_precision
-from avu.values.rows import Rows, request_size
+from avu.runtime.compilation import double_precision
 from tests.problems import customers, textbook_kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")

@@ -9,18 +9,14 @@ from numpyro.infer.autoguide import AutoMultivariateNormal
 from scipy import optimize
 from sklearn.linear_model import LogisticRegression
 
+from avu.core.arrays import Status, require_ok
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
 from avu.errors import ConvergenceError, InputError
-from avu.learners.conjugate import Conjugate
-from avu.learners.free_energy import free_energy
-from avu.learners.laplace import Laplace
-from avu.learners.variational import Variational
+from avu.learners.variational import Conjugate, Laplace, Variational, free_energy
+from avu.models.glm import Logistic, Poisson
 from avu.models.linear import KnownNoiseLinear, Linear
-from avu.models.logistic import Logistic
-from avu.models.poisson import Poisson
 from avu.models.softmax import Softmax
-from avu.values.gaussian import Gaussian
-from avu.values.rows import Rows
-from avu.values.status import Status, require_ok
 from tests.problems import simulate, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")

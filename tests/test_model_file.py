@@ -14,12 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import avu
-from avu.shipped import FOLDER, shipped_weights
-from avu.stored.model_file import locked
-from avu.stored.state import MODELS
-from avu.stored.sums import ColumnSums, canonical
-from avu.values.archive import read_archive, write_archive
-from avu.values.rows import Rows
+from avu.archive import read_archive, write_archive
+from avu.core.rows import Rows
+from avu.fitted.frame import MODELS, ColumnSums, canonical
+from avu.fitted.model_file import locked
+from avu.unlearners.amortized import FOLDER, shipped_weights
 from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
 
@@ -153,7 +152,7 @@ import os, random, signal, sys, time
 from pathlib import Path
 import avu
 folder, rng = Path(sys.argv[1]), random.Random(0)
-from avu.stored.model_file import read_ledger, write_ledger
+from avu.fitted.model_file import read_ledger, write_ledger
 steps = [read_ledger(folder / f"{i}.step") for i in range(6)]
 target, seen = folder / "live.avu", set()
 for _ in range(200):

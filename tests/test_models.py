@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
+from avu.certificates.pac_bayes import Beta
+from avu.core.gaussian import Gaussian, kl_divergence, transport
 from avu.errors import InputError
-from avu.models.beta_bernoulli import Beta
-from avu.models.logistic import Logistic
+from avu.models.glm import Logistic
+from avu.models.model import scaling_of
 from avu.models.softmax import Softmax
-from avu.tasks.scaling import scaling_of
-from avu.values.gaussian import Gaussian, kl_divergence, transport
 from tests.problems import MODELS, simulate, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -12,18 +12,14 @@ import pytest
 from flax import nnx
 from scipy.stats import multivariate_normal, norm
 
+from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.neural.amortized import AmortizedScrub
-from avu.neural.classifier import Classifier, Mlp
-from avu.neural.curvature import sums_of
-from avu.neural.lagrangian import information, lagrangian_bound
-from avu.neural.readouts import predictive_kl
-from avu.neural.risk import risk_certificate
-from avu.neural.scrubs import FisherScrub, NewtonScrub, Scrubbed
-from avu.neural.sgd import Sgd
-from avu.neural.trials import Bench
+from avu.scrubbing.amortized import AmortizedScrub, information, lagrangian_bound
+from avu.scrubbing.classifier import Classifier, Mlp, Sgd
+from avu.scrubbing.readouts import predictive_kl, risk_certificate
+from avu.scrubbing.scrubs import FisherScrub, NewtonScrub, Scrubbed, sums_of
+from avu.scrubbing.trials import Bench
 from avu.tables.arrays import read_labelled
-from avu.values.rows import Rows
 
 pytestmark = pytest.mark.usefixtures("float64")
 NOISE = {"lambda": 1e-4, "spread": 0.5, "damping": 0.0, "exponent": 0.5}
@@ -122,7 +118,7 @@ def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
 
 
 def test_the_amortized_scrub_ignores_the_order_of_hidden_units_and_starts_with_no_shift():
-    from avu.neural.scrubs import knowledge_of, stored_sums
+    from avu.scrubbing.scrubs import knowledge_of, stored_sums
 
     model, rows = Classifier(functools.partial(Mlp, hidden=(6,)), 4, 3), blobs()
     learner, rng = Sgd(model, 5, 20, 0.1, 0.01), np.random.default_rng(0)

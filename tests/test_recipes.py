@@ -12,7 +12,7 @@ from avu.errors import InputError
 from avu.experiments.gathering import gather_sweep
 from avu.experiments.jobs import train_job
 from avu.experiments.launch import config_folder, instantiate
-from avu.neural.amortized import AmortizedScrub
+from avu.scrubbing.amortized import AmortizedScrub
 from avu.unlearners.draw_map import DrawMap
 from tests import programs
 

@@ -4,14 +4,13 @@ from scipy import special
 
 from avu.certificates.certificate import Retraining
 from avu.certificates.risk import RiskBounds, gibbs_error, kl_inverse, maurer_bound
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows, Scaling
 from avu.learners.variational import Variational
+from avu.models.glm import Logistic
 from avu.models.linear import Linear
-from avu.models.logistic import Logistic
+from avu.models.model import scaling_of
 from avu.models.softmax import Softmax
-from avu.tasks.scaling import scaling_of
-from avu.values.affine import Scaling
-from avu.values.gaussian import Gaussian
-from avu.values.rows import Rows
 from tests.problems import erasure, simulate
 from tests.test_certificates import within_confidence
 

@@ -14,13 +14,13 @@ import pytest
 from omegaconf import OmegaConf
 from playwright.sync_api import sync_playwright
 
-from avu.evaluation.references import ReferenceCache
+from avu.experiments.config import check_settings
 from avu.experiments.launch import config_folder, instantiate
-from avu.experiments.settings import check_settings
-from avu.learners.laplace import Laplace
-from avu.models.logistic import Logistic
-from avu.reports.sweep_table import Line, write_sweep_table
-from avu.unlearners.weights import load_weights
+from avu.learners.variational import Laplace
+from avu.models.glm import Logistic
+from avu.reports.study import ReferenceCache
+from avu.reports.tables import SweepLine, write_sweep_table
+from avu.unlearners.amortized import load_weights
 from tests.conftest import ROOT
 from tests.problems import customers, erasure, textbook_kl
 
@@ -260,7 +260,7 @@ def test_the_results_command_takes_a_folder_of_tables(cli, tmp_path):
 
 def test_a_settings_text_stays_text_in_every_table(tmp_path):
     lines = [
-        Line("=a_b|50%&\\x", "avu", 0.1, 0.05, 0.2, 3, 0, 0, 0.1, *rung)
+        SweepLine("=a_b|50%&\\x", "avu", 0.1, 0.05, 0.2, 3, 0, 0, 0.1, *rung)
         for rung in (("none", 1), ("cubic", 45))
     ]
     markdown, table, latex, figure = write_sweep_table(lines, tmp_path)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import avu
-from avu.models.logistic import Logistic
-from avu.statistics.sketch import Sketch, empty_sketch, largest_rank, n_distinct
-from avu.values.gaussian import Gaussian
+from avu.core.gaussian import Gaussian
+from avu.models.glm import Logistic
+from avu.unlearners.sketch import Sketch, empty_sketch, largest_rank, n_distinct
 from tests.problems import erasure, simulate, textbook_kl, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import avu
+from avu.fitted.model_file import read_ledger
 from avu.learners import streaming
-from avu.stored.model_file import read_ledger
 from avu.tables import parquet
 from avu.tables.reading import read_parts
 from tests.problems import customers, textbook_kl

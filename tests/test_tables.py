@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import avu
-from avu.models.logistic import Logistic
-from avu.models.poisson import Poisson
+from avu.models.glm import Logistic, Poisson
 from avu.tables.inference import Roles, infer_schema
 
 CLEAN = (

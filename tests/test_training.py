@@ -5,22 +5,17 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from avu.core.gaussian import Gaussian, matched_noise
 from avu.errors import ConvergenceError, InputError
 from avu.learners.variational import Variational
+from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
-from avu.models.logistic import Logistic
-from avu.tasks.requests import KINDS, Candidates, draw_chain
-from avu.tasks.sampler import Sampler, Split, Task, stack
-from avu.tasks.sources import Reference, Shape, Simulator
-from avu.training.checkpoint import load_checkpoint, save_checkpoint
-from avu.training.eubo import gaussian_eubo
-from avu.training.loop import Trainer
-from avu.training.objective import Objective
-from avu.training.optimiser import Optimiser
+from avu.training.loop import Optimiser, Trainer, load_checkpoint, save_checkpoint
+from avu.training.objective import Objective, gaussian_eubo
+from avu.training.simulation import Reference, Shape, Simulator
+from avu.training.tasks import KINDS, Candidates, Sampler, Split, Task, draw_chain, stack
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.cubic import Cubic
-from avu.unlearners.newton import Newton
-from avu.values.gaussian import Gaussian, matched_noise
+from avu.unlearners.unlearner import Cubic, Newton
 from tests.problems import MODELS, erasure, random_network, simulate, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")

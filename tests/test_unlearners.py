@@ -8,25 +8,19 @@ import numpy as np
 import pytest
 import yaml
 
+from avu.core.arrays import Status
+from avu.core.gaussian import Gaussian, matched_noise
 from avu.errors import InputError
-from avu.evaluation.draws import kl_over_draws
 from avu.experiments.launch import config_folder, instantiate
-from avu.learners.laplace import Laplace
-from avu.learners.variational import Variational
-from avu.models.gaussian_mean import GaussianMean
-from avu.models.linear import Linear
-from avu.models.logistic import Logistic
-from avu.models.poisson import Poisson
-from avu.statistics.expansion import Request
-from avu.statistics.statistic import RUNGS, statistic_size, summarise
+from avu.learners.variational import Laplace, Variational
+from avu.models.glm import Logistic, Poisson
+from avu.models.linear import GaussianMean, Linear
+from avu.reports.outcomes import kl_over_draws
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.cubic import Cubic
-from avu.unlearners.eubo import PerRequestEubo
-from avu.unlearners.influence import Influence
-from avu.unlearners.newton import Newton
-from avu.unlearners.none import Unchanged
-from avu.values.gaussian import Gaussian, matched_noise
-from avu.values.status import Status
+from avu.unlearners.expansion import Request
+from avu.unlearners.per_request import PerRequestEubo
+from avu.unlearners.state import RUNGS, statistic_size, summarise
+from avu.unlearners.unlearner import Cubic, Influence, Newton, Unchanged
 from tests.problems import CONJUGATE, erasure, random_network, simulate, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -1,14 +1,14 @@
-"""A figure, with everything that a reader needs in order not to over-read it."""
+"""A figure with what a reader needs in order not to over-read it, and its meaning for attacks."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from avu.learners.base import Fit, Learner
-from avu.models.base import Model
-from avu.values.gaussian import Gaussian
-from avu.values.rows import Rows
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.learners.variational import Fit, Learner
+from avu.models.model import Model
 
 RERUN, EXACT_POSTERIOR, POPULATION = "learner rerun", "exact posterior", "population"
 FORWARD = "KL(unlearned || reference)"
@@ -61,3 +61,30 @@ class Retraining(NamedTuple):
     prior: Gaussian
     rows: Rows
     fit: Fit
+
+
+def advantage_limit(kl: float) -> float:
+    """TPR - FPR <= min(sqrt(KL / 2), sqrt(1 - exp(-KL))): Pinsker; Bretagnolle and Huber (1979)."""
+    kl = max(kl, 0.0)
+    return min(math.sqrt(kl / 2), math.sqrt(-math.expm1(-kl)))
+
+
+def attacker_limit(kl: Certificate) -> Certificate:
+    """Only an exact KL or a bound gives a bound. An estimate gives an estimate."""
+    certificate = Certificate(
+        "attacker_advantage",
+        kl.method,
+        "estimate" if kl.kind == "estimate" else "bound",
+        kl.reference,
+        direction="true-positive rate less false-positive rate",
+        scope=kl.scope,
+        confidence=1.0 if kl.kind == "exact" else kl.confidence,
+        assumptions=(
+            *kl.assumptions,
+            "the attacker sees one draw of the parameters: not the posterior's mean or covariance, "
+            "averaged predictions, the stored statistic or an earlier model",
+        ),
+    )
+    if kl.value is None:
+        return replace(certificate, withheld=kl.withheld)
+    return certificate.at(advantage_limit(kl.value), vacuous_from=0.99)

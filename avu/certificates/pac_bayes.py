@@ -4,16 +4,47 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import betaln, digamma, logsumexp
 from scipy.stats import binom
 
 from avu.certificates.certificate import POPULATION, Certificate
-from avu.certificates.importance import LogMean, log_mean_exp
-from avu.models.base import Model
-from avu.models.beta_bernoulli import Beta
-from avu.models.densities import row_losses
-from avu.values.gaussian import Gaussian
-from avu.values.rows import Rows
+from avu.certificates.exact_posterior import LogMean, log_mean_exp
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.models.model import Model, row_losses
+
+
+class Beta(NamedTuple):
+    """Beta(a, b) over the probability of a one. The fields may be arrays."""
+
+    a: Array
+    b: Array
+
+    def learn(self, ones: Array, zeros: Array) -> "Beta":
+        """Bayes' rule."""
+        return Beta(self.a + ones, self.b + zeros)
+
+    def unlearn(self, ones: int, zeros: int) -> "Beta":
+        """The optimal deletion rule p(W|D) / p(D_e|W) (information deletion, Theorem 1)."""
+        if ones >= self.a or zeros >= self.b:
+            raise InputError(f"{ones} ones and {zeros} zeros are more than {self} has learnt")
+        return self.learn(-ones, -zeros)
+
+    def expected_log_likelihood(self, ones: Array, zeros: Array) -> Array:
+        """E[ones log W + zeros log(1 - W)], from E log W = digamma(a) - digamma(a + b)."""
+        total = digamma(self.a + self.b)
+        return ones * (digamma(self.a) - total) + zeros * (digamma(self.b) - total)
+
+    def log_moment(self, ones: Array, zeros: Array) -> Array:
+        """log E[W^ones (1 - W)^zeros] = log B(a + ones, b + zeros) - log B(a, b)."""
+        return betaln(self.a + ones, self.b + zeros) - betaln(self.a, self.b)
+
+    def kl_divergence(self, other: "Beta") -> Array:
+        """KL(self || other), since other is self times W^(a' - a) (1 - W)^(b' - b), normalised."""
+        gap = (other.a - self.a, other.b - self.b)
+        return self.log_moment(*gap) - self.expected_log_likelihood(*gap)
 
 
 def general_bound(

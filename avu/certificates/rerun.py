@@ -1,19 +1,21 @@
-"""KL to the same learner, run again on the retained rows."""
+"""The KL to the same learner run again on the retained rows, for this request and future ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from scipy.stats import binom
 
-from avu.certificates.certificate import RERUN, Certificate, Retraining
-from avu.learners.free_energy import free_energy
-from avu.learners.natural_gradient import descend
-from avu.models.base import Model
-from avu.values.compilation import compiled
-from avu.values.gaussian import Gaussian, kl_divergence
-from avu.values.precision import Array
-from avu.values.rows import Rows
-from avu.values.status import Status
-
-compiled_kl = compiled()(kl_divergence)
+from avu.certificates.certificate import RERUN, Certificate, Retraining, attacker_limit
+from avu.certificates.exact_posterior import log_concave_bound
+from avu.core.arrays import Array, Status
+from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
+from avu.core.rows import Rows
+from avu.learners.variational import descend, free_energy
+from avu.models.model import Model
+from avu.runtime.compilation import compiled
 
 
 def kl_to_refit(method: str, q: Gaussian, retraining: Retraining) -> Certificate:
@@ -52,3 +54,47 @@ def _kl_after_passes(
     precision = near.posterior.precision + energy.excess
     move = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(precision), True), energy.gradient)
     return kl_divergence(q, Gaussian(near.posterior.mean - move, precision))
+
+
+def future_request_bound(
+    method: str, kls: Sequence[float], requests: str, confidence: float, coverage: float = 0.95
+) -> Certificate:
+    """The k-th smallest of N independent KLs, for the least k with P(Binomial(N, coverage) < k)
+    at least `confidence`, lies above the `coverage` quantile with that confidence (Wilks 1941).
+
+    A failed request enters as infinity.
+    """
+    certificate = Certificate(
+        "kl_future_request",
+        method,
+        "bound",
+        RERUN,
+        confidence=confidence,
+        scope=f"{coverage:.0%} of future {requests}, each the first on this fit",
+        assumptions=(
+            "future requests are drawn as these were",
+            "these requests were not used to choose a checkpoint or a sweep's winner",
+        ),
+    )
+    rank = int(binom.ppf(confidence, len(kls), coverage)) + 1
+    if rank > len(kls):
+        needed = int(np.ceil(np.log1p(-confidence) / np.log(coverage)))
+        return certificate.withhold(f"it needs {needed} requests, and there are {len(kls)}")
+    return certificate.at(np.sort(kls)[rank - 1], rank=rank, requests=len(kls))
+
+
+_MORE_PASSES = 8
+
+
+def distance_certificates(
+    method: str, q: Gaussian, retraining: Retraining, rng: np.random.Generator, confidence: float
+) -> list[Certificate]:
+    """The exact KL to the refit comes first."""
+    exact = kl_to_refit(method, q, retraining)
+    estimates = [kl_from_gradient(method, q, retraining, passes) for passes in (1, _MORE_PASSES)]
+    return [
+        exact,
+        attacker_limit(exact),
+        *(replace(estimate, measured=exact.value) for estimate in estimates),
+        log_concave_bound(method, q, retraining, rng, confidence),
+    ]

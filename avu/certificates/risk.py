@@ -9,15 +9,11 @@ from scipy.special import ndtr, rel_entr
 
 from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.pac_bayes import general_bound
-from avu.certificates.rerun import compiled_kl
-from avu.models.base import Model
+from avu.core.arrays import Array, Status
+from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.rows import Rows, Scaling
 from avu.models.glm import predictor_moments
-from avu.tasks.scaling import scaling_of
-from avu.values.affine import Scaling
-from avu.values.gaussian import Gaussian
-from avu.values.precision import Array
-from avu.values.rows import Rows
-from avu.values.status import Status
+from avu.models.model import Model, scaling_of
 
 # Both are fixed before any row is seen. Choosing among G priors costs log G.
 _PRIOR_SCALES = tuple(10.0 ** np.arange(-3, 3.5, 0.5))

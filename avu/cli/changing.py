@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Option
 
 import avu
-from avu.cli.choices import chosen_draws, chosen_model, listed
 from avu.cli.options import (
     Categorical,
     Decimal,
@@ -31,8 +30,11 @@ from avu.cli.options import (
     TableFile,
     Target,
     Unlearner,
+    chosen_draws,
+    chosen_model,
+    listed,
 )
-from avu.reports.strict_json import dumps
+from avu.reports.text import dumps
 
 
 def fit(
@@ -62,9 +64,9 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit a model to a table."""
-    from avu.stored.model_file import locked
+    from avu.fitted.model_file import locked
+    from avu.runtime.devices import join_hosts, leads
     from avu.tables.reading import read_parts
-    from avu.values.devices import join_hosts, leads
 
     join_hosts()
     parts = read_parts(table, decimal, encoding=encoding, sheet=sheet)
@@ -132,7 +134,7 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Erase the rows of a table from a model."""
-    from avu.stored.model_file import locked
+    from avu.fitted.model_file import locked
     from avu.tables.reading import read_parts
 
     rows, rest, near = (
@@ -157,7 +159,7 @@ def refit(
     as_json: Json = False,
 ) -> None:
     """Fit again to the rows that remain, and keep the log."""
-    from avu.stored.model_file import locked
+    from avu.fitted.model_file import locked
     from avu.tables.reading import read_parts
 
     with locked(path):
@@ -168,7 +170,7 @@ def refit(
 
 
 def _require_replaceable(path: Path) -> None:
-    from avu.stored.model_file import stored_ledger
+    from avu.fitted.model_file import stored_ledger
 
     if path.exists() and path.stat().st_size:
         stored = stored_ledger(path)

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from avu.cli import changing, inspecting, research, validating
+from avu.cli import changing, inspecting, research
+from avu.cli import inspecting as validating
 from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError
 from avu.version import __version__
 

@@ -1,9 +1,12 @@
-"""Arguments and options that several commands share."""
+"""Arguments and options that several commands share, and their meaning for the library."""
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+import avu
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file from `avu fit`.")]
 TableFile = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, Parquet or Excel file.")]
@@ -50,3 +53,20 @@ Encoding = Annotated[
 Sheet = Annotated[
     str | None, Option(help="The sheet of an Excel workbook.", rich_help_panel=_READING)
 ]
+
+
+def listed(given: list[str] | None, known: Collection[str] = ()) -> list[str]:
+    """A name that holds a comma is kept whole if it is known."""
+    return [
+        name.strip()
+        for text in given or []
+        for name in ([text] if text in known else text.split(","))
+    ]
+
+
+def chosen_model(model: str, observed: list[str] | None) -> Any:
+    return avu.from_numpyro(model, listed(observed)) if observed else model
+
+
+def chosen_draws(draws: str | None) -> Any:
+    return int(draws) if draws and draws.isdecimal() else draws

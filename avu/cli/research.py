@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 
 from avu.cli.options import Json
 from avu.errors import InputError
-from avu.reports.strict_json import dumps
+from avu.reports.text import dumps
 
 
 def train(context: Context) -> None:
@@ -28,7 +28,7 @@ def gather(
 ) -> None:
     """Gather runs into one table with intervals over seeds: Markdown, CSV and LaTeX."""
     from avu.experiments.gathering import gather_sweep
-    from avu.reports.sweep_table import write_sweep_table
+    from avu.reports.tables import write_sweep_table
 
     lines = gather_sweep(folder)
     written = write_sweep_table(lines, out or folder)
@@ -56,7 +56,7 @@ def results(
     """Train, and compare every method on real tables for each kind of request."""
     if odd := [pair for pair in target or [] if "=" not in pair]:
         raise InputError(f"write --target as TABLE=COLUMN, not {odd[0]!r}")
-    from avu.experiments.results import regenerate_results
+    from avu.experiments.gathering import regenerate_results
 
     targets = dict(pair.split("=", 1) for pair in target or [])
     written = regenerate_results(tables, targets, seeds, overrides or [], out)

@@ -1,5 +1,6 @@
-"""What cross-validation hands back, and comparing two of them."""
+"""What cross-validation hands back, its stored form, and comparing two of them."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from avu.core.averages import MAX_PARETO_K
 from avu.errors import InputError
-from avu.reports.findings import Line, Plot
-from avu.values.pareto import MAX_PARETO_K
+from avu.reports.report import Line, Plot
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,3 +144,42 @@ def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
 
 def _error_of_sum(values: Any) -> float:
     return float(np.sqrt(len(values) * np.var(values, ddof=1)))
+
+
+_VERSION = 1
+
+
+def to_record(result: CrossValidation) -> dict[str, Any]:
+    folds = result.folds
+    return {
+        "format_version": _VERSION,
+        "kind": result.kind,
+        "elpd": result.elpd,
+        "se": result.se,
+        "n_refits": result.n_refits,
+        "n_failed": result.n_failed,
+        "n_draws": result.n_draws,
+        "fingerprint": result.fingerprint,
+        "labels": folds.index.tolist(),
+        "pointwise": result.pointwise.tolist(),
+        **{name: folds[name].tolist() for name in folds.columns if name != "elpd"},
+    }
+
+
+def read_record(path: Path) -> CrossValidation:
+    """Enough of a result to compare it."""
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] > _VERSION:
+            raise InputError(f"{path} is from a newer version of avu; upgrade avu")
+        folds = pd.DataFrame(
+            {"elpd": record["pointwise"], "passed": record["passed"], "method": record["method"]},
+            record["labels"],
+        ).astype({"elpd": float, "passed": bool})
+        return CrossValidation(
+            record["kind"], folds, record["n_draws"], record["n_refits"], record["fingerprint"]
+        )
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not the output of `avu cv --json`") from error

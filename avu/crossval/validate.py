@@ -1,25 +1,36 @@
-"""`cross_validate`: one fit, then every fold."""
+"""`cross_validate`: one fit, then a line for every fold."""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from avu.core.rows import Rows
 from avu.crossval import folds as schemes
+from avu.crossval.folds import Deletions, Folds
 from avu.crossval.result import CrossValidation
-from avu.crossval.scoring import score_folds
+from avu.crossval.weighing import Estimate, Weigher, estimate_all
 from avu.errors import AvuWarning, InputError
-from avu.stored.fitted_model import PathLike, TableLike, own_weights
-from avu.stored.fitting import Sampling, fit_state
-from avu.stored.methods import check_weights
-from avu.stored.preparing import ModelLike, Prepared, prepare, resolved_model, target_of
+from avu.fitted.fitting import (
+    ModelLike,
+    Prepared,
+    Sampling,
+    fit_state,
+    prepare,
+    resolved_model,
+    target_of,
+)
+from avu.fitted.frame import Snapshot, canonical
+from avu.fitted.model import PathLike, TableLike, own_weights
+from avu.runtime.compilation import double_precision
+from avu.runtime.progress import progress_bar
 from avu.tables.inference import Roles
 from avu.tables.reading import read_table
-from avu.unlearners.cubic import Cubic
-from avu.unlearners.newton import Newton
-from avu.values.precision import double_precision
+from avu.unlearners.policy import check_weights
+from avu.unlearners.unlearner import Cubic, Newton, Unlearner
 
 
 @double_precision()
@@ -106,3 +117,57 @@ def _row_labels(source: TableLike, prepared: Prepared) -> Any:
     if isinstance(source, pd.DataFrame):
         return source.index[cells.positions]
     return cells.positions
+
+
+_NOTHING_DELETED = Estimate(0.0, 0.0, -1.0, np.inf, True, "importance")
+_METHODS = ("importance", "unlearned", "refined", "refit")
+
+
+def score_folds(
+    state: Snapshot,
+    raw: Rows,
+    scheme: Folds,
+    method: Unlearner,
+    seed: int,
+    refit: bool,
+    progress: bool,
+) -> CrossValidation:
+    assert state.draws is not None
+    deletions = Deletions.of(state.frame, raw, scheme.deletions)
+    weigher = Weigher(state, deletions)
+    with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
+        screenings, estimates = estimate_all(weigher, method, seed if refit else None, bar.update)
+    before = [screening.plain.pareto_k for screening in screenings]
+    if scheme.members is not scheme.deletions:
+        scored = Deletions(
+            deletions.terms, scheme.members, [np.zeros(0, int)] * len(scheme.members)
+        )
+        screenings = list(weigher.unmoved(scored))
+    lines = []
+    for fold, (outer, inner) in enumerate(zip(scheme.outer, scheme.inner, strict=True)):
+        whole, part = estimates[outer], estimates[inner] if inner >= 0 else _NOTHING_DELETED
+        elpd, size = whole.log_predictive - part.log_predictive, len(scheme.members[fold])
+        lines.append(
+            {
+                # A standardised target's density goes back to the target's own units.
+                "elpd": elpd - size * np.log(state.frame.scaling.scale[-1]),
+                "mc_error": np.hypot(whole.error, part.error),
+                "method": max(whole.method, part.method, key=_METHODS.index),
+                "passed": whole.passed and part.passed,
+                "pareto_k": np.max([whole.pareto_k, part.pareto_k])
+                if inner >= 0
+                else whole.pareto_k,
+                "pareto_k_before": before[outer],
+                "effective_draws": np.min([whole.effective_draws, part.effective_draws]),
+                "n_rows": size,
+                "influence": screenings[fold].mean_log_likelihood - elpd,
+                "p": screenings[fold].log_mean_likelihood - elpd,
+            }
+        )
+    return CrossValidation(
+        scheme.kind,
+        pd.DataFrame(lines, scheme.labels),
+        state.draws[..., 0].size,
+        sum(estimate.method == "refit" for estimate in estimates),
+        scheme.fingerprint(canonical(raw.y)),
+    )

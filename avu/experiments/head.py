@@ -9,26 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from avu.certificates.attacker import attacker_limit
-from avu.certificates.certificate import Retraining
+from avu.certificates.certificate import Retraining, attacker_limit
 from avu.certificates.rerun import kl_to_refit
-from avu.experiments.recipe import Build, Config, Recipe, Report
-from avu.experiments.settings import require_counts
+from avu.core.arrays import Array, Status, require_ok
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.experiments.config import require_counts
+from avu.experiments.jobs import Build, Config, Recipe, Report
 from avu.learners.variational import Variational
 from avu.models.softmax import Softmax
-from avu.neural.classifier import Classifier, Mlp
-from avu.neural.sgd import Sgd
-from avu.reports.findings import Findings, Table
-from avu.shipped import shipped_weights
-from avu.statistics.expansion import Request
-from avu.statistics.statistic import summarise
+from avu.reports.report import Findings, Table
+from avu.scrubbing.classifier import Classifier, Mlp, Sgd
 from avu.tables.arrays import read_labelled, with_test_rows
-from avu.tables.limits import check_limit
-from avu.tasks.sampler import Split
-from avu.values.gaussian import Gaussian
-from avu.values.precision import Array
-from avu.values.rows import Rows
-from avu.values.status import Status, require_ok
+from avu.tables.table import check_limit
+from avu.training.tasks import Split
+from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.expansion import Request
+from avu.unlearners.state import summarise
 
 _MAX_PARAMETERS = 6000
 # A rough fit to a few of the rows saves passes over all of them.

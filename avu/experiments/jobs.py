@@ -1,27 +1,58 @@
-"""The two jobs: train and then evaluate, or evaluate a saved run."""
+"""The two jobs, training and evaluating, and the recipe that each kind of experiment gives them."""
 
+import abc
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from avu.errors import InputError
-from avu.experiments.recipe import Build, Config, Recipe, Report
+from avu.experiments.config import check_settings
 from avu.experiments.run_folder import RunFolder
-from avu.experiments.settings import check_settings
 from avu.experiments.tracking import Tracker, track
 from avu.reports.page import render_page
-from avu.reports.strict_json import dumps
-from avu.reports.terminal import report_text
-from avu.values.precision import double_precision
+from avu.reports.text import dumps, report_text
+from avu.runtime.compilation import double_precision
+from avu.unlearners.unlearner import Unlearner
+
+Config = Mapping[str, Any]
+Build = Callable[[Any], Any]
+Report = dict[str, Any]
+
+
+@dataclass
+class Recipe(abc.ABC):
+    """Building one, and `prepare`, check the input before anything is written."""
+
+    config: Config
+    build: Build
+
+    def baselines(self) -> dict[str, Unlearner]:
+        nodes = self.config.get("method", {})
+        return {name: self.build(node) for name, node in nodes.items() if node}
+
+    def prepare(self, folder: RunFolder) -> None:  # noqa: B027
+        """Get ready to train in this folder."""
+
+    def train(self, folder: RunFolder, tracker: Tracker) -> None:  # noqa: B027
+        """Train, and save the weights."""
+
+    def restore(self, run: Path) -> None:  # noqa: B027
+        """Read the weights of a saved run."""
+
+    @abc.abstractmethod
+    def report(self) -> Report: ...
+
 
 REPORT_VERSION = 1
 # A preset chooses one with `recipe.name`.
 _RECIPES = {
     "amortized": "amortized:AmortizedRecipe",
     "exact_draws": "exact_draws:ExactDrawsRecipe",
-    "lambda_grid": "lambda_grid:LambdaGridRecipe",
-    "renyi": "renyi:RenyiRecipe",
+    "lambda_grid": "published:LambdaGridRecipe",
+    "renyi": "published:RenyiRecipe",
     "scrubbing": "scrubbing:ScrubbingRecipe",
     "head": "head:HeadRecipe",
 }

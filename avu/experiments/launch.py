@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from avu.errors import AvuError, InputError
-from avu.values.extras import install_hint
+from avu.runtime.user_code import install_hint
 
 Config = dict[str, Any]
 
@@ -62,9 +62,9 @@ def _exiting_on_bad_input() -> Iterator[None]:
 
 def instantiate(node: Config) -> Any:
     """`_target_` may also be file.py:Class. A user's likelihood or update rule is wrapped."""
-    from avu.models.custom import Custom, Likelihood
-    from avu.unlearners.custom import CustomUnlearner, UpdateRule
-    from avu.values.user_code import load_code, names_code
+    from avu.models.catalogue import Custom, Likelihood
+    from avu.runtime.user_code import load_code, names_code
+    from avu.unlearners.unlearner import CustomUnlearner, UpdateRule
 
     if names_code(target := node.get("_target_")):
         node = {**node, "_target_": load_code(str(target))}
@@ -82,7 +82,7 @@ def instantiate(node: Config) -> Any:
 @contextmanager
 def _own_folder(output: str) -> Iterator[Path]:
     """Of several hosts, only the first keeps what it writes."""
-    from avu.values.devices import join_hosts, leads
+    from avu.runtime.devices import join_hosts, leads
 
     join_hosts()
     if leads():

@@ -1,16 +1,23 @@
-"""The files that a job leaves behind."""
+"""The files that a job leaves behind, and training that resumes from them."""
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import yaml
 
 from avu.errors import InputError
-from avu.reports.strict_json import dumps
-from avu.unlearners.weights import FILE_NAME
+from avu.experiments.tracking import Tracker
+from avu.reports.text import dumps
+from avu.runtime.devices import from_leader
+from avu.runtime.progress import progress_bar
+from avu.training.loop import Loss, Optimiser, TaskSource, Trainer, load_checkpoint, save_checkpoint
+from avu.unlearners.amortized import FILE_NAME
+from avu.unlearners.invariants import Parameters
 
 _VERSION = 1
 
@@ -80,3 +87,61 @@ class RunFolder:
         )
         kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
         self.metrics.write_text("".join(kept), encoding="utf-8")
+
+
+_DECIDE_THE_WEIGHTS = (
+    "seed",
+    "model",
+    "learner",
+    "statistic",
+    "objective",
+    "tasks",
+    "network",
+    "training",
+)
+
+
+class TrainingRun:
+    """Building one reads any checkpoint, so that a bad one is refused before a file is touched."""
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        samplers: Sequence[TaskSource],
+        objective: Loss,
+        untrained: Parameters,
+        folder: RunFolder,
+    ):
+        training = config["training"]
+        self._trainer = Trainer(
+            samplers=samplers,
+            objective=objective,
+            optimiser=Optimiser(training["steps"], training["learning_rate"]),
+            seed=config["seed"],
+            steps_per_round=training["steps_per_round"],
+            requests_per_table=training["requests_per_table"],
+            validation_batches=training["validation_batches"],
+            threads=training["threads"],
+        )
+        # Beyond the main experiment, tasks can come from the evaluated table's own source.
+        own = ["recipe", "data", "requests"] if "recipe" in config else []
+        own += ["data"] if config["tasks"].get("prior_predictive") else []
+        keys = (*_DECIDE_THE_WEIGHTS, *own)
+        settings = json.dumps({key: config[key] for key in keys}, sort_keys=True)
+        self._fingerprint, self._folder = hashlib.sha256(settings.encode()).hexdigest(), folder
+        self._state = self._trainer.optimiser.start(untrained)
+        if folder.checkpoint.exists():
+            self._state = load_checkpoint(folder.checkpoint, self._state, self._fingerprint)
+
+    def finish(self, tracker: Tracker) -> Parameters:
+        """Train to the last step. The weights are the last ones: nothing is picked by its score."""
+        self._state = from_leader(self._state)
+        done, total = int(self._state.step), self._trainer.optimiser.steps
+        self._folder.rewind_metrics(done)
+        with progress_bar("training", total=total, initial=done, leave=True, delay=0) as bar:
+            for self._state, metrics in self._trainer.rounds(self._state, bar.update):  # noqa: B020
+                self._folder.append_metrics(metrics)
+                save_checkpoint(self._folder.checkpoint, self._state, self._fingerprint)
+                tracker.log_metrics(metrics)
+                bar.set_postfix(dict([list(metrics.items())[-1]]), refresh=False)
+        return jax.device_get(self._state.parameters)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from avu.errors import InputError
-from avu.values.devices import leads
+from avu.runtime.devices import leads
 
 
 @dataclass(frozen=True)

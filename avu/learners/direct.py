@@ -6,9 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from avu.core.arrays import Array, Status, require_ok
+from avu.core.gaussian import Gaussian, inverse_factor, renyi_divergence
+from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.values.gaussian import Gaussian, inverse_factor
-from avu.values.precision import Array
+from avu.models.model import Model
+from avu.runtime.compilation import compiled
 
 FAMILIES = ("full", "diagonal")
 # The objectives are in nats, and their coordinates are whitened.
@@ -57,3 +60,20 @@ def minimise(
     mean, root = unpacked(point)
     whitener = jnp.linalg.inv(root)
     return Gaussian(mean, whitener.T @ whitener), slope < _ACCEPTABLE
+
+
+def mean_field(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> Gaussian:
+    """argmin E_q[-log p(rows | W)] + KL(q || prior), from a full-covariance fit."""
+    q, converged = _solve(model, prior, rows, start)
+    require_ok(Status.OK if converged else Status.NOT_CONVERGED, "the mean-field fit")
+    return q
+
+
+@compiled(0)
+def _solve(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Array]:
+    def energy(mean: Array, root: Array) -> Array:
+        return model.expected_loss(mean, root @ root.T, rows) + renyi_divergence(
+            mean, root, prior, 1
+        )
+
+    return minimise(energy, start, "diagonal", 1000)

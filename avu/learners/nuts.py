@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.models.base import Model
-from avu.models.densities import log_joint
-from avu.values.compilation import compiled
-from avu.values.gaussian import Gaussian, inverse_factor
-from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian, inverse_factor
+from avu.core.rows import Rows
+from avu.models.model import Model, log_joint
+from avu.runtime.compilation import compiled
 
 CHAINS = 4
 _MAX_R_HAT, _MIN_EFFECTIVE, _WARM_UP = 1.01, 400, 400

@@ -10,16 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.learners.base import Fit
-from avu.learners.free_energy import FreeEnergy, energy_of
-from avu.learners.natural_gradient import Search, begin, finish, judge, propose, unfinished
-from avu.learners.variational import Variational, narrow_start
-from avu.models.base import Model, Moments
-from avu.values.compilation import compiled
-from avu.values.devices import over_devices, resident
-from avu.values.gaussian import Gaussian
-from avu.values.precision import Array
-from avu.values.rows import CHUNK, Rows, padded_size
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+from avu.core.rows import CHUNK, Rows, padded_size
+from avu.learners.variational import (
+    Fit,
+    FreeEnergy,
+    Search,
+    Variational,
+    begin,
+    energy_of,
+    finish,
+    judge,
+    narrow_start,
+    propose,
+    unfinished,
+)
+from avu.models.model import Model, Moments
+from avu.runtime.compilation import compiled
+from avu.runtime.devices import over_devices, resident
 
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
 # A larger table is read again on every pass.

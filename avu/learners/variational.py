@@ -1,18 +1,174 @@
-"""Full-covariance Gaussian variational inference."""
+"""Gaussian learners: natural-gradient descent on the free energy, and its two special cases."""
 
+import abc
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import cho_solve
 
-from avu.learners.base import Fit, Learner
-from avu.learners.free_energy import free_energy
-from avu.learners.natural_gradient import descend
-from avu.models.base import Model
-from avu.values.gaussian import Gaussian
-from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.core.arrays import Array, Status
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.models.model import Model, Moments
+from avu.runtime.compilation import compiled
+
+
+class Fit(NamedTuple):
+    posterior: Gaussian
+    status: Array
+    n_passes: Array
+    squared_gradient_norm: Array
+
+
+@dataclass(frozen=True)
+class Learner(abc.ABC):
+    """Retraining is the same call with the erased rows' weights set to zero.
+
+    A subclass is a frozen dataclass, registered as a pytree, that gives `solve`.
+    """
+
+    name: ClassVar[str]
+    # 1 if derivatives are averaged over the posterior, 0 if they are taken at its mean.
+    smoothing: ClassVar[float] = 1.0
+
+    @abc.abstractmethod
+    def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
+        """The fit, as a traceable function."""
+
+    @compiled(1)
+    def fit(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None = None) -> Fit:
+        return self.solve(model, prior, rows, start)
+
+
+class FreeEnergy(NamedTuple):
+    """F(q) = E_q[-log p(W, rows)] - H(q) = KL(q || p(W | rows)) - log p(rows).
+
+    By the theorems of Bonnet and Price, dF/dmean is `gradient` and dF/dcovariance is
+    `excess` / 2, where `excess` is the expected Hessian less q's precision.
+    """
+
+    value: Array
+    gradient: Array
+    excess: Array
+    covariance: Array
+
+    def inner(self, other: "FreeEnergy") -> Array:
+        """The Fisher inner product, at this q, of two natural gradients."""
+        own, others = self.covariance @ self.excess, self.covariance @ other.excess
+        return self.gradient @ self.covariance @ other.gradient + 0.5 * jnp.vdot(own, others.T)
+
+    @property
+    def squared_gradient_norm(self) -> Array:
+        """g' S g + tr((S E)^2) / 2. Half of it estimates the KL from q to the optimum."""
+        return self.inner(self)
+
+
+def free_energy(
+    model: Model,
+    prior: Gaussian,
+    rows: Rows,
+    q: Gaussian,
+    smoothing: float = 1.0,
+    penalised: bool = True,
+) -> FreeEnergy:
+    """With `smoothing` 0, derivatives are taken at q's mean and the value is -log p(mean, rows).
+
+    Unless `penalised`, `prior` is the whole prior, whatever the model's own.
+    """
+    covariance = q.covariance
+    data: Moments = model.moments(q.mean, smoothing * covariance, rows)
+    if penalised:
+        data = model.with_penalty(data, q.mean, smoothing * covariance)
+    return energy_of(prior, q, covariance, data, smoothing)
+
+
+def energy_of(
+    prior: Gaussian, q: Gaussian, covariance: Array, data: Moments, smoothing: float = 1.0
+) -> FreeEnergy:
+    """From the sums that a pass over the rows gives."""
+    spread = 0.5 * jnp.vdot(prior.precision, covariance) - q.entropy
+    return FreeEnergy(
+        data.value - prior.log_density(q.mean) + smoothing * spread,
+        data.gradient + prior.precision @ (q.mean - prior.mean),
+        data.hessian + prior.precision - q.precision,
+        covariance,
+    )
+
+
+_LONGEST_STEP = 2.0
+_SHORTEST_STEP = 1e-14
+_PATIENT_STEP, _ROUNDING = 0.15, 1e-9
+
+
+class Search(NamedTuple):
+    q: Gaussian
+    energy: FreeEnergy
+    norm: Array
+    step: Array
+    n_passes: Array
+
+
+def descend(
+    energy_at: Callable[[Gaussian], FreeEnergy], start: Gaussian, tolerance: float, max_passes: int
+) -> tuple[Fit, FreeEnergy]:
+    """Step until the squared natural gradient is small, as one traceable loop."""
+
+    def advance(search: Search) -> Search:
+        q = propose(search)
+        return judge(search, q, energy_at(q))
+
+    last = jax.lax.while_loop(
+        lambda search: unfinished(search, tolerance, max_passes),
+        advance,
+        begin(start, energy_at(start)),
+    )
+    return finish(last, tolerance), last.energy
+
+
+def begin(q: Gaussian, energy: FreeEnergy) -> Search:
+    return Search(q, energy, energy.squared_gradient_norm, jnp.array(1.0), jnp.array(1))
+
+
+def unfinished(search: Search, tolerance: float, max_passes: int) -> Array:
+    alive = (search.n_passes < max_passes) & (search.step > _SHORTEST_STEP)
+    return alive & (search.norm > tolerance)
+
+
+def propose(search: Search) -> Gaussian:
+    """P <- P + r E and m <- m - r P^-1 g: the Bayesian learning rule (Khan and Rue 2023)."""
+    precision = search.q.precision + search.step * search.energy.excess
+    move = cho_solve((jnp.linalg.cholesky(precision), True), search.energy.gradient)
+    return Gaussian(search.q.mean - search.step * move, precision)
+
+
+def judge(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
+    """A fixed step r oscillates on heavy-tailed tables, so r follows Barzilai and Borwein's secant
+    rule, and shrinks whenever a step makes things worse.
+    """
+    norm = energy.squared_gradient_norm
+    # Near the optimum, rounding and cubature error hide the value's decrease.
+    # Under a coarse cubature neither need fall at first, so a short step goes ahead anyway.
+    patient = (search.step < _PATIENT_STEP) & (search.norm > _ROUNDING)
+    closer = ((norm < search.norm) | patient) & (energy.value < search.energy.value + 1.0)
+    accept = jnp.isfinite(norm) & ((energy.value < search.energy.value) | closer)
+    reduction = 1 - search.energy.inner(energy) / search.norm
+    secant = jnp.clip(1 / jnp.maximum(reduction, 1e-3), 0.2, 4.0) * search.step
+    moved = Search(q, energy, norm, jnp.minimum(secant, _LONGEST_STEP), search.n_passes + 1)
+    stayed = search._replace(step=0.35 * search.step, n_passes=search.n_passes + 1)
+    return jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, stayed)
+
+
+def finish(search: Search, tolerance: float) -> Fit:
+    # Plain arithmetic, so that on the host nothing is compiled.
+    failure = Status.NOT_FINITE + (search.norm < jnp.inf) * (
+        Status.NOT_CONVERGED - Status.NOT_FINITE
+    )
+    return Fit(search.q, ~(search.norm <= tolerance) * failure, search.n_passes, search.norm)
 
 
 @jax.tree_util.register_dataclass
@@ -45,3 +201,29 @@ def narrow_start(model: Model, prior: Gaussian, mean: Array, hessian: Array) -> 
     if not model.log_concave:
         hessian = abs(hessian) * np.eye(len(hessian))
     return Gaussian(mean, prior.precision + hessian)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Laplace(Variational):
+    """N(mode, Hessian^-1): the variational fixed point with derivatives taken at the mean."""
+
+    name = "laplace"
+    smoothing = 0.0
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Conjugate(Learner):
+    """P = P_0 + H and m = m_0 - P^-1 g, with the loss's derivatives g and H at the prior mean."""
+
+    name = "conjugate"
+
+    def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
+        if not model.quadratic:
+            raise InputError(f"the {model.name} model is not conjugate; use learner=variational")
+        data = model.moments(prior.mean, jnp.zeros_like(prior.precision), rows)
+        precision = prior.precision + data.hessian
+        mean = prior.mean - jnp.linalg.solve(precision, data.gradient)
+        status = jnp.where(jnp.isfinite(mean).all(), Status.OK, Status.NOT_FINITE)
+        return Fit(Gaussian(mean, precision), status, jnp.array(1), jnp.array(0.0))

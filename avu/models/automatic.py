@@ -18,9 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 
-from avu.models.base import Higher, Moments
-from avu.values.cubature import Rule, gauss_hermite, power_of_two, sobol, trapezoid
-from avu.values.precision import Array
+from avu.core.arrays import Array
+from avu.core.averages import Rule, gauss_hermite, power_of_two, sobol, trapezoid
+from avu.models.model import Higher, Moments
 
 MAX_RANK = 6
 _PER_AXIS = {2: 11, 3: 5, 4: 3, 5: 3, 6: 3}

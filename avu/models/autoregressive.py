@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from avu.core.arrays import Array
+from avu.core.rows import ABSENT, Affine, Rows, Scaling
 from avu.errors import InputError
 from avu.models.automatic import expected_whole
-from avu.models.base import Higher, Model, Moments, sum_over_chunks
-from avu.models.densities import total_loss
 from avu.models.linear import HALF_LOG_TWO_PI
-from avu.values.affine import Affine, Scaling
-from avu.values.precision import Array
-from avu.values.rows import ABSENT, Rows
+from avu.models.model import Higher, Model, Moments, sum_over_chunks, total_loss
 
 # How many steps back a row can look across gaps.
 MEMORY = 64

@@ -1,13 +1,16 @@
-"""The fast path for a likelihood that depends on one linear predictor."""
+"""Likelihoods of one linear predictor: their shared fast path, logistic and Poisson regression."""
 
 import abc
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
 
-from avu.models.base import Model, Moments
-from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.core.arrays import Array
+from avu.core.rows import Rows
+from avu.models.model import Model, Moments
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,113 @@ def predictor_moments(mean: Array, covariance: Array, rows: Rows) -> tuple[Array
     """The mean and variance of x.w + offset for each row."""
     variance = ((rows.x @ covariance) * rows.x).sum(-1)
     return rows.x @ mean + rows.offset, jnp.maximum(variance, 0.0)
+
+
+# sigmoid(t) = sum_k p_k Phi(s_k t) to within 3e-9 for every t (Monahan and Stefanski 1992).
+_WEIGHTS, _SLOPES = np.array(
+    [
+        (0.003246343272134, 1.365340806296348),
+        (0.051517477033972, 1.059523971016916),
+        (0.195077912673858, 0.830791313765644),
+        (0.315569823632818, 0.650732166639391),
+        (0.274149576158423, 0.508135425366489),
+        (0.131076880695470, 0.396313345166341),
+        (0.027912418727972, 0.308904252267995),
+        (0.001449567805354, 0.238212616409306),
+    ]
+).T
+
+
+@dataclass(frozen=True)
+class Logistic(GeneralisedLinear):
+    """y ~ Bernoulli(sigmoid(x.w))."""
+
+    name = "logistic"
+    target = "binary"
+    log_concave = True
+    saturates = True
+
+    def link_loss(self, y: Array, predictor: Array) -> Array:
+        return jax.nn.softplus(predictor) - y * predictor
+
+    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+        """E sigmoid(t) = sum_k p_k Phi(mean / r_k), with r_k^2 = variance + 1 / s_k^2.
+
+        This is quadrature over the logistic distribution's normal scale mixture. Unlike
+        Gauss-Hermite nodes in t, its accuracy does not fall as the variance grows.
+        """
+        inverse_width = jax.lax.rsqrt(variance + 1 / _SLOPES[:, None] ** 2)
+        z = mean * inverse_width
+        density = jnp.exp(-0.5 * z**2) / np.sqrt(2 * np.pi)
+        slope = _WEIGHTS @ (0.5 * jax.lax.erf(z / np.sqrt(2))) + 0.5 - y
+        return (
+            mean * slope + _WEIGHTS @ (density / inverse_width),
+            slope,
+            _WEIGHTS @ (density * inverse_width),
+            -_WEIGHTS @ (density * z * inverse_width**2),
+        )
+
+    def response(self, predictor: Array) -> Array:
+        return jax.nn.sigmoid(predictor)
+
+    def mean_response(self, mean: Array, variance: Array) -> Array:
+        return self.link_derivatives(0.0, mean, variance)[1].clip(0, 1)
+
+    def curvature_ceiling(self, rows: Rows) -> Array:
+        """p (1 - p) is at most 1/4."""
+        return rows.x.T @ (rows.weight[:, None] * rows.x) / 4
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        pair = np.column_stack([np.zeros(len(scores)), scores[:, 0]])
+        return simulate_labels(rng, pair), np.zeros(len(scores))
+
+
+def simulate_labels(rng: np.random.Generator, scores: Array) -> Array:
+    """Classes from weak to separable signal, unbalanced, some with a wrong link or label noise."""
+    n, n_classes = scores.shape
+    strength = np.exp(rng.uniform(np.log(0.3), np.log(20)))
+    imbalance = rng.normal(size=n_classes) * rng.uniform(0, 0.6) * (1.5 + strength)
+    noise = rng.gumbel(size=scores.shape) if rng.random() < 0.7 else rng.normal(size=scores.shape)
+    labels = np.argmax(strength * scores + imbalance + noise, axis=1)
+    flipped = rng.random(n) < (rng.uniform(0, 0.08) if rng.random() < 0.3 else 0)
+    return np.where(flipped, rng.integers(n_classes, size=n), labels).astype(float)
+
+
+@dataclass(frozen=True)
+class Poisson(GeneralisedLinear):
+    """y ~ Poisson(exp(x.w + offset))."""
+
+    name = "poisson"
+    target = "count"
+    log_concave = True
+
+    def link_loss(self, y: Array, predictor: Array) -> Array:
+        return jnp.exp(predictor) - y * predictor + gammaln(y + 1)
+
+    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+        """E exp(t) = exp(mean + variance / 2), the mean of a log-normal."""
+        rate = self.mean_response(mean, variance)
+        return rate - y * mean + gammaln(y + 1), rate - y, rate, rate
+
+    def response(self, predictor: Array) -> Array:
+        return jnp.exp(predictor)
+
+    def mean_response(self, mean: Array, variance: Array) -> Array:
+        return jnp.exp(mean + variance / 2)
+
+    def initial_mean(self, rows: Rows) -> Array:
+        rate = (rows.weight @ rows.y + 0.5) / (rows.weight @ jnp.exp(rows.offset) + 0.5)
+        return super().initial_mean(rows).at[0].set(jnp.log(rate))
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        """Rare to large counts, often overdispersed or zero-inflated."""
+        n = len(scores)
+        offset = rng.normal(size=n) * rng.choice([0, 0.3, 1])
+        signal = rng.uniform(0.1, 1.3) * 4 * np.tanh(scores[:, 0] / 4)
+        rate = np.exp(rng.uniform(-2, 4) + signal + offset)
+        if rng.random() < 0.6:
+            shape = np.exp(rng.uniform(-1.2, 3))
+            rate *= rng.gamma(shape, 1 / shape, n)
+        if rng.random() < 0.2:
+            rate *= rng.random(n) > rng.uniform(0, 0.5)
+        return rng.poisson(rate).astype(float), offset

@@ -1,4 +1,4 @@
-"""Linear regression, with known and with unknown noise."""
+"""Gaussian likelihoods: linear regression with known and unknown noise, and a plain mean."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.models.base import Model
+from avu.core.arrays import Array
+from avu.core.rows import Affine, Rows, Scaling
 from avu.models.glm import GeneralisedLinear
-from avu.values.affine import Affine, Scaling
-from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.models.model import Model
 
 HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
 
@@ -104,3 +103,24 @@ def _simulate_response(rng: np.random.Generator, score: Array) -> Array:
         rng.normal(size=n) * np.exp(0.6 * np.tanh(score)),
     ][rng.integers(4)]
     return np.exp(rng.uniform(-1.5, 2)) * score + noise
+
+
+@dataclass(frozen=True)
+class GaussianMean(Model):
+    """x ~ Normal(w, noise^2 I). Each row of x is an observation, and y is not read."""
+
+    noise: float = 1.0
+
+    name = "gaussian_mean"
+    log_concave = True
+    quadratic = True
+
+    def losses(self, parameters: Array, rows: Rows) -> Array:
+        squares = ((rows.x - parameters) / self.noise) ** 2
+        return (0.5 * squares + np.log(self.noise) + HALF_LOG_TWO_PI).sum(1)
+
+    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        return rows.weight @ (self.losses(mean, rows) + 0.5 * jnp.trace(covariance) / self.noise**2)
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        return np.zeros(len(scores)), np.zeros(len(scores))

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import ndtri, rel_entr, softmax
 
-from avu.models.base import Model
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian, matched_noise
+from avu.core.rows import CHUNK, Rows
 from avu.models.glm import predictor_moments
+from avu.models.model import Model
 from avu.models.softmax import Softmax
-from avu.values.compilation import compiled
-from avu.values.gaussian import Gaussian, matched_noise
-from avu.values.precision import Array
-from avu.values.rows import CHUNK, Rows
+from avu.runtime.compilation import compiled
 
 
 class Prediction(NamedTuple):

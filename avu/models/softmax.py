@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.models.base import Model, Moments
-from avu.models.logistic import simulate_labels
-from avu.values.cubature import Rule, gauss_hermite, sobol
-from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.core.arrays import Array
+from avu.core.averages import Rule, gauss_hermite, sobol
+from avu.core.rows import Rows
+from avu.models.glm import simulate_labels
+from avu.models.model import Model, Moments
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Results as text, JSON, tables and pages."""
+"""Measuring methods against retraining, and showing the result."""

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from avu.reports.findings import Plot
+from avu.reports.report import Plot
 
 Report = Mapping[str, Any]
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from avu.core.arrays import Array
+from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.tables.limits import MAX_CLASSES, MAX_FILE_BYTES, check_limit
-from avu.values.precision import Array
-from avu.values.rows import Rows
+from avu.tables.table import MAX_CLASSES, MAX_FILE_BYTES, check_limit
 
 _IDX_PARTS = ("train-images", "train-labels", "t10k-images", "t10k-labels")
 _UNSIGNED_BYTES = b"\0\0\x08"

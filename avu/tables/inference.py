@@ -1,16 +1,21 @@
 """Working out a schema from a table and the user's choices."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from avu.errors import AvuWarning, InputError
-from avu.models.base import Model
 from avu.tables.numbers import is_numeric
 from avu.tables.schema import Schema, levels_of
 from avu.tables.table import Table, as_text
+
+if TYPE_CHECKING:
+    from avu.models.model import Model
 
 MISSING_POLICIES = ("refuse", "drop", "level", "keep")
 _FEW_LEVELS, _WITH_UNIT = 5, re.compile(r"[-+]?\d[\d.,]*\s*[^\d\s]+")
@@ -43,7 +48,7 @@ class Roles:
         roles = (self.target, self.id, self.offset, *self.reserved)
         return [name for name in roles if name is not None]
 
-    def resolved(self, table: Table) -> "Roles":
+    def resolved(self, table: Table) -> Roles:
         """With each name spelt as the table spells it."""
 
         def spelt(names: Sequence[str]) -> list[str]:

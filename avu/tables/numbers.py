@@ -5,8 +5,7 @@ import re
 import numpy as np
 
 from avu.errors import InputError
-from avu.tables.limits import MAX_MAGNITUDE
-from avu.tables.table import Column, Table
+from avu.tables.table import MAX_MAGNITUDE, Column, Table
 
 _MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 _TRUTH = {"true": 1.0, "false": 0.0}

@@ -10,10 +10,7 @@ import pyarrow
 import pyarrow.parquet
 
 from avu.errors import InputError
-from avu.tables.frames import check_shape, read_frame
-from avu.tables.limits import MAX_STREAMED_ROWS, check_limit
-from avu.tables.parts import Reread
-from avu.tables.table import Table
+from avu.tables.table import MAX_STREAMED_ROWS, Reread, Table, check_limit, check_shape, read_frame
 
 PART_ROWS, _PART_CELLS = 2**17, 2**23
 

@@ -1,20 +1,32 @@
 """What each column of a table means, and the rows of numbers that follow from that."""
 
+from __future__ import annotations
+
 import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from avu.core.rows import ABSENT, Rows
 from avu.errors import AvuWarning, InputError
-from avu.models.base import Model
-from avu.tables.limits import MAX_CELLS, MAX_CLASSES, MAX_LEVELS, MAX_PARAMETERS, check_limit
 from avu.tables.numbers import missing_cells, read_numbers
-from avu.tables.parts import each_part
-from avu.tables.table import Column, Table, text_column
-from avu.values.rows import ABSENT, Rows
+from avu.tables.table import (
+    MAX_CELLS,
+    MAX_CLASSES,
+    MAX_LEVELS,
+    MAX_PARAMETERS,
+    Column,
+    Table,
+    check_limit,
+    each_part,
+    text_column,
+)
+
+if TYPE_CHECKING:
+    from avu.models.model import Model
 
 MISSING_LEVEL = "(missing)"
 
@@ -127,7 +139,7 @@ class Schema:
             )
         return ids
 
-    def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> "Schema":
+    def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> Schema:
         """The same columns, with the levels and classes that this table holds.
 
         `model` is None for a NumPyro function, whose parameters do not follow from the columns.

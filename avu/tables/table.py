@@ -1,15 +1,30 @@
-"""A table as it was read: named columns of numbers or of text, before any meaning is given."""
+"""A table as it was read: named columns of numbers or text, whole or in parts, within limits."""
 
 import difflib
 import math
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from avu.errors import InputError
+
+MAX_ROWS = 20_000_000
+MAX_STREAMED_ROWS = 200_000_000
+MAX_FILE_BYTES = 2 * 2**30
+MAX_CELLS = 500_000_000
+MAX_PARAMETERS = 5000
+MAX_LEVELS = 1000
+MAX_CLASSES = 32
+MAX_MAGNITUDE = 1e50
+
+
+def check_limit(count: int, limit: int, what: str, remedy: str) -> None:
+    if count > limit:
+        raise InputError(f"{count:,} {what} is past the limit of {limit:,}; {remedy}")
+
 
 Column = np.ndarray[Any, Any]
 
@@ -85,3 +100,95 @@ def unique_names(names: list[str]) -> list[str]:
             raise InputError(f"two columns are named {name!r}; rename one")
         seen.add(name)
     return names
+
+
+def read_frame(frame: Any, lazily: bool = False) -> Table:
+    """If `lazily`, a column is converted when it is first read."""
+    if len(frame.shape) != 2:
+        raise InputError("a table must have rows and columns; pass a frame, not a series")
+    check_shape(*frame.shape)
+    labels = frame.columns.tolist() if hasattr(frame.columns, "tolist") else list(frame.columns)
+    names = unique_names([as_text(label) for label in labels])
+    # pandas' own iterator skips building a series for each column: a tenth of a request's time.
+    arrays = getattr(frame, "_iter_column_arrays", lambda: map(frame.__getitem__, labels))()
+    found = dict(zip(names, zip(labels, arrays, strict=True), strict=True))
+
+    def column(name: str) -> Column:
+        label, values = found[name]
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
+            return values
+        return _cells(frame[label])
+
+    columns = _OnDemand(names, column) if lazily else {name: column(name) for name in names}
+    categorical = {name for name, (_, values) in found.items() if _is_categorical(values.dtype)}
+    return Table(columns, np.arange(frame.shape[0]), "row # (counting from 0)", categorical)
+
+
+def check_shape(n_rows: int, n_columns: int) -> None:
+    check_limit(n_rows, MAX_ROWS, "rows in memory", "fit a Parquet file, which is read in parts")
+    check_limit(n_rows * n_columns, MAX_CELLS, "cells", "keep only the columns to fit")
+
+
+class _OnDemand(Mapping[str, Column]):
+    def __init__(self, names: list[str], convert: Callable[[str], Column]):
+        self._columns: dict[str, Any] = dict.fromkeys(names)
+        self._convert = convert
+
+    def __getitem__(self, name: str) -> Column:
+        if self._columns[name] is None:
+            self._columns[name] = self._convert(name)
+        return self._columns[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+
+def _is_categorical(dtype: Any) -> bool:
+    return type(dtype).__name__ in ("CategoricalDtype", "Categorical", "Enum")
+
+
+def _cells(series: Any) -> Column:
+    values = series.to_numpy()
+    if values.dtype.kind in "biuf":
+        return np.asarray(values)
+    null = np.asarray(series.isna() if hasattr(series, "isna") else series.is_null())
+    return np.where(null, "", text_column(series.to_list()))
+
+
+# Tables that are too long to hold, and are read a part at a time.
+#
+# A table in memory is a list of one part, so that one piece of code serves both.
+
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Reread(Generic[_Part]):
+    """Parts that are made afresh each time they are gone through. `whole` makes them as one."""
+
+    produce: Callable[[], Iterator[_Part]]
+    whole: Callable[[], _Part]
+
+    def __iter__(self) -> Iterator[_Part]:
+        return self.produce()
+
+
+def each_part(function: Callable[[_Part], _Result], parts: Iterable[_Part]) -> Iterable[_Result]:
+    """Now, for parts in memory, and otherwise on every reading."""
+    if isinstance(parts, Reread):
+        return Reread(lambda: map(function, parts), lambda: function(parts.whole()))
+    return list(map(function, parts))
+
+
+def whole(parts: Iterable[_Part]) -> _Part:
+    if isinstance(parts, Reread):
+        return parts.whole()
+    (part,) = parts
+    return part

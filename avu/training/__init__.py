@@ -1,1 +1,1 @@
-"""Training the network on the EUBO."""
+"""Training the network on the EUBO of sampled tasks."""

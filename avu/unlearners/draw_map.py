@@ -7,15 +7,25 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from avu.models.base import Higher, Model
-from avu.network.bend import N_INPUTS, N_OUTPUTS, bend
-from avu.network.mlp import Parameters, as_arrays, as_function, from_arrays, initial_parameters
-from avu.statistics.expansion import Request, expand
-from avu.statistics.statistic import Statistic
-from avu.values.archive import read_archive, write_archive
-from avu.values.compilation import compiled
-from avu.values.gaussian import symmetric_stretch
-from avu.values.precision import Array
+from avu.archive import read_archive, write_archive
+from avu.core.arrays import Array
+from avu.core.gaussian import symmetric_stretch
+from avu.models.model import Higher, Model
+from avu.runtime.compilation import compiled
+from avu.unlearners.expansion import Expansion, Request, expand
+from avu.unlearners.invariants import (
+    Coefficients,
+    Parameters,
+    as_arrays,
+    as_function,
+    from_arrays,
+    geometry,
+    initial_parameters,
+    landmarks,
+    log_size,
+    norm,
+)
+from avu.unlearners.state import State
 
 _KIND, _VERSION = "draw map", 1
 
@@ -47,7 +57,7 @@ class DrawMap:
         return None if self.parameters is None else as_function(self.parameters)
 
     def function(
-        self, model: Model, old: Statistic, new: Statistic, request: Request
+        self, model: Model, old: State, new: State, request: Request
     ) -> Callable[[Array], Array]:
         factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
         displacement: Callable[[Array], Array] = jnp.zeros_like
@@ -62,9 +72,7 @@ class DrawMap:
         return move
 
     @compiled(1)
-    def move(
-        self, model: Model, old: Statistic, new: Statistic, request: Request, draws: Array
-    ) -> Array:
+    def move(self, model: Model, old: State, new: State, request: Request, draws: Array) -> Array:
         return jax.lax.map(self.function(model, old, new, request), draws, batch_size=100)
 
 
@@ -73,3 +81,87 @@ def with_log_determinant(move: Callable[[Array], Array], draw: Array) -> tuple[A
     jacobian, moved = jax.jacfwd(lambda at: (move(at),) * 2, has_aux=True)(draw)
     sign, log_det = jnp.linalg.slogdet(jacobian)
     return moved, jnp.where(sign > 0, log_det, jnp.nan)
+
+
+# The part of a map of draws that is not affine.
+#
+# In its own whitened coordinates z, a posterior is close to exp(-|z|^2 / 2 - T[He_3(z)] / 6). The
+# map z -> z - (T_new - T_old)[z z' - I] / 6 takes the old skew to the new one, to first order. The
+# network reweights the three causes of that change, and adds fields for what a cubic leaves out.
+
+N_INPUTS, N_OUTPUTS = 45, 14
+# Where the erased rows' gradient is read, on the way from a draw back to the mean.
+_STATIONS = (0.5, 0.85)
+
+
+def bend(
+    expansion: Expansion,
+    new: State,
+    root: Array,
+    stretch: Array,
+    network: Callable[[Array], Array] | None,
+) -> Callable[[Array], Array]:
+    """The displacement of z, where the old draw is mean + root z and the new covariance's
+    root is root stretch.
+    """
+    old, identity = expansion.statistic, expansion.identity
+    assert isinstance(old.higher, Higher)
+    before, erased = (_whitened(part, root) for part in (old.higher, expansion.erased_higher))
+    stretched, after = (_whitened(part, root @ stretch) for part in (expansion.higher, new.higher))
+    causes = jnp.stack([erased, before - erased - stretched, stretched - after]) / 6
+    if network is None:
+        return lambda z: _quadratic(causes.sum(0), z)
+
+    step, widening = jnp.linalg.solve(root, new.mean - old.mean), stretch - identity
+    tilt, fourth = before @ step, root.T @ old.higher.fourth_trace @ root
+    vectors = jnp.stack([fourth @ step, *jnp.tensordot(jnp.stack([tilt, widening]), before, 2)])
+    matrices = jnp.stack([widening, tilt, fourth @ tilt, fourth @ widening, tilt @ tilt])
+    strength = jnp.tanh(norm(before))
+    sizes = jnp.stack([norm(before), norm(step), norm(fourth)])
+    invariants = [
+        landmarks(expansion).summary,
+        log_size(sizes),
+        geometry(jnp.concatenate([causes, before[None] / 60]), norm(causes)),
+        geometry(vectors, norm(causes)),
+        geometry(matrices, norm(causes)),
+    ]
+    outputs = Coefficients(network(jax.lax.stop_gradient(jnp.concatenate(invariants))))
+    tensor = jnp.tensordot(1 + outputs.take(3), causes, 1)
+    shift, linear = 0.1 * outputs.mix(vectors), 0.1 * strength * outputs.mix(matrices)
+    weights, damping = outputs.take(len(_STATIONS)), jnp.exp(outputs.last())
+
+    def displacement(z: Array) -> Array:
+        beyond = jnp.stack([_beyond_cubic(expansion, root, erased, z, at) for at in _STATIONS])
+        return _quadratic(tensor, z, damping) + shift + linear @ z + weights @ beyond
+
+    return displacement
+
+
+def _quadratic(tensor: Array, z: Array, damping: Array = 1.0) -> Array:
+    """A[z z' - I], levelled off far out, where a parabola would fold the space over itself."""
+    along = tensor @ z
+    return (along @ z - jnp.trace(tensor, axis1=1, axis2=2)) * jax.lax.rsqrt(
+        1 + 8 * damping * jnp.vdot(along, along)
+    )
+
+
+def _beyond_cubic(expansion: Expansion, root: Array, erased: Array, z: Array, at: float) -> Array:
+    """The erased rows' gradient averaged over N(s z, 1 - s^2), less its first three terms.
+
+    For a Gaussian posterior, that gradient integrated over s from 0 to 1 is exactly the flow that
+    removes the rows (Mehler's formula for the Ornstein-Uhlenbeck equation).
+    """
+    move = at * root @ z
+    gradient = expansion.model.moments(
+        expansion.origin + move, (1 - at**2) * expansion.old_covariance, expansion.request.rows
+    ).gradient
+    linear = expansion.erased.gradient + expansion.erased.hessian @ move
+    return root.T @ (gradient - linear) - 3 * at**2 * _quadratic(erased / 6, z)
+
+
+def _whitened(higher: object, root: Array) -> Array:
+    assert isinstance(higher, Higher)
+    tensor = higher.third
+    for _ in range(3):
+        tensor = jnp.tensordot(tensor, root, (0, 0))
+    return tensor

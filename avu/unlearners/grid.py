@@ -13,7 +13,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
 from avu.errors import InputError
-from avu.tables.limits import check_limit
+from avu.tables.table import check_limit
 
 Values: TypeAlias = NDArray[np.float64]
 # An array shaped like the grid, or a function of one coordinate array for each axis.

@@ -8,12 +8,11 @@ import pyarrow
 import pyarrow.parquet
 
 import avu
-from avu.certificates.drift import FIT_ERROR
-from avu.stored.fitting import Sampling, fit_state
-from avu.stored.preparing import prepare
+from avu.fitted.fitting import Sampling, fit_state, prepare
+from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
 from avu.tables.reading import read_parts
-from avu.values.precision import double_precision
+from avu.unlearners.policy import FIT_ERROR
 from benchmarks.speed import peers
 from benchmarks.speed.measuring import Results, design, in_own_process, simulated, timed
 

@@ -13,14 +13,13 @@ from numpyro.infer import SVI, Trace_ELBO, init_to_value
 from numpyro.infer.autoguide import AutoMultivariateNormal
 from sklearn.linear_model import LogisticRegression
 
-from avu.certificates.rerun import compiled_kl
+from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.rows import Rows
+from avu.fitted.draws import gaussian_like
 from avu.learners.nuts import run_chains
 from avu.learners.streaming import Blocks, fit_blocks
 from avu.learners.variational import Variational
-from avu.models.logistic import Logistic
-from avu.stored.draws import gaussian_like
-from avu.values.gaussian import Gaussian
-from avu.values.rows import Rows
+from avu.models.glm import Logistic
 from benchmarks.speed.measuring import timed
 
 _SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg")

@@ -9,19 +9,18 @@ import numpy as np
 import pandas as pd
 
 import avu
-from avu.certificates.drift import FIT_ERROR
-from avu.certificates.rerun import compiled_kl
-from avu.models.logistic import Logistic
-from avu.reports.findings import Line, Plot
+from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.rows import Rows
+from avu.models.glm import Logistic
+from avu.models.model import refit_prior
 from avu.reports.plots import save_plots
-from avu.statistics.expansion import Request
-from avu.statistics.statistic import summarise
-from avu.tasks.scaling import refit_prior
-from avu.unlearners.eubo import PerRequestEubo
-from avu.unlearners.newton import Newton
-from avu.values.gaussian import Gaussian
-from avu.values.precision import double_precision
-from avu.values.rows import Rows
+from avu.reports.report import Line, Plot
+from avu.runtime.compilation import double_precision
+from avu.unlearners.expansion import Request
+from avu.unlearners.per_request import PerRequestEubo
+from avu.unlearners.policy import FIT_ERROR
+from avu.unlearners.state import summarise
+from avu.unlearners.unlearner import Newton
 from benchmarks.accuracy import kl
 from benchmarks.speed import peers
 from benchmarks.speed.measuring import Results, design, medians, simulated, timed

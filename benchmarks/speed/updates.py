@@ -8,17 +8,15 @@ import numpy as np
 from scipy.special import expit
 
 import avu
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
 from avu.learners.variational import Variational
-from avu.models.logistic import Logistic
-from avu.shipped import shipped_weights
-from avu.statistics.expansion import Request
-from avu.statistics.statistic import summarise
-from avu.unlearners.cubic import Cubic
-from avu.unlearners.newton import Newton
-from avu.values.compilation import compiled
-from avu.values.gaussian import Gaussian
-from avu.values.precision import double_precision
-from avu.values.rows import Rows
+from avu.models.glm import Logistic
+from avu.runtime.compilation import compiled, double_precision
+from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.expansion import Request
+from avu.unlearners.state import summarise
+from avu.unlearners.unlearner import Cubic, Newton
 from benchmarks.speed.measuring import Results, design, medians, simulated
 
 _BATCH = 4096

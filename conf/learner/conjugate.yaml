@@ -1,1 +1,1 @@
-_target_: avu.learners.conjugate.Conjugate
+_target_: avu.learners.variational.Conjugate

@@ -1,3 +1,3 @@
-_target_: avu.learners.laplace.Laplace
+_target_: avu.learners.variational.Laplace
 tolerance: 1e-12 # on the squared natural-gradient norm
 max_passes: 2000

@@ -1,2 +1,2 @@
 cubic:
-  _target_: avu.unlearners.cubic.Cubic
+  _target_: avu.unlearners.unlearner.Cubic

@@ -1,2 +1,2 @@
-_target_: avu.models.gaussian_mean.GaussianMean
+_target_: avu.models.linear.GaussianMean
 noise: 1.0

@@ -1,1 +1,1 @@
-_target_: avu.models.logistic.Logistic
+_target_: avu.models.glm.Logistic

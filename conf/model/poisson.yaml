@@ -1,1 +1,1 @@
-_target_: avu.models.poisson.Poisson
+_target_: avu.models.glm.Poisson

@@ -1,1 +1,0 @@
-"""Attacks that try to tell unlearning from retraining. They can refute, but never certify."""

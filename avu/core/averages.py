@@ -1,0 +1,116 @@
+"""Averages over a distribution: fixed rules for a normal, and smoothed importance weights."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from avu.core.arrays import Array
+
+
+class Rule(NamedTuple):
+    nodes: Array
+    weights: Array
+
+
+@functools.cache
+def gauss_hermite(size: int, per_axis: int) -> Rule:
+    """Exact for polynomials of degree below 2 `per_axis` in each coordinate."""
+    line, mass = np.polynomial.hermite_e.hermegauss(per_axis)
+    weights = np.prod(list(itertools.product(mass, repeat=size)), axis=1)
+    return Rule(np.array(list(itertools.product(line, repeat=size))), weights / weights.sum())
+
+
+@functools.cache
+def trapezoid(count: int) -> Rule:
+    """In one dimension. It resolves a sharp bend near the centre better than Gauss-Hermite."""
+    line = np.linspace(-8, 8, count)
+    mass = np.exp(-(line**2) / 2)
+    return Rule(line[:, None], mass / mass.sum())
+
+
+@functools.cache
+def sobol(size: int, pairs: int) -> Rule:
+    """Antithetic Sobol' points with covariance I, so exact for cubics. `pairs` is a power of 2."""
+    from scipy.stats import norm, qmc  # slow to import
+
+    half = norm.ppf(qmc.Sobol(size, scramble=False).random(2 * pairs)[pairs:])
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / pairs)).T
+    return Rule(np.concatenate([half, -half]), np.full(2 * pairs, 0.5 / pairs))
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+# Above this, an average of weights cannot be trusted.
+MAX_PARETO_K = 0.7
+_MIN_EFFECTIVE = 50
+# The tail's shape says nothing when the largest weight is this close to the mean.
+_HARMLESS_RATIO = 2.5
+_NEARLY_CONSTANT = 0.05
+
+
+@dataclass(frozen=True)
+class Smoothed:
+    """`log_weights` are on the scale of the raw ones. A NaN or +inf among those gives NaNs."""
+
+    log_weights: Array
+    pareto_k: float
+
+    @functools.cached_property
+    def log_mean(self) -> float:
+        return log_of_mean(self.log_weights)
+
+    @functools.cached_property
+    def ratios(self) -> Array:
+        """Each weight over the mean weight."""
+        return np.exp(self.log_weights - self.log_mean)
+
+    @property
+    def effective_size(self) -> float:
+        """(sum w)^2 / sum w^2."""
+        return float(len(self.log_weights) / (self.ratios**2).mean())
+
+    @property
+    def standard_error(self) -> float:
+        """Of `log_mean`, for independent draws."""
+        return float(self.ratios.std() / np.sqrt(len(self.log_weights)))
+
+    @property
+    def reliable(self) -> bool:
+        """False if any diagnostic is NaN."""
+        tame = self.pareto_k <= MAX_PARETO_K or self.ratios.max() < _HARMLESS_RATIO
+        return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= _MIN_EFFECTIVE)
+
+
+def log_of_mean(logs: Array) -> float:
+    top = np.max(logs)
+    return float(top + np.log(np.exp(logs - top).mean()) if np.isfinite(top) else top)
+
+
+def smooth(log_weights: Array) -> Smoothed:
+    """Weights within 5% of one another have no tail worth fitting, and a fit raises false alarms.
+
+    They are left as they are, with k = -1: the value for a bounded, flat distribution.
+    """
+    from arviz_stats.base import array_stats
+
+    log_weights = np.asarray(log_weights, np.float64)
+    if not np.isfinite(top := log_weights.max()):
+        return Smoothed(np.full_like(log_weights, np.nan), np.nan)
+    if top - log_weights.min() < _NEARLY_CONSTANT:
+        return Smoothed(log_weights, -1.0)
+    try:
+        # psislw negates its input, and normalises its output.
+        with np.errstate(all="ignore"):
+            result, tail = array_stats.psislw(top - log_weights)
+    except ValueError:  # the largest weights are all equal, or too few to fit
+        return Smoothed(log_weights, np.inf)
+    # The median weight is not smoothed, so it restores the scale.
+    kept = np.argpartition(log_weights, len(log_weights) // 2)[len(log_weights) // 2]
+    if not np.isfinite(shift := log_weights[kept] - result[kept]):
+        return Smoothed(log_weights, np.inf)
+    return Smoothed(result + shift, float(tail))

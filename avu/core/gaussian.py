@@ -1,0 +1,107 @@
+"""The multivariate normal distribution, held by its mean and precision."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from avu.core.arrays import Array
+from avu.runtime.compilation import compiled
+
+
+class Gaussian(NamedTuple):
+    mean: Array
+    precision: Array
+
+    @classmethod
+    def isotropic(cls, size: int, scale: float) -> "Gaussian":
+        return cls(np.zeros(size), np.eye(size) / scale**2)
+
+    @property
+    def covariance(self) -> Array:
+        whitener = inverse_factor(self.precision)
+        return whitener.T @ whitener
+
+    @property
+    def log_normaliser(self) -> Array:
+        """The log density at the mean."""
+        half_log_det = jnp.log(jnp.diagonal(jnp.linalg.cholesky(self.precision))).sum()
+        return half_log_det - 0.5 * self.mean.size * np.log(2 * np.pi)
+
+    @property
+    def entropy(self) -> Array:
+        return 0.5 * self.mean.size - self.log_normaliser
+
+    def log_density(self, points: Array) -> Array:
+        centred = points - self.mean
+        return self.log_normaliser - 0.5 * ((centred @ self.precision) * centred).sum(-1)
+
+    def draws(self, noise: Array) -> Array:
+        """Turn standard normal rows into draws."""
+        return self.mean + noise @ inverse_factor(self.precision)
+
+
+def inverse_factor(precision: Array) -> Array:
+    """L^-1, where L L' is the Cholesky factorisation. NaN unless positive definite."""
+    factor = jnp.linalg.cholesky(precision)
+    return solve_triangular(factor, jnp.eye(len(factor)), lower=True)
+
+
+def kl_divergence(q: Gaussian, p: Gaussian) -> Array:
+    """KL(q || p) = (|B|_F^2 - d - log det B'B + |L_p'(m_q - m_p)|^2) / 2, with B = L_q^-1 L_p.
+
+    B is triangular, so the sum splits into non-negative terms and small values keep their
+    digits. The result is infinite if either argument is not a proper distribution.
+    """
+    factor = jnp.linalg.cholesky(p.precision)
+    ratio = solve_triangular(jnp.linalg.cholesky(q.precision), factor, lower=True)
+    log_diagonal = 2 * jnp.log(jnp.diagonal(ratio))
+    shape = (jnp.expm1(log_diagonal) - log_diagonal).sum() + (jnp.tril(ratio, -1) ** 2).sum()
+    kl = 0.5 * (shape + (((q.mean - p.mean) @ factor) ** 2).sum())
+    return jnp.where(jnp.isfinite(kl), kl, jnp.inf)
+
+
+def renyi_divergence(mean: Array, root: Array, p: Gaussian, alpha: float) -> Array:
+    """D_alpha(N(mean, root root') || p), which is the KL at alpha = 1. Where p is N(0, I), it is
+
+    alpha m' M^-1 m / 2 + (log det M - (1 - alpha) log det S) / (2 - 2 alpha),
+
+    with M = alpha I + (1 - alpha) S (Gil, Alajaji and Linder 2013).
+    """
+    factor = jnp.linalg.cholesky(p.precision)
+    shift, spread = (mean - p.mean) @ factor, factor.T @ root
+    half_log_det = jnp.linalg.slogdet(spread)[1]
+    if alpha == 1:
+        return (shift @ shift + jnp.vdot(spread, spread) - len(mean)) / 2 - half_log_det
+    mixed = jnp.linalg.cholesky(alpha * jnp.eye(len(mean)) + (1 - alpha) * spread @ spread.T)
+    distance = (solve_triangular(mixed, shift, lower=True) ** 2).sum()
+    return alpha * distance / 2 + jnp.log(jnp.diagonal(mixed)).sum() / (1 - alpha) - half_log_det
+
+
+def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Array, Array, Array]:
+    """L, R = L'^-1 and B, with L L' the source's precision and R B B R' the target's covariance.
+
+    B is symmetric, so the map that it gives does not rotate the source's skew.
+    """
+    factor, root = jnp.linalg.cholesky(source.precision), inverse_factor(source.precision).T
+    values, vectors = jnp.linalg.eigh(root.T @ target.precision @ root)
+    return factor, root, (vectors / jnp.sqrt(values)) @ vectors.T
+
+
+def transport(source: Gaussian, target: Gaussian, points: Array) -> Array:
+    """The triangular affine map that takes draws of `source` to draws of `target`."""
+    return target.draws((points - source.mean) @ jnp.linalg.cholesky(source.precision))
+
+
+def matched_noise(rng: np.random.Generator, count: int, size: int) -> Array:
+    """Antithetic normal rows with mean 0 and covariance I exactly, so quadratics average exactly.
+
+    At least 4 * size rows are returned.
+    """
+    half = rng.standard_normal((max(count // 2, 2 * size), size))
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+    return np.concatenate([half, -half])
+
+
+compiled_kl = compiled()(kl_divergence)

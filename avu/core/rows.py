@@ -1,0 +1,120 @@
+"""Rows of data in shapes that compiled code can share, and changes of their scales."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+
+CHUNK = 2048
+# Stands for a missing cell that is kept. Unlike NaN it can be summed, compared and hashed.
+ABSENT = 2.0**160
+
+
+class Rows(NamedTuple):
+    """A design matrix, whose first column is the intercept, with its targets.
+
+    `weight` is how many times a row occurs. Padding and erased rows have weight zero.
+    """
+
+    x: Array
+    y: Array
+    offset: Array
+    weight: Array
+
+    @classmethod
+    def of(cls, x: Array, y: Array, offset: Array | None = None) -> "Rows":
+        n = len(x)
+        offset = np.zeros(n) if offset is None else offset
+        return cls(*(np.asarray(part, np.float64) for part in (x, y, offset, np.ones(n))))
+
+    def take(self, index: Array) -> "Rows":
+        return Rows(*(part[index] for part in self))
+
+    def without(self, index: Array) -> "Rows":
+        """The same shape with some rows masked, so that a refit reuses the compiled fit."""
+        weight = np.array(self.weight)
+        weight[index] = 0.0
+        return self._replace(weight=weight)
+
+    def padded(self, n_rows: int | None = None, n_columns: int | None = None) -> "Rows":
+        """Add rows of weight zero and columns of zeros. Neither changes a result."""
+        n, d = self.x.shape
+        n_rows = n_rows or padded_size(n)
+        x = np.zeros((n_rows, n_columns or d))
+        x[:n, :d] = self.x
+        rest = np.zeros((3, n_rows))
+        rest[:, :n] = self[1:]
+        return Rows(x, *rest)
+
+
+def request_size(n: int) -> int:
+    """Each size compiles the network afresh, so requests have fewer sizes than tables."""
+    size = 4
+    while size < n:
+        size *= 8
+    return size
+
+
+def padded_size(n: int) -> int:
+    """Round up to one of a few sizes, so that mixed sizes compile only a few times."""
+    for size in (8, 64, 512, 1024):
+        if n <= size:
+            return size
+    step = max(CHUNK, 1 << (n.bit_length() - 3))
+    return -(-n // step) * step
+
+
+# A change of scales is diagonal but for the intercepts' rows, which pays to use from here on.
+_SPARSE_ABOVE = 128
+
+
+class Scaling(NamedTuple):
+    """The map v -> (v - centre) / scale, for each column of x and, last, for the target."""
+
+    centre: Array
+    scale: Array
+
+    @classmethod
+    def identity(cls, n_columns: int) -> "Scaling":
+        return cls(np.zeros(n_columns + 1), np.ones(n_columns + 1))
+
+    def apply(self, rows: Rows) -> Rows:
+        centre, scale = self
+        return rows._replace(
+            x=(rows.x - centre[:-1]) / scale[:-1],
+            y=(rows.y - centre[-1]) / scale[-1],
+            offset=rows.offset / scale[-1],
+        )
+
+    def relative_to(self, other: "Scaling") -> "Scaling":
+        """The scaling that takes values already scaled by `other` to values scaled by this."""
+        return Scaling((self.centre - other.centre) / other.scale, self.scale / other.scale)
+
+    def inverse(self) -> "Scaling":
+        return Scaling(-self.centre / self.scale, 1 / self.scale)
+
+
+class Affine(NamedTuple):
+    """The map w -> matrix w + shift between parameter vectors."""
+
+    matrix: Array
+    shift: Array
+
+    def pull_back(self, distribution: Gaussian) -> Gaussian:
+        """The distribution of w, given the distribution of matrix w + shift."""
+        offset = distribution.mean - self.shift
+        mean = np.linalg.solve(self.matrix, offset) if offset.any() else offset
+        return Gaussian(mean, self.pull_back_derivative(distribution.precision))
+
+    def pull_back_derivative(self, derivative: Array) -> Array:
+        """A derivative of any order with respect to w, given that for matrix w + shift."""
+        matrix, shape = self.matrix, derivative.shape
+        if len(matrix) > _SPARSE_ABOVE:
+            from scipy.sparse import csr_array
+
+            matrix = csr_array(matrix)
+        for _ in shape:
+            derivative = derivative.reshape(len(self.shift), -1).T @ matrix
+        return derivative.reshape(shape)

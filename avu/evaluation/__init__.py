@@ -1,1 +1,0 @@
-"""Measuring methods against retraining."""

@@ -1,0 +1,184 @@
+"""A stored model's draws of the exact posterior: taken, exchanged with ArviZ, and unlearnt."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.errors import AvuWarning, InputError
+from avu.fitted.frame import Frame, Snapshot
+from avu.learners.nuts import sample_posterior
+from avu.models.model import log_joint_gradients
+from avu.runtime.user_code import require_extra
+from avu.tables.table import check_limit
+from avu.unlearners.amortized import shipped_draw_map
+from avu.unlearners.draw_map import DrawMap
+from avu.unlearners.expansion import Request
+from avu.unlearners.per_request import deletion_weights
+from avu.unlearners.state import State
+
+
+class Moved(NamedTuple):
+    """`draws` is None after a failure. `error` is in nats, beyond the Gaussian's own."""
+
+    draws: Array | None
+    error: float
+    diagnostics: dict[str, float]
+
+
+def exact_draws(frame: Frame, rows: Rows, guide: Gaussian, per_chain: int, seed: int) -> Array:
+    chains = sample_posterior(frame.model, frame.prior, rows, guide, per_chain, seed)
+    if chains.problem:
+        remedy = "take more draws, or write a hierarchical model in its non-centred form"
+        warnings.warn(f"{chains.problem}; {remedy}", AvuWarning, stacklevel=2)
+    return chains.draws
+
+
+def moments_of(draws: Array) -> tuple[Array, Array]:
+    flat = draws.reshape(-1, draws.shape[-1])
+    return flat.mean(0), np.atleast_2d(np.cov(flat, rowvar=False))
+
+
+def gaussian_like(draws: Array) -> Gaussian:
+    mean, covariance = moments_of(draws)
+    return Gaussian(mean, np.linalg.inv(covariance))
+
+
+def moved_draws(state: Snapshot, new: State, request: Request, method: str) -> Moved:
+    """Each method moves the draws as far as it can see: only `cubic` and `avu` know the skew."""
+    assert state.draws is not None
+    if method == "none":
+        return Moved(state.draws, 0.0, {})
+    model, flat = state.frame.model, state.draws.reshape(-1, state.draws.shape[-1])
+    draw_map = shipped_draw_map(model.name) if method == "avu" else DrawMap(bends=method == "cubic")
+    moved = np.asarray(draw_map.move(model, state.statistic, new, request, flat))
+    return Moved(moved.reshape(state.draws.shape) if np.isfinite(moved).all() else None, 0.0, {})
+
+
+def reweighted_draws(state: Snapshot, request: Request) -> Moved:
+    """The optimal deletion rule. The draws are resampled, since weights would record the rows."""
+    assert state.draws is not None
+    frame, flat = state.frame, state.draws.reshape(-1, state.draws.shape[-1])
+    weights = deletion_weights(frame.model, frame.prior, request, flat)
+    plain = deletion_weights(frame.model, frame.prior, request._replace(prior=frame.prior), flat)
+    shares = weights.ratios / len(flat)
+    # Copies of one draw, from an earlier request, count once.
+    merged = np.bincount(np.unique(flat[:, 0], return_inverse=True)[1], shares)
+    units = request.rows.weight.sum() * np.log(frame.scaling.scale[-1])
+    diagnostics = {
+        "pareto_k": weights.pareto_k,
+        "effective_draws": float(1 / (merged @ merged)),
+        "log_predictive": float(-plain.log_mean - units),
+    }
+    if not weights.reliable:
+        return Moved(None, np.inf, diagnostics)
+    chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
+    # The KL that the Monte Carlo error of a mean alone amounts to.
+    error = flat.shape[1] / (2 * diagnostics["effective_draws"])
+    return Moved(flat[chosen].reshape(state.draws.shape), error, diagnostics)
+
+
+MIN_DRAWS, MAX_DRAWS = 200, 100_000
+# How far, in posterior standard deviations, draws may be off centre before they are refused.
+_MAX_SHIFT = 0.4
+
+
+def import_draws(source: Any, frame: Frame, rows: Rows) -> Array:
+    """Draws shaped (chain, draw, parameter) in the fit's coordinates. `rows` are arranged."""
+    model, names = frame.model, frame.names
+    shapes, variables = model.variable_shapes(names), _variables(source, names, frame)
+    arrays = {}
+    for name, shape in shapes.items():
+        if (key := name if name in variables else _legal(name)) not in variables:
+            listed = ", ".join(map(str, list(variables)[:12]))
+            raise InputError(f"the draws have no variable {name!r}; they have {listed}")
+        try:
+            array = np.asarray(variables[key], np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the draws of {name!r} are not an array of numbers") from error
+        arrays[name] = array = array[None] if array.ndim == len(shape) + 1 else array
+        if array.shape != (*next(iter(arrays.values())).shape[:2], *shape) or array.ndim < 2:
+            raise InputError(
+                f"the draws of {name!r} have shape {array.shape}; each variable needs the same "
+                f"chain and draw axes, and this one then the shape {shape}"
+            )
+    count = int(np.prod(array.shape[:2]))
+    check_limit(count, MAX_DRAWS, "draws", "thin them")
+    if count < MIN_DRAWS:
+        raise InputError(f"there are {count} draws; at least {MIN_DRAWS} are needed")
+    matrix, shift = model.reparametrisation(frame.scaling)
+    draws = model.flattened(arrays, names) @ matrix.T + shift
+    if not np.isfinite(draws).all():
+        raise InputError("some draws are NaN, infinite or outside their site's support")
+    _require_posterior(frame, rows, draws.reshape(count, -1))
+    return draws
+
+
+def export_draws(frame: Frame, draws: Array) -> Any:
+    """An ArviZ `DataTree` with a `posterior` group, in the raw columns' units."""
+    from arviz_base import from_dict
+
+    variables = frame.model.named(frame.to_raw(draws), frame.names)
+    return from_dict({"posterior": {_legal(name): part for name, part in variables.items()}})
+
+
+def _legal(name: str) -> str:
+    """xarray keeps the slash for its paths, and ArviZ two names for its axes."""
+    return f"{name}_" if name in ("chain", "draw") else name.replace("/", "|")
+
+
+def _variables(source: Any, names: list[str], frame: Frame) -> Mapping[str, Any]:
+    if isinstance(source, str | os.PathLike):
+        source = _read(Path(source))
+    if hasattr(source, "get_samples"):
+        return source.get_samples(group_by_chain=True)
+    source = getattr(source, "posterior", source)
+    if hasattr(source, "data_vars"):
+        if not {"chain", "draw"} <= set(source.dims):
+            raise InputError("ArviZ data needs a posterior group with chain and draw dimensions")
+        return {name: source[name].transpose("chain", "draw", ...) for name in source.data_vars}
+    if isinstance(source, Mapping):
+        return source
+    if frame.program is None and np.shape(source)[-1:] == (len(names),):
+        return frame.model.named(np.asarray(source), names)
+    raise InputError(
+        "draws must be a NumPyro MCMC, ArviZ data, a dictionary of arrays, or a .nc or .npz file"
+    )
+
+
+def _read(path: Path) -> Any:
+    import xarray
+
+    try:
+        with path.open("rb") as file:
+            if file.read(2) == b"PK":
+                with np.load(path, allow_pickle=False) as archive:
+                    return dict(archive)
+        require_extra("netcdf", "h5netcdf", f"reading {path}")
+        with xarray.open_datatree(path, engine="h5netcdf") as tree:
+            return tree.load()
+    except InputError:
+        raise
+    except FileNotFoundError as error:
+        raise InputError(f"there is no file {path}") from error
+    except Exception as error:  # a damaged file fails in many ways inside the libraries
+        raise InputError(f"{path} is not a readable NetCDF-4 or .npz file of draws") from error
+
+
+def _require_posterior(frame: Frame, rows: Rows, draws: Array) -> None:
+    """Under the right posterior the gradient of the log density has mean zero."""
+    sample = draws[:: -(-len(draws) // 1000)]
+    slopes = np.asarray(log_joint_gradients(frame.model, frame.prior, rows, sample))
+    with np.errstate(all="ignore"):
+        shifts = np.nan_to_num(np.abs(slopes.mean(0)) / slopes.std(0), nan=np.inf)
+    if shifts.max() > max(_MAX_SHIFT, 8 / np.sqrt(len(sample))):
+        raise InputError(
+            f"the draws are not from this model's posterior: {frame.names[shifts.argmax()]!r} is "
+            f"{shifts.max():.2g} standard deviations off. Check the rows, the prior and standardize"
+        )

@@ -1,0 +1,290 @@
+"""A full fit: from a table and the user's choices to a frame, a posterior and T(D)."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from avu.certificates.certificate import Retraining
+from avu.core.arrays import Array, require_ok
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.fitted.draws import MAX_DRAWS, MIN_DRAWS, exact_draws, gaussian_like, import_draws
+from avu.fitted.frame import Frame, Settings, Snapshot, built_in
+from avu.fitted.row_index import RowIndex
+from avu.learners.nuts import CHAINS
+from avu.learners.streaming import Blocks, fit_blocks
+from avu.learners.variational import Fit, Variational
+from avu.models.catalogue import Custom, Likelihood, NumPyroModel, from_numpyro
+from avu.models.glm import GeneralisedLinear
+from avu.models.model import Higher, Model
+from avu.runtime.compilation import compiled
+from avu.runtime.progress import progress_bar
+from avu.runtime.user_code import instance_of, names_code
+from avu.tables.inference import Roles, infer_columns, infer_schema
+from avu.tables.schema import Schema
+from avu.tables.table import Table, check_limit, each_part, whole
+from avu.unlearners.policy import FIT_ERROR, Drift
+from avu.unlearners.sketch import (
+    MAX_ENTRIES,
+    MAX_SKETCHED_PARAMETERS,
+    Sketch,
+    empty_sketch,
+    largest_rank,
+)
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State
+
+# A built-in model's name, "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
+ModelLike: TypeAlias = str | NumPyroModel | Likelihood
+_Resolved: TypeAlias = str | NumPyroModel | Custom
+
+
+class Prepared(NamedTuple):
+    """`tables` have only the rows that the fit covers, and `raw` is those rows encoded."""
+
+    frame: Frame
+    tables: Iterable[Table]
+    raw: Iterable[Rows]
+
+    @classmethod
+    def of(
+        cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Model
+    ) -> "Prepared":
+        raw = each_part(lambda table: schema.encode(table, schema.sized(model)), tables)
+        return cls(Frame.of(settings, schema, raw, None if model.packaged else model), tables, raw)
+
+    def indexed(self, key: bytes) -> RowIndex:
+        with progress_bar("indexing", total=self.frame.sums.n_rows, unit=" rows") as bar:
+
+            def parts() -> Iterator[tuple[Table, Rows]]:
+                for table, rows in zip(self.tables, self.raw, strict=True):
+                    yield table, rows
+                    bar.update(len(table))
+
+            return RowIndex.of(key, self.frame.schema, parts())
+
+
+def resolved_model(model: Any) -> _Resolved:
+    if likelihood := instance_of(Likelihood, model):
+        return Custom.of(likelihood)
+    return from_numpyro(model) if callable(model) or names_code(model) else model
+
+
+def target_of(target: str | None, model: _Resolved) -> str:
+    if target is None and isinstance(model, NumPyroModel) and model.observed:
+        return model.observed[0]
+    if target is None:
+        raise InputError("name the column to predict, as target= or with --target")
+    return target
+
+
+def prepare(
+    parts: Iterable[Table],
+    roles: Roles,
+    model: _Resolved,
+    prior_scale: float,
+    standardize: bool,
+    statistic: str,
+) -> Prepared:
+    if isinstance(model, NumPyroModel):
+        from avu.models.numpyro_binding import bind  # NumPyro is slow to import
+
+        settings = Settings(model.name, 1.0, False, statistic)
+        program, schema, table, raw = bind(model, whole(parts), roles)
+        return Prepared(Frame.of(settings, schema, [raw], program), [table], [raw])
+    scale = float(prior_scale) if isinstance(prior_scale, numbers.Real) else prior_scale
+    likelihood = model if isinstance(model, Custom) else built_in(model)
+    name = model if isinstance(model, str) else model.name
+    settings = Settings(name, scale, bool(standardize), statistic)
+    if likelihood.independent:
+        return Prepared.of(settings, *infer_schema(parts, likelihood, roles), likelihood)
+    table = whole(parts)
+    schema, (table,) = infer_columns([table], likelihood, *_series_roles(table, roles))
+    raw = schema.encode(table, likelihood)
+    _require_times(schema, table, raw)
+    return Prepared(Frame.of(settings, schema, [raw]), [table], [raw])
+
+
+def with_code(frame: Frame, model: _Resolved) -> Frame:
+    """A loaded frame with its code, once that is shown to be the code that was fitted."""
+    if isinstance(model, Custom) and isinstance(frame.model, Custom):
+        if not model.matches(frame.model):
+            raise InputError(
+                f"this is not the code of the {frame.model.name} model that was fitted"
+            )
+        return replace(frame, own_model=replace(frame.model, likelihood=model.likelihood))
+    if frame.program is None or not isinstance(model, NumPyroModel):
+        if model != frame.settings.model or frame.own_model:
+            raise InputError(f"the file holds a {frame.settings.model} model, not the one named")
+        return frame
+    from avu.models.numpyro_checks import require_same_function
+
+    program = replace(frame.program, function=model.function)
+    require_same_function(program)
+    return replace(frame, own_model=program)
+
+
+def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:
+    roles = roles.resolved(table)
+    if roles.id is None or roles.id == roles.target:
+        raise InputError("an autoregression needs the column of time steps as its ID")
+    if roles.features or roles.offset or roles.missing == "keep":
+        raise InputError("an autoregression reads only its target and its time steps")
+    return replace(roles, categorical=()), [roles.id]
+
+
+def _require_times(schema: Schema, table: Table, raw: Rows) -> None:
+    ids: Sequence[str] = table.text(str(schema.id)).tolist()
+    if not schema.numeric_target:
+        raise InputError(f"the target {schema.target!r} must be numeric")
+    first = np.unique(raw.x[:, 1], return_index=True)[1]
+    repeated = np.isin(np.arange(len(ids)), first, invert=True)
+    for row, text in enumerate(ids):
+        if schema.features[str(schema.id)] or text != str(int(raw.x[row, 1])) or repeated[row]:
+            raise InputError(
+                f"{table.where(row, schema.id)}: {text!r} is not a time step of its own; "
+                "number the steps with distinct whole numbers"
+            )
+
+
+# `auto` spends at most this many products on a sketch, so that a long table still fits quickly.
+_AUTO_WORK = 10**12
+_DENSE = -1
+
+
+def chosen_rank(frame: Frame, as_guide: bool) -> int:
+    """The number of slices in a sketch, or 0 for no third derivative, or `_DENSE`.
+
+    Third derivatives that outnumber the table's own cells might determine its rows.
+    """
+    size, wanted = frame.prior.mean.size, frame.settings.statistic
+    n_rows, n_cells = frame.sums.n_rows, frame.sums.n_rows * frame.n_columns
+    sketches = isinstance(frame.model, GeneralisedLinear) and not as_guide
+    if wanted == "gaussian":
+        return 0
+    if wanted == "cubic":
+        limit = int(MAX_ENTRIES ** (1 / 3)) if sketches else MAX_CUBIC_PARAMETERS
+        check_limit(size, limit, "parameters with the cubic statistic", "leave it as auto")
+        return size if size > MAX_CUBIC_PARAMETERS else _DENSE
+    if wanted == "sketch" and not as_guide:
+        check_limit(size, MAX_SKETCHED_PARAMETERS, "parameters with a sketch", "leave it as auto")
+        if not (sketches and (rank := largest_rank(size, n_cells))):
+            raise InputError(
+                "a sketch needs a model with one linear predictor, such as logistic or poisson, "
+                "and at least twice as many rows as parameters"
+            )
+        return rank
+    if size <= MAX_CUBIC_PARAMETERS:
+        return _DENSE if as_guide or frame.model.n_third_sums(frame.n_columns) <= n_cells else 0
+    if sketches and size <= MAX_SKETCHED_PARAMETERS:
+        return min(largest_rank(size, n_cells), _AUTO_WORK // (n_rows * size**2))
+    return 0
+
+
+def summarise_blocks(frame: Frame, rank: int, posterior: Gaussian, blocks: Blocks) -> State:
+    """T(D) from a converged fit, in at most one more pass."""
+    model, prior, higher = frame.model, frame.prior, None
+    if rank == _DENSE:
+        higher = _with_penalty(model, posterior, blocks.total(_higher, model, posterior))
+    elif rank:
+        sums = blocks.total(_sketch_sums, model, rank, posterior, prior)
+        higher = _settled(posterior, prior, *sums)
+    n_rows = np.array(float(frame.sums.n_rows))
+    return State(n_rows, prior, posterior.precision, posterior.mean, jax.device_get(higher), 1.0)
+
+
+@compiled(0)
+def _higher(model: Model, posterior: Gaussian, rows: Rows) -> Higher:
+    return model.higher(posterior.mean, posterior.covariance, rows)
+
+
+@compiled(0)
+def _with_penalty(model: Model, posterior: Gaussian, higher: Higher) -> Any:
+    return model.with_penalty(higher, posterior.mean, posterior.covariance)
+
+
+@compiled(0, 1)
+def _sketch_sums(
+    model: GeneralisedLinear, rank: int, posterior: Gaussian, prior: Gaussian, rows: Rows
+) -> tuple[Array, Array, Array]:
+    empty = empty_sketch(rank, posterior, prior)
+    sketch = empty.of_rows(model, posterior.mean, posterior.covariance, rows)
+    return sketch.slices, sketch.trace, sketch.fourth_trace
+
+
+@compiled()
+def _settled(
+    posterior: Gaussian, prior: Gaussian, slices: Array, trace: Array, fourth_trace: Array
+) -> Sketch:
+    empty = empty_sketch(len(slices), posterior, prior)
+    return empty._replace(slices=slices, trace=trace, fourth_trace=fourth_trace).settled(posterior)
+
+
+# A fit must reach FIT_ERROR, and goes on to this where rounding allows.
+_AIM, _ROUGH = 1e-14, 1e-7
+
+
+class Sampling(NamedTuple):
+    """Draws of the exact posterior: `given` ones, or `per_chain` new ones, or none."""
+
+    per_chain: int = 0
+    seed: int = 0
+    given: Any = None
+
+    @classmethod
+    def of(cls, learner: str, draws: Any, seed: int) -> "Sampling":
+        if learner not in ("variational", "nuts"):
+            raise InputError(f"unknown learner {learner!r}; choose variational or nuts")
+        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
+            raise InputError(f"seed must be a whole number from 0 to 2^31, not {seed!r}")
+        if draws is None:
+            return cls(1000 if learner == "nuts" else 0, int(seed))
+        if not isinstance(draws, numbers.Integral):
+            return cls(0, int(seed), draws)
+        if not MIN_DRAWS <= int(draws) <= MAX_DRAWS:
+            raise InputError(f"draws must be from {MIN_DRAWS} to {MAX_DRAWS:,}, not {draws}")
+        return cls(-(-int(draws) // CHAINS), int(seed))
+
+
+def fit_state(
+    frame: Frame, raw: Iterable[Rows], sampling: Sampling, as_guide: bool = False
+) -> Snapshot:
+    """A fit `as_guide` is not stored. It may be rough, and keeps third derivatives if it can."""
+    per_chain, seed, given = sampling
+    rank, draws, start = chosen_rank(frame, as_guide), None, None
+    if given is not None or per_chain:
+        rows = frame.scaled(whole(raw)).padded()
+    if given is not None:
+        draws = import_draws(given, frame, rows)
+        start = gaussian_like(draws) if draws[..., 0].size >= 10 * draws.shape[-1] else None
+    blocks = _blocks(frame, raw)
+    posterior = _converged(frame, blocks, start, _ROUGH if as_guide else _AIM).posterior
+    if per_chain:
+        draws = exact_draws(frame, rows, posterior, per_chain, seed)
+    return Snapshot(frame, summarise_blocks(frame, rank, posterior, blocks), Drift(), draws)
+
+
+def retrain(frame: Frame, raw: Rows) -> Retraining:
+    fit = _converged(frame, _blocks(frame, [raw]), None, _AIM)
+    return Retraining(frame.model, Variational(), frame.prior, frame.scaled(raw).padded(), fit)
+
+
+def _blocks(frame: Frame, raw: Iterable[Rows]) -> Blocks:
+    return Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)
+
+
+def _converged(frame: Frame, blocks: Blocks, start: Gaussian | None, aim: float) -> Fit:
+    with progress_bar("fitting", unit=" passes") as bar:
+
+        def on_pass(norm: float) -> None:
+            bar.set_postfix(gradient=f"{norm:.0e}", refresh=False)
+            bar.update()
+
+        learner = Variational(aim)
+        fit = fit_blocks(learner, frame.model, frame.prior, blocks, start, FIT_ERROR, on_pass)
+    require_ok(fit.status, "the fit")
+    return fit

@@ -1,0 +1,255 @@
+"""Everything that a stored model knows about its rows: sums, never the rows themselves."""
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows, Scaling
+from avu.errors import InputError
+from avu.models.autoregressive import MAX_ORDER, Autoregressive
+from avu.models.glm import Logistic, Poisson
+from avu.models.linear import Linear
+from avu.models.model import Model
+from avu.models.softmax import Softmax
+from avu.tables.schema import Schema
+from avu.tables.table import check_limit
+from avu.unlearners.policy import Drift, shipped_calibration
+from avu.unlearners.state import State
+
+if TYPE_CHECKING:
+    from avu.models.numpyro_program import Program
+
+
+# Column sums, kept as exact integers.
+#
+# Subtracting a row from an exact sum leaves no rounding residue of it. It also gives the right
+# scale after a huge outlier has gone, and a variance of exactly zero for a constant column.
+
+# Every float64 is a whole multiple of 2^-_FRACTION_BITS.
+_FRACTION_BITS = 1130
+_SIGNIFICANT_BITS = 36
+# With these, a sum of products of two digits stays within the 53 bits of a float.
+_DIGIT_BITS, _BLOCK = 20, 2**13
+
+
+def canonical(values: Array) -> Array:
+    """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
+    mantissa, exponent = np.frexp(values)
+    rounded = np.ldexp(np.rint(np.ldexp(mantissa, _SIGNIFICANT_BITS)), exponent - _SIGNIFICANT_BITS)
+    return np.where(values == np.rint(values), values, rounded) + 0.0
+
+
+@dataclass(frozen=True)
+class ColumnSums:
+    """Sums and sums of squares of each column of x and, last, of the target."""
+
+    first: tuple[int, ...]
+    second: tuple[int, ...]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "ColumnSums":
+        values = np.vstack([rows.x.T, rows.y])
+        first, second = np.zeros((2, len(values)), object)
+        for start in range(0, len(rows.y), _BLOCK):
+            digits, exponents = _digits(canonical(values[:, start : start + _BLOCK]))
+            places = np.array([1 << _DIGIT_BITS * k for k in range(digits.shape[1])][::-1], object)
+            # A column that needs fewer digits than the others ends in zeros, which may be cut.
+            up, down = (
+                np.maximum(sign * (exponents + _FRACTION_BITS), 0).astype(object)
+                for sign in (1, -1)
+            )
+            first += (_whole(digits.sum(2)) @ places) << up >> down
+            second += (_whole(digits @ digits.mT) @ places @ places) << 2 * up >> 2 * down
+        return cls(tuple(first), tuple(second))
+
+    def __add__(self, other: "ColumnSums") -> "ColumnSums":
+        return self._combined(operator.add, other)
+
+    def __sub__(self, other: "ColumnSums") -> "ColumnSums":
+        return self._combined(operator.sub, other)
+
+    def _combined(self, operation: Callable[[int, int], int], other: "ColumnSums") -> "ColumnSums":
+        first = map(operation, self.first, other.first)
+        return ColumnSums(tuple(first), tuple(map(operation, self.second, other.second)))
+
+    def select(self, columns: Array) -> "ColumnSums":
+        kept = [*np.flatnonzero(columns), -1]
+        return ColumnSums(tuple(self.first[i] for i in kept), tuple(self.second[i] for i in kept))
+
+    @property
+    def n_rows(self) -> int:
+        return self.first[0] >> _FRACTION_BITS
+
+    def moments(self) -> Scaling:
+        """Means and population standard deviations. A constant column has a scale of zero."""
+        n, unit = self.n_rows, self.first[0]
+        squared_unit = unit**2
+        variances = [
+            (n * square - total**2) / squared_unit
+            for total, square in zip(self.first, self.second, strict=True)
+        ]
+        return Scaling(
+            np.array([total / unit for total in self.first]),
+            np.array(list(map(math.sqrt, variances))),
+        )
+
+
+def _digits(values: Array) -> tuple[Array, Array]:
+    """Each column as whole digits, shaped (column, digit, row), and its last digit's exponent."""
+    exponents, digits = np.frexp(np.abs(values).max(1, keepdims=True))[1], list[Array]()
+    while not digits or values.any():
+        exponents = exponents - _DIGIT_BITS
+        digits.append(np.rint(np.ldexp(values, -exponents)))
+        values = values - np.ldexp(digits[-1], exponents)
+    return np.stack(digits, 1), exponents[:, 0]
+
+
+def _whole(values: Array) -> Array:
+    return values.astype(np.int64).astype(object)
+
+
+MODELS: dict[str, Model] = {
+    model.name: model for model in (Logistic(), Softmax(), Linear(), Poisson())
+}
+STATISTICS = ("auto", "gaussian", "sketch", "cubic")
+
+
+def built_in(name: object) -> Model:
+    if isinstance(name, str) and name in MODELS:
+        return MODELS[name]
+    if isinstance(name, str) and (match := re.fullmatch(r"ar([1-9]\d?)", name)):
+        check_limit(int(match[1]), MAX_ORDER, "lags", "choose a lower order")
+        return Autoregressive(int(match[1]))
+    raise InputError(
+        f"unknown model {name!r}; choose from {', '.join(MODELS)}, an autoregression such as ar2, "
+        "or your own as file.py:name"
+    )
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    prior_scale: float
+    standardize: bool
+    statistic: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prior_scale, int | float) or not 1e-10 <= self.prior_scale <= 1e10:
+            raise InputError(
+                f"prior_scale must be a number from 1e-10 to 1e10, not {self.prior_scale!r}"
+            )
+        if self.statistic not in STATISTICS:
+            raise InputError(
+                f"unknown statistic {self.statistic!r}; choose from {', '.join(STATISTICS)}"
+            )
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The coordinates of a fit. They follow from the rows that are in it now, and no others."""
+
+    settings: Settings
+    schema: Schema
+    sums: ColumnSums
+    class_counts: tuple[int, ...]
+    own_model: Model | None = None
+
+    @classmethod
+    def of(
+        cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Model | None = None
+    ) -> "Frame":
+        sums, counts = zip(*((ColumnSums.of(r), class_counts(schema, r)) for r in raw), strict=True)
+        totals = functools.reduce(operator.add, sums), tuple(map(sum, zip(*counts, strict=True)))
+        frame = cls(settings, schema, *totals, own_model)
+        frame.require_fittable("the table has", "a fit needs every class")
+        return frame
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return self.own_model or self.schema.sized(built_in(self.settings.model))
+
+    @property
+    def program(self) -> "Program | None":
+        """The model, if it is a NumPyro function."""
+        return None if self.model.built_in else cast("Program", self.model)
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.sums.first) - 1
+
+    @property
+    def names(self) -> list[str]:
+        return self.schema.parameter_names(self.model)
+
+    @functools.cached_property
+    def prior(self) -> Gaussian:
+        return self.model.prior(self.n_columns, self.settings.prior_scale)
+
+    @functools.cached_property
+    def moments(self) -> Scaling:
+        return self.sums.moments()
+
+    @functools.cached_property
+    def flat(self) -> Array:
+        """The columns of x that standardising turns into zeros."""
+        constant = self.moments.scale[:-1] == 0
+        constant[0] = False
+        return constant & self.settings.standardize
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        scaled = np.full(len(self.sums.first), self.settings.standardize)
+        scaled[0], scaled[-1] = False, scaled[-1] and self.model.scales_target
+        centre, scale = self.moments
+        return Scaling(np.where(scaled, centre, 0.0), np.where(scaled & (scale > 0), scale, 1.0))
+
+    def scaled(self, raw: Rows) -> Rows:
+        """Rows that are in the fit, in its coordinates."""
+        rows = self.scaling.apply(raw)
+        rows.x[:, self.flat] = 0.0
+        return self.model.arranged(rows, raw)
+
+    def to_raw(self, parameters: Array) -> Array:
+        matrix, shift = self.model.reparametrisation(self.scaling.inverse())
+        return parameters @ matrix.T + shift
+
+    def require_fittable(self, context: str, remedy: str) -> None:
+        if self.sums.n_rows == 0:
+            raise InputError(f"{context} no rows; to erase every row, delete the model file")
+        for label, count in zip(self.schema.classes or [], self.class_counts, strict=True):
+            if count == 0 and self.program is None:
+                raise InputError(f"{context} no row of the class {label!r}; {remedy}")
+        if self.model.scales_target and self.moments.scale[-1] == 0:
+            raise InputError(
+                f"{context} a constant target {self.schema.target!r}, so its noise cannot be fitted"
+            )
+
+
+def class_counts(schema: Schema, raw: Rows) -> tuple[int, ...]:
+    return tuple(int(np.count_nonzero(raw.y == code)) for code in range(len(schema.classes or [])))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`draws`, shaped (chain, draw, parameter), are there if the posterior is held as draws."""
+
+    frame: Frame
+    statistic: State
+    drift: Drift
+    draws: Array | None = None
+
+
+def kl_estimate(state: Snapshot | None) -> float:
+    if state is None:
+        return math.inf
+    return state.drift.kl(
+        shipped_calibration(state.frame.model.name, state.statistic.rung).coherence
+    )

@@ -1,0 +1,201 @@
+"""What a stored model hands back: its posterior, draws, predictions and previews."""
+
+import functools
+import os
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from avu.certificates.certificate import Certificate
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian, kl_divergence
+from avu.core.rows import Rows
+from avu.errors import AvuWarning, InputError
+from avu.fitted.draws import gaussian_like, moments_of
+from avu.fitted.frame import Snapshot
+from avu.learners.nuts import CHAINS
+from avu.models.model import Model
+from avu.models.prediction import Prediction, predict
+from avu.runtime.compilation import compiled, double_precision
+from avu.tables.table import MAX_CELLS, Table, check_limit
+from avu.unlearners.amortized import Weights
+from avu.unlearners.expansion import Request
+from avu.unlearners.policy import Method, chosen_unlearner
+from avu.unlearners.sketch import Sketch
+from avu.unlearners.state import State
+from avu.unlearners.unlearner import Unlearner
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """The parameters' mean and covariance: in the raw columns' units, or unconstrained."""
+
+    names: list[str]
+    mean: NDArray[np.float64]
+    covariance: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Preview:
+    """The posterior without each row in turn. The arrays' first axis is the row.
+
+    `influence` is KL(the posterior now || that one). Where the method failed it is infinite, and
+    the mean and covariance are NaN.
+    """
+
+    names: list[str]
+    mean: NDArray[np.float64]
+    covariance: NDArray[np.float64]
+    influence: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Certification:
+    """`kl` is the exact KL(the model || the same fit on the retained rows), in nats.
+
+    For a model that holds draws it is an estimate, from their mean and covariance.
+    """
+
+    kl: float
+    certificates: tuple[Certificate, ...]
+    _page: dict[str, Any]
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one self-contained page."""
+        from avu.reports.page import render_page
+
+        page = render_page({**self._page, "certificates": list(map(asdict, self.certificates))})
+        try:
+            Path(path).write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {path} ({error.strerror})") from error
+
+
+def raw_root(state: Snapshot) -> tuple[Array, Array]:
+    """The Gaussian's mean, and a matrix R with R R' its covariance."""
+    matrix, shift = state.frame.model.reparametrisation(state.frame.scaling.inverse())
+    mean, precision = state.statistic.posterior
+    return matrix @ mean + shift, matrix @ np.linalg.inv(np.linalg.cholesky(precision)).T
+
+
+def raw_posterior(state: Snapshot) -> Posterior:
+    if state.draws is not None:
+        return Posterior(state.frame.names, *moments_of(state.frame.to_raw(state.draws)))
+    mean, root = raw_root(state)
+    return Posterior(state.frame.names, mean, root @ root.T)
+
+
+def one_draw(state: Snapshot, rng: np.random.Generator) -> Array:
+    if state.draws is not None:
+        return state.frame.to_raw(rng.choice(rng.choice(state.draws)))
+    mean, root = raw_root(state)
+    return mean + root @ rng.standard_normal(len(mean))
+
+
+def all_draws(state: Snapshot, seed: int | None) -> Array:
+    """Shaped (chain, draw, parameter): the stored ones, or fresh ones from the Gaussian."""
+    if state.draws is not None:
+        return state.draws
+    noise = np.random.default_rng(seed).standard_normal((CHAINS, 1000, state.statistic.mean.size))
+    return np.asarray(state.statistic.posterior.draws(noise))
+
+
+def summary(state: Snapshot) -> Gaussian:
+    return state.statistic.posterior if state.draws is None else gaussian_like(state.draws)
+
+
+def predictions(state: Snapshot, table: Table, level: float) -> pd.DataFrame:
+    if not 0 < level < 1:
+        raise InputError(f"level must be between 0 and 1, not {level!r}")
+    frame, schema = state.frame, state.frame.schema
+    if not frame.model.independent:
+        raise InputError("an autoregression does not forecast; read its posterior instead")
+    rows = frame.scaling.apply(schema.design(schema.complete_rows(table, with_target=False)))
+    columns = {schema.id: table.text(schema.id)} if schema.id and schema.id in table.columns else {}
+    if frame.program:
+        from avu.models.numpyro_checks import check_rows
+        from avu.models.numpyro_program import predict_sites
+
+        draws = np.concatenate(all_draws(state, 0))
+        check_rows(frame.program, rows, table, draws[0], with_target=False)
+        return pd.DataFrame(columns | predict_sites(frame.program, draws, rows, level))
+    result = predict(frame.model, summary(state), rows, level)
+    if frame.model.target == "classes":
+        for i, label in enumerate(schema.classes or []):
+            columns |= {
+                f"{label}:{name}": part[:, i]
+                for name, part in zip(("probability", "lower", "upper"), result, strict=True)
+            }
+    elif frame.model.target == "binary":
+        columns |= dict(zip(("probability", "lower", "upper"), result, strict=True))
+    else:
+        names = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
+        outcomes = _outcome_interval(state, result, level) if frame.model.packaged else ()
+        parts = np.array([*result, *outcomes]) * frame.scaling.scale[-1] + frame.scaling.centre[-1]
+        columns |= dict(zip(names, parts, strict=False))
+    return pd.DataFrame(columns)
+
+
+def _outcome_interval(state: Snapshot, result: Prediction, level: float) -> Array:
+    """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
+    from scipy.stats import nbinom
+
+    z = ndtri((1 + level) / 2)
+    if state.frame.model.target == "count":
+        size = 1 / np.expm1((np.log(result.upper / result.lower) / (2 * z)) ** 2).clip(1e-9)
+        return nbinom.ppf([[(1 - level) / 2], [(1 + level) / 2]], size, size / (size + result.mean))
+    q = summary(state)
+    noise = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
+    reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * noise)
+    return result.mean - reach, result.mean + reach
+
+
+# A batch's matrices should stay in the cache.
+_BATCH_ENTRIES, _THREADS = 2**15, 2
+
+
+def preview_rows(state: Snapshot, raw: Rows, method: Method, own: Weights | None) -> Preview:
+    """The prior stays as it is, so a standardised column keeps its scale."""
+    frame, statistic, size = state.frame, state.statistic, state.statistic.mean.size
+    if state.draws is not None or not frame.model.independent or method.name == "retrain":
+        raise InputError("preview needs a Gaussian posterior, independent rows and no refit")
+    check_limit(len(raw.y) * size**2, MAX_CELLS, "entries of covariances", "preview fewer rows")
+    unlearner, notes = chosen_unlearner(method, own, frame.model, statistic, 1)
+    for note in notes:
+        warnings.warn(note, AvuWarning, stacklevel=4)
+    batch = (
+        1 if isinstance(statistic.higher, Sketch) else np.clip(_BATCH_ENTRIES // size**2, 1, 128)
+    )
+    n, to_raw = len(raw.y), frame.model.reparametrisation(frame.scaling.inverse())
+    rows = frame.scaled(raw).padded(max(1, -(-n // batch)) * batch)
+    batches = (rows.take(slice(start, start + batch)) for start in range(0, len(rows.y), batch))
+    run = functools.partial(_each, frame.model, unlearner, *jax.device_put((statistic, to_raw)))
+    # Small products keep one core busy, so batches run side by side.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        results = pool.map(double_precision()(lambda part: jax.device_get(run(part))), batches)
+        parts = [np.concatenate(part)[:n] for part in zip(*results, strict=True)]
+    return Preview(frame.names, *parts)
+
+
+@compiled(0)
+def _each(
+    model: Model, unlearner: Unlearner, statistic: State, to_raw: Array, rows: Rows
+) -> tuple[Array, Array, Array]:
+    def of(row: Rows) -> tuple[Array, Array, Array]:
+        request = Request(jax.tree.map(lambda part: part[None], row), statistic.prior)
+        update = unlearner.update(model, statistic.mean, statistic, request)
+        q, (matrix, shift) = update.posterior, to_raw
+        kl = jnp.where(update.converged, kl_divergence(statistic.posterior, q), jnp.inf)
+        failed = jnp.where(jnp.isfinite(kl), 0.0, jnp.nan)
+        return matrix @ q.mean + shift + failed, matrix @ q.covariance @ matrix.T + failed, kl
+
+    return jax.vmap(of)(rows)

@@ -1,0 +1,123 @@
+"""Recognises the rows that are still in a model, by keyed hashes."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from avu.core.arrays import Array
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.fitted.frame import canonical
+from avu.tables.schema import Schema
+from avu.tables.table import Table
+
+_ID_BYTES, _ROW_BYTES = 8, 16
+DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
+NOT_IN_MODEL = "not in the model"
+
+
+def id_digest(key: bytes, name: bytes) -> bytes:
+    return hashlib.blake2b(name, key=key, digest_size=_ID_BYTES).digest()
+
+
+def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
+    """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
+    # A level is hashed by its name, since its column moves when another level disappears.
+    numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:]])).view("<u8")
+    kept, start = [0, 1], 2
+    for levels in schema.features.values():
+        if levels is not None:
+            names = (id_digest(key, level.encode(errors="replace")) for level in levels)
+            codes = np.frombuffer(b"".join(names), "<u8")
+            numbers[:, start] = codes[rows.x[:, start - 1 : start - 1 + len(levels)].argmax(1)]
+        kept.append(start)
+        start += len(levels or [None])
+    content, width, ids = numbers[:, kept].tobytes(), 8 * len(kept), schema.ids(table)
+    of_id, of_row = (hashlib.blake2b(key=key, digest_size=n).copy for n in (_ID_BYTES, _ROW_BYTES))
+    digests = bytearray()
+    for i, text in enumerate([""] * len(numbers) if ids is None else ids):
+        name, first, second = text.encode(errors="surrogatepass"), of_id(), of_row()
+        first.update(name)
+        second.update(content[i * width : (i + 1) * width] + name)
+        digests += first.digest() + second.digest()
+    return np.frombuffer(digests, DIGEST)
+
+
+def checksum(digests: Array) -> Array:
+    """A hash of a set of rows that can be downdated: their sum, in wrapping 64-bit lanes."""
+    return (
+        np.ascontiguousarray(digests)
+        .view("<u8")
+        .reshape(-1, DIGEST.itemsize // 8)
+        .sum(0, dtype="<u8")
+    )
+
+
+class RowIndex:
+    """A sorted array of hashes, one for each row, so that a request takes logarithmic time."""
+
+    def __init__(self, digests: Array):
+        self._digests: Array = np.sort(digests, kind="stable")
+        self._present = np.ones(len(digests), bool)
+        self.checksum = checksum(digests)
+
+    @classmethod
+    def of(cls, key: bytes, schema: Schema, parts: Iterable[tuple[Table, Rows]]) -> "RowIndex":
+        digests = np.concatenate([row_digests(key, schema, *part) for part in parts])
+        digests.sort()  # in place, and quicker than the stable sort, which suits sorted input
+        return cls(digests)
+
+    @property
+    def digests(self) -> Array:
+        """What is stored. It is the same whether or not an erased row was ever there."""
+        return self._digests if self._present.all() else self._digests[self._present]
+
+    def locate(self, digests: Array, table: Table, ids: Array | None) -> Array:
+        """A distinct position for each row, or a refusal of the whole request."""
+        starts = self._digests.searchsorted(digests)
+        firsts = np.minimum(starts, len(self._digests) - 1)
+        found = (self._digests[firsts] == digests) & self._present[firsts]
+        if found.all() and len(set(firsts.tolist())) == len(firsts):
+            return firsts
+        ends = self._digests.searchsorted(digests, "right")
+        used: Counter[int] = Counter()
+        positions = np.empty(len(digests), int)
+        for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            copies = np.flatnonzero(self._present[start:end])
+            if used[start] >= len(copies):
+                who = table.where(row) + ("" if ids is None else f" (ID {ids[row]!r})")
+                cause = "it was never there, is already erased, or differs from the fitted row"
+                if len(copies):
+                    cause = "the table repeats it more often than the model holds it"
+                raise InputError(f"{who} is {NOT_IN_MODEL}: {cause}. Nothing was changed")
+            positions[row] = start + copies[used[start]]
+            used[start] += 1
+        return positions
+
+    def others_with_same_id(self, positions: Array) -> int:
+        """How many rows would stay under the IDs of these rows."""
+        ids = self._digests.view("<u8")[:: DIGEST.itemsize // 8]
+        if not (ids[(positions + [[-1], [1]]) % len(ids)] == ids[positions]).any():
+            return 0
+        prefixes = np.unique(self._digests[positions].astype(f"S{_ID_BYTES}"))
+        return self._count_under(prefixes) - len(positions)
+
+    def holds_id(self, digest: bytes) -> bool:
+        return self._count_under(np.array([digest], f"S{_ID_BYTES}")) > 0
+
+    def _count_under(self, prefixes: Array) -> int:
+        tops = np.array(
+            [prefix.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for prefix in prefixes], DIGEST
+        )
+        ranges = zip(
+            np.searchsorted(self._digests, prefixes.astype(DIGEST)),
+            np.searchsorted(self._digests, tops, "right"),
+            strict=True,
+        )
+        return sum(int(self._present[start:end].sum()) for start, end in ranges)
+
+    def remove(self, positions: Array) -> None:
+        self.checksum = self.checksum - checksum(self._digests[positions])
+        self._present[positions] = False

@@ -1,0 +1,156 @@
+"""The models that a user can name: built in, a `Likelihood`, or a NumPyro function."""
+
+import abc
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.core.arrays import Array
+from avu.core.averages import trapezoid
+from avu.errors import InputError
+from avu.models.glm import GeneralisedLinear
+from avu.runtime.user_code import Held, load_code
+
+_TARGETS = ("binary", "count", "real")
+_NODES = 97
+
+
+class Likelihood(abc.ABC):
+    """Subclass this for a model in which y depends on the columns through x.w + offset.
+
+    Give it a `name`, and a `target` of "binary" (y is 0 or 1), "count" or "real".
+    """
+
+    name: ClassVar[str]
+    target: ClassVar[Literal["binary", "count", "real"]] = "real"
+
+    @abc.abstractmethod
+    def loss(self, y: Array, predictor: Array) -> Array:
+        """-log p(y | predictor), elementwise, in JAX. It needs three derivatives."""
+
+    @abc.abstractmethod
+    def mean(self, predictor: Array) -> Array:
+        """E[y | predictor], elementwise, in JAX. It must be monotone."""
+
+    def simulate(self, rng: np.random.Generator, predictor: Array) -> Array:
+        """Draw a y for each predictor, in NumPy. Only training calls this."""
+        raise InputError(f"to train a network for the {self.name} model, give it a simulate method")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Custom(GeneralisedLinear):
+    """`likelihood` is None in a model that was loaded without it. A file never names code to run.
+
+    `probe` is the loss at fixed points, by which the same code is known again.
+    """
+
+    likelihood: Held[Likelihood] | None
+    name: str  # type: ignore[misc]
+    target: Any  # type: ignore[misc]
+    probe: tuple[float, ...]
+
+    packaged = False
+
+    @classmethod
+    def of(cls, likelihood: Likelihood) -> "Custom":
+        name, target = getattr(likelihood, "name", None), likelihood.target
+        if not (isinstance(name, str) and name.isidentifier() and target in _TARGETS):
+            raise InputError(
+                f"{type(likelihood).__name__} needs a name of letters, digits and underscores, "
+                f"and a target among {', '.join(_TARGETS)}"
+            )
+        probe = np.asarray(likelihood.loss(np.arange(6.0) % 2, np.linspace(-2.3, 1.7, 6)))
+        if probe.shape != (6,) or not np.isfinite(probe).all():
+            raise InputError(f"the loss of the {name} model must give one finite value for each y")
+        return cls(
+            likelihood=Held.of(likelihood),
+            name=f"custom:{name}",
+            target=target,
+            probe=(*probe.tolist(),),
+        )
+
+    def matches(self, other: "Custom") -> bool:
+        alike = (self.name, self.target) == (other.name, other.target)
+        return alike and np.allclose(self.probe, other.probe, rtol=1e-9, atol=1e-12)
+
+    @property
+    def code(self) -> Likelihood:
+        if self.likelihood is None:
+            raise InputError(
+                f"this is a {self.name} model, and its file holds no code; name the class with "
+                "--model file.py:Class, or with avu.load(path, model=...)"
+            )
+        return self.likelihood.value
+
+    def link_loss(self, y: Array, predictor: Array) -> Array:
+        return self.code.loss(y, predictor)
+
+    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+        """Automatic derivatives of the loss, averaged by the trapezoid rule."""
+        derivatives = [lambda at: self.link_loss(jnp.broadcast_to(y[:, None], at.shape), at)]
+        for _ in range(3):
+            derivatives.append(jax.grad(lambda at, last=derivatives[-1]: last(at).sum()))
+        return tuple(_averaged(function, mean, variance) for function in derivatives)
+
+    def response(self, predictor: Array) -> Array:
+        return self.code.mean(predictor)
+
+    def mean_response(self, mean: Array, variance: Array) -> Array:
+        return _averaged(self.response, mean, variance)
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        predictor = np.exp(rng.uniform(-1.2, 1.2)) * np.clip(scores[:, 0], -4, 4) + rng.normal()
+        return np.asarray(self.code.simulate(rng, predictor), float), np.zeros(len(scores))
+
+
+def _averaged(function: Any, mean: Array, variance: Array) -> Array:
+    nodes, weights = trapezoid(_NODES)
+    return function(mean[:, None] + jnp.sqrt(variance + 1e-300)[:, None] * nodes.T) @ weights
+
+
+@dataclass(frozen=True)
+class NumPyroModel:
+    """A NumPyro function with its likelihood sites named. Get one from `from_numpyro`."""
+
+    function: Callable[..., Any]
+    observed: tuple[str, ...]
+    temperature: float
+
+    name = "numpyro"
+
+    @property
+    def label(self) -> str:
+        return getattr(self.function, "__name__", "fn")
+
+
+def from_numpyro(
+    fn: Callable[..., Any] | str, observed: str | Sequence[str] = (), *, temperature: float = 1.0
+) -> NumPyroModel:
+    """A model for `fit` and `cross_validate`. `fn` receives the columns that its arguments name.
+
+    `fn` is a function or "file.py:function". `observed` names the sites that make up each row's
+    likelihood; by default it is the site named like the target. A `factor` site gives any loss,
+    and `temperature` multiplies the loss. Every other site is part of the prior.
+    """
+    function = load_code(fn) if isinstance(fn, str) else fn
+    try:
+        inspect.signature(function)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"from_numpyro needs a function, not a {type(fn).__name__}") from error
+    sites = (
+        (observed,)
+        if isinstance(observed, str) or not isinstance(observed, Iterable)
+        else tuple(observed)
+    )
+    if not all(isinstance(site, str) for site in sites):
+        raise InputError(f"observed must be a site's name or a list of them, not {observed!r}")
+    if not (isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf):
+        raise InputError(f"temperature must be a positive number, not {temperature!r}")
+    return NumPyroModel(function, tuple(dict.fromkeys(map(str, sites))), float(temperature))

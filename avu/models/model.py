@@ -1,0 +1,271 @@
+"""The contract that every model meets, and the densities that follow from it."""
+
+import abc
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+from avu.core.rows import CHUNK, Affine, Rows, Scaling
+from avu.runtime.compilation import compiled
+
+
+class Moments(NamedTuple):
+    """A loss and its first two derivatives, each averaged over a Gaussian."""
+
+    value: Array
+    gradient: Array
+    hessian: Array
+
+
+class Higher(NamedTuple):
+    """The expected third derivative T, and the fourth summed against the covariance, Q[S]."""
+
+    third: Array
+    fourth_trace: Array
+
+    def plus(self, other: "Higher", sign: float = 1.0) -> "Higher":
+        return Higher(*(own + sign * part for own, part in zip(self, other, strict=True)))
+
+    def along(self, vectors: Array) -> Array:
+        """T[v], a matrix for each vector. T is symmetric, and is quickest read along its rows."""
+        if vectors.ndim > 1:
+            return jnp.tensordot(vectors, self.third, 1)
+        return self.third @ vectors
+
+    def against(self, matrices: Array) -> Array:
+        """T[B], a vector for each matrix."""
+        return jnp.tensordot(matrices, self.third, 2)
+
+    def settled(self, posterior: Gaussian) -> "Higher":
+        """What is stored beside this posterior."""
+        return self
+
+
+@dataclass(frozen=True)
+class Model(abc.ABC):
+    """A per-row negative log likelihood ("loss"). Instances are static under `jit`.
+
+    A subclass gives `losses`, `expected_loss` and `simulate`. The derivatives then come from
+    automatic differentiation, unless it has a faster way.
+    """
+
+    name: ClassVar[str]
+    target: ClassVar[Literal["binary", "classes", "count", "real"]] = "real"
+    log_concave: ClassVar[bool] = False
+    quadratic: ClassVar[bool] = False
+    # Whether standardising a table covers its target.
+    scales_target: ClassVar[bool] = False
+    # Whether the curvature fades as the parameters grow, which makes the origin a special point.
+    saturates: ClassVar[bool] = False
+    # False for a user's function, which sets its own prior and reads raw columns.
+    built_in: ClassVar[bool] = True
+    # False if its code is a user's, which can change without its name changing.
+    packaged: ClassVar[bool] = True
+    # Whether the rows are independent given the parameters.
+    independent: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def losses(self, parameters: Array, rows: Rows) -> Array:
+        """-log p(row | parameters) for each row, without its weight."""
+
+    @abc.abstractmethod
+    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """The weighted sum of the losses, averaged over N(mean, covariance) without sampling."""
+
+    @abc.abstractmethod
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+        """Targets and offsets, given `n_outputs` columns of standardised signal."""
+
+    @property
+    def lineage(self) -> str:
+        """Trained weights carry over between models that agree in this."""
+        return self.name
+
+    @property
+    def n_outputs(self) -> int:
+        """How many linear predictors each row has."""
+        return 1
+
+    def with_classes(self, n_classes: int) -> "Model":
+        """This model for a target with so many classes, where that makes a difference."""
+        return self
+
+    def n_parameters(self, n_columns: int) -> int:
+        return n_columns * self.n_outputs
+
+    def n_third_sums(self, n_columns: int) -> int:
+        """How many sums over the rows the third derivative holds that the Hessian does not."""
+        return math.comb(self.n_parameters(n_columns) + 2, 3)
+
+    def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
+        return columns
+
+    def prior(self, n_columns: int, scale: float) -> Gaussian:
+        """The prior, or its Gaussian part if `log_prior` has more to it."""
+        return Gaussian.isotropic(self.n_parameters(n_columns), scale)
+
+    def log_prior(self, prior: Gaussian, parameters: Array) -> Array:
+        return prior.log_density(parameters)
+
+    def with_penalty(self, data: Any, mean: Array, covariance: Array) -> Any:
+        """Add to the rows' `Moments` or `Higher` what the prior has beyond its Gaussian part."""
+        return data
+
+    def arranged(self, scaled: Rows, raw: Rows) -> Rows:
+        """A table's rows as `losses` reads them. Dependent rows take in their neighbours here."""
+        return scaled
+
+    def named(self, parameters: Array, names: list[str]) -> dict[str, Array]:
+        """Draws, whose last axis is the parameter, as variables that a user would know."""
+        return {name: parameters[..., i] for i, name in enumerate(names)}
+
+    def flattened(self, variables: Mapping[str, Array], names: list[str]) -> Array:
+        """The inverse of `named`, for variables whose first two axes are chain and draw."""
+        return np.stack([variables[name] for name in names], axis=-1)
+
+    def variable_shapes(self, names: list[str]) -> dict[str, tuple[int, ...]]:
+        """What `flattened` needs."""
+        return dict.fromkeys(names, ())
+
+    def initial_mean(self, rows: Rows) -> Array:
+        """Where a fit starts."""
+        return jnp.zeros(self.n_parameters(rows.x.shape[1]))
+
+    def anchors(self, n_columns: int) -> Array:
+        """A mask of the parameters that move every row's curvature at once: the intercepts."""
+        return np.tile(np.arange(n_columns) == 0, self.n_outputs).astype(float)
+
+    def reparametrisation(self, scaling: Scaling) -> Affine:
+        """The map to the parameters that describe the same fit once `scaling` is applied."""
+        block = np.diag(scaling.scale[:-1])
+        block[0, 1:] = scaling.centre[1:-1]
+        matrix = np.kron(np.eye(self.n_outputs), block) if self.n_outputs > 1 else block
+        return Affine(matrix, np.zeros(len(matrix)))
+
+    def response(self, predictor: Array) -> Array:
+        """E[y | the linear predictor], for a model that has one."""
+        return predictor
+
+    def mean_response(self, mean: Array, variance: Array) -> Array:
+        """The same for a predictor that is N(mean, variance)."""
+        return mean
+
+    def curvature_ceiling(self, rows: Rows) -> Array | None:
+        """A matrix that no Hessian of the summed loss exceeds, if there is one."""
+        return None
+
+    def moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+        """Sums over the rows of E[loss], E[gradient] and E[Hessian]."""
+        return sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
+
+    def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
+        """Sums over the rows of T and Q[S]."""
+
+        def of(chunk: Rows) -> Higher:
+            at = mean, covariance, chunk
+            return Higher(self.chunk_third(*at), self.chunk_fourth_trace(*at))
+
+        return sum_over_chunks(of, rows)
+
+    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+        value, gradient = jax.value_and_grad(self.expected_loss)(mean, covariance, rows)
+        return Moments(value, gradient, jax.hessian(self.expected_loss)(mean, covariance, rows))
+
+    def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        return jax.jacfwd(lambda at: self.chunk_moments(at, covariance, rows).hessian)(mean)
+
+    def chunk_fourth_trace(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+        """By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
+        wide, narrow = (self.chunk_moments(mean, covariance / k, rows).hessian for k in (1, 2))
+        return 4 * (wide - narrow)
+
+
+def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows, size: int = CHUNK) -> Any:
+    """Keep the temporaries of a long table to the size of one chunk, and skip mere padding."""
+    n = len(rows.y)
+    if n <= size:
+        return total_of(rows)
+
+    def split(part: Array) -> Array:
+        part = jnp.pad(part, [(0, -n % size)] + [(0, 0)] * (part.ndim - 1))
+        return part.reshape(-1, size, *part.shape[1:])
+
+    # Traced once, for its shapes and for the loop.
+    total_of = jax.jit(total_of)
+
+    def add(total: Any, chunk: Rows) -> tuple[Any, None]:
+        def more() -> Any:
+            return jax.tree.map(jnp.add, total, total_of(chunk))
+
+        return jax.lax.cond((chunk.weight != 0).any(), more, lambda: total), None
+
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(total_of, rows.take(slice(size))))
+    return jax.lax.scan(add, zero, Rows(*map(split, rows)))[0]
+
+
+def total_loss(model: Model, rows: Rows, parameters: Array) -> Array:
+    """-log p(rows | W)."""
+    return rows.weight @ jnp.where(rows.weight != 0, model.losses(parameters, rows), 0.0)
+
+
+@compiled(0)
+def total_losses(model: Model, rows: Rows, draws: Array) -> Array:
+    return jax.lax.map(lambda draw: total_loss(model, rows, draw), draws, batch_size=_batch(rows))
+
+
+def log_joint(model: Model, prior: Gaussian, rows: Rows, parameters: Array) -> Array:
+    """log p(W, rows): the posterior density, before it is normalised."""
+    return model.log_prior(prior, parameters) - total_loss(model, rows, parameters)
+
+
+@compiled(0)
+def log_joints(model: Model, prior: Gaussian, rows: Rows, draws: Array) -> Array:
+    return jax.lax.map(
+        lambda draw: log_joint(model, prior, rows, draw), draws, batch_size=_batch(rows)
+    )
+
+
+@compiled(0)
+def log_joint_gradients(model: Model, prior: Gaussian, rows: Rows, draws: Array) -> Array:
+    gradient = jax.grad(lambda draw: log_joint(model, prior, rows, draw))
+    return jax.lax.map(gradient, draws, batch_size=_batch(rows))
+
+
+@compiled(0)
+def row_losses(model: Model, rows: Rows, draws: Array) -> Array:
+    """-log p(row | W), shaped (draw, row)."""
+    return jax.vmap(lambda draw: model.losses(draw, rows))(draws)
+
+
+@compiled(0)
+def expected_total_loss(model: Model, q: Gaussian, rows: Rows) -> Array:
+    """-E_q log p(rows | W)."""
+    return model.moments(q.mean, q.covariance, rows).value
+
+
+def _batch(rows: Rows) -> int:
+    return max(1, 2**18 // len(rows.y))
+
+
+def scaling_of(model: Model, rows: Rows) -> Scaling:
+    """Weighted means and population standard deviations. A constant column keeps a scale of 1."""
+    values, share = np.column_stack([rows.x, rows.y]), rows.weight / rows.weight.sum()
+    centre = share @ values
+    scale = np.sqrt(share @ (values - centre) ** 2)
+    scale[scale <= 1e-12 * np.abs(centre)] = 1.0
+    centre[0], scale[0] = 0.0, 1.0
+    if not model.scales_target:
+        centre[-1], scale[-1] = 0.0, 1.0
+    return Scaling(centre, scale)
+
+
+def refit_prior(model: Model, prior: Gaussian, retained: Rows) -> Gaussian:
+    """`prior` on the retained rows standardised afresh, written in their present coordinates."""
+    return model.reparametrisation(scaling_of(model, retained)).pull_back(prior)

@@ -1,0 +1,172 @@
+"""Running a function on real rows, to check that it is a prior times a term for each row."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from avu.core.arrays import Array
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.models import numpyro_tracing as tracing
+from avu.models.automatic import MAX_RANK, measure_rank
+from avu.models.numpyro_program import Program
+from avu.models.numpyro_tracing import cells_of
+from avu.runtime.compilation import compiled
+from avu.tables.table import Table
+
+# Measuring a row's rank takes a gradient for each number in its distributions.
+_MAX_CHANNELS = 40
+_SAMPLE = 2048
+
+
+class _Prior(NamedTuple):
+    centre: Array
+    curvature: Array
+    rank: Array
+    is_gaussian: Array
+    fingerprint: Array
+
+
+def measured(model: Program, rows: Rows, table: Table, n_channels: int) -> Program:
+    """The model with its layout complete, if it passes."""
+    prior = jax.device_get(_describe_prior(model))
+    if not np.isfinite(prior.centre).all() or not np.isfinite(prior.curvature).all():
+        raise InputError("the prior's density is not finite at its centre; check its parameters")
+    layout = model.layout._replace(
+        centre=tuple(prior.centre.tolist()),
+        curvature=tuple(prior.curvature.tolist()),
+        prior_rank=0 if prior.is_gaussian else _rank_or_none(prior.rank),
+        fingerprint=tuple(np.nan_to_num(prior.fingerprint).tolist()),
+    )
+    point = _nearby(prior.centre, 1)
+    check_rows(model, rows, table, point)
+    sample = rows.take(np.linspace(0, len(rows.y) - 1, min(len(rows.y), _SAMPLE)).astype(int))
+    gaps, rank = jax.device_get(_compare(model, n_channels <= _MAX_CHANNELS, sample, point))
+    for name, gap in gaps.items():
+        if not gap < 1e-7 and name not in layout.derived:
+            if name in layout.observed:
+                raise InputError(
+                    f"the site {name!r} is not a sum of one term for each row: the function "
+                    "standardises a column or couples its rows. Do that in the table instead"
+                )
+            raise InputError(
+                f"the site {name!r} depends on the rows. Name it in observed if it is part of "
+                "their likelihood; a prior must not be set from the data"
+            )
+    derived = tuple(name for name in layout.derived if gaps[name] < 1e-7)
+    return replace(model, layout=layout._replace(derived=derived, row_rank=_rank_or_none(rank)))
+
+
+def check_rows(
+    model: Program, rows: Rows, table: Table, point: Array, with_target: bool = True
+) -> None:
+    """JAX would clamp a bad index and score an impossible value without a word."""
+    layout, cells = model.layout, np.column_stack([rows.x, rows.y])
+    for part in (*layout.arguments, *layout.conditioned):
+        values = cells[:, min(part.start, layout.width - 1)]
+        if part.kind in ("whole", "flag") and len(bad := np.flatnonzero(values != np.rint(values))):
+            raise InputError(f"{table.where(bad[0])}: {part.name!r} must be a whole number")
+    errors, possible = _inspect_rows(model, rows.padded(), point)
+    if any(np.any(leaf) for leaf in jax.tree.leaves(errors) if leaf.dtype == bool):
+        row = min(map(int, re.findall(r"mapped index (\d+)", errors.get())), default=0)
+        raise InputError(
+            f"{table.where(row)} makes the function index past the end of an array; "
+            "codes start at zero, and --categorical numbers a column's values for you"
+        )
+    for name, allowed in possible.items():
+        if with_target and len(bad := np.flatnonzero(~np.asarray(allowed)[: len(cells)])):
+            raise InputError(
+                f"{table.where(bad[0])} has no finite log likelihood at the site {name!r}; "
+                "check that its value is in the distribution's support"
+            )
+
+
+def require_same_function(model: Program) -> None:
+    """Compare its densities at a made-up row with those that were recorded at the fit."""
+    try:
+        found = np.nan_to_num(_fingerprint(model))
+    except Exception as error:  # the user's own code can raise anything
+        raise InputError(f"the function does not fit this model's sites: {error}") from error
+    if not np.allclose(found, model.layout.fingerprint, rtol=1e-6, atol=1e-9):
+        raise InputError(
+            "the function gives other densities than the one that was fitted; "
+            "name the original, or fit again"
+        )
+
+
+def _rank_or_none(rank: Array) -> int | None:
+    return max(1, int(rank)) if rank <= MAX_RANK else None
+
+
+def _nearby(centre: Array, seed: int) -> Array:
+    return centre + 0.01 * np.random.default_rng(seed).standard_normal(len(centre))
+
+
+@compiled(0)
+def _fingerprint(model: Program) -> Array:
+    values = []
+    for seed in (2, 3):
+        row = model.layout.made_up_row()
+        for part in model.layout.arguments:
+            if part.kind in ("real", "matrix") and part.stop < model.layout.width and seed == 3:
+                row = row.at[:, part.start : part.stop].add(1 + np.arange(part.start, part.stop))
+        trace = model.trace(30 * _nearby(np.zeros(model.n_parameters(0)), seed), row)
+        values += [trace.prior_terms().sum(), trace.log_likelihood(), trace.channels().sum()]
+    return jnp.stack(values)
+
+
+@compiled(0)
+def _describe_prior(model: Program) -> _Prior:
+    free = tracing.run(model.code, model.layout, model.layout.made_up_row()).free
+    centre = jnp.concatenate([value.ravel() for value in free.values()])
+    slope = jax.grad(lambda at: -model.log_prior(None, at))
+    curvature = jnp.clip(jnp.diagonal(jax.jacfwd(slope)(centre)), 1e-12)
+    moves = np.random.default_rng(0).standard_normal((8, centre.size)) * 2 / jnp.sqrt(curvature)
+    misses = (jax.vmap(slope)(centre + moves) - curvature * moves) / jnp.sqrt(curvature)
+    rank = measure_rank(model.prior_terms(), centre)
+    return _Prior(
+        centre, curvature, rank, jnp.abs(misses).max() < 1e-9, _fingerprint.__wrapped__(model)
+    )
+
+
+@compiled(0)
+def _inspect_rows(
+    model: Program, rows: Rows, point: Array
+) -> tuple[checkify.Error, dict[str, Array]]:
+    def possible(row: Array) -> dict[str, Array]:
+        trace = model.trace(point, row[None])
+        return {
+            name: trace.in_support(name) & ~jnp.isnan(trace.log_probability(name).sum())
+            for name in model.layout.observed
+        }
+
+    return jax.vmap(checkify.checkify(possible, checkify.index_checks))(cells_of(rows))
+
+
+@compiled(0, 1)
+def _compare(
+    model: Program, with_rank: bool, rows: Rows, point: Array
+) -> tuple[dict[str, Array], Array]:
+    """How far each site on the whole table is from its value row by row, or without any row."""
+    cells, layout = cells_of(rows), model.layout
+    whole, blank = model.trace(point, cells), model.trace(point)
+
+    def gap(first: Array, second: Array) -> Array:
+        return jnp.max(jnp.where(first == second, 0.0, abs(first - second) / (1 + abs(first))))
+
+    def by_row(row: Array) -> dict[str, Array]:
+        trace = model.trace(point, row[None])
+        return {name: trace.log_probability(name).sum() for name in layout.observed}
+
+    apart = {name: parts.sum() for name, parts in jax.vmap(by_row)(cells).items()}
+    apart |= {name: blank.log_probability(name).sum() for name in whole.prior_sites()}
+    gaps = {name: gap(whole.log_probability(name).sum(), apart[name]) for name in apart}
+    gaps |= {
+        name: gap(whole.sites[name]["value"], blank.sites[name]["value"]) for name in layout.derived
+    }
+    return gaps, measure_rank(model.row_terms(rows), point) if with_rank else MAX_RANK + 1

@@ -1,1 +1,0 @@
-"""The network: invariants of a request in, coefficients of a correction out."""

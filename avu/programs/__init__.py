@@ -1,1 +1,0 @@
-"""Users' NumPyro functions as models."""

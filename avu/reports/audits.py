@@ -1,0 +1,171 @@
+"""Attacks that try to tell unlearning from retraining. They can refute, but never certify."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from avu.certificates.certificate import Retraining, advantage_limit
+from avu.core.arrays import Array, Status
+from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.rows import Rows
+from avu.errors import ConvergenceError
+from avu.models.model import Model, row_losses
+from avu.runtime.compilation import compiled
+from avu.unlearners.expansion import Request
+from avu.unlearners.state import State, rung_height, summarise
+from avu.unlearners.unlearner import Influence, Unlearner, Update
+
+_draws = compiled()(Gaussian.draws)
+
+
+@dataclass(frozen=True)
+class Laboratory:
+    """`methods` gives each unlearner with its rung. `none` and `retrain` are always present."""
+
+    full: Retraining
+    as_request: Callable[[Rows], Request]
+    methods: Mapping[str, tuple[Unlearner, str]]
+
+    @property
+    def model(self) -> Model:
+        return self.full.model
+
+    @property
+    def rows(self) -> Rows:
+        return self.full.rows
+
+    def centre(self, rows: Rows) -> Array:
+        return self.fit(rows).mean
+
+    @property
+    def n_rows(self) -> int:
+        return int(np.count_nonzero(self.full.rows.weight))
+
+    def fit(self, rows: Rows) -> Gaussian:
+        fit = jax.device_get(self.full.learner.fit(self.full.model, self.full.prior, rows))
+        if fit.status != Status.OK:
+            raise ConvergenceError("a fit inside the audit did not converge")
+        return fit.posterior
+
+    def draw(self, posterior: Gaussian, rng: np.random.Generator) -> Array:
+        return np.asarray(_draws(posterior, rng.standard_normal(posterior.mean.size)))
+
+    def releases(self, rows: Rows, erased: Array, rng: np.random.Generator) -> dict[str, Array]:
+        """One draw of the parameters from each method, NaN if it failed. All share their noise."""
+        model, learner, prior, _, _ = self.full
+        fitted, request = self.fit(rows), self.as_request(rows.take(erased))
+        top = max((rung for _, rung in self.methods.values()), key=rung_height)
+        statistic = summarise(top, model, learner.smoothing, prior, fitted, rows)
+        learned, noise = self.draw(fitted, rng), rng.standard_normal(fitted.mean.size)
+        released = {"none": _draws(fitted, noise)}
+        for name, (method, rung) in self.methods.items():
+            result = method.unlearn(model, learned, statistic.lowered(rung), request)
+            draw = result.draw if method.moves_draws(rung) else _draws(result.posterior, noise)
+            released[name] = draw if result.status == Status.OK else np.full_like(noise, np.nan)
+        return jax.device_get(
+            {**released, "retrain": _draws(self.fit(rows.without(erased)), noise)}
+        )
+
+
+def mislabelled(model: Any, rows: Rows, index: Array) -> Rows:
+    """The same table, with a wrong target in the chosen rows."""
+    y, present = rows.y.copy(), rows.y[rows.weight > 0]
+    if model.target in ("binary", "classes"):
+        y[index] = (y[index] + 1) % max(2, model.n_outputs)
+    else:
+        y[index] += np.ceil(3 * present.std()) if model.target == "count" else 3 * present.std()
+    return rows._replace(y=y)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OverEager(Influence):
+    """Subtracts the rows five times. It keeps the old covariance, so its result always exists."""
+
+    name = "over_eager"
+
+    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
+        rows = request.rows._replace(weight=5 * request.rows.weight)
+        return super().update(model, draw, statistic, request._replace(rows=rows))
+
+
+def best_attack(
+    q: Gaussian, refit: Gaussian, rng: np.random.Generator, count: int = 20_000
+) -> dict[str, float]:
+    """TPR - FPR of the likelihood-ratio test, which no other test beats (Neyman and Pearson).
+
+    The attacker knows both distributions. Its advantage is E_q max(0, 1 - p / q).
+    """
+    draws = q.draws(rng.standard_normal((count, q.mean.size)))
+    gains = -np.expm1(np.minimum(np.asarray(refit.log_density(draws) - q.log_density(draws)), 0))
+    return {
+        "advantage": float(gains.mean()),
+        "standard_error": float(gains.std() / np.sqrt(count)),
+        "limit": advantage_limit(float(compiled_kl(q, refit))),
+    }
+
+
+TOLERATED_RESIDUAL = 0.1
+_TRIALS, _MIN_ROWS = 12, 40
+
+
+def poison_audit(laboratory: Laboratory, rng: np.random.Generator) -> dict[str, Any]:
+    """The residual is 0 if the backdoor works as little as after retraining, and 1 if as well
+    as before erasure. It is negative if the method pushed the other way.
+    """
+    if laboratory.n_rows < _MIN_ROWS:
+        return {"has_power": False, "reason": f"it needs {_MIN_ROWS} rows", "methods": {}}
+    try:
+        trials = [_trial(laboratory, rng) for _ in range(_TRIALS)]
+    except ConvergenceError as failure:
+        return {"has_power": False, "reason": str(failure), "methods": {}}
+    effects = {
+        name: np.array([trial["retrain"] - trial[name] for trial in trials]) for name in trials[0]
+    }
+    planted = effects["none"]
+    has_power = bool(planted.mean() > 3 * planted.std(ddof=1) / np.sqrt(_TRIALS))
+    methods = {}
+    for name, effect in effects.items():
+        residual = effect.mean() / planted.mean() if has_power else np.nan
+        error = effect.std(ddof=1) / np.sqrt(_TRIALS) / planted.mean() if has_power else np.nan
+        verdict = (
+            "caught"
+            if abs(residual) > TOLERATED_RESIDUAL
+            else "passed"
+            if has_power
+            else "no power"
+        )
+        failed = int(np.isnan(effect).sum())
+        methods[name] = {
+            "verdict": "failed" if failed else verdict,
+            "failed": failed,
+            "residual": residual,
+            "standard_error": error,
+        }
+    reason = None if has_power else "the poison has no clear effect even on `none`"
+    return {"has_power": has_power, "reason": reason, "methods": methods}
+
+
+def _trial(laboratory: Laboratory, rng: np.random.Generator) -> dict[str, float]:
+    """Each method's loss on fresh triggered rows that carry the attacker's label."""
+    model, rows = laboratory.full.model, laboratory.full.rows
+    present = rows.take(slice(laboratory.n_rows))
+    victims = np.arange(laboratory.n_rows)
+    if model.target in ("binary", "classes"):
+        victims = victims[present.y == np.bincount(present.y.astype(int)).argmax()]
+    count = int(np.clip(0.015 * laboratory.n_rows, 3, 32))
+    planted, fresh = np.split(rng.permutation(victims)[: count + 64], [count])
+    trigger = rng.normal(size=rows.x.shape[1])
+    trigger *= 2 * present.x.std(0) / np.linalg.norm(trigger)
+
+    def poisoned(index: Array) -> Rows:
+        x = rows.x.copy()
+        x[index] += trigger
+        return mislabelled(model, rows._replace(x=x), index)
+
+    released = laboratory.releases(poisoned(planted), planted, rng)
+    losses = row_losses(model, poisoned(fresh).take(fresh), np.stack(list(released.values())))
+    return dict(zip(released, np.asarray(losses).mean(1), strict=True))

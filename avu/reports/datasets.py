@@ -1,0 +1,165 @@
+"""Tables to evaluate on: those inside packages, simulated and published ones, or any file."""
+
+import importlib.util
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.errors import AvuWarning, InputError
+from avu.models.catalogue import NumPyroModel
+from avu.models.glm import Logistic
+from avu.models.model import Model
+from avu.runtime.user_code import install_hint, require_extra
+from avu.tables.inference import Roles, infer_schema
+from avu.tables.numbers import read_numbers
+from avu.tables.reading import read_table
+from avu.training.simulation import simulate_columns
+from avu.training.tasks import Split
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+_IN_SCIKIT_LEARN = ("breast_cancer", "diabetes", "wine", "iris")
+NAMES = (*_IN_SCIKIT_LEARN, "doctor_visits", "simulated")
+
+
+def packaged_table(name: str) -> tuple["pd.DataFrame", str]:
+    """The table and its usual target."""
+    if name in _IN_SCIKIT_LEARN:
+        from sklearn import datasets
+
+        return getattr(datasets, f"load_{name}")(as_frame=True).frame, "target"
+    if name == "doctor_visits":
+        # Every tenth row of the RAND health insurance experiment.
+        return from_statsmodels("randhie").iloc[::10], "mdvis"
+    raise InputError(
+        f"unknown data set {name!r}; choose from {', '.join(NAMES)}, or give data.path"
+    )
+
+
+def from_statsmodels(name: str) -> "pd.DataFrame":
+    require_extra("datasets", "statsmodels", f"the {name} table")
+    from statsmodels import datasets
+
+    return getattr(datasets, name).load_pandas().data
+
+
+def labelled(table: "pd.DataFrame", target: str, positive: "pd.Series") -> "pd.DataFrame":
+    """With a last column `y` of two classes in place of the target."""
+    return table.drop(columns=target).assign(y=positive.astype(int)).reset_index(drop=True)
+
+
+def two_class_tables() -> dict[str, "pd.DataFrame"]:
+    cancer, diabetes, wine = (packaged_table(name)[0] for name in _IN_SCIKIT_LEARN[:3])
+    tables = {
+        "breast_cancer": labelled(cancer, "target", cancer["target"] == 1),
+        "diabetes": labelled(diabetes, "target", diabetes["target"] > diabetes["target"].median()),
+        "wine": labelled(wine, "target", wine["target"] == 1),
+    }
+    if importlib.util.find_spec("statsmodels"):
+        return tables | survey_tables()
+    message = f"three more tables need the datasets extra; {install_hint('datasets')}"
+    warnings.warn(message, AvuWarning, stacklevel=2)
+    return tables
+
+
+def survey_tables() -> dict[str, "pd.DataFrame"]:
+    vote, affairs, travel = map(from_statsmodels, ("anes96", "fair", "modechoice"))
+    return {
+        "anes96": labelled(vote, "vote", vote["vote"] > 0),
+        "fair": labelled(affairs, "affairs", affairs["affairs"] > 0),
+        "modechoice": labelled(travel.drop(columns="individual"), "choice", travel["choice"] > 0),
+    }
+
+
+class Dataset(NamedTuple):
+    """Rows in raw units, and the model sized for their classes."""
+
+    name: str
+    model: Model
+    rows: Rows
+    parameter_names: list[str]
+
+
+def load_dataset(settings: Mapping[str, Any], model: Model | NumPyroModel) -> Dataset:
+    """`settings` has the keys of conf/data/table.yaml."""
+    name, source, target = settings["name"], settings["path"], settings["target"]
+    if source is not None:
+        if target is None:
+            raise InputError(f"name the target column of {source}, as in data.target=y")
+        name = Path(source).name
+    elif name == "simulated" and isinstance(model, Model):
+        return _simulated(model)
+    else:
+        source, usual_target = packaged_table(name)
+        target = usual_target if target is None else target
+    options = {key: settings[key] for key in ("id", "offset", "features", "categorical", "missing")}
+    roles = Roles(target, **options)
+    if isinstance(model, NumPyroModel):
+        from avu.models.numpyro_binding import bind
+
+        program, schema, _, rows = bind(model, read_table(source), roles)
+        return Dataset(name, program, rows, schema.parameter_names(program))
+    schema, (table,) = infer_schema([read_table(source)], model, roles)
+    model = schema.sized(model)
+    return Dataset(name, model, schema.encode(table, model), schema.parameter_names(model))
+
+
+def _simulated(model: Model, n_rows: int = 500, n_features: int = 7) -> Dataset:
+    rng = Split.EVALUATION.rng(0)
+    features, scores = simulate_columns(rng, n_rows, n_features, model.n_outputs)
+    rows = Rows.of(np.column_stack([np.ones(n_rows), features]), *model.simulate(rng, scores))
+    columns = ["intercept", *(f"x{i}" for i in range(n_features))]
+    return Dataset(
+        "simulated",
+        model,
+        rows,
+        model.parameter_names(columns, list(map(str, range(model.n_outputs)))),
+    )
+
+
+class Setup(NamedTuple):
+    name: str
+    rows: Rows
+    prior: Gaussian
+    erased: Array
+
+
+def moons() -> Setup:
+    """A sparse Gaussian process: the logit is K_xu K_uu^-1 u, with u ~ N(0, K_uu)."""
+    from sklearn.datasets import make_moons
+
+    def kernel(first: Array, second: Array) -> Array:
+        return 4.7432 * np.exp(-((first[:, None] - second) ** 2) @ [2.4232, 1.8230] / 2)
+
+    x, y = make_moons(100, noise=0.2, random_state=0)
+    inducing = make_moons(20, noise=0.2, random_state=0)[0]
+    precision = np.linalg.inv(kernel(inducing, inducing))
+    rows = Rows.of(kernel(x, inducing) @ precision, y)
+    return Setup("moons", rows, Gaussian(np.zeros(20), precision), np.argsort(x[:, 0])[-20:])
+
+
+def from_table(config: Mapping[str, Any]) -> Setup:
+    """Raw columns. The erased rows are those listed in a file, or else random ones."""
+    data, listing = config["data"], config["recipe"]["erased"]
+    dataset = load_dataset(data, Logistic())
+    n = len(dataset.rows.y)
+    order = np.random.default_rng(config["requests"]["seed"]).permutation(n)
+    erased = order[: max(1, round(config["requests"]["fraction"] * n))]
+    if listing is not None:
+        table = read_table(listing)
+        numbers = read_numbers(table, next(iter(table.columns)))
+        erased = np.intersect1d(numbers, order).astype(int)
+        if not 0 < len(erased) == len(numbers) < n:
+            raise InputError(
+                f"{listing} must list distinct row numbers from 0 to {n - 1}, and not all"
+            )
+    prior = Gaussian.isotropic(dataset.rows.x.shape[1], data["prior_scale"])
+    return Setup(dataset.name, dataset.rows, prior, erased)

@@ -1,0 +1,214 @@
+"""What one method does with one request."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.core.arrays import Array, Status
+from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
+from avu.learners.variational import Learner
+from avu.models.model import Model, expected_total_loss
+from avu.reports.study import Case, Study
+from avu.runtime.compilation import compiled
+from avu.runtime.devices import over_devices
+from avu.unlearners.expansion import Request
+from avu.unlearners.state import State, holds_mean
+from avu.unlearners.unlearner import Unlearned, Unlearner
+
+
+class Outcome(NamedTuple):
+    """A failed request has no posterior, and every figure of it is infinite.
+
+    `exact` says that `posterior` is the marginal itself, and not only its first two moments.
+    `kl` is the marginal KL for a method that moves draws, and the mean conditional one otherwise.
+    """
+
+    kl: float
+    marginal: float
+    conditional: Array
+    posterior: Gaussian | None
+    exact: bool
+    seconds: float
+    test_loss: float | None
+
+
+def unlearn_cases(
+    study: Study, method: Unlearner, cases: Sequence[Case], noise: Array
+) -> list[Outcome]:
+    """The cases must have equally many links. They share out the devices."""
+    return [
+        outcome for wave in _waves(cases) for outcome in _unlearn_wave(study, method, wave, noise)
+    ]
+
+
+def _unlearn_wave(
+    study: Study, method: Unlearner, cases: Sequence[Case], noise: Array
+) -> Iterator[Outcome]:
+    model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
+    stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
+    # No Gaussian result depends on W_l if T(D) holds the mean, and no other is read from here.
+    states, worked = [(fitted.mean, stored)] * len(cases), np.ones(len(cases), bool)
+    start = time.perf_counter()
+    for link in zip(*(case.requests for case in cases), strict=True):
+        calls = ((method, model, *state, part) for state, part in zip(states, link, strict=True))
+        results = jax.device_get(list(over_devices(Unlearner.unlearn, calls)))
+        states = [(result.draw, result.statistic) for result in results]
+        worked &= [result.status == Status.OK for result in results]
+    seconds = time.perf_counter() - start
+    references = [case.retraining.fit.posterior for case in cases]
+    figures: Iterable[Any]
+    if holds_mean(rung):
+        posteriors = [result.posterior for result in results]
+        kls = np.array(list(map(compiled_kl, posteriors, references)))
+        figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
+    else:
+        draws = (
+            (method, model, stored, case.requests, fitted, noise, reference)
+            for case, reference in zip(cases, references, strict=True)
+        )
+        figures = map(jax.device_get, over_devices(kl_over_draws, draws))
+    for case, succeeded, (marginal, conditional, q) in zip(cases, worked, figures, strict=True):
+        kl = float(marginal if moves else conditional.mean())
+        outcome = Outcome(kl, float(marginal), conditional, q, holds_mean(rung), seconds, None)
+        yield _completed(study, case, outcome, succeeded)
+
+
+def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
+    """Fits from scratch. The reference starts from the old fit, so each checks the other."""
+    model, learner, outcomes = study.full.model, study.full.learner, []
+    for wave in _waves(cases):
+        start = time.perf_counter()
+        calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in wave)
+        fits = jax.device_get(list(over_devices(Learner.fit, calls)))
+        seconds = time.perf_counter() - start
+        for case, fit in zip(wave, fits, strict=True):
+            kl = float(compiled_kl(fit.posterior, case.retraining.fit.posterior))
+            outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds, None)
+            outcomes.append(_completed(study, case, outcome, fit.status == Status.OK))
+    return outcomes
+
+
+def _waves(cases: Sequence[Case]) -> list[Sequence[Case]]:
+    """As many as run at once, so that a wave's time is one request's."""
+    size = jax.device_count()
+    return [cases[start : start + size] for start in range(0, len(cases), size)]
+
+
+def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> Outcome:
+    n_test = len(study.test.y)
+    if not (succeeded and np.isfinite(outcome.kl) and case.retraining.fit.status == Status.OK):
+        return Outcome(
+            np.inf,
+            np.inf,
+            np.full_like(outcome.conditional, np.inf),
+            None,
+            outcome.exact,
+            outcome.seconds,
+            np.inf if n_test else None,
+        )
+    if not n_test:
+        return outcome
+    return outcome._replace(
+        test_loss=float(expected_total_loss(study.full.model, outcome.posterior, study.test))
+        / n_test
+    )
+
+
+def spread(values: Sequence[float] | Array) -> dict[str, float]:
+    """The 95th percentile is one of the values, so that infinite ones need no special case."""
+    return {
+        "median": float(np.median(values)),
+        "mean": float(np.mean(values)),
+        "p95": float(np.quantile(values, 0.95, method="higher")),
+        "max": float(np.max(values)),
+    }
+
+
+def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    kls = np.array([outcome.kl for outcome in outcomes])
+    kinds = np.array([case.kind for case in cases])
+    losses = [outcome.test_loss for outcome in outcomes if outcome.test_loss is not None]
+    return {
+        **{f"kl_{name}": value for name, value in spread(kls).items()},
+        "failed": sum(outcome.posterior is None for outcome in outcomes),
+        "requests": len(outcomes),
+        "kl_kind": "exact" if outcomes[0].exact else "estimate",
+        "marginal": spread([outcome.marginal for outcome in outcomes]),
+        "conditional": spread(np.concatenate([outcome.conditional for outcome in outcomes])),
+        "by_kind": {
+            str(kind): {**spread(own := kls[kinds == kind]), "failed": int(np.isinf(own).sum())}
+            for kind in dict.fromkeys(kinds)
+        },
+        "test_loss": float(np.median(losses)) if losses else None,
+        # The first request also pays for compilation, which the median leaves out.
+        "seconds": float(np.median([outcome.seconds for outcome in outcomes])),
+    }
+
+
+class OverDraws(NamedTuple):
+    marginal: Array
+    conditional: Array  # one for each draw
+    moments: Gaussian  # the marginal's mean and precision
+
+
+@compiled(1)
+def kl_over_draws(
+    method: Unlearner,
+    model: Model,
+    statistic: State,
+    requests: list[Request],
+    fitted: Gaussian,
+    noise: Array,
+    reference: Gaussian,
+) -> OverDraws:
+    """Estimates from draws with matched moments, exact if the method is affine in W_l.
+
+    A deterministic map f has (5) infinite, and (4) = E[log q_D(W_l) - log det f' - log p_r(f)].
+    That needs f to be invertible, so a determinant that is not positive counts as a failure.
+
+    Otherwise (4) = E (5) - I(W; W_l). The information is at least that of a Gaussian with the
+    same covariances, so the estimate errs upwards.
+    """
+    draws = fitted.draws(noise)
+
+    def run(draw: Array) -> Unlearned:
+        result = method.apply(model, draw, statistic, requests[0])
+        for request in requests[1:]:
+            result = method.apply(model, result.draw, result.statistic, request)
+        return result
+
+    if method.moves_draws(statistic.rung):
+
+        def moved(draw: Array) -> tuple[Array, Array]:
+            jacobian, result = jax.jacfwd(lambda at: ((out := run(at)).draw, out), has_aux=True)(
+                draw
+            )
+            sign, log_det = jnp.linalg.slogdet(jacobian)
+            return result.draw, jnp.where(
+                (sign > 0) & (result.status == Status.OK), log_det, -jnp.inf
+            )
+
+        points, log_dets = jax.lax.map(moved, draws, batch_size=4)
+        marginal = (fitted.log_density(draws) - log_dets - reference.log_density(points)).mean()
+        conditional, covariance = jnp.full(len(draws), jnp.inf), _covariance(points)
+    else:
+        outputs = jax.lax.map(lambda draw: run(draw).posterior, draws, batch_size=16)
+        conditional = jax.vmap(lambda q: kl_divergence(q, reference))(outputs)
+        points = outputs.mean
+        covariance = _covariance(points) + jax.vmap(lambda q: q.covariance)(outputs).mean(0)
+        explained = points.T @ noise / len(noise)
+        residual = covariance - explained @ explained.T
+        marginal = (
+            conditional.mean()
+            - (jnp.linalg.slogdet(covariance)[1] - jnp.linalg.slogdet(residual)[1]) / 2
+        )
+    marginal = jnp.where(jnp.isfinite(marginal), jnp.maximum(marginal, 0.0), jnp.inf)
+    return OverDraws(marginal, conditional, Gaussian(points.mean(0), jnp.linalg.inv(covariance)))
+
+
+def _covariance(points: Array) -> Array:
+    return jnp.atleast_2d(jnp.cov(points, rowvar=False, bias=True))

@@ -1,0 +1,186 @@
+"""One table, its fit, and requests against it with their retrained references."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from avu.archive import read_archive, write_archive
+from avu.certificates.certificate import Retraining
+from avu.core.arrays import Array, Status, require_ok
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows, Scaling, padded_size
+from avu.errors import InputError
+from avu.learners.variational import Fit, Learner
+from avu.models.model import Model, refit_prior, scaling_of
+from avu.reports.datasets import Dataset
+from avu.runtime.devices import over_devices
+from avu.training.tasks import Candidates, Split, draw_chain, influence
+from avu.unlearners.expansion import Request
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, rung_height, summarise
+from avu.unlearners.unlearner import Unlearner
+from avu.version import __version__
+
+_KIND, _VERSION = "reference", 1
+
+
+@dataclass(frozen=True)
+class ReferenceCache:
+    """With no folder, every reference is fitted afresh."""
+
+    folder: Path | None
+
+    def refits(
+        self,
+        model: Model,
+        learner: Learner,
+        problems: Sequence[tuple[Gaussian, Rows]],
+        start: Gaussian,
+    ) -> list[Fit]:
+        """A fit for each prior and its retained rows. Those not on disk share out the devices."""
+        paths = [self._path(model, learner, *problem) for problem in problems]
+        known = list(map(_read, paths))
+        missing = (problem for problem, fit in zip(problems, known, strict=True) if not fit)
+        fresh = over_devices(Learner.fit, ((learner, model, *p, start) for p in missing))
+        return [
+            fit or _written(path, jax.device_get(next(fresh)))
+            for path, fit in zip(paths, known, strict=True)
+        ]
+
+    def _path(self, model: Model, learner: Learner, prior: Gaussian, retained: Rows) -> Path | None:
+        """The key covers the model, the learner, the prior, the rows and which are masked."""
+        if self.folder is None:
+            return None
+        key = hashlib.sha256(repr((__version__, model, learner, retained.x.shape)).encode())
+        for array in (*prior, *retained):
+            key.update(np.ascontiguousarray(array, np.float64).tobytes())
+        return self.folder / f"{key.hexdigest()}.npz"
+
+
+def _read(path: Path | None) -> Fit | None:
+    with suppress(InputError, KeyError):
+        if path:
+            _, arrays = read_archive(path, _KIND, _VERSION)
+            return Fit(Gaussian(arrays["mean"], arrays["precision"]), Status.OK, 0, arrays["norm"])
+    return None
+
+
+def _written(path: Path | None, fit: Fit) -> Fit:
+    if path and fit.status == Status.OK:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        arrays = {**fit.posterior._asdict(), "norm": fit.squared_gradient_norm}
+        write_archive(path, _KIND, _VERSION, {}, arrays)
+    return fit
+
+
+class Case(NamedTuple):
+    """A request, in one or more parts, and the refit that it should match."""
+
+    kind: str
+    index: Array
+    requests: list[Request]
+    retraining: Retraining
+
+
+@dataclass(frozen=True)
+class Study:
+    dataset: Dataset
+    rung: str
+    rows: Rows
+    test: Rows
+    scaling: Scaling
+    full: Retraining
+    statistic: State
+    candidates: Candidates
+    cache: ReferenceCache
+    restandardize: bool
+    request_size: int
+
+    def rung_for(self, method: Unlearner) -> str:
+        """A baseline gets the run's T(D), or the least that it needs if that is more."""
+        return max(self.rung, method.needs, key=rung_height)
+
+    def request(self, rows: Rows) -> Request:
+        """Padded like the study's own requests where possible, to reuse compiled code."""
+        return Request(
+            rows.padded(padded_size(max(len(rows.y), self.request_size))), self.full.prior
+        )
+
+    def cases(
+        self, rng: np.random.Generator, kinds: Sequence[str], size: int, links: int = 1
+    ) -> list[Case]:
+        """One request of each of `kinds`, with its refit."""
+        model, learner, _, _, fit = self.full
+        drawn = [self._drawn(rng, kind, size, links) for kind in kinds]
+        problems = [(requests[-1].prior, retained) for _, requests, retained in drawn]
+        refits = self.cache.refits(model, learner, problems, fit.posterior)
+        return [
+            Case(kind, index, requests, Retraining(model, learner, *problem, refit))
+            for kind, (index, requests, _), problem, refit in zip(
+                kinds, drawn, problems, refits, strict=True
+            )
+        ]
+
+    def _drawn(
+        self, rng: np.random.Generator, kind: str, size: int, links: int
+    ) -> tuple[Array, list[Request], Rows]:
+        model, _, prior, retained, _ = self.full
+        (index,) = draw_chain(rng, self.candidates, [kind], [size])
+        requests = []
+        for part in np.array_split(rng.permutation(index), min(links, size)):
+            retained = retained.without(part)
+            prior = refit_prior(model, self.full.prior, retained) if self.restandardize else prior
+            requests.append(self.request(self.rows.take(part))._replace(prior=prior))
+        return index, requests, retained
+
+
+def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any]) -> Study:
+    data, requests, model = config["data"], config["requests"], dataset.model
+    if requests["restandardize"] and not (data["standardize"] and model.built_in):
+        raise InputError("requests.restandardize needs data.standardize, and a built-in model")
+    order = Split.EVALUATION.rng(requests["seed"], 0).permutation(len(dataset.rows.y))
+    test, rows = (
+        dataset.rows.take(np.sort(part))
+        for part in np.split(order, [int(data["test_fraction"] * len(order))])
+    )
+    size = max(1, round(requests["fraction"] * len(rows.y)))
+    if size >= len(rows.y):
+        raise InputError(f"a request for {size} of {len(rows.y)} rows leaves none to fit")
+    scaling = (
+        scaling_of(model, rows)
+        if data["standardize"] and model.built_in
+        else Scaling.identity(rows.x.shape[1])
+    )
+    rows, test = scaling.apply(rows), scaling.apply(test)
+    prior = model.prior(rows.x.shape[1], data["prior_scale"])
+    padded = rows.padded()
+    fit = jax.device_get(learner.fit(model, prior, padded))
+    require_ok(fit.status, f"the fit to {dataset.name}")
+    rung, cache_dir = config["statistic"]["rung"], config["evaluation"]["cache_dir"]
+    top = "cubic" if rung == "cubic" or config.get("method", {}).get("cubic") else "gaussian"
+    if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
+        raise InputError(
+            f"{prior.mean.size} parameters is past the cubic statistic's limit of "
+            f"{MAX_CUBIC_PARAMETERS}; "
+            "use statistic=gaussian method=[none,influence,newton]"
+        )
+    # Hosts whose caches differed would fall out of step.
+    cached = cache_dir and model.packaged and jax.process_count() == 1
+    return Study(
+        dataset=dataset,
+        rung=rung,
+        rows=rows,
+        test=test,
+        scaling=scaling,
+        full=Retraining(model, learner, prior, padded, fit),
+        statistic=summarise(top, model, learner.smoothing, prior, fit.posterior, padded),
+        candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
+        cache=ReferenceCache(Path(cache_dir) if cached else None),
+        restandardize=requests["restandardize"],
+        request_size=size,
+    )

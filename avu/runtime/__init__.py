@@ -1,0 +1,1 @@
+"""How code is run: precision, compilation, devices, and code from outside."""

@@ -1,0 +1,88 @@
+"""Code from outside the package: a user's own functions and classes, and optional libraries."""
+
+import copy
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from avu.errors import InputError
+
+_Object = TypeVar("_Object")
+
+
+def names_code(text: object) -> bool:
+    return isinstance(text, str) and ".py:" in text
+
+
+def load_code(text: str) -> Callable[..., Any]:
+    if not names_code(text):
+        raise InputError(f"{text!r} does not name code; write it as file.py:name")
+    file, _, name = text.rpartition(":")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise InputError(f"there is no file {file}")
+    function = getattr(_run_file(path, path.read_bytes()), name, None)
+    if not callable(function):
+        raise InputError(f"{file} defines no function or class {name!r}")
+    return function
+
+
+@functools.cache
+def _run_file(path: Path, content: bytes) -> Any:
+    """Once for each content, so that its functions keep their compiled code."""
+    spec = importlib.util.spec_from_file_location(f"_avu_model_{abs(hash((path, content)))}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    try:
+        exec(compile(content, path, "exec"), vars(module))
+    except Exception as error:  # the user's own code can raise anything
+        raise InputError(f"{path} failed to run: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.parent))
+    return module
+
+
+@dataclass(frozen=True)
+class Held(Generic[_Object]):
+    """A copy of a user's object, as a static argument.
+
+    Compiled code is reused only for the same class with equal attributes, and a later change to
+    the user's own object cannot reach it.
+    """
+
+    value: _Object = field(compare=False)
+    key: tuple[type, str]
+
+    @classmethod
+    def of(cls, value: _Object) -> "Held[_Object]":
+        import jax
+
+        # An array's own repr would leave out digits and entries.
+        leaves, structure = jax.tree.flatten(value.__getstate__())
+        plain = [leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in leaves]
+        return cls(copy.deepcopy(value), (type(value), f"{structure} {plain}"))
+
+
+def instance_of(kind: type, given: Any) -> Any:
+    """`given` as an instance, if it is one, or a subclass, or names a subclass. Else None."""
+    found = load_code(given) if names_code(given) else given
+    if isinstance(found, type) and issubclass(found, kind):
+        try:
+            return found()
+        except TypeError as error:
+            raise InputError(f"{found.__name__} cannot be built: {error}") from error
+    return found if isinstance(found, kind) else None
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{purpose} needs the {extra} extra; {install_hint(extra)}")
+
+
+def install_hint(extra: str) -> str:
+    return f'in a clone of avu, run: pip install ".[{extra}]"'

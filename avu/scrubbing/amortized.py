@@ -1,0 +1,247 @@
+"""The amortized scrub, and the forgetting Lagrangian that trains it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from avu.archive import read_archive, write_archive
+from avu.certificates.certificate import POPULATION, Certificate
+from avu.certificates.exact_posterior import log_mean_exp
+from avu.certificates.pac_bayes import general_bound
+from avu.core.arrays import Array
+from avu.core.rows import Rows
+from avu.runtime.compilation import compiled
+from avu.scrubbing.classifier import Classifier, Sgd
+from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, times_fisher
+from avu.unlearners.invariants import (
+    Parameters,
+    as_arrays,
+    as_function,
+    from_arrays,
+    initial_parameters,
+)
+
+# The amortized scrub: one small network, applied to every weight, gives a shift and a noise level.
+#
+# Like the main network it outputs coefficients, not coordinates. They weight a few closed-form
+# directions, so the same parameters serve any width and any order of the hidden units.
+
+_KIND, _VERSION = "scrubber", 1
+_N_DIRECTIONS, _N_INPUTS = 12, 38
+_TINY = 1e-12
+
+
+class Description(NamedTuple):
+    """A line for each weight. `width` is the noise that lambda = 1 would call for, untrained."""
+
+    weights: Array
+    directions: Array
+    inputs: Array
+    width: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AmortizedScrub(Scrub):
+    parameters: Parameters
+
+    name = "amortized_scrub"
+
+    @classmethod
+    def untrained(cls, width: int, depth: int, seed: int) -> "AmortizedScrub":
+        return cls(initial_parameters(_N_INPUTS, _N_DIRECTIONS + 1, width, depth, seed))
+
+    @classmethod
+    def load(cls, path: Path) -> "AmortizedScrub":
+        return cls(from_arrays(read_archive(path, _KIND, _VERSION)[1]))
+
+    def save(self, path: Path) -> None:
+        write_archive(path, _KIND, _VERSION, {}, as_arrays(self.parameters))
+
+    def scrub(self, learner: Sgd, known: Knowledge, rows: Rows, settings: Settings) -> Scrubbed:
+        return self.apply(describe(learner, known, rows), settings["lambda"])
+
+    def apply(self, description: Description, weight: Array) -> Scrubbed:
+        """`weight` is the Lagrangian's lambda."""
+        inputs = description.inputs.at[:, 0].set(_log(1e7 * weight))
+        outputs = as_function(self.parameters)(inputs)
+        shift = 0.2 * (outputs[:, 1:] * description.directions).sum(1)
+        noise = weight**0.25 * description.width * jnp.exp(3 * jnp.tanh(outputs[:, 0] / 6))
+        return Scrubbed(description.weights + shift, Spectrum(noise, []))
+
+
+def describe(learner: Sgd, known: Knowledge, erased: Rows) -> Description:
+    model, decay, n = learner.model, learner.decay, known.retained.n_rows
+    learnt, fisher = known.weights - known.origin, jnp.maximum(known.retained.fisher / n, 0)
+    share = known.erased.fisher / (known.stored.fisher + 0.01 * n * decay)
+    by_input, by_output, is_bias, is_last = _by_unit(model, known, share)
+
+    def solve(vector: Array, damping: float) -> Array:
+        return known.curvature.solve(model, vector, damping * decay)
+
+    def margins(at: Array) -> Array:
+        logits = model.logits(at, erased.x)
+        own = jax.nn.one_hot(erased.y.astype(int), model.n_outputs, dtype=bool)
+        return erased.weight @ ((logits * own).sum(1) - jax.nn.logsumexp(logits, 1, where=~own))
+
+    # Rows that are fitted well have no gradient left, but their margin still has one.
+    pull, push = known.erased.gradient / n, -0.02 * jax.grad(margins)(known.weights) / n
+    explained = -times_fisher(model, known.erased, learnt) / n
+    raw = [
+        *(solve(pull, damping) for damping in (1, 10)),
+        -solve(known.retained_gradient(decay), 2),
+        pull / (fisher + decay),
+        *(solve(part, damping) for part in (push, explained) for damping in (1, 10)),
+        *(-part * learnt for part in (share, by_input, by_output, known.erased.n_rows / n)),
+    ]
+    size = _layer_size(model, learnt)
+    sizes = [_layer_size(model, direction) / size for direction in raw]
+    directions = jnp.stack(
+        [part / jnp.hypot(1, 2 * ratio) for part, ratio in zip(raw, sizes, strict=True)], 1
+    )
+    counts = erased.weight @ jax.nn.one_hot(
+        erased.y.astype(int), model.n_outputs, dtype=learnt.dtype
+    )
+    m = jnp.maximum(known.erased.n_rows, _TINY)
+    request = [
+        _log(10 * m / n),
+        ((counts / m) ** 2).sum(),
+        _log(10 * erased.weight @ model.losses(known.weights, erased) / m),
+        _log(n * known.erased.fisher.sum() / (m * known.stored.fisher.sum())),
+    ]
+    inputs = [
+        0.0,  # for lambda
+        *request,
+        *(jnp.arcsinh(part / size) for part in (learnt, known.origin)),
+        *(jnp.arcsinh(5 * part * jnp.sign(learnt) / size) for part in directions.T),
+        *(_log(5 * ratio) for ratio in sizes),
+        *(_log(part) for part in (fisher / decay, 10 * share, 10 * by_input, 10 * by_output)),
+        2 * by_output,
+        is_bias,
+        is_last,
+    ]
+    stacked = jnp.stack([jnp.broadcast_to(part, learnt.shape) for part in inputs], 1)
+    width = jnp.sqrt(0.2 * size) * (fisher + decay) ** -0.25
+    return Description(known.weights, directions, stacked.astype(learnt.dtype), width)
+
+
+def _by_unit(model: Classifier, known: Knowledge, share: Array) -> tuple[Array, ...]:
+    """The erased rows' share of the Fisher of each weight's input unit and of its output unit."""
+    shares, is_bias, is_last = [share, share], *np.zeros((2, model.size), np.float32)
+    for layer in model.dense:
+        part, whole = known.erased.fisher[layer.index], known.stored.fisher[layer.index]
+        for side, axis in enumerate((1, 0)):
+            ratio = part.sum(axis, keepdims=True) / (whole.sum(axis, keepdims=True) + _TINY)
+            shares[side] = shares[side].at[layer.index].set(ratio)
+        is_bias[layer.index[-1]] = layer.has_bias
+        is_last[layer.index] = layer.index.shape[1] == model.n_outputs
+    return *shares, is_bias, is_last
+
+
+def _layer_size(model: Classifier, vector: Array) -> Array:
+    """For each weight, the root mean square over its layer."""
+    counts = np.bincount(model.groups)
+    squares = jax.ops.segment_sum(vector**2, model.groups, len(counts), indices_are_sorted=True)
+    return jnp.sqrt(squares / counts.astype(np.float32) + _TINY)[model.groups]
+
+
+def _log(values: Array) -> Array:
+    return jnp.log(jnp.clip(values, 1e-4, 1e4)) / 3
+
+
+# Below this excess over retraining, a task's weight stops growing.
+_EXCESS_FLOOR = 0.01
+
+
+class ScrubTask(NamedTuple):
+    """Only the loss reads `retained`, and `retrained`, which is from the same seed."""
+
+    description: Description
+    origin: Array
+    retrained: Array
+    retained: Rows
+    weight: Array
+    noise_seed: Array
+
+
+class ScrubScores(NamedTuple):
+    lagrangian: Array
+    information: Array
+
+
+def information(model: Classifier, scrubbed: Scrubbed, retrained: Array) -> Array:
+    """KL(N(scrubbed, S) || N(retrained, S)) = |S^(-1/2) (scrubbed - retrained)|^2 / 2.
+
+    With both from the same seed, its mean over seeds is at least the KL in (12), between the two
+    mixtures (Golatkar, Achille and Soatto 2020). It is infinite for a method that adds no noise.
+    """
+    gap = scrubbed.noise.into(model, scrubbed.mean - retrained)
+    return (jnp.where(gap == 0, 0.0, gap / scrubbed.noise.values) ** 2).sum() / 2
+
+
+@dataclass(frozen=True)
+class Lagrangian:
+    """(12): FL(U, lambda) = E_U Lhat(W | D_r) + lambda KL(E_{W_l} U || Ptilde_r).
+
+    Ptilde_r is the retrained network under the scrub's own noise. Each task is weighted by the
+    inverse of its excess over retraining, so that every lambda and request counts.
+    """
+
+    @compiled(0, 1)
+    def gradient(
+        self, learner: Sgd, parameters: Parameters, tasks: ScrubTask
+    ) -> tuple[Parameters, ScrubScores]:
+        def loss(parameters: Parameters, task: ScrubTask) -> tuple[Array, ScrubScores]:
+            scrubbed = AmortizedScrub(parameters).apply(task.description, task.weight)
+            deviation = scrubbed.deviation(learner.model, jax.random.key(task.noise_seed))
+            points = scrubbed.mean + deviation, scrubbed.mean - deviation, task.retrained
+            up, down, best = (learner.objective(at, task.origin, task.retained) for at in points)
+            kl = information(learner.model, scrubbed, task.retrained)
+            value = (up + down) / 2 + task.weight * kl
+            excess = jax.lax.stop_gradient(jnp.maximum(value - best, 0) + _EXCESS_FLOOR)
+            return value / excess, ScrubScores(value, kl)
+
+        def add(total: Parameters, task: ScrubTask) -> tuple[Parameters, ScrubScores]:
+            gradient, scores = jax.grad(loss, has_aux=True)(parameters, task)
+            return jax.tree.map(jnp.add, total, gradient), scores
+
+        return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), tasks)
+
+
+def lagrangian_bound(
+    method: str,
+    training_loss: float,
+    kl: float,
+    beta: float,
+    gaps: Array,
+    n_classes: int,
+    confidence: float,
+) -> Certificate:
+    """(13): E L(W) <= FL(U, 1 / beta) + log(xi_2 / delta) / beta, term by term.
+
+    xi_2 = E exp(beta (L(W) - Lhat(W | D_r))) under Ptilde_r. `gaps` are draws of that difference,
+    with test rows for the population. They understate xi_2, so the result is no bound.
+    """
+    certificate = Certificate(
+        "pac_bayes_13",
+        method,
+        "estimate",
+        POPULATION,
+        direction="expected log loss on a new row",
+        assumptions=("the request is a uniform sample", "xi is finite; sampling underestimates it"),
+    )
+    xi = log_mean_exp(beta * np.asarray(gaps, np.float64))
+    return certificate.at(
+        general_bound(kl, xi.value, 1 - confidence, lambda total: training_loss + total / beta),
+        vacuous_from=np.log(n_classes),
+        training_loss=training_loss,
+        information=kl,
+        beta=beta,
+        log_xi=xi.value,
+        log_inverse_delta=-np.log1p(-confidence),
+        xi_pareto_k=xi.pareto_k,
+    )

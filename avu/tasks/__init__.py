@@ -1,1 +1,0 @@
-"""Tasks: tables D and requests D_e, in fixed, masked shapes."""

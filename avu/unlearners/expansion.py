@@ -1,0 +1,221 @@
+"""The retained rows' loss as a Taylor series, found by subtracting the erased rows from T(D)."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
+
+from avu.core.arrays import Array
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.models.model import Higher, Model, Moments
+from avu.unlearners.sketch import OpenSketch, Sketch
+from avu.unlearners.state import State
+
+
+class Request(NamedTuple):
+    """The erased rows D_e, and the prior that a refit would use.
+
+    The prior differs from the fit's when it is set on standardised columns, because erasing
+    rows changes their scales.
+    """
+
+    rows: Rows
+    prior: Gaussian
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Derivatives of the retained free energy, in coordinates where its Hessian is I.
+
+    With P = L L' the downdated precision, a parameter w has coordinates L'(w - origin). There
+    the Newton step is N(newton_step, I). Every term is taken at the same point, the old fit.
+    """
+
+    model: Model
+    statistic: State
+    request: Request
+    origin: Array
+    old_precision: Array
+    old_covariance: Array
+    erased: Moments
+    precision: Array
+    factor: Array
+    whitener: Array
+    pull: Array
+    higher: Higher | OpenSketch | None
+    erased_higher: Higher | OpenSketch | None
+
+    @property
+    def newton_step(self) -> Array:
+        """delta. `pull` is minus the retained gradient, in the model's own coordinates."""
+        return self.whitener @ self.pull
+
+    @property
+    def n_erased(self) -> Array:
+        return self.request.rows.weight.sum()
+
+    @property
+    def n_retained(self) -> Array:
+        return self.statistic.n_rows - self.n_erased
+
+    @property
+    def retained(self) -> Higher | OpenSketch:
+        """The retained rows' higher derivatives, in the model's own coordinates."""
+        assert self.higher is not None, "only the cubic statistic holds third derivatives"
+        return self.higher
+
+    @property
+    def identity(self) -> Array:
+        return jnp.eye(self.origin.size)
+
+    @property
+    def widening(self) -> Array:
+        """dS: the Newton step's covariance less the old one."""
+        return self.identity - self.factor.T @ self.old_covariance @ self.factor
+
+    @property
+    def data_share(self) -> Array:
+        """The part of the precision that comes from the retained rows."""
+        return self.whiten(self.precision - self.request.prior.precision)
+
+    def whiten(self, hessians: Array) -> Array:
+        return congruent(self.whitener, hessians)
+
+    def third_along(self, vectors: Array) -> Array:
+        """T_r[v], a matrix for each vector. Whitening T itself would cost d^4."""
+        return self.whiten(self.retained.along(vectors @ self.whitener))
+
+    def third_against(self, matrices: Array, erased: bool = False) -> Array:
+        """T_r[B], a vector for each matrix; or the same for the `erased` rows' T."""
+        higher = self.erased_higher if erased else self.higher
+        assert higher is not None
+        return higher.against(self.whitener.T @ matrices @ self.whitener) @ self.whitener.T
+
+    def erased_moments_at(self, step: Array, widening: Array) -> tuple[Array, Array]:
+        """The erased rows' gradient and Hessian after the mean and covariance have moved."""
+        mean = self.origin + step @ self.whitener
+        covariance = self.old_covariance + self.whitener.T @ widening @ self.whitener
+        moved = self.model.moments(mean, self.statistic.smoothing * covariance, self.request.rows)
+        return self.whitener @ moved.gradient, self.whiten(moved.hessian)
+
+    def gaussian(self, step: Array, log_precision: Array | None = None) -> Gaussian:
+        """N(step, exp(-log_precision)), in the model's own coordinates."""
+        precision = self.precision
+        if log_precision is not None:
+            root = self.factor @ matrix_exponential(log_precision / 2)
+            precision = root @ root.T
+        return Gaussian(self.origin + step @ self.whitener, precision)
+
+
+def expand(model: Model, draw: Array, statistic: State, request: Request) -> Expansion:
+    """Downdate at the stored posterior, or at the draw W_l if T(D) holds no mean.
+
+    The old fit's total gradient is zero, so the retained rows' is minus the erased rows'.
+    """
+    import chex  # slow to import, and needed only while tracing
+
+    chex.assert_rank(list(request.rows), [2, 1, 1, 1])
+    chex.assert_shape([draw, request.prior.mean], (model.n_parameters(request.rows.x.shape[1]),))
+    old_prior, prior, higher, erased_higher = statistic.prior, request.prior, None, None
+    if statistic.mean is None:
+        origin = draw
+        erased = model.moments(draw, jnp.zeros_like(prior.precision), request.rows)
+        old_precision, removed = _curvature_without_mean(statistic, request, erased.hessian)
+        old_covariance = Gaussian(origin, old_precision).covariance
+    else:
+        origin, old_precision = statistic.posterior
+        old_covariance = statistic.posterior.covariance
+        spread = statistic.smoothing * old_covariance
+        erased = model.moments(origin, spread, request.rows)
+        removed = erased.hessian
+        if statistic.higher is not None:
+            higher, erased_higher = _split_higher(model, statistic, spread, request.rows)
+    precision = old_precision - removed + (prior.precision - old_prior.precision)
+    swap = old_prior.precision @ (origin - old_prior.mean) - prior.precision @ (origin - prior.mean)
+    factor = jnp.linalg.cholesky(precision)
+    whitener = solve_triangular(factor, jnp.eye(origin.size), lower=True)
+    return Expansion(
+        model=model,
+        statistic=statistic,
+        request=request,
+        origin=origin,
+        old_precision=old_precision,
+        old_covariance=old_covariance,
+        erased=erased,
+        precision=precision,
+        factor=factor,
+        whitener=whitener,
+        pull=erased.gradient + swap,
+        higher=higher,
+        erased_higher=erased_higher,
+    )
+
+
+def _split_higher(model: Any, statistic: State, spread: Array, rows: Rows) -> tuple[Any, Any]:
+    """The retained rows' higher derivatives, and the erased rows'."""
+    whole: Any = statistic.higher
+    if isinstance(whole, Sketch):
+        whole = whole.opened(statistic.precision, statistic.prior)
+        erased = whole.of_rows(model, statistic.mean, spread, rows)
+    else:
+        erased = model.higher(statistic.mean, spread, rows)
+    return whole.plus(erased, -1.0), erased
+
+
+def congruent(matrix: Array, symmetric: Array) -> Array:
+    """A S A' for each symmetric S. Written so, a stack needs only two products, both long."""
+    return (symmetric @ matrix.T).mT @ matrix.T
+
+
+def _curvature_without_mean(
+    statistic: State, request: Request, hessian: Array
+) -> tuple[Array, Array]:
+    """The old precision, and how much of it to remove, given the erased rows' Hessian at W_l."""
+    precision = statistic.precision
+    if precision is None:
+        # The erased rows are the only sample of the curvature. Few rows fix only its diagonal.
+        m, diagonal = request.rows.weight.sum(), jnp.abs(jnp.diagonal(hessian))
+        guess = 2.0 * (diagonal > 0).sum()
+        per_row = (m * hessian + guess * jnp.diag(diagonal)) / jnp.maximum(m * (m + guess), 1.0)
+        precision = statistic.prior.precision + (statistic.n_rows - m) * per_row + hessian
+    return precision, capped_share(precision, hessian, 0.9)
+
+
+def capped_share(precision: Array, hessian: Array, limit: float) -> Array:
+    """Near a draw, the erased rows' Hessian can exceed the stored total. This shrinks it to at most
+    `limit` of that, smoothly, so that the map of draws stays differentiable.
+    """
+    share = jnp.linalg.matrix_power(jnp.linalg.solve(precision, hessian) / limit, 4)
+    return hessian / (1 + jnp.vdot(share, share.T)) ** 0.125
+
+
+def matrix_exponential(matrix: Array) -> Array:
+    """exp(M) for symmetric M, as a fourth-order series of M / 8 squared three times.
+
+    The result is positive definite for any M. Its relative error is below 3e-6 |M|^5.
+    """
+    identity, scaled = jnp.eye(len(matrix)), matrix / 8
+    square = scaled @ scaled
+    result = identity + scaled + square @ (identity / 2 + scaled / 6 + square / 24)
+    return jnp.linalg.matrix_power(result, 8)
+
+
+def cubic_step(expansion: Expansion) -> tuple[Array, Array]:
+    """The mean u and the log precision M, in the expansion's coordinates.
+
+    To third order, Gaussian VI on the retained rows has u = delta - T[u u' + S - S_old] / 2
+    and S^-1 = I + T[u]. One substitution from the Newton step delta, damped, gives
+
+        e = -T[delta delta' + dS - T[delta]] / 2,    u = delta + e / sqrt(1 + |e|^2 / |delta|^2),
+        M = T[u] / sqrt(1 + |T[u]|_F^2 / 4).
+
+    A Laplace fit's mean does not depend on its covariance, so there e = -T[delta delta'] / 2.
+    """
+    delta = expansion.newton_step
+    widening = expansion.statistic.smoothing * (expansion.widening - expansion.third_along(delta))
+    correction = -0.5 * expansion.third_against(jnp.outer(delta, delta) + widening)
+    step = delta + correction / jnp.sqrt(1 + correction @ correction / (delta @ delta + 1e-60))
+    change = expansion.third_along(step)
+    return step, change / jnp.sqrt(1 + jnp.vdot(change, change) / 4)

@@ -1,0 +1,255 @@
+"""Baselines that optimise or reweight afresh for each request."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammainc
+
+from avu.core.arrays import Array, Status
+from avu.core.averages import Smoothed, power_of_two, smooth, sobol
+from avu.core.gaussian import Gaussian, renyi_divergence
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.learners.direct import check_family, minimise
+from avu.learners.variational import descend, free_energy
+from avu.models.model import Model, total_loss, total_losses
+from avu.runtime.compilation import compiled
+from avu.unlearners.expansion import Expansion, Request, expand
+from avu.unlearners.state import State
+from avu.unlearners.unlearner import Unlearner, Update
+
+# The adjusted likelihood of Nguyen, Low and Jaillet (2020).
+#
+#     p_adj(D_e | W) = p(D_e | W) where q_D(W) > lambda max q_D, and 1 elsewhere.
+#
+# So nothing is unlearnt in the tails, where the fitted q_D is least like the exact posterior. For a
+# Gaussian q_D the region is an ellipsoid, of squared radius -2 log lambda.
+
+_RADIAL_NODES, _RADIAL_REACH = 12, 4.0
+
+
+def check_options(threshold: float, family: str) -> None:
+    check_family(family)
+    if not (isinstance(threshold, int | float) and 0 <= threshold <= 1):
+        raise InputError(f"the threshold lambda must be from 0 to 1, not {threshold!r}")
+
+
+def squared_radius(threshold: float) -> float:
+    return -2 * math.log(threshold) if threshold else math.inf
+
+
+def with_new_prior(expansion: Expansion) -> Gaussian:
+    """q_D times the refit's prior over the old one."""
+    precision = expansion.precision + expansion.erased.hessian
+    swap = jnp.linalg.solve(precision, expansion.pull - expansion.erased.gradient)
+    return Gaussian(expansion.origin + swap, precision)
+
+
+def adjusted_loss(
+    model: Model, rows: Rows, fitted: Gaussian, limit: Array
+) -> Callable[[Array, Array], Array]:
+    """(mean, root) -> -E_q log p_adj(D_e | W), where `limit` is the squared radius.
+
+    It is integrated along rays from q's mean, between the points where each meets the ellipsoid.
+    Sampling the indicator instead would hide the jump at that edge from the gradient.
+    """
+    size, factor = fitted.mean.size, jnp.linalg.cholesky(fitted.precision)
+    rays = (
+        sobol(size, power_of_two(max(64, 4 * size))).nodes
+        if size > 1
+        else np.array([[1.0], [-1.0]])
+    )
+    rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+    places, masses = np.polynomial.legendre.leggauss(_RADIAL_NODES)
+    nearest, furthest = max(1e-9, size**0.5 - _RADIAL_REACH), size**0.5 + _RADIAL_REACH
+
+    def along(mean: Array, direction: Array) -> Array:
+        start, heading = (mean - fitted.mean) @ factor, direction @ factor
+        middle = -(start @ heading) / (heading @ heading)
+        room = middle**2 + (limit - start @ start) / (heading @ heading)
+        half = jnp.sqrt(jnp.where(room > 0, room, 1.0)) * (room > 0)
+        low, high = jnp.clip(middle + jnp.array([-half, half]), nearest, furthest)
+        radii = low + (high - low) * (places + 1) / 2
+        shares = jax.nn.softmax(np.log(masses) + (size - 1) * jnp.log(radii) - radii**2 / 2)
+        losses = jax.vmap(lambda radius: total_loss(model, rows, mean + radius * direction))(radii)
+        return (gammainc(size / 2, high**2 / 2) - gammainc(size / 2, low**2 / 2)) * (
+            shares @ losses
+        )
+
+    return lambda mean, root: jax.vmap(lambda ray: along(mean, root @ ray))(rays).mean()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PerRequestEubo(Unlearner):
+    """argmin_q E_q log p_adj(D_e | W) + D(q || q_D) (Nguyen, Low and Jaillet 2020).
+
+    `threshold` is their lambda. D is the Renyi divergence of order `alpha`, which at 1 is the KL.
+    q_D is not the exact posterior, so the minimum is biased and may not exist. The status says
+    when the search diverged.
+    """
+
+    max_passes: int = field(default=300, metadata={"static": True})
+    threshold: float = field(default=0.0, metadata={"static": True})
+    family: str = field(default="full", metadata={"static": True})
+    alpha: float = field(default=1.0, metadata={"static": True})
+
+    name = "eubo"
+
+    def __post_init__(self) -> None:
+        check_options(self.threshold, self.family)
+        if not (isinstance(self.alpha, int | float) and self.alpha > 0):
+            raise InputError(f"alpha must be a positive number, not {self.alpha!r}")
+
+    @property
+    def needs(self) -> str:
+        return "gaussian"
+
+    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
+        expansion = expand(model, draw, statistic, request)
+        fitted = with_new_prior(expansion)
+        if (self.threshold, self.family, self.alpha) != (0, "full", 1):
+            limit = squared_radius(self.threshold) if self.threshold else None
+            q, converged = minimise_eubo.__wrapped__(
+                model, self.family, self.alpha, self.max_passes, request.rows, fitted, limit
+            )
+            return Update(q, expansion.higher, converged=converged)
+        # This is variational inference with q_D as the prior and each row counted minus once.
+        negated = request.rows._replace(weight=-request.rows.weight)
+        fit, _ = descend(
+            lambda q: free_energy(model, fitted, negated, q, statistic.smoothing, penalised=False),
+            fitted,
+            tolerance=1e-10,
+            max_passes=self.max_passes,
+        )
+        return Update(fit.posterior, expansion.higher, converged=fit.status == Status.OK)
+
+
+@compiled(0, 1, 2, 3)
+def minimise_eubo(
+    model: Model,
+    family: str,
+    alpha: float,
+    max_steps: int,
+    erased: Rows,
+    fitted: Gaussian,
+    limit: Array | None,
+) -> tuple[Gaussian, Array]:
+    """`limit` is the squared radius of the adjusted likelihood, or None for the plain one."""
+
+    def eubo(mean: Array, root: Array) -> Array:
+        if limit is None:
+            loss = model.expected_loss(mean, root @ root.T, erased)
+        else:
+            loss = adjusted_loss(model, erased, fitted, limit)(mean, root)
+        return renyi_divergence(mean, root, fitted, alpha) - loss
+
+    return minimise(eubo, fitted, family, max_steps)
+
+
+_PAIRS = 4096
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ReverseKl(Unlearner):
+    """argmax_q E_{q_D}[log q(W) / p_adj(D_e | W)] (Nguyen, Low and Jaillet 2020).
+
+    For a Gaussian q that is the mean and covariance of q_D's draws under those weights.
+    `threshold` is their lambda. With a quadratic loss and no threshold it is in closed form.
+    """
+
+    threshold: float = field(default=0.0, metadata={"static": True})
+    family: str = field(default="full", metadata={"static": True})
+
+    name = "reverse_kl"
+
+    def __post_init__(self) -> None:
+        check_options(self.threshold, self.family)
+
+    @property
+    def needs(self) -> str:
+        return "gaussian"
+
+    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
+        expansion = expand(model, draw, statistic, request)
+        if model.quadratic and not self.threshold:
+            exact = expansion.gaussian(expansion.newton_step)
+            return Update(_in_family(exact.mean, exact.covariance, self.family), expansion.higher)
+        fitted, limit = with_new_prior(expansion), squared_radius(self.threshold)
+        points, log_weights = weighted_nodes(model, request.rows, fitted, limit)
+        log_weights, usable = self.tamed(log_weights)
+        return Update(
+            _matched(points, log_weights, self.family), expansion.higher, converged=usable
+        )
+
+    def tamed(self, log_weights: Array) -> tuple[Array, Array]:
+        """The log weights to use, and whether they can be trusted."""
+        return log_weights, True
+
+
+def weighted_nodes(
+    model: Model, erased: Rows, fitted: Gaussian, limit: Array
+) -> tuple[Array, Array]:
+    """Fixed draws of q_D, and -log p_adj(D_e | W) at each."""
+    noise = sobol(fitted.mean.size, power_of_two(max(_PAIRS, 4 * fitted.mean.size))).nodes
+    points = fitted.draws(noise)
+    losses = total_losses.__wrapped__(model, erased, points)
+    return points, jnp.where((noise**2).sum(1) < limit, losses, 0.0)
+
+
+@compiled(0, 1)
+def reweighted_gaussian(
+    model: Model, family: str, erased: Rows, fitted: Gaussian, limit: Array
+) -> Gaussian:
+    return _matched(*weighted_nodes(model, erased, fitted, limit), family)
+
+
+def _matched(points: Array, log_weights: Array, family: str) -> Gaussian:
+    weights = jax.nn.softmax(log_weights)
+    centred = points - (mean := weights @ points)
+    return _in_family(mean, centred.T @ (weights[:, None] * centred), family)
+
+
+def _in_family(mean: Array, covariance: Array, family: str) -> Gaussian:
+    if family == "diagonal":
+        covariance = jnp.diag(jnp.diagonal(covariance))
+    return Gaussian(mean, jnp.linalg.inv(covariance))
+
+
+# The optimal deletion rule, p(W | D) / p(D_e | W), by smoothed importance weights.
+#
+# The source is *Optimal information deletion and Bayes' theorem*, equations (6) and (14).
+
+
+def deletion_weights(model: Model, prior: Gaussian, request: Request, draws: Array) -> Smoothed:
+    """Weights 1 / p(D_e | W) for draws of the posterior. Their mean estimates 1 / p(D_e | D_r)."""
+    swap = request.prior.log_density(draws) - prior.log_density(draws)
+    return smooth(total_losses(model, request.rows, draws) + swap)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Importance(ReverseKl):
+    """The rule on draws of a Gaussian posterior, summarised by its mean and covariance.
+
+    It is exact for a conjugate model, and fails when its weights are not reliable.
+    """
+
+    name = "importance"
+
+    def tamed(self, log_weights: Array) -> tuple[Array, Array]:
+        # A callback runs outside the float64 block, so only the smoothing's change crosses it.
+        shifted = (log_weights - log_weights.max()).astype(jnp.float32)
+        shapes = shifted, jnp.array(True)
+        change, reliable = jax.pure_callback(_smoothing, shapes, shifted, vmap_method="sequential")
+        return log_weights + change, reliable
+
+
+def _smoothing(log_weights: Array) -> tuple[Array, Array]:
+    result = smooth(log_weights)
+    return np.float32(result.log_weights - np.asarray(log_weights)), np.bool_(result.reliable)

@@ -1,0 +1,175 @@
+"""The structured network: coefficients for a fixed list of terms, on each rung of T(D)."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from avu.core.arrays import Array
+from avu.core.gaussian import inverse_factor
+from avu.unlearners.expansion import Expansion, capped_share
+from avu.unlearners.invariants import (
+    TINY,
+    Coefficients,
+    Correction,
+    capped,
+    each_capped,
+    geometry,
+    landmarks,
+    log_size,
+    norm,
+    symmetric,
+    task_sizes,
+    unit,
+)
+
+# The correction to the Newton step, for a T(D) with a mean but no third derivatives.
+#
+# The retained rows' third derivative is then guessed in two ways: from the erased rows, as a
+# sample, and from the form that it takes when the features are Gaussian (Stein's identity).
+
+# Matrices, vectors, rescalings of the step, and the estimate of the error.
+_NEWTON_OUTPUTS = 9 + 9 + 7 + 1
+
+
+def correct_newton(expansion: Expansion, network: Callable[[Array], Array]) -> Correction:
+    marks, delta, widening = landmarks(expansion), expansion.newton_step, expansion.widening
+    gradient = expansion.whitener @ expansion.erased.gradient
+    hessian = expansion.whiten(expansion.erased.hessian)
+    step = capped(delta, 2 / jnp.sqrt(marks.softness))
+    moved_gradient, moved_hessian = expansion.erased_moments_at(step, widening)
+    trust = expansion.n_retained / (expansion.n_erased + 2 * marks.dimension)
+    sample_gradient = moved_gradient - gradient - hessian @ step
+    sample_hessian = moved_hessian - hessian
+
+    centre = marks.softness * marks.share @ marks.anchor
+    signal = capped(marks.softness * marks.share @ marks.signal, jnp.sqrt(marks.softness))
+    turned = marks.share @ step
+    matrices = [
+        trust * sample_hessian,
+        unit(sample_hessian) * norm(step) * jnp.sqrt(marks.softness),
+    ]
+    for direction in (centre, signal):
+        matrices += [
+            (direction @ step) * marks.share,
+            symmetric(jnp.outer(direction, turned)),
+            (direction @ step) * jnp.outer(unit(direction), unit(direction)),
+        ]
+    spread = jnp.abs(jnp.trace(widening)) + step @ turned
+    vectors = [matrix @ step for matrix in matrices[:3] + matrices[5:7]]
+    vectors += [spread * centre, spread * signal, widening @ signal, trust * sample_gradient]
+    matrices.append(marks.softness * spread * marks.share)
+
+    # Newton is exact for a quadratic loss, so every term must vanish there.
+    nonlinearity = norm(sample_hessian) / (norm(hessian) * (norm(step) + norm(widening)) + 1e-12)
+    gate = jnp.tanh((1e5 * nonlinearity) ** 2)
+    size = norm(delta) + norm(widening)
+    prior = expansion.request.prior
+    towards_prior = expansion.whitener @ prior.precision @ (prior.mean - expansion.origin)
+    rescalings = [
+        delta,
+        widening @ delta,
+        widening @ widening @ delta,
+        delta - marks.share @ delta,
+        widening @ towards_prior,
+        hessian @ capped(marks.signal, jnp.sqrt(marks.dimension)),
+        sample_gradient,
+    ]
+    matrix_stack = each_capped(jnp.stack(matrices), 2.0)
+    vector_stack = each_capped(jnp.stack(vectors), size)
+    rescaling_stack = jnp.stack(rescalings) * capped(nonlinearity * size, 1.0)
+    invariants = [
+        marks.summary,
+        log_size(jnp.stack([norm(delta), 3 * norm(widening), 10 * norm(widening @ widening)])),
+        geometry(jnp.stack([*matrices, widening]), size * jnp.sqrt(marks.softness)),
+        geometry(jnp.stack([*vectors[-4:], *rescalings, size * unit(centre)]), size),
+    ]
+    outputs = Coefficients(network(jax.lax.stop_gradient(jnp.concatenate(invariants))))
+    change = gate * capped(0.5 * outputs.mix(matrix_stack), 3.0)
+    move = gate * (0.3 * outputs.mix(vector_stack) + 0.3 * outputs.mix(rescaling_stack))
+    scale = gate * size * jnp.sqrt(marks.softness * marks.dimension) + TINY
+    return Correction(delta + move, change, None, 2 * jnp.log(0.3 * scale) + 4 * outputs.last())
+
+
+# The map of W_l, for a T(D) that holds no mean.
+#
+# The posterior mean is then known only as W_l, give or take the posterior's own spread. So the
+# erased rows' derivatives are averaged over that spread, which also makes the map smooth. A step
+# that is right on average must widen the draws about twice as much as retraining does. The network
+# trades some bias against that, and guesses at the third derivative.
+#
+# Equation (4) needs the map's Jacobian, so nothing here may stop a gradient.
+
+# Vectors, matrices, and the estimate of the error.
+_DRAW_OUTPUTS = 14 + 4 + 1
+# Removing more of the precision makes the step so sensitive to W_l that the map can fold over.
+_LARGEST_SHARE = 0.55
+
+
+def correct_draw(expansion: Expansion, network: Callable[[Array], Array]) -> Correction:
+    model, rows, prior = expansion.model, expansion.request.rows, expansion.request.prior
+    draw, precision, at_draw = expansion.origin, expansion.old_precision, expansion.erased
+    # Here the old precision is I. Unlike the downdated one, it does not vary with the draw.
+    whitener = inverse_factor(precision)
+    averaged = model.moments(draw, expansion.statistic.smoothing * expansion.old_covariance, rows)
+    removed = whitener @ capped_share(precision, averaged.hessian, _LARGEST_SHARE) @ whitener.T
+    prior_share = whitener @ prior.precision @ whitener.T
+    swap = prior_share - whitener @ expansion.statistic.prior.precision @ whitener.T
+    roughness = whitener @ (at_draw.gradient - averaged.gradient)
+    pull = whitener @ expansion.pull - roughness
+    downdated = expansion.identity - removed + swap
+    delta, roughness = jnp.linalg.solve(downdated, jnp.stack([pull, roughness], axis=1)).T
+
+    share, mask = expansion.identity - prior_share, model.anchors(rows.x.shape[1])
+    softness = mask.sum() / (mask @ jnp.diagonal(precision))
+    centre = softness * share @ whitener @ precision @ mask
+    signal = capped(
+        model.saturates * softness * share @ whitener @ precision @ draw, 3 * jnp.sqrt(softness)
+    )
+    square, amount = removed @ removed, jnp.abs(jnp.trace(removed)) + TINY
+    size = amount + delta @ delta
+    damped = 1 / jnp.sqrt(1 + softness * size)
+    towards_prior = whitener @ prior.precision @ (prior.mean - draw)
+    vectors = [
+        delta,
+        removed @ delta,
+        square @ delta,
+        prior_share @ delta,
+        roughness,
+        removed @ roughness,
+        removed @ towards_prior,
+    ]
+    for direction in (damped * centre, damped * signal):
+        vectors += [amount * direction, (delta @ delta) * direction, (direction @ delta) * delta]
+    vectors.append(damped * (signal @ delta) ** 2 * signal / softness)
+
+    dimension = jnp.abs(jnp.trace(share)) + 1e-3
+    sizes = [
+        *task_sizes(expansion, dimension, softness),
+        10 * amount / dimension,
+        10 * jnp.trace(square) / amount,
+        10 * jnp.vdot(square, square) / (jnp.trace(square) + TINY),
+        size / amount,
+        0.1 + signal @ signal / softness,
+    ]
+    alignments = jnp.stack([centre @ delta, signal @ delta]) / jnp.sqrt(softness * size)
+    spreads = jnp.stack(
+        [
+            delta @ removed @ delta / size,
+            centre @ signal / softness,
+            centre @ removed @ centre / softness,
+        ]
+    )
+    outputs = Coefficients(
+        network(jnp.concatenate([log_size(jnp.stack(sizes), 1e-3), alignments, spreads]))
+    )
+
+    step = (delta + 0.3 * outputs.mix(jnp.stack(vectors))) @ whitener @ expansion.factor
+    matrices = [
+        expansion.whiten(at_draw.hessian - averaged.hessian),
+        expansion.whiten(averaged.hessian),
+        damped * (centre @ delta) * expansion.data_share,
+        damped * (signal @ delta) * expansion.data_share,
+    ]
+    change = capped(0.3 * outputs.mix(jnp.stack(matrices)), 3.0)
+    return Correction(step, change, None, jnp.log(dimension) + outputs.last())

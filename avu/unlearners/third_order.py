@@ -1,0 +1,314 @@
+"""The structured network's correction to the cubic step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from avu.core.arrays import Array
+from avu.models.model import Higher
+from avu.unlearners.expansion import Expansion, congruent, cubic_step, matrix_exponential
+from avu.unlearners.invariants import (
+    TINY,
+    Coefficients,
+    Correction,
+    Landmarks,
+    capped,
+    each_capped,
+    geometry,
+    landmarks,
+    log_size,
+    norm,
+    norms,
+    symmetric,
+    unit,
+)
+
+N_FACTORS, N_PARTNERS, N_MATRICES, N_VECTORS = 12, 3, 18, 11
+
+
+class CubicSolution(NamedTuple):
+    """The closed-form step, about which the network corrects."""
+
+    step: Array  # u
+    log_precision: Array  # M, which is T[u] to first order
+    spread: Array  # D, the change of the covariance that derivatives are averaged over
+    bend: Array  # T[u u'] and T[D]
+
+    @classmethod
+    def of(cls, expansion: Expansion) -> "CubicSolution":
+        u, log_precision = cubic_step(expansion)
+        widening = expansion.widening + matrix_exponential(-log_precision) - expansion.identity
+        spread = expansion.statistic.smoothing * widening
+        bend = expansion.third_against(jnp.stack([jnp.outer(u, u), spread]))
+        return cls(u, log_precision, spread, bend)
+
+
+class Terms(NamedTuple):
+    """Everything that the coefficients multiply. Each vanishes if the loss is quadratic."""
+
+    factors: Array  # matrices F_i, for the products F_i (x) F_j in Q
+    partners: Array  # vectors z_k, for the products z_k (x) T in Q
+    matrices: Array  # added to the log precision
+    vectors: Array  # added to the mean
+    scale: Array  # the expected size of the correction
+    invariants: Array
+
+
+def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
+    u, log_precision, spread, bend = cubic
+    marks = landmarks(expansion)
+    prior_share = expansion.identity - marks.share
+    size = u @ u + norm(spread) + TINY
+    trace = expansion.third_against(marks.share)
+    residual = expansion.newton_step - u - bend.sum(0) / 2
+    probes = [
+        u,
+        marks.anchor,
+        marks.signal,
+        unit(trace),
+        residual,
+        *bend,
+        prior_share @ bend.sum(0),
+    ]
+    slices = expansion.third_along(jnp.stack(probes))
+    # The terms that are not built from T must vanish with it too.
+    curved = jnp.tanh(1e8 * norms(slices[:4]).sum()) ** 2
+    root = curved * jnp.sqrt(marks.softness / (1 + marks.softness * size))
+    fourth = expansion.whiten(expansion.retained.fourth_trace)
+    factors = _factors(marks, slices, fourth, u, log_precision, spread, root, size)
+    trace_partner = capped(trace / marks.dimension, jax.lax.rsqrt(size))
+    partners = jnp.stack(
+        [
+            root**2 * capped(slices[1] @ marks.anchor, 3 * norm(marks.anchor)),
+            root * capped(root * marks.share @ marks.signal, 2.0),
+            trace_partner,
+        ]
+    )
+    scale = (
+        root**2 * size * jnp.sqrt(marks.dimension)
+        + norm(log_precision) ** 2
+        + norm(slices[6])
+        + TINY
+    )
+    scale = scale / jnp.hypot(1.0, scale)
+
+    sample_gradient, sample_hessian, mismatch = _erased_remainder(
+        expansion, marks, u, spread, slices[0]
+    )
+    squared = log_precision @ log_precision
+    matrices = [
+        slices[0] - log_precision,
+        squared,
+        squared @ log_precision,
+        log_precision @ prior_share @ log_precision,
+        *slices[4:],
+        symmetric(squared @ unit(spread)),
+        sample_hessian,
+        fourth * (u @ u + jnp.trace(spread)) / marks.dimension,
+        symmetric(fourth @ spread),
+        symmetric(jnp.outer(fourth @ u, u)) / jnp.sqrt(marks.dimension),
+        symmetric(fourth @ unit(squared)) * size / jnp.sqrt(marks.dimension),
+        symmetric(fourth @ expansion.widening),
+        symmetric(unit(fourth) @ sample_hessian),
+        curved * scale * unit(sample_hessian),
+        curved * scale * unit(spread),
+    ]
+    turned = log_precision @ u
+    vectors = [
+        residual,
+        log_precision @ residual,
+        log_precision @ turned,
+        log_precision @ bend[1],
+        expansion.third_against(squared),
+        expansion.third_against(symmetric(log_precision @ spread)) * norm(log_precision),
+        prior_share @ residual,
+        scale * bend[0],
+        scale * bend[1],
+        curved * scale * u / jnp.sqrt(marks.dimension),
+        sample_gradient,
+    ]
+    matrix_stack = curved * each_capped(jnp.stack(matrices), jnp.minimum(1.0, 4 * scale))
+    vector_stack = curved * each_capped(jnp.stack(vectors), 4 * scale * jnp.sqrt(size))
+    sizes = [
+        scale * 30,
+        size,
+        u @ u / size,
+        norm(log_precision) * 5,
+        norm(spread) * 3,
+        norm(slices[0]),
+    ]
+    invariants = [
+        marks.summary,
+        mismatch,
+        log_size(jnp.stack(sizes), 1e-4),
+        geometry(factors, root + TINY),
+        jnp.arcsinh(factors @ unit(u) @ unit(u) / (root + TINY)),
+        geometry(jnp.stack(matrices), scale),
+        geometry(jnp.stack(vectors), scale * jnp.sqrt(size)),
+        geometry(jnp.concatenate([partners, root * unit(jnp.stack([u, *bend]))]), root + TINY),
+    ]
+    return Terms(factors, partners, matrix_stack, vector_stack, scale, jnp.concatenate(invariants))
+
+
+def _factors(
+    marks: Landmarks,
+    slices: Array,
+    fourth: Array,
+    u: Array,
+    log_precision: Array,
+    spread: Array,
+    root: Array,
+    size: Array,
+) -> Array:
+    """Matrices whose products have the size of Q: moments of the rows, and slices of T."""
+    centre = marks.share @ unit(marks.anchor)
+    direction = unit(marks.share @ marks.signal)
+    by_anchor, by_signal = each_capped(slices[1:3], 4 * jnp.sqrt(marks.dimension))
+    along = log_precision / norm(u)
+    return jnp.stack(
+        [
+            root * marks.share,
+            root * by_signal,
+            root * by_anchor,
+            root * jnp.outer(centre, centre),
+            root * jnp.outer(direction, direction),
+            root * symmetric(jnp.outer(centre, by_anchor @ centre)),
+            root * jnp.outer(unit(u), unit(u)),
+            root * unit(spread),
+            capped(along, jax.lax.rsqrt(size)),
+            capped(along @ unit(along), jax.lax.rsqrt(size)),
+            capped(slices[3], jax.lax.rsqrt(size)),
+            root
+            * capped(
+                3 * fourth / (marks.softness * (marks.dimension + 4)), 6 * jnp.sqrt(marks.dimension)
+            ),
+        ]
+    )
+
+
+def _erased_remainder(
+    expansion: Expansion, marks: Landmarks, u: Array, spread: Array, retained_slope: Array
+) -> tuple[Array, Array, Array]:
+    """What the series leaves out for the erased rows, scaled up as a sample of the retained ones.
+
+    Also returns invariants that show how typical a sample they are.
+    """
+    old = expansion.erased_moments_at
+    zero, none = jnp.zeros_like(u), jnp.zeros_like(spread)
+    (gradient, hessian), (_, slope) = jax.jvp(lambda step: old(step, none), (zero,), (u,))
+    moved_gradient, moved_hessian = old(u, spread)
+    bend = expansion.third_against(jnp.outer(u, u) + spread, erased=True)
+    ratio = expansion.n_retained / (expansion.n_erased + TINY)
+    trust = expansion.n_retained / (expansion.n_erased + 5 * marks.dimension)
+    mismatch = [
+        geometry(jnp.stack([ratio * hessian, marks.share]), norm(marks.share)),
+        geometry(jnp.stack([ratio * slope, retained_slope]), norm(retained_slope)),
+    ]
+    return (
+        trust * (moved_gradient - gradient - hessian @ u - bend / 2),
+        trust * (moved_hessian - hessian - slope),
+        jnp.concatenate(mismatch),
+    )
+
+
+# A guess at the fourth derivative Q, as products of tensors that T(D) holds.
+#
+#     Q = sum_i F_i (x) G_i  +  z (x) T  +  c T.T,    symmetrised
+#
+# Q has d^4 entries, so only its contractions are ever formed.
+
+
+class FourthDerivative(NamedTuple):
+    factors: Array  # the F_i
+    paired: Array  # the G_i: mixtures of the F_i, with symmetric weights
+    partner: Array  # z
+    chained: Array  # c
+
+    def against_step(self, expansion: Expansion, cubic: CubicSolution) -> Array:
+        """Q[u u']."""
+        u, along = cubic.step, self.factors @ cubic.step
+        traced = jnp.tensordot(along @ u, self.paired, 1)
+        crossed = 2 * symmetric(along.T @ (self.paired @ u))
+        squared = 2 * self.chained * cubic.log_precision @ cubic.log_precision
+        with_third = self._with_third(expansion, u * (self.partner @ u), cubic.bend[0])
+        return traced + crossed + squared + with_third
+
+    def against_spread(self, expansion: Expansion, cubic: CubicSolution) -> Array:
+        """Q[D], without the part of T.T that would cost d^4."""
+        traced = jnp.tensordot(jnp.tensordot(self.factors, cubic.spread, 2), self.paired, 1)
+        crossed = 2 * symmetric(jnp.einsum("kab,kbc->ac", self.factors @ cubic.spread, self.paired))
+        return (
+            traced
+            + crossed
+            + self._with_third(expansion, cubic.spread @ self.partner, cubic.bend[1])
+        )
+
+    def along_step(self, expansion: Expansion, cubic: CubicSolution, third: Array) -> Array:
+        """Q[u], in the model's own coordinates: how much T changes over the step."""
+        factor, u = expansion.factor, cubic.step
+        vectors = jnp.concatenate([self.factors @ u, 0.5 * self.partner[None]]) @ factor.T
+        matrices = congruent(factor, jnp.concatenate([self.paired, cubic.log_precision[None]]))
+        mixing = self.chained * cubic.log_precision + (self.partner @ u) / 6 * expansion.identity
+        mixing = factor @ mixing @ expansion.whitener
+        # This is symmetric in its last two axes, so three arrangements make it symmetric in all.
+        part = jnp.tensordot(vectors, matrices, (0, 0)) + jnp.tensordot(mixing, third, 1)
+        return part + part.transpose(1, 0, 2) + part.transpose(2, 1, 0)
+
+    def _with_third(self, expansion: Expansion, turned: Array, bend: Array) -> Array:
+        """The terms in T of Q[B], given B z as `turned` and T[B] as `bend`."""
+        return expansion.third_along(turned + self.chained * bend) + symmetric(
+            jnp.outer(self.partner, bend)
+        )
+
+
+# The correction to the cubic step.
+#
+# What the cubic step leaves out is mostly the fourth derivative Q, of which T(D) stores only a
+# trace. With D the change of covariance, Q adds Q[u u' + D] / 2 to the precision, Q[u, u u' / 3 +
+# D] / 2 to the gradient, and Q[u] to the third derivative. The network writes Q as a weighted sum
+# of products of tensors that it does have, and weights some further terms for what Q cannot
+# express.
+
+# Three uses of Q; the further terms; three couplings; and the estimate of the error.
+N_OUTPUTS = 3 * (N_FACTORS**2 + N_PARTNERS + 1) + 2 * N_MATRICES + N_VECTORS + 3 + 1
+
+
+def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correction:
+    cubic = CubicSolution.of(expansion)
+    u, terms = cubic.step, jax.lax.stop_gradient(gather_terms(expansion, cubic))
+    outputs = Coefficients(network(terms.invariants))
+    for_step, for_spread, for_third = _guesses(terms, outputs)
+    from_step = for_step.against_step(expansion, cubic)
+    from_spread = for_spread.against_spread(expansion, cubic)
+
+    change = capped((from_step + from_spread) / 2 + 0.5 * outputs.mix(terms.matrices), 2.0)
+    coupling = 1 + outputs.take(3)
+    move = 0.5 * outputs.mix(terms.vectors) + 0.3 * outputs.mix(terms.matrices @ u)
+    move -= coupling[0] * capped(from_step / 6 + from_spread / 2, 1.0) @ u
+    # Through T, a change of precision moves the mean, and a move changes the precision.
+    move += coupling[1] * expansion.statistic.smoothing / 2 * expansion.third_against(change)
+    move = capped(move, 2 * (norm(u) + norm(cubic.spread)))
+    change += coupling[2] * capped(expansion.third_along(move), 1.0)
+
+    # Without this, T would go stale over a chain of requests. A sketch is too coarse to gain.
+    higher = expansion.retained
+    if isinstance(higher, Higher):
+        change_of_third = for_third.along_step(expansion, cubic, higher.third)
+        higher = higher._replace(third=higher.third + change_of_third)
+    log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.last()
+    return Correction(u + move, cubic.log_precision + change, higher, log_kl)
+
+
+def _guesses(terms: Terms, outputs: Coefficients) -> list[FourthDerivative]:
+    """One guess at Q, and two adjustments of it for its other uses."""
+
+    def take(*shape: int) -> Array:
+        raw = outputs.take(3, *shape)
+        return 0.1 * (raw[0] + 0.5 * raw.at[0].set(0.0))
+
+    # One product for each, so that a use that is never read costs nothing.
+    paired = [jnp.tensordot(m, terms.factors, 1) for m in symmetric(take(N_FACTORS, N_FACTORS))]
+    partners, chained = take(N_PARTNERS) @ terms.partners, take()
+    return [FourthDerivative(terms.factors, paired[i], partners[i], chained[i]) for i in range(3)]

@@ -1,1 +1,0 @@
-"""Value types. Everything else imports these, and they import nothing else."""
