@@ -16,6 +16,10 @@ from avu.tables.table import Table
 _ID_BYTES, _ROW_BYTES = 8, 16
 DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
 NOT_IN_MODEL = "not in the model"
+_FLOAT32 = (
+    "A float32 value changes on its way through a CSV file, so give each column the type that it "
+    "was fitted with, in a frame or a Parquet file"
+)
 
 
 def id_digest(key: bytes, name: bytes) -> bytes:
@@ -91,6 +95,8 @@ class RowIndex:
                 cause = "it was never there, is already erased, or differs from the fitted row"
                 if len(copies):
                     cause = "the table repeats it more often than the model holds it"
+                elif self.holds_id(digests[row][:_ID_BYTES]):
+                    cause += f". {_FLOAT32}"
                 raise InputError(f"{who} is {NOT_IN_MODEL}: {cause}. Nothing was changed")
             positions[row] = start + copies[used[start]]
             used[start] += 1

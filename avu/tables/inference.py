@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from avu.errors import AvuWarning, InputError
-from avu.tables.numbers import is_numeric
+from avu.tables.doubts import check_codes, check_offset, check_totals
+from avu.tables.numbers import is_numeric, parse_numbers
 from avu.tables.schema import Schema, levels_of
 from avu.tables.table import Table, as_text
 
@@ -100,12 +101,19 @@ def infer_columns(
         for name in columns
     }
     numeric_target = target not in roles.categorical and is_numeric(table.column(target))
-    schema = Schema(target, kinds, None, numeric_target, roles.id, roles.offset, roles.missing)
+    declared = table.declared_order(target)
+    order = [as_text(x) for x in (parse_numbers(declared, ".") if numeric_target else declared)]
+    schema = Schema(target, kinds, order, numeric_target, roles.id, roles.offset, roles.missing)
     parts = schema.complete_parts(parts)
+    check_totals(parts, schema)
     schema = schema.with_levels_of(parts, model)
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
             _require_categories(parts, name, levels, may_be_unique=model is None)
+        elif levels is None and name not in roles.taken:
+            check_codes(table, name)
+    if schema.offset and model and model.target == "count":
+        check_offset(next(filter(len, parts)), schema)
     return schema, parts
 
 

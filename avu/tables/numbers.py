@@ -5,19 +5,22 @@ import re
 import numpy as np
 
 from avu.errors import InputError
-from avu.tables.table import MAX_MAGNITUDE, Column, Table
+from avu.tables.table import MAX_MAGNITUDE, Column, Table, TypedNumber
 
 _MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
-# Also matches 5%, $5 and (5), so that such a column is refused and not read as categories.
-_NUMBER_LIKE = re.compile(
-    r"[-+−($€£¥'=\" ]*\d[\d.,'’\s]*([eE][-+]?\d+)?[-%)$€£¥\"\s]*|[-+]?[.,]\d+"
+# Unicode's minus signs, hyphens and dashes, which locales, word processors and PDFs put for a
+# minus, and the invisible marks of direction and width that some put beside it.
+_SIGNS = str.maketrans(
+    dict.fromkeys("−‐‑‒–—―⁻₋˗﹘﹣－➖", "-") | dict.fromkeys("\u061c\u200b\u200e\u200f", "")
 )
+# Also matches 5%, $5 and (5), so that such a column is refused and not read as categories.
+_NUMBER_LIKE = re.compile(r"[-+($€£¥'=\" ]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[-%)$€£¥\"\s]*")
 
 
 def _grammar(decimal: str, grouping: str) -> re.Pattern[str]:
     whole = rf"\d+|[1-9]\d{{0,2}}(?:[{grouping}'’\s]\d{{3}})+"
-    return re.compile(rf"[-+−]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
+    return re.compile(rf"[-+]?(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?")
 
 
 _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
@@ -29,14 +32,17 @@ def missing_cells(values: Column) -> Column:
     return np.fromiter(map(_MISSING.__contains__, values), bool, len(values))
 
 
+def looks_numeric(cell: str) -> bool:
+    return bool(_NUMBER_LIKE.fullmatch(cell.translate(_SIGNS))) or cell.lower() in _TRUTH
+
+
 def is_numeric(values: Column) -> bool:
     """Whether most cells look like numbers. The others are then errors, not categories."""
     if values.dtype != object:
         return True
     sample = values[:: 1 + len(values) // 2000]
     sample = sample[~missing_cells(sample)]
-    looks = sum(bool(_NUMBER_LIKE.fullmatch(cell)) or cell.lower() in _TRUTH for cell in sample)
-    return 2 * looks >= len(sample)
+    return 2 * sum(map(looks_numeric, sample)) >= len(sample)
 
 
 def read_numbers(table: Table, name: str) -> Column:
@@ -53,7 +59,7 @@ def read_numbers(table: Table, name: str) -> Column:
 
 def _parse_column(table: Table, name: str) -> Column:
     cells = table.column(name)
-    readings = {mark: _parse(cells, mark) for mark in table.decimal or _GRAMMARS}
+    readings = {mark: parse_numbers(cells, mark) for mark in table.decimal or _GRAMMARS}
     complete = [values for values in readings.values() if not np.isnan(values).any()]
     if not complete:
         closest = min(readings.values(), key=lambda values: np.isnan(values).sum())
@@ -75,7 +81,7 @@ def _parse_column(table: Table, name: str) -> Column:
     )
 
 
-def _parse(cells: Column, decimal: str) -> Column:
+def parse_numbers(cells: Column, decimal: str) -> Column:
     """NaN marks each cell that is not a number with this decimal mark."""
     joined = "".join(cells)
     if "_" not in joined and (decimal == "." or "." not in joined):
@@ -83,12 +89,12 @@ def _parse(cells: Column, decimal: str) -> Column:
             return cells.astype(np.float64)
         except ValueError:
             pass
-    cleaning = str.maketrans({decimal: ".", "−": "-"})
 
     def number(cell: str) -> float:
-        if not _GRAMMARS[decimal].fullmatch(cell):
-            return _TRUTH.get(cell.lower(), np.nan)
-        return float(re.sub(rf"[^-+−\deE{decimal}]", "", cell).translate(cleaning))
+        mark, plain = "." if isinstance(cell, TypedNumber) else decimal, cell.translate(_SIGNS)
+        if not _GRAMMARS[mark].fullmatch(plain):
+            return _TRUTH.get(plain.lower(), np.nan)
+        return float(re.sub(rf"[^-+\deE{mark}]", "", plain).replace(mark, "."))
 
     return np.fromiter(map(number, cells), np.float64, len(cells))
 
@@ -99,6 +105,6 @@ def _marks_in_use(table: Table) -> set[str]:
     for cells in table.columns.values():
         if cells.dtype == object:
             sample = cells[:1000][~missing_cells(cells[:1000])]
-            works = [mark for mark in _GRAMMARS if not np.isnan(_parse(sample, mark)).any()]
+            works = [mark for mark in _GRAMMARS if not np.isnan(parse_numbers(sample, mark)).any()]
             marks.update(works if len(works) == 1 else [])
     return marks

@@ -1,11 +1,14 @@
 """The one place where files become tables."""
 
 import csv
+import gzip
 import io
 import itertools
 import os
+import re
 import warnings
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from avu.errors import AvuWarning, InputError
+from avu.tables.numbers import looks_numeric, missing_cells
 from avu.tables.table import (
     MAX_FILE_BYTES,
     MAX_PARAMETERS,
@@ -23,6 +27,7 @@ from avu.tables.table import (
     Reread,
     Table,
     as_text,
+    cell_column,
     check_limit,
     each_part,
     read_frame,
@@ -39,7 +44,7 @@ def read_table(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """Read a pandas or polars frame, or a CSV, TSV, Parquet or Excel file.
+    """Read a pandas or polars frame, or a Parquet, Excel, CSV or TSV file. Text may be gzipped.
 
     The options settle a file that is ambiguous without them. Pass the result wherever a table
     is expected.
@@ -100,36 +105,41 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
             path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", "fit a part of the table"
         )
         content = path.read_bytes()
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{path} is a truncated or damaged gzip file; pack it again") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+    check_limit(len(content), MAX_FILE_BYTES, f"bytes or more in {path}", "fit a part of the table")
+    if not content:
+        raise InputError(f"{path} is empty")
     if content.startswith(b"PK\x03\x04"):
-        return _read_excel(path, sheet)
-    if content.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise InputError(f"{path} is compressed or an old Excel file; save it as .csv or .xlsx")
+        return _read_excel(content, path, sheet)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{path} is an old Excel file; save it as .csv or .xlsx")
     check_limit(content.count(b"\n"), 2 * MAX_ROWS, f"lines in {path}", "fit a part of the table")
-    return tabulate(split_text(_decode(content, path, encoding), str(path)), str(path), "line")
+    records = _split(_decode(content, path, encoding), path)
+    return replace(_tabulate(records, path, "line"), typed=False)
 
 
 def _decode(content: bytes, path: Path, encoding: str | None) -> str:
-    if content.isascii() and not encoding and b"\0" not in content:
-        return content.decode()
-    from charset_normalizer import from_bytes
+    from bs4 import UnicodeDammit  # slow to import
 
-    # Single-byte code pages cannot be told apart from a few accents, so others must be named.
-    candidates = [encoding] if encoding else ["utf_8", "utf_16", "utf_32", "cp1252"]
-    match = from_bytes(content, cp_isolation=candidates, threshold=10.0).best()
-    if match is None or "\0" in (text := str(match)):
+    allowed = [encoding] if encoding else ["utf-8", "cp1252"]
+    found = UnicodeDammit(content, user_encodings=allowed)
+    if len(found.tried_encodings) > len(allowed) or "\0" in (text := found.unicode_markup or ""):
         raise InputError(
-            f"{path} is not text in {' or '.join(candidates)}; name its encoding with --encoding"
+            f"{path} is not text in {' or '.join(allowed)}; name its encoding with --encoding"
         )
     return text
 
 
-def _read_excel(path: Path, sheet: str | None) -> Table:
+def _read_excel(content: bytes, path: Path, sheet: str | None) -> Table:
     import openpyxl
 
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        with io.BytesIO(content) as file, warnings.catch_warnings(action="ignore"):
             unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
             check_limit(unpacked, MAX_FILE_BYTES, f"unpacked bytes in {path}", "save it as Parquet")
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -149,7 +159,7 @@ def _read_excel(path: Path, sheet: str | None) -> Table:
         raise InputError(
             f"{path} has the sheets {book.sheetnames}; name one that holds the table with --sheet"
         )
-    return tabulate(filled[0], str(path), "row")
+    return _tabulate(filled[0], path, "row")
 
 
 def _records(page: Any) -> list[tuple[int, list[Any]]]:
@@ -165,45 +175,47 @@ def _records(page: Any) -> list[tuple[int, list[Any]]]:
 
 Record = tuple[int, Sequence[Any]]
 
-# Commas and spaces also occur inside cells, so the other separators get the first chance.
-_SEPARATORS = "\t;|, "
 _SAMPLE = 200
+_QUOTED_CELL = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*+"(?![^\s;|,])')
 
 
-def split_text(text: str, source: str) -> Iterator[Record]:
+def _split(text: str, source: Path) -> Iterator[Record]:
     """The non-blank records of delimited text, each with its line number."""
-    head = text[:500_000]
-    separator = max(_SEPARATORS, key=lambda candidate: _regularity(head, candidate))
-    reader = _reader(text, separator)
-    line = 1
+    # With the added line, a quote that opens on the last line runs over a line's end too.
+    lines, done = [*io.StringIO(text, newline=""), "\n"], 0
+    reader = csv.reader(lines, delimiter=_separator(text), skipinitialspace=True)
     try:
         for cells in reader:
+            if reader.line_num > done + 1:
+                _require_one_row(lines[done : reader.line_num], reader.dialect)
             if "".join(cells).strip():
-                yield line, cells
-            line = reader.line_num + 1
+                yield done + 1, cells
+            done = reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"line {line} of {source} cannot be read ({error}); check its quotes"
+            f"line {done + 1} of {source} has a quote that is not closed in its row ({error}); "
+            "close it or remove it"
         ) from error
 
 
-def _reader(text: str, separator: str) -> Any:
-    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+def _separator(text: str) -> str:
+    """The mark on the most lines. `csv.Sniffer` is misled by titles and by decimal commas."""
+    head = _QUOTED_CELL.sub("_", text[:500_000]).splitlines()
+    lines = [line for line in head if line.strip()][:_SAMPLE]
+    counts = {mark: sum(mark in line for line in lines) for mark in "\t;|, "}
+    # Commas and spaces also occur inside cells, so the other marks get the first chance.
+    best = max("\t;|,", key=counts.__getitem__)
+    return " " if counts[" "] > max(2 * counts[best], len(lines) / 2) else best
 
 
-def _regularity(text: str, separator: str) -> tuple[bool, bool, int]:
-    """Ranks a separator by whether it cuts the last lines alike, and a header with them."""
-    try:
-        records = [
-            cells for cells in itertools.islice(_reader(text, separator), _SAMPLE) if any(cells)
-        ]
-    except csv.Error:
-        return False, False, 0
-    widths = [len(cells) for cells in records]
-    width = _usual(widths) if widths else 0
-    split = [other for other in widths if other > 1]
-    regular = width > 1 and widths.count(width) >= min(2, len(widths))
-    return regular and separator != " ", regular, len(split) if separator != " " else 0
+def _require_one_row(lines: list[str], dialect: Any) -> None:
+    """A cell may hold line breaks, but not two lines with its row's width and numeric columns."""
+    (cells,) = csv.reader(lines, dialect, strict=True)
+    numeric = [i for i, cell in enumerate(cells) if looks_numeric(cell.strip())]
+    unquoted = csv.reader((line.replace('"', "") for line in lines), dialect)
+    rows = [text_column(row)[numeric] for row in unquoted if len(row) == len(cells) > 1]
+    if sum(all(map(looks_numeric, row[~missing_cells(row)])) for row in rows) > 1:
+        raise csv.Error("the quoted lines look like rows")
 
 
 def _usual(counts: Sequence[int]) -> int:
@@ -211,7 +223,7 @@ def _usual(counts: Sequence[int]) -> int:
     return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
 
 
-def tabulate(records: Iterable[Record], source: str, unit: str) -> Table:
+def _tabulate(records: Iterable[Record], source: Path, unit: str) -> Table:
     """Skip title rows and empty columns. A row of the wrong width is an error, never dropped."""
     rows = list(itertools.islice(records, MAX_ROWS + _SAMPLE))
     if not rows:
@@ -235,7 +247,7 @@ def tabulate(records: Iterable[Record], source: str, unit: str) -> Table:
                 f"{unit} {line} of {source} has {len(cells)} cells, but the header on {unit} "
                 f"{header_line} has {len(names)}; repair or remove that row"
             )
-    columns = [(name, text_column([cells[i] for _, cells in body])) for i, name in enumerate(names)]
+    columns = [(name, cell_column([cells[i] for _, cells in body])) for i, name in enumerate(names)]
     columns = [(name, cells) for name, cells in columns if name or any(cells)]
     unique_names([name for name, _ in columns])
     return Table(dict(columns), np.array([line for line, _ in body], int), f"{unit} # of {source}")

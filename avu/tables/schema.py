@@ -100,7 +100,7 @@ class Schema:
         columns = [np.ones(len(table))]
         for name, levels in self.features.items():
             if levels is None:
-                columns.append(self._numbers(table, name))
+                columns.append(self.numbers(table, name))
             else:
                 codes = _codes(table, name, levels_of(table, name), levels, unknown)
                 columns.extend(codes == np.arange(len(levels))[:, None])
@@ -115,7 +115,7 @@ class Schema:
             labels, places = self._labels(table)
             y = _codes(table, self.target, labels, self.classes, unknown, places)
             return rows._replace(y=y.astype(np.float64))
-        y = self._numbers(table, self.target)
+        y = self.numbers(table, self.target)
         if model.target == "count" and len(bad := np.flatnonzero((y < 0) | (y != np.rint(y)))):
             raise InputError(
                 f"{table.where(bad[0], self.target)}: {y[bad[0]]:g} is not a count; "
@@ -142,6 +142,7 @@ class Schema:
     def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> Schema:
         """The same columns, with the levels and classes that this table holds.
 
+        Classes that the schema already lists keep their order.
         `model` is None for a NumPyro function, whose parameters do not follow from the columns.
         """
         found = {name: set[str]() for name, levels in self.features.items() if levels is not None}
@@ -159,7 +160,7 @@ class Schema:
             raise InputError("the table has no rows to fit")
         schema = replace(
             self,
-            features=self.features | {name: sorted(seen) for name, seen in found.items()},
+            features=self.features | {name: sorted(map(str, found[name])) for name in found},
             classes=self._classes(labels, model) if classified else None,
         )
         n_columns = 1 + len(schema.terms)
@@ -188,7 +189,7 @@ class Schema:
             names = [name for name in names if self.features.get(name) is None]
         return {name: missing_cells(table.column(name)) for name in names}
 
-    def _numbers(self, table: Table, name: str) -> Column:
+    def numbers(self, table: Table, name: str) -> Column:
         if self.missing != "keep":
             return read_numbers(table, name)
         values = np.full(len(table), ABSENT)
@@ -205,7 +206,9 @@ class Schema:
         return text_column(distinct.tolist()), distinct.searchsorted(numbers)
 
     def _classes(self, labels: set[str], model: Model | None) -> list[str]:
-        classes = sorted(labels, key=float if self.numeric_target else str)
+        classes = [label for label in dict.fromkeys(self.classes or []) if label in labels]
+        others = sorted(map(str, labels.difference(classes)))
+        classes += sorted(others, key=float if self.numeric_target else str.casefold)
         if len(classes) < 2:
             raise InputError(
                 f"the target {self.target!r} has only the class {classes[0]!r}; a fit needs two"

@@ -4,7 +4,8 @@ import difflib
 import math
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -31,14 +32,19 @@ Column = np.ndarray[Any, Any]
 
 @dataclass(frozen=True)
 class Table:
-    """`places` says where each row came from: its line in a file, or its position in a frame."""
+    """`places` says where each row came from: its line in a file, or its position in a frame.
+
+    `categorical` has the dtype of each column that a frame declares to be categories. In a `typed`
+    source, unlike a CSV file, a cell is text because someone stored it so.
+    """
 
     columns: Mapping[str, Column]
     places: Column
     place_format: str
-    categorical: Collection[str] = ()
+    categorical: Mapping[str, Any] = field(default_factory=dict)
     decimal: str | None = None
     kept: Column | None = None
+    typed: bool = True
 
     def __len__(self) -> int:
         return len(self.places)
@@ -73,6 +79,12 @@ class Table:
             return np.fromiter(map(str, values.tolist()), object, len(values))
         return values if values.dtype == object else text_column(values.tolist())
 
+    def declared_order(self, name: str) -> Column:
+        """The levels of an ordered pandas Categorical or a polars Enum, and otherwise none."""
+        dtype: Any = self.categorical.get(name)
+        ordered = getattr(dtype, "ordered", type(dtype).__name__ == "Enum")
+        return cell_column(dtype.categories.to_list() if ordered else [])
+
     def take(self, rows: Column) -> "Table":
         columns = {name: values[rows] for name, values in self.columns.items()}
         return replace(self, columns=columns, places=self.places[rows], kept=self.positions[rows])
@@ -91,6 +103,22 @@ def as_text(cell: Any) -> str:
 
 def text_column(cells: Collection[Any]) -> Column:
     return np.fromiter(map(as_text, cells), object, len(cells))
+
+
+class TypedNumber(str):
+    """A number in a column of objects. It is spelt as cells are, but no decimal mark applies."""
+
+    __slots__ = ()
+
+
+def cell_column(cells: Collection[Any]) -> Column:
+    """Like `text_column`, but numbers stay numbers."""
+    column = text_column(cells)
+    if set(map(type, cells)) != {str}:
+        for row, cell in enumerate(cells):
+            if isinstance(cell, float | int | Decimal | np.number):
+                column[row] = TypedNumber(column[row])
+    return column
 
 
 def unique_names(names: list[str]) -> list[str]:
@@ -120,7 +148,7 @@ def read_frame(frame: Any, lazily: bool = False) -> Table:
         return _cells(frame[label])
 
     columns = _OnDemand(names, column) if lazily else {name: column(name) for name in names}
-    categorical = {name for name, (_, values) in found.items() if _is_categorical(values.dtype)}
+    categorical = {name: of.dtype for name, (_, of) in found.items() if _is_categorical(of.dtype)}
     return Table(columns, np.arange(frame.shape[0]), "row # (counting from 0)", categorical)
 
 
@@ -158,7 +186,7 @@ def _cells(series: Any) -> Column:
     if values.dtype.kind in "biuf":
         return np.asarray(values)
     null = np.asarray(series.isna() if hasattr(series, "isna") else series.is_null())
-    return np.where(null, "", text_column(series.to_list()))
+    return np.where(null, "", cell_column(series.to_list()))
 
 
 # Tables that are too long to hold, and are read a part at a time.
