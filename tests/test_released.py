@@ -1,0 +1,127 @@
+"""Files that released versions wrote must open whole, and give the numbers that they gave then."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+
+import avu
+from tests.conftest import ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+MODELS = FIXTURES / "models"
+NAMES = [
+    "poisson-v1",
+    "draws-v2",
+    "series-v2",
+    "gaussian-v3",
+    "likelihood-v3",
+    "numpyro-v3",
+    "sketch-v3",
+    "softmax-v3",
+    "weights-v3",
+]
+RUNS = ["first", "third", "scrub", "draws"]
+pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def parsed(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def members(path):
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    return json.loads(arrays.pop("__header__").tobytes()), arrays
+
+
+def assert_gives(model, then, sds, estimate):
+    """The posterior is within `sds` standard deviations, and the estimate within that share."""
+    posterior, sd = model.posterior, np.sqrt(np.diag(then["covariance"]))
+    assert (model.n_rows, model.receipts[-1].method) == (then["n_rows"], then["method"])
+    assert posterior.names == then["names"]
+    assert np.abs((posterior.mean - then["mean"]) / sd).max() < sds
+    assert np.abs((posterior.covariance - then["covariance"]) / np.outer(sd, sd)).max() < sds
+    assert model.kl_estimate == pytest.approx(then["kl_estimate"], rel=estimate)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_model_file_verifies_and_serves_a_further_request(name, tmp_path):
+    then, path = parsed(MODELS / f"{name}.json"), tmp_path / "m.avu"
+    shutil.copyfile(MODELS / f"{name}.avu", path)
+    model = avu.load(path, then["code"] and str(MODELS / then["code"]))
+    assert model.verify(then["head"]) == then["head"]
+    assert_gives(model, then["stored"], 1e-9, 1e-9)
+    near = MODELS / "neighbours.csv" if "series" in name else None
+    receipt = model.forget(MODELS / f"{name}.csv", neighbours=near)
+    model.save(path)
+    saved = avu.load(path)
+    assert (saved.verify(), receipt.previous) == (receipt.hash, then["head"])
+    # The networks run in float32, and a sketch is kept in float16.
+    assert_gives(saved, then["further"], 1e-5, 1e-2)
+
+
+@pytest.mark.parametrize(
+    "path", [*MODELS.glob("*.avu"), *FIXTURES.glob("*.avu")], ids=lambda path: path.stem
+)
+def test_saving_a_model_file_again_writes_the_same_keys_and_values(path, tmp_path):
+    avu.load(path).save(tmp_path / "m.avu")
+    (then, old), (now, new) = members(path), members(tmp_path / "m.avu")
+    assert json.dumps(now) == json.dumps({**then, "version": now["version"]})
+    assert list(new) == list(old)
+    for name, array in old.items():
+        np.testing.assert_array_equal(new[name], array, strict=True)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_an_unfinished_run_resumes_to_the_weights_that_its_release_reached(name, cli, tmp_path):
+    """`resumed` has what the release wrote when it went on from the checkpoint in `run`."""
+    then = FIXTURES / f"unfinished-{name}"
+    run = shutil.copytree(then / "run", tmp_path / "run")
+    # Only a run that starts again would write this line anew.
+    marked = json.dumps({**parsed(run / "metrics.jsonl"), "mark": 1})
+    (run / "metrics.jsonl").write_text(marked + "\n")
+    status, _, err = cli("train", *yaml.safe_load((run / "config.yaml").read_text())["overrides"])
+    assert status == 0, err
+    kept, last = (run / "metrics.jsonl").read_text().splitlines()
+    assert kept == marked and json.loads(last)["step"] == 6
+    (header, weights), (old_header, old) = (
+        members(folder / "weights.npz") for folder in (run, then / "resumed")
+    )
+    assert header == old_header | {"version": header["version"]} and set(weights) == set(old)
+    # The last two steps move the weights by 0.03 or more, and a lost momentum nearly as far.
+    # The map of draws trains on NUTS chains, and other chains moved its weights by up to 0.006.
+    distance = np.sqrt(sum(np.sum((weights[key] - old[key]) ** 2) for key in old))
+    assert distance < (0.02 if name == "draws" else 0.002)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_is_evaluated_as_its_release_did(name, cli, tmp_path):
+    run = FIXTURES / f"unfinished-{name}" / "resumed"
+    status, _, err = cli("evaluate", f"run={run}", "run_dir=again")
+    assert status == 0, err
+    then, now = (parsed(folder / "report.json")["methods"] for folder in (run, tmp_path / "again"))
+    assert set(now) == set(then)
+    for method, old in then.items():
+        noise = np.hypot(*(row.get("kl_standard_error", 0) for row in (old, now[method])))
+        expected = pytest.approx(float(old["kl_median"]), rel=1e-3, abs=1e-9 + 6 * noise)
+        assert float(now[method]["kl_median"]) == expected
+    if name == "draws":  # the noise hides what so short a training did, except on the same chains
+        assert now["avu"]["kl_median"] != now["avu_closed_form"]["kl_median"]
+
+
+def test_a_cross_validation_record_is_compared_as_it_was_stored(cli):
+    then = parsed(FIXTURES / "cv-v1.json")
+    status, out, err = cli(
+        "compare", FIXTURES / "cv-v1.json", shutil.copy(FIXTURES / "cv-v1.json", "b.json"), "--json"
+    )
+    assert status == 0, err
+    now = json.loads(out)["b.json"]
+    assert (now["elpd"], now["se"]) == pytest.approx((then["elpd"], then["se"]))
