@@ -80,3 +80,27 @@ def clinics_exact(table, temperature=1.0):
     constant = (((1 - seen.weight) * np.log(2 * np.pi) - np.log(seen.weight)) / 2).sum()
     evidence = multivariate_normal(cov=total).logpdf(values) + constant
     return gain @ values, prior - gain @ design @ prior, evidence
+
+
+class Shifted(dist.Distribution):
+    arg_constraints, support = {"loc": dist.constraints.real}, dist.constraints.real
+
+    def __init__(self, loc, shift):
+        self.loc, self.shift = loc, shift
+        super().__init__(jnp.shape(loc))
+
+    def log_prob(self, value):
+        return dist.Normal(self.loc + self.shift).log_prob(value)
+
+
+def undeclared(x, y):
+    """Each site has the mean w[0] x + w[k], and keeps w[k] where NumPyro does not look."""
+    w = numpyro.sample("w", dist.Normal().expand([4]))
+
+    class Closed(dist.Normal):
+        def log_prob(self, value):
+            return super().log_prob(value - w[2])
+
+    numpyro.sample("y", Shifted(w[0] * x, w[1]), obs=y)
+    numpyro.sample("closed", Closed(w[0] * x), obs=y)
+    return w

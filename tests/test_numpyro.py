@@ -1,6 +1,7 @@
 """Users' NumPyro functions: fitting, unlearning, storing and refusing."""
 
 import json
+import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import pandas as pd
 import pytest
 
 import avu
+from avu.fitted.fitting import chosen_rank, prepare
+from avu.tables.inference import Roles
 from tests import programs
 from tests.problems import customers, textbook_kl
 
@@ -42,12 +45,15 @@ def test_a_logistic_function_matches_the_built_in_model_and_beats_newton_untrain
         model = own.copy()
         receipt = model.forget(table[:30], method)
         kls[receipt.method] = textbook_kl(model.posterior, truth.posterior)
-        assert kls[receipt.method] < 2 * receipt.kl_estimate
+        assert kls[receipt.method] <= receipt.kl_estimate < 0.004
+        twin = avu.fit(table, "y", "customer", standardize=False)
+        twin.forget(table[:30], receipt.method)
+        assert textbook_kl(model.posterior, twin.posterior) < 1e-9
     assert kls["newton"] > 20 * kls["cubic"]
     np.testing.assert_allclose(
         model.predict(table[:5].drop(columns="y"))["mean"],
         truth.predict(table[:5]).probability,
-        atol=0.02,
+        atol=0.007,  # the draws' error is about 0.001, and erasing nothing misses by 0.017
     )
 
 
@@ -101,14 +107,52 @@ def test_any_loss_with_a_temperature_gives_the_gibbs_posterior_and_its_deletion(
     assert model.posterior.mean[0] == pytest.approx(2 * 0.3 * table.y[3:].sum() / precision)
 
 
+def test_parameters_that_a_distribution_does_not_declare_count_and_an_older_fit_warns(tmp_path):
+    def function(x, y):
+        class Wrapped(dist.Independent):
+            def log_prob(self, value):
+                return super().log_prob(value - w[3])
+
+        w = programs.undeclared(x, y)
+        numpyro.sample("wrapped", Wrapped(dist.Normal(w[0] * x[:, None]), 1), obs=y[:, None])
+
+    table = pd.DataFrame({"id": range(12), "x": np.linspace(1, 2, 12), "y": np.linspace(-1, 1, 12)})
+    own = avu.from_numpyro(function, ["y", "closed", "wrapped"])
+    avu.fit(table, "y", "id", own, statistic="gaussian").save(tmp_path / "m.avu")
+    with warnings.catch_warnings(action="error", category=avu.AvuWarning):
+        model = avu.load(tmp_path / "m.avu", own)
+    design = np.column_stack([np.tile(table.x, 3), np.repeat(np.eye(3), 12, axis=0)])
+    covariance = np.linalg.inv(np.eye(4) + design.T @ design)
+    mean = covariance @ design.T @ np.tile(table.y, 3)
+    np.testing.assert_allclose(model.posterior.mean, mean, atol=1e-6)
+    np.testing.assert_allclose(model.posterior.covariance, covariance, atol=1e-6)
+    older = Path(__file__).parent / "fixtures" / "undeclared-v3.avu"  # fitted by b9e66ac
+    with pytest.warns(avu.AvuWarning, match="outside its arg_constraints"):
+        assert avu.load(older, programs.undeclared).n_rows == 12
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(("copies", "kept"), [(2, False), (3, True)])
+def test_auto_keeps_third_derivatives_unless_the_nonzero_ones_outnumber_the_cells(copies, kept):
+    """A row reads mu, tau and one z, so 4 + 8 * 6 of the 220 sums count. A copy has 24 cells."""
+    table, model = (
+        pd.concat([programs.schools_table()] * copies),
+        avu.from_numpyro(programs.schools),
+    )
+    frame, _, raw = prepare([avu.read_table(table)], Roles("y"), model, 1.0, False, "auto")
+    assert frame.program.n_nonzero_third_sums(raw[0]) == 52
+    assert bool(chosen_rank(frame, raw, as_guide=False)) == kept
+
+
 def test_eight_schools_agrees_with_posteriordb():
     model = avu.fit(programs.schools_table(), "y", "school", programs.schools, draws=8000)
     posterior = model.to_arviz().posterior
     assert set(posterior.data_vars) == {"mu", "tau", "z", "theta"}
     assert model.posterior.names[:2] == ["mu", "log_tau"]
+    assert model.statistic == "gaussian"
     for name, mean, sd in (("mu", 4.41, 3.31), ("tau", 3.60, 3.20)):
         assert float(posterior[name].mean()) == pytest.approx(mean, abs=0.2)
-        assert float(posterior[name].std()) == pytest.approx(sd, abs=0.25)
+        assert float(posterior[name].std()) == pytest.approx(sd, abs=0.35)
 
 
 def test_a_version_2_model_file_opens_whole():

@@ -156,7 +156,7 @@ _AUTO_WORK = 10**12
 _DENSE = -1
 
 
-def chosen_rank(frame: Frame, as_guide: bool) -> int:
+def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
     """The number of slices in a sketch, or 0 for no third derivative, or `_DENSE`.
 
     Third derivatives that outnumber the table's own cells might determine its rows.
@@ -179,7 +179,11 @@ def chosen_rank(frame: Frame, as_guide: bool) -> int:
             )
         return rank
     if size <= MAX_CUBIC_PARAMETERS:
-        return _DENSE if as_guide or frame.model.n_third_sums(frame.n_columns) <= n_cells else 0
+        n_sums = 0 if as_guide else frame.model.n_third_sums(frame.n_columns)
+        if frame.program:  # its zeros do not count, so neither do those of a text column
+            n_cells = n_rows * (len(frame.schema.features) + 1)
+            n_sums = frame.program.n_nonzero_third_sums(whole(raw)) if n_sums > n_cells else n_sums
+        return _DENSE if n_sums <= n_cells else 0
     if sketches and size <= MAX_SKETCHED_PARAMETERS:
         return min(largest_rank(size, n_cells), _AUTO_WORK // (n_rows * size**2))
     return 0
@@ -255,7 +259,7 @@ def fit_state(
 ) -> Snapshot:
     """A fit `as_guide` is not stored. It may be rough, and keeps third derivatives if it can."""
     per_chain, seed, given = sampling
-    rank, draws, start = chosen_rank(frame, as_guide), None, None
+    rank, draws, start = chosen_rank(frame, raw, as_guide), None, None
     if given is not None or per_chain:
         rows = frame.scaled(whole(raw)).padded()
     if given is not None:

@@ -1,6 +1,7 @@
 """Running a function on real rows, to check that it is a prior times a term for each row."""
 
 import re
+import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,17 +12,19 @@ from jax.experimental import checkify
 
 from avu.core.arrays import Array
 from avu.core.rows import Rows
-from avu.errors import InputError
+from avu.errors import AvuWarning, InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import MAX_RANK, measure_rank
 from avu.models.numpyro_program import Program
-from avu.models.numpyro_tracing import cells_of
+from avu.models.numpyro_tracing import cells_of, floats_of
 from avu.runtime.compilation import compiled
 from avu.tables.table import Table
 
 # Measuring a row's rank takes a gradient for each number in its distributions.
 _MAX_CHANNELS = 40
 _SAMPLE = 2048
+# In a fingerprint: the prior, the likelihood and its declared parameters, at two made-up rows.
+_N_VALUES = 6
 
 
 class _Prior(NamedTuple):
@@ -89,14 +92,21 @@ def check_rows(
 def require_same_function(model: Program) -> None:
     """Compare its densities at a made-up row with those that were recorded at the fit."""
     try:
-        found = np.nan_to_num(_fingerprint(model))
+        found, recorded = np.nan_to_num(_fingerprint(model)), model.layout.fingerprint
     except Exception as error:  # the user's own code can raise anything
         raise InputError(f"the function does not fit this model's sites: {error}") from error
-    if not np.allclose(found, model.layout.fingerprint, rtol=1e-6, atol=1e-9):
+    if not np.allclose(found[:_N_VALUES], recorded[:_N_VALUES], rtol=1e-6, atol=1e-9):
         raise InputError(
             "the function gives other densities than the one that was fitted; "
             "name the original, or fit again"
         )
+    # Without a rank, a fit integrates over every direction, and so can miss none.
+    if model.layout.row_rank and found[len(recorded) :].any():
+        message = (
+            "this posterior may be wrong: a distribution keeps a parameter outside its "
+            "arg_constraints, and the avu that fitted it did not see those. Fit a new model"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=2)
 
 
 def _rank_or_none(rank: Array) -> int | None:
@@ -109,15 +119,22 @@ def _nearby(centre: Array, seed: int) -> Array:
 
 @compiled(0)
 def _fingerprint(model: Program) -> Array:
+    """Files store this. If the likelihood reads undeclared values, a last entry says whether
+    they depend on the parameters. It is absent from a fit that did not look for them.
+    """
     values = []
     for seed in (2, 3):
         row = model.layout.made_up_row()
         for part in model.layout.arguments:
             if part.kind in ("real", "matrix") and part.stop < model.layout.width and seed == 3:
                 row = row.at[:, part.start : part.stop].add(1 + np.arange(part.start, part.stop))
-        trace = model.trace(30 * _nearby(np.zeros(model.n_parameters(0)), seed), row)
-        values += [trace.prior_terms().sum(), trace.log_likelihood(), trace.channels().sum()]
-    return jnp.stack(values)
+        point = 30 * _nearby(np.zeros(model.n_parameters(0)), seed)
+        trace = model.trace(point, row)
+        values += [trace.prior_terms(), trace.log_likelihood(), floats_of(trace.declared())]
+    if trace.undeclared():
+        slopes = jax.jacfwd(lambda at: floats_of(model.trace(at, row).undeclared()))(point)
+        values.append(slopes.any())
+    return jnp.stack([jnp.sum(value) for value in values])
 
 
 @compiled(0)

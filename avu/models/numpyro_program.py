@@ -122,8 +122,16 @@ class Program(Model):
     def n_parameters(self, n_columns: int) -> int:
         return sum(latent.size for latent in self.layout.latents)
 
-    def n_third_sums(self, n_columns: int) -> int:
-        return 0  # unknown, since it depends on the function's sparsity
+    def n_nonzero_third_sums(self, rows: Rows) -> int:
+        """Three parameters have a sum only if some row reads them all."""
+        reads = np.unique(_parameters_read(self, rows.padded()), axis=0)
+        laters = (reads[reads[:, first], first:] * 1.0 for first in range(reads.shape[1]))
+        return sum(int(np.count_nonzero(np.triu(later.T @ later))) for later in laters)
+
+    def discrete_sites(self) -> list[bool]:
+        """Whether each observed site gives a probability. A `factor` is left out, as unknown."""
+        sites = map(self.trace(jnp.array(self.layout.centre)).sites.get, self.layout.observed)
+        return [site["fn"].is_discrete for site in sites if site and jnp.size(site["value"])]
 
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return [name for latent in self.layout.latents for name in latent.names]
@@ -153,6 +161,14 @@ class Program(Model):
 
     def variable_shapes(self, names: list[str]) -> dict[str, tuple[int, ...]]:
         return {latent.name: latent.shape for latent in self.layout.latents}
+
+
+@compiled(0)
+def _parameters_read(model: Program, rows: Rows) -> Array:
+    """A mask for each row. At a random point, no slope is zero by chance."""
+    terms, centre = model.row_terms(rows), np.array(model.layout.centre)
+    point = centre + 0.01 * np.random.default_rng(0).standard_normal(centre.size)
+    return jax.vmap(lambda row: jax.grad(terms.loss)(point, row) != 0)(terms.items)
 
 
 @compiled(0)

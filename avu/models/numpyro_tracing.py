@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+from jax.core import Tracer
 from numpyro import distributions, handlers
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import IdentityTransform, biject_to
@@ -131,7 +132,7 @@ class Trace(NamedTuple):
         """Element by element where it factorises, with the site's mask and scale applied."""
         site = self.sites[name]
         distribution = site["fn"]
-        while isinstance(distribution, distributions.Independent) and site["scale"] is None:
+        while type(distribution) is distributions.Independent and site["scale"] is None:
             distribution = distribution.base_dist
         value = distribution.log_prob(site["value"])
         return value if site["scale"] is None else value * site["scale"]
@@ -156,11 +157,19 @@ class Trace(NamedTuple):
 
     def channels(self) -> Array:
         """Everything through which the parameters can reach the likelihood."""
-        parts = [
-            [self.sites[name][key] for key in ("fn", "value", "scale")] for name in self.observed
-        ]
-        leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(parts)]
-        return jnp.concatenate([leaf.ravel() for leaf in leaves if leaf.dtype.kind == "f"])
+        return floats_of(self.declared() + self.undeclared())
+
+    def declared(self) -> list[Any]:
+        """The leaves of the observed sites, where a distribution should keep its parameters."""
+        return jax.tree.leaves(
+            [[self.sites[name][key] for key in ("fn", "value", "scale")] for name in self.observed]
+        )
+
+    def undeclared(self) -> list[Any]:
+        """Any other traced value that the likelihood reads: an attribute, a closure, a global."""
+        declared = set(map(id, self.declared()))
+        read = jax.make_jaxpr(lambda: self.log_likelihood())().consts
+        return [part for part in read if isinstance(part, Tracer) and id(part) not in declared]
 
     def latents(self) -> tuple[Latent, ...]:
         return tuple(
@@ -176,6 +185,11 @@ class Trace(NamedTuple):
         if site["fn"].is_discrete:
             inside = inside & jnp.isfinite(site["fn"].log_prob(site["value"]))
         return jnp.all(inside | (self.log_probability(name).sum() == 0))
+
+
+def floats_of(parts: list[Any]) -> Array:
+    floats = [part.ravel() for part in map(jnp.asarray, parts) if part.dtype.kind == "f"]
+    return jnp.concatenate(floats or [jnp.zeros(0)])
 
 
 def run(
