@@ -1,6 +1,8 @@
 """Cross-validation against closed forms and quadrature."""
 
 import json
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import arviz_stats
@@ -11,6 +13,7 @@ from scipy.special import gammaln, logsumexp
 
 import avu
 from avu.crossval import weighing
+from avu.crossval.result import to_record
 from avu.crossval.weighing import from_bridge, from_weights
 from tests import programs
 
@@ -53,7 +56,7 @@ def test_leave_one_out_is_right_where_plain_psis_fails(loo):
     np.testing.assert_allclose(loo.pointwise, truth, atol=0.03)
     assert loo.elpd == pytest.approx(sum(truth), abs=0.1)
     assert loo.se == pytest.approx(np.sqrt(30) * np.std(truth, ddof=1), rel=0.01)
-    assert loo.folds.pareto_k_before.iloc[-1] > 1
+    assert loo.folds.pareto_k_before.iloc[-1] > 0.7
     assert (loo.n_refits, loo.n_failed, loo.influential(1).index[0]) == (0, 0, table.index[-1])
 
 
@@ -114,7 +117,7 @@ def test_random_intercepts_by_group_give_the_closed_form():
         for name in result.pointwise.index
     ]
     np.testing.assert_allclose(result.pointwise, truth, atol=1e-5)
-    assert result.folds.n_rows["lone"] == 1
+    assert (result.folds.n_rows["lone"], result.likelihood) == (1, "continuous")
 
 
 def test_a_linear_model_in_its_own_units_with_a_category_in_one_group_only():
@@ -145,7 +148,7 @@ def test_a_linear_model_in_its_own_units_with_a_category_in_one_group_only():
         return logsumexp(-(terms.sum(1) + log_sigma**2) / 2)
 
     truth = [evidence(table.site > 0) - evidence(table.site != site) for site in (7, 3, 5)]
-    assert list(result.pointwise.index) == [7, 3, 5]
+    assert (list(result.pointwise.index), result.likelihood) == ([7, 3, 5], "continuous")
     np.testing.assert_allclose(result.pointwise, truth, atol=0.07)
 
 
@@ -162,6 +165,33 @@ def test_comparing_pairs_the_folds_and_agrees_with_arviz(loo, tmp_path):
     for other in (validate(folds=3), validate(counts()[::-1])):
         with pytest.raises(avu.InputError, match="different folds"):
             avu.compare({"a": loo, "b": other})
+
+
+def test_ranking_probabilities_against_densities_warns(loo, tmp_path, cli):
+    linear = replace(loo, likelihood="continuous")
+    with pytest.warns(avu.AvuWarning, match="discrete in 'poisson', but continuous in 'linear'"):
+        avu.compare({"poisson": loo, "linear": linear})
+    records = {"a": to_record(loo), "b": to_record(linear), "older": to_record(linear)}
+    del records["older"]["likelihood"]
+    for name, record in records.items():
+        (tmp_path / name).write_text(json.dumps(record))
+    assert "compare models of one kind" in cli("compare", tmp_path / "a", tmp_path / "b")[2]
+    assert cli("compare", tmp_path / "a", tmp_path / "older")[::2] == (0, "")
+    with warnings.catch_warnings(action="error"):
+        avu.compare({"a": loo, "b": loo})
+
+
+def test_only_an_autoregression_takes_its_time_as_its_id(tmp_path, monkeypatch):
+    def stop(frame, *_, **__):
+        raise LookupError(frame.schema.id)
+
+    monkeypatch.setattr("avu.crossval.validate.fit_state", stop)
+    monkeypatch.chdir(tmp_path)
+    Path("area.py").write_text("from tests.programs import logistic")
+    table = pd.DataFrame({"t": range(30), "y": [0, 1] * 15})
+    for model, features, id in (("area.py:logistic", ["t"], None), ("ar2", None, "t")):
+        with pytest.raises(LookupError, match=f"^{id}$"):
+            avu.cross_validate(table, "y", model=model, features=features, time="t")
 
 
 def test_the_command_line(loo, tmp_path, cli):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from avu.core.averages import MAX_PARETO_K
-from avu.errors import InputError
+from avu.errors import AvuWarning, InputError
 from avu.reports.report import Line, Plot
 
 
@@ -29,6 +30,8 @@ class CrossValidation:
     n_rows             how many rows the fold scores
     influence          the mean log likelihood of those rows in the full posterior, less `elpd`
     p                  the log of their mean likelihood there, less `elpd`
+
+    `likelihood` is "discrete", "continuous", "continuous and discrete", or None if not known.
     """
 
     kind: str
@@ -36,6 +39,7 @@ class CrossValidation:
     n_draws: int
     n_refits: int
     fingerprint: str = field(repr=False)
+    likelihood: str | None = None
 
     def __repr__(self) -> str:
         methods = ", ".join(
@@ -130,6 +134,14 @@ def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
                 f"{name!r} and {first!r} have different folds or targets; use the same rows in "
                 "the same order, with the same group, folds and seed"
             )
+    kinds = {result.likelihood: name for name, result in results.items() if result.likelihood}
+    if len(kinds) > 1:
+        message = (
+            f"the likelihood is {', but '.join(f'{k} in {name!r}' for k, name in kinds.items())}. "
+            "A density depends on the target's units and a probability does not, so this ranking "
+            "may mean nothing; compare models of one kind"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=2)
     table = pd.DataFrame(
         {name: {"elpd": result.elpd, "se": result.se} for name, result in results.items()}
     ).T.sort_values("elpd", ascending=False)
@@ -160,6 +172,7 @@ def to_record(result: CrossValidation) -> dict[str, Any]:
         "n_failed": result.n_failed,
         "n_draws": result.n_draws,
         "fingerprint": result.fingerprint,
+        "likelihood": result.likelihood,
         "labels": folds.index.tolist(),
         "pointwise": result.pointwise.tolist(),
         **{name: folds[name].tolist() for name in folds.columns if name != "elpd"},
@@ -176,9 +189,8 @@ def read_record(path: Path) -> CrossValidation:
             {"elpd": record["pointwise"], "passed": record["passed"], "method": record["method"]},
             record["labels"],
         ).astype({"elpd": float, "passed": bool})
-        return CrossValidation(
-            record["kind"], folds, record["n_draws"], record["n_refits"], record["fingerprint"]
-        )
+        rest = record["n_draws"], record["n_refits"], record["fingerprint"]
+        return CrossValidation(record["kind"], folds, *rest, record.get("likelihood"))
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:

@@ -23,7 +23,7 @@ from avu.fitted.fitting import (
     resolved_model,
     target_of,
 )
-from avu.fitted.frame import Snapshot, canonical
+from avu.fitted.frame import Frame, Snapshot, built_in, canonical
 from avu.fitted.model import PathLike, TableLike, own_weights
 from avu.runtime.compilation import double_precision
 from avu.runtime.progress import progress_bar
@@ -75,7 +75,7 @@ def cross_validate(
     resolved, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
     reserved = [name for name in (group, time, folds) if isinstance(name, str)]
     roles = Roles(target_of(target, resolved), id, offset, features, categorical, missing, reserved)
-    if time is not None and id is None and isinstance(model, str) and model.startswith("ar"):
+    if id is None and isinstance(resolved, str) and not built_in(resolved).independent:
         roles = replace(roles, id=time)
     own = own_weights(unlearner)
     prepared = prepare([read_table(table)], roles, resolved, prior_scale, standardize, statistic)
@@ -170,4 +170,10 @@ def score_folds(
         state.draws[..., 0].size,
         sum(estimate.method == "refit" for estimate in estimates),
         scheme.fingerprint(canonical(raw.y)),
+        _kind_of_likelihood(state.frame),
     )
+
+
+def _kind_of_likelihood(frame: Frame) -> str | None:
+    sites = frame.program.discrete_sites() if frame.program else [frame.model.target != "real"]
+    return " and ".join(sorted({"discrete" if site else "continuous" for site in sites})) or None
