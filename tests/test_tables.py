@@ -1,4 +1,7 @@
+import gzip
+import json
 import warnings
+from decimal import Decimal
 
 import numpy as np
 import openpyxl
@@ -10,6 +13,7 @@ from hypothesis import strategies as st
 
 import avu
 from avu.models.glm import Logistic, Poisson
+from avu.tables import reading
 from avu.tables.inference import Roles, infer_schema
 
 CLEAN = (
@@ -66,6 +70,8 @@ VARIANTS = {
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n"),
     "stray spaces": CLEAN.replace(",", " , "),
     "empty columns": "," + CLEAN.replace("\n", ",,\n,"),
+    "all quoted": "".join(f'"{line}"\n'.replace(",", '" ,"') for line in CLEAN.splitlines()),
+    **{f"minus as {ord(dash):x}": CLEAN.replace("-", dash) for dash in "−–—‐－"},
     "decomposed accents": CLEAN.replace("ü", "u\u0308", 1),
 }
 
@@ -75,12 +81,199 @@ def test_a_variant_reads_like_the_clean_file(saved, name):
     assert encoded(saved(VARIANTS[name])) == EXPECTED
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
-def test_usual_encodings(saved, encoding):
-    if encoding == "utf-16-le":
-        assert encoded(avu.read_table(saved(CLEAN, encoding), encoding=encoding)) == EXPECTED
-    else:
-        assert encoded(saved(CLEAN, encoding)) == EXPECTED
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_usual_encodings(saved, encoding, named):
+    path = saved(CLEAN, encoding)
+    assert encoded(avu.read_table(path, encoding=encoding if named else None)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("cell", "written", "named", "read"),
+    [
+        ("≥65", "utf-8", None, "≥65"),
+        ("€", "utf-8", None, "€"),
+        ("€", "cp1252", None, "€"),
+        ("é", "utf-8", "cp1252", "Ã©"),
+        ("Łódź", "cp1250", "cp1250", "Łódź"),
+        ("é", "utf-16-le", "utf-16-le", "é"),
+        ("é", "utf-16-be", "utf-16", "é"),
+    ],
+)
+def test_utf8_is_utf8_unless_another_encoding_is_named(saved, cell, written, named, read):
+    path = saved("\ufeff" * (named == "utf-16") + f"id,a\n1,{cell}\n", written)
+    assert list(avu.read_table(path, encoding=named).columns["a"]) == [read]
+
+
+@pytest.mark.parametrize(
+    ("written", "named"), [("cp1252", "utf-8"), ("utf-8", "klingon"), ("utf-16-le", None)]
+)
+def test_text_that_is_not_in_its_encoding_is_refused(saved, written, named):
+    with pytest.raises(avu.InputError, match="is not text in .*--encoding"):
+        avu.read_table(saved(CLEAN, written), encoding=named)
+
+
+def test_gzipped_text_reads_within_the_limit(tmp_path, monkeypatch):
+    path, packed = tmp_path / "t.csv.gz", gzip.compress((CLEAN + "\n" * 1000).encode())
+    path.write_bytes(packed)
+    assert encoded(path) == EXPECTED
+    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 500)
+    with pytest.raises(avu.InputError, match="501 bytes or more .*past the limit"):
+        encoded(path)
+    path.write_bytes(packed[:40])
+    with pytest.raises(avu.InputError, match="truncated or damaged gzip"):
+        encoded(path)
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize(
+    ("towns", "line"),
+    [
+        (["a", '"b', "a", "b"], 3),
+        (["a", "b", "a", '"b'], 5),
+        (['"a', "b", '"a"', "b"], 2),
+        (['"a', "b", '"a', "b"], 2),
+        (["a", '"b', 'a"', "b"], 3),
+        (['"a,c', 'b"', "a", "b"], 2),
+        (['"a', *"ab" * 20_000], 2),
+    ],
+)
+def test_a_stray_quote_is_refused_by_line(saved, towns, line, separator):
+    rows = [f"c{i},{i % 2},{town}".replace(",", separator) for i, town in enumerate(towns)]
+    with pytest.raises(avu.InputError, match=f"line {line} .*quote that is not closed"):
+        avu.read_table(saved("\n".join([separator.join(["id", "y", "town"]), *rows])))
+
+
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize("place", range(3))
+def test_a_quoted_cell_may_hold_lines_separators_and_quotes(saved, place, separator):
+    notes = ["12 Main St\nSpringfield, IL, USA", 'a, b\n\nc, d\n5" nail', "one\ntwo"]
+    frame = pd.DataFrame({"id": list("abc"), "y": [0, 1, 0]})
+    frame.insert(place, "long\nnote", notes)
+    table = avu.read_table(saved(frame.to_csv(index=False, sep=separator)))
+    assert (list(table.columns["long\nnote"]), list(table.places)) == (notes, [3, 5, 9])
+
+
+def test_a_typed_number_is_not_parsed_again(tmp_path):
+    sizes = [1.234, -2.125, 3.0, 4.567]
+    frame = FRAME.assign(size=sizes, town=["0,5", "1,25"] * 2)
+    frame.to_excel(tmp_path / "t.xlsx", index=False)
+    decimals = frame.assign(size=[Decimal(f"{size:.3f}") for size in sizes])
+    decimals.to_parquet(tmp_path / "t.parquet")
+    mixed = frame.assign(size=[1.234, "-2,125", 3, np.float64(4.567)])
+    for source in (*tmp_path.iterdir(), decimals, pl.from_pandas(decimals), mixed):
+        for mark in (None, ","):
+            x = np.array(encoded(avu.read_table(source, decimal=mark))[2])
+            assert x[:, 1:].T.tolist() == [sizes, [0.5, 1.25] * 2]
+
+
+def test_typed_ids_and_levels_are_spelt_as_released_models_hashed_them():
+    cells = [Decimal("1.50"), 7.0, 2**53 + 1, 0.25]
+    ids, names, *_ = encoded(FRAME.assign(id=cells, town=cells), categorical=["town"])
+    assert ids == ["1.50", "7", "9007199254740993", "0.25"]
+    assert names[2:] == [f"town={level}" for level in sorted(ids)]
+
+
+def doubts(source, model=None, **options):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        encoded(source, model, **options)
+    return " ".join(str(warning.message) for warning in caught)
+
+
+def test_codes_stored_as_text_are_not_fitted_as_a_slope_in_silence(saved):
+    frame = FRAME.assign(town=list("1234"))
+    for source in (frame, pl.from_pandas(frame)):
+        assert "'town' holds whole numbers as text" in doubts(source)
+        assert "name it in categorical" in doubts(source)
+    assert not doubts(frame, categorical=["town"])
+    assert not doubts(saved(frame.to_csv(index=False)))
+    assert not doubts(FRAME.assign(town=pd.Series([1, 2, 3, 4], dtype=object)))
+
+
+def test_a_dash_is_a_minus_wherever_a_minus_can_be():
+    frame = FRAME.assign(size=["−.5", "–1", "1e−2", "\u200e−3"], town=["18–25", "26–40"] * 2)
+    _, names, x, _ = encoded(frame)
+    assert ([row[1] for row in x], names[2]) == ([-0.5, -1, 0.01, -3], "town=18–25")
+
+
+def test_a_totals_row_is_named(saved):
+    rows = [f"c{i},{20 + 3 * i},{i % 4}\n" for i in range(12)]
+
+    def table(*lines):
+        return saved("".join(["id,age,y\n", *lines]))
+
+    assert not doubts(table(*rows), Poisson())
+    with pytest.raises(avu.InputError, match="line 14 .*'Grand Total' and .*sum of column 'age'"):
+        encoded(table(*rows, "Grand Total,438,18\n"), Poisson())
+    with pytest.raises(avu.InputError, match="line 2 .*totals row"):
+        encoded(table("Summe,438,18\n", *rows), Poisson())
+    assert "line 14 " in doubts(table(*rows, "c12,438,18\n"), Poisson())
+    assert "labelled 'Average'" in doubts(table(*rows, "Average,36.5,2\n"), Poisson())
+    assert not doubts(FRAME.assign(town=["Good", "Average"] * 2))
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.05, 1), (1, 6), (100, 900)])
+def test_an_offset_that_was_not_logged_is_named(low, high):
+    exposure = np.linspace(low, high, 400)
+    frame = pd.DataFrame({"id": range(400), "y": np.rint(20 * exposure / high)})
+    assert "not logged" in doubts(frame.assign(t=exposure), Poisson(), offset="t")
+    assert not doubts(frame.assign(t=np.log(exposure)), Poisson(), offset="t")
+
+
+def test_classes_follow_a_declared_order_and_otherwise_ignore_case(tmp_path):
+    labels, order = ["high", "low", "low", "high"], ["low", "unused", "high"]
+    ordered = FRAME.assign(y=pd.Categorical(labels, order, ordered=True))
+    ordered.to_parquet(tmp_path / "t.parquet")
+    for source in (
+        ordered,
+        tmp_path / "t.parquet",
+        pl.from_pandas(FRAME).with_columns(y=pl.Series(labels, dtype=pl.Enum(order))),
+        FRAME.assign(y=pd.Categorical([1, 2, 2, 1], [2, 1], ordered=True)),
+        FRAME.assign(y=["Yes", "no", "no", "Yes"]),
+    ):
+        assert encoded(source) == EXPECTED
+    assert encoded(FRAME.assign(y=pd.Categorical(labels, order)))[3] == [0, 1, 1, 0]
+
+
+@pytest.fixture(scope="module")
+def graded():
+    """IDs named like an output, float32 values, and a class that is modelled by declaration."""
+    x = np.linspace(-2, 2, 60, dtype=np.float32)
+    y = pd.Categorical.from_codes((x > 0) ^ (np.arange(60) % 7 == 0) * 1, ["low", "high"], True)
+    frame = pd.DataFrame({"lower": [f"c{i}" for i in range(60)], "x": x, "y": y})
+    return frame, avu.fit(frame, "y", "lower")
+
+
+def test_predict_and_show_name_the_class_and_a_refit_keeps_it(graded, cli, tmp_path):
+    frame, model = graded[0], graded[1].copy()
+    model.refit(frame.astype({"y": str}))
+    result = model.predict(frame[-1:])
+    assert result["probability"][0] > 0.8
+    assert (result.attrs, result.columns.name) == ({"modelled_class": "high"}, "P(y = high)")
+    model.save(path := tmp_path / "m.avu")
+    frame.to_csv(rows := tmp_path / "t.csv", index=False)
+    _, out, err = cli("predict", path, rows, "--json")
+    assert json.loads(out)[0]["modelled_class"] == "high" and "P(y = high)" in err
+    assert json.loads(cli("show", path, "--json")[1])["modelled_class"] == "high"
+    assert "P(y = high)" in cli("show", path)[1]
+
+
+def test_predict_keeps_an_id_that_is_named_like_an_output(graded):
+    frame, model = graded
+    with pytest.warns(avu.AvuWarning, match="IDs are in 'lower_id'"):
+        result = model.predict(frame[:2])
+    assert list(result) == ["lower_id", "probability", "lower", "upper"]
+    assert list(result["lower_id"]) == ["c0", "c1"] and all(result["lower"] < result["upper"])
+
+
+def test_float32_rows_that_went_through_text_are_refused_with_that_cause(graded, saved):
+    frame, model = graded
+    path = saved(frame[1:3].to_csv(index=False))
+    with pytest.raises(avu.InputError, match="not in the model.*float32"):
+        model.preview(path)
+    assert len(model.preview(pd.read_csv(path, dtype={"x": "float32"})).influence) == 2
+    with pytest.raises(avu.InputError, match="not in the model(?!.*float32)"):
+        model.preview(frame[:1].assign(lower="stranger"))
 
 
 def test_frames_parquet_and_excel_read_alike(tmp_path):

@@ -44,16 +44,20 @@ def show(path: ModelFile, as_json: Json = False) -> None:
     from avu.reports.text import text_table
 
     model = avu.load(path)
-    posterior = model.posterior
+    posterior, frame = model.posterior, model._ledger.state.frame
+    label = frame.schema.modelled_class(frame.model)
     if as_json:
         summary = {
             "n_rows": model.n_rows,
             "kl_estimate": model.kl_estimate,
             "statistic": model.statistic,
+            "modelled_class": label,
         }
         print(dumps({**vars(posterior), **summary, "hash": model.receipts[-1].hash}))
         return
     rows = zip(posterior.names, posterior.mean, posterior.covariance.diagonal() ** 0.5, strict=True)
+    if label:
+        print(f"A model of P({frame.schema.target} = {label}).")
     print(f"{model.n_rows} rows; estimated KL to retraining {model.kl_estimate:.3g} nats.\n")
     print(
         text_table(
@@ -77,8 +81,10 @@ def predict(
     frame = avu.load(path, function).predict(
         avu.read_table(table, decimal=decimal, encoding=encoding, sheet=sheet), level
     )
+    if frame.columns.name:
+        print(f"These are predictions of {frame.columns.name}.", file=sys.stderr)
     if as_json:
-        print(dumps(frame.to_dict("records")))
+        print(dumps([frame.attrs | record for record in frame.to_dict("records")]))
     else:
         write_csv(sys.stdout, [frame.columns, *frame.itertuples(index=False)])
 

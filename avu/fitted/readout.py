@@ -120,14 +120,28 @@ def predictions(state: Snapshot, table: Table, level: float) -> pd.DataFrame:
     if not frame.model.independent:
         raise InputError("an autoregression does not forecast; read its posterior instead")
     rows = frame.scaling.apply(schema.design(schema.complete_rows(table, with_target=False)))
-    columns = {schema.id: table.text(schema.id)} if schema.id and schema.id in table.columns else {}
+    result = pd.DataFrame(_predicted_columns(state, table, rows, level))
+    if schema.id and schema.id in table.columns:
+        name = f"{schema.id}_id" if schema.id in result else schema.id
+        if name != schema.id:
+            message = f"predict has a column {schema.id!r} of its own, so the IDs are in {name!r}"
+            warnings.warn(message, AvuWarning, stacklevel=4)
+        result.insert(0, name, table.text(schema.id))
+    if label := schema.modelled_class(frame.model):
+        result.attrs["modelled_class"] = label
+        result.columns.name = f"P({schema.target} = {label})"
+    return result
+
+
+def _predicted_columns(state: Snapshot, table: Table, rows: Rows, level: float) -> dict[str, Array]:
+    frame, schema, columns = state.frame, state.frame.schema, dict[str, Array]()
     if frame.program:
         from avu.models.numpyro_checks import check_rows
         from avu.models.numpyro_program import predict_sites
 
         draws = np.concatenate(all_draws(state, 0))
         check_rows(frame.program, rows, table, draws[0], with_target=False)
-        return pd.DataFrame(columns | predict_sites(frame.program, draws, rows, level))
+        return predict_sites(frame.program, draws, rows, level)
     result = predict(frame.model, summary(state), rows, level)
     if frame.model.target == "classes":
         for i, label in enumerate(schema.classes or []):
@@ -142,7 +156,7 @@ def predictions(state: Snapshot, table: Table, level: float) -> pd.DataFrame:
         outcomes = _outcome_interval(state, result, level) if frame.model.packaged else ()
         parts = np.array([*result, *outcomes]) * frame.scaling.scale[-1] + frame.scaling.centre[-1]
         columns |= dict(zip(names, parts, strict=False))
-    return pd.DataFrame(columns)
+    return columns
 
 
 def _outcome_interval(state: Snapshot, result: Prediction, level: float) -> Array:

@@ -127,7 +127,8 @@ def _decode(content: bytes, path: Path, encoding: str | None) -> str:
     from bs4 import UnicodeDammit  # slow to import
 
     allowed = [encoding] if encoding else ["utf-8", "cp1252"]
-    found = UnicodeDammit(content, user_encodings=allowed)
+    # Latin-1 fits any bytes, so the library stops there and never guesses a code page.
+    found = UnicodeDammit(content, user_encodings=[*allowed, "latin-1"])
     if len(found.tried_encodings) > len(allowed) or "\0" in (text := found.unicode_markup or ""):
         raise InputError(
             f"{path} is not text in {' or '.join(allowed)}; name its encoding with --encoding"
@@ -193,8 +194,8 @@ def _split(text: str, source: Path) -> Iterator[Record]:
             done = reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"line {done + 1} of {source} has a quote that is not closed in its row ({error}); "
-            "close it or remove it"
+            f"line {done + 1} of {source} cannot be read ({error}); look there for a quote that "
+            "is not closed"
         ) from error
 
 
@@ -212,7 +213,8 @@ def _require_one_row(lines: list[str], dialect: Any) -> None:
     """A cell may hold line breaks, but not two lines with its row's width and numeric columns."""
     (cells,) = csv.reader(lines, dialect, strict=True)
     numeric = [i for i, cell in enumerate(cells) if looks_numeric(cell.strip())]
-    unquoted = csv.reader((line.replace('"', "") for line in lines), dialect)
+    first, *later = csv.reader((line.replace('"', "") for line in lines), dialect)
+    unquoted = [first[: len(cells)], *later]  # the quote may have been opened for a separator
     rows = [text_column(row)[numeric] for row in unquoted if len(row) == len(cells) > 1]
     if sum(all(map(looks_numeric, row[~missing_cells(row)])) for row in rows) > 1:
         raise csv.Error("the quoted lines look like rows")

@@ -58,6 +58,11 @@ class Schema:
         ]
         return model.parameter_names(names, self.classes or [])
 
+    def modelled_class(self, model: Model) -> str | None:
+        """The class whose probability is modelled, unless each class has its own."""
+        classes = self.classes or []
+        return classes[1] if len(classes) == 2 and model.target != "classes" else None
+
     def first_gap(self, table: Table, with_target: bool = True) -> str | None:
         """Where the first missing cell is, of those that the model needs."""
         gaps = self._gaps(table, with_target)
@@ -75,9 +80,9 @@ class Schema:
             return parts
         if self.missing != "drop" or not with_target:
             raise InputError(
-                f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, leave the "
-                "column out with --features, or fit with --missing drop, or with --missing level "
-                "for a text column"
+                f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, remove the row "
+                "if it holds totals or units, leave the column out with --features, or fit with "
+                "--missing drop, or with --missing level for a text column"
             )
 
         def incomplete(table: Table) -> Column:
