@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -16,13 +16,62 @@ from avu.fitted.frame import ColumnSums, Frame, Settings, Snapshot, kl_estimate
 from avu.fitted.row_index import DIGEST, RowIndex
 from avu.models.catalogue import Custom
 from avu.models.model import Higher, Model
-from avu.models.numpyro_tracing import Layout
 from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
 from avu.unlearners.policy import Drift
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.version import __version__
+
+
+def _keys(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
+# The file's schema, with `_model_parts`. Each table maps a stored key to the attribute that it
+# holds. The hashes in users' files cover the keys and their order, so neither may change: after a
+# rename, add `| {"key": "attribute"}`. A field that is not listed is not stored.
+_RECEIPT = _keys(
+    "sequence time method n_erased n_rows kl_estimate notes version "
+    "model_before model_after previous hash"
+)
+_SETTINGS = _keys("model prior_scale standardize statistic")
+_SCHEMA = _keys("target features classes numeric_target id offset missing")
+_SUMS = _keys("first second")
+_LIKELIHOOD = _keys("target probe")
+_PROGRAM = _keys(
+    "width arguments conditioned observed temperature latents derived centre curvature "
+    "row_rank prior_rank fingerprint"
+)
+# These are stored as lists of their values.
+_DRIFT = _keys("sum_of_errors sum_of_roots")
+_ARGUMENT = _keys("name kind start stop")
+_LATENT = _keys("name shape free_shape prefix")
+_SITES = {"arguments": _ARGUMENT, "conditioned": _ARGUMENT, "latents": _LATENT}
+# These are arrays.
+_CUBIC = _keys("third fourth_trace")
+_SKETCH = _keys("order slices scale trace fourth_trace")
+_WEIGHTS = "weights/"
+
+
+def _stored(source: Any, keys: dict[str, str]) -> dict[str, Any]:
+    return {key: getattr(source, name) for key, name in keys.items()}
+
+
+def _listed(source: Any, keys: dict[str, str]) -> list[Any]:
+    return list(_stored(source, keys).values())
+
+
+def _fields(
+    stored: Any, keys: dict[str, str], read: Callable[[Any], Any] = lambda value: value
+) -> dict[str, Any]:
+    """The inverse of `_stored` and `_listed`, with each value passed through `read`."""
+    values = stored if isinstance(stored, list) else [stored[key] for key in keys]
+    return dict(zip(keys.values(), map(read, values), strict=True))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -48,10 +97,6 @@ class Receipt:
     hash: str
     # They could confirm a guess at the erased rows, so the log does not keep them.
     diagnostics: Mapping[str, float] = field(default_factory=dict, compare=False)
-
-
-def logged(receipt: Receipt) -> dict[str, Any]:
-    return {name: value for name, value in vars(receipt).items() if name != "diagnostics"}
 
 
 def next_receipt(
@@ -107,12 +152,11 @@ def verify_log(log: Sequence[Receipt], model_hash: str, head: str | None) -> Non
 
 def _entry_hash(receipt: Receipt) -> str:
     return hashlib.sha256(
-        json.dumps({**logged(receipt), "hash": ""}, sort_keys=True).encode()
+        json.dumps({**_stored(receipt, _RECEIPT), "hash": ""}, sort_keys=True).encode()
     ).hexdigest()
 
 
 Parts = tuple[dict[str, Any], dict[str, Any]]
-_WEIGHTS = "weights/"
 
 
 @dataclass(frozen=True)
@@ -148,53 +192,54 @@ class Ledger:
 
     def parts(self) -> Parts:
         header, arrays = self._model_parts()
-        return {**header, "receipts": list(map(logged, self.log))}, {
-            **arrays,
-            "rows": self.index.digests,
-        }
+        receipts = [_stored(receipt, _RECEIPT) for receipt in self.log]
+        return header | {"receipts": receipts}, arrays | {"rows": self.index.digests}
 
     def _model_parts(self) -> Parts:
         frame, statistic = self.state.frame, self.state.statistic
         network, weights = self.weights.parts() if self.weights else (None, {})
         header: dict[str, Any] = {
-            "settings": vars(frame.settings),
-            "schema": vars(frame.schema),
-            "sums": {name: list(map(hex, sums)) for name, sums in vars(frame.sums).items()},
+            "settings": _stored(frame.settings, _SETTINGS),
+            "schema": _stored(frame.schema, _SCHEMA),
+            "sums": {key: list(map(hex, sums)) for key, sums in _stored(frame.sums, _SUMS).items()},
             "class_counts": frame.class_counts,
-            "drift": self.state.drift,
+            "drift": _listed(self.state.drift, _DRIFT),
             "key": self.key.hex(),
             "salt": self.salt,
             "weights": network,
         }
         arrays = {"mean": statistic.mean, "precision": statistic.precision}
         if frame.program:
-            header["program"] = frame.program.layout._asdict()
+            header["program"] = program = _stored(frame.program.layout, _PROGRAM)
+            for key, keys in _SITES.items():
+                program[key] = [_listed(site, keys) for site in program[key]]
         if isinstance(frame.model, Custom):
-            header["likelihood"] = {"target": frame.model.target, "probe": frame.model.probe}
+            header["likelihood"] = _stored(frame.model, _LIKELIHOOD)
         if self.state.draws is not None:
             arrays["draws"] = self.state.draws
         if isinstance(statistic.higher, Sketch):
-            arrays |= statistic.higher.packed()
+            packed = statistic.higher.packed()
+            arrays |= {key: packed[name] for key, name in _SKETCH.items()}
         elif statistic.higher:
-            arrays |= statistic.higher._asdict()
+            arrays |= _stored(statistic.higher, _CUBIC)
         return header, arrays | {_WEIGHTS + name: array for name, array in weights.items()}
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Ledger":
         """Raises a built-in exception if the parts do not fit together."""
-        sums = ColumnSums(
-            **{name: tuple(int(text, 16) for text in part) for name, part in header["sums"].items()}
-        )
+        sums = ColumnSums(**_fields(header["sums"], _SUMS, lambda s: tuple(int(t, 16) for t in s)))
         frame = Frame(
-            Settings(**header["settings"]),
-            Schema(**header["schema"]),
+            Settings(**_fields(header["settings"], _SETTINGS)),
+            Schema(**_fields(header["schema"], _SCHEMA)),
             sums,
             tuple(header["class_counts"]),
             _without_code(header),
         )
-        higher: Higher | Sketch | None = Sketch.unpacked(arrays) if "slices" in arrays else None
-        if "third" in arrays:
-            higher = Higher(arrays["third"], arrays["fourth_trace"])
+        higher: Higher | Sketch | None = None
+        if "slices" in arrays:
+            higher = Sketch.unpacked(_fields(arrays, _SKETCH))
+        elif "third" in arrays:
+            higher = Higher(**_fields(arrays, _CUBIC))
         statistic = State(
             np.array(float(sums.n_rows)),
             frame.prior,
@@ -212,10 +257,9 @@ class Ledger:
                 if name.startswith(_WEIGHTS)
             }
             weights = Weights.from_parts(header["weights"], own)
-        log = tuple(
-            Receipt(**{**entry, "notes": tuple(entry["notes"])}) for entry in header["receipts"]
-        )
-        state = Snapshot(frame, statistic, Drift(*map(float, header["drift"])), arrays.get("draws"))
+        log = tuple(Receipt(**_fields(entry, _RECEIPT, _frozen)) for entry in header["receipts"])
+        drift = Drift(**_fields(header["drift"], _DRIFT, float))
+        state = Snapshot(frame, statistic, drift, arrays.get("draws"))
         return cls(
             state,
             RowIndex(arrays["rows"]),
@@ -228,13 +272,18 @@ class Ledger:
 
 def _without_code(header: dict[str, Any]) -> Model | None:
     if own := header.get("likelihood"):
-        name, probe = header["settings"]["model"], tuple(own["probe"])
-        return Custom(likelihood=None, name=name, target=own["target"], probe=probe)
+        name = header["settings"]["model"]
+        return Custom(likelihood=None, name=name, **_fields(own, _LIKELIHOOD, _frozen))
     if "program" not in header:
         return None
     from avu.models.numpyro_program import Program  # NumPyro is slow to import
+    from avu.models.numpyro_tracing import Argument, Latent, Layout
 
-    return Program(None, Layout.from_json(header["program"]))
+    stored = dict(header["program"])
+    for key, keys in _SITES.items():
+        kind = Latent if keys is _LATENT else Argument
+        stored[key] = [kind(**_fields(site, keys, _frozen)) for site in stored[key]]
+    return Program(None, Layout(**_fields(stored, _PROGRAM, _frozen)))
 
 
 def _check_shapes(frame: Frame, statistic: State, digests: Array, draws: Array | None) -> None:
