@@ -3,7 +3,8 @@
 The names in `__all__` are the public interface. Every submodule is private.
 """
 
-import importlib
+import importlib.util
+import os
 from typing import TYPE_CHECKING, Any
 
 from avu.errors import (
@@ -49,6 +50,8 @@ _HOMES = {
     "load": "fitted.model",
     "read_table": "tables.reading",
 }
+# Importing JAX sets these, and the caller's child processes would inherit them.
+_SET_BY_JAX = ("TF_CPP_MIN_LOG_LEVEL", "TPU_SKIP_MDS_QUERY")
 
 __all__ = [
     "AvuError",
@@ -82,7 +85,13 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'avu' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"avu.{_HOMES[name]}"), name)
+    unset = [variable for variable in _SET_BY_JAX if variable not in os.environ]
+    home = importlib.import_module(f"avu.{_HOMES[name]}")
+    for variable in filter(os.getenv, unset):
+        # A TPU's runtime starts later, and still needs them.
+        if not (importlib.util.find_spec("libtpu") or os.getenv("TPU_LIBRARY_PATH")):
+            os.environ.pop(variable, None)
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -2,13 +2,14 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from avu.errors import InputError
+from avu.errors import AvuWarning, InputError
 
 _HEADER = "__header__"
 
@@ -41,9 +42,15 @@ def write_archive(
     finally:
         partial.unlink(missing_ok=True)
     if os.name == "posix":  # the rename itself must survive a power cut
-        folder = os.open(path.parent, os.O_RDONLY)
-        os.fsync(folder)
-        os.close(folder)
+        try:
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:  # an error would say that the file is unchanged
+            message = f"{path} is written, but a power cut could undo that ({error.strerror})"
+            warnings.warn(message, AvuWarning, stacklevel=2)
 
 
 def read_archive(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,6 +1,11 @@
 import csv
+import errno
 import io
 import json
+import os
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +13,7 @@ import pytest
 import avu
 from avu.unlearners.amortized import Amortized, shipped_weights
 from tests.problems import customers
+from tests.test_released import MODELS
 
 TABLE = customers()
 
@@ -58,6 +64,7 @@ def test_the_commands_agree_with_the_library(cli, tmp_path):
         ("forget m.avu data.csv", 2, "no rows"),
         ("forget m.avu absent.csv", 2, "cannot read"),
         ("forget data.csv rows.csv", 2, "not a model file"),
+        ("forget rows.csv m.avu", 2, "swapped; the order is: avu forget MODEL TABLE"),
         ("certify m.avu --retained rest.csv", 2, "exactly the 300 rows"),
         ("verify m.avu --head abc", 3, "not the log's latest"),
         ("fit data.csv --target y --id customer --out data.csv", 2, "--force"),
@@ -69,6 +76,85 @@ def test_a_refusal_is_one_line_and_changes_nothing(cli, tmp_path, arguments, sta
     found, out, err = cli(*arguments.split())
     assert (found, out) == (status, "") and message in err and err.count("\n") == 1
     assert (tmp_path / "m.avu").read_bytes() == before
+
+
+FIT = "fit data.csv --target y --id customer --out m.avu"
+
+
+def test_fit_replaces_receipts_only_with_force(cli):
+    assert cli(*FIT.split())[0] == cli("forget", "m.avu", "rows.csv")[0] == 0
+    status, _, err = cli(*FIT.split())
+    assert (status, avu.load("m.avu").n_rows) == (2, 280) and "--force" in err
+    assert (cli(*FIT.split(), "--force")[0], avu.load("m.avu").n_rows) == (0, 300)
+
+
+def test_forget_does_not_replace_a_newer_file_that_was_copied_in_meanwhile(cli, monkeypatch):
+    newer, forget = avu.load("m.avu"), avu.FittedModel.forget
+    newer.forget(TABLE[20:40])
+    newer.save("newer.avu")
+
+    def forget_while_copying(*arguments, **options):
+        shutil.copyfile("newer.avu", "m.avu")
+        return forget(*arguments, **options)
+
+    monkeypatch.setattr(avu.FittedModel, "forget", forget_while_copying)
+    assert cli("forget", "m.avu", "rows.csv")[0] == 2
+    assert avu.load("m.avu").verify() == newer.verify()
+
+
+class FullDisk(io.StringIO):
+    def flush(self):
+        if self.getvalue():
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("forget m.avu rows.csv", 4),
+        ("refit m.avu --retained data.csv --json", 4),
+        (FIT, 4),
+        ("forget m.avu rows.csv --dry-run", 2),
+    ],
+)
+def test_lost_output_has_status_2_only_if_the_model_is_unchanged(
+    cli, monkeypatch, arguments, status
+):
+    before = avu.load("m.avu").verify()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", FullDisk())
+        found, _, err = cli(*arguments.split())
+    changed = avu.load("m.avu").verify() != before
+    assert found == status and "No space left" in err
+    assert changed == (status == 4) == ("was changed" in err)
+
+
+def test_the_status_of_lost_output_survives_the_last_flush():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "avu", "forget", "m.avu", "rows.csv"]
+    buffered = {**os.environ, "PYTHONUNBUFFERED": ""}
+    finished = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=buffered)
+    os.close(writer)
+    assert (finished.returncode, avu.load("m.avu").n_rows) == (4, 280)
+    assert finished.stderr.count(b"\n") == 1
+
+
+def test_the_modelled_class_is_named(cli):
+    """The new words sort the other way, so the old "no" is modelled and every sign flips."""
+    TABLE.assign(y=TABLE["y"].map({"no": "stayed", "yes": "left"})).to_csv("words.csv", index=False)
+    original = avu.load("m.avu")
+    arguments = FIT.replace("data", "words").split()
+    _, out, err = cli(*arguments)
+    assert "models 'y' = 'stayed'" in out, err
+    assert result(cli, *arguments)["classes"] == ["left", "stayed"]
+    model = avu.load("m.avu")
+    np.testing.assert_allclose(model.posterior.mean, -original.posterior.mean, atol=1e-6)
+    model.classes.reverse()  # the caller's own list
+    assert model.classes == ["left", "stayed"] and "of 'y' = 'stayed':" in repr(model)
+    softmax, poisson = (avu.load(MODELS / f"{name}.avu") for name in ("softmax-v3", "poisson-v1"))
+    assert (softmax.classes, poisson.classes) == (["a", "b", "c"], None)
+    assert "of 'y':" in repr(softmax) and "of 'y':" in repr(poisson)
 
 
 def test_a_dry_run_changes_nothing(cli, tmp_path):
@@ -126,16 +212,35 @@ def test_an_id_that_looks_like_a_formula_stays_text(cli):
     assert [row[0] for row in rows] == ["customer", "'=1+1", 'a,"b"']
 
 
-def test_help_loads_no_jax_and_the_library_changes_no_setting(python, tmp_path):
-    script = (
-        "import os, sys; events = []; sys.addaudithook(lambda name, _: events.append(name));"
-        "import avu.cli.main, avu; assert 'jax' not in sys.modules;"
-        "import jax; before, environment = dict(jax.config.values), dict(os.environ);"
-        "avu.load('m.avu').forget('rows.csv');"
-        "assert all(jax.config.values[key] == value for key, value in before.items());"
-        "assert not {'wandb', 'hydra', 'matplotlib'} & set(sys.modules);"
-        "[getattr(avu, name) for name in avu.__all__]; assert environment == os.environ;"
-        "assert not {'socket.connect', 'socket.getaddrinfo', 'socket.sendto'} & set(events)"
-    )
-    finished = python("-c", script, cwd=tmp_path)
+QUIET_LIBRARY = """
+import os, sys
+events, environment = [], dict(os.environ)
+sys.addaudithook(lambda name, _: events.append(name))
+import avu, avu.cli.main
+avu.cli.main.app(["--help"], standalone_mode=False)
+assert "jax" not in sys.modules
+model = avu.load("m.avu")
+import jax
+before = dict(jax.config.values)
+model.forget("rows.csv")
+assert not before["jax_enable_x64"] and before.items() <= jax.config.values.items()
+assert not {"wandb", "hydra", "matplotlib"} & set(sys.modules)
+[getattr(avu, name) for name in avu.__all__]
+assert environment == os.environ, set(os.environ) - set(environment)
+assert not {"socket.connect", "socket.getaddrinfo", "socket.sendto"} & set(events)
+"""
+
+
+def test_help_loads_no_jax_and_the_library_changes_no_setting(python, tmp_path, monkeypatch):
+    for inherited in ("TF_CPP_MIN_LOG_LEVEL", "TPU_SKIP_MDS_QUERY"):
+        monkeypatch.delenv(inherited, raising=False)
+    finished = python("-c", QUIET_LIBRARY, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
+
+
+@pytest.mark.parametrize(("inherited", "level"), [("1", "3"), ("0", "0")])
+def test_the_command_drops_the_log_level_that_a_parent_with_jax_passes_on(
+    cli, monkeypatch, inherited, level
+):
+    monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", inherited)
+    assert cli("--version")[0] == 0 and os.environ["TF_CPP_MIN_LOG_LEVEL"] == level

@@ -1,10 +1,15 @@
 """What a model file holds, and that it survives kills, full disks, races and damage."""
 
+import errno
 import json
+import os
 import shutil
+import stat
 import subprocess
 import sys
+import threading
 import time
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
@@ -16,8 +21,10 @@ from hypothesis import strategies as st
 import avu
 from avu.archive import read_archive, write_archive
 from avu.core.rows import Rows
+from avu.fitted import ledger
 from avu.fitted.frame import MODELS, ColumnSums, canonical
 from avu.fitted.model_file import locked
+from avu.fitted.row_index import RowIndex
 from avu.unlearners.amortized import FOLDER, shipped_weights
 from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
@@ -55,7 +62,7 @@ def test_nothing_of_an_erased_row_stays_in_the_file(path):
     )
     assert b'c00005"' not in content and old_header["salt"].encode() not in content
     assert not any(value.tobytes() in content for value in old["mean"])
-    avu.fit(TABLE[10:], "y", "customer").save(path)
+    avu.fit(TABLE[10:], "y", "customer").save(path, overwrite=True)
     assert header["sums"] == read_archive(path, "model", 3)[0]["sums"]
     assert sys.platform == "win32" or path.stat().st_mode & 0o077 == 0
 
@@ -99,13 +106,120 @@ def test_only_the_latest_hash_catches_a_rollback(path, tmp_path):
         avu.load(tmp_path / "old.avu").verify(latest)
 
 
+def assert_refused(model, path, cause, **options):
+    before = path.read_bytes()
+    with pytest.raises(avu.InputError, match=cause):
+        model.save(path, **options)
+    assert path.read_bytes() == before
+
+
 def test_a_stale_copy_cannot_bring_rows_back(path):
-    first, second = avu.load(path), avu.load(path)
+    first, loaded = avu.load(path), avu.load(path)
+    copied, branched, refitted = first.copy(), first.copy(), first.copy()
     first.forget(TABLE[3:4])
     first.save(path)
-    with pytest.raises(avu.InputError, match="bring their rows back"):
-        second.save(path)
+    for i in (4, 5):  # a longer log is not a later one
+        branched.forget(TABLE[i : i + 1])
+    refitted.refit(TABLE[3:])
+    for stale in (loaded, copied, branched, refitted):
+        assert_refused(stale, path, "bring their rows back")
     assert avu.load(path).n_rows == 296
+
+
+def test_another_fit_replaces_receipts_only_with_overwrite(path):
+    fresh = avu.fit(TABLE, "y", "customer")
+    assert_refused(fresh, path, "another model's receipts.*overwrite=True")
+    fresh.save(path, overwrite=True)
+    assert avu.load(path).verify() == fresh.verify()
+    avu.fit(TABLE[1:], "y", "customer").save(path)  # a script that only fits can run again
+    assert avu.load(path).n_rows == 299
+
+
+def test_an_older_model_does_not_replace_a_later_fit(tmp_path):
+    avu.fit(TABLE[50:], "y", "customer").save(path := tmp_path / "m.avu")
+    rewrite(path, lambda header, _: header["receipts"][0].update(time="2999-01-01T00:00:00+00:00"))
+    assert_refused(avu.load(FIXTURES / "model-v1.avu"), path, "later fit")
+
+
+def test_a_file_whose_receipts_cannot_be_read_is_not_replaced(path):
+    model, content = avu.load(path), path.read_bytes()
+    rewrite(path, lambda *_: None, version=4)
+    for unreadable in (path.read_bytes(), content[:-50], b"customer,y\n"):
+        path.write_bytes(unreadable)
+        assert_refused(model, path, "not a model file.*overwrite=True")
+    with pytest.raises(avu.InputError, match="not a regular file"):
+        model.save(path.parent, overwrite=True)
+    path.write_bytes(b"")  # as a new temporary file is
+    model.save(path)
+    assert avu.load(path).verify() == model.verify()
+
+
+@posix_only
+def test_a_symbolic_link_leads_to_the_same_file_and_the_same_checks(path):
+    stale, model, link = avu.load(path), avu.load(path), path.with_name("link.avu")
+    link.symlink_to(path)
+    model.forget(TABLE[3:4])
+    model.save(link)
+    assert link.is_symlink() and avu.load(path).n_rows == 296
+    assert_refused(stale, link, "bring their rows back")
+
+
+@pytest.mark.parametrize("cause", ["hard link", "read-only"])
+def test_a_hard_linked_or_read_only_file_is_refused(path, cli, cause):
+    model, rows, before = avu.load(path), path.with_name("rows.csv"), path.read_bytes()
+    if cause == "hard link":
+        path.with_name("link.avu").hardlink_to(path)
+    else:
+        path.chmod(0o400)
+    model.forget(TABLE[3:4])
+    for overwrite in (False, True):
+        assert_refused(model, path, cause, overwrite=overwrite)
+    TABLE[3:4].to_csv(rows, index=False)
+    status, out, err = cli("forget", path, rows)
+    assert (status, out) == (2, "") and cause in err and path.read_bytes() == before
+    assert cli("forget", path, rows, "--dry-run")[0] == 0
+
+
+def test_verify_waits_for_a_request_in_another_thread(path, monkeypatch):
+    """Between the removal of the rows and the new receipt, the hashes do not match."""
+    model, remove, heads = avu.load(path), RowIndex.remove, []
+    reader = threading.Thread(target=lambda: heads.append(model.verify()))
+
+    def remove_and_pause(index, positions):
+        remove(index, positions)
+        reader.start()
+        reader.join(0.3)
+
+    monkeypatch.setattr(RowIndex, "remove", remove_and_pause)
+    receipt = model.forget(TABLE[3:4])
+    reader.join()
+    assert heads == [receipt.hash]
+
+
+@posix_only
+def test_a_failure_after_the_rename_is_not_called_an_unchanged_model(path, cli, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    TABLE[3:4].to_csv(rows := path.with_name("rows.csv"), index=False)
+    status, _, err = cli("forget", path, rows)
+    assert (status, avu.load(path).n_rows) == (0, 296) and "power cut" in err
+
+
+def test_a_new_field_changes_no_hash(monkeypatch):
+    path = FIXTURES / "model-v1.avu"
+    head = read_archive(path, "model", 3)[0]["receipts"][-1]["hash"]
+    for name in ("Settings", "Schema", "ColumnSums", "Receipt"):
+
+        @dataclass(frozen=True)
+        class Wider(getattr(ledger, name)):
+            added: int = 0
+
+        monkeypatch.setattr(ledger, name, Wider)
+    model = avu.load(path)
+    assert (model.receipts[0].added, model.verify()) == (0, head)
 
 
 def test_a_newer_or_malformed_file_is_refused_by_name(path):

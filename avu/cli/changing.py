@@ -1,6 +1,7 @@
 """Commands that write a model file."""
 
-from contextlib import nullcontext
+import sys
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,10 @@ from avu.cli.options import (
 from avu.reports.text import dumps
 
 
+class OutputLostError(Exception):
+    """The model file was written, but the report of that could not be."""
+
+
 def fit(
     table: TableFile,
     target: Target,
@@ -57,14 +62,15 @@ def fit(
     seed: Seed = 0,
     statistic: Statistic = "auto",
     unlearner: Unlearner = None,
-    force: Annotated[bool, Option("--force", help="Replace whatever is at --out.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace --out, whatever it holds.")] = False,
     decimal: Decimal = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Fit a model to a table."""
-    from avu.fitted.model_file import locked
+    from avu.fitted.model import outcome
+    from avu.fitted.model_file import locked, require_replaceable
     from avu.runtime.devices import join_hosts, leads
     from avu.tables.reading import read_parts
 
@@ -72,8 +78,8 @@ def fit(
     parts = read_parts(table, decimal, encoding=encoding, sheet=sheet)
     cells = next(iter(parts))
     with locked(out) if leads() else nullcontext():
-        if leads() and not force:
-            _require_replaceable(out)
+        if leads():
+            require_replaceable(out, (), force)
         fitted = avu.fit(
             parts,
             target,
@@ -93,17 +99,15 @@ def fit(
         )
         if not leads():
             return
-        fitted.save(out)
-    receipt, size = fitted.receipts[-1], len(fitted.posterior.names)
-    if as_json:
-        print(dumps({**vars(receipt), "statistic": fitted.statistic}))
-    else:
-        print(
-            f"Fitted {fitted.n_rows} rows with {size} parameters, "
-            f"keeping the {fitted.statistic} statistic."
-        )
-        code = f" --model {model}" if ".py:" in model else ""
-        print(f"To erase rows: avu forget {out} ROWS.csv{code}")
+        fitted.save(out, overwrite=force)
+    facts = {**vars(fitted.receipts[-1]), "statistic": fitted.statistic, "classes": fitted.classes}
+    code = f" --model {model}" if ".py:" in model else ""
+    text = (
+        f"Fitted {fitted.n_rows} rows with {len(fitted.posterior.names)} parameters, "
+        f"keeping the {fitted.statistic} statistic. It models {outcome(fitted)}.\n"
+        f"To erase rows: avu forget {out} ROWS.csv{code}"
+    )
+    _report(dumps(facts) if as_json else text, out)
 
 
 def forget(
@@ -134,9 +138,14 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Erase the rows of a table from a model."""
-    from avu.fitted.model_file import locked
+    from avu.fitted.model_file import is_model_file, locked
     from avu.tables.reading import read_parts
 
+    if is_model_file(table):
+        raise avu.InputError(
+            f"{table} is a model file, not a table, so the arguments look swapped; "
+            "the order is: avu forget MODEL TABLE"
+        )
     rows, rest, near = (
         file and read_parts(file, decimal, encoding=encoding, sheet=sheet)
         for file in (table, retained, neighbours)
@@ -145,8 +154,8 @@ def forget(
         model = avu.load(path, function)
         receipt = model.forget(rows, method, tolerance, rest, unlearner=unlearner, neighbours=near)
         if not dry_run:
-            model.save(path, overwrite=True)
-    _print_receipt(receipt, as_json, dry_run)
+            model.save(path)
+    _report(_receipt_text(receipt, as_json, dry_run), None if dry_run else path)
 
 
 def refit(
@@ -165,34 +174,33 @@ def refit(
     with locked(path):
         model = avu.load(path, function)
         receipt = model.refit(read_parts(retained, decimal, encoding=encoding, sheet=sheet))
-        model.save(path, overwrite=True)
-    _print_receipt(receipt, as_json, dry_run=False)
+        model.save(path)
+    _report(_receipt_text(receipt, as_json, dry_run=False), path)
 
 
-def _require_replaceable(path: Path) -> None:
-    from avu.fitted.model_file import stored_ledger
-
-    if path.exists() and path.stat().st_size:
-        stored = stored_ledger(path)
-        if stored is None or len(stored.log) > 1:
-            holds = (
-                "is not a model file"
-                if stored is None
-                else "holds receipts, which `avu refit` would keep"
-            )
-            raise avu.InputError(
-                f"{path} exists and {holds}; choose another --out, or pass --force"
-            )
-
-
-def _print_receipt(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> None:
+def _receipt_text(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> str:
     if as_json:
-        print(dumps({**vars(receipt), "dry_run": dry_run}))
-        return
+        return dumps({**vars(receipt), "dry_run": dry_run})
     verb = "Would erase" if dry_run else "Erased"
-    print(f"{verb} {receipt.n_erased} rows by {receipt.method}, leaving {receipt.n_rows}.")
-    print(f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.")
-    for name, value in receipt.diagnostics.items():
-        print(f"{name}: {value:.4g}")
+    lines = [
+        f"{verb} {receipt.n_erased} rows by {receipt.method}, leaving {receipt.n_rows}.",
+        f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.",
+        *(f"{name}: {value:.4g}" for name, value in receipt.diagnostics.items()),
+    ]
     if not dry_run:
-        print(f"Keep this hash for `avu verify --head`: {receipt.hash}")
+        lines.append(f"Keep this hash for `avu verify --head`: {receipt.hash}")
+    return "\n".join(lines)
+
+
+def _report(text: str, written: Path | None) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        with suppress(OSError):  # or Python would flush again at exit, and replace the status
+            sys.stdout.close()
+        if written is None:
+            raise
+        raise OutputLostError(
+            f"{written} was changed as asked, but the output could not be written "
+            f"({error.strerror}); `avu log` has the receipt"
+        ) from error

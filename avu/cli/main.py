@@ -1,4 +1,8 @@
-"""The `avu` command. Exit status: 0 done, 2 bad input, 3 a tolerance or a verification not met."""
+"""The `avu` command.
+
+Exit status: 0 done, 2 bad input, 3 a tolerance or a verification not met, 4 done but the output
+was lost. On 2 and 3 the model file is unchanged.
+"""
 
 import atexit
 import gc
@@ -6,8 +10,9 @@ import io
 import os
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,6 +20,8 @@ from avu.cli import changing, inspecting, research
 from avu.cli import inspecting as validating
 from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError
 from avu.version import __version__
+
+_STATUSES = {ToleranceError: 3, VerificationError: 3, changing.OutputLostError: 4}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (changing.fit, changing.forget, changing.refit):
@@ -62,18 +69,17 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", AvuWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
         try:
             app(prog_name="avu")
-        except (AvuError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
-            raise SystemExit(
-                3 if isinstance(error, ToleranceError | VerificationError) else 2
-            ) from error
+        except (AvuError, OSError, changing.OutputLostError) as error:
+            _tell(f"error: {error}")
+            raise SystemExit(_STATUSES.get(type(error), 2)) from error
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _tell(text: str) -> None:
+    with suppress(OSError):  # a message that is lost must not change the outcome
+        print(text, file=sys.stderr)
 
 
 def _collect_rarely() -> None:
@@ -87,4 +93,6 @@ def _cache_compiled_code() -> None:
     home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(home) / "avu"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs every load from the cache
+    # XLA logs every load from the cache. Any parent process that imports JAX passes on level 1.
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"

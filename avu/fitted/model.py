@@ -59,9 +59,15 @@ class FittedModel:
     def __repr__(self) -> str:
         frame = self._ledger.state.frame
         return (
-            f"<avu {frame.model.name} model of {frame.schema.target!r}: {self.n_rows} rows, "
+            f"<avu {frame.model.name} model of {outcome(self)}: {self.n_rows} rows, "
             f"{frame.prior.mean.size} parameters>"
         )
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The target's classes in the model's order, if it has any. Logistic models the last."""
+        classes = self._ledger.state.frame.schema.classes
+        return list(classes) if classes else None
 
     @property
     def n_rows(self) -> int:
@@ -153,12 +159,15 @@ class FittedModel:
         """Retrain on exactly the rows that are in the model, and compare."""
         from avu.fitted.certifying import certification  # slow to import
 
-        return certification(self._ledger, retained_rows(self._ledger, read_table(retained)))
+        with self._updating:
+            ledger, rows = self._ledger, retained_rows(self._ledger, read_table(retained))
+        return certification(ledger, rows)
 
     def verify(self, head: str | None = None) -> str:
         """Check the log against itself, the model and `head`, and return its latest hash."""
-        verify_log(self.receipts, self._ledger.model_hash(self._ledger.index.checksum), head)
-        return self.receipts[-1].hash
+        with self._updating:
+            verify_log(self.receipts, self._ledger.model_hash(self._ledger.index.checksum), head)
+            return self.receipts[-1].hash
 
     def copy(self) -> "FittedModel":
         with self._updating:
@@ -170,7 +179,11 @@ class FittedModel:
     __copy__ = __deepcopy__
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write atomically. Unless `overwrite`, refuse to undo a request that the file records."""
+        """Write atomically, and never over a read-only or hard-linked file.
+
+        It takes `overwrite` to replace a file that records requests which this model lacks, holds
+        a later fit, or cannot be read as a model.
+        """
         with self._updating:
             write_ledger(Path(path), self._ledger, overwrite)
 
@@ -182,6 +195,13 @@ class FittedModel:
             served.ledger.index.remove(served.to_remove)
             self._ledger = served.ledger
         return replace(receipt, diagnostics=dict(served.diagnostics))
+
+
+def outcome(model: FittedModel) -> str:
+    """The target, with the class whose probability is modelled if there is just one."""
+    frame, classes = model._ledger.state.frame, model.classes or []
+    binary = len(classes) == 2 and frame.model.target != "classes"
+    return repr(frame.schema.target) + (f" = {classes[1]!r}" if binary else "")
 
 
 @double_precision()

@@ -5,7 +5,8 @@ model or the other, and has no free pages in which an erased row's hash could li
 """
 
 import glob
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import filelock
 
 from avu.archive import read_archive, write_archive
 from avu.errors import InputError
-from avu.fitted.ledger import Ledger
+from avu.fitted.ledger import Ledger, Receipt
 
 # Version 2 added draws and NumPyro models, and version 3 sketches and users' likelihoods.
 _KIND, _VERSION = "model", 3
@@ -52,29 +53,57 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write_ledger(path: Path, ledger: Ledger, overwrite: bool) -> None:
-    """Unless `overwrite`, refuse to undo a request that the file already records."""
     path = path.resolve()
     with locked(path):
-        if (
-            not overwrite
-            and (stored := stored_ledger(path))
-            and stored.key == ledger.key
-            and stored.log != ledger.log[: len(stored.log)]
-        ):
-            raise InputError(
-                f"{path} records requests that this copy lacks, "
-                "and saving would bring their rows back; "
-                "load it again and repeat your request, or pass overwrite=True"
-            )
+        require_replaceable(path, ledger.log, overwrite)
         # What a killed writer left behind may hold rows that are being erased now.
         for leftover in path.parent.glob(f"{glob.escape(path.name)}.[0-9]*.partial"):
             leftover.unlink()
         write_archive(path, _KIND, _VERSION, *ledger.parts(), mode=0o600)
 
 
-def stored_ledger(path: Path) -> Ledger | None:
-    """What is at `path`, if that is a model."""
+def require_replaceable(path: Path, log: Sequence[Receipt], overwrite: bool) -> None:
+    """Refuse to bring erased rows back, or leave them behind. An empty `log` is a fit to come."""
+    if not path.exists():
+        return
+    status, remedy = path.stat(), "choose another path, or pass overwrite=True (--force to avu fit)"
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file; choose another path")
+    # A rename would get past both of these. The superuser has access whatever the mode says.
+    if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise InputError(f"{path} is read-only, so it is unchanged; make it writable")
+    if status.st_nlink > 1:
+        raise InputError(
+            f"{path} has another hard link, which would keep the old model and its rows, "
+            "so it is unchanged; remove the link, or make it a symbolic one"
+        )
+    if overwrite or not status.st_size:
+        return
     try:
-        return read_ledger(path)
+        stored = read_ledger(path).log
+    except InputError as error:  # a damaged file, or a newer avu's, may well record requests
+        raise InputError(
+            f"{path} exists and is not a model file that this avu can read; {remedy}"
+        ) from error
+    if stored == tuple(log[: len(stored)]):
+        return
+    if log and log[0] == stored[0]:
+        raise InputError(
+            f"{path} records requests that this copy lacks, and saving would bring their rows "
+            "back; load it again and repeat your request, or pass overwrite=True"
+        )
+    if len(stored) > 1:
+        raise InputError(
+            f"{path} holds another model's receipts, and replacing it could bring erased rows "
+            f"back; refit it to keep them, {remedy}"
+        )
+    # Fitting again without some rows erases them too, and leaves no receipt but the fit's.
+    if log and log[0].time < stored[0].time:
+        raise InputError(f"{path} holds a later fit than this model; {remedy}")
+
+
+def is_model_file(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(read_archive(path, _KIND, _VERSION))  # never drain a pipe
     except InputError:
-        return None
+        return False
