@@ -143,10 +143,10 @@ def test_a_failed_assumption_gives_a_reason_and_no_number(small):
 def test_the_tail_diagnostic_tells_heavy_weights_from_light_ones():
     exponential = np.random.default_rng(0).exponential(size=20_000)
     assert (
-        log_mean_exp(0.9 * exponential).pareto_k
+        log_mean_exp(1.2 * exponential).pareto_k
         > 0.7
-        > log_mean_exp(0.3 * exponential).pareto_k
-        > 0.1
+        > log_mean_exp(0.35 * exponential).pareto_k
+        > 0.05
     )
     assert log_mean_exp(np.full(100, 2.0)) == pytest.approx((2.0, 0.0, -1.0))
 

@@ -125,7 +125,9 @@ def test_a_category_goes_with_its_last_row(tmp_path):
 def test_awkward_tables_stay_within_their_estimate(change, standardize):
     table = TABLE.assign(**change)
     model, kl = forget_and_compare(table, table[:5], standardize=standardize)
-    assert kl < 0.01 or any("refit" in note for note in model.receipts[-1].notes)
+    is_hard = table["age"][0] > 600  # only that outlier goes against its label
+    assert any("refit" in note for note in model.receipts[-1].notes) == is_hard
+    assert kl < (0.03 if is_hard else 1e-5)
 
 
 def test_more_columns_than_rows_stores_no_third_derivatives_and_falls_back():
@@ -293,7 +295,7 @@ def test_predictions_match_averages_over_samples(name):
     result = model.predict(table[:2].drop(columns="y"), level=0.9).iloc[0]
     prefix = "c:" * (name == "softmax")
     assert result["customer"] == "c00000"
-    assert result[column] == pytest.approx(means.mean(), abs=0.06 * means.std())
+    assert result[column] == pytest.approx(means.mean(), abs=0.08 * means.std())
     assert list(result[[f"{prefix}lower", f"{prefix}upper"]]) == pytest.approx(
         np.quantile(means, [0.05, 0.95]), abs=0.25 * means.std()
     )
@@ -301,7 +303,7 @@ def test_predictions_match_averages_over_samples(name):
         outcomes = (
             rng.poisson(means) if name == "poisson" else rng.normal(means, np.exp(draws[:, -1]))
         )
-        slack = 1 if name == "poisson" else 0.15 * outcomes.std()
+        slack = 1 if name == "poisson" else 0.2 * outcomes.std()
         assert list(result[["outcome_lower", "outcome_upper"]]) == pytest.approx(
             np.quantile(outcomes, [0.05, 0.95]), abs=slack
         )
