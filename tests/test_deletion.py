@@ -168,7 +168,8 @@ def test_automatic_derivatives_match_the_closed_form(size):
 def test_a_nan_or_a_heavy_tail_is_never_reliable_and_nearly_constant_weights_are():
     rng = np.random.default_rng(0)
     assert not smooth(np.r_[np.nan, np.zeros(999)]).reliable
-    assert not smooth(rng.exponential(1.6, 4000)).reliable
+    heavy = smooth(rng.exponential(1.6, 4000))
+    assert heavy.pareto_k > 0.7 and not heavy.reliable
     assert smooth(1e-9 * rng.standard_cauchy(4000)).reliable
     assert smooth(rng.normal(3, 0.5, 4000)).log_mean == pytest.approx(3.125, abs=0.04)
 
