@@ -26,15 +26,15 @@ if TYPE_CHECKING:
     from avu.fitted.readout import Certification, Posterior, Preview
     from avu.models.catalogue import Likelihood, NumPyroModel, from_numpyro
     from avu.tables.reading import read_table
+    from avu.unlearners.erasure import Erasure, UpdateRule
     from avu.unlearners.grid import Grid
-    from avu.unlearners.unlearner import Erasure, UpdateRule
 
 # Imported on first use, so that `avu --help` does not wait for JAX.
 _HOMES = {
     "Certificate": "certificates.certificate",
     "Certification": "fitted.readout",
     "CrossValidation": "crossval.result",
-    "Erasure": "unlearners.unlearner",
+    "Erasure": "unlearners.erasure",
     "FittedModel": "fitted.model",
     "Grid": "unlearners.grid",
     "Likelihood": "models.catalogue",
@@ -42,7 +42,7 @@ _HOMES = {
     "Posterior": "fitted.readout",
     "Preview": "fitted.readout",
     "Receipt": "fitted.ledger",
-    "UpdateRule": "unlearners.unlearner",
+    "UpdateRule": "unlearners.erasure",
     "compare": "crossval.result",
     "cross_validate": "crossval.validate",
     "fit": "fitted.model",

@@ -12,6 +12,8 @@ import numpy as np
 from avu.errors import AvuWarning, InputError
 
 _HEADER = "__header__"
+# The trained weights that come with avu, and their calibration.
+SHIPPED = Path(__file__).parent / "shipped"
 
 
 def write_archive(

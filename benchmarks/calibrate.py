@@ -12,13 +12,14 @@ import numpy as np
 
 from avu.core.arrays import Status
 from avu.core.gaussian import compiled_kl
-from avu.fitted.frame import MODELS
-from avu.learners.variational import Variational
+from avu.learners.variational import FIT_ERROR, Variational
+from avu.models.catalogue import MODELS
 from avu.runtime.compilation import double_precision
 from avu.training.simulation import Shape, Simulator
 from avu.training.tasks import KINDS, Sampler, Split
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.policy import CALIBRATION, FIT_ERROR, Calibration, Drift
+from avu.unlearners.estimate import CALIBRATION, Calibration, Drift, growth
+from avu.unlearners.state import Statistic
 
 COVERAGE, CHAIN_COVERAGE = 0.99, 0.97
 # Few simulated chains erase one class or region throughout, and those that do need this much.
@@ -27,7 +28,7 @@ LEAST_COHERENCE = 0.4
 SHAPES = ((Shape(16, 768, 128, 1, classes=3), 200), (Shape(56, 768, 128, 1, classes=4), 60))
 REQUESTS_PER_TABLE, LINKS = 4, 24
 
-# The network's guess at each link, the statistic before and after it, and the final true KL.
+# The network's guess and the growth of old errors at each link, and the final true KL.
 Trial = tuple[list[tuple], float]
 
 
@@ -38,7 +39,7 @@ def run_trials(name: str, rung: str) -> tuple[list[Trial], list[Trial]]:
     chains: list[Trial] = []
     for number, (shape, count) in enumerate(SHAPES):
         rng, model = Split.CALIBRATION.rng(0, number), MODELS[name].with_classes(shape.classes)
-        single = Sampler(model, Variational(), rung, Simulator(), shape, KINDS, 0.3)
+        single = Sampler(model, Variational(), Statistic(rung), Simulator(), shape, KINDS, 0.3)
         chain = replace(single, shape=replace(shape, links=LINKS))
         for _ in range(count):
             table = single.table(rng)
@@ -48,10 +49,9 @@ def run_trials(name: str, rung: str) -> tuple[list[Trial], list[Trial]]:
                 statistic = task.statistic
                 for link in range(sampler.shape.links):
                     request = jax.tree.map(lambda part, link=link: part[link], task.requests)
-                    result = network.unlearn(model, statistic.mean, statistic, request)
-                    ends = (state.lowered("gaussian") for state in (statistic, result.statistic))
-                    links.append((float(result.log_kl_estimate), *ends))
-                    statistic = result.statistic
+                    new, result = jax.device_get(network.unlearn(model, statistic, request))
+                    links.append((float(result.log_kl_guess), growth(statistic, new)))
+                    statistic = new
                 refit = learner.fit(model, request.prior, task.retained, table.posterior)
                 # A failed request is refused, so it gets no estimate that could be wrong.
                 if int(result.status) == Status.OK and refit.squared_gradient_norm < FIT_ERROR:
@@ -65,8 +65,8 @@ def ratios(trials: list[Trial], calibration: Calibration) -> np.ndarray:
     estimates = []
     for links, _ in trials:
         drift = Drift()
-        for guess, old, new in links:
-            drift = drift.after(calibration.step_estimate(guess), old, new)
+        for guess, factor in links:
+            drift = drift.after(calibration.step_estimate(guess), factor)
         estimates.append(drift.kl(calibration.coherence))
     return np.array(estimates) / [kl for _, kl in trials]
 

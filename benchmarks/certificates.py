@@ -7,11 +7,10 @@ import numpy as np
 
 from avu.certificates.rerun import kl_from_gradient, kl_to_refit
 from avu.certificates.risk import RiskBounds
+from avu.experiments.amortized import study_of
 from avu.experiments.launch import composed
-from avu.learners.variational import Variational
+from avu.experiments.settings import checked
 from avu.models.glm import Logistic
-from avu.reports.datasets import load_dataset
-from avu.reports.study import prepare_study
 from avu.runtime.compilation import double_precision
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.unlearner import Cubic, Newton
@@ -19,16 +18,14 @@ from avu.unlearners.unlearner import Cubic, Newton
 
 @double_precision()
 def measure(overrides: list[str]) -> None:
-    config, model = composed([*overrides, "evaluation.cache_dir=null"]), Logistic()
-    study = prepare_study(load_dataset(config["data"], model), Variational(), config)
+    config, model = checked(composed([*overrides, "evaluation.cache_dir=null"])), Logistic()
+    study = study_of(config)
     network, rng = shipped_weights("logistic", "cubic").unlearner, np.random.default_rng(0)
     risks, ratios = [], []
     for seed, kind in enumerate(["uniform", "class", "region"] * 20):
         (case,) = study.cases(rng, [kind], study.request_size)
         for method in (Newton(), Cubic(), network):
-            q = method.unlearn(
-                model, study.statistic.mean, study.statistic, *case.requests
-            ).posterior
+            q = method.unlearn(model, study.statistic, *case.requests)[1].posterior
             if (truth := kl_to_refit("", q, case.retraining).value) < 0.1:
                 ratios.append(
                     [kl_from_gradient("", q, case.retraining, k).value / truth for k in (1, 8)]

@@ -7,12 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from avu.experiments.amortized import study_of
 from avu.experiments.exact_draws import exact_report
 from avu.experiments.launch import composed
-from avu.learners.variational import Variational
-from avu.models.glm import Logistic
-from avu.reports.datasets import load_dataset
-from avu.reports.study import prepare_study
+from avu.experiments.settings import checked
 from avu.reports.text import report_text
 from avu.runtime.compilation import double_precision
 from avu.unlearners.amortized import shipped_draw_map, shipped_weights
@@ -29,8 +27,8 @@ def measure(path: Path) -> str:
         "run_dir=.",
         "evaluation.cache_dir=null",
     ]
-    config = composed(overrides)
-    study = prepare_study(load_dataset(config["data"], Logistic()), Variational(), config)
+    config = checked(composed(overrides))
+    study = study_of(config)
     network = shipped_weights("logistic", "cubic").unlearner
     maps = {
         "avu_affine": DrawMap(bends=False),

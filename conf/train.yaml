@@ -3,15 +3,18 @@ defaults:
   - _self_
   - model: logistic
   - learner: variational
+  - network: structured
+  - tasks: simulated
   - statistic: cubic
   - objective: weighted
-  - tasks: for_${statistic}
+  - optimizer: muon
   - data: breast_cancer
   - requests: standard
   - evaluation: standard
   - method: [none, influence, eubo, newton, cubic]
   - tracking: wandb
   - experiment: null
+  - variant: null # what experiment=ablation sweeps over
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -20,12 +23,17 @@ seed: 0
 run_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
 
 network:
-  width: 128
-  depth: 3
+  with_draw: true # false hides W_l from the network
+statistic:
+  _target_: avu.unlearners.state.Statistic
+  rung: cubic
+objective:
+  _target_: avu.training.objective.Eubo
+  draws: 2 # of W_l for each task, where T(D) has no mean
 
 training:
   steps: 800
-  learning_rate: 0.01
+  learning_rate: 0.01 # at its peak, after a short warm-up
   steps_per_round: 100 # each round ends with validation and a checkpoint
   requests_per_table: 12
   validation_batches: 8

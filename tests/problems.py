@@ -1,10 +1,12 @@
 """Small seeded problems. They share their shapes, so that tests share compiled code."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
+from flax import nnx
 
 from avu.certificates.certificate import Retraining
 from avu.core.gaussian import Gaussian
@@ -13,9 +15,11 @@ from avu.learners.variational import Variational
 from avu.models.glm import Logistic, Poisson
 from avu.models.linear import GaussianMean, KnownNoiseLinear, Linear
 from avu.models.softmax import Softmax
+from avu.reports.outcomes import serve
 from avu.unlearners.amortized import Amortized
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import State, summarise
+from avu.unlearners.networks import structured
+from avu.unlearners.state import State, Statistic
 
 CONJUGATE = [KnownNoiseLinear(0.7), GaussianMean(1.3)]
 MODELS = [Logistic(), Softmax(3), Poisson(), Linear(), *CONJUGATE]
@@ -42,10 +46,10 @@ class Erasure(NamedTuple):
     retraining: Retraining
 
     def run(self, method, rung="cubic", request=None, draw=None):
-        draw = self.statistic.mean if draw is None else draw
-        return method.unlearn(
-            self.full.model, draw, self.statistic.lowered(rung), request or self.request
+        state = replace(
+            self.statistic.lowered(rung), draw=self.statistic.mean if draw is None else draw
         )
+        return serve(self.full.model, method, state, request or self.request)[1]
 
     def kl(self, q):
         return textbook_kl(q, self.retraining.fit.posterior)
@@ -64,16 +68,20 @@ def erasure(model, rows=None, index=range(20), learner=None, share=1.0):
         for part in (padded, padded._replace(weight=weight))
     )
     assert full.fit.status == retraining.fit.status == 0
-    statistic = summarise("cubic", model, learner.smoothing, prior, full.fit.posterior, padded)
+    statistic = Statistic("cubic").of(model, learner.smoothing, prior, full.fit.posterior, padded)
     erased = rows.take(index)._replace(weight=np.full(len(index), share))
     return Erasure(full, jax.device_get(statistic), Request(erased.padded(64), prior), retraining)
 
 
+def small_network(rung, marginal=False, seed=0):
+    return Amortized.of(structured(rung, nnx.Rngs(seed), 0, 16, 2), rung, marginal=marginal)
+
+
 def random_network(rung, marginal=False, seed=0, scale=0.05):
     """A network whose every weight is noise, the last layer included."""
-    network, rng = Amortized.untrained(rung, 16, 2, seed), np.random.default_rng(seed)
+    network, rng = small_network(rung, marginal, seed), np.random.default_rng(seed)
     noisy = jax.tree.map(lambda w: np.float32(scale * rng.normal(size=w.shape)), network.parameters)
-    return Amortized(noisy, rung, marginal)
+    return replace(network, parameters=noisy)
 
 
 def textbook_kl(q, p):

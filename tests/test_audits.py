@@ -12,6 +12,7 @@ from avu.reports.audits import Laboratory, OverEager, best_attack, poison_audit
 from avu.reports.membership import _auc, membership_audit
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.expansion import Request
+from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Newton, Unchanged
 from tests.problems import MODELS, erasure
 
@@ -27,7 +28,7 @@ def laboratory(prior_scale):
         "avu": (shipped_weights("logistic", "cubic").unlearner, "cubic"),
         "over_eager": (OverEager(), "gaussian"),
     }
-    return Laboratory(full, lambda erased: Request(erased.padded(), prior), methods)
+    return Laboratory(full, Statistic(), lambda erased: Request(erased.padded(), prior), methods)
 
 
 def verdicts(audit):

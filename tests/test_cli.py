@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import avu
-from avu.unlearners.amortized import Amortized, shipped_weights
-from tests.problems import customers
+from avu.unlearners.amortized import shipped_weights
+from tests.problems import customers, small_network
 from tests.test_released import MODELS
 
 TABLE = customers()
@@ -166,9 +166,7 @@ def test_a_dry_run_changes_nothing(cli, tmp_path):
 def test_ones_own_network_can_be_named_at_fit_or_at_forget(cli, tmp_path):
     """An untrained network is the cubic step, which the shipped one is not."""
     (tmp_path / "run").mkdir()
-    own = shipped_weights("logistic", "cubic")._replace(
-        unlearner=Amortized.untrained("cubic", 16, 2, 0)
-    )
+    own = shipped_weights("logistic", "cubic")._replace(unlearner=small_network("cubic"))
     own.save(tmp_path / "run" / "weights.npz")
     shipped, cubic, named = (
         result(cli, "forget", "m.avu", "rows.csv", "--dry-run", *options)["kl_estimate"]

@@ -103,7 +103,7 @@ class Bimodal(Model):
 def unlearn_bimodal(method):
     prior, rows = Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.zeros(1))
     statistic = State(np.array(2.0), prior, np.eye(1) / 1.394**2, np.ones(1), None, 1.0)
-    result = method.unlearn(Bimodal(), statistic.mean, statistic, Request(rows, prior))
+    _, result = method.unlearn(Bimodal(), statistic, Request(rows, prior))
     assert result.status == 0
     return float(result.posterior.mean[0]), float(result.posterior.precision[0, 0]) ** -0.5
 

@@ -141,7 +141,11 @@ def test_bending_beats_the_affine_map_against_the_exact_posterior():
     chains = [
         sample_posterior(fit.model, fit.prior, fit.rows, fit.fit.posterior, 1000, 0) for fit in fits
     ]
-    update = case.statistic, jax.device_get(case.run(Cubic()).statistic), case.request
+    update = (
+        case.statistic,
+        jax.device_get(Cubic().unlearn(Logistic(), case.statistic, case.request)[0]),
+        case.request,
+    )
     affine, bent = (
         moved_bracket("avu", draw_map, update, fits, chains)
         for draw_map in (DrawMap(bends=False), shipped_draw_map("logistic"))

@@ -100,7 +100,7 @@ def test_a_category_goes_with_its_last_row(tmp_path):
     for standardize in (True, False):
         model, kl = forget_and_compare(table, table[:2], standardize=standardize)
         assert kl < 1e-3
-        model.save(tmp_path / "m.avu")
+        model.save(tmp_path / "m.avu", overwrite=True)
         assert b"founder" not in (tmp_path / "m.avu").read_bytes()
     assert avu.load(tmp_path / "m.avu").forget(table[2:4]).n_erased == 2
     with pytest.raises(avu.InputError, match="not in the model"):

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from avu.errors import InputError
 from avu.experiments.gathering import gather_sweep
 from avu.experiments.jobs import train_job
-from avu.experiments.launch import config_folder, instantiate
+from avu.experiments.launch import config_folder
 from avu.scrubbing.amortized import AmortizedScrub
 from avu.unlearners.draw_map import DrawMap
 from tests import programs
@@ -23,7 +23,7 @@ def train(folder, *overrides):
     overrides = [*overrides, "tracking.mode=disabled", f"run_dir={folder}"]
     with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
         config = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
-    train_job(config, folder, overrides, instantiate)
+    train_job(config, folder, overrides)
     report = json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
     assert all(
         {"kl_median", "kl_mean", "kl_max", "failed"} <= set(row)

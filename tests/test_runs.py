@@ -14,8 +14,8 @@ import pytest
 from omegaconf import OmegaConf
 from playwright.sync_api import sync_playwright
 
-from avu.experiments.config import check_settings
-from avu.experiments.launch import config_folder, instantiate
+from avu.experiments.launch import config_folder
+from avu.experiments.settings import checked, instantiate
 from avu.learners.variational import Laplace
 from avu.models.glm import Logistic
 from avu.reports.study import ReferenceCache
@@ -127,6 +127,22 @@ def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
     ("override", "message"),
     [
         ("training.stepz=3", "training.stepz"),
+        ("+training.optimizer=sgd", "no setting training.optimizer; did you mean optimizer?"),
+        ("+trainig.steps=3", "no setting trainig; did you mean training?"),
+        ("+tasks.shapes.medium.erase=3", "did you mean tasks.shapes.medium.erased?"),
+        ("+statistic.order=4", "no setting statistic.order"),
+        ("+tasks.n=4", "no setting tasks.n"),
+        ("+objective.power=4", "unexpected keyword argument 'power'"),
+        ("+tracking.labels=x", "no setting tracking.labels"),
+        ("+objective._target_=nowhere.Loss", "cannot find 'nowhere.Loss'"),
+        ("+statistic._target_=fractions.Fraction", "a statistic must have a __call__"),
+        ("+tasks._target_=fractions.Fraction", "needs a table or a request method"),
+        ("network._target_=fractions.Fraction", "must be a flax.nnx.Module"),
+        ("network._target_=fractions.Fraction network.width=3", "'width'"),
+        ("optimizer._target_=fractions.Fraction", "must give an Optax transformation"),
+        ("+optimizer.learning_rate=1 training.learning_rate=1", "would do nothing"),
+        ("network.depth=1", "network.depth must"),
+        ("experiment=renyi network=deep_sets", "does not use another network"),
         ("data=cifar", "unknown data 'cifar'"),
         ("data.name=cifar", "unknown data set 'cifar'"),
         ("requests.fraction=1.5", "not all of them"),
@@ -143,7 +159,9 @@ def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
 def test_bad_input_gets_one_line(cli, tmp_path, monkeypatch, override, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "gaps.csv").write_text("x,y\n1,0\nNaN,1\n2,1\n")
-    status, _, err = cli("train", "experiment=smoke", *override.split())
+    status, _, err = cli(
+        "train", *["experiment=smoke"] * ("experiment" not in override), *override.split()
+    )
     assert (status, err.count("\n")) == (2, 1) and message in err
 
 
@@ -155,9 +173,8 @@ def test_every_preset_composes(preset):
         config = OmegaConf.to_container(
             hydra.compose("train", [f"experiment={preset}", "run_dir=x"]), resolve=True
         )
-    check_settings(config)
-    fn = {"fn": f"{ROOT}/tests/programs.py:logistic"} if preset == "numpyro" else {}
-    assert instantiate(config["model"] | fn).name in (preset, "logistic")
+    config["model"] |= {"fn": f"{ROOT}/tests/programs.py:logistic"} if preset == "numpyro" else {}
+    assert instantiate(checked(config).model).name in (preset, "logistic")
 
 
 def test_an_evaluation_reports_every_certificate_with_its_context(evaluation):

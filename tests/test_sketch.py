@@ -7,7 +7,7 @@ import pytest
 import avu
 from avu.core.gaussian import Gaussian
 from avu.models.glm import Logistic
-from avu.unlearners.sketch import Sketch, empty_sketch, largest_rank, n_distinct
+from avu.unlearners.sketch import Sketch, _empty, largest_rank, n_distinct
 from tests.problems import erasure, simulate, textbook_kl, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -23,9 +23,7 @@ def test_a_sketch_is_a_symmetric_tensor_that_is_exact_along_its_columns(rank):
 
     @jax.jit
     def read():
-        sketch = empty_sketch(rank, q, prior).of_rows(
-            Logistic(), q.mean, q.covariance, case.full.rows
-        )
+        sketch = _empty(rank, q, prior).of_rows(Logistic(), q.mean, q.covariance, case.full.rows)
         stored = sketch.settled(moved)
         again = stored.opened(moved.precision, prior)
         return stored, *(part.along(np.eye(7)) for part in (sketch, again)), sketch.against(matrix)

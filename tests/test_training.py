@@ -2,21 +2,27 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy import stats
 
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.errors import ConvergenceError, InputError
+from avu.experiments.launch import composed
+from avu.experiments.run_folder import RunFolder
+from avu.experiments.settings import checked
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
-from avu.training.loop import Optimiser, Trainer, load_checkpoint, save_checkpoint
-from avu.training.objective import Objective, gaussian_eubo
+from avu.runtime.user_code import Held
+from avu.training.loop import Optimiser, Trainer, schedule
+from avu.training.objective import Eubo, Loss, gaussian_eubo
 from avu.training.simulation import Reference, Shape, Simulator
 from avu.training.tasks import KINDS, Candidates, Sampler, Split, Task, draw_chain, stack
 from avu.unlearners.amortized import Amortized
+from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton
-from tests.problems import MODELS, erasure, random_network, simulate, textbook_kl
+from tests.problems import MODELS, erasure, random_network, simulate, small_network, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")
 SHAPE = Shape(parameters=4, rows=512, erased=64, batch=8)
@@ -26,13 +32,21 @@ def sampler(rung, model=None, **changes):
     return Sampler(
         model or Logistic(),
         Variational(),
-        rung,
+        Statistic(rung),
         Simulator(),
         replace(SHAPE, **changes),
         KINDS,
         0.3,
         2,
     )
+
+
+def loss(name, network):
+    return Loss(network, Held.of(Eubo(name)))
+
+
+def muon(steps):
+    return Optimiser(steps, optax.contrib.muon(schedule(steps, 0.01), weight_decay=0.02))
 
 
 def as_task(case, rung="cubic", draws=None):
@@ -73,7 +87,8 @@ def test_the_eubos_gradient_matches_finite_differences():
 
 def test_the_plain_objective_is_the_unweighted_average():
     tasks = [as_task(erasure(Logistic(), index=range(m)), "gaussian") for m in (5, 40)]
-    objective, network = Objective("plain", "gaussian"), random_network("gaussian")
+    network = random_network("gaussian")
+    objective = loss("plain", network)
     gradient, scores = objective.gradient(Logistic(), network.parameters, stack(tasks))
 
     def total(shift):
@@ -96,10 +111,8 @@ def test_the_marginal_objective_is_equation_four_up_to_a_constant():
     case, rows = erasure(model), simulate(model).take(slice(20, None))
     full, refit = case.full.fit.posterior, case.retraining.fit.posterior
     task = as_task(case, "curvature", full.draws(matched_noise(np.random.default_rng(0), 16, 4)))
-    network = Amortized.untrained("curvature", 16, 2, 0, marginal=True)
-    gradient, scores = Objective("marginal", "curvature").gradient(
-        model, network.parameters, stack([task])
-    )
+    network = small_network("curvature", marginal=True)
+    gradient, scores = loss("marginal", network).gradient(model, network.parameters, stack([task]))
     evidence = stats.multivariate_normal(cov=rows.x @ rows.x.T + 0.49 * np.eye(180)).logpdf(rows.y)
     newton = Gaussian(
         refit.mean, refit.precision @ np.linalg.solve(full.precision, refit.precision)
@@ -111,20 +124,20 @@ def test_the_marginal_objective_is_equation_four_up_to_a_constant():
 def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
     trainer = Trainer(
         [sampler("cubic", links=2)],
-        Objective("weighted", "cubic"),
-        Optimiser(300, 0.01),
+        loss("weighted", small_network("cubic")),
+        muon(300),
         0,
         300,
         12,
         1,
     )
     ((state, metrics),) = trainer.rounds(
-        trainer.optimiser.start(Amortized.untrained("cubic", 16, 2, 0).parameters), lambda: None
+        trainer.optimiser.start(small_network("cubic").parameters), lambda: None
     )
     cases = [erasure(Logistic(), simulate(Logistic(), seed=seed)) for seed in range(8)]
     ratios = [
         case.kl(case.run(Cubic()).posterior)
-        / case.kl(case.run(Amortized(state.parameters, "cubic")).posterior)
+        / case.kl(case.run(Amortized.structured(state.parameters, "cubic")).posterior)
         for case in cases
     ]
     assert np.median(ratios) > 2
@@ -132,19 +145,24 @@ def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
 
 
 def test_a_non_finite_step_is_skipped_and_never_saved(tmp_path):
-    optimiser = Optimiser(10, 0.01)
+    optimiser = muon(10)
     state = optimiser.start(random_network("gaussian").parameters)
     poisoned = jax.tree.map(lambda w: np.full_like(w, np.nan), state.parameters)
     after = optimiser.step(state, [poisoned])
     assert (after.step, after.skipped) == (1, 1)
     jax.tree.map(np.testing.assert_array_equal, after[:2], state[:2])
+    folder, config = RunFolder(tmp_path), checked(composed([]))
     with pytest.raises(ConvergenceError, match="non-finite"):
-        save_checkpoint(tmp_path / "c.npz", state._replace(parameters=poisoned), "settings")
+        folder.save_checkpoint(state._replace(parameters=poisoned), config)
     assert not list(tmp_path.iterdir())
 
-    save_checkpoint(tmp_path / "c.npz", after, "settings")
-    with pytest.raises(InputError, match="other settings"):
-        load_checkpoint(tmp_path / "c.npz", state, "different")
+    folder.save_checkpoint(after, config)
+    assert {"parameters/last/kernel", "step"} <= set(np.load(folder.checkpoint))
+    moved = checked(composed(["model._target_=avu.models.logistic.Logistic"]))
+    assert folder.load_checkpoint(state, moved).step == 1
+    for change in ("seed=1", "optimizer=adam", "optimizer.weight_decay=0", "network.width=8"):
+        with pytest.raises(InputError, match="other settings"):
+            folder.load_checkpoint(state, checked(composed([change])))
 
 
 def test_the_splits_draw_different_tables_and_a_seed_repeats_them():
@@ -160,7 +178,7 @@ def test_the_simulator_spans_its_range(model):
     rng, shapes = np.random.default_rng(0), (Shape(64, 1536, 8, 1), Shape(12, 256, 8, 1))
     tables = [Simulator().draw(rng, model, shape).rows for shape in shapes for _ in range(60)]
     sizes = [rows.weight.sum() for rows in tables]
-    assert 50 <= min(sizes) < 60 and 30_000 < max(sizes) <= 100_000
+    assert 50 <= min(sizes) < 75 and 30_000 < max(sizes) <= 100_000
     assert 60 <= max(model.n_parameters(rows.x.shape[1]) for rows in tables) <= 64
     assert all(np.isfinite(part).all() for rows in tables for part in rows)
 

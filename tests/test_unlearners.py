@@ -1,6 +1,6 @@
 """The contract of every unlearner, and what is particular to each."""
 
-import inspect
+import re
 from dataclasses import replace
 
 import jax
@@ -11,21 +11,22 @@ import yaml
 from avu.core.arrays import Status
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.errors import InputError
-from avu.experiments.launch import config_folder, instantiate
+from avu.experiments.launch import config_folder
 from avu.learners.variational import Laplace, Variational
 from avu.models.glm import Logistic, Poisson
 from avu.models.linear import GaussianMean, Linear
-from avu.reports.outcomes import kl_over_draws
-from avu.unlearners.amortized import Amortized
+from avu.reports.outcomes import kl_over_draws, serve
+from avu.runtime.parts import build
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import PerRequestEubo
-from avu.unlearners.state import RUNGS, statistic_size, summarise
+from avu.unlearners.state import RUNGS, Statistic, statistic_size
 from avu.unlearners.unlearner import Cubic, Influence, Newton, Unchanged
-from tests.problems import CONJUGATE, erasure, random_network, simulate, textbook_kl
+from tests.problems import CONJUGATE, erasure, random_network, simulate, small_network, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")
 # Whatever has a yaml in conf/method is held to the contract.
 CONFIGURED = [name.stem for name in sorted((config_folder() / "method").glob("*.yaml"))]
+CONFIGURED.remove("shipped")  # a policy, with its own tests
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def case(float64):
 def method(request, float64):
     if request.param.startswith("avu-"):
         return random_network(request.param[4:])
-    return instantiate(
+    return build(
         yaml.safe_load((config_folder() / "method" / f"{request.param}.yaml").read_text())[
             request.param
         ]
@@ -48,13 +49,13 @@ def run(case, method, request=None):
     return case.run(method, "gaussian" if method.needs == "gaussian" else "cubic", request)
 
 
-def test_no_unlearner_is_given_the_retained_rows(method):
-    assert list(inspect.signature(method.update).parameters) == [
-        "model",
-        "draw",
-        "statistic",
-        "request",
-    ]
+def test_no_unlearner_is_given_the_retained_rows(case, method):
+    """Neither an argument nor a constant of the compiled program is as long as the table."""
+    state = case.statistic.lowered("gaussian" if method.needs == "gaussian" else "cubic")
+    program = jax.make_jaxpr(serve, static_argnums=0)(Logistic(), method, state, case.request)
+    assert not re.search(r"\[(180|200|512),4\]", str(program))
+    leaky = jax.make_jaxpr(lambda: Variational().fit(Logistic(), *case.retraining[2:4]))()
+    assert re.search(r"\[(180|200|512),4\]", str(leaky))
 
 
 def test_an_empty_request_changes_nothing(case, method):
@@ -107,7 +108,7 @@ def test_any_weights_are_exact_on_a_conjugate_model(model, rung):
 
 def test_the_untrained_network_is_the_cubic_step_and_random_weights_are_not(case):
     cubic = case.run(Cubic()).posterior
-    assert textbook_kl(case.run(Amortized.untrained("cubic", 16, 2, 0)).posterior, cubic) < 1e-20
+    assert textbook_kl(case.run(small_network("cubic")).posterior, cubic) < 1e-20
     assert textbook_kl(case.run(random_network("cubic")).posterior, cubic) > 1e-8
 
 
@@ -171,7 +172,7 @@ def test_a_method_refuses_too_small_a_statistic(case):
 
 def test_the_statistic_does_not_grow_with_the_rows(case):
     long = simulate(Logistic(), 3000)
-    other = summarise("cubic", Logistic(), 1.0, case.full.prior, case.statistic.posterior, long)
+    other = Statistic("cubic").of(Logistic(), 1.0, case.full.prior, case.statistic.posterior, long)
     assert jax.tree.map(np.shape, other) == jax.tree.map(np.shape, case.statistic)
     assert [statistic_size(rung, 4) for rung in RUNGS] == [1, 11, 15, 45]
     assert case.statistic.lowered("curvature").mean is None
@@ -183,9 +184,11 @@ def test_without_a_mean_the_output_depends_on_the_draw(case, rung):
     near, far = (case.run(network, rung, draw=mean + shift).posterior.mean for shift in (0.0, 0.2))
     assert np.abs(far - near).min() > 0.1
     empty = case.request._replace(rows=case.request.rows.without(slice(None)))
-    np.testing.assert_allclose(
-        case.run(network, rung, empty, mean + 0.2).draw, mean + 0.2, atol=1e-12
-    )
+    unmoved = case.run(network, rung, empty, mean + 0.2).posterior.mean
+    np.testing.assert_allclose(unmoved, mean + 0.2, atol=1e-12)
+    hidden = replace(network, with_draw=False)
+    near, far = (case.run(hidden, rung, draw=mean + shift).posterior.mean for shift in (0.0, 0.2))
+    np.testing.assert_array_equal(near, far)
 
 
 def test_the_jacobian_of_the_map_of_draws_includes_the_networks_own_inputs(case):
@@ -193,9 +196,8 @@ def test_the_jacobian_of_the_map_of_draws_includes_the_networks_own_inputs(case)
 
     @jax.jit
     def moved(draw):
-        return network.apply(
-            Logistic(), draw, case.statistic.lowered("curvature"), case.request
-        ).draw
+        state = replace(case.statistic.lowered("curvature"), draw=draw)
+        return network.unlearn(Logistic(), state, case.request)[0].draw
 
     differences = [(moved(mean + step) - moved(mean - step)) / 2e-3 for step in 1e-3 * np.eye(4)]
     np.testing.assert_allclose(jax.jacfwd(moved)(mean).T, differences, atol=5e-5)

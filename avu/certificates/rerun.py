@@ -13,7 +13,7 @@ from avu.certificates.exact_posterior import log_concave_bound
 from avu.core.arrays import Array, Status
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
 from avu.core.rows import Rows
-from avu.learners.variational import descend, free_energy
+from avu.learners.variational import Variational, descend, free_energy
 from avu.models.model import Model
 from avu.runtime.compilation import compiled
 
@@ -48,12 +48,12 @@ def kl_from_gradient(
 def _kl_after_passes(
     model: Model, smoothing: float, prior: Gaussian, rows: Rows, q: Gaussian, passes: int
 ) -> Array:
-    near, energy = descend(
-        lambda at: free_energy(model, prior, rows, at, smoothing), q, 0.0, passes
+    near, energy, *_ = descend(
+        lambda at: free_energy(model, prior, rows, at, smoothing), q, Variational(0.0, passes)
     )
-    precision = near.posterior.precision + energy.excess
+    precision = near.precision + energy.excess
     move = jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(precision), True), energy.gradient)
-    return kl_divergence(q, Gaussian(near.posterior.mean - move, precision))
+    return kl_divergence(q, Gaussian(near.mean - move, precision))
 
 
 def future_request_bound(

@@ -1,14 +1,37 @@
-"""Array types, and the statuses that compiled code returns in place of raising."""
+"""Array types, and the statuses that compiled code returns in place of raising.
+
+In the shapes, d counts parameters, n rows, and c columns of the design matrix.
+"""
 
 import enum
 from typing import Any, TypeAlias
 
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Integer
+
 from avu.errors import ConvergenceError
 
+# NumPy's on the host, and JAX's in compiled code.
+Either: TypeAlias = jax.Array | np.ndarray
 Array: TypeAlias = Any
+
+Scalar: TypeAlias = Float[Either, ""]
+Flag: TypeAlias = Bool[Either, ""] | bool
+Code: TypeAlias = Integer[Either, ""] | int
+Vector: TypeAlias = Float[Either, "d"]
+Matrix: TypeAlias = Float[Either, "d d"]
+Tensor: TypeAlias = Float[Either, "d d d"]
+Vectors: TypeAlias = Float[Either, "*stack d"]
+Matrices: TypeAlias = Float[Either, "*stack d d"]
+Design: TypeAlias = Float[Either, "n c"]
+PerRow: TypeAlias = Float[Either, "n"]
+Positions: TypeAlias = Integer[np.ndarray, "m"]
 
 
 class Status(enum.IntEnum):
+    """How a fit or an update ended. Only `OK`, which is 0, comes with a usable result."""
+
     OK = 0
     NOT_CONVERGED = 1
     NOT_FINITE = 2
@@ -17,13 +40,38 @@ class Status(enum.IntEnum):
 _REMEDIES = {
     Status.NOT_CONVERGED: "did not converge; standardise the columns, or use a smaller prior scale",
     Status.NOT_FINITE: (
-        "gave no finite, positive-definite posterior; look for extreme values, "
+        "gave no finite, positive-definite posterior; look for extreme or impossible values, "
         "standardise the columns, or refit on the retained rows"
     ),
 }
 
 
-def require_ok(status: Array, subject: str) -> None:
+def status_of(converged: Flag, finite: Flag) -> Code:
+    # Plain arithmetic, so that on the host nothing is compiled.
+    return (1 - finite) * Status.NOT_FINITE + finite * (1 - converged) * Status.NOT_CONVERGED
+
+
+def require_ok(status: Code, subject: str) -> None:
     """Turn a failed status into an exception that names the remedy."""
     if int(status) != Status.OK:
         raise ConvergenceError(f"{subject} {_REMEDIES[Status(int(status))]}")
+
+
+def widest_float() -> np.dtype[Any]:
+    """What compiled code computes in: float64 where JAX allows it, and otherwise float32."""
+    return jax.dtypes.canonicalize_dtype(float)
+
+
+def tiny() -> float:
+    """Keeps a norm from zero. The inverse of its cube, which a gradient meets, is still finite."""
+    return 1e-30 if widest_float() == np.float64 else 1e-9
+
+
+def cast(tree: Any, dtype: Any) -> Any:
+    """With every float32 and float64 array in this type."""
+
+    def of(leaf: Any) -> Any:
+        found = getattr(leaf, "dtype", dtype)
+        return leaf.astype(dtype) if found != dtype and found in (np.float32, np.float64) else leaf
+
+    return jax.tree.map(of, tree)

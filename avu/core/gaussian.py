@@ -45,7 +45,7 @@ class Gaussian(NamedTuple):
 def inverse_factor(precision: Array) -> Array:
     """L^-1, where L L' is the Cholesky factorisation. NaN unless positive definite."""
     factor = jnp.linalg.cholesky(precision)
-    return solve_triangular(factor, jnp.eye(len(factor)), lower=True)
+    return solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
 
 
 def kl_divergence(q: Gaussian, p: Gaussian) -> Array:

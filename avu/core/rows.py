@@ -1,10 +1,11 @@
 """Rows of data in shapes that compiled code can share, and changes of their scales."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Design, PerRow, Scalar
 from avu.core.gaussian import Gaussian
 
 CHUNK = 2048
@@ -12,22 +13,39 @@ CHUNK = 2048
 ABSENT = 2.0**160
 
 
+class Summable(Protocol):
+    """Rows that can be summed over, in memory or a block at a time."""
+
+    @property
+    def n_rows(self) -> Scalar: ...
+
+    def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """The sum of `function(*arguments, part)` over the parts of the rows."""
+
+
 class Rows(NamedTuple):
-    """A design matrix, whose first column is the intercept, with its targets.
+    """A design matrix with its targets. A table's has the intercept as its first column.
 
     `weight` is how many times a row occurs. Padding and erased rows have weight zero.
     """
 
-    x: Array
-    y: Array
-    offset: Array
-    weight: Array
+    x: Design
+    y: PerRow
+    offset: PerRow
+    weight: PerRow
 
     @classmethod
     def of(cls, x: Array, y: Array, offset: Array | None = None) -> "Rows":
         n = len(x)
         offset = np.zeros(n) if offset is None else offset
         return cls(*(np.asarray(part, np.float64) for part in (x, y, offset, np.ones(n))))
+
+    @property
+    def n_rows(self) -> Scalar:
+        return self.weight.sum()
+
+    def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments, self)
 
     def take(self, index: Array) -> "Rows":
         return Rows(*(part[index] for part in self))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from avu import functional as F
 from avu.core.arrays import Array
 from avu.core.gaussian import Gaussian, inverse_factor, symmetric_stretch
 from avu.core.rows import CHUNK, Rows
@@ -41,7 +42,7 @@ def move_between(old: Gaussian, new: Gaussian, own: Array) -> Move:
 @compiled(0)
 def deleted_losses(model: Model, changes: Rows, draws: Array, count: int) -> Array:
     """-log p(D_e | W, D_r), shaped (deletion, draw)."""
-    return _first(count, lambda rows: total_losses.__wrapped__(model, rows, draws), changes)
+    return _first(count, lambda rows: total_losses(model, rows, draws), changes)
 
 
 @compiled(0)
@@ -49,9 +50,8 @@ def unlearned(
     model: Model, unlearner: Unlearner, statistic: State, changes: Rows, own: Array, count: int
 ) -> tuple[Gaussian, Move]:
     def of(item: tuple[Rows, Array]) -> tuple[Gaussian, Move]:
-        request = Request(item[0], statistic.prior)
-        q = unlearner.update(model, statistic.mean, statistic, request).posterior
-        return q, move_between.__wrapped__(statistic.posterior, q, item[1])
+        q = F.unlearn(model, statistic, item[0], unlearner=unlearner)[1].posterior
+        return q, move_between(statistic.posterior, q, item[1])
 
     return _first(count, of, (changes, own))
 
@@ -80,7 +80,7 @@ def moved_log_joints(
             moved, further = jax.vmap(finish)(draws, moved)
             log_determinant += further
         rows = terms._replace(weight=weight)
-        return log_joints.__wrapped__(model, old.prior, rows, moved) + log_determinant
+        return log_joints(model, old.prior, rows, moved) + log_determinant
 
     return _first(count, of, batch)
 

@@ -29,8 +29,8 @@ from avu.runtime.compilation import double_precision
 from avu.runtime.progress import progress_bar
 from avu.tables.inference import Roles
 from avu.tables.reading import read_table
-from avu.unlearners.policy import check_weights
-from avu.unlearners.unlearner import Cubic, Newton, Unlearner
+from avu.unlearners.policy import Policy
+from avu.unlearners.unlearner import Unlearner
 
 
 @double_precision()
@@ -77,7 +77,7 @@ def cross_validate(
     roles = Roles(target_of(target, resolved), id, offset, features, categorical, missing, reserved)
     if id is None and isinstance(resolved, str) and not built_in(resolved).independent:
         roles = replace(roles, id=time)
-    own = own_weights(unlearner)
+    policy = Policy(weights=own_weights(unlearner))
     prepared = prepare([read_table(table)], roles, resolved, prior_scale, standardize, statistic)
     frame, (cells,), (raw,) = prepared
 
@@ -94,9 +94,8 @@ def cross_validate(
         scheme = schemes.one_row_each(_row_labels(table, prepared))
 
     state = fit_state(frame, [raw], sampling, as_guide=True)
-    if own:
-        check_weights(own, frame.model, state.statistic)
-    method = own.unlearner if own else Cubic() if state.statistic.higher else Newton()
+    policy.check_weights(frame.model, state.statistic)
+    method = policy.proposing(state.statistic)
     result = score_folds(state, raw, scheme, method, seed, refit, progress)
     if result.n_failed:
         first = result.folds.index[~result.folds["passed"]][0]

@@ -18,7 +18,7 @@ from avu.fitted.frame import Snapshot
 from avu.learners.nuts import CHAINS, sample_posterior
 from avu.learners.variational import Variational
 from avu.models.model import log_joints
-from avu.unlearners.state import summarise
+from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Unlearner
 
 # Estimates of log p(D_e | D_r) as a ratio of normalisers, with their diagnostics.
@@ -172,7 +172,7 @@ class Weigher:
     def bent(self, i: int, new: Gaussian) -> Estimate:
         """By the map that also changes the skew, where T(D) holds it."""
         old, retained = self.statistic, self.deletions.retained(i)
-        renewed = summarise(old.rung, self.model, 1.0, old.prior, new, retained)
+        renewed = Statistic(old.rung).of(self.model, 1.0, old.prior, new, retained)
         change = self.deletions.changes(np.array([i])).take(0)
         moved, log_dets = proposals.bent_draws(self.model, old, renewed, change, self.draws)
         return from_weights("refined", self._log_joints(i, moved) + log_dets - self._base, True)

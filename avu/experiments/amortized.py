@@ -1,6 +1,5 @@
-"""The main experiment: train the network on the EUBO, and compare it with retraining."""
+"""The main experiment: train a network on the EUBO, and compare it with retraining."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,103 +7,131 @@ from typing import Any
 import jax
 import numpy as np
 
+from avu.config import PLUG_INS, Config
 from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.experiments.jobs import Build, Config, Recipe, Report
+from avu.experiments.jobs import Recipe, Report
 from avu.experiments.run_folder import RunFolder, TrainingRun
+from avu.experiments.settings import instantiate
 from avu.experiments.tracking import Tracker
-from avu.learners.variational import Learner
-from avu.reports.datasets import Dataset, load_dataset
+from avu.reports.datasets import load_dataset
 from avu.reports.evaluation import build_report
-from avu.reports.study import prepare_study
-from avu.training.objective import Objective
-from avu.training.simulation import Reference, Shape, Simulator, Source
+from avu.reports.study import Study, prepare_study
+from avu.runtime.parts import build
+from avu.runtime.user_code import Held
+from avu.training.objective import Loss
+from avu.training.simulation import OwnTasks, Reference, Shape, Simulator, Source
 from avu.training.tasks import Sampler
-from avu.unlearners.amortized import Amortized, Provenance, Weights, load_weights
-from avu.unlearners.state import holds_mean
+from avu.unlearners.amortized import Provenance, Weights, load_weights, untrained
+from avu.unlearners.policy import Policy
+from avu.unlearners.state import Statistic, holds_mean
 
 
 class AmortizedRecipe(Recipe):
-    def __init__(self, config: Config, build: Build):
-        super().__init__(config, build)
-        dataset = load_dataset(config["data"], build(config["model"]))
-        self._baselines = self.baselines()
-        self._study = prepare_study(dataset, build(config["learner"]), config)
+    plug_ins = PLUG_INS
+
+    def __init__(self, config: Config):
+        super().__init__(config)
+        self._baselines, self._study = self.baselines(), study_of(config)
 
     def prepare(self, folder: RunFolder) -> None:
-        config, study, tasks = self.config, self._study, self.config["tasks"]
-        objective = Objective(config["objective"]["name"], study.rung)
-        n_draws = 1 if holds_mean(study.rung) else config["objective"]["draws"]
-        samplers = build_samplers(config, study.dataset, study.full.learner, Sampler, n_draws)
-        self._network = Amortized.untrained(
-            study.rung,
-            seed=config["seed"],
-            marginal=objective.name == "marginal",
-            **config["network"],
+        config, study, tasks = self.config, self._study, self.config.tasks
+        objective = _callable(build(config.objective.node), "an objective")
+        marginal, located = bool(getattr(objective, "moves_draws", False)), holds_mean(study.rung)
+        if marginal and not (located or config.network.with_draw):
+            raise InputError("this objective is for a map of W_l, so it needs network.with_draw")
+        samplers, simulated = build_samplers(
+            config, study, Sampler, 1 if located else config.objective.draws
         )
-        self._provenance = Provenance(
-            model=study.full.model.lineage,
-            learner=study.full.learner.name,
-            simulated=not tasks["reference"],
-            max_parameters=max(sampler.shape.parameters for sampler in samplers),
-            min_rows=tasks["min_rows"],
-            max_fraction=tasks["max_fraction"],
-        )
-        self._run = TrainingRun(config, samplers, objective, self._network.parameters, folder)
+        widest = max(sampler.shape.parameters for sampler in samplers)
+        widths = [sampler.source.n_columns(sampler.model, sampler.shape) for sampler in samplers]
+        sizes = {study.keeps.n_summaries(width) for width in (*widths, study.rows.x.shape[1])}
+        self._blueprint: dict[str, Any] = {
+            "seed": config.seed,
+            "rung": study.rung,
+            "marginal": marginal,
+            "max_parameters": max(widest, study.full.prior.mean.size),
+            "n_summaries": sizes.pop() if len(sizes) == 1 else None,
+        }
+        network = untrained(config.network.model_dump(), **self._blueprint)
+        names = study.full.model.lineage, study.full.learner.name
+        provenance = Provenance(*names, simulated, widest, tasks.min_rows, tasks.max_fraction)
+        self._weights = Weights(network, provenance)
+        loss = Loss(replace(network, parameters={}), Held.of(objective))
+        self._run = TrainingRun(config, samplers, loss, network.parameters, folder)
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:
-        self._network = replace(self._network, parameters=self._run.finish(tracker))
-        Weights(self._network, self._provenance).save(folder.weights)
+        network = replace(self._weights.unlearner, parameters=self._run.finish(tracker))
+        self._weights = self._weights._replace(unlearner=network)
+        self._weights.save(folder.weights, self._blueprint)
         tracker.log_weights(folder.weights)
 
     def restore(self, run: Path) -> None:
-        self._network = load_weights(run).unlearner
+        self._weights = load_weights(run, self.config.network.model_dump())
 
     def report(self) -> Report:
-        methods = {**self._baselines, self._network.name: jax.device_put(self._network)}
-        return build_report(self._study, methods, self.config)
+        weights = jax.device_put(self._weights)
+        own = Policy(weights=weights) if self.config.evaluation.policy else weights.unlearner
+        return build_report(self._study, {**self._baselines, "avu": own}, self.config)
+
+
+def study_of(config: Config) -> Study:
+    part, summariser = config.statistic, None
+    if not part.built_in:
+        summariser = Held.of(_callable(build(part.node, rung=part.rung), "a statistic"))
+    dataset = load_dataset(config.data, instantiate(config.model))
+    return prepare_study(
+        dataset, instantiate(config.learner), Statistic(part.rung, summariser), config
+    )
 
 
 def build_samplers(
-    config: Mapping[str, Any], dataset: Dataset, learner: Learner, kind: type[Sampler], n_draws: int
-) -> list[Sampler]:
-    tasks, model = config["tasks"], dataset.model
-    shapes = [Shape(**shape) for shape in tasks["shapes"].values() if shape]
-    source: Source = Simulator(tasks["min_rows"], tasks["max_rows"], tasks["raw_share"])
-    models = [model.with_classes(shape.classes) for shape in shapes]
-    if model.built_in == bool(own := tasks.get("prior_predictive")):
+    config: Config, study: Study, kind: type[Sampler], n_draws: int
+) -> tuple[list[Sampler], bool]:
+    """One for each shape of task, and whether their tables are simulated."""
+    tasks, model, rows = config.tasks, study.dataset.model, study.dataset.rows
+    shapes = [Shape(**shape.model_dump()) for shape in tasks.shapes.values() if shape]
+    source: Source = Simulator(tasks.min_rows, tasks.max_rows, tasks.raw_share)
+    models, simulated = [model.with_classes(shape.classes) for shape in shapes], not tasks.reference
+    if model.built_in == bool(tasks.prior_predictive):
         raise InputError(
             "a NumPyro model and tasks=prior_predictive go together; try experiment=numpyro"
         )
-    if own:
+    if predictive := tasks.prior_predictive:
         from avu.training.prior_predictive import PriorPredictive
 
-        source = PriorPredictive.like(dataset.rows)
-        n = min(int(float(f"{len(dataset.rows.y):.0e}")), own["max_rows"])
-        shape = Shape(
-            model.n_parameters(0), n, max(1, int(n * tasks["max_fraction"])), own["batch"]
-        )
-        shapes = [shape] * config["training"]["threads"]
+        source = PriorPredictive.like(rows)
+        n = min(int(float(f"{len(rows.y):.0e}")), predictive.max_rows)
+        erased = max(1, int(n * tasks.max_fraction))
+        shapes = [
+            Shape(model.n_parameters(0), n, erased, predictive.batch)
+        ] * config.training.threads
         models = [model] * len(shapes)
-    elif tasks["reference"]:
-        reference = load_dataset(tasks["reference"], model)
-        _require_disjoint(reference.rows, dataset.rows)
-        source = Reference(reference.rows, tasks["reference"]["prior_scale"])
+    elif tasks.reference:
+        reference = load_dataset(tasks.reference, model)
+        _require_disjoint(reference.rows, rows)
+        source = Reference(reference.rows, tasks.reference.prior_scale)
         models = [reference.model] * len(shapes)
+    if not tasks.built_in:
+        own = build(tasks.node, n_classes=max(2, model.n_outputs))
+        if hasattr(own, "table"):
+            if not isinstance(source, Simulator):
+                raise InputError(
+                    f"{tasks.target} makes its own tables; use it with tasks=simulated"
+                )
+            models, simulated = [model] * len(shapes), bool(getattr(own, "simulated", False))
+        source = OwnTasks(own, source)
+    shared = tasks.kinds, tasks.max_fraction, n_draws, tasks.restandardized_share
     return [
-        kind(
-            sized,
-            learner,
-            config["statistic"]["rung"],
-            source,
-            shape,
-            tasks["kinds"],
-            tasks["max_fraction"],
-            n_draws,
-            tasks["restandardized_share"],
-        )
+        kind(sized, study.full.learner, study.keeps, source, shape, *shared)
         for sized, shape in zip(models, shapes, strict=True)
-    ]
+    ], simulated
+
+
+def _callable(part: Any, role: str) -> Any:
+    if not callable(part):
+        raise InputError(f"{role} must have a __call__ method, and {type(part).__name__} has none")
+    return part
 
 
 def _require_disjoint(reference: Rows, evaluated: Rows) -> None:

@@ -9,44 +9,42 @@ import numpy as np
 
 from avu.certificates.certificate import Certificate, Retraining
 from avu.certificates.exact_posterior import kl_bracket, moved_bracket
+from avu.config import Config
 from avu.errors import InputError
-from avu.experiments.amortized import build_samplers
-from avu.experiments.jobs import Build, Config, Recipe, Report
+from avu.experiments.amortized import build_samplers, study_of
+from avu.experiments.jobs import Recipe, Report
 from avu.experiments.run_folder import RunFolder, TrainingRun
+from avu.experiments.settings import instantiate, mlp_size
 from avu.experiments.tracking import Tracker
 from avu.learners.nuts import Chains, sample_posterior
-from avu.reports.datasets import load_dataset
-from avu.reports.outcomes import spread
+from avu.reports.outcomes import serve, spread
 from avu.reports.report import Findings, Line, Plot, Table
-from avu.reports.study import Study, prepare_study
+from avu.reports.study import Study
 from avu.runtime.progress import progress_bar
 from avu.training.objective import DrawObjective
 from avu.training.tasks import ExactSampler, Split
-from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.draw_map import DrawMap
-from avu.unlearners.unlearner import Cubic, Unlearner
+from avu.unlearners.policy import Method, Policy
 
 
 class ExactDrawsRecipe(Recipe):
     """The affine part comes from the shipped network, or from `cubic` where there is none."""
 
-    def __init__(self, config: Config, build: Build):
-        super().__init__(config, build)
-        if (config["statistic"]["rung"], build(config["learner"]).name) != ("cubic", "variational"):
+    plug_ins = ("tasks", "optimizer")
+
+    def __init__(self, config: Config):
+        super().__init__(config)
+        if (config.statistic.rung, instantiate(config.learner).name) != ("cubic", "variational"):
             raise InputError("the map of draws needs statistic=cubic and learner=variational")
-        if config["evaluation"]["nuts_draws"] < 100:
+        if config.evaluation.nuts_draws < 100:
             raise InputError("evaluation.nuts_draws must be at least 100 for this experiment")
-        dataset = load_dataset(config["data"], build(config["model"]))
-        self._study = prepare_study(dataset, build(config["learner"]), config)
-        shipped = shipped_weights(dataset.model.name, "cubic")
-        self._gaussian: Unlearner = shipped.unlearner if shipped else Cubic()
-        self._map = DrawMap.untrained(seed=config["seed"], **config["network"])
+        self._study = study = study_of(config)
+        self._gaussian = Policy().serving(study.full.model, study.statistic)
+        self._map = DrawMap.untrained(*mlp_size(config), config.seed)
 
     def prepare(self, folder: RunFolder) -> None:
         config, study = self.config, self._study
-        samplers = build_samplers(
-            config, study.dataset, study.full.learner, ExactSampler, config["objective"]["draws"]
-        )
+        samplers, _ = build_samplers(config, study, ExactSampler, config.objective.draws)
         if any(sampler.shape.links > 1 for sampler in samplers):
             raise InputError("the map of draws is trained on single requests; set links to 1")
         assert self._map.parameters is not None
@@ -76,23 +74,23 @@ _BEST_GAUSSIAN = "retrain"
 
 
 def exact_report(
-    study: Study, methods: Mapping[str, tuple[Unlearner, DrawMap]], config: Mapping[str, Any]
+    study: Study, methods: Mapping[str, tuple[Method, DrawMap]], config: Config
 ) -> dict[str, Any]:
     """Each method is a Gaussian update and a map. The KL is the bracket's upper end."""
-    requests, model, old = config["requests"], study.full.model, study.statistic
-    rng = Split.EVALUATION.rng(requests["seed"], 1)
+    requests, model, old = config.requests, study.full.model, study.statistic
+    rng = Split.EVALUATION.rng(requests.seed, 1)
 
     def chains_of(fitted: Retraining) -> Chains:
-        count, seed = config["evaluation"]["nuts_draws"], int(rng.integers(2**31))
+        count, seed = config.evaluation.nuts_draws, int(rng.integers(2**31))
         return sample_posterior(model, fitted.prior, fitted.rows, fitted.fit.posterior, count, seed)
 
     before = chains_of(study.full)
     brackets: dict[str, list[list[Certificate]]] = {name: [] for name in (*methods, _BEST_GAUSSIAN)}
-    for kind in progress_bar("evaluating", iterable=list(requests["kinds"]) * requests["count"]):
+    for kind in progress_bar("evaluating", iterable=list(requests.kinds) * requests.count):
         (case,) = study.cases(rng, [kind], study.request_size)
         (request,), refit, after = case.requests, case.retraining, chains_of(case.retraining)
         for name, (unlearner, draw_map) in methods.items():
-            update = old, unlearner.unlearn(model, old.mean, old, request).statistic, request
+            update = old, serve(model, unlearner, old, request)[0], request
             ends = moved_bracket(name, draw_map, update, (study.full, refit), (before, after))
             brackets[name].append(ends)
         brackets[_BEST_GAUSSIAN].append(

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from scipy.stats import t as student_t
 
+from avu.config import Config
 from avu.errors import AvuError, AvuWarning, InputError
 from avu.experiments.jobs import evaluate_job, train_job
-from avu.experiments.launch import composed, instantiate
+from avu.experiments.launch import composed
 from avu.experiments.run_folder import RunFolder
+from avu.experiments.settings import checked, instantiate
 from avu.reports.datasets import load_dataset, two_class_tables
 from avu.reports.tables import Cell, SweepLine, write_main_table
 from avu.runtime.progress import progress_bar
@@ -119,20 +121,21 @@ def regenerate_results(
     """Each seed trains its own network, and draws its own requests. Training resumes."""
     if seeds < 1:
         raise InputError(f"the number of seeds must be at least 1, not {seeds}")
-    base = composed(["experiment=results", *overrides])
+    base = checked(composed(["experiment=results", *overrides]), overrides)
     tables = _usable(folder or _default_tables(out / "tables"), targets, base)
     reports: dict[str, list[dict[str, Any] | None]] = {name: [] for name in tables}
     for seed in range(seeds):
         run, own = out / f"seed{seed}", [*overrides, f"seed={seed}", f"requests.seed={seed}"]
         config = composed(["experiment=results", *own]) | {"run_dir": str(run)}
         with redirect_stdout(io.StringIO()):
-            train_job(config, run, own, instantiate, evaluate=False)
+            train_job(config, run, own, evaluate=False)
+        trained = RunFolder(run).read_settings()
         for name, data in progress_bar(f"seed {seed}", iterable=tables.items()):
-            settings = config | {"data": data, "run": str(run)}
+            settings = trained | {"data": data, "run": str(run)}
             reports[name].append(_evaluated(settings, run / "evaluations" / name, own))
-    methods, kinds = [*base["method"], "avu", "retrain"], base["requests"]["kinds"]
+    methods, kinds = [*base.method, "avu", "retrain"], base.requests.kinds
     cells = [
-        _main_cell(name, kind, method, reports[name], base["requests"]["count"])
+        _main_cell(name, kind, method, reports[name], base.requests.count)
         for name in tables
         for kind in kinds
         for method in methods
@@ -147,7 +150,7 @@ def _default_tables(folder: Path) -> Path:
     return folder
 
 
-def _usable(folder: Path, targets: Mapping[str, str], config: Mapping[str, Any]) -> dict[str, Any]:
+def _usable(folder: Path, targets: Mapping[str, str], config: Config) -> dict[str, Any]:
     """Each table's `data` settings. Its target is its last column, unless another is named."""
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}")
@@ -155,13 +158,13 @@ def _usable(folder: Path, targets: Mapping[str, str], config: Mapping[str, Any])
     stems = [path.stem for path in paths]
     if unknown := set(targets) - set(stems):
         raise InputError(f"a target is named for {unknown.pop()!r}, which is not in {folder}")
-    tables, model = {}, instantiate(config["model"])
+    tables, model = {}, instantiate(config.model)
     for path in paths:
         try:
-            target = targets.get(path.stem) or config["data"]["target"]
+            target = targets.get(path.stem) or config.data.target
             data = {"path": str(path), "target": target or list(read_table(path).columns)[-1]}
-            load_dataset(data := config["data"] | data, model)
-            tables[path.stem if stems.count(path.stem) == 1 else path.name] = data
+            load_dataset(settings := config.data.model_copy(update=data), model)
+            tables[path.stem if stems.count(path.stem) == 1 else path.name] = settings.model_dump()
         except InputError as error:
             warnings.warn(f"left out {path.name}: {error}", AvuWarning, stacklevel=2)
     if not tables:
@@ -172,7 +175,7 @@ def _usable(folder: Path, targets: Mapping[str, str], config: Mapping[str, Any])
 def _evaluated(config: dict[str, Any], folder: Path, overrides: list[str]) -> dict[str, Any] | None:
     try:
         with redirect_stdout(io.StringIO()):
-            evaluate_job(config, folder, overrides, instantiate)
+            evaluate_job(config, folder, overrides)
     except AvuError as error:
         warnings.warn(f"every request on {folder.name} failed: {error}", AvuWarning, stacklevel=2)
         return None

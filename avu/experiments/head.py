@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from avu import functional as F
 from avu.certificates.certificate import Retraining, attacker_limit
 from avu.certificates.rerun import kl_to_refit
+from avu.config import Config, Head
 from avu.core.arrays import Array, Status, require_ok
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
-from avu.experiments.config import require_counts
-from avu.experiments.jobs import Build, Config, Recipe, Report
+from avu.experiments.jobs import Recipe, Report
+from avu.experiments.settings import instantiate
 from avu.learners.variational import Variational
 from avu.models.softmax import Softmax
 from avu.reports.report import Findings, Table
@@ -23,9 +25,7 @@ from avu.scrubbing.classifier import Classifier, Mlp, Sgd
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.tables.table import check_limit
 from avu.training.tasks import Split
-from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.expansion import Request
-from avu.unlearners.state import summarise
+from avu.unlearners.policy import Policy
 
 _MAX_PARAMETERS = 6000
 # A rough fit to a few of the rows saves passes over all of them.
@@ -35,14 +35,13 @@ _PILOT_ROWS, _PILOT_PASSES = 8192, 12
 class HeadRecipe(Recipe):
     """T(D) is the Gaussian alone, and `avu` is the shipped network. Nothing is trained."""
 
-    def __init__(self, config: Config, build: Build):
-        super().__init__(config, build)
+    def __init__(self, config: Config):
+        super().__init__(config)
+        assert isinstance(config.recipe, Head)
         data, width = (
-            read_labelled(str(config["data"]["path"] or config["data"]["name"])),
-            config["recipe"]["extractor"],
+            read_labelled(str(config.data.path or config.data.name)),
+            config.recipe.extractor,
         )
-        if width is not None:
-            require_counts(config, {"recipe.extractor": 1})
         size = data.n_classes * (1 + (width or data.train.x.shape[1]))
         check_limit(
             size,
@@ -53,17 +52,17 @@ class HeadRecipe(Recipe):
         self._name, self._model, self._learner = (
             data.name,
             Softmax(data.n_classes),
-            build(config["learner"]),
+            instantiate(config.learner),
         )
         parts = with_test_rows(
             data,
-            config["data"]["test_fraction"],
-            Split.EVALUATION.rng(config["requests"]["seed"], 0),
+            config.data.test_fraction,
+            Split.EVALUATION.rng(config.requests.seed, 0),
         )
         features = (
             [part.x for part in parts]
             if width is None
-            else _extracted(parts, width, data.n_classes, config["seed"])
+            else _extracted(parts, width, data.n_classes, config.seed)
         )
         # One scale for all: standardising a unit that is rarely active would make it an outlier.
         centre, scale = features[0].mean(0), np.sqrt(features[0].var(0).mean()) or 1.0
@@ -71,36 +70,32 @@ class HeadRecipe(Recipe):
             Rows.of(np.column_stack([np.ones(len(x)), (x - centre) / scale]), part.y)
             for x, part in zip(features, parts, strict=True)
         )
-        self._prior = Gaussian.isotropic(size, config["data"]["prior_scale"])
+        self._prior = Gaussian.isotropic(size, config.data.prior_scale)
 
     def report(self) -> Report:
         model, rows, prior = self._model, self._rows, self._prior
         n = len(rows.y)
-        m = int(np.clip(round(self.config["requests"]["fraction"] * n), 1, n - 1))
+        m = int(np.clip(round(self.config.requests.fraction * n), 1, n - 1))
         pilot = rows.take(slice(_PILOT_ROWS))
         mean, precision = Variational(1.0, _PILOT_PASSES).fit(model, prior, pilot).posterior
         start = Gaussian(mean, prior.precision + (precision - prior.precision) * n / len(pilot.y))
-        fit = self._learner.fit(model, prior, rows, start)
+        options: dict[str, Any] = {
+            "prior": prior,
+            "learner": self._learner,
+            "statistic": "gaussian",
+        }
+        state, fit = F.learn(model, rows, start=start, **options)
         require_ok(fit.status, "the head's fit")
-        retained = rows.without(slice(m))  # the rows are shuffled
-        refit, seconds = _timed(lambda: self._learner.fit(model, prior, retained, fit.posterior))
+        retained = rows.take(slice(m, None)).padded(n)  # the rows are shuffled
+        (_, refit), seconds = _timed(
+            lambda: F.learn(model, retained, start=fit.posterior, **options)
+        )
         require_ok(refit.status, "the head's refit")
         retraining = Retraining(model, self._learner, prior, retained, refit)
-        statistic = summarise(
-            "gaussian", model, self._learner.smoothing, prior, fit.posterior, rows
-        )
-        shipped, request = (
-            shipped_weights(model.name, "gaussian"),
-            Request(rows.take(slice(m)), prior),
-        )
-        assert shipped is not None
-        methods, certificates = {}, []
-        for method in (
-            *self.baselines().values(),
-            shipped.unlearner,
-        ):
-            run = functools.partial(method.unlearn, model, statistic.mean, statistic, request)
-            result, elapsed = [_timed(run) for _ in range(2)][1]  # the first call compiles
+        erased, policy, methods, certificates = rows.take(slice(m)), Policy(), {}, []
+        for method in (*self.baselines().values(), policy.serving(model, state)):
+            run = functools.partial(F.unlearn, model, state, erased, unlearner=method)
+            (_, result), elapsed = [_timed(run) for _ in range(2)][1]  # the first call compiles
             kl = kl_to_refit(method.name, result.posterior, retraining)
             kl = kl if result.status == Status.OK else kl.at(np.inf)
             methods[method.name] = self._row(result.posterior, kl.value, elapsed)
@@ -112,8 +107,8 @@ class HeadRecipe(Recipe):
             f"retrain is a refit from the old fit, in {int(refit.n_passes)} passes. "
             "It is the reference.",
         ]
-        if objection := shipped.provenance.objection(prior.mean.size, n, m):
-            notes.append(f"avu is used outside its range here: {objection}.")
+        for note in policy.notes(model, state, policy.objection(model, state, erased.weight)):
+            notes.append(f"avu is used outside its range here: {note.partition(': ')[2]}.")
         table = Table(
             "KL to the refit between the heads' weights, in nats. Test error is at the mean.",
             ["method", "KL", "test error", "seconds"],

@@ -2,23 +2,22 @@
 
 import abc
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from avu.config import PLUG_INS, Config
 from avu.errors import InputError
-from avu.experiments.config import check_settings
 from avu.experiments.run_folder import RunFolder
+from avu.experiments.settings import checked, instantiate, override_key
 from avu.experiments.tracking import Tracker, track
 from avu.reports.page import render_page
 from avu.reports.text import dumps, report_text
 from avu.runtime.compilation import double_precision
-from avu.unlearners.unlearner import Unlearner
+from avu.unlearners.policy import Method
 
-Config = Mapping[str, Any]
-Build = Callable[[Any], Any]
 Report = dict[str, Any]
 
 
@@ -27,11 +26,15 @@ class Recipe(abc.ABC):
     """Building one, and `prepare`, check the input before anything is written."""
 
     config: Config
-    build: Build
+    # The parts of the design that it reads from the config.
+    plug_ins: ClassVar[tuple[str, ...]] = ()
 
-    def baselines(self) -> dict[str, Unlearner]:
-        nodes = self.config.get("method", {})
-        return {name: self.build(node) for name, node in nodes.items() if node}
+    def baselines(self) -> dict[str, Method]:
+        methods = {name: instantiate(part) for name, part in self.config.method.items() if part}
+        for name, method in methods.items():
+            if not isinstance(method, Method):
+                raise InputError(f"the _target_ of method.{name} must be an avu.UpdateRule")
+        return methods
 
     def prepare(self, folder: RunFolder) -> None:  # noqa: B027
         """Get ready to train in this folder."""
@@ -60,13 +63,14 @@ _RECIPES = {
 
 @double_precision()
 def train_job(
-    config: Config, output: Path, overrides: list[str], build: Build, evaluate: bool = True
+    settings: Mapping[str, Any], output: Path, overrides: list[str], evaluate: bool = True
 ) -> None:
     folder = RunFolder(output)
-    with _recording_failure(folder, config, overrides):
-        recipe = _recipe(config, build)
+    with _recording_failure(folder, settings, overrides):
+        config = checked(_as_begun(settings, folder, overrides), overrides)
+        recipe = _recipe(config)
         recipe.prepare(folder)
-        folder.begin(config, overrides)
+        folder.begin(config.model_dump(), overrides)
         with track(config, folder.path, "train") as tracker:
             recipe.train(folder, tracker)
             if evaluate:
@@ -74,21 +78,35 @@ def train_job(
 
 
 @double_precision()
-def evaluate_job(config: Config, output: Path, overrides: list[str], build: Build) -> None:
+def evaluate_job(settings: Mapping[str, Any], output: Path, overrides: list[str]) -> None:
     folder = RunFolder(output)
-    with _recording_failure(folder, config, overrides):
-        recipe = _recipe(config, build)
-        recipe.restore(Path(config["run"]))
-        folder.begin(config, overrides)
+    with _recording_failure(folder, settings, overrides):
+        config = checked(settings)
+        recipe = _recipe(config)
+        recipe.restore(Path(str(config.run)))
+        folder.begin(config.model_dump(), overrides)
         with track(config, folder.path, "evaluate") as tracker:
             _publish(recipe.report(), folder, tracker)
 
 
-def _recipe(config: Config, build: Build) -> Recipe:
-    check_settings(config)
-    if (name := config.get("recipe", {"name": "amortized"})["name"]) not in _RECIPES:
-        raise InputError(f"unknown recipe {name!r}; choose from {', '.join(_RECIPES)}")
-    return pkgutil.resolve_name(f"avu.experiments.{_RECIPES[name]}")(config, build)
+def _as_begun(settings: Mapping[str, Any], folder: RunFolder, overrides: list[str]) -> Any:
+    """A run that resumes keeps its requests' seed, which earlier releases did not tie to `seed`."""
+    if (
+        not folder.checkpoint.exists()
+        or not folder.config.exists()
+        or "requests.seed" in map(override_key, overrides)
+    ):
+        return settings
+    seed = folder.read_config()["requests"]["seed"]
+    return {**settings, "requests": {**settings["requests"], "seed": seed}}
+
+
+def _recipe(config: Config) -> Recipe:
+    kind = pkgutil.resolve_name(f"avu.experiments.{_RECIPES[config.recipe.name]}")
+    for group in PLUG_INS:
+        if group not in kind.plug_ins and not getattr(config, group).built_in:
+            raise InputError(f"the {config.recipe.name} recipe does not use another {group}")
+    return kind(config)
 
 
 def _publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
@@ -101,7 +119,9 @@ def _publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
 
 
 @contextmanager
-def _recording_failure(folder: RunFolder, config: Config, overrides: list[str]) -> Iterator[None]:
+def _recording_failure(
+    folder: RunFolder, config: Mapping[str, Any], overrides: list[str]
+) -> Iterator[None]:
     """Leave enough behind for a gathered sweep to show this job as failed."""
     try:
         yield

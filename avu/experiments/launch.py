@@ -1,4 +1,4 @@
-"""The one module that knows Hydra. It hands plain dictionaries to the jobs."""
+"""Hydra's command line and sweeps. The jobs get plain dictionaries."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, InstantiationException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -38,6 +38,8 @@ def launch(command: str) -> None:
         with _exiting_on_bad_input() if alone else nullcontext():
             job(config)
 
+    sys.argv[1:] = _forced(sys.argv[1:])
+    sys.path.append(str(Path.cwd()))  # so that a _target_ can name a module there
     with _exiting_on_bad_input():
         hydra.main(str(config_folder()), command, version_base="1.3")(run)()
 
@@ -46,9 +48,14 @@ def composed(overrides: list[str]) -> Config:
     """The settings that `train` would run with."""
     try:
         with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
-            return _plain(hydra.compose("train", [*overrides, "run_dir=."]))
+            return _plain(hydra.compose("train", [*_forced(overrides), "run_dir=."]))
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(_one_line(error)) from error
+
+
+def _forced(overrides: list[str]) -> list[str]:
+    """+group._target_ replaces the built-in part, where Hydra would refuse to add a second."""
+    return [re.sub(r"^\+(?=\w+\._target_=)", "++", override) for override in overrides]
 
 
 @contextmanager
@@ -58,25 +65,6 @@ def _exiting_on_bad_input() -> Iterator[None]:
     except (AvuError, HydraException, OmegaConfBaseException, OSError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr)
         raise SystemExit(2) from error
-
-
-def instantiate(node: Config) -> Any:
-    """`_target_` may also be file.py:Class. A user's likelihood or update rule is wrapped."""
-    from avu.models.catalogue import Custom, Likelihood
-    from avu.runtime.user_code import load_code, names_code
-    from avu.unlearners.unlearner import CustomUnlearner, UpdateRule
-
-    if names_code(target := node.get("_target_")):
-        node = {**node, "_target_": load_code(str(target))}
-    try:
-        built = hydra.utils.instantiate(node, _convert_="all")
-    except InstantiationException as error:
-        if isinstance(error.__cause__, AvuError):
-            raise error.__cause__ from None
-        raise
-    if isinstance(built, Likelihood):
-        return Custom.of(built)
-    return CustomUnlearner.of(built) if isinstance(built, UpdateRule) else built
 
 
 @contextmanager
@@ -97,18 +85,22 @@ def _train(config: DictConfig) -> None:
 
     runtime = HydraConfig.get()
     with _own_folder(runtime.runtime.output_dir) as folder:
-        train_job(_plain(config), folder, list(runtime.overrides.task), instantiate)
+        train_job(_plain(config), folder, list(runtime.overrides.task))
 
 
 def _evaluate(config: DictConfig) -> None:
+    from avu.config import PLUG_INS
     from avu.experiments.jobs import evaluate_job
     from avu.experiments.run_folder import RunFolder
+    from avu.experiments.settings import override_key
 
     runtime = HydraConfig.get()
     overrides = list(runtime.overrides.task)
-    settings = OmegaConf.create(RunFolder(Path(config.run)).read_config())
-    for override in overrides:
-        key = override.split("=")[0].lstrip("+~")
+    run = RunFolder(Path(config.run))
+    settings = OmegaConf.create(run.read_settings())
+    for key in map(override_key, overrides):
+        if key.partition(".")[0] in (*PLUG_INS, "training"):
+            raise InputError(f"{key} was fixed when the run was trained, so it would do nothing")
         if not key.startswith("hydra"):
             OmegaConf.update(
                 settings, key, OmegaConf.select(config, key), merge=False, force_add=True
@@ -117,7 +109,7 @@ def _evaluate(config: DictConfig) -> None:
     if runtime.mode == RunMode.RUN and output.resolve() == Path(config.run).resolve():
         raise InputError("run_dir must differ from run, or the run's own report would be lost")
     with _own_folder(str(output)) as folder:
-        evaluate_job(_plain(settings), folder, [*settings.overrides, *overrides], instantiate)
+        evaluate_job(_plain(settings), folder, [*run.read_config()["overrides"], *overrides])
 
 
 def _plain(config: DictConfig) -> Any:

@@ -3,30 +3,28 @@
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.special import expit
 
+from avu import functional as F
+from avu.config import Config, LambdaGrid, Renyi
 from avu.core.arrays import Status, require_ok
 from avu.core.gaussian import Gaussian, compiled_kl
-from avu.errors import InputError
-from avu.experiments.jobs import Build, Config, Recipe, Report
+from avu.experiments.jobs import Recipe, Report
 from avu.learners.direct import mean_field
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.prediction import predictive_kl
 from avu.reports.datasets import from_table, moons
 from avu.reports.report import Findings, Line, Plot, Table
-from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.expansion import Request
 from avu.unlearners.grid import Grid
 from avu.unlearners.per_request import (
-    check_options,
     minimise_eubo,
     reweighted_gaussian,
     squared_radius,
 )
-from avu.unlearners.state import summarise
+from avu.unlearners.policy import Policy
+from avu.unlearners.state import State
 
 _MODEL, _MAX_STEPS = Logistic(), 500
 _GROUPS = ("erased", "retained")
@@ -35,16 +33,12 @@ _GROUPS = ("erased", "retained")
 class LambdaGridRecipe(Recipe):
     """Each family is compared with retraining in that family. `avu` has the shipped weights."""
 
-    def __init__(self, config: Config, build: Build):
-        super().__init__(config, build)
-        recipe = config["recipe"]
-        if recipe["setup"] not in ("moons", "table"):
-            raise InputError(f"recipe.setup must be moons or table, not {recipe['setup']!r}")
-        self._thresholds, self._families = recipe["thresholds"], recipe["families"]
-        for threshold in self._thresholds:
-            for family in self._families:
-                check_options(threshold, family)
-        self._setup = moons() if recipe["setup"] == "moons" else from_table(config)
+    def __init__(self, config: Config):
+        super().__init__(config)
+        recipe = config.recipe
+        assert isinstance(recipe, LambdaGrid)
+        self._thresholds, self._families = recipe.thresholds, recipe.families
+        self._setup = moons() if recipe.setup == "moons" else from_table(config, recipe.erased)
         _, rows, _, erased = self._setup
         self._groups = dict(
             zip(
@@ -57,11 +51,13 @@ class LambdaGridRecipe(Recipe):
     def report(self) -> Report:
         _, rows, prior, erased = self._setup
         tables = rows, rows.without(erased)
-        fits = [jax.device_get(Variational().fit(_MODEL, prior, part)) for part in tables]
+        options: dict[str, Any] = {"prior": prior, "learner": Variational()}
+        state, fit = F.learn(_MODEL, rows, **options)
+        fits = fit, F.learn(_MODEL, tables[1], statistic="gaussian", **options)[1]
         for fit in fits:
             require_ok(fit.status, "the fit")
         full = [fit.posterior for fit in fits]
-        methods = {name: self._row(*result, full[1]) for name, result in self._one_pass(full[0])}
+        methods = {name: self._row(*result, full[1]) for name, result in self._one_pass(state)}
         for family in self._families:
             fitted, refitted = full
             if family == "diagonal":
@@ -81,15 +77,10 @@ class LambdaGridRecipe(Recipe):
                     methods[f"{name} {family} {threshold:g}"] = self._row(q, worked, refitted)
         return {"methods": methods, "certificates": [], "findings": self._findings(methods)}
 
-    def _one_pass(self, fitted: Gaussian) -> Iterator[tuple[str, tuple[Gaussian, bool]]]:
-        _, rows, prior, _ = self._setup
-        statistic = summarise("cubic", _MODEL, 1.0, prior, fitted, rows)
-        shipped = shipped_weights(_MODEL.name, "cubic")
-        assert shipped is not None
-        for method in (*self.baselines().values(), shipped.unlearner):
-            request = Request(self._groups["erased"], prior)
-            result = method.unlearn(_MODEL, fitted.mean, statistic, request)
-            yield method.name, (result.posterior, result.status == Status.OK)
+    def _one_pass(self, state: State) -> Iterator[tuple[str, tuple[Gaussian, bool]]]:
+        for method in (*self.baselines().values(), Policy().serving(_MODEL, state)):
+            _, info = F.unlearn(_MODEL, state, self._groups["erased"], unlearner=method)
+            yield method.name, (info.posterior, bool(info.status == Status.OK))
 
     def _row(self, q: Gaussian, worked: bool, reference: Gaussian) -> dict[str, Any]:
         kl = float(compiled_kl(q, reference)) if worked else np.inf
@@ -163,18 +154,15 @@ _EXACT = 1e-6
 class RenyiRecipe(Recipe):
     """A logistic regression with one slope. Learning and deletion use the same divergence."""
 
-    def __init__(self, config: Config, build: Build):
-        super().__init__(config, build)
-        recipe = config["recipe"]
-        self._alphas, self._n, self._tables = recipe["alphas"], recipe["rows"], recipe["tables"]
-        if not all(type(count) is int and count > 1 for count in (self._n, self._tables)):
-            raise InputError("recipe.rows and recipe.tables must be whole numbers above 1")
-        if not self._alphas or not all(isinstance(a, int | float) and a > 0 for a in self._alphas):
-            raise InputError("recipe.alphas must be a list of positive numbers")
-        self._m = int(np.clip(round(config["requests"]["fraction"] * self._n), 1, self._n - 1))
+    def __init__(self, config: Config):
+        super().__init__(config)
+        recipe = config.recipe
+        assert isinstance(recipe, Renyi)
+        self._alphas, self._n, self._tables = recipe.alphas, recipe.rows, recipe.tables
+        self._m = int(np.clip(round(config.requests.fraction * self._n), 1, self._n - 1))
 
     def report(self) -> Report:
-        rng = np.random.default_rng(self.config["seed"])
+        rng = np.random.default_rng(self.config.seed)
         trials = np.array([self._trial(rng) for _ in range(self._tables)])
         medians, worst = np.median(trials, axis=0), trials.max(0)
         methods = {

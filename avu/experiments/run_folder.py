@@ -1,6 +1,5 @@
 """The files that a job leaves behind, and training that resumes from them."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,18 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import yaml
 
-from avu.errors import InputError
+from avu.archive import read_archive, write_archive
+from avu.config import Config
+from avu.errors import ConvergenceError, InputError
+from avu.experiments.settings import checked, fingerprint, from_version_1, version_1_fingerprint
 from avu.experiments.tracking import Tracker
 from avu.reports.text import dumps
 from avu.runtime.devices import from_leader
+from avu.runtime.parts import build
 from avu.runtime.progress import progress_bar
-from avu.training.loop import Loss, Optimiser, TaskSource, Trainer, load_checkpoint, save_checkpoint
+from avu.training.loop import Gradient, Optimiser, TaskSource, Trainer, TrainState, schedule
 from avu.unlearners.amortized import FILE_NAME
-from avu.unlearners.invariants import Parameters
+from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
 
-_VERSION = 1
+# Version 2 names its plug-ins, and holds no unknown key. A version 2 checkpoint names its arrays.
+_VERSION = _CHECKPOINT_VERSION = 2
+_CHECKPOINT_PARTS = ("parameters", "optimiser", "step", "skipped")
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class RunFolder:
         self.config.write_text(yaml.safe_dump(record, sort_keys=False), encoding="utf-8")
 
     def read_config(self) -> dict[str, Any]:
+        """As it was recorded, with its `format_version` and the command line's `overrides`."""
         try:
             config = yaml.safe_load(self.config.read_text(encoding="utf-8"))
             newer = config["format_version"] > _VERSION
@@ -73,6 +80,45 @@ class RunFolder:
         if newer:
             raise InputError(f"{self.path} was written by a newer avu; upgrade avu")
         return config
+
+    def read_settings(self) -> dict[str, Any]:
+        """The recorded settings, as this release would write them."""
+        record = self.read_config()
+        del record["overrides"]
+        return from_version_1(record) if record.pop("format_version") == 1 else record
+
+    def save_checkpoint(self, state: TrainState, config: Config) -> None:
+        arrays = as_arrays(jax.device_get(_named(state)))
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ConvergenceError(
+                "training reached non-finite weights; lower training.learning_rate"
+            )
+        header = {"fingerprint": fingerprint(config)}
+        write_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION, header, arrays)
+
+    def load_checkpoint(self, like: TrainState, config: Config) -> TrainState:
+        """Resume only a run with the same settings, so that its numbers match an unbroken run's."""
+        header, arrays = read_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION)
+        found, positional = header.get("fingerprint"), header["version"] == 1
+        if positional and found == version_1_fingerprint(self.read_config()):
+            found = fingerprint(checked(self.read_settings()))
+        if found != fingerprint(config):
+            raise InputError(
+                f"{self.checkpoint} comes from other settings or code; choose another run_dir"
+            )
+        try:
+            if positional:
+                names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
+                arrays = {name: arrays[str(i)] for i, name in enumerate(names)}
+            state = TrainState(*map(from_arrays(arrays, _named(like)).get, _CHECKPOINT_PARTS))
+        except (InputError, KeyError) as error:
+            raise InputError(
+                f"the checkpoint file {self.checkpoint} is corrupt, or its network's code has "
+                "changed; delete it to train afresh"
+            ) from error
+        if positional:  # the config that vouches for it is about to be rewritten
+            self.save_checkpoint(state, config)
+        return state
 
     def append_metrics(self, metrics: Mapping[str, float]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -89,16 +135,8 @@ class RunFolder:
         self.metrics.write_text("".join(kept), encoding="utf-8")
 
 
-_DECIDE_THE_WEIGHTS = (
-    "seed",
-    "model",
-    "learner",
-    "statistic",
-    "objective",
-    "tasks",
-    "network",
-    "training",
-)
+def _named(state: TrainState) -> dict[str, Any]:
+    return dict(zip(_CHECKPOINT_PARTS, state, strict=True))
 
 
 class TrainingRun:
@@ -106,32 +144,32 @@ class TrainingRun:
 
     def __init__(
         self,
-        config: Mapping[str, Any],
+        config: Config,
         samplers: Sequence[TaskSource],
-        objective: Loss,
+        objective: Gradient,
         untrained: Parameters,
         folder: RunFolder,
     ):
-        training = config["training"]
+        training, self._config, self._folder = config.training, config, folder
+        rate = schedule(training.steps, training.learning_rate)
+        transformation = build(config.optimizer.node, learning_rate=rate, steps=training.steps)
+        if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
+            raise InputError(f"{config.optimizer.target} must give an Optax transformation")
+        if not jax.tree.leaves(untrained):
+            raise InputError("the network has no nnx.Param, so there is nothing to train")
         self._trainer = Trainer(
             samplers=samplers,
             objective=objective,
-            optimiser=Optimiser(training["steps"], training["learning_rate"]),
-            seed=config["seed"],
-            steps_per_round=training["steps_per_round"],
-            requests_per_table=training["requests_per_table"],
-            validation_batches=training["validation_batches"],
-            threads=training["threads"],
+            optimiser=Optimiser(training.steps, transformation),
+            seed=config.seed,
+            steps_per_round=training.steps_per_round,
+            requests_per_table=training.requests_per_table,
+            validation_batches=training.validation_batches,
+            threads=training.threads,
         )
-        # Beyond the main experiment, tasks can come from the evaluated table's own source.
-        own = ["recipe", "data", "requests"] if "recipe" in config else []
-        own += ["data"] if config["tasks"].get("prior_predictive") else []
-        keys = (*_DECIDE_THE_WEIGHTS, *own)
-        settings = json.dumps({key: config[key] for key in keys}, sort_keys=True)
-        self._fingerprint, self._folder = hashlib.sha256(settings.encode()).hexdigest(), folder
         self._state = self._trainer.optimiser.start(untrained)
         if folder.checkpoint.exists():
-            self._state = load_checkpoint(folder.checkpoint, self._state, self._fingerprint)
+            self._state = folder.load_checkpoint(self._state, config)
 
     def finish(self, tracker: Tracker) -> Parameters:
         """Train to the last step. The weights are the last ones: nothing is picked by its score."""
@@ -141,7 +179,7 @@ class TrainingRun:
         with progress_bar("training", total=total, initial=done, leave=True, delay=0) as bar:
             for self._state, metrics in self._trainer.rounds(self._state, bar.update):  # noqa: B020
                 self._folder.append_metrics(metrics)
-                save_checkpoint(self._folder.checkpoint, self._state, self._fingerprint)
+                self._folder.save_checkpoint(self._state, self._config)
                 tracker.log_metrics(metrics)
                 bar.set_postfix(dict([list(metrics.items())[-1]]), refresh=False)
         return jax.device_get(self._state.parameters)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from avu.certificates.certificate import Certificate
+from avu.config import Config, Scrubbing
 from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.experiments.config import require_counts, require_ranges
-from avu.experiments.jobs import Build, Config, Recipe, Report
+from avu.experiments.jobs import Recipe, Report
 from avu.experiments.run_folder import RunFolder, TrainingRun
+from avu.experiments.settings import mlp_size
 from avu.experiments.tracking import Tracker
 from avu.reports.membership import membership_audit
 from avu.runtime.progress import progress_bar
@@ -32,7 +33,6 @@ from avu.scrubbing.contest import (
 )
 from avu.scrubbing.readouts import risk_certificate
 from avu.scrubbing.scrubs import (
-    STATISTICS,
     FineTuning,
     FisherScrub,
     GradientAscent,
@@ -40,7 +40,7 @@ from avu.scrubbing.scrubs import (
     NoScrub,
     Scrub,
 )
-from avu.scrubbing.trials import KINDS, Bench, ScrubSampler
+from avu.scrubbing.trials import Bench, ScrubSampler
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.training.tasks import Split
 
@@ -57,15 +57,11 @@ class Data(NamedTuple):
     n_classes: int
 
 
-def split_data(config: Config) -> Data:
-    recipe, data = (
-        config["recipe"],
-        read_labelled(str(config["data"]["path"] or config["data"]["name"])),
-    )
-    require_ranges(config, {"recipe.pool_fraction": (0, 1)})
-    rng = Split.EVALUATION.rng(config["requests"]["seed"], 0)
-    rows, test = with_test_rows(data, config["data"]["test_fraction"], rng)
-    count = int(recipe["pool_fraction"] * len(rows.y))
+def split_data(config: Config, recipe: Scrubbing) -> Data:
+    data = read_labelled(str(config.data.path or config.data.name))
+    rng = Split.EVALUATION.rng(config.requests.seed, 0)
+    rows, test = with_test_rows(data, config.data.test_fraction, rng)
+    count = int(recipe.pool_fraction * len(rows.y))
     if min(count, len(rows.y) - count) < _MIN_ROWS:
         raise InputError(
             f"{data.name} is too small: the pool and the evaluation each need {_MIN_ROWS} rows"
@@ -75,28 +71,19 @@ def split_data(config: Config) -> Data:
     )
 
 
-def build_bench(config: Config, data: Data) -> Bench:
-    recipe = config["recipe"]
-    require_counts(
-        config, {f"recipe.{key}": 1 for key in ("members", "batch", "sgd.epochs", "sgd.batch")}
-    )
-    require_ranges(config, {f"recipe.sgd.{key}": (0, 100) for key in ("learning_rate", "decay")})
-    if recipe["statistic"] not in STATISTICS:
-        raise InputError(f"recipe.statistic must be one of {', '.join(STATISTICS)}")
-    if not recipe["kinds"] or not set(recipe["kinds"]) <= set(KINDS):
-        raise InputError(f"recipe.kinds must be some of {', '.join(KINDS)}")
-    factory: Any = functools.partial(Mlp, hidden=tuple(recipe["hidden"]))
-    if recipe["module"]:
-        factory = load_code(recipe["module"])
+def build_bench(config: Config, recipe: Scrubbing, data: Data) -> Bench:
+    factory: Any = functools.partial(Mlp, hidden=tuple(recipe.hidden))
+    if recipe.module:
+        factory = load_code(recipe.module)
     model = Classifier(factory, data.rows.x.shape[1], data.n_classes)
     model.dense  # noqa: B018 - runs the module on shapes, so that a bad one is refused now
-    return Bench(Sgd(model, **recipe["sgd"]), recipe["statistic"], config["requests"]["fraction"])
+    return Bench(Sgd(model, **recipe.sgd.model_dump()), recipe.statistic, config.requests.fraction)
 
 
-def tuning_grids(config: Config) -> dict[str, list[Setting]]:
+def tuning_grids(recipe: Scrubbing) -> dict[str, list[Setting]]:
     """Every combination of each method's values. All methods must have equally many."""
     grids = {}
-    for name, axes in config["recipe"]["tuning"].items():
+    for name, axes in recipe.tuning.items():
         lists = {
             key: values if isinstance(values, list) else [values]
             for key, values in (axes or {}).items()
@@ -125,11 +112,15 @@ _BASELINES = (GradientAscent(), FineTuning(), FisherScrub(), NewtonScrub())
 
 
 class ScrubbingRecipe(Recipe):
-    def __init__(self, config: Config, build: Build):
-        super().__init__(config, build)
-        self._recipe, self._data = config["recipe"], split_data(config)
-        self._bench, self._grids = build_bench(config, self._data), tuning_grids(config)
-        self._scrubber = AmortizedScrub.untrained(seed=config["seed"], **config["network"])
+    plug_ins = ("optimizer",)
+
+    def __init__(self, config: Config):
+        super().__init__(config)
+        recipe = config.recipe
+        assert isinstance(recipe, Scrubbing)
+        self._recipe, self._data = recipe, split_data(config, recipe)
+        self._bench, self._grids = build_bench(config, recipe, self._data), tuning_grids(recipe)
+        self._scrubber = AmortizedScrub.untrained(*mlp_size(config), config.seed)
         if unknown := set(self._grids) - {method.name for method in (*_BASELINES, self._scrubber)}:
             raise InputError(f"recipe.tuning names an unknown method, {unknown.pop()!r}")
         if AmortizedScrub.name not in self._grids:
@@ -143,9 +134,9 @@ class ScrubbingRecipe(Recipe):
             [setting["lambda"] for setting in self._grids[AmortizedScrub.name]],
         )
         sampler = ScrubSampler(
-            self._bench, self._data.pool, self._task_rows, recipe["kinds"], lambdas, recipe["batch"]
+            self._bench, self._data.pool, self._task_rows, recipe.kinds, lambdas, recipe.batch
         )
-        samplers = [sampler] * self.config["training"]["threads"]
+        samplers = [sampler] * self.config.training.threads
         self._run = TrainingRun(
             self.config, samplers, Lagrangian(), self._scrubber.parameters, folder
         )
@@ -159,26 +150,26 @@ class ScrubbingRecipe(Recipe):
         self._scrubber = AmortizedScrub.load(RunFolder(run).weights)
 
     def report(self) -> Report:
-        data, settings, kinds = self._data, self.config["evaluation"], self._recipe["kinds"]
-        rng = Split.EVALUATION.rng(self.config["requests"]["seed"], 1)
+        data, settings, kinds = self._data, self.config.evaluation, self._recipe.kinds
+        rng = Split.EVALUATION.rng(self.config.requests.seed, 1)
         chosen = {kind: self._tune(kind) for kind in progress_bar("tuning", iterable=kinds)}
         results: dict[str, Any] = defaultdict(lambda: defaultdict(list))
         sweeps, certificates = {}, []
-        for kind in progress_bar("evaluating", iterable=kinds * self.config["requests"]["count"]):
-            contest = Contest(self._bench, data.rows, data.test, kind, self._recipe["members"], rng)
+        for kind in progress_bar("evaluating", iterable=kinds * self.config.requests.count):
+            contest = Contest(self._bench, data.rows, data.test, kind, self._recipe.members, rng)
             for name, (method, setting) in {**chosen[kind], "retrain": (None, {})}.items():
                 results[name][kind].append(contest.read_out(method, setting))
             if kind not in sweeps:
                 sweeps[kind] = self._sweep(contest, chosen[kind])
-                if kind == "uniform" and settings["certificates"]:
+                if kind == "uniform" and settings.certificates:
                     certificates = self._certify(contest, chosen[kind], rng)
         audits = {}
-        if settings["audit_trials"]:
+        if settings.audit_trials:
             laboratory = NetworkLaboratory(
                 self._bench, data.rows, chosen.get("mislabelled", chosen[kinds[0]]), rng
             )
             audits["membership"] = membership_audit(
-                laboratory, settings["audit_trials"], settings["shadow_fits"], rng
+                laboratory, settings.audit_trials, settings.shadow_fits, rng
             )
         reads = {name: method.reads for name, (method, _) in chosen[kinds[0]].items()}
         report = {
@@ -195,7 +186,7 @@ class ScrubbingRecipe(Recipe):
             "audits": audits,
         }
         description = (
-            f"{data.name}: ensembles of {self._recipe['members']} networks with "
+            f"{data.name}: ensembles of {self._recipe.members} networks with "
             f"{self._bench.learner.model.size} weights, trained on {len(data.rows.y)} rows. "
             "T(D) is "
             f"the {self._bench.statistic} Fisher and the summed gradient. Each method is tuned on "
@@ -205,9 +196,9 @@ class ScrubbingRecipe(Recipe):
         return {**report, "findings": scrub_findings(description, report)}
 
     def _tune(self, kind: str) -> Chosen:
-        rng, pool = Split.CALIBRATION.rng(self.config["seed"], *kind.encode()), self._data.pool
+        rng, pool = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._data.pool
         parts = pool.take(slice(self._task_rows)), pool.take(slice(self._task_rows, None))
-        contests = [Contest(self._bench, *parts, kind, self._recipe["members"], rng)]
+        contests = [Contest(self._bench, *parts, kind, self._recipe.members, rng)]
         methods = [method for method in (*_BASELINES, self._scrubber) if method.name in self._grids]
         return {"none": (NoScrub(), {})} | {
             method.name: (method, tuned(Candidate(method, self._grids[method.name]), contests))
@@ -215,7 +206,7 @@ class ScrubbingRecipe(Recipe):
         }
 
     def _sweep(self, contest: Contest, chosen: Chosen) -> dict[str, Any]:
-        lambdas, sweeps = self._recipe["sweep"], {}
+        lambdas, sweeps = self._recipe.sweep, {}
         for name, (method, setting) in chosen.items():
             if "lambda" in setting:
                 scores = [
@@ -232,7 +223,7 @@ class ScrubbingRecipe(Recipe):
     def _certify(
         self, contest: Contest, chosen: Chosen, rng: np.random.Generator
     ) -> list[Certificate]:
-        confidence, trial = self.config["evaluation"]["confidence"], contest.trial
+        confidence, trial = self.config.evaluation.confidence, contest.trial
         bounds = [
             contest.bound(*pair, confidence) for pair in chosen.values() if "lambda" in pair[1]
         ]

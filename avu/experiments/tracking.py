@@ -1,5 +1,6 @@
 """The one module that knows wandb. The run folder, not wandb, is the record."""
 
+import inspect
 import netrc
 import os
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from avu.config import Config
 from avu.errors import InputError
 from avu.runtime.devices import leads
 
@@ -42,13 +44,9 @@ class Tracker:
 
 
 @contextmanager
-def track(config: Mapping[str, Any], folder: Path, job_type: str) -> Iterator[Tracker]:
+def track(config: Config, folder: Path, job_type: str) -> Iterator[Tracker]:
     """One wandb run for one job, also in a sweep."""
-    settings = dict(config["tracking"])
-    if settings["mode"] not in ("offline", "online", "disabled"):
-        raise InputError(
-            f"tracking.mode must be offline, online or disabled, not {settings['mode']!r}"
-        )
+    settings = config.tracking.model_dump()
     if not leads():
         settings["mode"] = "disabled"
     if settings["mode"] == "online" and not _has_credentials():
@@ -60,6 +58,8 @@ def track(config: Mapping[str, Any], folder: Path, job_type: str) -> Iterator[Tr
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 
+    if unknown := set(settings) - set(inspect.signature(wandb.init).parameters):
+        raise InputError(f"there is no setting tracking.{unknown.pop()}, here or in wandb.init")
     offline = settings["mode"] != "online"
     quiet = wandb.Settings(
         silent=offline, console="off", x_disable_stats=offline, x_disable_meta=offline
@@ -68,7 +68,7 @@ def track(config: Mapping[str, Any], folder: Path, job_type: str) -> Iterator[Tr
         **settings,
         dir=folder,
         job_type=job_type,
-        config=dict(config),
+        config=config.model_dump(),
         reinit="create_new",
         settings=quiet,
     ) as run:

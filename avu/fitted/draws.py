@@ -17,7 +17,6 @@ from avu.learners.nuts import sample_posterior
 from avu.models.model import log_joint_gradients
 from avu.runtime.user_code import require_extra
 from avu.tables.table import check_limit
-from avu.unlearners.amortized import shipped_draw_map
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import deletion_weights
@@ -50,13 +49,11 @@ def gaussian_like(draws: Array) -> Gaussian:
     return Gaussian(mean, np.linalg.inv(covariance))
 
 
-def moved_draws(state: Snapshot, new: State, request: Request, method: str) -> Moved:
-    """Each method moves the draws as far as it can see: only `cubic` and `avu` know the skew."""
+def moved_draws(state: Snapshot, new: State, request: Request, draw_map: DrawMap | None) -> Moved:
     assert state.draws is not None
-    if method == "none":
+    if draw_map is None:
         return Moved(state.draws, 0.0, {})
     model, flat = state.frame.model, state.draws.reshape(-1, state.draws.shape[-1])
-    draw_map = shipped_draw_map(model.name) if method == "avu" else DrawMap(bends=method == "cubic")
     moved = np.asarray(draw_map.move(model, state.statistic, new, request, flat))
     return Moved(moved.reshape(state.draws.shape) if np.isfinite(moved).all() else None, 0.0, {})
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 
+from avu import functional as F
 from avu.certificates.certificate import Retraining
-from avu.core.arrays import Array, require_ok
+from avu.core.arrays import require_ok
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
@@ -17,26 +17,22 @@ from avu.fitted.draws import MAX_DRAWS, MIN_DRAWS, exact_draws, gaussian_like, i
 from avu.fitted.frame import Frame, Settings, Snapshot, built_in
 from avu.fitted.row_index import RowIndex
 from avu.learners.nuts import CHAINS
-from avu.learners.streaming import Blocks, fit_blocks
-from avu.learners.variational import Fit, Variational
+from avu.learners.streaming import Blocks, Streaming
+from avu.learners.variational import FIT_ERROR, Fit, Variational
 from avu.models.catalogue import Custom, Likelihood, NumPyroModel, from_numpyro
 from avu.models.glm import GeneralisedLinear
-from avu.models.model import Higher, Model
-from avu.runtime.compilation import compiled
+from avu.models.model import Model
 from avu.runtime.progress import progress_bar
 from avu.runtime.user_code import instance_of, names_code
 from avu.tables.inference import Roles, infer_columns, infer_schema
 from avu.tables.schema import Schema
 from avu.tables.table import Table, check_limit, each_part, whole
-from avu.unlearners.policy import FIT_ERROR, Drift
 from avu.unlearners.sketch import (
     MAX_ENTRIES,
     MAX_SKETCHED_PARAMETERS,
-    Sketch,
-    empty_sketch,
     largest_rank,
 )
-from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic
 
 # A built-in model's name, "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
 ModelLike: TypeAlias = str | NumPyroModel | Likelihood
@@ -189,45 +185,6 @@ def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
     return 0
 
 
-def summarise_blocks(frame: Frame, rank: int, posterior: Gaussian, blocks: Blocks) -> State:
-    """T(D) from a converged fit, in at most one more pass."""
-    model, prior, higher = frame.model, frame.prior, None
-    if rank == _DENSE:
-        higher = _with_penalty(model, posterior, blocks.total(_higher, model, posterior))
-    elif rank:
-        sums = blocks.total(_sketch_sums, model, rank, posterior, prior)
-        higher = _settled(posterior, prior, *sums)
-    n_rows = np.array(float(frame.sums.n_rows))
-    return State(n_rows, prior, posterior.precision, posterior.mean, jax.device_get(higher), 1.0)
-
-
-@compiled(0)
-def _higher(model: Model, posterior: Gaussian, rows: Rows) -> Higher:
-    return model.higher(posterior.mean, posterior.covariance, rows)
-
-
-@compiled(0)
-def _with_penalty(model: Model, posterior: Gaussian, higher: Higher) -> Any:
-    return model.with_penalty(higher, posterior.mean, posterior.covariance)
-
-
-@compiled(0, 1)
-def _sketch_sums(
-    model: GeneralisedLinear, rank: int, posterior: Gaussian, prior: Gaussian, rows: Rows
-) -> tuple[Array, Array, Array]:
-    empty = empty_sketch(rank, posterior, prior)
-    sketch = empty.of_rows(model, posterior.mean, posterior.covariance, rows)
-    return sketch.slices, sketch.trace, sketch.fourth_trace
-
-
-@compiled()
-def _settled(
-    posterior: Gaussian, prior: Gaussian, slices: Array, trace: Array, fourth_trace: Array
-) -> Sketch:
-    empty = empty_sketch(len(slices), posterior, prior)
-    return empty._replace(slices=slices, trace=trace, fourth_trace=fourth_trace).settled(posterior)
-
-
 # A fit must reach FIT_ERROR, and goes on to this where rounding allows.
 _AIM, _ROUGH = 1e-14, 1e-7
 
@@ -265,15 +222,16 @@ def fit_state(
     if given is not None:
         draws = import_draws(given, frame, rows)
         start = gaussian_like(draws) if draws[..., 0].size >= 10 * draws.shape[-1] else None
-    blocks = _blocks(frame, raw)
-    posterior = _converged(frame, blocks, start, _ROUGH if as_guide else _AIM).posterior
+    rung = "cubic" if rank else "gaussian"
+    statistic = Statistic(rung, rank=max(rank, 0))
+    state, _ = _learned(frame, _blocks(frame, raw), statistic, start, _ROUGH if as_guide else _AIM)
     if per_chain:
-        draws = exact_draws(frame, rows, posterior, per_chain, seed)
-    return Snapshot(frame, summarise_blocks(frame, rank, posterior, blocks), Drift(), draws)
+        draws = exact_draws(frame, rows, state.posterior, per_chain, seed)
+    return Snapshot(frame, state, draws)
 
 
 def retrain(frame: Frame, raw: Rows) -> Retraining:
-    fit = _converged(frame, _blocks(frame, [raw]), None, _AIM)
+    _, fit = _learned(frame, _blocks(frame, [raw]), Statistic("gaussian"), None, _AIM)
     return Retraining(frame.model, Variational(), frame.prior, frame.scaled(raw).padded(), fit)
 
 
@@ -281,14 +239,23 @@ def _blocks(frame: Frame, raw: Iterable[Rows]) -> Blocks:
     return Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)
 
 
-def _converged(frame: Frame, blocks: Blocks, start: Gaussian | None, aim: float) -> Fit:
+def _learned(
+    frame: Frame, blocks: Blocks, statistic: Statistic, start: Gaussian | None, aim: float
+) -> tuple[State, Fit]:
     with progress_bar("fitting", unit=" passes") as bar:
 
         def on_pass(norm: float) -> None:
             bar.set_postfix(gradient=f"{norm:.0e}", refresh=False)
             bar.update()
 
-        learner = Variational(aim)
-        fit = fit_blocks(learner, frame.model, frame.prior, blocks, start, FIT_ERROR, on_pass)
+        learner = Streaming(aim, acceptable=FIT_ERROR, on_pass=on_pass)
+        state, fit = F.learn(
+            frame.model,
+            blocks,
+            prior=frame.prior,
+            learner=learner,
+            start=start,
+            statistic=statistic,
+        )
     require_ok(fit.status, "the fit")
-    return fit
+    return state, fit

@@ -15,13 +15,11 @@ from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling
 from avu.errors import InputError
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
-from avu.models.glm import Logistic, Poisson
-from avu.models.linear import Linear
+from avu.models.catalogue import MODELS
 from avu.models.model import Model
-from avu.models.softmax import Softmax
 from avu.tables.schema import Schema
 from avu.tables.table import check_limit
-from avu.unlearners.policy import Drift, shipped_calibration
+from avu.unlearners.estimate import kl_estimate
 from avu.unlearners.state import State
 
 if TYPE_CHECKING:
@@ -116,9 +114,6 @@ def _whole(values: Array) -> Array:
     return values.astype(np.int64).astype(object)
 
 
-MODELS: dict[str, Model] = {
-    model.name: model for model in (Logistic(), Softmax(), Linear(), Poisson())
-}
 STATISTICS = ("auto", "gaussian", "sketch", "cubic")
 
 
@@ -243,13 +238,8 @@ class Snapshot:
 
     frame: Frame
     statistic: State
-    drift: Drift
     draws: Array | None = None
 
-
-def kl_estimate(state: Snapshot | None) -> float:
-    if state is None:
-        return math.inf
-    return state.drift.kl(
-        shipped_calibration(state.frame.model.name, state.statistic.rung).coherence
-    )
+    @property
+    def kl_estimate(self) -> float:
+        return float(kl_estimate(self.frame.model.name, self.statistic))

@@ -12,13 +12,13 @@ import numpy as np
 
 from avu.core.arrays import Array
 from avu.errors import VerificationError
-from avu.fitted.frame import ColumnSums, Frame, Settings, Snapshot, kl_estimate
+from avu.fitted.frame import ColumnSums, Frame, Settings, Snapshot
 from avu.fitted.row_index import DIGEST, RowIndex
 from avu.models.catalogue import Custom
 from avu.models.model import Higher, Model
 from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
-from avu.unlearners.policy import Drift
+from avu.unlearners.estimate import Drift
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.version import __version__
@@ -177,7 +177,7 @@ class Ledger:
     ) -> "Ledger":
         """This ledger with a receipt for its state, given the checksum of that state's rows."""
         salted = replace(self, salt=secrets.token_hex(16))
-        n_rows, estimate = self.state.frame.sums.n_rows, kl_estimate(self.state)
+        n_rows, estimate = self.state.frame.sums.n_rows, self.state.kl_estimate
         receipt = next_receipt(
             self.log, method, n_erased, n_rows, estimate, notes, salted.model_hash(checksum)
         )
@@ -203,7 +203,7 @@ class Ledger:
             "schema": _stored(frame.schema, _SCHEMA),
             "sums": {key: list(map(hex, sums)) for key, sums in _stored(frame.sums, _SUMS).items()},
             "class_counts": frame.class_counts,
-            "drift": _listed(self.state.drift, _DRIFT),
+            "drift": list(map(float, _listed(statistic.drift, _DRIFT))),
             "key": self.key.hex(),
             "salt": self.salt,
             "weights": network,
@@ -259,7 +259,7 @@ class Ledger:
             weights = Weights.from_parts(header["weights"], own)
         log = tuple(Receipt(**_fields(entry, _RECEIPT, _frozen)) for entry in header["receipts"])
         drift = Drift(**_fields(header["drift"], _DRIFT, float))
-        state = Snapshot(frame, statistic, drift, arrays.get("draws"))
+        state = Snapshot(frame, replace(statistic, drift=drift), arrays.get("draws"))
         return cls(
             state,
             RowIndex(arrays["rows"]),
@@ -293,7 +293,7 @@ def _check_shapes(frame: Frame, statistic: State, digests: Array, draws: Array |
     parts, higher = [(statistic.mean, 1), (statistic.precision, 2)], statistic.higher
     if isinstance(higher, Sketch):
         parts += [(higher.scale, 0), (higher.trace, 1), (higher.fourth_trace, 2)]
-    elif higher:
+    elif isinstance(higher, Higher):
         parts += [(higher.third, 3), (higher.fourth_trace, 2)]
     for part, rank in parts:
         if part.shape != (size,) * rank or part.dtype != np.float64 or not np.isfinite(part).all():

@@ -25,7 +25,6 @@ from avu.fitted.fitting import (
     target_of,
     with_code,
 )
-from avu.fitted.frame import kl_estimate
 from avu.fitted.ledger import Ledger, Receipt, verify_log
 from avu.fitted.model_file import read_ledger, write_ledger
 from avu.fitted.readout import Certification, Posterior, Preview, preview_rows
@@ -35,8 +34,8 @@ from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
 from avu.tables.reading import read_parts, read_table
 from avu.unlearners.amortized import Weights, load_weights
-from avu.unlearners.policy import Method, check_weights
-from avu.unlearners.unlearner import UpdateRule
+from avu.unlearners.erasure import UpdateRule
+from avu.unlearners.policy import Policy
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -85,7 +84,7 @@ class FittedModel:
     @property
     def kl_estimate(self) -> float:
         """An upper estimate, not a bound, of the KL to retraining since the last full fit."""
-        return kl_estimate(self._ledger.state)
+        return self._ledger.state.kl_estimate
 
     @property
     def receipts(self) -> tuple[Receipt, ...]:
@@ -95,7 +94,7 @@ class FittedModel:
     def forget(
         self,
         rows: TableLike,
-        method: str | UpdateRule = "avu",
+        method: str | UpdateRule | Weights = "avu",
         tolerance: float | None = None,
         retained: TableLike | None = None,
         *,
@@ -109,7 +108,7 @@ class FittedModel:
         without it. `unlearner` is a run folder whose network replaces the shipped one.
         An autoregression also reads the rows around the erased ones, from `neighbours`.
         """
-        chosen = Method.of(method)
+        policy = self._policy(method, own_weights(unlearner))
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
             raise InputError(
                 f"tolerance must be a number of nats, at least zero, not {tolerance!r}"
@@ -117,20 +116,16 @@ class FittedModel:
         table = read_table(rows)
         rest = None if retained is None else read_parts(retained)
         near = None if neighbours is None else read_table(neighbours)
-        own = own_weights(unlearner) or self._ledger.weights
         with self._updating:
-            if own and method == "avu":
-                state = self._ledger.state
-                check_weights(own, state.frame.model, state.statistic)
-            served = serve(self._ledger, table, chosen, tolerance, rest, own, near)
+            served = serve(self._ledger, table, policy, tolerance, rest, near)
             return self._commit(served, dry_run)
 
     @double_precision()
-    def preview(self, rows: TableLike, method: str | UpdateRule = "avu") -> Preview:
+    def preview(self, rows: TableLike, method: str | UpdateRule | Weights = "avu") -> Preview:
         """The posterior without each of `rows` in turn, under the same prior. Nothing changes."""
         with self._updating:
             ledger, raw = self._ledger, recognise_request(self._ledger, read_table(rows)).rows
-        return preview_rows(ledger.state, raw, Method.of(method), ledger.weights)
+        return preview_rows(ledger.state, raw, self._policy(method))
 
     @double_precision()
     def refit(self, retained: TableLike) -> Receipt:
@@ -187,6 +182,12 @@ class FittedModel:
         with self._updating:
             write_ledger(Path(path), self._ledger, overwrite)
 
+    def _policy(self, method: Any, given: Weights | None = None) -> Policy:
+        """Weights that come with a request must suit the model. Its own did at the fit."""
+        policy, state = Policy.of(method, given), self._ledger.state
+        policy.check_weights(state.frame.model, state.statistic)
+        return policy if policy.weights else replace(policy, weights=self._ledger.weights)
+
     def _commit(self, served: Served, dry_run: bool = False) -> Receipt:
         receipt = served.ledger.log[-1]
         for note in receipt.notes:  # first, since a warning can be made to raise
@@ -199,9 +200,9 @@ class FittedModel:
 
 def outcome(model: FittedModel) -> str:
     """The target, with the class whose probability is modelled if there is just one."""
-    frame, classes = model._ledger.state.frame, model.classes or []
-    binary = len(classes) == 2 and frame.model.target != "classes"
-    return repr(frame.schema.target) + (f" = {classes[1]!r}" if binary else "")
+    frame = model._ledger.state.frame
+    modelled = frame.schema.modelled_class(frame.model)
+    return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
 
 
 @double_precision()
@@ -242,8 +243,7 @@ def fit(
     key = secrets.token_bytes(32)
     index = prepared.indexed(key)
     state = fit_state(prepared.frame, prepared.raw, sampling)
-    if own:
-        check_weights(own, state.frame.model, state.statistic)
+    Policy(weights=own).check_weights(state.frame.model, state.statistic)
     if state.frame.schema.id is None:
         message = (
             "there is no ID column, so a repeated request could erase a duplicate row's twin; "

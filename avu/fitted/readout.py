@@ -15,9 +15,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
+from avu import functional as F
 from avu.certificates.certificate import Certificate
 from avu.core.arrays import Array
-from avu.core.gaussian import Gaussian, kl_divergence
+from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import AvuWarning, InputError
 from avu.fitted.draws import gaussian_like, moments_of
@@ -27,9 +28,7 @@ from avu.models.model import Model
 from avu.models.prediction import Prediction, predict
 from avu.runtime.compilation import compiled, double_precision
 from avu.tables.table import MAX_CELLS, Table, check_limit
-from avu.unlearners.amortized import Weights
-from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Method, chosen_unlearner
+from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.unlearners.unlearner import Unlearner
@@ -177,14 +176,15 @@ def _outcome_interval(state: Snapshot, result: Prediction, level: float) -> Arra
 _BATCH_ENTRIES, _THREADS = 2**15, 2
 
 
-def preview_rows(state: Snapshot, raw: Rows, method: Method, own: Weights | None) -> Preview:
+def preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     """The prior stays as it is, so a standardised column keeps its scale."""
     frame, statistic, size = state.frame, state.statistic, state.statistic.mean.size
-    if state.draws is not None or not frame.model.independent or method.name == "retrain":
+    if state.draws is not None or not frame.model.independent or policy.refits:
         raise InputError("preview needs a Gaussian posterior, independent rows and no refit")
     check_limit(len(raw.y) * size**2, MAX_CELLS, "entries of covariances", "preview fewer rows")
-    unlearner, notes = chosen_unlearner(method, own, frame.model, statistic, 1)
-    for note in notes:
+    fallback = policy.objection(frame.model, statistic, np.ones(1))
+    unlearner = policy.serving(frame.model, statistic, fallback)
+    for note in policy.notes(frame.model, statistic, fallback):
         warnings.warn(note, AvuWarning, stacklevel=4)
     batch = (
         1 if isinstance(statistic.higher, Sketch) else np.clip(_BATCH_ENTRIES // size**2, 1, 128)
@@ -205,10 +205,10 @@ def _each(
     model: Model, unlearner: Unlearner, statistic: State, to_raw: Array, rows: Rows
 ) -> tuple[Array, Array, Array]:
     def of(row: Rows) -> tuple[Array, Array, Array]:
-        request = Request(jax.tree.map(lambda part: part[None], row), statistic.prior)
-        update = unlearner.update(model, statistic.mean, statistic, request)
-        q, (matrix, shift) = update.posterior, to_raw
-        kl = jnp.where(update.converged, kl_divergence(statistic.posterior, q), jnp.inf)
+        erased = jax.tree.map(lambda part: part[None], row)
+        _, info = F.unlearn(model, statistic, erased, unlearner=unlearner)
+        q, (matrix, shift) = info.posterior, to_raw
+        kl = jnp.where(info.converged, F.kl(statistic, q), jnp.inf)
         failed = jnp.where(jnp.isfinite(kl), 0.0, jnp.nan)
         return matrix @ q.mean + shift + failed, matrix @ q.covariance @ matrix.T + failed, kl
 

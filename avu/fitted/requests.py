@@ -8,26 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from avu.core.arrays import Array
+from avu import functional as F
+from avu.core.arrays import Array, Status
 from avu.core.rows import Affine, Rows, request_size
 from avu.errors import InputError, ToleranceError
 from avu.fitted.draws import Moved, moved_draws, reweighted_draws
 from avu.fitted.fitting import Prepared, Sampling, fit_state
-from avu.fitted.frame import ColumnSums, Frame, Snapshot, class_counts, kl_estimate
+from avu.fitted.frame import ColumnSums, Frame, Snapshot, class_counts
 from avu.fitted.ledger import Ledger
 from avu.fitted.row_index import DIGEST, NOT_IN_MODEL, checksum, id_digest, row_digests
 from avu.learners.nuts import CHAINS
 from avu.models.autoregressive import Autoregressive
-from avu.models.model import Higher
 from avu.tables.table import Table, whole
-from avu.unlearners.amortized import Weights
+from avu.unlearners.estimate import growth
 from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Method, take_step
-from avu.unlearners.sketch import Sketch
+from avu.unlearners.policy import Policy, advice
 from avu.unlearners.state import State
 
-# From here on, one draw can give an attacker an advantage of over a fifth.
-ADVISE_REFIT_ABOVE = 0.1
 _UNKNOWN_LEVEL = f"is not a level that the model has, so this row is {NOT_IN_MODEL}"
 
 
@@ -91,10 +88,9 @@ def retained_rows(ledger: Ledger, table: Table) -> Rows:
 def serve(
     ledger: Ledger,
     table: Table,
-    method: Method,
+    policy: Policy,
     tolerance: float | None,
     retained: Iterable[Table] | None,
-    own: Weights | None,
     neighbours: Table | None = None,
 ) -> Served:
     """Changes nothing."""
@@ -107,18 +103,16 @@ def serve(
     remaining = remaining_frame(state.frame, erased.rows)
     counts = remaining.class_counts
     loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not remaining.program
-    if retained is not None and (method.name == "retrain" or loses_class):
+    if retained is not None and (policy.refits or loses_class):
         return refit(ledger, retained, erased, notes)
     remedy = "give the retained rows to refit without it" if loses_class else "a fit needs two"
     remaining.require_fittable("the request would leave", remedy)
-    if method.name == "retrain":
-        raise InputError("the method 'retrain' needs the retained rows; give them with --retained")
 
-    result = Downdate(state, method.name, [], {})
-    if len(table):
+    result = Downdate(state, policy.name, [], {})
+    if len(table) or policy.refits:
         terms = _terms(ledger, erased.rows, retained if neighbours is None else [neighbours], notes)
-        result = downdate(state, remaining, terms, method, own)
-    estimate = kl_estimate(result.state)
+        result = downdate(state, remaining, terms, policy)
+    estimate = result.state.kl_estimate if result.state else math.inf
     if result.state is None or (tolerance is not None and estimate > tolerance):
         cause = f"{result.method} gave no valid posterior"
         if result.diagnostics:
@@ -128,11 +122,10 @@ def serve(
         if result.state is not None:
             cause = f"the estimate of {estimate:.3g} nats is past the tolerance of {tolerance:g}"
         if retained is None:
-            advice = "Give the remaining rows with --retained to refit"
-            raise ToleranceError(f"{cause}; nothing was changed. {advice}")
+            remedy = "Give the remaining rows with --retained to refit"
+            raise ToleranceError(f"{cause}; nothing was changed. {remedy}")
         return refit(ledger, retained, erased, [*notes, f"refitted, because {cause}"])
-    if estimate > ADVISE_REFIT_ABOVE:
-        notes.append(f"the estimate of {estimate:.3g} nats is large; refit with `avu refit`")
+    notes += advice(estimate)
 
     rest = ledger.index.checksum - checksum(erased.digests)
     updated = replace(ledger, state=result.state)
@@ -193,9 +186,7 @@ def remaining_frame(frame: Frame, erased: Rows) -> Frame:
     )
 
 
-def downdate(
-    state: Snapshot, remaining: Frame, terms: Rows, method: Method, own: Weights | None
-) -> Downdate:
+def downdate(state: Snapshot, remaining: Frame, terms: Rows, policy: Policy) -> Downdate:
     """The loss of `terms`, which are in the fit's coordinates, is -log p(D_e | W, D_r)."""
     old, model = state.frame, state.frame.model
     # A column that turns constant no longer meets the data, so its scale is free. Keeping the
@@ -204,27 +195,31 @@ def downdate(
     change.scale[:-1][remaining.flat] = 1.0
     to_new = model.reparametrisation(change)
     request = Request(terms.padded(request_size(len(terms.y))), to_new.pull_back(old.prior))
-    # Reweighted draws need no Gaussian, but later requests may.
-    reweights = method.name == "importance" and state.draws is not None
-    step = take_step(Method("avu") if reweights else method, own, model, state.statistic, request)
-    used, notes = (method.name, []) if reweights else (step.method, step.notes)
-    if not math.isfinite(step.kl):
+    beside = None if state.draws is None else policy.reweighting()
+    before, moved = state.statistic, Moved(None, 0.0, {})
+    statistic, info = F.unlearn(
+        model, before, request.rows, unlearner=beside or policy, prior=request.prior
+    )
+    used = policy.serving(model, before, 0 if beside else info.fallback).name
+    notes = [] if beside else policy.notes(model, before, info.fallback)
+    if info.status != Status.OK or not math.isfinite(info.kl_estimate):
         return Downdate(None, used, notes, {})
-    statistic, moved = step.statistic, Moved(None, 0.0, {})
-    if state.draws is not None:
-        moved = (
-            reweighted_draws(state, request)
-            if reweights
-            else moved_draws(state, statistic, request, used)
+    if beside:
+        moved = reweighted_draws(state, request)
+        assert before.drift is not None
+        drift = before.drift.after(info.step_kl_estimate + moved.error, growth(before, statistic))
+        statistic = replace(statistic, drift=drift)
+    elif state.draws is not None:
+        moved = moved_draws(
+            state, statistic, request, policy.draw_map(model, before, info.fallback)
         )
-        if moved.draws is None:
-            return Downdate(None, used, notes, moved.diagnostics)
-    drift, draws = state.drift.after(step.kl + moved.error, state.statistic, statistic), moved.draws
+    if (draws := moved.draws) is None and state.draws is not None:
+        return Downdate(None, used, notes, moved.diagnostics)
     if old.settings.standardize:
         to_old = model.reparametrisation(change.inverse())
         statistic = _reset(_mapped(statistic, to_new, to_old), remaining)
         draws = None if draws is None else draws @ to_new.matrix.T + to_new.shift
-    renewed = _without_empty_levels(Snapshot(remaining, statistic, drift, draws))
+    renewed = _without_empty_levels(Snapshot(remaining, statistic, draws))
     return Downdate(renewed, used, notes, moved.diagnostics)
 
 
@@ -236,11 +231,7 @@ def _parameters_of(frame: Frame, columns: Array) -> Array:
 
 
 def _each_derivative(statistic: State, transform: Array, mean: Array) -> State:
-    higher = statistic.higher
-    if isinstance(higher, Sketch):  # the rest of it is whitened, and no change of scale moves it
-        higher = higher._replace(fourth_trace=transform(higher.fourth_trace))
-    elif higher:
-        higher = Higher(*map(transform, higher))
+    higher = statistic.higher and statistic.higher.transformed(transform)
     return replace(statistic, mean=mean, precision=transform(statistic.precision), higher=higher)
 
 
@@ -289,14 +280,14 @@ def _without_empty_levels(state: Snapshot) -> Snapshot:
     if empty.any() and not frame.program:
         kept = ~_parameters_of(state.frame, empty)
         frame = replace(frame, sums=frame.sums.select(~empty))
-        sketch = statistic.higher
-        statistic = _each_derivative(
-            statistic, lambda part: part[np.ix_(*[kept] * part.ndim)], statistic.mean[kept]
+        statistic = replace(
+            statistic,
+            mean=statistic.mean[kept],
+            precision=statistic.precision[np.ix_(kept, kept)],
+            higher=statistic.higher and statistic.higher.select(kept),
         )
-        if isinstance(sketch, Sketch):
-            statistic = replace(statistic, higher=sketch.select(kept))
         draws = None if draws is None else draws[..., kept]
-    return Snapshot(frame, replace(statistic, prior=frame.prior), state.drift, draws)
+    return Snapshot(frame, replace(statistic, prior=frame.prior), draws)
 
 
 def changed_terms(ledger: Ledger, erased: Rows, neighbours: Rows | None) -> tuple[Rows, str]:

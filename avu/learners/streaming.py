@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -20,11 +21,9 @@ from avu.learners.variational import (
     Variational,
     begin,
     energy_of,
-    finish,
     judge,
     narrow_start,
     propose,
-    unfinished,
 )
 from avu.models.model import Model, Moments
 from avu.runtime.compilation import compiled
@@ -33,7 +32,6 @@ from avu.runtime.devices import over_devices, resident
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
 # A larger table is read again on every pass.
 _RESIDENT_CELLS = 2**26
-_PATIENCE = 8
 
 
 class Blocks:
@@ -42,6 +40,7 @@ class Blocks:
     def __init__(self, parts: Iterable[Rows], n_rows: int, n_columns: int):
         longest = int(np.clip(_BLOCK_CELLS // n_columns // CHUNK * CHUNK, CHUNK, _BLOCK_ROWS))
         self._parts, self._size = parts, min(longest, -(-padded_size(n_rows) // jax.device_count()))
+        self.n_rows = np.array(float(n_rows))
         self._kept: list[Rows] | None = None
         if n_rows * n_columns <= _RESIDENT_CELLS:
             self._kept = list(itertools.starmap(resident, enumerate(self)))
@@ -71,32 +70,27 @@ def _one_ahead(results: Iterator[Any]) -> Iterator[Any]:
     yield from started
 
 
-def fit_blocks(
-    learner: Variational,
-    model: Model,
-    prior: Gaussian,
-    blocks: Blocks,
-    start: Gaussian | None,
-    acceptable: float,
-    on_pass: Callable[[float], Any],
-) -> Fit:
-    """`learner.fit`, driven from the host. Below `acceptable`, it stops once rounding stalls it."""
-    zero = np.zeros_like(prior.precision)
-    if start is None:
-        mean = np.asarray(_initial_mean(model, next(iter(blocks))))
-        hessian = blocks.total(_moments, model, mean, zero).hessian
-        start = narrow_start(model, prior, mean, hessian)
-    q, covariance, none = start, np.linalg.inv(start.precision), np.zeros(())
-    search = Search(q, FreeEnergy(none, q.mean, zero, zero), none, none, np.zeros((), int))
-    norms: list[float] = []
-    while not norms or unfinished(search, learner.tolerance, learner.max_passes):
-        data = blocks.total(_moments, model, q.mean, covariance)
-        search, q, covariance = jax.device_get(_advance(model, prior, search, q, covariance, data))
-        norms.append(float(search.norm))
-        on_pass(norms[-1])
-        if len(norms) > _PATIENCE and norms[-1 - _PATIENCE] / 10 < norms[-1] < acceptable:
-            break
-    return finish(search, max(learner.tolerance, acceptable))
+@dataclass(frozen=True)
+class Streaming(Variational):
+    """The same search over `Blocks`, driven from the host. `on_pass` is told each pass's norm."""
+
+    on_pass: Callable[[float], Any] = float
+
+    def fit(self, model: Model, prior: Gaussian, rows: Blocks, start: Gaussian | None) -> Fit:
+        zero = np.zeros_like(prior.precision)
+        if start is None:
+            mean = np.asarray(_initial_mean(model, next(iter(rows))))
+            hessian = rows.total(_moments, model, mean, zero).hessian
+            start = narrow_start(model, prior, mean, hessian)
+        q, covariance = start, np.linalg.inv(start.precision)
+        none, never = np.zeros(()), np.zeros((), int)
+        search = Search(q, FreeEnergy(none, q.mean, zero, zero), none, none, never, none, never)
+        while search.n_passes == 0 or self.unfinished(search):
+            data = rows.total(_moments, model, q.mean, covariance)
+            following = _advance(model, prior, search, q, covariance, data)
+            search, q, covariance = jax.device_get(following)
+            self.on_pass(float(search.norm))
+        return self.finish(search)
 
 
 @compiled(0)

@@ -1,6 +1,7 @@
 """Gaussian learners: natural-gradient descent on the free energy, and its two special cases."""
 
 import abc
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -9,20 +10,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve
+from jax.scipy.sparse.linalg import bicgstab
 
-from avu.core.arrays import Array, Status
-from avu.core.gaussian import Gaussian
+from avu.core.arrays import Array, Code, Scalar, Status, status_of, widest_float
+from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.models.model import Model, Moments
 from avu.runtime.compilation import compiled
 
+# A fit converges in tens of passes, and so does the linear solve for its derivative.
+_MAX_ITERATIONS = 200
+# A float64 fit is only this close to its own optimum: on ill-conditioned tables rounding stops it.
+FIT_ERROR = 1e-10
+
+
+def fit_error() -> float:
+    """The same for the present precision. float32 stalled at up to 1e-6 on raw public tables."""
+    return FIT_ERROR if widest_float() == np.float64 else 1e-4
+
 
 class Fit(NamedTuple):
+    """How a fit ended: a `Status`, and how many passes over the rows it took."""
+
     posterior: Gaussian
-    status: Array
-    n_passes: Array
-    squared_gradient_norm: Array
+    status: Code
+    n_passes: Code
+    squared_gradient_norm: Scalar
+
+    @property
+    def kl_estimate(self) -> Scalar:
+        """An estimate, in nats, of the KL from the result to the learner's exact optimum."""
+        return self.squared_gradient_norm / 2
 
 
 @dataclass(frozen=True)
@@ -43,6 +62,32 @@ class Learner(abc.ABC):
     @compiled(1)
     def fit(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None = None) -> Fit:
         return self.solve(model, prior, rows, start)
+
+    @compiled(1)
+    def differentiable(self, model: Model, prior: Gaussian, rows: Rows, q: Gaussian) -> Gaussian:
+        """The fitted q, with its derivatives in the prior and the rows.
+
+        A fit is a root of the natural gradient, so the implicit function theorem gives them without
+        its loop. In whitened coordinates the Jacobian is close to I, so few iterations invert it.
+        """
+        factor, whitener = jnp.linalg.cholesky(q.precision), inverse_factor(q.precision)
+
+        def moved(change: Gaussian) -> Gaussian:
+            precision = q.precision + factor @ change.precision @ factor.T
+            return Gaussian(q.mean + change.mean @ whitener, precision)
+
+        def residual(change: Gaussian) -> Gaussian:
+            energy = free_energy(model, prior, rows, moved(change), self.smoothing)
+            return Gaussian(whitener @ energy.gradient, -whitener @ energy.excess @ whitener.T)
+
+        def solve(jacobian: Callable[[Gaussian], Gaussian], target: Gaussian) -> Gaussian:
+            precision = 100 * jnp.finfo(q.mean.dtype).eps
+            return bicgstab(jacobian, target, tol=precision, maxiter=_MAX_ITERATIONS)[0]
+
+        # This way reverse mode solves with the transpose, and never looks inside the solver.
+        invert = functools.partial(jax.lax.custom_linear_solve, solve=solve, transpose_solve=solve)
+        root = jax.tree.map(jnp.zeros_like, q)
+        return moved(jax.lax.custom_root(residual, root, lambda _, found: found, invert))
 
 
 class FreeEnergy(NamedTuple):
@@ -100,43 +145,40 @@ def energy_of(
     )
 
 
-_LONGEST_STEP = 2.0
-_SHORTEST_STEP = 1e-14
+# A natural-gradient step of 1 is exact for a conjugate model, and past 2 it diverges there.
+_LONGEST_STEP, _SHORTEST_STEP = 2.0, 1e-14
 _PATIENT_STEP, _ROUNDING = 0.15, 1e-9
+# A healthy search gains a factor of ten in far fewer passes. One that does not has met rounding.
+_PATIENCE = 8
 
 
 class Search(NamedTuple):
+    """`milestone` is the norm when it last fell tenfold, which was `waited` passes ago."""
+
     q: Gaussian
     energy: FreeEnergy
-    norm: Array
-    step: Array
-    n_passes: Array
+    norm: Scalar
+    step: Scalar
+    n_passes: Code
+    milestone: Scalar
+    waited: Code
 
 
 def descend(
-    energy_at: Callable[[Gaussian], FreeEnergy], start: Gaussian, tolerance: float, max_passes: int
-) -> tuple[Fit, FreeEnergy]:
+    energy_at: Callable[[Gaussian], FreeEnergy], start: Gaussian, limits: "Variational"
+) -> Search:
     """Step until the squared natural gradient is small, as one traceable loop."""
 
     def advance(search: Search) -> Search:
         q = propose(search)
         return judge(search, q, energy_at(q))
 
-    last = jax.lax.while_loop(
-        lambda search: unfinished(search, tolerance, max_passes),
-        advance,
-        begin(start, energy_at(start)),
-    )
-    return finish(last, tolerance), last.energy
+    return jax.lax.while_loop(limits.unfinished, advance, begin(start, energy_at(start)))
 
 
 def begin(q: Gaussian, energy: FreeEnergy) -> Search:
-    return Search(q, energy, energy.squared_gradient_norm, jnp.array(1.0), jnp.array(1))
-
-
-def unfinished(search: Search, tolerance: float, max_passes: int) -> Array:
-    alive = (search.n_passes < max_passes) & (search.step > _SHORTEST_STEP)
-    return alive & (search.norm > tolerance)
+    norm = energy.squared_gradient_norm
+    return Search(q, energy, norm, jnp.array(1.0), jnp.array(1), norm, jnp.array(0))
 
 
 def propose(search: Search) -> Gaussian:
@@ -158,36 +200,42 @@ def judge(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
     accept = jnp.isfinite(norm) & ((energy.value < search.energy.value) | closer)
     reduction = 1 - search.energy.inner(energy) / search.norm
     secant = jnp.clip(1 / jnp.maximum(reduction, 1e-3), 0.2, 4.0) * search.step
-    moved = Search(q, energy, norm, jnp.minimum(secant, _LONGEST_STEP), search.n_passes + 1)
-    stayed = search._replace(step=0.35 * search.step, n_passes=search.n_passes + 1)
+    search = search._replace(n_passes=search.n_passes + 1, waited=search.waited + 1)
+    gained = norm < search.milestone / 10
+    progress = jnp.where(gained, norm, search.milestone), search.waited * ~gained
+    moved = Search(q, energy, norm, jnp.minimum(secant, _LONGEST_STEP), search.n_passes, *progress)
+    stayed = search._replace(step=0.35 * search.step)
     return jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, stayed)
-
-
-def finish(search: Search, tolerance: float) -> Fit:
-    # Plain arithmetic, so that on the host nothing is compiled.
-    failure = Status.NOT_FINITE + (search.norm < jnp.inf) * (
-        Status.NOT_CONVERGED - Status.NOT_FINITE
-    )
-    return Fit(search.q, ~(search.norm <= tolerance) * failure, search.n_passes, search.norm)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Variational(Learner):
-    """argmin_q KL(q || p(W | rows)), to a squared natural-gradient norm below `tolerance`."""
+    """argmin_q KL(q || p(W | rows)), to a squared natural-gradient norm below `tolerance`.
+
+    If rounding stalls the search first, a norm below `acceptable` counts as converged too.
+    """
 
     tolerance: float = 1e-12
     max_passes: int = 2000
+    acceptable: float = 0.0
 
     name = "variational"
 
     def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
-        return descend(
-            lambda q: free_energy(model, prior, rows, q, self.smoothing),
-            cold_start(model, prior, rows) if start is None else start,
-            self.tolerance,
-            self.max_passes,
-        )[0]
+        start = cold_start(model, prior, rows) if start is None else start
+        energy_at = functools.partial(free_energy, model, prior, rows, smoothing=self.smoothing)
+        return self.finish(descend(energy_at, start, self))
+
+    def unfinished(self, search: Search) -> Array:
+        alive = (search.n_passes < self.max_passes) & (search.step > _SHORTEST_STEP)
+        hopeful = (search.waited < _PATIENCE) | (search.norm > self.acceptable)
+        return alive & hopeful & (search.norm > self.tolerance)
+
+    def finish(self, search: Search) -> Fit:
+        converged = (search.norm <= self.tolerance) | (search.norm <= self.acceptable)
+        status = status_of(converged, search.norm < jnp.inf)
+        return Fit(search.q, status, search.n_passes, search.norm)
 
 
 def cold_start(model: Model, prior: Gaussian, rows: Rows) -> Gaussian:

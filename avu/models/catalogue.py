@@ -12,12 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, tiny
 from avu.core.averages import trapezoid
 from avu.errors import InputError
-from avu.models.glm import GeneralisedLinear
+from avu.models.glm import GeneralisedLinear, Logistic, Poisson
+from avu.models.linear import Linear
+from avu.models.model import Model
+from avu.models.softmax import Softmax
 from avu.runtime.user_code import Held, load_code
 
+MODELS: dict[str, Model] = {
+    model.name: model for model in (Logistic(), Softmax(), Linear(), Poisson())
+}
 _TARGETS = ("binary", "count", "real")
 _NODES = 97
 
@@ -112,7 +118,7 @@ class Custom(GeneralisedLinear):
 
 def _averaged(function: Any, mean: Array, variance: Array) -> Array:
     nodes, weights = trapezoid(_NODES)
-    return function(mean[:, None] + jnp.sqrt(variance + 1e-300)[:, None] * nodes.T) @ weights
+    return function(mean[:, None] + jnp.sqrt(variance + tiny() ** 2)[:, None] * nodes.T) @ weights
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ from avu.core.arrays import Array
 from avu.core.rows import Rows
 from avu.models.model import Model, Moments
 
+# exp(1.5 times this), a Poisson rate at this mean and variance, is finite in float32.
+_SAFE_EXPONENT = 30.0
+
 
 @dataclass(frozen=True)
 class GeneralisedLinear(Model):
@@ -43,7 +46,7 @@ class GeneralisedLinear(Model):
         """`link_derivatives` of each row, times its weight."""
         # A masked row must not overflow: zero times infinity is NaN.
         centre, variance = (
-            jnp.where(rows.weight != 0, part, 0.0)
+            jnp.where(rows.weight != 0, part, part.clip(-_SAFE_EXPONENT, _SAFE_EXPONENT))
             for part in predictor_moments(mean, covariance, rows)
         )
         return jnp.stack(self.link_derivatives(rows.y, centre, variance)) * rows.weight
@@ -149,7 +152,8 @@ class Poisson(GeneralisedLinear):
 
     def initial_mean(self, rows: Rows) -> Array:
         rate = (rows.weight @ rows.y + 0.5) / (rows.weight @ jnp.exp(rows.offset) + 0.5)
-        return super().initial_mean(rows).at[0].set(jnp.log(rate))
+        has_intercept = ((rows.x[:, 0] == 1) | (rows.weight == 0)).all()
+        return super().initial_mean(rows).at[0].set(has_intercept * jnp.log(rate))
 
     def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
         """Rare to large counts, often overdispersed or zero-inflated."""

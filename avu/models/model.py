@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Matrices, Matrix, Tensor, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
 from avu.runtime.compilation import compiled
@@ -25,27 +25,42 @@ class Moments(NamedTuple):
 
 
 class Higher(NamedTuple):
-    """The expected third derivative T, and the fourth summed against the covariance, Q[S]."""
+    """The expected third derivative T, and the fourth summed against the covariance, Q[S].
 
-    third: Array
-    fourth_trace: Array
+    This is the dense `ThirdDerivative`, whose protocol explains the methods.
+    """
+
+    third: Tensor
+    fourth_trace: Matrix
+
+    @property
+    def coverage(self) -> float:
+        return 1.0
+
+    def opened(self, precision: Matrix, prior: Gaussian) -> "Higher":
+        return self
+
+    def of_rows(self, model: "Model", mean: Vector, covariance: Matrix, rows: Rows) -> "Higher":
+        return model.higher(mean, covariance, rows)
 
     def plus(self, other: "Higher", sign: float = 1.0) -> "Higher":
         return Higher(*(own + sign * part for own, part in zip(self, other, strict=True)))
 
-    def along(self, vectors: Array) -> Array:
-        """T[v], a matrix for each vector. T is symmetric, and is quickest read along its rows."""
-        if vectors.ndim > 1:
-            return jnp.tensordot(vectors, self.third, 1)
-        return self.third @ vectors
+    def along(self, vectors: Vectors) -> Matrices:
+        # T is symmetric, and is quickest read along its rows.
+        return jnp.tensordot(vectors, self.third, 1) if vectors.ndim > 1 else self.third @ vectors
 
-    def against(self, matrices: Array) -> Array:
-        """T[B], a vector for each matrix."""
+    def against(self, matrices: Matrices) -> Vectors:
         return jnp.tensordot(matrices, self.third, 2)
 
     def settled(self, posterior: Gaussian) -> "Higher":
-        """What is stored beside this posterior."""
         return self
+
+    def transformed(self, transform: Callable[[Array], Array]) -> "Higher":
+        return Higher(*map(transform, self))
+
+    def select(self, kept: Array) -> "Higher":
+        return self.transformed(lambda part: part[np.ix_(*[kept] * part.ndim)])
 
 
 @dataclass(frozen=True)
@@ -96,6 +111,12 @@ class Model(abc.ABC):
     def with_classes(self, n_classes: int) -> "Model":
         """This model for a target with so many classes, where that makes a difference."""
         return self
+
+    def possible(self, y: Array) -> Array:
+        """Which targets are in range. Half a unit of slack leaves room for finite differences."""
+        labels = self.target in ("binary", "classes")
+        highest = max(2, self.n_outputs) - 0.5 if labels else np.inf
+        return (y > (-np.inf if self.target == "real" else -0.5)) & (y < highest)
 
     def n_parameters(self, n_columns: int) -> int:
         return n_columns * self.n_outputs
@@ -204,7 +225,9 @@ def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows, size: int = CHU
         def more() -> Any:
             return jax.tree.map(jnp.add, total, total_of(chunk))
 
-        return jax.lax.cond((chunk.weight != 0).any(), more, lambda: total), None
+        # A row of weight zero adds nothing, but the sum has a gradient in that weight.
+        needed = (chunk.weight != 0).any() | (chunk.x != 0).any()
+        return jax.lax.cond(needed, more, lambda: total), None
 
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(total_of, rows.take(slice(size))))
     return jax.lax.scan(add, zero, Rows(*map(split, rows)))[0]

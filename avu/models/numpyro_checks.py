@@ -146,9 +146,7 @@ def _describe_prior(model: Program) -> _Prior:
     moves = np.random.default_rng(0).standard_normal((8, centre.size)) * 2 / jnp.sqrt(curvature)
     misses = (jax.vmap(slope)(centre + moves) - curvature * moves) / jnp.sqrt(curvature)
     rank = measure_rank(model.prior_terms(), centre)
-    return _Prior(
-        centre, curvature, rank, jnp.abs(misses).max() < 1e-9, _fingerprint.__wrapped__(model)
-    )
+    return _Prior(centre, curvature, rank, jnp.abs(misses).max() < 1e-9, _fingerprint(model))
 
 
 @compiled(0)

@@ -1,7 +1,7 @@
 """Attacks that try to tell unlearning from retraining. They can refute, but never certify."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,10 +13,13 @@ from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError
 from avu.models.model import Model, row_losses
+from avu.reports.outcomes import serve
 from avu.runtime.compilation import compiled
+from avu.unlearners.estimate import Drift
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import State, rung_height, summarise
-from avu.unlearners.unlearner import Influence, Unlearner, Update
+from avu.unlearners.policy import Method
+from avu.unlearners.state import State, Statistic, rung_height
+from avu.unlearners.unlearner import Influence, Update
 
 _draws = compiled()(Gaussian.draws)
 
@@ -26,8 +29,9 @@ class Laboratory:
     """`methods` gives each unlearner with its rung. `none` and `retrain` are always present."""
 
     full: Retraining
+    keeps: Statistic
     as_request: Callable[[Rows], Request]
-    methods: Mapping[str, tuple[Unlearner, str]]
+    methods: Mapping[str, tuple[Method, str]]
 
     @property
     def model(self) -> Model:
@@ -58,13 +62,14 @@ class Laboratory:
         model, learner, prior, _, _ = self.full
         fitted, request = self.fit(rows), self.as_request(rows.take(erased))
         top = max((rung for _, rung in self.methods.values()), key=rung_height)
-        statistic = summarise(top, model, learner.smoothing, prior, fitted, rows)
+        statistic = replace(self.keeps, rung=top).of(model, learner.smoothing, prior, fitted, rows)
         learned, noise = self.draw(fitted, rng), rng.standard_normal(fitted.mean.size)
         released = {"none": _draws(fitted, noise)}
         for name, (method, rung) in self.methods.items():
-            result = method.unlearn(model, learned, statistic.lowered(rung), request)
-            draw = result.draw if method.moves_draws(rung) else _draws(result.posterior, noise)
-            released[name] = draw if result.status == Status.OK else np.full_like(noise, np.nan)
+            before = replace(statistic.lowered(rung), draw=learned, drift=Drift(*np.zeros(2)))
+            state, info = jax.device_get(serve(model, method, before, request))
+            draw = state.learned if method.moves_draws(rung) else _draws(info.posterior, noise)
+            released[name] = draw if info.status == Status.OK else np.full_like(noise, np.nan)
         return jax.device_get(
             {**released, "retrain": _draws(self.fit(rows.without(erased)), noise)}
         )
@@ -87,9 +92,9 @@ class OverEager(Influence):
 
     name = "over_eager"
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
+    def update(self, model: Model, state: State, request: Request) -> Update:
         rows = request.rows._replace(weight=5 * request.rows.weight)
-        return super().update(model, draw, statistic, request._replace(rows=rows))
+        return super().update(model, state, request._replace(rows=rows))
 
 
 def best_attack(

@@ -2,12 +2,12 @@
 
 import importlib.util
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from avu.config import Config, Data
 from avu.core.arrays import Array
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
@@ -88,9 +88,8 @@ class Dataset(NamedTuple):
     parameter_names: list[str]
 
 
-def load_dataset(settings: Mapping[str, Any], model: Model | NumPyroModel) -> Dataset:
-    """`settings` has the keys of conf/data/table.yaml."""
-    name, source, target = settings["name"], settings["path"], settings["target"]
+def load_dataset(settings: Data, model: Model | NumPyroModel) -> Dataset:
+    name, source, target = settings.name, settings.path, settings.target
     if source is not None:
         if target is None:
             raise InputError(f"name the target column of {source}, as in data.target=y")
@@ -100,7 +99,7 @@ def load_dataset(settings: Mapping[str, Any], model: Model | NumPyroModel) -> Da
     else:
         source, usual_target = packaged_table(name)
         target = usual_target if target is None else target
-    options = {key: settings[key] for key in ("id", "offset", "features", "categorical", "missing")}
+    options = settings.model_dump(include={"id", "offset", "features", "categorical", "missing"})
     roles = Roles(target, **options)
     if isinstance(model, NumPyroModel):
         from avu.models.numpyro_binding import bind
@@ -146,13 +145,13 @@ def moons() -> Setup:
     return Setup("moons", rows, Gaussian(np.zeros(20), precision), np.argsort(x[:, 0])[-20:])
 
 
-def from_table(config: Mapping[str, Any]) -> Setup:
+def from_table(config: Config, listing: str | None) -> Setup:
     """Raw columns. The erased rows are those listed in a file, or else random ones."""
-    data, listing = config["data"], config["recipe"]["erased"]
+    data = config.data
     dataset = load_dataset(data, Logistic())
     n = len(dataset.rows.y)
-    order = np.random.default_rng(config["requests"]["seed"]).permutation(n)
-    erased = order[: max(1, round(config["requests"]["fraction"] * n))]
+    order = np.random.default_rng(config.requests.seed).permutation(n)
+    erased = order[: max(1, round(config.requests.fraction * n))]
     if listing is not None:
         table = read_table(listing)
         numbers = read_numbers(table, next(iter(table.columns)))
@@ -161,5 +160,5 @@ def from_table(config: Mapping[str, Any]) -> Setup:
             raise InputError(
                 f"{listing} must list distinct row numbers from 0 to {n - 1}, and not all"
             )
-    prior = Gaussian.isotropic(dataset.rows.x.shape[1], data["prior_scale"])
+    prior = Gaussian.isotropic(dataset.rows.x.shape[1], data.prior_scale)
     return Setup(dataset.name, dataset.rows, prior, erased)

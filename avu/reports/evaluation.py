@@ -11,6 +11,7 @@ from avu.certificates.exact_posterior import information_loss, kl_bracket, log_e
 from avu.certificates.pac_bayes import estimate_xi, estimated_eubo_bound, irm_objective
 from avu.certificates.rerun import distance_certificates, future_request_bound
 from avu.certificates.risk import RiskBounds
+from avu.config import PLUG_INS, Config, Evaluation
 from avu.core.arrays import Array, Status
 from avu.core.gaussian import Gaussian, compiled_kl, matched_noise
 from avu.learners.nuts import Chains, sample_posterior
@@ -23,21 +24,19 @@ from avu.reports.report import contour_data
 from avu.reports.study import Case, Study
 from avu.runtime.progress import progress_bar
 from avu.training.tasks import Split
+from avu.unlearners.policy import Method
 from avu.unlearners.state import holds_mean, rung_height, statistic_size
-from avu.unlearners.unlearner import Unlearner
 
 
-def build_report(
-    study: Study, methods: Mapping[str, Unlearner], config: Mapping[str, Any]
-) -> dict[str, Any]:
-    requests, settings, size = config["requests"], config["evaluation"], study.full.prior.mean.size
+def build_report(study: Study, methods: Mapping[str, Method], config: Config) -> dict[str, Any]:
+    requests, settings, size = config.requests, config.evaluation, study.full.prior.mean.size
 
     def stream(number: int) -> np.random.Generator:
-        return Split.EVALUATION.rng(requests["seed"], number)
+        return Split.EVALUATION.rng(requests.seed, number)
 
-    rng, noise = stream(1), matched_noise(stream(2), settings["draws"], size)
-    kinds = list(requests["kinds"]) * requests["count"]
-    cases = study.cases(rng, kinds, study.request_size, requests["links"])
+    rng, noise = stream(1), matched_noise(stream(2), settings.draws, size)
+    kinds = list(requests.kinds) * requests.count
+    cases = study.cases(rng, kinds, study.request_size, requests.links)
     outcomes = {
         name: unlearn_cases(study, method, cases, noise)
         for name, method in progress_bar("evaluating", iterable=methods.items())
@@ -46,9 +45,7 @@ def build_report(
 
     first = {name: results[0].posterior for name, results in outcomes.items()}
     certificates = (
-        certify_methods(study, cases, outcomes, config, stream(3))
-        if settings["certificates"]
-        else []
+        certify_methods(study, cases, outcomes, config, stream(3)) if settings.certificates else []
     )
     return {
         "setting": {
@@ -56,20 +53,25 @@ def build_report(
             "model": study.full.model.name,
             "learner": study.full.learner.name,
             "statistic": study.rung,
-            "statistic_size": statistic_size(study.rung, size),
+            "statistic_size": statistic_size(study.rung, size)
+            + study.keeps.n_summaries(study.rows.x.shape[1]),
+            "parts": {group: getattr(config, group).target for group in PLUG_INS},
             "rows": len(study.rows.y),
             "test_rows": len(study.test.y),
             "parameters": size,
             "request_size": study.request_size,
-            "kinds": list(requests["kinds"]),
+            "kinds": list(requests.kinds),
             "failed_references": sum(case.retraining.fit.status != Status.OK for case in cases),
         },
         "methods": {
-            name: {**summarise_outcomes(cases, results), **_inputs(study, methods.get(name))}
+            name: {
+                **summarise_outcomes(cases, results),
+                **_inputs(study, methods.get(name), results[0]),
+            }
             for name, results in outcomes.items()
         },
         "certificates": [asdict(certificate) for certificate in certificates],
-        "kl_by_size": _kl_by_size(study, methods, settings["size_fractions"], noise, stream(4)),
+        "kl_by_size": _kl_by_size(study, methods, settings.size_fractions, noise, stream(4)),
         "audits": _audits(study, methods, cases[0], outcomes, settings, stream(5)),
         "contours": contour_data(
             study.dataset.parameter_names,
@@ -80,20 +82,20 @@ def build_report(
     }
 
 
-def _inputs(study: Study, method: Unlearner | None) -> dict[str, Any]:
+def _inputs(study: Study, method: Method | None, outcome: Outcome) -> dict[str, Any]:
     """`within_statistic` is false for a method that had to be given more than the run's T(D)."""
     if method is None:
         return {"reads": "all the retained rows", "within_statistic": False, "moves_draws": False}
     rung = study.rung_for(method)
     moves, located = method.moves_draws(rung), holds_mean(rung)
     used = max(method.needs, "gaussian", key=rung_height) if located else rung
-    parts = ["W_l"] * (moves or not located) + [f"T(D): {used}", "D_e"]
+    parts = ["W_l"] * (moves or not outcome.exact) + [f"T(D): {used}", "D_e"]
     return {"reads": ", ".join(parts), "within_statistic": rung == study.rung, "moves_draws": moves}
 
 
 def _kl_by_size(
     study: Study,
-    methods: Mapping[str, Unlearner],
+    methods: Mapping[str, Method],
     fractions: list[float],
     noise: Array,
     rng: np.random.Generator,
@@ -117,13 +119,13 @@ def _kl_by_size(
 
 def _audits(
     study: Study,
-    methods: Mapping[str, Unlearner],
+    methods: Mapping[str, Method],
     case: Case,
     outcomes: Mapping[str, list[Outcome]],
-    settings: Mapping[str, Any],
+    settings: Evaluation,
     rng: np.random.Generator,
 ) -> dict[str, Any]:
-    if not settings["audit_trials"]:
+    if not settings.audit_trials:
         return {}
     refit = case.retraining.fit.posterior
     retained = np.delete(np.arange(len(study.rows.y)), case.index)
@@ -135,10 +137,10 @@ def _audits(
         name: (method, study.rung_for(method))
         for name, method in {**methods, "over_eager": OverEager()}.items()
     }
-    laboratory = Laboratory(study.full, study.request, tested)
+    laboratory = Laboratory(study.full, study.keeps, study.request, tested)
     return {
         "membership": membership_audit(
-            laboratory, settings["audit_trials"], settings["shadow_fits"], rng
+            laboratory, settings.audit_trials, settings.shadow_fits, rng
         ),
         "poison": poison_audit(laboratory, rng),
         "predictive_kl": {
@@ -156,7 +158,7 @@ def certify_methods(
     study: Study,
     cases: Sequence[Case],
     outcomes: Mapping[str, Sequence[Outcome]],
-    config: Mapping[str, Any],
+    config: Config,
     rng: np.random.Generator,
 ) -> list[Certificate]:
     auditor = _Auditor(study, cases[0], config, rng)
@@ -183,11 +185,9 @@ def certify_methods(
 class _Auditor:
     """Computes once what the certificates of all methods share."""
 
-    def __init__(
-        self, study: Study, case: Case, config: Mapping[str, Any], rng: np.random.Generator
-    ):
+    def __init__(self, study: Study, case: Case, config: Config, rng: np.random.Generator):
         self.study, self.case, self.rng = study, case, rng
-        self.confidence: float = config["evaluation"]["confidence"]
+        self.confidence: float = config.evaluation.confidence
         model, _, prior, rows, refit = case.retraining
         self.erased, uniform = study.rows.take(case.index), case.kind == "uniform"
         self.evidence = (
@@ -195,7 +195,7 @@ class _Auditor:
             log_evidence(case.retraining, rng),
         )
         self.chains = Chains(None, "NUTS was not run; evaluation=full runs it")
-        if count := config["evaluation"]["nuts_draws"]:
+        if count := config.evaluation.nuts_draws:
             self.chains = sample_posterior(
                 model, prior, rows, refit.posterior, count, int(rng.integers(2**31))
             )
@@ -204,12 +204,12 @@ class _Auditor:
             self.xi = estimate_xi(
                 model, study.full.fit.posterior, study.rows, study.test, len(case.index), rng
             )
-        data, selected = config["data"], 0 if uniform else len(case.index)
+        data, selected = config.data, 0 if uniform else len(case.index)
         self.risk = RiskBounds(
             case.retraining,
             study.scaling,
-            data["standardize"],
-            data["prior_scale"],
+            data.standardize,
+            data.prior_scale,
             selected,
             self.confidence,
         )

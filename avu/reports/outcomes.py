@@ -1,23 +1,27 @@
 """What one method does with one request."""
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from avu import functional as F
 from avu.core.arrays import Array, Status
-from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
+from avu.core.gaussian import Gaussian, kl_divergence
 from avu.learners.variational import Learner
 from avu.models.model import Model, expected_total_loss
 from avu.reports.study import Case, Study
 from avu.runtime.compilation import compiled
 from avu.runtime.devices import over_devices
 from avu.unlearners.expansion import Request
+from avu.unlearners.policy import Method
 from avu.unlearners.state import State, holds_mean
-from avu.unlearners.unlearner import Unlearned, Unlearner
+from avu.unlearners.unlearner import Info
 
 
 class Outcome(NamedTuple):
@@ -36,34 +40,50 @@ class Outcome(NamedTuple):
     test_loss: float | None
 
 
+def serve(model: Model, method: Method, state: State, request: Request) -> tuple[State, Info]:
+    return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
+
+
+def reads_draw(study: Study, method: Method, request: Request) -> bool:
+    """Whether the result depends on W_l. Then it is a mixture, and its KL only an estimate."""
+    if not holds_mean(rung := study.rung_for(method)):
+        return True
+    state, model = study.statistic.lowered(rung), study.full.model
+    draws = state.mean + np.random.default_rng(0).standard_normal((2, state.mean.size))
+    first, second = (
+        serve(model, method, replace(state, draw=draw), request)[1].posterior for draw in draws
+    )
+    return not all(
+        np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=True)
+    )
+
+
 def unlearn_cases(
-    study: Study, method: Unlearner, cases: Sequence[Case], noise: Array
+    study: Study, method: Method, cases: Sequence[Case], noise: Array
 ) -> list[Outcome]:
     """The cases must have equally many links. They share out the devices."""
-    return [
-        outcome for wave in _waves(cases) for outcome in _unlearn_wave(study, method, wave, noise)
-    ]
+    exact = not reads_draw(study, method, cases[0].requests[0])
+    waves = (_unlearn_wave(study, method, wave, noise, exact) for wave in _waves(cases))
+    return list(itertools.chain(*waves))
 
 
 def _unlearn_wave(
-    study: Study, method: Unlearner, cases: Sequence[Case], noise: Array
+    study: Study, method: Method, cases: Sequence[Case], noise: Array, exact: bool
 ) -> Iterator[Outcome]:
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
     stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
-    # No Gaussian result depends on W_l if T(D) holds the mean, and no other is read from here.
-    states, worked = [(fitted.mean, stored)] * len(cases), np.ones(len(cases), bool)
+    states, worked = [replace(stored, draw=fitted.mean)] * len(cases), np.ones(len(cases), bool)
     start = time.perf_counter()
     for link in zip(*(case.requests for case in cases), strict=True):
-        calls = ((method, model, *state, part) for state, part in zip(states, link, strict=True))
-        results = jax.device_get(list(over_devices(Unlearner.unlearn, calls)))
-        states = [(result.draw, result.statistic) for result in results]
+        calls = ((model, method, state, part) for state, part in zip(states, link, strict=True))
+        states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
         worked &= [result.status == Status.OK for result in results]
     seconds = time.perf_counter() - start
     references = [case.retraining.fit.posterior for case in cases]
     figures: Iterable[Any]
-    if holds_mean(rung):
+    if exact:
         posteriors = [result.posterior for result in results]
-        kls = np.array(list(map(compiled_kl, posteriors, references)))
+        kls = np.array(list(map(F.kl, posteriors, references)))
         figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
     else:
         draws = (
@@ -73,7 +93,7 @@ def _unlearn_wave(
         figures = map(jax.device_get, over_devices(kl_over_draws, draws))
     for case, succeeded, (marginal, conditional, q) in zip(cases, worked, figures, strict=True):
         kl = float(marginal if moves else conditional.mean())
-        outcome = Outcome(kl, float(marginal), conditional, q, holds_mean(rung), seconds, None)
+        outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds, None)
         yield _completed(study, case, outcome, succeeded)
 
 
@@ -86,7 +106,7 @@ def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
         fits = jax.device_get(list(over_devices(Learner.fit, calls)))
         seconds = time.perf_counter() - start
         for case, fit in zip(wave, fits, strict=True):
-            kl = float(compiled_kl(fit.posterior, case.retraining.fit.posterior))
+            kl = float(F.kl(fit.posterior, case.retraining.fit.posterior))
             outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds, None)
             outcomes.append(_completed(study, case, outcome, fit.status == Status.OK))
     return outcomes
@@ -157,7 +177,7 @@ class OverDraws(NamedTuple):
 
 @compiled(1)
 def kl_over_draws(
-    method: Unlearner,
+    method: Method,
     model: Model,
     statistic: State,
     requests: list[Request],
@@ -175,28 +195,27 @@ def kl_over_draws(
     """
     draws = fitted.draws(noise)
 
-    def run(draw: Array) -> Unlearned:
-        result = method.apply(model, draw, statistic, requests[0])
+    def run(draw: Array) -> tuple[State, Info]:
+        state, info = serve(model, method, replace(statistic, draw=draw), requests[0])
         for request in requests[1:]:
-            result = method.apply(model, result.draw, result.statistic, request)
-        return result
+            state, info = serve(model, method, state, request)
+        return state, info
 
     if method.moves_draws(statistic.rung):
 
         def moved(draw: Array) -> tuple[Array, Array]:
-            jacobian, result = jax.jacfwd(lambda at: ((out := run(at)).draw, out), has_aux=True)(
-                draw
-            )
+            jacobian, (state, info) = jax.jacfwd(
+                lambda at: ((result := run(at))[0].learned, result), has_aux=True
+            )(draw)
             sign, log_det = jnp.linalg.slogdet(jacobian)
-            return result.draw, jnp.where(
-                (sign > 0) & (result.status == Status.OK), log_det, -jnp.inf
-            )
+            valid = (sign > 0) & (info.status == Status.OK)
+            return state.learned, jnp.where(valid, log_det, -jnp.inf)
 
         points, log_dets = jax.lax.map(moved, draws, batch_size=4)
         marginal = (fitted.log_density(draws) - log_dets - reference.log_density(points)).mean()
         conditional, covariance = jnp.full(len(draws), jnp.inf), _covariance(points)
     else:
-        outputs = jax.lax.map(lambda draw: run(draw).posterior, draws, batch_size=16)
+        outputs = jax.lax.map(lambda draw: run(draw)[1].posterior, draws, batch_size=16)
         conditional = jax.vmap(lambda q: kl_divergence(q, reference))(outputs)
         points = outputs.mean
         covariance = _covariance(points) + jax.vmap(lambda q: q.covariance)(outputs).mean(0)

@@ -1,17 +1,19 @@
 """One table, its fit, and requests against it with their retrained references."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from avu import functional as F
 from avu.archive import read_archive, write_archive
 from avu.certificates.certificate import Retraining
+from avu.config import Config
 from avu.core.arrays import Array, Status, require_ok
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling, padded_size
@@ -22,8 +24,8 @@ from avu.reports.datasets import Dataset
 from avu.runtime.devices import over_devices
 from avu.training.tasks import Candidates, Split, draw_chain, influence
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, rung_height, summarise
-from avu.unlearners.unlearner import Unlearner
+from avu.unlearners.policy import Method
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic, rung_height
 from avu.version import __version__
 
 _KIND, _VERSION = "reference", 1
@@ -90,7 +92,7 @@ class Case(NamedTuple):
 @dataclass(frozen=True)
 class Study:
     dataset: Dataset
-    rung: str
+    keeps: Statistic
     rows: Rows
     test: Rows
     scaling: Scaling
@@ -101,7 +103,11 @@ class Study:
     restandardize: bool
     request_size: int
 
-    def rung_for(self, method: Unlearner) -> str:
+    @property
+    def rung(self) -> str:
+        return self.keeps.rung
+
+    def rung_for(self, method: Method) -> str:
         """A baseline gets the run's T(D), or the least that it needs if that is more."""
         return max(self.rung, method.needs, key=rung_height)
 
@@ -139,48 +145,49 @@ class Study:
         return index, requests, retained
 
 
-def prepare_study(dataset: Dataset, learner: Learner, config: Mapping[str, Any]) -> Study:
-    data, requests, model = config["data"], config["requests"], dataset.model
-    if requests["restandardize"] and not (data["standardize"] and model.built_in):
+def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: Config) -> Study:
+    data, requests, model = config.data, config.requests, dataset.model
+    if requests.restandardize and not (data.standardize and model.built_in):
         raise InputError("requests.restandardize needs data.standardize, and a built-in model")
-    order = Split.EVALUATION.rng(requests["seed"], 0).permutation(len(dataset.rows.y))
+    order = Split.EVALUATION.rng(requests.seed, 0).permutation(len(dataset.rows.y))
     test, rows = (
         dataset.rows.take(np.sort(part))
-        for part in np.split(order, [int(data["test_fraction"] * len(order))])
+        for part in np.split(order, [int(data.test_fraction * len(order))])
     )
-    size = max(1, round(requests["fraction"] * len(rows.y)))
+    size = max(1, round(requests.fraction * len(rows.y)))
     if size >= len(rows.y):
         raise InputError(f"a request for {size} of {len(rows.y)} rows leaves none to fit")
     scaling = (
         scaling_of(model, rows)
-        if data["standardize"] and model.built_in
+        if data.standardize and model.built_in
         else Scaling.identity(rows.x.shape[1])
     )
     rows, test = scaling.apply(rows), scaling.apply(test)
-    prior = model.prior(rows.x.shape[1], data["prior_scale"])
+    prior = model.prior(rows.x.shape[1], data.prior_scale)
     padded = rows.padded()
-    fit = jax.device_get(learner.fit(model, prior, padded))
-    require_ok(fit.status, f"the fit to {dataset.name}")
-    rung, cache_dir = config["statistic"]["rung"], config["evaluation"]["cache_dir"]
-    top = "cubic" if rung == "cubic" or config.get("method", {}).get("cubic") else "gaussian"
+    cache_dir = config.evaluation.cache_dir
+    top = "cubic" if keeps.rung == "cubic" or config.method.get("cubic") else "gaussian"
     if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
         raise InputError(
             f"{prior.mean.size} parameters is past the cubic statistic's limit of "
             f"{MAX_CUBIC_PARAMETERS}; "
             "use statistic=gaussian method=[none,influence,newton]"
         )
+    statistic = replace(keeps, rung=top)
+    state, fit = F.learn(model, padded, prior=prior, learner=learner, statistic=statistic)
+    require_ok(fit.status, f"the fit to {dataset.name}")
     # Hosts whose caches differed would fall out of step.
     cached = cache_dir and model.packaged and jax.process_count() == 1
     return Study(
         dataset=dataset,
-        rung=rung,
+        keeps=keeps,
         rows=rows,
         test=test,
         scaling=scaling,
         full=Retraining(model, learner, prior, padded, fit),
-        statistic=summarise(top, model, learner.smoothing, prior, fit.posterior, padded),
+        statistic=state,
         candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
         cache=ReferenceCache(Path(cache_dir) if cached else None),
-        restandardize=requests["restandardize"],
+        restandardize=requests.restandardize,
         request_size=size,
     )

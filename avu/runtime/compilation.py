@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+from jax.extend.core import take_current_trace
 
 
 @contextmanager
@@ -30,8 +31,14 @@ _CPU_OPTIONS: dict[str, Any] = {
 _TRACING = threading.RLock()
 
 
+def tracing() -> bool:
+    """Whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
+    with take_current_trace() as trace:
+        return type(trace).__name__ != "EvalTrace"
+
+
 def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
-    """Decorate an entry point. Traced code must call the plain function, `__wrapped__`."""
+    """Like `jax.jit`. It adds compiler options to an outermost call, where JAX allows them."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -40,12 +47,11 @@ def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
                 return function(*arguments)
 
         @functools.cache
-        def jitted() -> Callable[..., Any]:
-            return jax.jit(trace, static_argnums=static_argnums, compiler_options=_options())
+        def jitted(nested: bool) -> Callable[..., Any]:
+            options = None if nested else _options()
+            return jax.jit(trace, static_argnums=static_argnums, compiler_options=options)
 
-        call: Any = functools.wraps(function)(lambda *arguments: jitted()(*arguments))
-        call.static_argnums = static_argnums
-        return call
+        return functools.wraps(function)(lambda *arguments: jitted(tracing())(*arguments))
 
     return decorate
 

@@ -62,7 +62,7 @@ def resident(position: int, data: Any) -> Any:
 def over_devices(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
     """`function(*call)` for each call in order, one to a device at a time.
 
-    `function` is `compiled`. The calls have the same shapes and the same static arguments.
+    The calls have the same shapes. An argument that is no pytree of arrays is the same in all.
     """
     if jax.device_count() == 1:
         yield from itertools.starmap(function, calls)
@@ -73,13 +73,17 @@ def over_devices(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[An
 
 
 def _run_wave(function: Any, wave: list[tuple[Any, ...]]) -> list[Any]:
-    static = tuple((i, wave[0][i]) for i in function.static_argnums)
+    static = tuple((i, part) for i, part in enumerate(wave[0]) if _is_static(part))
     traced = [[part for i, part in enumerate(call) if i not in dict(static)] for call in wave]
     traced += traced[-1:] * (jax.device_count() - len(wave))  # a spare device repeats a call
     shapes = tuple(np.shape(leaf) for leaf in jax.tree.leaves(traced[0]))
     gathered = _sharded_call(function, static, shapes, jax.tree.map(_sharded, *traced))
     results = jax.tree.map(lambda part: np.asarray(part.addressable_data(0)), gathered)
     return [jax.tree.map(lambda part, i=i: part[i, ...], results) for i in range(len(wave))]
+
+
+def _is_static(argument: Any) -> bool:
+    return jax.tree_util.all_leaves([argument]) and not hasattr(argument, "shape")
 
 
 @functools.cache
@@ -105,7 +109,7 @@ def _sharded_call(function: Any, static: Any, shapes: Any, traced: list[Any]) ->
         arguments = jax.tree.unflatten(structure, map(jax.numpy.reshape, leaves, shapes))
         for position, value in static:
             arguments.insert(position, value)
-        return jax.lax.all_gather(function.__wrapped__(*arguments), _AXIS)
+        return jax.lax.all_gather(function(*arguments), _AXIS)
 
     specs: dict[str, Any] = {"in_specs": _SPLIT, "out_specs": PartitionSpec(), "check_vma": False}
     return jax.shard_map(on_device, mesh=_mesh(), **specs)(traced)

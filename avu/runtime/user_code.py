@@ -3,8 +3,10 @@
 import copy
 import functools
 import importlib.util
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -34,12 +36,15 @@ def load_code(text: str) -> Callable[..., Any]:
 @functools.cache
 def _run_file(path: Path, content: bytes) -> Any:
     """Once for each content, so that its functions keep their compiled code."""
+    from avu.runtime.compilation import double_precision  # `avu --help` must not wait for JAX
+
     spec = importlib.util.spec_from_file_location(f"_avu_model_{abs(hash((path, content)))}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
     try:
-        exec(compile(content, path, "exec"), vars(module))
+        with double_precision():  # so that its constants are the same whoever loads it first
+            exec(compile(content, path, "exec"), vars(module))
     except Exception as error:  # the user's own code can raise anything
         raise InputError(f"{path} failed to run: {type(error).__name__}: {error}") from error
     finally:
@@ -51,21 +56,41 @@ def _run_file(path: Path, content: bytes) -> Any:
 class Held(Generic[_Object]):
     """A copy of a user's object, as a static argument.
 
-    Compiled code is reused only for the same class with equal attributes, and a later change to
-    the user's own object cannot reach it.
+    Compiled code is reused only for the same class with equal settings, however deeply nested. A
+    later change to the user's own object cannot reach it.
     """
 
     value: _Object = field(compare=False)
-    key: tuple[type, str]
+    key: Hashable
 
     @classmethod
     def of(cls, value: _Object) -> "Held[_Object]":
-        import jax
+        return cls(copy.deepcopy(value), _contents(value, ()))
 
-        # An array's own repr would leave out digits and entries.
-        leaves, structure = jax.tree.flatten(value.__getstate__())
-        plain = [leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in leaves]
-        return cls(copy.deepcopy(value), (type(value), f"{structure} {plain}"))
+
+def _contents(value: Any, within: tuple[int, ...]) -> Any:
+    """All that a copy would take along, and what closures and classes hold. A repr omits much."""
+    if isinstance(value, str | bytes | int | float | complex | None):
+        return type(value), value if isinstance(value, bytes) else repr(value)
+    if id(value) in within:
+        return within.index(id(value))
+    of = functools.partial(_contents, within=(*within, id(value)))
+    if type(value) in (list, tuple) or isinstance(value, Iterator):
+        return tuple(map(of, value))
+    if type(value) is dict:
+        return of(list(value.items()))
+    if hasattr(value, "shape") and hasattr(value, "tolist") and not isinstance(value, type):
+        return value.shape, repr(value.tolist())
+    if isinstance(value, type):
+        classes = [vars(base) for base in value.__mro__]
+        settings = [part for names in classes for name, part in names.items() if name[0] != "_"]
+        return value, of([part for part in settings if not hasattr(part, "__get__")])
+    if inspect.isfunction(value):
+        return value, of(inspect.getclosurevars(value).nonlocals), of(value.__defaults__)
+    if not hasattr(value, "__wrapped__"):  # a compiled function holds caches, and no settings
+        with suppress(TypeError):
+            return type(value), of(value.__reduce_ex__(4))
+    return id(value)
 
 
 def instance_of(kind: type, given: Any) -> Any:

@@ -219,7 +219,7 @@ class Sgd:
             key = jax.random.fold_in(jax.random.key(seed), 1)
             return self.descend(origin, origin, rows, key, self.epochs, self.learning_rate)
 
-        return jax.vmap(run)(Sgd.origins.__wrapped__(self, seeds), seeds)
+        return jax.vmap(run)(Sgd.origins(self, seeds), seeds)
 
     def descend(
         self, start: Array, origin: Array, rows: Rows, key: Array, epochs: Array, rate: Array

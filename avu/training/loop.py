@@ -1,11 +1,10 @@
-"""The training loop, its optimiser and its checkpoints."""
+"""The training loop and its optimiser."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,9 +13,8 @@ import numpy as np
 import optax
 from threadpoolctl import threadpool_limits
 
-from avu.archive import read_archive, write_archive
-from avu.core.arrays import Array
-from avu.errors import ConvergenceError, InputError
+from avu.core.arrays import Array, Scalar
+from avu.errors import ConvergenceError
 from avu.runtime.compilation import compiled, double_precision
 from avu.runtime.devices import over_devices
 from avu.training.tasks import Split
@@ -30,60 +28,45 @@ class TrainState(NamedTuple):
     skipped: Array
 
 
+# The learning rate rises over this many steps, and then falls linearly to a hundredth.
+_WARM_UP = 50
+
+
+def schedule(steps: int, learning_rate: float) -> optax.Schedule:
+    def at(step: Any) -> Scalar:
+        shape = jnp.minimum((step + 1) / min(_WARM_UP, steps), 1.01 - step / steps)
+        return (learning_rate * shape).astype(jnp.float32)
+
+    return at
+
+
+def clipped_sgd(
+    learning_rate: optax.Schedule, momentum: float, max_norm: float
+) -> optax.GradientTransformation:
+    """A step's gradient is a sum over tasks of very different sizes, so plain SGD needs a cap."""
+    return optax.chain(optax.clip_by_global_norm(max_norm), optax.sgd(learning_rate, momentum))
+
+
 @dataclass(frozen=True)
 class Optimiser:
-    """Muon on the weight matrices and Adam on the biases, with warm-up and linear decay."""
+    """Any Optax transformation, with the number of steps to take."""
 
     steps: int
-    learning_rate: float
-
-    @property
-    def _transformation(self) -> optax.GradientTransformation:
-        def schedule(step: Array) -> Array:
-            shape = jnp.minimum((step + 1) / min(50, self.steps), 1.01 - step / self.steps)
-            return (self.learning_rate * shape).astype(jnp.float32)
-
-        return optax.contrib.muon(schedule, weight_decay=0.02)
+    transformation: optax.GradientTransformation
 
     def start(self, parameters: Parameters) -> TrainState:
         zero = jnp.zeros((), jnp.int32)
-        return TrainState(parameters, self._transformation.init(parameters), zero, zero)
+        return TrainState(parameters, self.transformation.init(parameters), zero, zero)
 
     @functools.partial(jax.jit, static_argnums=0)
     def step(self, state: TrainState, gradients: list[Parameters]) -> TrainState:
         """Apply the summed gradients. If anything is not finite, count the step as skipped."""
         gradient = jax.tree.map(lambda *parts: sum(parts), *gradients)
-        updates, optimiser = self._transformation.update(
-            gradient, state.optimiser, state.parameters
-        )
+        updates, optimiser = self.transformation.update(gradient, state.optimiser, state.parameters)
         new, old = (optax.apply_updates(state.parameters, updates), optimiser), state[:2]
         finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
         kept = jax.tree.map(lambda a, b: jax.lax.select(finite, a.astype(b.dtype), b), new, old)
         return TrainState(kept[0], kept[1], state.step + 1, state.skipped + ~finite)
-
-
-_KIND, _VERSION = "checkpoint", 1
-
-
-def save_checkpoint(path: Path, state: TrainState, fingerprint: str) -> None:
-    leaves = jax.tree.leaves(jax.device_get(state))
-    if not all(np.isfinite(leaf).all() for leaf in leaves):
-        raise ConvergenceError("training reached non-finite weights; lower training.learning_rate")
-    arrays = {str(i): leaf for i, leaf in enumerate(leaves)}
-    write_archive(path, _KIND, _VERSION, {"fingerprint": fingerprint}, arrays)
-
-
-def load_checkpoint(path: Path, like: TrainState, fingerprint: str) -> TrainState:
-    """Resume only a run with the same settings, so that its numbers match an unbroken run's."""
-    header, arrays = read_archive(path, _KIND, _VERSION)
-    if header.get("fingerprint") != fingerprint:
-        raise InputError(f"{path} is from a run with other settings; choose another run_dir")
-    expected, structure = jax.tree.flatten(like)
-    leaves = [arrays.get(str(i)) for i in range(len(expected))]
-    for leaf, template in zip(leaves, expected, strict=True):
-        if leaf is None or leaf.shape != template.shape or not np.isfinite(leaf).all():
-            raise InputError(f"the checkpoint file {path} is corrupt; delete it to train afresh")
-    return jax.tree.unflatten(structure, leaves)
 
 
 Metrics = dict[str, float]
@@ -107,8 +90,8 @@ class TaskSource(Protocol):
     ) -> Iterable[Any]: ...
 
 
-class Loss(Protocol):
-    """`gradient` is `compiled`, and is of the sum over the tasks."""
+class Gradient(Protocol):
+    """A training loss, by the gradient of its sum over a batch of tasks."""
 
     def gradient(
         self, model: Any, parameters: Parameters, tasks: Any
@@ -124,7 +107,7 @@ class Trainer:
     """
 
     samplers: Sequence[TaskSource]
-    objective: Loss
+    objective: Gradient
     optimiser: Optimiser
     seed: int
     steps_per_round: int

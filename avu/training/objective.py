@@ -1,29 +1,33 @@
 """The training loss: the EUBO, averaged over sampled (D, D_e, W_l)."""
 
 import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from avu.core.arrays import Array
+from avu import functional as F
+from avu.core.arrays import Array, Scalar, Vector
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.learners.variational import free_energy
-from avu.models.model import Model, log_joint
+from avu.models.model import Model, log_joint, total_loss
 from avu.runtime.compilation import compiled
+from avu.runtime.user_code import Held
 from avu.training.tasks import Task
 from avu.unlearners.amortized import Amortized
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
 from avu.unlearners.expansion import Request
-from avu.unlearners.invariants import Parameters, as_function
+from avu.unlearners.invariants import Parameters, as_function, clip_backwards, clipped
+from avu.unlearners.networks import Structured
 from avu.unlearners.state import State, holds_mean
-from avu.unlearners.unlearner import Unlearned, Unlearner
+from avu.unlearners.unlearner import Info, Unlearner
 
 # The EUBO of one task.
 #
@@ -56,14 +60,76 @@ def gaussian_eubo(model: Model, task: Task, q: Gaussian) -> tuple[Array, Array]:
     return energy.value + change, 0.5 * energy.squared_gradient_norm
 
 
-def moved_draws_eubo(model: Model, unlearner: Amortized, task: Task) -> Scores:
+@dataclass(frozen=True)
+class Attempt:
+    """One task (D, D_e, W_l) and the network's answer to it: what an objective is given.
+
+    Attributes:
+        eubo: Equation (10) less a constant, so the KL to the exact posterior plus another.
+        kl_estimate: A one-pass estimate of the KL to the refit. It carries no gradient.
+        kl_floor: A KL so small that this task has nothing more to teach. It carries no gradient.
+        posterior: The unlearned `Gaussian`.
+        before: The `Gaussian` that was fitted to all the rows.
+        erased_loss, retained_loss: The functions w -> -log p(those rows | w).
+    """
+
+    eubo: Scalar
+    kl_estimate: Scalar
+    kl_floor: Scalar | float
+    posterior: Gaussian
+    before: Gaussian
+    erased_loss: Callable[[Vector], Scalar]
+    retained_loss: Callable[[Vector], Scalar]
+
+    @classmethod
+    def of(cls, model: Model, task: Task, q: Gaussian, scores: Scores, floor: Any) -> "Attempt":
+        rows = _erased_rows(task), task.retained
+        losses = (functools.partial(total_loss, model, part) for part in rows)
+        return cls(scores.eubo, scores.kl_estimate, floor, q, task.fitted, *losses)
+
+
+OBJECTIVES = ("plain", "weighted", "marginal")
+# On one task's gradient, so that a task on which the series diverges cannot undo the rest.
+_GRADIENT_LIMIT = 10.0
+
+
+@dataclass(frozen=True)
+class Eubo:
+    """`plain` is equation (9). `weighted` divides each task's EUBO by its estimated KL, so that
+    a few hard tasks do not drown the rest. `marginal` is the weighted EUBO of the moved draws,
+    which is equation (4) up to a constant.
+    """
+
+    name: str = "weighted"
+
+    def __post_init__(self) -> None:
+        if self.name not in OBJECTIVES:
+            raise InputError(
+                f"unknown objective {self.name!r}; choose from {', '.join(OBJECTIVES)}"
+            )
+
+    @property
+    def moves_draws(self) -> bool:
+        return self.name == "marginal"
+
+    @property
+    def gradient_limit(self) -> float:
+        return math.inf if self.name == "plain" else _GRADIENT_LIMIT
+
+    def __call__(self, attempt: Attempt) -> Scalar:
+        if self.name == "plain":
+            return attempt.eubo
+        return attempt.eubo / (attempt.kl_estimate + attempt.kl_floor)
+
+
+def moved_draws_attempt(model: Model, unlearner: Amortized, task: Task) -> Attempt:
     """E[log q_D(W_l) - log det f'(W_l) - log p(f(W_l), D_r)], for the map f of draws.
 
     That is equation (4), less log p(D_r). The KL estimate takes the moved draws to be Gaussian.
     """
 
-    def move(draw: Array) -> tuple[Array, Array]:
-        return (follow_chain(model, unlearner, task, draw).draw,) * 2
+    def move(draw: Vector) -> tuple[Vector, Vector]:
+        return (follow_chain(model, unlearner, task, draw)[0].learned,) * 2
 
     jacobians, moved = jax.vmap(jax.jacfwd(move, has_aux=True))(task.draws)
     prior = jax.tree.map(lambda part: part[-1], task.requests.prior)
@@ -72,7 +138,8 @@ def moved_draws_eubo(model: Model, unlearner: Amortized, task: Task) -> Scores:
     inverse = jnp.linalg.inv(jacobians.mean(0))
     linearised = Gaussian(moved.mean(0), inverse.T @ task.fitted.precision @ inverse)
     kl = gaussian_eubo(model, task, jax.lax.stop_gradient(linearised))[1]
-    return Scores(eubo + _control_variate(model, task, moved, jacobians), kl)
+    scores = Scores(eubo + _control_variate(model, task, moved, jacobians), kl)
+    return Attempt.of(model, task, linearised, scores, _SAMPLING_FLOOR)
 
 
 def _control_variate(model: Model, task: Task, moved: Array, jacobians: Array) -> Array:
@@ -88,106 +155,110 @@ def _control_variate(model: Model, task: Task, moved: Array, jacobians: Array) -
     return ((jax.vmap(score)(task.draws) * (moved - task.draws)).sum(1) + divergence).mean()
 
 
+def _erased_rows(task: Task) -> Rows:
+    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), task.requests.rows)
+
+
 def whole_table(task: Task) -> Rows:
-    erased = jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), task.requests.rows)
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, erased)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, _erased_rows(task))
 
 
-def follow_chain(model: Model, unlearner: Amortized, task: Task, draw: Array) -> Unlearned:
-    def link(state: tuple[Array, State], request: Request) -> tuple[tuple[Array, State], Unlearned]:
-        result = unlearner.apply(model, *state, request)
-        return (result.draw, result.statistic), result
+def follow_chain(model: Model, method: Unlearner, task: Task, draw: Vector) -> tuple[State, Info]:
+    """The state after the task's last request."""
 
+    def link(state: State, request: Request) -> tuple[State, Info]:
+        return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
+
+    first = replace(task.statistic, draw=draw)
     if len(task.requests.rows.x) == 1:
-        return link((draw, task.statistic), jax.tree.map(lambda part: part[0], task.requests))[1]
-    results = jax.lax.scan(link, (draw, task.statistic), task.requests)[1]
-    return jax.tree.map(lambda part: part[-1], results)
+        return link(first, jax.tree.map(lambda part: part[0], task.requests))
+    last, infos = jax.lax.scan(link, first, task.requests)
+    return last, jax.tree.map(lambda part: part[-1], infos)
 
 
-OBJECTIVES = ("plain", "weighted", "marginal")
-# The network also learns this quantile of its own error.
-ERROR_QUANTILE = 0.9
+# A network that guesses at its own error learns this quantile of it, with this weight in the loss.
+ERROR_QUANTILE, _GUESS_WEIGHT = 0.9, 0.15
+# A tenth of a fit's own error.
 _KL_FLOOR = 1e-11
-_GRADIENT_LIMIT = 10.0
 # Below this KL, the noise of a few draws would outweigh what a task has to teach.
 _SAMPLING_FLOOR = 0.01
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Objective:
-    """`plain` is equation (9). `weighted` divides each task's EUBO by its estimated KL, so that
-    a few hard tasks do not drown the rest. `marginal` is the weighted EUBO of the moved draws,
-    which is equation (4) up to a constant.
+class Loss:
+    """An objective, summed over a batch of tasks, as a function of a network's parameters.
+
+    An objective maps an `Attempt` to a number. It may have a `gradient_limit` for each task.
     """
 
-    name: str
-    rung: str
+    network: Amortized
+    objective: Held[Callable[[Attempt], Scalar]] = field(metadata={"static": True})
 
-    def __post_init__(self) -> None:
-        if self.name not in OBJECTIVES:
-            raise InputError(
-                f"unknown objective {self.name!r}; choose from {', '.join(OBJECTIVES)}"
-            )
-
-    @compiled(0, 1)
+    @compiled(1)
     def gradient(
         self, model: Model, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
-        """The gradient of the summed loss of a batch, and each task's scores."""
         chex.assert_rank([tasks.draws, tasks.retained.x, tasks.requests.rows.x], [3, 3, 4])
         chex.assert_equal_shape_prefix([tasks.draws, *tasks.retained, *tasks.requests.rows], 1)
-        if self.name == "marginal" and not holds_mean(self.rung):
-            return _marginal_gradient(model, Amortized(parameters, self.rung, marginal=True), tasks)
+        network, of_task = self.network, self._of_gaussians
+        limit = getattr(self.objective.value, "gradient_limit", _GRADIENT_LIMIT)
+        if network.marginal and not holds_mean(network.needs):
+            of_task, limit = self._of_moved_draws, 3 * limit
+        elif network.kind is Structured:
+            # Clipping at its few coefficients needs only one backward pass for the whole batch.
+            def total(parameters: Parameters) -> tuple[Scalar, Scores]:
+                clipping = replace(network, parameters=parameters).clipping(limit)
+                losses, scores = jax.vmap(lambda task: of_task(model, clipping, task))(tasks)
+                return losses.sum(), scores
 
-        weighted = self.name != "plain"
+            return jax.grad(total, has_aux=True)(parameters)
 
-        def total(parameters: Parameters) -> tuple[Array, Scores]:
-            limit = _GRADIENT_LIMIT if weighted else float("inf")
-            unlearner = Clipped(parameters, self.rung, self.name == "marginal", limit)
-            losses, scores = jax.vmap(lambda task: _loss(model, unlearner, task, weighted))(tasks)
-            return losses.sum(), scores
+        def of(task: Task) -> tuple[Parameters, Scores]:
+            gradient, scores = jax.grad(
+                lambda at: of_task(model, replace(network, parameters=at), task), has_aux=True
+            )(parameters)
+            flat, restore = ravel_pytree(gradient)
+            return restore(clipped(flat, limit)), scores
 
-        return jax.grad(total, has_aux=True)(parameters)
+        gradients, scores = jax.vmap(of)(tasks)
+        return jax.tree.map(lambda part: part.sum(0), gradients), scores
+
+    def _of_gaussians(self, model: Model, network: Amortized, task: Task) -> tuple[Scalar, Scores]:
+        """With a mean in T(D) this covers (4) too, since moved draws are then Gaussian."""
+
+        def of(draw: Vector) -> tuple[Scalar, Scores]:
+            info = follow_chain(model, network, task, draw)[1]
+            scores = Scores(*gaussian_eubo(model, task, info.posterior))
+            floor: Any = _KL_FLOOR
+            guessing: Any = 0.0
+            if (log_guess := info.log_kl_guess) is not None:
+                # The network's own guess keeps a lucky task from getting a huge weight.
+                floor += _GUESS_WEIGHT * jnp.exp(jax.lax.stop_gradient(log_guess))
+                if len(task.requests.rows.x) == 1:
+                    guessing = _GUESS_WEIGHT * _quantile_loss(scores.kl_estimate, log_guess)
+            attempt = Attempt.of(model, task, info.posterior, scores, floor)
+            return self._judged(attempt) + guessing, scores
+
+        return jax.tree.map(jnp.mean, jax.vmap(of)(task.draws))
+
+    def _of_moved_draws(
+        self, model: Model, network: Amortized, task: Task
+    ) -> tuple[Scalar, Scores]:
+        attempt = moved_draws_attempt(model, network, task)
+        return self._judged(attempt), Scores(attempt.eubo, attempt.kl_estimate)
+
+    def _judged(self, attempt: Attempt) -> Scalar:
+        loss = self.objective.value(attempt)
+        if getattr(loss, "shape", None) != ():
+            raise InputError("an objective must return one JAX number for a task")
+        return loss
 
 
-def _loss(model: Model, unlearner: Amortized, task: Task, weighted: bool) -> tuple[Array, Scores]:
-    """For Gaussian outputs. With a mean in T(D) that covers (4) too: moved draws are Gaussian."""
-
-    def of(draw: Array) -> tuple[Array, Scores]:
-        result = follow_chain(model, unlearner, task, draw)
-        eubo, kl = gaussian_eubo(model, task, result.posterior)
-        # The network's own guess keeps a lucky task from getting a huge weight.
-        guess = jnp.exp(jax.lax.stop_gradient(result.log_kl_estimate))
-        loss = eubo * (1 / (kl + 0.15 * guess + _KL_FLOOR) if weighted else 1.0)
-        if len(task.requests.rows.x) == 1:
-            loss += 0.15 * _quantile_loss(kl, result.log_kl_estimate)
-        return loss, Scores(eubo, kl)
-
-    return jax.tree.map(jnp.mean, jax.vmap(of)(task.draws))
-
-
-def _quantile_loss(kl: Array, log_guess: Array) -> Array:
+def _quantile_loss(kl: Scalar, log_guess: Scalar) -> Scalar:
     """The pinball loss on the log scale. It trains only the network's guess at its error."""
     miss = jnp.log(kl + 0.01 * _KL_FLOOR) - jnp.logaddexp(log_guess, jnp.log(0.02 * _KL_FLOOR))
     return jnp.maximum(ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss)
-
-
-def _marginal_gradient(
-    model: Model, unlearner: Amortized, tasks: Task
-) -> tuple[Parameters, Scores]:
-    """A Jacobian cannot pass through `Clipped`, so each task's whole gradient is clipped."""
-
-    def loss(network: Amortized, task: Task) -> tuple[Array, Scores]:
-        scores = moved_draws_eubo(model, network, task)
-        return scores.eubo / (scores.kl_estimate + _SAMPLING_FLOOR), scores
-
-    def of(task: Task) -> tuple[Parameters, Scores]:
-        gradient, scores = jax.grad(loss, has_aux=True)(unlearner, task)
-        flat, restore = ravel_pytree(gradient.parameters)
-        return restore(clipped(flat, 3 * _GRADIENT_LIMIT)), scores
-
-    gradients, scores = jax.vmap(of)(tasks)
-    return jax.tree.map(lambda part: part.sum(0), gradients), scores
 
 
 _DRAW_KL_FLOOR, _DRAW_GRADIENT_LIMIT = 1e-8, 3.0
@@ -226,7 +297,7 @@ def _gradient(
 ) -> tuple[Parameters, Scores]:
     def scores_of(parameters: Parameters, task: Task) -> Scores:
         old, request = task.statistic, jax.tree.map(lambda part: part[0], task.requests)
-        new = gaussian.apply(model, old.mean, old, request).statistic
+        new = follow_chain(model, gaussian, task, old.mean)[0]
         move, whole = _ClippedMap(parameters).function(model, old, new, request), whole_table(task)
 
         def log_weight(draw: Array) -> Array:
@@ -243,32 +314,3 @@ def _gradient(
         return jnp.log(scores.kl_estimate + _DRAW_KL_FLOOR).sum(), scores
 
     return jax.grad(total, has_aux=True)(parameters)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Clipped(Amortized):
-    """The network, with each task's gradient at its output kept finite and within `limit`."""
-
-    limit: float = field(default=float("inf"), metadata={"static": True})
-
-    def network(self) -> Callable[[Array], Array]:
-        network = super().network()
-        return lambda invariants: clip_backwards(network(invariants), self.limit)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def clip_backwards(coefficients: Array, limit: float) -> Array:
-    return coefficients
-
-
-def clipped(gradient: Array, limit: float) -> Array:
-    """A task that failed teaches nothing. Its scores still show the failure."""
-    size = jnp.linalg.norm(gradient)
-    return jnp.where(jnp.isfinite(size), gradient / jnp.maximum(1.0, size / limit), 0.0)
-
-
-clip_backwards.defvjp(
-    lambda coefficients, limit: (coefficients, None),
-    lambda limit, _, gradient: (clipped(gradient, limit),),
-)

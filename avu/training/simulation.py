@@ -3,13 +3,14 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Positions
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
+from avu.errors import InputError
 from avu.models.model import Model, scaling_of
 
 
@@ -46,6 +47,10 @@ class Source(abc.ABC):
     def n_columns(self, model: Model, shape: Shape) -> int:
         """The width that its tables are padded to."""
         return shape.n_columns(model)
+
+    def chain(self, rng: np.random.Generator, rows: Rows, size: int, links: int) -> list[Positions]:
+        """The rows of each request, if this source chooses them."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,46 @@ class Reference(Source):
         columns = 1 + np.sort(rng.permutation(d - 1)[: shape.n_columns(model) - 1])
         sample = sample._replace(x=sample.x[:, np.r_[0, columns]])
         return Problem(scaling_of(model, sample).apply(sample), self.prior_scale, True)
+
+
+@dataclass(frozen=True)
+class OwnTasks(Source):
+    """A user's object, with a `table` method, a `request` method, or both."""
+
+    tasks: Any
+    otherwise: Source
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.tasks, "table") or hasattr(self.tasks, "request")):
+            raise InputError(f"{type(self.tasks).__name__} needs a table or a request method")
+
+    def draw(self, rng: np.random.Generator, model: Model, shape: Shape) -> Problem:
+        if not hasattr(self.tasks, "table"):
+            return self.otherwise.draw(rng, model, shape)
+        most = shape.rows, shape.n_columns(model) - 1
+        x, y = (np.asarray(part, float) for part in self.tasks.table(rng, *most))
+        if x.ndim != 2 or y.shape != x.shape[:1] or len(x) < 10 or (np.array(x.shape) > most).any():
+            raise InputError(
+                "table must return features with 10 to {} rows and at most {} columns, ".format(
+                    *most
+                )
+                + f"and one target for each row, but their shapes are {x.shape} and {y.shape}"
+            )
+        if not (np.isfinite(x).all() and model.possible(y).all()):
+            raise InputError(f"table returned values that the {model.name} model cannot fit")
+        rows = Rows.of(np.column_stack([np.ones(len(x)), x]), y)
+        return Problem(scaling_of(model, rows).apply(rows), 1.0, True)
+
+    def n_columns(self, model: Model, shape: Shape) -> int:
+        return self.otherwise.n_columns(model, shape)
+
+    def chain(self, rng: np.random.Generator, rows: Rows, size: int, links: int) -> list[Positions]:
+        if not hasattr(self.tasks, "request"):
+            return []
+        chosen = np.asarray(self.tasks.request(rng, rows.x, rows.y, size * links))
+        if not chosen.size == len(np.intersect1d(chosen, np.arange(len(rows.y)))) == size * links:
+            raise InputError(f"request must return {size * links} distinct row numbers")
+        return np.split(chosen.astype(int).ravel(), links)
 
 
 Transform = Callable[[np.random.Generator, Array], Array]

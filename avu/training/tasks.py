@@ -3,13 +3,14 @@
 import enum
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from avu import functional as F
 from avu.core.arrays import Array, Status
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
@@ -20,7 +21,7 @@ from avu.models.model import Model, refit_prior
 from avu.runtime.compilation import compiled
 from avu.training.simulation import Shape, Source, log_uniform, standardised
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import State, summarise
+from avu.unlearners.state import State, Statistic
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ class Sampler:
 
     model: Model
     learner: Learner
-    rung: str
+    statistic: Statistic
     source: Source
     shape: Shape
     kinds: Sequence[str]
@@ -173,29 +174,33 @@ class Sampler:
                 self.shape.rows, self.source.n_columns(self.model, self.shape)
             )
             prior = self.model.prior(rows.x.shape[1], problem.prior_scale)
-            fit = jax.device_get(self.learner.fit(self.model, prior, rows, problem.start))
+            statistic, fit = F.learn(
+                self.model,
+                rows,
+                prior=prior,
+                learner=self.learner,
+                start=problem.start,
+                statistic=self.statistic,
+            )
             if fit.status == Status.OK:
                 break
         else:
             raise ConvergenceError(
                 f"the learner failed on {_MAX_ATTEMPTS} training tables in a row"
             )
-        statistic = summarise(
-            self.rung, self.model, self.learner.smoothing, prior, fit.posterior, rows
-        )
         scores = np.asarray(influence(self.model, fit.posterior, rows))[: len(problem.rows.y)]
         candidates = Candidates(self.model, problem.rows, scores)
         return FittedTable(
-            candidates, rows, fit.posterior, jax.device_get(statistic), problem.standardised
+            candidates, rows, fit.posterior, replace(statistic, drift=None), problem.standardised
         )
 
     def batches(
         self, rng: np.random.Generator, tables: Sequence[FittedTable], count: int
     ) -> Iterable[Task]:
         """The host draws row numbers now. The device builds each batch when it is asked for."""
-        size, replace = self.shape.batch, len(tables) < self.shape.batch
+        size, repeats = self.shape.batch, len(tables) < self.shape.batch
         plans = [
-            stack([self._plan(rng, tables, i) for i in rng.choice(len(tables), size, replace)])
+            stack([self._plan(rng, tables, i) for i in rng.choice(len(tables), size, repeats)])
             for _ in range(count)
         ]
         bank = stack([(table.statistic, table.rows, table.posterior) for table in tables])
@@ -213,7 +218,8 @@ class Sampler:
         kinds = [kind if rng.random() < 0.7 else rng.choice(self.kinds) for _ in range(links)]
         copies = int(log_uniform(rng, 1, table.rows.weight[0] + 0.999))
         rescales = table.rescales and rng.random() < self.restandardized_share
-        chain = draw_chain(rng, table.candidates, kinds, [size] * links)
+        chain = self.source.chain(rng, table.candidates.rows, size, links)
+        chain = chain or draw_chain(rng, table.candidates, kinds, [size] * links)
         index, weight = np.zeros((2, links, self.shape.erased), np.int32)
         index[:, :size], weight[:, :size] = chain, copies
         retained, priors = table.rows._replace(weight=table.rows.weight.copy()), []

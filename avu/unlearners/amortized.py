@@ -1,102 +1,99 @@
-"""Amortized variational unlearning: a trained network as an unlearner, and its file."""
+"""Amortized variational unlearning: a network as an unlearner, and the file of its weights."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+from flax import nnx
 
-from avu.archive import read_archive, write_archive
-from avu.core.arrays import Array
-from avu.core.gaussian import Gaussian
-from avu.core.rows import Rows
+from avu.archive import SHIPPED, read_archive, write_archive
+from avu.core.arrays import cast
 from avu.errors import InputError
-from avu.models.glm import Logistic
 from avu.models.model import Model
-from avu.unlearners import structured, third_order
+from avu.runtime.parts import build
 from avu.unlearners.draw_map import DrawMap
-from avu.unlearners.expansion import Request, expand
-from avu.unlearners.invariants import (
-    Parameters,
-    as_arrays,
-    as_function,
-    from_arrays,
-    initial_parameters,
-)
-from avu.unlearners.state import State, summarise
+from avu.unlearners.erasure import answer
+from avu.unlearners.expansion import Request
+from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of, structure
+from avu.unlearners.networks import Structured
+from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Unlearner, Update
+
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Amortized(Unlearner):
-    """The mechanism of Jose and Simeone (2021), equation (8), for one rung of T(D).
+    """The mechanism of Jose and Simeone (2021), equation (8): any Flax module, taken apart.
 
-    If `marginal`, it was trained on (4), and its output is W_l moved by a deterministic map.
+    It reads one `rung` of T(D), or whatever there is if that is None. If `marginal`, it was trained
+    on (4), and its output is W_l moved by a deterministic map. `constants` are not trained.
     """
 
     parameters: Parameters
-    rung: str = field(metadata={"static": True})
-    marginal: bool = field(default=False, metadata={"static": True})
-
-    name = "avu"
+    structure: nnx.GraphDef[Any] = field(metadata=_STATIC)
+    kind: type = field(metadata=_STATIC)
+    rung: str | None = field(metadata=_STATIC)
+    marginal: bool = field(default=False, metadata=_STATIC)
+    with_draw: bool = field(default=True, metadata=_STATIC)
+    with_summary: bool = field(default=False, metadata=_STATIC)
+    constants: Any = field(default_factory=dict)
 
     @classmethod
-    def untrained(
-        cls, rung: str, width: int, depth: int, seed: int, marginal: bool = False
-    ) -> "Amortized":
-        sizes = count_invariants(rung), _correction(rung)[1]
-        return cls(initial_parameters(*sizes, width, depth, seed), rung, marginal)
+    def of(cls, module: Any, rung: str | None = None, **options: Any) -> "Amortized":
+        if not (isinstance(module, nnx.Module) and callable(module)):
+            raise InputError(
+                f"a network must be a flax.nnx.Module with a __call__, and {type(module).__name__} "
+                "is not; flax.nnx.bridge can wrap a Linen module"
+            )
+        graph, parameters, constants = nnx.split(module, nnx.Param, ...)
+        trained, fixed = nnx.to_pure_dict(parameters), nnx.to_pure_dict(constants)
+        return cls(trained, graph, type(module), rung, constants=fixed, **options)
+
+    @classmethod
+    def structured(cls, parameters: Parameters, rung: str, marginal: bool = False) -> "Amortized":
+        return cls(
+            parameters, _structured_graph(parameters, rung, None), Structured, rung, marginal
+        )
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "avu" if self.kind is Structured else f"custom:{self.kind.__name__}"
 
     @property
     def needs(self) -> str:
-        return self.rung
+        return self.rung or "none"
 
     def moves_draws(self, rung: str) -> bool:
         return self.marginal
 
-    def network(self) -> Callable[[Array], Array]:
-        return as_function(self.parameters)
+    def clipping(self, limit: float) -> "Amortized":
+        """The structured network as it is trained."""
+        return replace(self, structure=_structured_graph(self.parameters, self.needs, limit))
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic.lowered(self.rung), request)
-        result = _correction(self.rung)[0](expansion, self.network())
-        posterior = expansion.gaussian(result.step, result.log_precision)
-        return Update(posterior, result.higher, result.log_kl_estimate)
-
-
-def _correction(rung: str) -> tuple[Callable[..., Any], int]:
-    return {
-        "cubic": (third_order.correct, third_order.N_OUTPUTS),
-        "gaussian": (structured.correct_newton, structured._NEWTON_OUTPUTS),
-    }.get(rung, (structured.correct_draw, structured._DRAW_OUTPUTS))
-
-
-def count_invariants(rung: str) -> int:
-    """The network's number of inputs, which is the same for every model and every size."""
-    counts = []
-
-    def record(invariants: Array) -> Array:
-        counts.append(invariants.size)
-        return jax.numpy.zeros(_correction(rung)[1])
-
-    def trace(prior: Gaussian, rows: Rows) -> Array:
-        statistic = summarise.__wrapped__(rung, Logistic(), 1.0, prior, prior, rows)
-        expansion = expand(Logistic(), prior.mean, statistic, Request(rows, prior))
-        return _correction(rung)[0](expansion, record).step
-
-    jax.eval_shape(trace, Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.ones(1)))
-    return counts[0]
+    def update(self, model: Model, state: State, request: Request) -> Update:
+        state = state.lowered(self.rung or state.rung)
+        if self.with_summary and state.summariser is None:
+            raise InputError("this network was trained with a statistic that the state lacks")
+        if self.rung and not self.with_summary:
+            state = replace(state, summary=None, summariser=None)
+        # A map of draws around a Gaussian update already moves W_l, and may not read it too.
+        if not self.with_draw or self.marginal and holds_mean(state.rung):
+            state = replace(state, draw=None if holds_mean(state.rung) else state.prior.mean)
+        network = nnx.merge(self.structure, self.parameters, self.constants)
+        return answer(network, self.name, model, state, request)
 
 
-# The version also fixes the meaning of the network's inputs and outputs.
-_KIND, _VERSION = "weights", 1
-FILE_NAME = "weights.npz"
+def _structured_graph(parameters: Parameters, rung: str, limit: float | None) -> nnx.GraphDef[Any]:
+    n_inputs, _, width, depth = sizes_of(parameters)
+    return structure(Structured, rung, n_inputs, width, depth, limit)
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Provenance:
     """The likelihood, the learner and the range of tasks that a network was trained on."""
@@ -108,27 +105,25 @@ class Provenance:
     min_rows: int
     max_fraction: float
 
-    def objection(
-        self, n_parameters: int, n_rows: int, n_erased: int, any_width: bool = False
-    ) -> str | None:
-        """Why a request is outside the trained range, if it is. A tenth over is let through."""
-        if n_parameters > self.max_parameters and not any_width:
-            return f"the network was trained on at most {self.max_parameters} parameters"
-        if n_rows < 0.9 * self.min_rows:
-            return f"the network was trained on at least {self.min_rows} rows"
-        if n_rows < n_parameters:
-            return "the network was not trained on more parameters than rows"
-        if n_erased > 1.1 * self.max_fraction * n_rows:
-            return (
-                f"the network was trained to erase at most {self.max_fraction:.0%} of the rows at "
-                "once"
-            )
-        return None
+
+# Version 1 is the structured network, and also fixes the meaning of its inputs and outputs.
+# Version 2 is any other, whose code only its run's config may name.
+_KIND, _VERSION = "weights", 2
+_PROVENANCE = ("model", "learner", "simulated", "max_parameters", "min_rows", "max_fraction")
+FILE_NAME = "weights.npz"
 
 
 class Weights(NamedTuple):
+    """A trained network, with what it was trained on. It is a pytree."""
+
     unlearner: Amortized
     provenance: Provenance
+
+    @property
+    def self_contained(self) -> bool:
+        """Whether the arrays alone say what the network is."""
+        network = self.unlearner
+        return network.kind is Structured and network.with_draw and not network.with_summary
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """A header and arrays, for an archive."""
@@ -136,42 +131,67 @@ class Weights(NamedTuple):
         header = {
             "rung": network.rung,
             "marginal": network.marginal,
-            "provenance": asdict(self.provenance),
+            "provenance": {key: getattr(self.provenance, key) for key in _PROVENANCE},
         }
         return header, as_arrays(network.parameters)
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
-        network = Amortized(from_arrays(arrays), header["rung"], header["marginal"])
-        return cls(network, Provenance(**header["provenance"]))
+        network = Amortized.structured(from_arrays(arrays), header["rung"], header["marginal"])
+        return cls(network, Provenance(*(header["provenance"][key] for key in _PROVENANCE)))
 
-    def save(self, path: Path) -> None:
-        write_archive(path, _KIND, _VERSION, *self.parts())
+    def save(self, path: Path, blueprint: Mapping[str, Any] | None = None) -> None:
+        """`blueprint` holds the arguments of `untrained`, which are numbers and flags."""
+        header, arrays = self.parts()
+        if self.self_contained:
+            write_archive(path, _KIND, 1, header, arrays)
+        else:
+            write_archive(path, _KIND, _VERSION, {**header, "blueprint": blueprint}, arrays)
 
 
-def load_weights(path: Path) -> Weights:
-    """Read a weights file, or the one in a run folder."""
+def untrained(
+    node: Mapping[str, Any], seed: int, rung: str, marginal: bool, **offered: Any
+) -> Amortized:
+    """The network that a config's `network` section names."""
+    settings = dict(node)
+    with_draw = settings.pop("with_draw", True)
+    module = build(settings, rngs=nnx.Rngs(seed), rung=rung, **offered)
+    with_summary = offered.get("n_summaries", 0) != 0
+    return Amortized.of(
+        module, rung, marginal=marginal, with_draw=with_draw, with_summary=with_summary
+    )
+
+
+def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
+    """Read a weights file, or the one in a run folder. Only a trusted `node` leads to any code."""
     path = path / FILE_NAME if path.is_dir() else path
-    parts = read_archive(path, _KIND, _VERSION)
+    header, arrays = read_archive(path, _KIND, _VERSION)
     try:
-        return Weights.from_parts(*parts)
+        if header["version"] == 1:
+            return Weights.from_parts(header, arrays)
+        blueprint, provenance = header["blueprint"], Provenance(**header["provenance"])
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the weights file {path} is corrupt; train it again") from error
-
-
-FOLDER = Path(__file__).parents[1] / "shipped"
+    if node is None:
+        raise InputError(
+            f"{path} is for a network or a statistic that only its run's config names, and weights "
+            "never import code; if you trust the run, pass avu.functional.load_unlearner(run) as "
+            "the method"
+        )
+    network = untrained(node, **blueprint)
+    return Weights(replace(network, parameters=from_arrays(arrays, network.parameters)), provenance)
 
 
 @functools.cache
-def shipped_weights(model: str, rung: str) -> Weights | None:
-    if not (path := FOLDER / f"{model}-{rung}.npz").exists():
+def shipped_weights(model: str, rung: str, dtype: str = "float32") -> Weights | None:
+    if not (path := SHIPPED / f"{model}-{rung}.npz").exists():
         return None
-    weights = load_weights(path)
-    return weights._replace(unlearner=jax.device_put(weights.unlearner))
+    with jax.core.eval_context():  # or a caller's trace would be cached
+        return jax.device_put(cast(load_weights(path), dtype))
 
 
 @functools.cache
 def shipped_draw_map(model: str) -> DrawMap:
     """The closed form, for a model that has no trained map."""
-    path = FOLDER / f"{model}-draws.npz"
+    path = SHIPPED / f"{model}-draws.npz"
     return jax.device_put(DrawMap.load(path)) if path.exists() else DrawMap()

@@ -62,7 +62,7 @@ class DrawMap:
         factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
         displacement: Callable[[Array], Array] = jnp.zeros_like
         if self.bends and isinstance(new.higher, Higher):
-            expansion = expand(model, old.mean, old, request)
+            expansion = expand(model, old, request)
             displacement = bend(expansion, new, root, stretch, self.network())
 
         def move(draw: Array) -> Array:
@@ -104,7 +104,7 @@ def bend(
     """The displacement of z, where the old draw is mean + root z and the new covariance's
     root is root stretch.
     """
-    old, identity = expansion.statistic, expansion.identity
+    old, identity = expansion.state, expansion.identity
     assert isinstance(old.higher, Higher)
     before, erased = (_whitened(part, root) for part in (old.higher, expansion.erased_higher))
     stretched, after = (_whitened(part, root @ stretch) for part in (expansion.higher, new.higher))

@@ -1,21 +1,20 @@
 """The retained rows' loss as a Taylor series, found by subtracting the erased rows from T(D)."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, tiny
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
-from avu.models.model import Higher, Model, Moments
-from avu.unlearners.sketch import OpenSketch, Sketch
-from avu.unlearners.state import State
+from avu.models.model import Model, Moments
+from avu.unlearners.state import OpenDerivative, State
 
 
 class Request(NamedTuple):
-    """The erased rows D_e, and the prior that a refit would use.
+    """The erased rows D_e, and the prior that a refit would use. A negative weight adds a row.
 
     The prior differs from the fit's when it is set on standardised columns, because erasing
     rows changes their scales.
@@ -34,7 +33,7 @@ class Expansion:
     """
 
     model: Model
-    statistic: State
+    state: State
     request: Request
     origin: Array
     old_precision: Array
@@ -44,8 +43,8 @@ class Expansion:
     factor: Array
     whitener: Array
     pull: Array
-    higher: Higher | OpenSketch | None
-    erased_higher: Higher | OpenSketch | None
+    higher: OpenDerivative | None
+    erased_higher: OpenDerivative | None
 
     @property
     def newton_step(self) -> Array:
@@ -54,14 +53,15 @@ class Expansion:
 
     @property
     def n_erased(self) -> Array:
-        return self.request.rows.weight.sum()
+        """A row that is added counts too, since this is the size of the request."""
+        return jnp.abs(self.request.rows.weight).sum()
 
     @property
     def n_retained(self) -> Array:
-        return self.statistic.n_rows - self.n_erased
+        return self.state.n_rows - self.request.rows.n_rows
 
     @property
-    def retained(self) -> Higher | OpenSketch:
+    def retained(self) -> OpenDerivative:
         """The retained rows' higher derivatives, in the model's own coordinates."""
         assert self.higher is not None, "only the cubic statistic holds third derivatives"
         return self.higher
@@ -97,7 +97,7 @@ class Expansion:
         """The erased rows' gradient and Hessian after the mean and covariance have moved."""
         mean = self.origin + step @ self.whitener
         covariance = self.old_covariance + self.whitener.T @ widening @ self.whitener
-        moved = self.model.moments(mean, self.statistic.smoothing * covariance, self.request.rows)
+        moved = self.model.moments(mean, self.state.smoothing * covariance, self.request.rows)
         return self.whitener @ moved.gradient, self.whiten(moved.hessian)
 
     def gaussian(self, step: Array, log_precision: Array | None = None) -> Gaussian:
@@ -109,36 +109,39 @@ class Expansion:
         return Gaussian(self.origin + step @ self.whitener, precision)
 
 
-def expand(model: Model, draw: Array, statistic: State, request: Request) -> Expansion:
+def expand(model: Model, state: State, request: Request) -> Expansion:
     """Downdate at the stored posterior, or at the draw W_l if T(D) holds no mean.
 
     The old fit's total gradient is zero, so the retained rows' is minus the erased rows'.
     """
     import chex  # slow to import, and needed only while tracing
 
+    draw = state.learned
     chex.assert_rank(list(request.rows), [2, 1, 1, 1])
     chex.assert_shape([draw, request.prior.mean], (model.n_parameters(request.rows.x.shape[1]),))
-    old_prior, prior, higher, erased_higher = statistic.prior, request.prior, None, None
-    if statistic.mean is None:
+    old_prior, prior, higher, erased_higher = state.prior, request.prior, None, None
+    if state.mean is None:
         origin = draw
         erased = model.moments(draw, jnp.zeros_like(prior.precision), request.rows)
-        old_precision, removed = _curvature_without_mean(statistic, request, erased.hessian)
+        old_precision, removed = _curvature_without_mean(state, request, erased.hessian)
         old_covariance = Gaussian(origin, old_precision).covariance
     else:
-        origin, old_precision = statistic.posterior
-        old_covariance = statistic.posterior.covariance
-        spread = statistic.smoothing * old_covariance
+        origin, old_precision = state.posterior
+        old_covariance = state.posterior.covariance
+        spread = state.smoothing * old_covariance
         erased = model.moments(origin, spread, request.rows)
         removed = erased.hessian
-        if statistic.higher is not None:
-            higher, erased_higher = _split_higher(model, statistic, spread, request.rows)
+        if state.higher is not None:
+            whole = state.higher.opened(old_precision, old_prior)
+            erased_higher = whole.of_rows(model, origin, spread, request.rows)
+            higher = whole.plus(erased_higher, -1.0)
     precision = old_precision - removed + (prior.precision - old_prior.precision)
     swap = old_prior.precision @ (origin - old_prior.mean) - prior.precision @ (origin - prior.mean)
     factor = jnp.linalg.cholesky(precision)
     whitener = solve_triangular(factor, jnp.eye(origin.size), lower=True)
     return Expansion(
         model=model,
-        statistic=statistic,
+        state=state,
         request=request,
         origin=origin,
         old_precision=old_precision,
@@ -153,33 +156,20 @@ def expand(model: Model, draw: Array, statistic: State, request: Request) -> Exp
     )
 
 
-def _split_higher(model: Any, statistic: State, spread: Array, rows: Rows) -> tuple[Any, Any]:
-    """The retained rows' higher derivatives, and the erased rows'."""
-    whole: Any = statistic.higher
-    if isinstance(whole, Sketch):
-        whole = whole.opened(statistic.precision, statistic.prior)
-        erased = whole.of_rows(model, statistic.mean, spread, rows)
-    else:
-        erased = model.higher(statistic.mean, spread, rows)
-    return whole.plus(erased, -1.0), erased
-
-
 def congruent(matrix: Array, symmetric: Array) -> Array:
     """A S A' for each symmetric S. Written so, a stack needs only two products, both long."""
     return (symmetric @ matrix.T).mT @ matrix.T
 
 
-def _curvature_without_mean(
-    statistic: State, request: Request, hessian: Array
-) -> tuple[Array, Array]:
+def _curvature_without_mean(state: State, request: Request, hessian: Array) -> tuple[Array, Array]:
     """The old precision, and how much of it to remove, given the erased rows' Hessian at W_l."""
-    precision = statistic.precision
+    precision = state.precision
     if precision is None:
         # The erased rows are the only sample of the curvature. Few rows fix only its diagonal.
         m, diagonal = request.rows.weight.sum(), jnp.abs(jnp.diagonal(hessian))
         guess = 2.0 * (diagonal > 0).sum()
         per_row = (m * hessian + guess * jnp.diag(diagonal)) / jnp.maximum(m * (m + guess), 1.0)
-        precision = statistic.prior.precision + (statistic.n_rows - m) * per_row + hessian
+        precision = state.prior.precision + (state.n_rows - m) * per_row + hessian
     return precision, capped_share(precision, hessian, 0.9)
 
 
@@ -214,8 +204,10 @@ def cubic_step(expansion: Expansion) -> tuple[Array, Array]:
     A Laplace fit's mean does not depend on its covariance, so there e = -T[delta delta'] / 2.
     """
     delta = expansion.newton_step
-    widening = expansion.statistic.smoothing * (expansion.widening - expansion.third_along(delta))
+    widening = expansion.state.smoothing * (expansion.widening - expansion.third_along(delta))
     correction = -0.5 * expansion.third_against(jnp.outer(delta, delta) + widening)
-    step = delta + correction / jnp.sqrt(1 + correction @ correction / (delta @ delta + 1e-60))
+    step = delta + correction / jnp.sqrt(
+        1 + correction @ correction / (delta @ delta + tiny() ** 2)
+    )
     change = expansion.third_along(step)
     return step, change / jnp.sqrt(1 + jnp.vdot(change, change) / 4)

@@ -8,20 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import unflatten_dict
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, tiny
 from avu.errors import InputError
-from avu.models.model import Higher
 from avu.unlearners.expansion import Expansion
-from avu.unlearners.sketch import OpenSketch
-
-TINY = 1e-30
+from avu.unlearners.state import OpenDerivative
 
 
 def norm(array: Array) -> Array:
     """The Frobenius norm, kept away from zero so that ratios and gradients stay finite."""
-    return jnp.sqrt(jnp.vdot(array, array) + TINY**2)
+    return jnp.sqrt(jnp.vdot(array, array) + tiny() ** 2)
 
 
 def unit(array: Array) -> Array:
@@ -29,7 +26,7 @@ def unit(array: Array) -> Array:
 
 
 def norms(stack: Array) -> Array:
-    return jnp.sqrt((stack.reshape(len(stack), -1) ** 2).sum(1) + TINY**2)
+    return jnp.sqrt((stack.reshape(len(stack), -1) ** 2).sum(1) + tiny() ** 2)
 
 
 def capped(array: Array, limit: Array) -> Array:
@@ -54,7 +51,7 @@ def geometry(stack: Array, scale: Array) -> Array:
     """The members' sizes relative to `scale`, and the cosine of each pair."""
     flat = stack.reshape(len(stack), -1)
     products = flat @ flat.T
-    sizes = jnp.sqrt(jnp.diagonal(products) + TINY**2)
+    sizes = jnp.sqrt(jnp.diagonal(products) + tiny() ** 2)
     cosines = products / jnp.outer(sizes, sizes)
     return jnp.concatenate([log_size(sizes / scale, 1e-3), cosines[np.triu_indices(len(stack), 1)]])
 
@@ -91,8 +88,10 @@ def landmarks(expansion: Expansion) -> Landmarks:
         norm(share) ** 2 / dimension,
         1 - norm(share) ** 2 / dimension,
         softness * jnp.abs(signal @ share @ signal),
-        jnp.abs(jnp.trace(expansion.whiten(expansion.erased.hessian))) * n / (m * dimension + TINY),
-        (expansion.newton_step**2).sum() * n / (m * dimension + TINY),
+        jnp.abs(jnp.trace(expansion.whiten(expansion.erased.hessian)))
+        * n
+        / (m * dimension + tiny()),
+        (expansion.newton_step**2).sum() * n / (m * dimension + tiny()),
     ]
     return Landmarks(share, dimension, anchor, signal, softness, log_size(jnp.stack(sizes), 1e-3))
 
@@ -102,8 +101,8 @@ class Correction(NamedTuple):
 
     step: Array
     log_precision: Array
-    higher: Higher | OpenSketch | None
-    log_kl_estimate: Array
+    higher: OpenDerivative | None
+    log_kl_guess: Array
 
 
 class Coefficients:
@@ -137,11 +136,14 @@ class CoefficientNetwork(nnx.Module):
         )
         self.last = nnx.Linear(width, n_outputs, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
-    def __call__(self, invariants: Array) -> Array:
-        state = nnx.silu(self.first(invariants))
+    def coefficients(self, invariants: Array) -> Array:
+        """In the weights' own precision: the corrections are small, so float32 is enough."""
+        # A failed request is NaN whatever they are, and must not spoil its batch's gradient.
+        inputs = jnp.nan_to_num(invariants, posinf=0.0, neginf=0.0)
+        state = nnx.silu(self.first(inputs.astype(self.first.kernel[...].dtype)))
         for name in sorted(self.hidden):
             state = state + nnx.silu(self.hidden[name](state))
-        return self.last(state)
+        return self.last(state).astype(invariants.dtype)
 
 
 def initial_parameters(
@@ -153,33 +155,51 @@ def initial_parameters(
 
 def as_function(parameters: Parameters) -> Callable[[Array], Array]:
     """The network with these weights. Plain dictionaries cross `jit` much faster than modules."""
-    (n_inputs, width), depth = parameters["first"]["kernel"].shape, len(parameters["hidden"]) + 1
-    structure = _structure(n_inputs, parameters["last"]["bias"].size, width, depth)
-    network = nnx.merge(structure, parameters)
+    return nnx.merge(structure(CoefficientNetwork, *sizes_of(parameters)), parameters).coefficients
 
-    def coefficients(invariants: Array) -> Array:
-        # The corrections are small, so float32 is enough for their coefficients. A failed
-        # request is NaN whatever they are, and must not spoil its batch's gradient.
-        inputs = jnp.nan_to_num(invariants, posinf=0.0, neginf=0.0)
-        return network(inputs.astype(jnp.float32)).astype(invariants.dtype)
 
-    return coefficients
+def sizes_of(parameters: Parameters) -> tuple[int, int, int, int]:
+    """The number of inputs and of outputs, the width and the depth."""
+    n_inputs, width = parameters["first"]["kernel"].shape
+    return n_inputs, parameters["last"]["bias"].size, width, len(parameters["hidden"]) + 1
 
 
 @functools.cache
-def _structure(*sizes: int) -> Any:
-    n_inputs, n_outputs, width, depth = sizes
-    return nnx.graphdef(
-        nnx.eval_shape(lambda: CoefficientNetwork(n_inputs, n_outputs, width, depth, nnx.Rngs(0)))
-    )
+def structure(kind: Callable[..., nnx.Module], *arguments: Any) -> nnx.GraphDef[Any]:
+    return nnx.graphdef(nnx.eval_shape(lambda: kind(*arguments, nnx.Rngs(0))))
 
 
-def as_arrays(parameters: Parameters) -> dict[str, Array]:
-    """The weights under the names that files give them."""
-    return flatten_dict(parameters, sep="/")
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def clip_backwards(coefficients: Array, limit: float) -> Array:
+    """The identity, whose gradient is kept finite and within `limit`."""
+    return coefficients
 
 
-def from_arrays(arrays: dict[str, Array]) -> Parameters:
+def clipped(gradient: Array, limit: float) -> Array:
+    """A task that failed teaches nothing. Its scores still show the failure."""
+    size = jnp.linalg.norm(gradient)
+    return jnp.where(jnp.isfinite(size), gradient / jnp.maximum(1.0, size / limit), 0.0)
+
+
+clip_backwards.defvjp(
+    lambda coefficients, limit: (coefficients, None),
+    lambda limit, _, gradient: (clipped(gradient, limit),),
+)
+
+
+def as_arrays(tree: Any) -> dict[str, Array]:
+    """A pytree's arrays under the names that files give them."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def from_arrays(arrays: dict[str, Array], like: Any = None) -> Any:
+    """The inverse of `as_arrays`: a pytree `like` the given one, or else nested dictionaries."""
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise InputError("the weights are not finite; train them again")
-    return unflatten_dict(arrays, sep="/")
+    if like is None:
+        return unflatten_dict(arrays, sep="/")
+    shapes = {name: np.shape(leaf) for name, leaf in as_arrays(like).items()}
+    if shapes != {name: array.shape for name, array in arrays.items()}:
+        raise InputError("the saved weights do not fit the network; was its code changed?")
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in shapes])

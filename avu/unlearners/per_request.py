@@ -15,7 +15,7 @@ from avu.core.gaussian import Gaussian, renyi_divergence
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.learners.direct import check_family, minimise
-from avu.learners.variational import descend, free_energy
+from avu.learners.variational import FIT_ERROR, Variational, descend, fit_error, free_energy
 from avu.models.model import Model, total_loss, total_losses
 from avu.runtime.compilation import compiled
 from avu.unlearners.expansion import Expansion, Request, expand
@@ -109,23 +109,24 @@ class PerRequestEubo(Unlearner):
     def needs(self) -> str:
         return "gaussian"
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic, request)
+    def update(self, model: Model, state: State, request: Request) -> Update:
+        expansion = expand(model, state, request)
         fitted = with_new_prior(expansion)
         if (self.threshold, self.family, self.alpha) != (0, "full", 1):
             limit = squared_radius(self.threshold) if self.threshold else None
-            q, converged = minimise_eubo.__wrapped__(
+            q, converged = minimise_eubo(
                 model, self.family, self.alpha, self.max_passes, request.rows, fitted, limit
             )
             return Update(q, expansion.higher, converged=converged)
         # This is variational inference with q_D as the prior and each row counted minus once.
         negated = request.rows._replace(weight=-request.rows.weight)
-        fit, _ = descend(
-            lambda q: free_energy(model, fitted, negated, q, statistic.smoothing, penalised=False),
+        limits = Variational(FIT_ERROR, self.max_passes, fit_error())
+        search = descend(
+            lambda q: free_energy(model, fitted, negated, q, state.smoothing, penalised=False),
             fitted,
-            tolerance=1e-10,
-            max_passes=self.max_passes,
+            limits,
         )
+        fit = limits.finish(search)
         return Update(fit.posterior, expansion.higher, converged=fit.status == Status.OK)
 
 
@@ -175,8 +176,8 @@ class ReverseKl(Unlearner):
     def needs(self) -> str:
         return "gaussian"
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic, request)
+    def update(self, model: Model, state: State, request: Request) -> Update:
+        expansion = expand(model, state, request)
         if model.quadratic and not self.threshold:
             exact = expansion.gaussian(expansion.newton_step)
             return Update(_in_family(exact.mean, exact.covariance, self.family), expansion.higher)
@@ -198,7 +199,7 @@ def weighted_nodes(
     """Fixed draws of q_D, and -log p_adj(D_e | W) at each."""
     noise = sobol(fitted.mean.size, power_of_two(max(_PAIRS, 4 * fitted.mean.size))).nodes
     points = fitted.draws(noise)
-    losses = total_losses.__wrapped__(model, erased, points)
+    losses = total_losses(model, erased, points)
     return points, jnp.where((noise**2).sum(1) < limit, losses, 0.0)
 
 

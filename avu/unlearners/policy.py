@@ -1,234 +1,319 @@
-"""The one policy: which method serves a request, what replaces it, and what to advise."""
+"""The one policy: which method serves a request, what replaces it, and what to advise.
 
+It is written once for the host and for traced code. The host compiles and runs only the methods
+that a request needs. Traced code runs every candidate, and selects.
+"""
+
+import enum
 import functools
-import json
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.linalg.lapack import dposv, dsygv
+from flax import nnx
 
-from avu.core.arrays import Array, Status, require_ok
+from avu.core.arrays import Code, Flag, PerRow, Scalar, cast
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
 from avu.errors import InputError
 from avu.models.model import Model
-from avu.runtime.compilation import compiled
+from avu.runtime.compilation import compiled, tracing
 from avu.runtime.user_code import instance_of
-from avu.unlearners.amortized import FOLDER, Weights, shipped_weights
+from avu.unlearners import estimate
+from avu.unlearners.amortized import Amortized, Weights, shipped_draw_map, shipped_weights
+from avu.unlearners.draw_map import DrawMap
+from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
 from avu.unlearners.sketch import MAX_SKETCHED_PARAMETERS, Sketch
-from avu.unlearners.state import State, rung_height
-from avu.unlearners.unlearner import (
-    Cubic,
-    CustomUnlearner,
-    Influence,
-    Newton,
-    Unchanged,
-    Unlearned,
-    Unlearner,
-    UpdateRule,
-)
-
-# An upper estimate of the KL that has built up since the last full fit, without the retained rows.
-#
-# It is calibrated on simulated tasks. It is an estimate, not a bound.
-
-# A fit is only this close to its own optimum.
-FIT_ERROR = 1e-10
-CALIBRATION = FOLDER / "calibration.json"
-
-
-class Calibration(NamedTuple):
-    """`margin` scales the network's guess at its error. `coherence` is for chains of requests."""
-
-    margin: float
-    coherence: float
-
-    def step_estimate(self, log_guess: float) -> float:
-        """Errors have a heavier tail once they are large, where the series stops converging."""
-        guess = math.exp(min(log_guess, 50.0))
-        return self.margin * guess * (1 + math.sqrt(guess / 0.03))
-
-
-@functools.cache
-def shipped_calibration(model: str, rung: str) -> Calibration:
-    """For a model without weights, only the rule for chains is read."""
-    known = json.loads(CALIBRATION.read_text(encoding="utf-8"))
-    return Calibration(**known.get(f"{model}-{rung}", known[f"logistic-{rung}"]))
-
-
-class Drift(NamedTuple):
-    """Small KLs are squared distances, so the steps' errors e_k = sqrt(KL_k) at worst add up.
-
-    An error also grows with the square of its step. So if all steps pointed one way, the whole
-    would be (sum sqrt(e_k))^2. The estimate lies a calibrated part of the way between the two.
-    """
-
-    sum_of_errors: float = 0.0
-    sum_of_roots: float = 0.0
-
-    def after(self, step_kl: float, old: State, new: State) -> "Drift":
-        error, growth = math.sqrt(step_kl), _growth(old, new)
-        return Drift(
-            growth * self.sum_of_errors + error,
-            math.sqrt(growth) * self.sum_of_roots + math.sqrt(error),
-        )
-
-    def kl(self, coherence: float) -> float:
-        aligned = self.sum_of_roots**2 - self.sum_of_errors
-        return FIT_ERROR + (self.sum_of_errors + coherence * aligned) ** 2
-
-
-def _growth(old: State, new: State) -> float:
-    """An old error counts for more once there is less precision to hold it down.
-
-    One large request shows that in its worst direction. A stream of small ones shows it in the
-    log determinant, which then keeps falling faster than the loss of rows explains.
-    """
-    before, after = np.asarray(old.precision), np.asarray(new.precision)
-    # The checks in SciPy's usual wrappers would take longer than the work.
-    losses, _, failed = dsygv(before, after, jobz="N", lwork=66 * len(after))
-    if failed:
-        require_ok(Status.NOT_FINITE, "the update")
-    thinning = float(old.n_rows / new.n_rows)
-    from_data = len(after) - dposv(after, np.asarray(new.prior.precision))[1].trace()
-    drain = np.log(losses.clip(1e-300)).sum() - from_data * math.log(thinning)
-    worst = max(1.0, losses[-1])
-    return float(thinning * (1 + (worst - 1) ** 2 / worst) * math.exp(np.clip(drain, -0.05, 1.0)))
-
+from avu.unlearners.state import State, holds_mean, rung_height
+from avu.unlearners.unlearner import Cubic, Influence, Info, Newton, Unchanged, Unlearner
 
 _KINDS = (Cubic, Newton, Influence, PerRequestEubo, ReverseKl, Importance, Unchanged)
 _BASELINES: dict[str, Unlearner] = {kind.name: kind() for kind in _KINDS}
 METHODS = ("avu", *_BASELINES, "retrain")
+# From here on, one draw can give an attacker an advantage of over a fifth.
+ADVISE_REFIT_ABOVE = 0.1
+# The fewest rows that any shipped network was trained on, and a tenth of the KL above.
 _FEW_ROWS, _NEGLIGIBLE = 50, 0.01
 
 
-class Method(NamedTuple):
-    """`unlearner` is None for `avu`, whose network depends on the request, and for `retrain`."""
+class Fallback(enum.IntEnum):
+    """Why a closed form served a request that was meant for a network."""
 
-    name: str
+    NONE = 0
+    NO_NETWORK = 1
+    TOO_WIDE = 2
+    FEW_ROWS = 3
+    UNDERDETERMINED = 4
+    TOO_MANY = 5
+    NOT_ERASING = 6
+    UNSURE = 7
+
+
+_REASONS = {
+    Fallback.NO_NETWORK: "no network has been trained for this {model.name} model",
+    Fallback.TOO_WIDE: "the network was trained on at most {on.max_parameters} parameters",
+    Fallback.FEW_ROWS: "the network was trained on at least {on.min_rows} rows",
+    Fallback.UNDERDETERMINED: "the network was not trained on more parameters than rows",
+    Fallback.TOO_MANY: (
+        "the network was trained to erase at most {on.max_fraction:.0%} of the rows at once"
+    ),
+    Fallback.NOT_ERASING: "the network was trained only to erase rows",
+    Fallback.UNSURE: "the network is unsure",
+}
+
+
+class _Run(NamedTuple):
+    state: State
+    converged: Flag
+    finite: Flag
+    log_kl_guess: Scalar | float
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Policy:
+    """`unlearner` is None for `avu`, whose network depends on the request, and for `retrain`.
+
+    `weights` replace the shipped network. The networks compute in `dtype`.
+    """
+
+    name: str = field(default="avu", metadata={"static": True})
     unlearner: Unlearner | None = None
+    weights: Weights | None = None
+    dtype: str = field(default="float32", metadata={"static": True})
 
     @classmethod
-    def of(cls, given: Any) -> "Method":
-        if isinstance(given, str) and given in METHODS:
-            return cls(given, _BASELINES.get(given))
-        if rule := instance_of(UpdateRule, given):
-            unlearner = CustomUnlearner.of(rule)
-            return cls(unlearner.name, unlearner)
+    def of(cls, method: Any, weights: Weights | None = None) -> "Policy":
+        """From a method's name, an update rule, a Flax module, or a trained network."""
+        if isinstance(method, str) and method in METHODS:
+            return cls(method, _BASELINES.get(method), weights)
+        if isinstance(method, Weights):
+            return cls(weights=method)
+        if isinstance(method, nnx.Module):
+            return cls(f"custom:{type(method).__name__}", Amortized.of(method))
+        if rule := instance_of(UpdateRule, method):
+            return cls((unlearner := CustomUnlearner.of(rule)).name, unlearner)
         raise InputError(
-            f"unknown method {given!r}; choose from {', '.join(METHODS)}, "
+            f"unknown method {method!r}; choose from {', '.join(METHODS)}, "
             "or an avu.UpdateRule as file.py:Class"
         )
 
+    @property
+    def refits(self) -> bool:
+        return self.name == "retrain"
 
-class Step(NamedTuple):
-    """`kl` is the estimate for this request alone. It is infinite if the request failed."""
+    @property
+    def needs(self) -> str:
+        return self.weights.unlearner.needs if self.weights else "gaussian"
 
-    method: str
-    statistic: State
-    kl: float
-    notes: list[str]
+    def moves_draws(self, rung: str) -> bool:
+        return bool(self.weights and self.weights.unlearner.marginal)
 
-
-def check_weights(weights: Weights, model: Model, statistic: State) -> None:
-    """A network for the `gaussian` statistic also serves a sketch, which is then dropped."""
-    rung = weights.unlearner.rung if _spares_sketch(weights, statistic) else statistic.rung
-    trained = weights.provenance.model, weights.provenance.learner, weights.unlearner.rung
-    if trained != (model.lineage, "variational", rung):
-        raise InputError(
-            "the unlearner was trained with model={}, learner={} and statistic={}".format(*trained)
-            + f", but this fit needs {model.lineage}, variational and {rung}"
-        )
-
-
-def _spares_sketch(weights: Weights, statistic: State) -> bool:
-    return isinstance(statistic.higher, Sketch) and weights.unlearner.rung == "gaussian"
-
-
-def chosen_unlearner(
-    method: Method, own: Weights | None, model: Model, statistic: State, n_erased: int
-) -> tuple[Unlearner, list[str]]:
-    """The unlearner that serves a request, and why, if that is not the one asked for."""
-    rung = statistic.rung
-    if method.unlearner:
-        if rung_height(method.unlearner.needs) > rung_height(rung):
+    def check_weights(self, model: Model, state: State) -> None:
+        """A network for the `gaussian` statistic also serves a sketch, which is then dropped."""
+        if self.weights is None or self.name not in ("avu", "importance"):
+            return
+        network, provenance = self.weights
+        spared = isinstance(state.higher, Sketch) and network.rung == "gaussian"
+        trained = provenance.model, provenance.learner, network.rung
+        if trained != (
+            model.lineage,
+            "variational",
+            rung := network.rung if spared else state.rung,
+        ):
             raise InputError(
-                f"method {method.name!r} needs third derivatives, which this model lacks; "
+                "the unlearner was trained with model={}, learner={} and statistic={}".format(
+                    *trained
+                )
+                + f", but this fit needs {model.lineage}, variational and {rung}"
+            )
+
+    def objection(self, model: Model, state: State, weight: PerRow) -> Code:
+        """The `Fallback` for a request with these weights."""
+        if self.unlearner is None:
+            return _objection(self._network(model, state), state, weight)
+        if holds_mean(state.rung) and rung_height(self.unlearner.needs) > rung_height(state.rung):
+            raise InputError(
+                f"method {self.name!r} needs third derivatives, which this model lacks; "
                 "fit with statistic='cubic'"
             )
-        return method.unlearner, []
-    weights, closed_form = own or shipped_weights(model.name, rung), _closed_forms(statistic)[0]
-    reason: str | None = f"no network has been trained for this {model.name} model"
-    if weights is not None:
-        sketched = isinstance(statistic.higher, Sketch) and not _spares_sketch(weights, statistic)
-        sizes = statistic.mean.size, int(statistic.n_rows), n_erased
-        if not (reason := weights.provenance.objection(*sizes, any_width=sketched)):
-            return weights.unlearner, []
-    return closed_form, [f"fell back to {closed_form.name}: {reason}"]
+        return Fallback.NONE
 
+    def serving(self, model: Model, state: State, fallback: Code = Fallback.NONE) -> Unlearner:
+        if self.unlearner:
+            return self.unlearner
+        network = None if fallback else self._network(model, state)
+        return network.unlearner if network else _closed_forms(state)[0]
 
-def take_step(
-    method: Method, own: Weights | None, model: Model, statistic: State, request: Request
-) -> Step:
-    """The shipped network is the yardstick: it alone has a calibrated estimate of its error.
+    def proposing(self, state: State) -> Unlearner:
+        """For cross-validation, whose weights correct any error: a shipped network is not worth its
+        compilation there."""
+        return self.weights.unlearner if self.weights else _closed_forms(state)[0]
 
-    Another method's estimate adds its distance from the network's result. Outside the trained
-    range, for a sketch, and for a model without shipped weights, nothing is calibrated. There the
-    whole of the series' last term counts as error too, scaled up for what a sketch leaves out.
-    """
-    sizes = statistic.mean.size, int(statistic.n_rows), int(request.rows.weight.sum())
-    unlearner, notes = chosen_unlearner(method, own, model, statistic, sizes[2])
-    shipped = shipped_weights(model.name, statistic.rung)
-    if sizes[0] > MAX_SKETCHED_PARAMETERS:
-        shipped = None  # far from its range, and many times the closed form's cost
-    closed_form, coarser = _closed_forms(statistic)
-    if sizes[1] < max(sizes[0], shipped.provenance.min_rows if shipped else _FEW_ROWS):
-        coarser = Unchanged()  # with so few rows, later terms of the series need not be smaller
-    results: dict[int, Unlearned] = {}
+    def reweighting(self) -> "Policy | None":
+        """If draws are to be reweighted, the policy for the Gaussian that later requests need."""
+        return Policy(weights=self.weights) if self.name == "importance" else None
 
-    def run(one: Unlearner) -> Unlearned:
-        if id(one) not in results:
-            result = one.unlearn(model, statistic.mean, statistic, request)
-            results[id(one)] = jax.tree.map(np.asarray, result)
-        return results[id(one)]
+    def draw_map(self, model: Model, state: State, fallback: Code) -> DrawMap | None:
+        """Each method moves draws as far as it can see: only `cubic` and `avu` know the skew."""
+        used = self.serving(model, state, fallback).name
+        if used == "avu":
+            return shipped_draw_map(model.name)
+        return None if used == "none" else DrawMap(bends=used == "cubic")
 
-    def last_term(finer: Unlearned) -> float:
-        return float(
-            _kl_to(model, coarser, statistic.lowered("gaussian"), request, finer.posterior)
+    def notes(self, model: Model, state: State, fallback: Code) -> list[str]:
+        """Why the request was not served as it was asked for, if so."""
+        network, notes = self._network(model, state), []
+        if self.weights and not self.unlearner and not _suits(self.weights, state):
+            notes.append("your own network needs third derivatives, which this model now lacks")
+        if fallback:
+            on = network and network.provenance
+            reason = _REASONS[Fallback(int(fallback))].format(model=model, on=on)
+            notes.append(f"fell back to {_closed_forms(state)[0].name}: {reason}")
+        return notes
+
+    def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
+        """Serve a request, and estimate the error.
+
+        The shipped network is the yardstick: it alone has a calibrated estimate. Another method's
+        estimate adds its distance from the network's result. Outside the trained range, for a
+        sketch, and for a model without shipped weights, nothing is calibrated. There the whole of
+        the series' last term counts as error too, scaled up for what a sketch leaves out.
+        """
+        if self.refits:
+            raise InputError(
+                "the method 'retrain' needs the retained rows; give them with --retained"
+            )
+        if not holds_mean(state.rung):
+            return self.serving(model, state).unlearn(model, state, request)
+        sketch = state.higher if isinstance(state.higher, Sketch) else None
+        if self.weights and not (sketch or self.unlearner):
+            state = state.lowered(max(self.needs, "gaussian", key=rung_height))
+        fixed, weight = _held(state), _held(request.rows.weight)
+        fallback, chosen = self.objection(model, fixed, weight), self.serving(model, state)
+        # Past this width the network is far from its range, and many times the closed form's cost.
+        shipped = (
+            self._shipped(model, state) if state.mean.size <= MAX_SKETCHED_PARAMETERS else None
         )
+        closed_form, coarser = _closed_forms(state)
+        runs: dict[int, _Run] = {}
 
-    yardstick, guess, last = run(shipped.unlearner if shipped else closed_form), 0.0, 0.0
-    if shipped:
-        calibration = shipped_calibration(model.name, statistic.rung)
-        guess = calibration.step_estimate(float(yardstick.log_kl_estimate))
-    if isinstance(statistic.higher, Sketch):
-        last = last_term(yardstick)
-        # So far past its trained width, a network that doubts its whole correction is not used.
-        if shipped and not guess <= max(last, _NEGLIGIBLE):
-            yardstick, guess, last = run(closed_form), 0.0, last_term(run(closed_form))
-            if unlearner is shipped.unlearner:
-                unlearner, notes = closed_form, ["fell back to cubic: the network is unsure"]
-        last /= statistic.higher.coverage
-    elif not shipped or shipped.provenance.objection(*sizes):
-        last = last_term(run(closed_form))
-    result, kl = run(unlearner), math.inf
-    if int(yardstick.status) == int(result.status) == Status.OK:
-        gap = 0.0 if result is yardstick else compiled_kl(result.posterior, yardstick.posterior)
-        kl = sum(map(math.sqrt, (guess, gap, last))) ** 2
-    return Step(unlearner.name, result.statistic, kl if kl >= 0 else math.inf, notes)
+        def run(one: Unlearner) -> _Run:
+            if id(one) not in runs:
+                used = fallback != 0 if one is closed_form else fallback == 0
+                given = _gated(used | (one is closed_form is chosen), (state, request))
+                new, info = _fetched(one.unlearn(model, *given))
+                guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess
+                runs[id(one)] = _Run(new, info.converged, info.finite, guess)
+            return runs[id(one)]
+
+        def last_term(finer: _Run) -> Any:
+            # With few rows, later terms of the series need not be smaller.
+            few = fixed.n_rows < max(state.mean.size, _FEW_ROWS)
+            rest = state.lowered("gaussian"), request, finer.state.posterior
+            kl_to = lambda one: _held(_kl_to(model, one, *rest))  # noqa: E731
+            return _either(few, lambda: kl_to(Unchanged()), lambda: kl_to(coarser))
+
+        yardstick, guess = run(shipped.unlearner if shipped else closed_form), 0.0
+        if shipped:
+            calibration = estimate.shipped_calibration(model.name, state.rung)
+            guess = calibration.step_estimate(yardstick.log_kl_guess)
+        if sketch:
+            last = last_term(yardstick)
+            # So far past its trained width, a network that doubts its whole correction is not used.
+            if shipped and not guess <= max(last, _NEGLIGIBLE):
+                yardstick, guess, last = run(closed_form), 0.0, last_term(run(closed_form))
+                fallback = fallback or Fallback.UNSURE * (chosen is shipped.unlearner)
+            last = last / sketch.coverage
+        else:
+            outside = _objection(shipped, fixed, weight) != 0
+            last = _either(outside, lambda: last_term(run(closed_form)), lambda: 0.0)
+        result = _either(fallback != 0, lambda: run(closed_form), lambda: run(chosen))
+        new, gap = result.state, 0.0
+        if result is not yardstick:
+            gap = _held(compiled_kl(new.posterior, yardstick.state.posterior))
+        with np.errstate(all="ignore"):
+            step = estimate.or_infinite(_held(guess**0.5 + gap**0.5 + last**0.5) ** 2)
+            finite = result.finite & yardstick.finite & (step < np.inf)
+            step = estimate.numerics().where(finite & result.converged, step, np.inf)
+            drift = fixed.drift and fixed.drift.after(step, estimate.growth(fixed, _held(new)))
+            new = replace(new, drift=drift)
+            total = estimate.kl_estimate(model.name, new) if drift else np.inf
+        return new, Info(new.posterior, result.converged, finite, total, step, fallback)
+
+    def _network(self, model: Model, state: State) -> Weights | None:
+        if self.weights and _suits(self.weights, state):
+            return cast(self.weights, self.dtype)
+        return self._shipped(model, state)
+
+    def _shipped(self, model: Model, state: State) -> Weights | None:
+        # They were trained on derivatives that are averaged over the posterior.
+        return shipped_weights(model.name, state.rung, self.dtype) if state.smoothing else None
 
 
-def _closed_forms(statistic: State) -> tuple[Unlearner, Unlearner]:
+# What can serve a request: a bare method, or a policy with its fallback and its estimate.
+Method: TypeAlias = Unlearner | Policy
+
+
+def advice(kl_estimate: float) -> list[str]:
+    if kl_estimate <= ADVISE_REFIT_ABOVE:
+        return []
+    return [f"the estimate of {kl_estimate:.3g} nats is large; refit with `avu refit`"]
+
+
+def _suits(weights: Weights, state: State) -> bool:
+    return rung_height(weights.unlearner.needs) <= rung_height(state.rung)
+
+
+def _closed_forms(state: State) -> tuple[Unlearner, Unlearner]:
     """The best one that the statistic allows, and the one before it."""
-    names = ("cubic", "newton") if statistic.rung == "cubic" else ("newton", "none")
+    names = ("cubic", "newton") if state.rung == "cubic" else ("newton", "none")
     return _BASELINES[names[0]], _BASELINES[names[1]]
 
 
+def _objection(network: Weights | None, state: State, weight: PerRow) -> Code:
+    """The first way in which a request is outside the trained range. A tenth over may pass."""
+    if network is None:
+        return Fallback.NO_NETWORK
+    on, size, n_rows = network.provenance, state.learned.size, state.n_rows
+    any_width = isinstance(state.higher, Sketch) and network.unlearner.rung == "cubic"
+    outside = {
+        Fallback.TOO_WIDE: size > on.max_parameters and not any_width,
+        Fallback.FEW_ROWS: n_rows < 0.9 * on.min_rows,
+        Fallback.UNDERDETERMINED: n_rows < size,
+        Fallback.TOO_MANY: weight.sum() > 1.1 * on.max_fraction * n_rows,
+        Fallback.NOT_ERASING: (weight < 0).any() | (weight == 0).all(),
+    }
+    first: Any = 0
+    for reason, holds in outside.items():
+        first += (first == 0) * holds * int(reason)
+    return first
+
+
 @compiled(0)
-def _kl_to(
-    model: Model, unlearner: Unlearner, statistic: State, request: Request, q: Gaussian
-) -> Array:
-    return kl_divergence(q, unlearner.update(model, statistic.mean, statistic, request).posterior)
+def _kl_to(model: Model, one: Unlearner, state: State, request: Request, q: Gaussian) -> Scalar:
+    return kl_divergence(q, one.update(model, state, request).posterior)
+
+
+def _either(condition: Flag, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    if isinstance(condition, jax.core.Tracer):
+        return jax.tree.map(functools.partial(jnp.where, condition), first(), second())
+    return first() if condition else second()
+
+
+def _gated(used: Flag, tree: Any) -> Any:
+    """A candidate that is not selected must not put its NaNs into the gradient."""
+    return _either(used, lambda: tree, lambda: _held(tree)) if tracing() else tree
+
+
+def _fetched(tree: Any) -> Any:
+    return tree if tracing() else jax.tree.map(np.asarray, tree)
+
+
+def _held(tree: Any) -> Any:
+    """For what only chooses or estimates, and so carries no gradient."""
+    return jax.lax.stop_gradient(tree) if tracing() else _fetched(tree)

@@ -9,16 +9,18 @@ features (Stein's identity), and s is set to match the trace.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Matrix, Vector
 from avu.core.gaussian import Gaussian, inverse_factor
-from avu.core.rows import Rows
+from avu.core.rows import Rows, Summable
 from avu.models.glm import GeneralisedLinear
-from avu.models.model import sum_over_chunks
+from avu.models.model import Model, sum_over_chunks
+from avu.runtime.compilation import compiled
 
 # Beyond this, few slices fit in memory. Accuracy has been measured at half of it.
 MAX_SKETCHED_PARAMETERS = 512
@@ -42,7 +44,6 @@ class Sketch(NamedTuple):
 
     @property
     def coverage(self) -> float:
-        """The share of T's distinct entries that it holds."""
         rank, size, _ = self.slices.shape
         return n_distinct(rank, size) / n_distinct(size, size)
 
@@ -51,8 +52,11 @@ class Sketch(NamedTuple):
         frame = _whitening(self.order, precision)
         return OpenSketch(self.order, *frame, prior, slices, self.trace, self.fourth_trace)
 
+    def transformed(self, transform: Callable[[Array], Array]) -> "Sketch":
+        """The rest of it is whitened, and no change of scale moves that."""
+        return self._replace(fourth_trace=transform(self.fourth_trace))
+
     def select(self, kept: Array) -> "Sketch":
-        """Without the parameters that no row reads any more."""
         inner, places = kept[self.order], np.cumsum(kept) - 1
         slices = self.slices[np.ix_(inner[: len(self.slices)], inner, inner)]
         fourth = self.fourth_trace[np.ix_(kept, kept)]
@@ -110,7 +114,6 @@ class OpenSketch(NamedTuple):
         return self._replace(**{k: getattr(self, k) + sign * getattr(other, k) for k in parts})
 
     def along(self, vectors: Array) -> Array:
-        """T[v], a matrix for each vector."""
         k, z = len(self.slices), jnp.atleast_2d(vectors) @ self.factor
         short, (guess, share) = z.astype(jnp.float32), self._rest()
         top = jnp.moveaxis(self.slices @ short.T, 2, 0)
@@ -121,7 +124,6 @@ class OpenSketch(NamedTuple):
         return (self.factor @ whole @ self.factor.T).reshape(*vectors.shape, -1)
 
     def against(self, matrices: Array) -> Array:
-        """T[B], a vector for each symmetric matrix."""
         whitened = self.factor.T @ matrices @ self.factor
         return jnp.vectorize(self._against, signature="(a,a)->(a)")(whitened) @ self.factor.T
 
@@ -154,7 +156,29 @@ class OpenSketch(NamedTuple):
         return jnp.linalg.solve((jnp.trace(share) + 1e-6) * identity + 2 * share, missing), share
 
 
-def empty_sketch(rank: int, posterior: Gaussian, prior: Gaussian) -> OpenSketch:
+def sketch_of(
+    model: Model, rank: int, prior: Gaussian, posterior: Gaussian, rows: Summable
+) -> Sketch:
+    return _settled(posterior, prior, *rows.total(_sums, model, rank, posterior, prior))
+
+
+@compiled(0, 1)
+def _sums(
+    model: GeneralisedLinear, rank: int, posterior: Gaussian, prior: Gaussian, rows: Rows
+) -> tuple[Array, Vector, Matrix]:
+    sums = _empty(rank, posterior, prior).of_rows(model, posterior.mean, posterior.covariance, rows)
+    return sums.slices, sums.trace, sums.fourth_trace
+
+
+@compiled()
+def _settled(
+    posterior: Gaussian, prior: Gaussian, slices: Array, trace: Vector, fourth_trace: Matrix
+) -> Sketch:
+    empty = _empty(len(slices), posterior, prior)
+    return empty._replace(slices=slices, trace=trace, fourth_trace=fourth_trace).settled(posterior)
+
+
+def _empty(rank: int, posterior: Gaussian, prior: Gaussian) -> OpenSketch:
     """A fixed shuffle spreads the kept columns over the table, whose neighbours are often alike."""
     size = posterior.mean.size
     order = np.r_[0, 1 + np.random.default_rng(0).permutation(size - 1)]

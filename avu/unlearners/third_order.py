@@ -6,11 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, tiny
 from avu.models.model import Higher
 from avu.unlearners.expansion import Expansion, congruent, cubic_step, matrix_exponential
 from avu.unlearners.invariants import (
-    TINY,
     Coefficients,
     Correction,
     Landmarks,
@@ -40,7 +39,7 @@ class CubicSolution(NamedTuple):
     def of(cls, expansion: Expansion) -> "CubicSolution":
         u, log_precision = cubic_step(expansion)
         widening = expansion.widening + matrix_exponential(-log_precision) - expansion.identity
-        spread = expansion.statistic.smoothing * widening
+        spread = expansion.state.smoothing * widening
         bend = expansion.third_against(jnp.stack([jnp.outer(u, u), spread]))
         return cls(u, log_precision, spread, bend)
 
@@ -60,7 +59,7 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
     u, log_precision, spread, bend = cubic
     marks = landmarks(expansion)
     prior_share = expansion.identity - marks.share
-    size = u @ u + norm(spread) + TINY
+    size = u @ u + norm(spread) + tiny()
     trace = expansion.third_against(marks.share)
     residual = expansion.newton_step - u - bend.sum(0) / 2
     probes = [
@@ -74,7 +73,7 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
     ]
     slices = expansion.third_along(jnp.stack(probes))
     # The terms that are not built from T must vanish with it too.
-    curved = jnp.tanh(1e8 * norms(slices[:4]).sum()) ** 2
+    curved = jnp.tanh(min(1e8, 1e-5 / tiny()) * norms(slices[:4]).sum()) ** 2
     root = curved * jnp.sqrt(marks.softness / (1 + marks.softness * size))
     fourth = expansion.whiten(expansion.retained.fourth_trace)
     factors = _factors(marks, slices, fourth, u, log_precision, spread, root, size)
@@ -90,7 +89,7 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
         root**2 * size * jnp.sqrt(marks.dimension)
         + norm(log_precision) ** 2
         + norm(slices[6])
-        + TINY
+        + tiny()
     )
     scale = scale / jnp.hypot(1.0, scale)
 
@@ -143,11 +142,11 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
         marks.summary,
         mismatch,
         log_size(jnp.stack(sizes), 1e-4),
-        geometry(factors, root + TINY),
-        jnp.arcsinh(factors @ unit(u) @ unit(u) / (root + TINY)),
+        geometry(factors, root + tiny()),
+        jnp.arcsinh(factors @ unit(u) @ unit(u) / (root + tiny())),
         geometry(jnp.stack(matrices), scale),
         geometry(jnp.stack(vectors), scale * jnp.sqrt(size)),
-        geometry(jnp.concatenate([partners, root * unit(jnp.stack([u, *bend]))]), root + TINY),
+        geometry(jnp.concatenate([partners, root * unit(jnp.stack([u, *bend]))]), root + tiny()),
     ]
     return Terms(factors, partners, matrix_stack, vector_stack, scale, jnp.concatenate(invariants))
 
@@ -200,7 +199,7 @@ def _erased_remainder(
     (gradient, hessian), (_, slope) = jax.jvp(lambda step: old(step, none), (zero,), (u,))
     moved_gradient, moved_hessian = old(u, spread)
     bend = expansion.third_against(jnp.outer(u, u) + spread, erased=True)
-    ratio = expansion.n_retained / (expansion.n_erased + TINY)
+    ratio = expansion.n_retained / (expansion.n_erased + tiny())
     trust = expansion.n_retained / (expansion.n_erased + 5 * marks.dimension)
     mismatch = [
         geometry(jnp.stack([ratio * hessian, marks.share]), norm(marks.share)),
@@ -272,12 +271,14 @@ class FourthDerivative(NamedTuple):
 # express.
 
 # Three uses of Q; the further terms; three couplings; and the estimate of the error.
-N_OUTPUTS = 3 * (N_FACTORS**2 + N_PARTNERS + 1) + 2 * N_MATRICES + N_VECTORS + 3 + 1
+N_CUBIC_OUTPUTS = 3 * (N_FACTORS**2 + N_PARTNERS + 1) + 2 * N_MATRICES + N_VECTORS + 3 + 1
 
 
-def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correction:
+def correct_cubic(
+    expansion: Expansion, network: Callable[[Array], Array], hold: Callable[[Terms], Terms]
+) -> Correction:
     cubic = CubicSolution.of(expansion)
-    u, terms = cubic.step, jax.lax.stop_gradient(gather_terms(expansion, cubic))
+    u, terms = cubic.step, hold(gather_terms(expansion, cubic))
     outputs = Coefficients(network(terms.invariants))
     for_step, for_spread, for_third = _guesses(terms, outputs)
     from_step = for_step.against_step(expansion, cubic)
@@ -288,7 +289,7 @@ def correct(expansion: Expansion, network: Callable[[Array], Array]) -> Correcti
     move = 0.5 * outputs.mix(terms.vectors) + 0.3 * outputs.mix(terms.matrices @ u)
     move -= coupling[0] * capped(from_step / 6 + from_spread / 2, 1.0) @ u
     # Through T, a change of precision moves the mean, and a move changes the precision.
-    move += coupling[1] * expansion.statistic.smoothing / 2 * expansion.third_against(change)
+    move += coupling[1] * expansion.state.smoothing / 2 * expansion.third_against(change)
     move = capped(move, 2 * (norm(u) + norm(cubic.spread)))
     change += coupling[2] * capped(expansion.third_along(move), 1.0)
 

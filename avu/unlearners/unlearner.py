@@ -1,48 +1,63 @@
-"""The contract that every unlearner meets, the closed forms, and a user's own rule."""
+"""The contract that every unlearner meets, and the closed forms."""
 
 import abc
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from avu.core.arrays import Array, Status
+from avu.core.arrays import Code, Flag, Scalar, status_of
 from avu.core.gaussian import Gaussian, transport
 from avu.errors import InputError
-from avu.models.model import Higher, Model, total_loss
+from avu.models.model import Model
 from avu.runtime.compilation import compiled
-from avu.runtime.user_code import Held
 from avu.unlearners.expansion import Request, cubic_step, expand
-from avu.unlearners.sketch import OpenSketch
-from avu.unlearners.state import State, holds_mean, rung_height
+from avu.unlearners.state import OpenDerivative, State, holds_mean, rung_height
 
 
 class Update(NamedTuple):
     """What a method computes. It gives `higher` if it can carry T(D) to the new posterior."""
 
     posterior: Gaussian
-    higher: Higher | OpenSketch | None = None
-    log_kl_estimate: Array = None
-    converged: Array = True
+    higher: OpenDerivative | None = None
+    log_kl_guess: Scalar | None = None
+    converged: Flag = True
 
 
-class Unlearned(NamedTuple):
-    """The unlearned distribution, W_l moved to it, and T(D) for the next request."""
+class Info(NamedTuple):
+    """How a request went, as a pytree.
+
+    Attributes:
+        posterior: The unlearned Gaussian. The new state holds it too, unless T(D) has no mean.
+        converged, finite: What `status` sums up.
+        kl_estimate: An upper estimate, not a bound, of the KL in nats to a refit, for all requests
+            since the fit. It is infinite after a failure, and where there is no estimate.
+        step_kl_estimate: The same for this request alone.
+        fallback: 0 if the method asked for served the request, and otherwise a code for why not.
+        log_kl_guess: A network's own guess at its error, before calibration, or None.
+    """
 
     posterior: Gaussian
-    draw: Array
-    statistic: State
-    log_kl_estimate: Array
-    status: Array
+    converged: Flag
+    finite: Flag
+    kl_estimate: Scalar | float = jnp.inf
+    step_kl_estimate: Scalar | float = jnp.inf
+    fallback: Code = 0
+    log_kl_guess: Scalar | None = None
+
+    @property
+    def status(self) -> Code:
+        """A `Status`. Unless it is 0, the new state must not be used."""
+        return status_of(self.converged, self.finite)
 
 
 @dataclass(frozen=True)
 class Unlearner(abc.ABC):
     """A mechanism P(W | W_l, T(D), D_e) (Jose and Simeone 2021, Definition 2.1).
 
-    A subclass is a frozen dataclass, registered as a pytree, that gives `update`.
+    A subclass is a frozen dataclass, registered as a pytree, that gives `update`. It is never
+    given the retained rows. It has no estimate of its own error: a `Policy` adds that.
     """
 
     name: ClassVar[str]
@@ -57,38 +72,35 @@ class Unlearner(abc.ABC):
         return not holds_mean(rung)
 
     @abc.abstractmethod
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
+    def update(self, model: Model, state: State, request: Request) -> Update:
         """The method itself, as a traceable function."""
 
     @compiled(1)
-    def unlearn(self, model: Model, draw: Array, statistic: State, request: Request) -> Unlearned:
-        return self.apply(model, draw, statistic, request)
-
-    def apply(self, model: Model, draw: Array, statistic: State, request: Request) -> Unlearned:
-        """`unlearn`, for use under `jit`, `vmap` and `grad`."""
-        if rung_height(statistic.rung) < rung_height(self.needs):
+    def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
+        """The update, with W_l moved to it and T(D) renewed for the next request."""
+        if rung_height(state.rung) < rung_height(self.needs):
             raise InputError(
-                f"method {self.name!r} needs the {self.needs!r} statistic, not {statistic.rung!r}"
+                f"method {self.name!r} needs the {self.needs!r} statistic, not {state.rung!r}"
             )
-        update = self.update(model, draw, statistic, request)
-        posterior = update.posterior
+        q, higher, log_kl_guess, converged = self.update(model, state, request)
+        draw = None if holds_mean(state.rung) else q.mean
+        if holds_mean(state.rung) and state.draw is not None:
+            draw = transport(state.posterior, q, state.draw)
         renewed = replace(
-            statistic,
-            n_rows=statistic.n_rows - request.rows.weight.sum(),
+            state,
+            n_rows=state.n_rows - request.rows.n_rows,
             prior=request.prior,
-            precision=posterior.precision,
-            mean=posterior.mean,
-            higher=update.higher and update.higher.settled(posterior),
-        ).lowered(statistic.rung)
-        moved = posterior.mean
-        if holds_mean(statistic.rung):
-            moved = transport(statistic.posterior, posterior, draw)
-        finite = jnp.isfinite(moved.sum() + posterior.log_normaliser)
-        if update.higher is not None:  # a NaN anywhere in T reaches this
-            finite &= jnp.isfinite(update.higher.along(moved) + update.higher.fourth_trace).all()
-        status = jnp.where(update.converged, Status.OK, Status.NOT_CONVERGED)
-        status = jnp.where(finite, status, Status.NOT_FINITE)
-        return Unlearned(posterior, moved, renewed, update.log_kl_estimate, status)
+            precision=q.precision,
+            mean=q.mean,
+            higher=higher.settled(q) if higher else None,
+            draw=draw,
+            summary=state.summary_without(request.rows),
+            drift=jax.tree.map(lambda part: jnp.full_like(part, jnp.inf), state.drift),
+        )
+        finite = jnp.isfinite(q.mean.sum() + q.log_normaliser) & (renewed.n_rows >= 0)
+        if higher is not None:  # a NaN anywhere in T reaches this
+            finite &= jnp.isfinite(higher.along(q.mean) + higher.fourth_trace).all()
+        return renewed.lowered(state.rung), Info(q, converged, finite, log_kl_guess=log_kl_guess)
 
 
 @jax.tree_util.register_dataclass
@@ -98,8 +110,8 @@ class Unchanged(Unlearner):
 
     name = "none"
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic, request)
+    def update(self, model: Model, state: State, request: Request) -> Update:
+        expansion = expand(model, state, request)
         return Update(Gaussian(expansion.origin, expansion.old_precision), expansion.higher)
 
 
@@ -110,8 +122,8 @@ class Influence(Unlearner):
 
     name = "influence"
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic, request)
+    def update(self, model: Model, state: State, request: Request) -> Update:
+        expansion = expand(model, state, request)
         shift = expansion.old_covariance @ expansion.pull
         return Update(Gaussian(expansion.origin + shift, expansion.old_precision), expansion.higher)
 
@@ -123,8 +135,8 @@ class Newton(Unlearner):
 
     name = "newton"
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic, request)
+    def update(self, model: Model, state: State, request: Request) -> Update:
+        expansion = expand(model, state, request)
         return Update(expansion.gaussian(expansion.newton_step), expansion.higher)
 
 
@@ -139,71 +151,6 @@ class Cubic(Unlearner):
     def needs(self) -> str:
         return "cubic"
 
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic, request)
+    def update(self, model: Model, state: State, request: Request) -> Update:
+        expansion = expand(model, state, request)
         return Update(expansion.gaussian(*cubic_step(expansion)), expansion.higher)
-
-
-@dataclass(frozen=True)
-class Erasure:
-    """What an update rule is given, as JAX arrays in the fit's own coordinates.
-
-    `gradient` and `hessian` are of what the request takes away: the erased rows' loss, averaged
-    over the posterior, and any change of prior. `loss(w)` is -log p(erased rows | w).
-    """
-
-    mean: Array
-    precision: Array
-    gradient: Array
-    hessian: Array
-    n_rows: Array
-    n_erased: Array
-    loss: Callable[[Array], Array]
-
-
-class UpdateRule(abc.ABC):
-    """Subclass this for an unlearner of your own, and give it a `name`."""
-
-    name: ClassVar[str]
-
-    @abc.abstractmethod
-    def update(self, erasure: Erasure) -> tuple[Array, Array]:
-        """The unlearned mean and precision. It runs under `jax.jit`."""
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class CustomUnlearner(Unlearner):
-    rule: Held[UpdateRule] = field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, rule: UpdateRule) -> "CustomUnlearner":
-        name = getattr(rule, "name", None)
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise InputError(
-                f"{type(rule).__name__} needs a name of letters, digits and underscores"
-            )
-        return cls(Held.of(rule))
-
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return f"custom:{self.rule.value.name}"
-
-    @property
-    def needs(self) -> str:
-        return "gaussian"
-
-    def update(self, model: Model, draw: Array, statistic: State, request: Request) -> Update:
-        expansion = expand(model, draw, statistic, request)
-        erasure = Erasure(
-            *statistic.posterior,
-            gradient=expansion.pull,
-            hessian=statistic.precision - expansion.precision,
-            n_rows=statistic.n_rows,
-            n_erased=expansion.n_erased,
-            loss=lambda parameters: total_loss(model, request.rows, parameters),
-        )
-        result, size = self.rule.value.update(erasure), statistic.mean.size
-        if [getattr(part, "shape", None) for part in result] != [(size,), (size, size)]:
-            raise InputError(f"the update of {self.name} must return a mean and a precision")
-        return Update(Gaussian(result[0], (result[1] + result[1].T) / 2), expansion.higher)

@@ -9,10 +9,10 @@ import pyarrow.parquet
 
 import avu
 from avu.fitted.fitting import Sampling, fit_state, prepare
+from avu.learners.variational import FIT_ERROR
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
 from avu.tables.reading import read_parts
-from avu.unlearners.policy import FIT_ERROR
 from benchmarks.speed import peers
 from benchmarks.speed.measuring import Results, design, in_own_process, simulated, timed
 

@@ -17,8 +17,7 @@ from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
 from avu.fitted.draws import gaussian_like
 from avu.learners.nuts import run_chains
-from avu.learners.streaming import Blocks, fit_blocks
-from avu.learners.variational import Variational
+from avu.learners.streaming import Blocks, Streaming
 from avu.models.glm import Logistic
 from benchmarks.speed.measuring import timed
 
@@ -71,8 +70,8 @@ def own_refit(
 ) -> Callable[[], Gaussian]:
     """The numerical fit alone, without reading or indexing the rows."""
     prior, blocks = prior or Gaussian.isotropic(rows.x.shape[1], 1.0), Blocks([rows], *rows.x.shape)
-    learner = Variational(aim)
-    return lambda: fit_blocks(learner, Logistic(), prior, blocks, start, 1e-13, bool).posterior
+    learner = Streaming(aim, acceptable=1e-13)
+    return lambda: learner.fit(Logistic(), prior, blocks, start).posterior
 
 
 def svi(rows: Rows, old: Gaussian, reference: Gaussian) -> Timing:
@@ -108,7 +107,7 @@ def nuts(rows: Rows, old: Gaussian, reference: Gaussian) -> Timing:
     """One short chain, whitened by the old fit. Its KL is that of its first two moments."""
     prior, keys = Gaussian.isotropic(len(old.mean), 1.0), jax.random.split(jax.random.key(0), 1)
     run = jax.jit(
-        lambda data: run_chains.__wrapped__(
+        lambda data: run_chains(
             Logistic(), _NUTS_WARM_UP, _NUTS_DRAWS, prior, data, old, keys, 0.8
         )[0]
     )

@@ -11,6 +11,7 @@ import pandas as pd
 import avu
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
+from avu.learners.variational import FIT_ERROR
 from avu.models.glm import Logistic
 from avu.models.model import refit_prior
 from avu.reports.plots import save_plots
@@ -18,8 +19,7 @@ from avu.reports.report import Line, Plot
 from avu.runtime.compilation import double_precision
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import PerRequestEubo
-from avu.unlearners.policy import FIT_ERROR
-from avu.unlearners.state import summarise
+from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Newton
 from benchmarks.accuracy import kl
 from benchmarks.speed import peers
@@ -101,14 +101,12 @@ def _contest(model: avu.FittedModel, table: pd.DataFrame) -> list[Timing]:
     request = Request(
         whole.take(slice(ERASED)), refit_prior(Logistic(), prior, whole.without(slice(ERASED)))
     )
-    statistic = summarise("gaussian", Logistic(), 1.0, prior, old, whole)
+    statistic = Statistic("gaussian").of(Logistic(), 1.0, prior, old, whole)
     target = peers.own_refit(whole.without(slice(ERASED)), old, 1e-16, request.prior)()
     for method in (Newton(), PerRequestEubo()):
         name = f"{method.name}, compiled update alone"
-        contenders[name] = functools.partial(
-            method.unlearn, Logistic(), old.mean, statistic, request
-        )
-        result, firsts[name] = timed(contenders[name])
+        contenders[name] = functools.partial(method.unlearn, Logistic(), statistic, request)
+        (result, _), firsts[name] = timed(contenders[name])
         kls[name] = float(compiled_kl(result.posterior, target))
 
     slow = {"own warm refit": peers.own_refit(retained, old, enough)}

@@ -15,7 +15,7 @@ from avu.models.glm import Logistic
 from avu.runtime.compilation import compiled, double_precision
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import summarise
+from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton
 from benchmarks.speed.measuring import Results, design, medians, simulated
 
@@ -31,19 +31,19 @@ def measure(results: Results) -> None:
 
 @compiled()
 def _posterior_alone(method: Any, statistic: Any, request: Request) -> Gaussian:
-    return method.update(Logistic(), statistic.mean, statistic, request).posterior
+    return method.update(Logistic(), statistic, request).posterior
 
 
 @compiled()
 def _with_renewal(method: Any, statistic: Any, request: Request) -> Any:
-    return method.apply(Logistic(), statistic.mean, statistic, request)
+    return method.unlearn(Logistic(), statistic, request)
 
 
 @double_precision()
 def _updates(size: int) -> list[list[Any]]:
     rows, prior = Rows.of(*design(simulated(10_000, size))), Gaussian.isotropic(size, 1.0)
     posterior = Variational().fit(Logistic(), prior, rows).posterior
-    statistic = summarise("cubic", Logistic(), 1.0, prior, posterior, rows)
+    statistic = Statistic("cubic").of(Logistic(), 1.0, prior, posterior, rows)
     request, lines = jax.device_put(Request(rows.take(slice(32)), prior)), []
     methods = Newton(), Cubic(), shipped_weights("logistic", "cubic").unlearner
     for label, update in (

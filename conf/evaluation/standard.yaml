@@ -6,3 +6,4 @@ size_fractions: [0.003, 0.01, 0.03, 0.1, 0.2] # for the plot of KL against reque
 audit_trials: 48
 shadow_fits: 32
 nuts_draws: 0 # in each of four chains; 0 skips the bracket against the exact posterior
+policy: false # true measures the network as `forget` uses it, with its fallback

@@ -1,15 +1,13 @@
-"""The structured network: coefficients for a fixed list of terms, on each rung of T(D)."""
+"""The structured network's corrections to the Newton step, where T(D) has no third derivative."""
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, tiny
 from avu.core.gaussian import inverse_factor
 from avu.unlearners.expansion import Expansion, capped_share
 from avu.unlearners.invariants import (
-    TINY,
     Coefficients,
     Correction,
     capped,
@@ -29,10 +27,12 @@ from avu.unlearners.invariants import (
 # sample, and from the form that it takes when the features are Gaussian (Stein's identity).
 
 # Matrices, vectors, rescalings of the step, and the estimate of the error.
-_NEWTON_OUTPUTS = 9 + 9 + 7 + 1
+N_NEWTON_OUTPUTS = 9 + 9 + 7 + 1
 
 
-def correct_newton(expansion: Expansion, network: Callable[[Array], Array]) -> Correction:
+def correct_newton(
+    expansion: Expansion, network: Callable[[Array], Array], hold: Callable[[Array], Array]
+) -> Correction:
     marks, delta, widening = landmarks(expansion), expansion.newton_step, expansion.widening
     gradient = expansion.whitener @ expansion.erased.gradient
     hessian = expansion.whiten(expansion.erased.hessian)
@@ -84,10 +84,10 @@ def correct_newton(expansion: Expansion, network: Callable[[Array], Array]) -> C
         geometry(jnp.stack([*matrices, widening]), size * jnp.sqrt(marks.softness)),
         geometry(jnp.stack([*vectors[-4:], *rescalings, size * unit(centre)]), size),
     ]
-    outputs = Coefficients(network(jax.lax.stop_gradient(jnp.concatenate(invariants))))
+    outputs = Coefficients(network(hold(jnp.concatenate(invariants))))
     change = gate * capped(0.5 * outputs.mix(matrix_stack), 3.0)
     move = gate * (0.3 * outputs.mix(vector_stack) + 0.3 * outputs.mix(rescaling_stack))
-    scale = gate * size * jnp.sqrt(marks.softness * marks.dimension) + TINY
+    scale = gate * size * jnp.sqrt(marks.softness * marks.dimension) + tiny()
     return Correction(delta + move, change, None, 2 * jnp.log(0.3 * scale) + 4 * outputs.last())
 
 
@@ -101,20 +101,20 @@ def correct_newton(expansion: Expansion, network: Callable[[Array], Array]) -> C
 # Equation (4) needs the map's Jacobian, so nothing here may stop a gradient.
 
 # Vectors, matrices, and the estimate of the error.
-_DRAW_OUTPUTS = 14 + 4 + 1
+N_DRAW_OUTPUTS = 14 + 4 + 1
 # Removing more of the precision makes the step so sensitive to W_l that the map can fold over.
 _LARGEST_SHARE = 0.55
 
 
-def correct_draw(expansion: Expansion, network: Callable[[Array], Array]) -> Correction:
+def correct_draw(expansion: Expansion, network: Callable[[Array], Array], _: object) -> Correction:
     model, rows, prior = expansion.model, expansion.request.rows, expansion.request.prior
     draw, precision, at_draw = expansion.origin, expansion.old_precision, expansion.erased
     # Here the old precision is I. Unlike the downdated one, it does not vary with the draw.
     whitener = inverse_factor(precision)
-    averaged = model.moments(draw, expansion.statistic.smoothing * expansion.old_covariance, rows)
+    averaged = model.moments(draw, expansion.state.smoothing * expansion.old_covariance, rows)
     removed = whitener @ capped_share(precision, averaged.hessian, _LARGEST_SHARE) @ whitener.T
     prior_share = whitener @ prior.precision @ whitener.T
-    swap = prior_share - whitener @ expansion.statistic.prior.precision @ whitener.T
+    swap = prior_share - whitener @ expansion.state.prior.precision @ whitener.T
     roughness = whitener @ (at_draw.gradient - averaged.gradient)
     pull = whitener @ expansion.pull - roughness
     downdated = expansion.identity - removed + swap
@@ -126,7 +126,7 @@ def correct_draw(expansion: Expansion, network: Callable[[Array], Array]) -> Cor
     signal = capped(
         model.saturates * softness * share @ whitener @ precision @ draw, 3 * jnp.sqrt(softness)
     )
-    square, amount = removed @ removed, jnp.abs(jnp.trace(removed)) + TINY
+    square, amount = removed @ removed, jnp.abs(jnp.trace(removed)) + tiny()
     size = amount + delta @ delta
     damped = 1 / jnp.sqrt(1 + softness * size)
     towards_prior = whitener @ prior.precision @ (prior.mean - draw)
@@ -148,7 +148,7 @@ def correct_draw(expansion: Expansion, network: Callable[[Array], Array]) -> Cor
         *task_sizes(expansion, dimension, softness),
         10 * amount / dimension,
         10 * jnp.trace(square) / amount,
-        10 * jnp.vdot(square, square) / (jnp.trace(square) + TINY),
+        10 * jnp.vdot(square, square) / (jnp.trace(square) + tiny()),
         size / amount,
         0.1 + signal @ signal / softness,
     ]

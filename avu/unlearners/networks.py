@@ -1,0 +1,178 @@
+"""The two networks that come with avu. Each is a Flax module that takes an `Erasure`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from avu.core.arrays import Array, Matrix, Vector
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.models.glm import Logistic
+from avu.unlearners.erasure import Erasure
+from avu.unlearners.expansion import Request, expand, matrix_exponential
+from avu.unlearners.invariants import CoefficientNetwork, Correction, capped, clip_backwards
+from avu.unlearners.second_order import (
+    N_DRAW_OUTPUTS,
+    N_NEWTON_OUTPUTS,
+    correct_draw,
+    correct_newton,
+)
+from avu.unlearners.state import Statistic
+from avu.unlearners.third_order import N_CUBIC_OUTPUTS, correct_cubic
+from avu.unlearners.unlearner import Update
+
+_CORRECTIONS: dict[str, tuple[Callable[..., Correction], int]] = {
+    "none": (correct_draw, N_DRAW_OUTPUTS),
+    "curvature": (correct_draw, N_DRAW_OUTPUTS),
+    "gaussian": (correct_newton, N_NEWTON_OUTPUTS),
+    "cubic": (correct_cubic, N_CUBIC_OUTPUTS),
+}
+
+
+class Structured(CoefficientNetwork):
+    """Invariants of the request go in, and coefficients of terms that correct a closed form come
+    out. So one set of weights serves every table width.
+
+    A `gradient_limit` is for training. Each task's gradient at the coefficients is then kept within
+    it, and none flows back through the invariants, where it is noisy and slow to compute.
+    """
+
+    def __init__(
+        self,
+        rung: str,
+        n_inputs: int,
+        width: int,
+        depth: int,
+        gradient_limit: float | None,
+        rngs: nnx.Rngs,
+    ):
+        super().__init__(n_inputs, _CORRECTIONS[rung][1], width, depth, rngs)
+        self.rung, self.gradient_limit = rung, gradient_limit
+
+    def __call__(self, erasure: Erasure) -> Update:
+        expansion, limit = erasure._expansion, self.gradient_limit
+
+        def network(invariants: Array) -> Array:
+            values = self.coefficients(jnp.concatenate([invariants, _summary(erasure)]))
+            return values if limit is None else clip_backwards(values, limit)
+
+        hold = (lambda terms: terms) if limit is None else jax.lax.stop_gradient
+        result = _CORRECTIONS[self.rung][0](expansion, network, hold)
+        posterior = expansion.gaussian(result.step, result.log_precision)
+        return Update(posterior, result.higher, result.log_kl_guess)
+
+
+def structured(
+    rung: str, rngs: nnx.Rngs, n_summaries: int | None = 0, width: int = 128, depth: int = 3
+) -> Structured:
+    """An untrained `Structured` network, which is the rung's closed form."""
+    return Structured(rung, _n_invariants(rung) + _fixed(n_summaries), width, depth, None, rngs)
+
+
+@functools.cache
+def _n_invariants(rung: str) -> int:
+    """The same for every model and every size, so the smallest problem shows it."""
+    (correct, n_outputs), counts = _CORRECTIONS[rung], []
+
+    def record(invariants: Array) -> Array:
+        counts.append(invariants.size)
+        return jnp.zeros(n_outputs)
+
+    def trace(prior: Gaussian, rows: Rows) -> Array:
+        state = Statistic(rung).of(Logistic(), 1.0, prior, prior, rows)
+        state = replace(state, draw=prior.mean)
+        return correct(expand(Logistic(), state, Request(rows, prior)), record, lambda x: x).step
+
+    jax.eval_shape(trace, Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.ones(1)))
+    return counts[0]
+
+
+# The plain network changes the log precision by a diagonal and by this many outer products.
+_RANK = 4
+
+
+class DeepSets(nnx.Module):
+    """The plain network: a set encoder over D_e (Zaheer et al. 2017), and an MLP on W_l and T(D).
+
+    It reads raw coordinates, padded to `max_parameters`, and starts by changing nothing. Of the
+    third derivative it reads the trace T[S], since the whole would need d^3 weights a unit.
+    """
+
+    def __init__(
+        self,
+        rngs: nnx.Rngs,
+        max_parameters: int,
+        n_summaries: int | None = 0,
+        width: int = 128,
+        depth: int = 3,
+    ):
+        self.size = size = max_parameters
+        n_stored = size * (size + 1) // 2 + 4 * size + 2 + _fixed(n_summaries)
+        self.each_row = _perceptron(size + 2, width, depth, rngs)
+        self.stored = _perceptron(n_stored, width, depth, rngs)
+        self.head = CoefficientNetwork(2 * width, (2 + 2 * _RANK) * size, width, depth, rngs)
+        self.axes = nnx.Param(jax.random.normal(rngs.params(), (_RANK, size), jnp.float32) / size)
+
+    def __call__(self, erasure: Erasure) -> tuple[Vector, Matrix]:
+        expansion, d = erasure._expansion, erasure.mean.size
+        if d > self.size:
+            raise InputError(f"this network takes at most {self.size} parameters, not {d}")
+        columns = [self._padded(erasure.x.T).T, erasure.y, expansion.request.rows.offset]
+        encoded = self.each_row(_squashed(jnp.column_stack(columns)))
+        pooled = erasure.weights @ encoded / jnp.sqrt(1 + expansion.n_erased)
+        features = jnp.concatenate([pooled, self.stored(_squashed(self._known(erasure)))])
+        outputs = self.head.coefficients(features).reshape(-1, self.size)[:, :d]
+        # For random rows, the true change is about sqrt(m / n) standard deviations.
+        outputs *= jnp.sqrt(expansion.n_erased / erasure.n_rows)
+        pairs = outputs[2 : 2 + _RANK].T @ (outputs[2 + _RANK :] + self.axes[:, :d])
+        change = capped(jnp.diag(outputs[1]) + pairs + pairs.T, 3.0)
+        factor = jnp.linalg.cholesky(erasure.precision)
+        mean = erasure.mean + jax.scipy.linalg.solve_triangular(factor.T, outputs[0])
+        return mean, factor @ matrix_exponential(change) @ factor.T
+
+    def _known(self, erasure: Erasure) -> Array:
+        """W_l, and as much of T(D) as there is. Sums are divided by the number of rows."""
+        expansion, n = erasure._expansion, erasure.n_rows
+        state, blank = expansion.state, jnp.zeros_like(erasure.mean)
+        precision = state.prior.precision if state.precision is None else state.precision
+        trace = blank
+        if expansion.higher is not None:
+            trace = expansion.higher.against(expansion.old_covariance)
+        vectors = [erasure.draw, erasure.mean, trace, jnp.diagonal(state.prior.precision)]
+        triangle = self._padded(self._padded(precision).T)[np.triu_indices(self.size)] / n
+        counts = jnp.log1p(jnp.stack([n, expansion.n_erased])) / 5
+        return jnp.concatenate([*map(self._padded, vectors), triangle, counts, _summary(erasure)])
+
+    def _padded(self, values: Array) -> Array:
+        return jnp.pad(values, [(0, self.size - len(values))] + [(0, 0)] * (values.ndim - 1))
+
+
+def _perceptron(n_inputs: int, width: int, depth: int, rngs: nnx.Rngs) -> nnx.Module:
+    layers: list[Any] = []
+    for size in (n_inputs, *[width] * (depth - 1)):
+        layers += [nnx.Linear(size, width, rngs=rngs), nnx.silu]
+    return nnx.Sequential(*layers)
+
+
+def _squashed(values: Array) -> Array:
+    return jnp.arcsinh(jnp.nan_to_num(values)).astype(jnp.float32)
+
+
+def _summary(erasure: Erasure) -> Array:
+    return jnp.arcsinh(erasure.summary.ravel() / jnp.maximum(erasure._expansion.n_retained, 1))
+
+
+def _fixed(n_summaries: int | None) -> int:
+    if n_summaries is None:
+        raise InputError(
+            "the built-in networks need a statistic whose size does not depend on the table's "
+            "width; make it so, or read it with a network of your own"
+        )
+    return n_summaries

@@ -1,0 +1,2 @@
+_target_: optax.adamw
+weight_decay: 0.02
