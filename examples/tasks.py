@@ -4,7 +4,6 @@ python train.py experiment=smoke tasks._target_=examples/tasks.py:Outliers +task
 """
 
 
-
 class Outliers:
     simulated = True  # no real row ends up in the weights
 

@@ -96,9 +96,6 @@ class Bimodal(Model):
     def expected_loss(self, mean, covariance, rows):
         return expected_whole(lambda at: total_loss(self, rows, at), mean, covariance).moments.value
 
-    def simulate(self, rng, scores):
-        raise NotImplementedError
-
 
 def unlearn_bimodal(method):
     prior, rows = Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.zeros(1))

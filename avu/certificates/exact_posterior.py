@@ -15,7 +15,14 @@ from avu.core.gaussian import Gaussian, symmetric_stretch
 from avu.core.rows import Rows
 from avu.learners.nuts import Chains
 from avu.learners.variational import Conjugate, free_energy
-from avu.models.model import Model, expected_total_loss, log_joint, log_joint_gradients, log_joints
+from avu.models.model import (
+    BoundedCurvature,
+    Model,
+    expected_total_loss,
+    log_joint,
+    log_joint_gradients,
+    log_joints,
+)
 from avu.runtime.compilation import compiled
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
 from avu.unlearners.expansion import Request
@@ -120,10 +127,10 @@ def log_concave_bound(
             (metric @ energy.excess @ root) ** 2
         ).sum()
         return replace(certificate, confidence=1.0).at(float(fisher) / 2)
-    ceiling = model.curvature_ceiling(rows)
-    if ceiling is None:
+    if not isinstance(model, BoundedCurvature):
         return certificate.withhold(f"the {model.name} likelihood's curvature is not bounded")
 
+    ceiling = model.curvature_ceiling(rows)
     metric = np.linalg.inv(np.linalg.cholesky(prior.precision))
     # The loss's Hessian is ceiling / 2, give or take as much again.
     centre = np.linalg.norm(metric @ (prior.precision + ceiling / 2 - q.precision) @ root, 2)

@@ -12,20 +12,19 @@ from jaxtyping import Bool, Float, Integer
 
 from avu.errors import ConvergenceError
 
-# NumPy's on the host, and JAX's in compiled code.
-Either: TypeAlias = jax.Array | np.ndarray
-Array: TypeAlias = Any
+# Of any shape. It is NumPy's on the host, and JAX's in compiled code.
+Array: TypeAlias = jax.Array | np.ndarray
 
-Scalar: TypeAlias = Float[Either, ""]
-Flag: TypeAlias = Bool[Either, ""] | bool
-Code: TypeAlias = Integer[Either, ""] | int
-Vector: TypeAlias = Float[Either, "d"]
-Matrix: TypeAlias = Float[Either, "d d"]
-Tensor: TypeAlias = Float[Either, "d d d"]
-Vectors: TypeAlias = Float[Either, "*stack d"]
-Matrices: TypeAlias = Float[Either, "*stack d d"]
-Design: TypeAlias = Float[Either, "n c"]
-PerRow: TypeAlias = Float[Either, "n"]
+Scalar: TypeAlias = Float[Array, ""]
+Flag: TypeAlias = Bool[Array, ""] | bool
+Code: TypeAlias = Integer[Array, ""] | int
+Vector: TypeAlias = Float[Array, "d"]
+Matrix: TypeAlias = Float[Array, "d d"]
+Tensor: TypeAlias = Float[Array, "d d d"]
+Vectors: TypeAlias = Float[Array, "*stack d"]
+Matrices: TypeAlias = Float[Array, "*stack d d"]
+Design: TypeAlias = Float[Array, "n c"]
+PerRow: TypeAlias = Float[Array, "n"]
 Positions: TypeAlias = Integer[np.ndarray, "m"]
 
 

@@ -25,6 +25,7 @@ from avu.fitted.fitting import (
 )
 from avu.fitted.frame import Frame, Snapshot, built_in, canonical
 from avu.fitted.model import PathLike, TableLike, own_weights
+from avu.models.autoregressive import Autoregressive
 from avu.runtime.compilation import double_precision
 from avu.runtime.progress import progress_bar
 from avu.tables.inference import Roles
@@ -75,7 +76,7 @@ def cross_validate(
     resolved, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
     reserved = [name for name in (group, time, folds) if isinstance(name, str)]
     roles = Roles(target_of(target, resolved), id, offset, features, categorical, missing, reserved)
-    if id is None and isinstance(resolved, str) and not built_in(resolved).independent:
+    if id is None and isinstance(resolved, str) and isinstance(built_in(resolved), Autoregressive):
         roles = replace(roles, id=time)
     policy = Policy(weights=own_weights(unlearner))
     prepared = prepare([read_table(table)], roles, resolved, prior_scale, standardize, statistic)

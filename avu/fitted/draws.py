@@ -88,8 +88,9 @@ _MAX_SHIFT = 0.4
 
 def import_draws(source: Any, frame: Frame, rows: Rows) -> Array:
     """Draws shaped (chain, draw, parameter) in the fit's coordinates. `rows` are arranged."""
-    model, names = frame.model, frame.names
-    shapes, variables = model.variable_shapes(names), _variables(source, names, frame)
+    model, names, program = frame.model, frame.names, frame.program
+    shapes = program.variable_shapes() if program else dict.fromkeys(names, ())
+    variables = _variables(source, names, frame)
     arrays = {}
     for name, shape in shapes.items():
         if (key := name if name in variables else _legal(name)) not in variables:
@@ -110,7 +111,8 @@ def import_draws(source: Any, frame: Frame, rows: Rows) -> Array:
     if count < MIN_DRAWS:
         raise InputError(f"there are {count} draws; at least {MIN_DRAWS} are needed")
     matrix, shift = model.reparametrisation(frame.scaling)
-    draws = model.flattened(arrays, names) @ matrix.T + shift
+    flat = program.flattened(arrays) if program else np.stack(list(arrays.values()), axis=-1)
+    draws = flat @ matrix.T + shift
     if not np.isfinite(draws).all():
         raise InputError("some draws are NaN, infinite or outside their site's support")
     _require_posterior(frame, rows, draws.reshape(count, -1))
@@ -121,8 +123,15 @@ def export_draws(frame: Frame, draws: Array) -> Any:
     """An ArviZ `DataTree` with a `posterior` group, in the raw columns' units."""
     from arviz_base import from_dict
 
-    variables = frame.model.named(frame.to_raw(draws), frame.names)
+    variables = _named(frame, frame.to_raw(draws))
     return from_dict({"posterior": {_legal(name): part for name, part in variables.items()}})
+
+
+def _named(frame: Frame, draws: Array) -> dict[str, Array]:
+    """Draws, whose last axis is the parameter, as variables that a user would know."""
+    if frame.program:
+        return frame.program.named(draws)
+    return dict(zip(frame.names, np.moveaxis(draws, -1, 0), strict=True))
 
 
 def _legal(name: str) -> str:
@@ -143,7 +152,7 @@ def _variables(source: Any, names: list[str], frame: Frame) -> Mapping[str, Any]
     if isinstance(source, Mapping):
         return source
     if frame.program is None and np.shape(source)[-1:] == (len(names),):
-        return frame.model.named(np.asarray(source), names)
+        return _named(frame, np.asarray(source))
     raise InputError(
         "draws must be a NumPyro MCMC, ArviZ data, a dictionary of arrays, or a .nc or .npz file"
     )

@@ -19,6 +19,7 @@ from avu.fitted.row_index import RowIndex
 from avu.learners.nuts import CHAINS
 from avu.learners.streaming import Blocks, Streaming
 from avu.learners.variational import FIT_ERROR, Fit, Variational
+from avu.models.autoregressive import Autoregressive
 from avu.models.catalogue import Custom, Likelihood, NumPyroModel, from_numpyro
 from avu.models.glm import GeneralisedLinear
 from avu.models.model import Model
@@ -96,7 +97,7 @@ def prepare(
     likelihood = model if isinstance(model, Custom) else built_in(model)
     name = model if isinstance(model, str) else model.name
     settings = Settings(name, scale, bool(standardize), statistic)
-    if likelihood.independent:
+    if not isinstance(likelihood, Autoregressive):
         return Prepared.of(settings, *infer_schema(parts, likelihood, roles), likelihood)
     table = whole(parts)
     schema, (table,) = infer_columns([table], likelihood, *_series_roles(table, roles))

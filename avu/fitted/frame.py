@@ -177,6 +177,11 @@ class Frame:
         return None if self.model.built_in else cast("Program", self.model)
 
     @property
+    def series(self) -> Autoregressive | None:
+        """The model, if its rows depend on one another."""
+        return self.model if isinstance(self.model, Autoregressive) else None
+
+    @property
     def n_columns(self) -> int:
         return len(self.sums.first) - 1
 
@@ -210,7 +215,7 @@ class Frame:
         """Rows that are in the fit, in its coordinates."""
         rows = self.scaling.apply(raw)
         rows.x[:, self.flat] = 0.0
-        return self.model.arranged(rows, raw)
+        return self.series.arranged(rows, raw) if self.series else rows
 
     def to_raw(self, parameters: Array) -> Array:
         matrix, shift = self.model.reparametrisation(self.scaling.inverse())

@@ -116,7 +116,7 @@ def predictions(state: Snapshot, table: Table, level: float) -> pd.DataFrame:
     if not 0 < level < 1:
         raise InputError(f"level must be between 0 and 1, not {level!r}")
     frame, schema = state.frame, state.frame.schema
-    if not frame.model.independent:
+    if frame.series:
         raise InputError("an autoregression does not forecast; read its posterior instead")
     rows = frame.scaling.apply(schema.design(schema.complete_rows(table, with_target=False)))
     result = pd.DataFrame(_predicted_columns(state, table, rows, level))
@@ -179,7 +179,7 @@ _BATCH_ENTRIES, _THREADS = 2**15, 2
 def preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     """The prior stays as it is, so a standardised column keeps its scale."""
     frame, statistic, size = state.frame, state.statistic, state.statistic.mean.size
-    if state.draws is not None or not frame.model.independent or policy.refits:
+    if state.draws is not None or frame.series or policy.refits:
         raise InputError("preview needs a Gaussian posterior, independent rows and no refit")
     check_limit(len(raw.y) * size**2, MAX_CELLS, "entries of covariances", "preview fewer rows")
     fallback = policy.objection(frame.model, statistic, np.ones(1))

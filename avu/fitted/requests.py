@@ -18,7 +18,6 @@ from avu.fitted.frame import ColumnSums, Frame, Snapshot, class_counts
 from avu.fitted.ledger import Ledger
 from avu.fitted.row_index import DIGEST, NOT_IN_MODEL, checksum, id_digest, row_digests
 from avu.learners.nuts import CHAINS
-from avu.models.autoregressive import Autoregressive
 from avu.tables.table import Table, whole
 from avu.unlearners.estimate import growth
 from avu.unlearners.expansion import Request
@@ -137,7 +136,7 @@ def _terms(
     ledger: Ledger, erased: Rows, neighbours: Iterable[Table] | None, notes: list[str]
 ) -> Rows:
     frame = ledger.state.frame
-    if frame.model.independent:
+    if not frame.series:
         return frame.scaled(erased)
     offered = (
         None
@@ -154,7 +153,7 @@ def refit(
 ) -> Served:
     """A full fit to the rows that stay. It renews the statistic and resets the estimate."""
     frame, draws = ledger.state.frame, ledger.state.draws
-    if frame.program or not frame.model.independent:
+    if frame.program or frame.series:
         retained = [whole(retained)]
     schema, parts = frame.schema, frame.schema.complete_parts(retained)
     require_retained(ledger, parts, erased)
@@ -293,8 +292,8 @@ def _without_empty_levels(state: Snapshot) -> Snapshot:
 def changed_terms(ledger: Ledger, erased: Rows, neighbours: Rows | None) -> tuple[Rows, str]:
     """Weighted terms whose loss sums to -log p(D_e | W, D_r), and a note of the rows read."""
     frame = ledger.state.frame
-    model = frame.model
-    assert isinstance(model, Autoregressive)
+    model = frame.series
+    assert model is not None
 
     @functools.cache
     def present(time: int) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 
 from avu.core.arrays import Array
 from avu.core.rows import ABSENT, Affine, Rows, Scaling
-from avu.errors import InputError
 from avu.models.automatic import expected_whole
 from avu.models.linear import HALF_LOG_TWO_PI
 from avu.models.model import Higher, Model, Moments, sum_over_chunks, total_loss
@@ -35,7 +34,6 @@ class Autoregressive(Model):
 
     name = "autoregressive"
     scales_target = True
-    independent = False
 
     def n_parameters(self, n_columns: int) -> int:
         return self.order + 2
@@ -73,10 +71,8 @@ class Autoregressive(Model):
         shift = np.r_[-centre / scale, np.zeros(self.order), -np.log(scale)]
         return Affine(np.diag(np.r_[1 / scale, np.ones(self.order + 1)]), shift)
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
-        raise InputError("no network can be trained for the autoregressive model")
-
     def arranged(self, scaled: Rows, raw: Rows) -> Rows:
+        """A table's rows as `losses` reads them, each with its history."""
         series = self.series(scaled, raw)
         return self.terms([(time, series) for time in series])
 

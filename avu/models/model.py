@@ -2,15 +2,15 @@
 
 import abc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array, Matrices, Matrix, Tensor, Vector, Vectors
+from avu.core.arrays import Array, Matrices, Matrix, PerRow, Tensor, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
 from avu.runtime.compilation import compiled
@@ -65,10 +65,11 @@ class Higher(NamedTuple):
 
 @dataclass(frozen=True)
 class Model(abc.ABC):
-    """A per-row negative log likelihood ("loss"). Instances are static under `jit`.
+    """A prior, and a per-row negative log likelihood ("loss"). Instances are static under `jit`.
 
-    A subclass gives `losses`, `expected_loss` and `simulate`. The derivatives then come from
-    automatic differentiation, unless it has a faster way.
+    A subclass gives `losses` and `expected_loss`. The derivatives then come from automatic
+    differentiation, unless it has a faster way. What only some models can do is in the small
+    protocols below.
     """
 
     name: ClassVar[str]
@@ -83,8 +84,6 @@ class Model(abc.ABC):
     built_in: ClassVar[bool] = True
     # False if its code is a user's, which can change without its name changing.
     packaged: ClassVar[bool] = True
-    # Whether the rows are independent given the parameters.
-    independent: ClassVar[bool] = True
 
     @abc.abstractmethod
     def losses(self, parameters: Array, rows: Rows) -> Array:
@@ -93,10 +92,6 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
         """The weighted sum of the losses, averaged over N(mean, covariance) without sampling."""
-
-    @abc.abstractmethod
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
-        """Targets and offsets, given `n_outputs` columns of standardised signal."""
 
     @property
     def lineage(self) -> str:
@@ -139,22 +134,6 @@ class Model(abc.ABC):
         """Add to the rows' `Moments` or `Higher` what the prior has beyond its Gaussian part."""
         return data
 
-    def arranged(self, scaled: Rows, raw: Rows) -> Rows:
-        """A table's rows as `losses` reads them. Dependent rows take in their neighbours here."""
-        return scaled
-
-    def named(self, parameters: Array, names: list[str]) -> dict[str, Array]:
-        """Draws, whose last axis is the parameter, as variables that a user would know."""
-        return {name: parameters[..., i] for i, name in enumerate(names)}
-
-    def flattened(self, variables: Mapping[str, Array], names: list[str]) -> Array:
-        """The inverse of `named`, for variables whose first two axes are chain and draw."""
-        return np.stack([variables[name] for name in names], axis=-1)
-
-    def variable_shapes(self, names: list[str]) -> dict[str, tuple[int, ...]]:
-        """What `flattened` needs."""
-        return dict.fromkeys(names, ())
-
     def initial_mean(self, rows: Rows) -> Array:
         """Where a fit starts."""
         return jnp.zeros(self.n_parameters(rows.x.shape[1]))
@@ -169,18 +148,6 @@ class Model(abc.ABC):
         block[0, 1:] = scaling.centre[1:-1]
         matrix = np.kron(np.eye(self.n_outputs), block) if self.n_outputs > 1 else block
         return Affine(matrix, np.zeros(len(matrix)))
-
-    def response(self, predictor: Array) -> Array:
-        """E[y | the linear predictor], for a model that has one."""
-        return predictor
-
-    def mean_response(self, mean: Array, variance: Array) -> Array:
-        """The same for a predictor that is N(mean, variance)."""
-        return mean
-
-    def curvature_ceiling(self, rows: Rows) -> Array | None:
-        """A matrix that no Hessian of the summed loss exceeds, if there is one."""
-        return None
 
     def moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
         """Sums over the rows of E[loss], E[gradient] and E[Hessian]."""
@@ -206,6 +173,31 @@ class Model(abc.ABC):
         """By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
         wide, narrow = (self.chunk_moments(mean, covariance / k, rows).hessian for k in (1, 2))
         return 4 * (wide - narrow)
+
+
+@runtime_checkable
+class Simulates(Protocol):
+    """A model that can make up targets, so that a network can be trained for it."""
+
+    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[PerRow, PerRow]:
+        """Targets and offsets, given `n_outputs` columns of standardised signal."""
+
+
+@runtime_checkable
+class Responds(Protocol):
+    """A model whose target's mean is a function of one linear predictor, and not the predictor."""
+
+    def response(self, predictor: PerRow) -> PerRow:
+        """E[y | the predictor]."""
+
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
+        """The same for a predictor that is N(mean, variance)."""
+
+
+@runtime_checkable
+class BoundedCurvature(Protocol):
+    def curvature_ceiling(self, rows: Rows) -> Matrix:
+        """A matrix that no Hessian of the summed loss exceeds."""
 
 
 def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows, size: int = CHUNK) -> Any:

@@ -116,9 +116,6 @@ class Program(Model):
         )
         return jax.tree.map(lambda a, b, c: a + b - c, data, own.moments, gaussian)
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
-        raise InputError("a NumPyro model draws its own tables; use tasks=prior_predictive")
-
     def n_parameters(self, n_columns: int) -> int:
         return sum(latent.size for latent in self.layout.latents)
 
@@ -148,7 +145,7 @@ class Program(Model):
     def reparametrisation(self, scaling: Scaling) -> Affine:
         return Affine(np.eye(self.n_parameters(0)), np.zeros(self.n_parameters(0)))
 
-    def named(self, parameters: Array, names: list[str]) -> dict[str, Array]:
+    def named(self, parameters: Array) -> dict[str, Array]:
         values = jax.device_get(_constrained(self, parameters.reshape(-1, parameters.shape[-1])))
         order = [*(latent.name for latent in self.layout.latents), *self.layout.derived]
         return {
@@ -156,10 +153,10 @@ class Program(Model):
             for name in order
         }
 
-    def flattened(self, variables: Mapping[str, Array], names: list[str]) -> Array:
+    def flattened(self, variables: Mapping[str, Array]) -> Array:
         return np.asarray(_unconstrained(self, dict(variables)))
 
-    def variable_shapes(self, names: list[str]) -> dict[str, tuple[int, ...]]:
+    def variable_shapes(self) -> dict[str, tuple[int, ...]]:
         return {latent.name: latent.shape for latent in self.layout.latents}
 
 

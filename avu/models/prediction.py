@@ -11,7 +11,7 @@ from avu.core.arrays import Array
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.core.rows import CHUNK, Rows
 from avu.models.glm import predictor_moments
-from avu.models.model import Model
+from avu.models.model import Model, Responds
 from avu.models.softmax import Softmax
 from avu.runtime.compilation import compiled
 
@@ -41,7 +41,8 @@ def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
         return Prediction(mean, lower.T, upper.T)
     centre, variance = _predictor(q, rows)
     reach = ndtri((1 + level) / 2) * np.sqrt(variance)
-    ends = np.asarray(model.response(np.stack([centre - reach, centre + reach])))
+    ends = np.stack([centre - reach, centre + reach])
+    ends = np.asarray(model.response(ends)) if isinstance(model, Responds) else ends
     return Prediction(mean, ends.min(0), ends.max(0))
 
 
@@ -83,4 +84,5 @@ def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Array:
         log_p, weights = model.log_probabilities(q.mean, q.covariance, rows.x)
         return jnp.exp(log_p) @ weights
     d = rows.x.shape[1]
-    return model.mean_response(*predictor_moments(q.mean[:d], q.covariance[:d, :d], rows))
+    mean, variance = predictor_moments(q.mean[:d], q.covariance[:d, :d], rows)
+    return model.mean_response(mean, variance) if isinstance(model, Responds) else mean

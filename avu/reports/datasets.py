@@ -19,7 +19,7 @@ from avu.runtime.user_code import install_hint, require_extra
 from avu.tables.inference import Roles, infer_schema
 from avu.tables.numbers import read_numbers
 from avu.tables.reading import read_table
-from avu.training.simulation import simulate_columns
+from avu.training.simulation import simulate_columns, simulate_targets
 from avu.training.tasks import Split
 
 if TYPE_CHECKING:
@@ -114,7 +114,9 @@ def load_dataset(settings: Data, model: Model | NumPyroModel) -> Dataset:
 def _simulated(model: Model, n_rows: int = 500, n_features: int = 7) -> Dataset:
     rng = Split.EVALUATION.rng(0)
     features, scores = simulate_columns(rng, n_rows, n_features, model.n_outputs)
-    rows = Rows.of(np.column_stack([np.ones(n_rows), features]), *model.simulate(rng, scores))
+    rows = Rows.of(
+        np.column_stack([np.ones(n_rows), features]), *simulate_targets(model, rng, scores)
+    )
     columns = ["intercept", *(f"x{i}" for i in range(n_features))]
     return Dataset(
         "simulated",

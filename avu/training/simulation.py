@@ -11,7 +11,7 @@ from avu.core.arrays import Array, Positions
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.models.model import Model, scaling_of
+from avu.models.model import Model, Simulates, scaling_of
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Simulator(Source):
         fewest = min(max(self.min_rows, shape.rows // 6), shape.rows)
         n = round(log_uniform(rng, fewest, shape.rows) if rng.random() < 0.7 else shape.rows)
         features, scores = simulate_columns(rng, n, d - 1, model.n_outputs)
-        y, offset = model.simulate(rng, scores)
+        y, offset = simulate_targets(model, rng, scores)
         raw = rng.random() < self.raw_share
         if raw:
             scales = np.exp(rng.normal(rng.uniform(-1, 2), rng.uniform(0, 2), d - 1))
@@ -164,6 +164,12 @@ _TRANSFORMS: tuple[Transform, ...] = (
 )
 # How common each transform is and, last, a one-hot block.
 _POPULARITY = np.array([0.6, 0.6, 0.2, 0.35, 0.35, 0.3, 0.3, 0.35])
+
+
+def simulate_targets(model: Model, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    if not isinstance(model, Simulates):
+        raise InputError(f"no table can be simulated for the {model.name} model")
+    return model.simulate(rng, scores)
 
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:

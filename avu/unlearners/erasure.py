@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Design, Either, Matrix, PerRow, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.errors import InputError
 from avu.models.model import Model, total_loss
@@ -74,12 +74,12 @@ class Erasure:
         return self._expansion.request.rows.weight
 
     @property
-    def row_gradients(self) -> Float[Either, "n d"]:
+    def row_gradients(self) -> Float[Array, "n d"]:
         """The gradient of each row's loss at `mean`, without its weight."""
         return jax.jacfwd(self._expansion.model.losses)(self.mean, self._expansion.request.rows)
 
     @property
-    def summary(self) -> Float[Either, "..."]:
+    def summary(self) -> Float[Array, "..."]:
         """A statistic of your own, summed over the rows that stay. Empty if there is none."""
         summary = self._expansion.state.summary_without(self._expansion.request.rows)
         return jnp.zeros(0) if summary is None else summary

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Either, Matrices, Matrix, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Matrices, Matrix, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Summable
 from avu.errors import InputError
@@ -106,7 +106,7 @@ class State:
     higher: ThirdDerivative | None
     smoothing: float = field(metadata={"static": True})
     draw: Vector | None = None
-    summary: Float[Either, "..."] | None = None
+    summary: Float[Array, "..."] | None = None
     summariser: Summary | None = field(default=None, metadata={"static": True})
     drift: Drift | None = None
 
