@@ -27,7 +27,7 @@ import jax.numpy as jnp
 import numpy as np
 import yaml
 
-from avu.core.arrays import Array, Design, PerRow, Scalar, Status, cast, widest_float
+from avu.core.arrays import Array, Design, PerRow, Scalar, Status, Vector, cast, widest_float
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows, Summable
 from avu.errors import InputError
@@ -35,10 +35,10 @@ from avu.learners.streaming import Blocks
 from avu.learners.variational import FIT_ERROR, Fit, Laplace, Learner, Variational, fit_error
 from avu.models.catalogue import MODELS, Custom, Likelihood
 from avu.models.model import Model, expected_total_loss
-from avu.runtime.compilation import compiled, double_precision, tracing
+from avu.runtime.compilation import compiled, double_precision, numerics, tracing
 from avu.runtime.user_code import Held, instance_of
 from avu.unlearners.amortized import Weights, load_weights
-from avu.unlearners.estimate import Drift, numerics
+from avu.unlearners.estimate import Drift
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic, holds_mean
@@ -118,7 +118,7 @@ def learn(
     learner: str | Learner = "variational",
     start: Gaussian | None = None,
     statistic: str | Statistic | None = None,
-    summary: Callable[[Array, Array], Array] | None = None,
+    summary: Callable[[Vector, Scalar], Array] | None = None,
     key: jax.Array | None = None,
 ) -> tuple[State, Fit]:
     """Fit a Gaussian posterior, argmin_q KL(q || p(W | D)), and compute the statistic T(D).

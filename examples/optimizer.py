@@ -9,6 +9,5 @@ import optax
 def clipped_lion(learning_rate, max_norm=1.0):
     """`learning_rate` is the run's schedule. Lion takes steps of a fixed size, so it needs less."""
     return optax.chain(
-        optax.clip_by_global_norm(max_norm),
-        optax.lion(lambda step: learning_rate(step) / 5),
+        optax.clip_by_global_norm(max_norm), optax.lion(lambda step: learning_rate(step) / 5)
     )

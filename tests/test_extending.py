@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import avu
-from avu.runtime.user_code import load_code
+from avu.runtime.user_code import Held, load_code
 from tests.conftest import ROOT
 from tests.problems import customers, textbook_kl
 
@@ -77,6 +77,36 @@ def test_a_changed_attribute_is_not_hidden_by_compiled_code():
     np.testing.assert_allclose(
         model.preview(TABLE[:1], rule).mean - model.posterior.mean, whole / 2
     )
+
+
+class Options:
+    def __init__(self, step):
+        self.step = step
+
+    def __repr__(self):
+        return "Options"
+
+
+def test_a_change_at_any_depth_makes_another_key_for_compiled_code():
+    def rule(step):
+        return {"options": [Options(Options(np.full(2000, step)))]}
+
+    def closure(step):
+        return lambda: step
+
+    class Shared:
+        options = {"step": 1.0}
+
+    assert Held.of(rule(1.0)) == Held.of(rule(1.0)) != Held.of(rule(1.0 + 1e-12))
+    function, before = closure(options := Options(1.0)), Held.of(Shared())
+    first = Held.of(function)
+    options.step = Shared.options["step"] = 0.5
+    assert Held.of(function) != first and Held.of(Shared()) != before
+
+
+def test_a_users_file_runs_in_double_precision_whoever_loads_it(tmp_path):
+    (tmp_path / "tenth.py").write_text("import jax\nx = jax.numpy.array(0.1)\nget = lambda: x\n")
+    assert float(load_code("tenth.py:get")()) == 0.1
 
 
 def test_a_rule_that_breaks_its_contract_changes_nothing():

@@ -25,6 +25,8 @@ Vectors: TypeAlias = Float[Array, "*stack d"]
 Matrices: TypeAlias = Float[Array, "*stack d d"]
 Design: TypeAlias = Float[Array, "n c"]
 PerRow: TypeAlias = Float[Array, "n"]
+PerDraw: TypeAlias = Float[Array, "draws"]
+Features: TypeAlias = Float[Array, "features"]
 Positions: TypeAlias = Integer[np.ndarray, "m"]
 
 

@@ -6,13 +6,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import PerDraw
+
+# Above this, an average of weights cannot be trusted (Vehtari et al. 2024).
+MAX_PARETO_K = 0.7
+# Chosen by hand. The tail's shape says nothing when the largest weight is so close to the mean, or
+# all are so close to one another.
+_MIN_EFFECTIVE, _HARMLESS_RATIO, _NEARLY_CONSTANT = 50, 2.5, 0.05
 
 
 class Rule(NamedTuple):
-    nodes: Array
-    weights: Array
+    nodes: Float[np.ndarray, "node d"]
+    weights: Float[np.ndarray, " node"]
 
 
 @functools.cache
@@ -45,19 +52,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-# Above this, an average of weights cannot be trusted.
-MAX_PARETO_K = 0.7
-_MIN_EFFECTIVE = 50
-# The tail's shape says nothing when the largest weight is this close to the mean.
-_HARMLESS_RATIO = 2.5
-_NEARLY_CONSTANT = 0.05
-
-
 @dataclass(frozen=True)
 class Smoothed:
     """`log_weights` are on the scale of the raw ones. A NaN or +inf among those gives NaNs."""
 
-    log_weights: Array
+    log_weights: PerDraw
     pareto_k: float
 
     @functools.cached_property
@@ -65,7 +64,7 @@ class Smoothed:
         return log_of_mean(self.log_weights)
 
     @functools.cached_property
-    def ratios(self) -> Array:
+    def ratios(self) -> PerDraw:
         """Each weight over the mean weight."""
         return np.exp(self.log_weights - self.log_mean)
 
@@ -86,12 +85,12 @@ class Smoothed:
         return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= _MIN_EFFECTIVE)
 
 
-def log_of_mean(logs: Array) -> float:
+def log_of_mean(logs: PerDraw) -> float:
     top = np.max(logs)
     return float(top + np.log(np.exp(logs - top).mean()) if np.isfinite(top) else top)
 
 
-def smooth(log_weights: Array) -> Smoothed:
+def smooth(log_weights: PerDraw) -> Smoothed:
     """Weights within 5% of one another have no tail worth fitting, and a fit raises false alarms.
 
     They are left as they are, with k = -1: the value for a bounded, flat distribution.

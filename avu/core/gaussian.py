@@ -5,50 +5,51 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
 from avu.runtime.compilation import compiled
 
 
 class Gaussian(NamedTuple):
-    mean: Array
-    precision: Array
+    mean: Vector
+    precision: Matrix
 
     @classmethod
     def isotropic(cls, size: int, scale: float) -> "Gaussian":
         return cls(np.zeros(size), np.eye(size) / scale**2)
 
     @property
-    def covariance(self) -> Array:
+    def covariance(self) -> Matrix:
         whitener = inverse_factor(self.precision)
         return whitener.T @ whitener
 
     @property
-    def log_normaliser(self) -> Array:
+    def log_normaliser(self) -> Scalar:
         """The log density at the mean."""
         half_log_det = jnp.log(jnp.diagonal(jnp.linalg.cholesky(self.precision))).sum()
         return half_log_det - 0.5 * self.mean.size * np.log(2 * np.pi)
 
     @property
-    def entropy(self) -> Array:
+    def entropy(self) -> Scalar:
         return 0.5 * self.mean.size - self.log_normaliser
 
-    def log_density(self, points: Array) -> Array:
+    def log_density(self, points: Vectors) -> Float[Array, "*stack"]:
         centred = points - self.mean
         return self.log_normaliser - 0.5 * ((centred @ self.precision) * centred).sum(-1)
 
-    def draws(self, noise: Array) -> Array:
+    def draws(self, noise: Vectors) -> Vectors:
         """Turn standard normal rows into draws."""
         return self.mean + noise @ inverse_factor(self.precision)
 
 
-def inverse_factor(precision: Array) -> Array:
+def inverse_factor(precision: Matrix) -> Matrix:
     """L^-1, where L L' is the Cholesky factorisation. NaN unless positive definite."""
     factor = jnp.linalg.cholesky(precision)
     return solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
 
 
-def kl_divergence(q: Gaussian, p: Gaussian) -> Array:
+def kl_divergence(q: Gaussian, p: Gaussian) -> Scalar:
     """KL(q || p) = (|B|_F^2 - d - log det B'B + |L_p'(m_q - m_p)|^2) / 2, with B = L_q^-1 L_p.
 
     B is triangular, so the sum splits into non-negative terms and small values keep their
@@ -62,7 +63,7 @@ def kl_divergence(q: Gaussian, p: Gaussian) -> Array:
     return jnp.where(jnp.isfinite(kl), kl, jnp.inf)
 
 
-def renyi_divergence(mean: Array, root: Array, p: Gaussian, alpha: float) -> Array:
+def renyi_divergence(mean: Vector, root: Matrix, p: Gaussian, alpha: float) -> Scalar:
     """D_alpha(N(mean, root root') || p), which is the KL at alpha = 1. Where p is N(0, I), it is
 
     alpha m' M^-1 m / 2 + (log det M - (1 - alpha) log det S) / (2 - 2 alpha),
@@ -79,7 +80,7 @@ def renyi_divergence(mean: Array, root: Array, p: Gaussian, alpha: float) -> Arr
     return alpha * distance / 2 + jnp.log(jnp.diagonal(mixed)).sum() / (1 - alpha) - half_log_det
 
 
-def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Array, Array, Array]:
+def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Matrix, Matrix, Matrix]:
     """L, R = L'^-1 and B, with L L' the source's precision and R B B R' the target's covariance.
 
     B is symmetric, so the map that it gives does not rotate the source's skew.
@@ -89,12 +90,12 @@ def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Array, Array,
     return factor, root, (vectors / jnp.sqrt(values)) @ vectors.T
 
 
-def transport(source: Gaussian, target: Gaussian, points: Array) -> Array:
+def transport(source: Gaussian, target: Gaussian, points: Vectors) -> Vectors:
     """The triangular affine map that takes draws of `source` to draws of `target`."""
     return target.draws((points - source.mean) @ jnp.linalg.cholesky(source.precision))
 
 
-def matched_noise(rng: np.random.Generator, count: int, size: int) -> Array:
+def matched_noise(rng: np.random.Generator, count: int, size: int) -> Vectors:
     """Antithetic normal rows with mean 0 and covariance I exactly, so quadratics average exactly.
 
     At least 4 * size rows are returned.

@@ -4,13 +4,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from jaxtyping import Float
 
-from avu.core.arrays import Array, Design, PerRow, Scalar
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector
 from avu.core.gaussian import Gaussian
 
+# Rows summed at once. Chosen by hand, so that a chunk's temporaries stay in the cache.
 CHUNK = 2048
 # Stands for a missing cell that is kept. Unlike NaN it can be summed, compared and hashed.
 ABSENT = 2.0**160
+# A change of scales is diagonal but for the intercepts' rows, which pays to use from here on.
+_SPARSE_ABOVE = 128
 
 
 class Summable(Protocol):
@@ -35,7 +39,7 @@ class Rows(NamedTuple):
     weight: PerRow
 
     @classmethod
-    def of(cls, x: Array, y: Array, offset: Array | None = None) -> "Rows":
+    def of(cls, x: Design, y: PerRow, offset: PerRow | None = None) -> "Rows":
         n = len(x)
         offset = np.zeros(n) if offset is None else offset
         return cls(*(np.asarray(part, np.float64) for part in (x, y, offset, np.ones(n))))
@@ -47,10 +51,10 @@ class Rows(NamedTuple):
     def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments, self)
 
-    def take(self, index: Array) -> "Rows":
+    def take(self, index: Array | slice) -> "Rows":
         return Rows(*(part[index] for part in self))
 
-    def without(self, index: Array) -> "Rows":
+    def without(self, index: Array | slice) -> "Rows":
         """The same shape with some rows masked, so that a refit reuses the compiled fit."""
         weight = np.array(self.weight)
         weight[index] = 0.0
@@ -84,15 +88,11 @@ def padded_size(n: int) -> int:
     return -(-n // step) * step
 
 
-# A change of scales is diagonal but for the intercepts' rows, which pays to use from here on.
-_SPARSE_ABOVE = 128
-
-
 class Scaling(NamedTuple):
     """The map v -> (v - centre) / scale, for each column of x and, last, for the target."""
 
-    centre: Array
-    scale: Array
+    centre: Float[np.ndarray, " c+1"]
+    scale: Float[np.ndarray, " c+1"]
 
     @classmethod
     def identity(cls, n_columns: int) -> "Scaling":
@@ -117,8 +117,8 @@ class Scaling(NamedTuple):
 class Affine(NamedTuple):
     """The map w -> matrix w + shift between parameter vectors."""
 
-    matrix: Array
-    shift: Array
+    matrix: Matrix
+    shift: Vector
 
     def pull_back(self, distribution: Gaussian) -> Gaussian:
         """The distribution of w, given the distribution of matrix w + shift."""

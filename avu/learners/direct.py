@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from avu.core.arrays import Array, Status, require_ok
+from avu.core.arrays import Flag, Matrix, Scalar, Status, Vector, require_ok
 from avu.core.gaussian import Gaussian, inverse_factor, renyi_divergence
 from avu.core.rows import Rows
 from avu.errors import InputError
@@ -14,7 +14,7 @@ from avu.models.model import Model
 from avu.runtime.compilation import compiled
 
 FAMILIES = ("full", "diagonal")
-# The objectives are in nats, and their coordinates are whitened.
+# On the squared gradient. The objectives are in nats, and their coordinates are whitened.
 _AIM, _ACCEPTABLE = 1e-12, 1e-3
 
 
@@ -24,21 +24,21 @@ def check_family(family: str) -> None:
 
 
 def minimise(
-    objective: Callable[[Array, Array], Array], start: Gaussian, family: str, max_steps: int
-) -> tuple[Gaussian, Array]:
+    objective: Callable[[Vector, Matrix], Scalar], start: Gaussian, family: str, max_steps: int
+) -> tuple[Gaussian, Flag]:
     """`objective` takes a mean and a root R of the covariance R R'. Also says if it converged."""
     import optax  # slow to import
 
     size, frame = start.mean.size, inverse_factor(start.precision).T
 
-    def unpacked(point: tuple[Array, Array]) -> tuple[Array, Array]:
+    def unpacked(point: tuple[Vector, Matrix]) -> tuple[Vector, Matrix]:
         shift, shape = point
         root = jnp.diag(jnp.exp(jnp.diagonal(shape) / 2))
         if family == "diagonal":
             return start.mean + frame @ shift, root * jax.lax.rsqrt(jnp.diagonal(start.precision))
         return start.mean + frame @ shift, frame @ (root + jnp.tril(shape, -1))
 
-    def value_at(point: tuple[Array, Array]) -> Array:
+    def value_at(point: tuple[Vector, Matrix]) -> Scalar:
         return objective(*unpacked(point))
 
     def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -70,8 +70,8 @@ def mean_field(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> Ga
 
 
 @compiled(0)
-def _solve(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Array]:
-    def energy(mean: Array, root: Array) -> Array:
+def _solve(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Flag]:
+    def energy(mean: Vector, root: Matrix) -> Scalar:
         return model.expected_loss(mean, root @ root.T, rows) + renyi_divergence(
             mean, root, prior, 1
         )

@@ -5,23 +5,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Code, Vector, Vectors
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
 from avu.models.model import Model, log_joint
 from avu.runtime.compilation import compiled
 
-CHAINS = 4
-_MAX_R_HAT, _MIN_EFFECTIVE, _WARM_UP = 1.01, 400, 400
+# As Vehtari et al. (2021) advise.
+CHAINS, _MAX_R_HAT, _MIN_EFFECTIVE = 4, 1.01, 400
+# Chosen by hand. The coordinates are already whitened, so there is little to adapt.
+_WARM_UP = 400
 # After divergences the chains are run again with smaller steps.
 _ACCEPTANCE = (0.8, 0.95, 0.995)
 
 
 class Chains(NamedTuple):
-    """`draws` is shaped (chain, draw, parameter). `problem` is None if the chains converged."""
+    """`problem` is None if the chains converged."""
 
-    draws: Array
+    draws: Float[Array, "chain draw d"]
     problem: str | None
 
 
@@ -56,9 +59,9 @@ def run_chains(
     prior: Gaussian,
     rows: Rows,
     guide: Gaussian,
-    keys: Array,
+    keys: jax.Array,
     acceptance: float,
-) -> tuple[Array, Array]:
+) -> tuple[Vectors, Code]:
     """The draws and the number of divergences. Refits on masked rows reuse the compiled code."""
     from numpyro.infer.hmc import hmc
 
@@ -67,11 +70,11 @@ def run_chains(
         lambda z: -log_joint(model, prior, rows, guide.mean + z @ whitener), algo="NUTS"
     )
 
-    def step(state: Any, _: None) -> tuple[Any, tuple[Array, Array]]:
+    def step(state: Any, _: None) -> tuple[Any, tuple[Vector, jax.Array]]:
         state = advance(state)
         return state, (state.z, state.diverging)
 
-    def chain(key: Array) -> tuple[Array, Array]:
+    def chain(key: jax.Array) -> tuple[Vectors, Code]:
         first, second = jax.random.split(key)
         start = initialise(
             1.5 * jax.random.normal(first, guide.mean.shape),

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Matrix, Vector
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows, padded_size
 from avu.learners.variational import (
@@ -29,8 +29,9 @@ from avu.models.model import Model, Moments
 from avu.runtime.compilation import compiled
 from avu.runtime.devices import over_devices, resident
 
+# A block takes at most 16 MB.
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
-# A larger table is read again on every pass.
+# A table of more than 512 MB is read again on every pass.
 _RESIDENT_CELLS = 2**26
 
 
@@ -94,19 +95,19 @@ class Streaming(Variational):
 
 
 @compiled(0)
-def _initial_mean(model: Model, rows: Rows) -> Array:
+def _initial_mean(model: Model, rows: Rows) -> Vector:
     return model.initial_mean(rows)
 
 
 @compiled(0)
-def _moments(model: Model, mean: Array, covariance: Array, rows: Rows) -> Moments:
+def _moments(model: Model, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
     return model.moments(mean, covariance, rows)
 
 
 @compiled(0)
 def _advance(
-    model: Model, prior: Gaussian, search: Search, q: Gaussian, covariance: Array, data: Moments
-) -> tuple[Search, Gaussian, Array]:
+    model: Model, prior: Gaussian, search: Search, q: Gaussian, covariance: Matrix, data: Moments
+) -> tuple[Search, Gaussian, Matrix]:
     """Take in a pass at q, and say where the next one is to be."""
     energy = energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))
     first = functools.partial(jnp.where, search.n_passes == 0)

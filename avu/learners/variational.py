@@ -12,7 +12,7 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import bicgstab
 
-from avu.core.arrays import Array, Code, Scalar, Status, status_of, widest_float
+from avu.core.arrays import Code, Flag, Matrix, Scalar, Status, Vector, status_of, widest_float
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
 from avu.errors import InputError
@@ -23,10 +23,16 @@ from avu.runtime.compilation import compiled
 _MAX_ITERATIONS = 200
 # A float64 fit is only this close to its own optimum: on ill-conditioned tables rounding stops it.
 FIT_ERROR = 1e-10
+# A natural-gradient step of 1 is exact for a conjugate model, and past 2 it diverges there.
+_LONGEST_STEP, _SHORTEST_STEP = 2.0, 1e-14
+# Chosen by hand: a step this short goes ahead on trust, until the norm is down to rounding.
+_PATIENT_STEP, _ROUNDING = 0.15, 1e-9
+# A healthy search gains a factor of ten in far fewer passes. One that does not has met rounding.
+_PATIENCE = 8
 
 
 def fit_error() -> float:
-    """The same for the present precision. float32 stalled at up to 1e-6 on raw public tables."""
+    """The same for the present precision. For float32 it is chosen by hand, as a negligible KL."""
     return FIT_ERROR if widest_float() == np.float64 else 1e-4
 
 
@@ -97,18 +103,18 @@ class FreeEnergy(NamedTuple):
     `excess` / 2, where `excess` is the expected Hessian less q's precision.
     """
 
-    value: Array
-    gradient: Array
-    excess: Array
-    covariance: Array
+    value: Scalar
+    gradient: Vector
+    excess: Matrix
+    covariance: Matrix
 
-    def inner(self, other: "FreeEnergy") -> Array:
+    def inner(self, other: "FreeEnergy") -> Scalar:
         """The Fisher inner product, at this q, of two natural gradients."""
         own, others = self.covariance @ self.excess, self.covariance @ other.excess
         return self.gradient @ self.covariance @ other.gradient + 0.5 * jnp.vdot(own, others.T)
 
     @property
-    def squared_gradient_norm(self) -> Array:
+    def squared_gradient_norm(self) -> Scalar:
         """g' S g + tr((S E)^2) / 2. Half of it estimates the KL from q to the optimum."""
         return self.inner(self)
 
@@ -133,7 +139,7 @@ def free_energy(
 
 
 def energy_of(
-    prior: Gaussian, q: Gaussian, covariance: Array, data: Moments, smoothing: float = 1.0
+    prior: Gaussian, q: Gaussian, covariance: Matrix, data: Moments, smoothing: float = 1.0
 ) -> FreeEnergy:
     """From the sums that a pass over the rows gives."""
     spread = 0.5 * jnp.vdot(prior.precision, covariance) - q.entropy
@@ -143,13 +149,6 @@ def energy_of(
         data.hessian + prior.precision - q.precision,
         covariance,
     )
-
-
-# A natural-gradient step of 1 is exact for a conjugate model, and past 2 it diverges there.
-_LONGEST_STEP, _SHORTEST_STEP = 2.0, 1e-14
-_PATIENT_STEP, _ROUNDING = 0.15, 1e-9
-# A healthy search gains a factor of ten in far fewer passes. One that does not has met rounding.
-_PATIENCE = 8
 
 
 class Search(NamedTuple):
@@ -227,7 +226,7 @@ class Variational(Learner):
         energy_at = functools.partial(free_energy, model, prior, rows, smoothing=self.smoothing)
         return self.finish(descend(energy_at, start, self))
 
-    def unfinished(self, search: Search) -> Array:
+    def unfinished(self, search: Search) -> Flag:
         alive = (search.n_passes < self.max_passes) & (search.step > _SHORTEST_STEP)
         hopeful = (search.waited < _PATIENCE) | (search.norm > self.acceptable)
         return alive & hopeful & (search.norm > self.tolerance)
@@ -244,10 +243,10 @@ def cold_start(model: Model, prior: Gaussian, rows: Rows) -> Gaussian:
     return narrow_start(model, prior, mean, hessian)
 
 
-def narrow_start(model: Model, prior: Gaussian, mean: Array, hessian: Array) -> Gaussian:
+def narrow_start(model: Model, prior: Gaussian, mean: Vector, hessian: Matrix) -> Gaussian:
     """Expectations under a wide prior can overflow. `hessian` is the loss's, at `mean`."""
     if not model.log_concave:
-        hessian = abs(hessian) * np.eye(len(hessian))
+        hessian = jnp.diag(jnp.abs(hessian.diagonal()))
     return Gaussian(mean, prior.precision + hessian)
 
 

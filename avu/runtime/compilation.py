@@ -1,4 +1,4 @@
-"""How avu runs JAX: in which precision, and compiled with which options."""
+"""How avu runs JAX: in which precision, with which options, and on the host or under a trace."""
 
 import functools
 import threading
@@ -7,18 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import take_current_trace
-
-
-@contextmanager
-def double_precision() -> Iterator[None]:
-    """Compute in float64 with full-precision products, in this thread and block only.
-
-    A KL of 1e-5 is a difference between numbers near 1e4, so float32 would swamp it.
-    """
-    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-        yield
-
 
 # Together these halve both the compile time and the run time of a training step.
 _CPU_OPTIONS: dict[str, Any] = {
@@ -31,10 +22,42 @@ _CPU_OPTIONS: dict[str, Any] = {
 _TRACING = threading.RLock()
 
 
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """Compute in float64 with full-precision products, in this thread and block only.
+
+    A KL of 1e-5 is a difference between numbers near 1e4, so float32 would swamp it.
+    """
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        yield
+
+
 def tracing() -> bool:
     """Whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
     with take_current_trace() as trace:
         return type(trace).__name__ != "EvalTrace"
+
+
+def numerics() -> Any:
+    """NumPy on the host, where each call to JAX would be compiled and cost more than its work."""
+    return jnp if tracing() else np
+
+
+def fetched(tree: Any) -> Any:
+    """On the host, as NumPy arrays."""
+    return tree if tracing() else jax.tree.map(np.asarray, tree)
+
+
+def held(tree: Any) -> Any:
+    """The same, for what only chooses or estimates, and so carries no gradient."""
+    return jax.lax.stop_gradient(tree) if tracing() else fetched(tree)
+
+
+def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    """The host runs only the branch that it needs. Traced code runs both, and selects."""
+    if isinstance(condition, jax.core.Tracer):
+        return jax.tree.map(functools.partial(jnp.where, condition), first(), second())
+    return first() if condition else second()
 
 
 def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:

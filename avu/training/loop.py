@@ -13,23 +13,25 @@ import numpy as np
 import optax
 from threadpoolctl import threadpool_limits
 
-from avu.core.arrays import Array, Scalar
+from avu.core.arrays import Scalar
 from avu.errors import ConvergenceError
 from avu.runtime.compilation import compiled, double_precision
 from avu.runtime.devices import over_devices
 from avu.training.tasks import Split
 from avu.unlearners.invariants import Parameters
 
+# The learning rate rises over this many steps, and then falls linearly to a hundredth.
+_WARM_UP = 50
+Metrics = dict[str, float]
+# A named pair: each task's loss, and its KL.
+Scores = Any
+
 
 class TrainState(NamedTuple):
     parameters: Parameters
     optimiser: Any
-    step: Array
-    skipped: Array
-
-
-# The learning rate rises over this many steps, and then falls linearly to a hundredth.
-_WARM_UP = 50
+    step: jax.Array
+    skipped: jax.Array
 
 
 def schedule(steps: int, learning_rate: float) -> optax.Schedule:
@@ -67,11 +69,6 @@ class Optimiser:
         finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
         kept = jax.tree.map(lambda a, b: jax.lax.select(finite, a.astype(b.dtype), b), new, old)
         return TrainState(kept[0], kept[1], state.step + 1, state.skipped + ~finite)
-
-
-Metrics = dict[str, float]
-# A named pair: each task's loss, and its KL.
-Scores = Any
 
 
 class TaskSource(Protocol):

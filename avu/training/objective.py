@@ -1,4 +1,11 @@
-"""The training loss: the EUBO, averaged over sampled (D, D_e, W_l)."""
+"""The training loss: the EUBO, averaged over sampled (D, D_e, W_l).
+
+With the exact posterior for P(W|D), the EUBO of Jose and Simeone (2021), equation (10), is
+
+    E_U log p(D_e|W) + KL(U || P(W|D)) = F(U; D_r) + log p(D),
+
+where F is the free energy. The constant log p(D) is left out. No refit is needed.
+"""
 
 import functools
 import math
@@ -12,7 +19,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from avu import functional as F
-from avu.core.arrays import Array, Scalar, Vector
+from avu.core.arrays import Matrices, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
@@ -24,28 +31,32 @@ from avu.training.tasks import Task
 from avu.unlearners.amortized import Amortized
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
 from avu.unlearners.expansion import Request
-from avu.unlearners.invariants import Parameters, as_function, clip_backwards, clipped
+from avu.unlearners.invariants import Network, Parameters, as_function, clip_backwards, clipped
 from avu.unlearners.networks import Structured
 from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Info, Unlearner
 
-# The EUBO of one task.
-#
-# With the exact posterior for P(W|D), the EUBO of Jose and Simeone (2021), equation (10), is
-#
-#     E_U log p(D_e|W) + KL(U || P(W|D)) = F(U; D_r) + log p(D),
-#
-# where F is the free energy. The constant log p(D) is left out. No refit is needed.
+OBJECTIVES = ("plain", "weighted", "marginal")
+# On one task's gradient, so that a task on which the series diverges cannot undo the rest.
+_GRADIENT_LIMIT = 10.0
+# A network that guesses at its own error learns this quantile of it, with this weight in the loss.
+ERROR_QUANTILE, _GUESS_WEIGHT = 0.9, 0.15
+# A tenth of a fit's own error.
+_KL_FLOOR = 1e-11
+# Below this KL, the noise of a few draws would outweigh what a task has to teach.
+_SAMPLING_FLOOR = 0.01
+# A floor and a limit for the map of exact draws, whose loss is a logarithm.
+_DRAW_KL_FLOOR, _DRAW_GRADIENT_LIMIT = 1e-8, 3.0
 
 
 class Scores(NamedTuple):
     """For each task: its EUBO less log p(D), and a one-pass estimate of its KL to the refit."""
 
-    eubo: Array
-    kl_estimate: Array
+    eubo: Scalar
+    kl_estimate: Scalar
 
 
-def gaussian_eubo(model: Model, task: Task, q: Gaussian) -> tuple[Array, Array]:
+def gaussian_eubo(model: Model, task: Task, q: Gaussian) -> tuple[Scalar, Scalar]:
     """F(q; D_r), differentiable in q, and half its squared natural gradient.
 
     The gradient comes from the pass that gives the value, so it vanishes exactly at the
@@ -86,11 +97,6 @@ class Attempt:
         rows = _erased_rows(task), task.retained
         losses = (functools.partial(total_loss, model, part) for part in rows)
         return cls(scores.eubo, scores.kl_estimate, floor, q, task.fitted, *losses)
-
-
-OBJECTIVES = ("plain", "weighted", "marginal")
-# On one task's gradient, so that a task on which the series diverges cannot undo the rest.
-_GRADIENT_LIMIT = 10.0
 
 
 @dataclass(frozen=True)
@@ -142,7 +148,7 @@ def moved_draws_attempt(model: Model, unlearner: Amortized, task: Task) -> Attem
     return Attempt.of(model, task, linearised, scores, _SAMPLING_FLOOR)
 
 
-def _control_variate(model: Model, task: Task, moved: Array, jacobians: Array) -> Array:
+def _control_variate(model: Model, task: Task, moved: Vectors, jacobians: Matrices) -> Scalar:
     """v . grad log p(W | D) + div v, for the displacement v = f(W) - W.
 
     By Stein's identity its mean is zero under the exact posterior, which equation (10) assumes.
@@ -174,14 +180,6 @@ def follow_chain(model: Model, method: Unlearner, task: Task, draw: Vector) -> t
         return link(first, jax.tree.map(lambda part: part[0], task.requests))
     last, infos = jax.lax.scan(link, first, task.requests)
     return last, jax.tree.map(lambda part: part[-1], infos)
-
-
-# A network that guesses at its own error learns this quantile of it, with this weight in the loss.
-ERROR_QUANTILE, _GUESS_WEIGHT = 0.9, 0.15
-# A tenth of a fit's own error.
-_KL_FLOOR = 1e-11
-# Below this KL, the noise of a few draws would outweigh what a task has to teach.
-_SAMPLING_FLOOR = 0.01
 
 
 @jax.tree_util.register_dataclass
@@ -219,7 +217,7 @@ class Loss:
                 lambda at: of_task(model, replace(network, parameters=at), task), has_aux=True
             )(parameters)
             flat, restore = ravel_pytree(gradient)
-            return restore(clipped(flat, limit)), scores
+            return restore(jnp.asarray(clipped(flat, limit))), scores
 
         gradients, scores = jax.vmap(of)(tasks)
         return jax.tree.map(lambda part: part.sum(0), gradients), scores
@@ -240,7 +238,7 @@ class Loss:
             attempt = Attempt.of(model, task, info.posterior, scores, floor)
             return self._judged(attempt) + guessing, scores
 
-        return jax.tree.map(jnp.mean, jax.vmap(of)(task.draws))
+        return jax.tree.map(jnp.mean, jax.vmap(of)(jnp.asarray(task.draws)))
 
     def _of_moved_draws(
         self, model: Model, network: Amortized, task: Task
@@ -261,9 +259,6 @@ def _quantile_loss(kl: Scalar, log_guess: Scalar) -> Scalar:
     return jnp.maximum(ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss)
 
 
-_DRAW_KL_FLOOR, _DRAW_GRADIENT_LIMIT = 1e-8, 3.0
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class DrawObjective:
@@ -282,25 +277,20 @@ class DrawObjective:
     def gradient(
         self, model: Model, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
-        return _gradient(model, self.gaussian, parameters, tasks)
+        def total(parameters: Parameters) -> tuple[Scalar, Scores]:
+            scores = jax.vmap(lambda task: self._scores(model, _ClippedMap(parameters), task))(
+                tasks
+            )
+            return jnp.log(scores.kl_estimate + _DRAW_KL_FLOOR).sum(), scores
 
+        return jax.grad(total, has_aux=True)(parameters)
 
-class _ClippedMap(DrawMap):
-    def network(self) -> Callable[[Array], Array]:
-        assert self.parameters is not None
-        network = as_function(self.parameters)
-        return lambda invariants: clip_backwards(network(invariants), _DRAW_GRADIENT_LIMIT)
-
-
-def _gradient(
-    model: Model, gaussian: Unlearner, parameters: Parameters, tasks: Task
-) -> tuple[Parameters, Scores]:
-    def scores_of(parameters: Parameters, task: Task) -> Scores:
+    def _scores(self, model: Model, draw_map: DrawMap, task: Task) -> Scores:
         old, request = task.statistic, jax.tree.map(lambda part: part[0], task.requests)
-        new = follow_chain(model, gaussian, task, old.mean)[0]
-        move, whole = _ClippedMap(parameters).function(model, old, new, request), whole_table(task)
+        new, _ = follow_chain(model, self.gaussian, task, old.mean)
+        move, whole = draw_map.function(model, old, new, request), whole_table(task)
 
-        def log_weight(draw: Array) -> Array:
+        def log_weight(draw: Vector) -> Scalar:
             moved, log_det = with_log_determinant(move, draw)
             after = log_joint(model, request.prior, task.retained, moved)
             return after + log_det - log_joint(model, old.prior, whole, draw)
@@ -309,8 +299,9 @@ def _gradient(
         centred = log_weights - log_weights.mean()
         return Scores(-log_weights.mean(), jnp.log1p(jnp.expm1(centred).mean()))
 
-    def total(parameters: Parameters) -> tuple[Array, Scores]:
-        scores = jax.vmap(scores_of, (None, 0))(parameters, tasks)
-        return jnp.log(scores.kl_estimate + _DRAW_KL_FLOOR).sum(), scores
 
-    return jax.grad(total, has_aux=True)(parameters)
+class _ClippedMap(DrawMap):
+    def network(self) -> Network:
+        assert self.parameters is not None
+        network = as_function(self.parameters)
+        return lambda invariants: clip_backwards(network(invariants), _DRAW_GRADIENT_LIMIT)

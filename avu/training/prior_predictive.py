@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Design, PerRow, Positions, Vector
 from avu.core.gaussian import Gaussian
 from avu.core.rows import ABSENT, Rows
 from avu.errors import InputError
@@ -24,8 +25,8 @@ class PriorPredictive(Source):
     column's kind, and its mean, spread and range to one significant digit.
     """
 
-    outline: Array  # mean, standard deviation, least and greatest, for each column of x and y
-    whole: Array
+    outline: Float[np.ndarray, "4 c"]  # each column's mean, spread, least and greatest
+    whole: Bool[np.ndarray, " c"]
 
     @classmethod
     def like(cls, rows: Rows) -> "PriorPredictive":
@@ -55,7 +56,7 @@ class PriorPredictive(Source):
 
     def _covariates(
         self, rng: np.random.Generator, arguments: tuple[Argument, ...], n: int
-    ) -> Array:
+    ) -> np.ndarray:
         mean, spread, least, greatest = self.outline
         cells = rng.normal(mean, spread, (n, len(mean))).clip(least, greatest)
         cells = np.where(self.whole, np.rint(cells), cells)
@@ -71,7 +72,7 @@ class PriorPredictive(Source):
         return cells
 
 
-def _uneven(rng: np.random.Generator, count: int, n: int) -> Array:
+def _uneven(rng: np.random.Generator, count: int, n: int) -> Positions:
     """Codes for groups of unequal size."""
     sizes = rng.lognormal(0, rng.uniform(0.3, 1.4), count)
     return rng.choice(count, n, p=sizes / sizes.sum())
@@ -87,7 +88,7 @@ def _column_of(model: Program, site: str) -> int:
     return layout.width - 1
 
 
-def _draw(model: Program, cells: Array, key: Array) -> tuple[dict[str, Array], Array]:
+def _draw(model: Program, cells: Design, key: jax.Array) -> tuple[dict[str, PerRow], Vector]:
     try:
         return _compiled_draw(model, cells, key)
     except (NotImplementedError, TypeError) as error:
@@ -98,7 +99,9 @@ def _draw(model: Program, cells: Array, key: Array) -> tuple[dict[str, Array], A
 
 
 @compiled(0)
-def _compiled_draw(model: Program, cells: Array, key: Array) -> tuple[dict[str, Array], Array]:
+def _compiled_draw(
+    model: Program, cells: Design, key: jax.Array
+) -> tuple[dict[str, PerRow], Vector]:
     layout = model.layout
     values = {
         name: site["value"]
@@ -110,7 +113,7 @@ def _compiled_draw(model: Program, cells: Array, key: Array) -> tuple[dict[str, 
 
 
 @compiled(0)
-def _start(model: Program, rows: Rows, truth: Array) -> Gaussian:
+def _start(model: Program, rows: Rows, truth: Vector) -> Gaussian:
     """The outer product of the rows' gradients stands in for their Hessian."""
     slopes = jax.jacfwd(model.losses)(truth, rows)
     return Gaussian(

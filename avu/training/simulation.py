@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.core.arrays import Array, Positions
+from avu.core.arrays import Design, PerRow, Positions
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
@@ -141,14 +141,14 @@ class OwnTasks(Source):
         return np.split(chosen.astype(int).ravel(), links)
 
 
-Transform = Callable[[np.random.Generator, Array], Array]
+Transform = Callable[[np.random.Generator, PerRow], PerRow]
 
 
-def _ordinal(rng: np.random.Generator, z: Array) -> Array:
+def _ordinal(rng: np.random.Generator, z: PerRow) -> PerRow:
     return np.digitize(z, np.sort(rng.normal(size=rng.integers(2, 7)))).astype(float)
 
 
-def _sparse(rng: np.random.Generator, z: Array) -> Array:
+def _sparse(rng: np.random.Generator, z: PerRow) -> PerRow:
     excess = np.maximum(z - rng.uniform(-0.3, 2.0), 0)
     return excess * np.exp(rng.uniform(0.3, 1.4) * rng.normal(size=len(z)))
 
@@ -162,11 +162,14 @@ _TRANSFORMS: tuple[Transform, ...] = (
     _ordinal,
     _sparse,
 )
-# How common each transform is and, last, a one-hot block.
+# How common each transform is and, last, a one-hot block. Like every number in this simulator they
+# are chosen by hand, to make tables as awkward as real ones.
 _POPULARITY = np.array([0.6, 0.6, 0.2, 0.35, 0.35, 0.3, 0.3, 0.35])
 
 
-def simulate_targets(model: Model, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+def simulate_targets(
+    model: Model, rng: np.random.Generator, scores: Design
+) -> tuple[PerRow, PerRow]:
     if not isinstance(model, Simulates):
         raise InputError(f"no table can be simulated for the {model.name} model")
     return model.simulate(rng, scores)
@@ -176,18 +179,18 @@ def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
-def standardised(values: Array) -> Array:
+def standardised(values: Design) -> Design:
     scale = values.std(0)
     return (values - values.mean(0)) / np.where(scale > 1e-12, scale, 1.0)
 
 
 def simulate_columns(
     rng: np.random.Generator, n: int, d: int, n_outputs: int
-) -> tuple[Array, Array]:
+) -> tuple[Design, Design]:
     """An n by d table, and `n_outputs` standardised scores that drive its target."""
     latent, cluster = _latent(rng, n, d)
     mixture = rng.dirichlet(_POPULARITY)
-    columns: list[Array] = []
+    columns: list[PerRow] = []
     while len(columns) < d:
         z, kind = latent[:, len(columns)], rng.choice(len(mixture), p=mixture)
         if columns and rng.random() < 0.02:
@@ -200,7 +203,7 @@ def simulate_columns(
     return x, _scores(rng, x, latent, cluster, n_outputs)
 
 
-def _latent(rng: np.random.Generator, n: int, d: int) -> tuple[Array, Array]:
+def _latent(rng: np.random.Generator, n: int, d: int) -> tuple[Design, Positions]:
     """Correlated and clustered columns, sometimes with rows of uneven size."""
     rank = rng.integers(1, d + 1)
     loadings = rng.normal(size=(rank, d)) / np.arange(1, rank + 1)[:, None] ** rng.uniform(0, 1.2)
@@ -218,7 +221,7 @@ def _latent(rng: np.random.Generator, n: int, d: int) -> tuple[Array, Array]:
     return standardised(latent), cluster
 
 
-def _one_hot(rng: np.random.Generator, z: Array) -> list[Array]:
+def _one_hot(rng: np.random.Generator, z: PerRow) -> list[PerRow]:
     levels = min(2 + int(rng.exponential(2.5)), 14)
     cuts = np.quantile(
         z, np.cumsum(rng.dirichlet(np.full(levels, rng.uniform(0.7, 3))))[:-1].clip(0, 1)
@@ -227,13 +230,15 @@ def _one_hot(rng: np.random.Generator, z: Array) -> list[Array]:
     return [(level == value).astype(float) for value in range(levels)]
 
 
-def _scores(rng: np.random.Generator, x: Array, latent: Array, cluster: Array, k: int) -> Array:
+def _scores(
+    rng: np.random.Generator, x: Design, latent: Design, cluster: Positions, k: int
+) -> Design:
     """Linear in the columns or in what lies behind them, often with a part that is neither."""
     d = x.shape[1]
     source = standardised(x) if rng.random() < 0.6 else standardised(x) + 2 * latent
     weights = rng.normal(size=(d, k)) * np.exp(rng.uniform(0, 1.2) * rng.normal(size=(d, 1)))
     if rng.random() < 0.3:
-        weights = source.T @ (source @ weights)  # along the leading components
+        weights[:] = source.T @ (source @ weights)  # along the leading components
     scores = standardised(source @ weights)
     if rng.random() < 0.35:
         scores += rng.uniform(0, 1.5) * rng.normal(size=(cluster.max() + 1, k))[cluster]

@@ -4,14 +4,15 @@ import enum
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Integer
 
 from avu import functional as F
-from avu.core.arrays import Array, Status
+from avu.core.arrays import Array, Code, Design, PerRow, Positions, Status, Vectors
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError, InputError
@@ -23,6 +24,10 @@ from avu.training.simulation import Shape, Source, log_uniform, standardised
 from avu.unlearners.expansion import Request
 from avu.unlearners.state import State, Statistic
 
+# Chosen by hand: tries at a table that can be fitted, and the length of a short NUTS chain.
+_MAX_ATTEMPTS, _WARM_UP, _KEPT = 20, 60, 192
+_Tree = TypeVar("_Tree")
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -30,18 +35,18 @@ class Candidates:
 
     model: Model
     rows: Rows
-    influence: Array
+    influence: PerRow
 
     @functools.cached_property
-    def features(self) -> Array:
+    def features(self) -> Design:
         return standardised(self.rows.x)
 
 
-def _uniform(rng: np.random.Generator, table: Candidates, size: int) -> Array:
+def _uniform(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
     return rng.random(len(table.rows.y))
 
 
-def _by_class(rng: np.random.Generator, table: Candidates, size: int) -> Array:
+def _by_class(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
     """Random rows of one class that is large enough, or of one half of a numeric target."""
     y = table.rows.y
     labels = y if table.model.target in ("binary", "classes") else y > np.median(y)
@@ -50,22 +55,22 @@ def _by_class(rng: np.random.Generator, table: Candidates, size: int) -> Array:
     return rng.random(len(y)) + (labels != chosen)
 
 
-def _by_region(rng: np.random.Generator, table: Candidates, size: int) -> Array:
+def _by_region(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
     """The rows furthest out in a random direction."""
     return table.features @ rng.normal(size=table.features.shape[1])
 
 
-def _by_group(rng: np.random.Generator, table: Candidates, size: int) -> Array:
+def _by_group(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
     """Rows that resemble one another: a random row and its nearest neighbours."""
     return ((table.features - table.features[rng.integers(len(table.features))]) ** 2).sum(1)
 
 
-def _influential(rng: np.random.Generator, table: Candidates, size: int) -> Array:
+def _influential(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
     """The most influential rows of a random 80%, so that two requests differ."""
     return np.where(rng.random(len(table.influence)) < 0.8, -table.influence, 1.0)
 
 
-_ORDERS: dict[str, Callable[[np.random.Generator, Candidates, int], Array]] = {
+_ORDERS: dict[str, Callable[[np.random.Generator, Candidates, int], PerRow]] = {
     "uniform": _uniform,
     "class": _by_class,
     "region": _by_region,
@@ -83,12 +88,12 @@ def check_kinds(kinds: Sequence[str]) -> None:
 
 def draw_chain(
     rng: np.random.Generator, table: Candidates, kinds: Sequence[str], sizes: Sequence[int]
-) -> list[Array]:
+) -> list[Positions]:
     """Row numbers for one request after another, without repeats. One request is a chain of one."""
     n = len(table.rows.y)
     if sum(sizes) >= n:
         raise InputError(f"a request for {sum(sizes)} of {n} rows leaves none to fit")
-    taken, links = np.zeros(n, bool), []
+    taken, links = np.zeros(n, bool), list[Positions]()
     for kind, size in zip(kinds, sizes, strict=True):
         order = np.where(taken, np.inf, _ORDERS[kind](rng, table, size))
         links.append(np.sort(np.argpartition(order, size)[:size]))
@@ -97,14 +102,11 @@ def draw_chain(
 
 
 @compiled(0)
-def influence(model: Model, posterior: Gaussian, rows: Rows) -> Array:
+def influence(model: Model, posterior: Gaussian, rows: Rows) -> PerRow:
     """g_i' S g_i: the squared length of the step that erasing row i alone would cause."""
     whitener = inverse_factor(posterior.precision)
     gradients = jax.jacfwd(model.losses)(posterior.mean, rows)
     return jnp.sum((gradients @ whitener.T) ** 2, axis=1)
-
-
-_MAX_ATTEMPTS = 20
 
 
 class Split(enum.IntEnum):
@@ -123,7 +125,7 @@ class Task(NamedTuple):
     """Only the loss reads `retained` and `fitted`. `requests` has an entry for each link."""
 
     statistic: State
-    draws: Array
+    draws: Vectors
     requests: Request
     retained: Rows
     fitted: Gaussian
@@ -135,17 +137,17 @@ class FittedTable(NamedTuple):
     posterior: Gaussian
     statistic: State
     rescales: bool
-    draws: Array = None
+    draws: Vectors | None = None
 
 
 class _Plan(NamedTuple):
     """A task, as a table's number and the rows that each link erases."""
 
-    table: Array
-    index: Array
-    weight: Array
+    table: Code
+    erased: Integer[Array, "link m"]
+    weight: Integer[Array, "link m"]
     priors: Gaussian
-    draws: Array
+    draws: Vectors
 
 
 @dataclass(frozen=True)
@@ -216,7 +218,7 @@ class Sampler:
         # Uniform requests are the commonest, and the ones that equation (8) averages over.
         kind = self.kinds[0] if rng.random() < 0.2 else rng.choice(self.kinds)
         kinds = [kind if rng.random() < 0.7 else rng.choice(self.kinds) for _ in range(links)]
-        copies = int(log_uniform(rng, 1, table.rows.weight[0] + 0.999))
+        copies = int(log_uniform(rng, 1, float(table.rows.weight[0]) + 0.999))
         rescales = table.rescales and rng.random() < self.restandardized_share
         chain = self.source.chain(rng, table.candidates.rows, size, links)
         chain = chain or draw_chain(rng, table.candidates, kinds, [size] * links)
@@ -229,7 +231,7 @@ class Sampler:
             priors.append(refit_prior(self.model, prior, retained) if rescales else prior)
         return _Plan(chosen, index, weight, stack(priors), self.draws(rng, table))
 
-    def draws(self, rng: np.random.Generator, table: FittedTable) -> Array:
+    def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
         """Antithetic draws of W_l."""
         posterior = table.posterior
         noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
@@ -242,18 +244,15 @@ def _assembled(bank: tuple[State, Rows, Gaussian], plans: _Plan) -> Task:
     def of(plan: _Plan) -> Task:
         statistic, rows, fitted = jax.tree.map(lambda part: part[plan.table], bank)
         weight = plan.weight.astype(rows.weight.dtype)
-        erased = Request(rows.take(plan.index)._replace(weight=weight), plan.priors)
-        retained = rows._replace(weight=rows.weight.at[plan.index].add(-weight))
+        erased = Request(rows.take(plan.erased)._replace(weight=weight), plan.priors)
+        retained = rows._replace(weight=rows.weight.at[plan.erased].add(-weight))
         return Task(statistic, plan.draws, erased, retained, fitted)
 
     return jax.vmap(of)(plans)
 
 
-def stack(trees: Sequence[Array]) -> Array:
+def stack(trees: Sequence[_Tree]) -> _Tree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
-
-
-_WARM_UP, _KEPT = 60, 192
 
 
 @dataclass(frozen=True)
@@ -269,5 +268,6 @@ class ExactSampler(Sampler):
         )
         return table._replace(draws=np.asarray(draws[0]))
 
-    def draws(self, rng: np.random.Generator, table: FittedTable) -> Array:
+    def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
+        assert table.draws is not None
         return rng.choice(table.draws, self.n_draws, replace=self.n_draws > _KEPT)

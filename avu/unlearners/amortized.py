@@ -50,9 +50,8 @@ class Amortized(Unlearner):
                 f"a network must be a flax.nnx.Module with a __call__, and {type(module).__name__} "
                 "is not; flax.nnx.bridge can wrap a Linen module"
             )
-        graph, parameters, constants = nnx.split(module, nnx.Param, ...)
-        trained, fixed = nnx.to_pure_dict(parameters), nnx.to_pure_dict(constants)
-        return cls(trained, graph, type(module), rung, constants=fixed, **options)
+        trained, fixed = map(nnx.to_pure_dict, nnx.state(module, nnx.Param, ...))
+        return cls(trained, nnx.graphdef(module), type(module), rung, constants=fixed, **options)
 
     @classmethod
     def structured(cls, parameters: Parameters, rung: str, marginal: bool = False) -> "Amortized":

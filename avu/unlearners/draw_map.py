@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from avu.archive import read_archive, write_archive
-from avu.core.arrays import Array
+from avu.core.arrays import Matrix, Scalar, Tensor, Vector, Vectors
 from avu.core.gaussian import symmetric_stretch
 from avu.models.model import Higher, Model
 from avu.runtime.compilation import compiled
 from avu.unlearners.expansion import Expansion, Request, expand
 from avu.unlearners.invariants import (
     Coefficients,
+    Network,
     Parameters,
     as_arrays,
     as_function,
@@ -28,6 +29,10 @@ from avu.unlearners.invariants import (
 from avu.unlearners.state import State
 
 _KIND, _VERSION = "draw map", 1
+# The invariants and the terms in `bend`.
+N_INPUTS, N_OUTPUTS = 45, 14
+# Where the erased rows' gradient is read, on the way from a draw back to the mean.
+_STATIONS = (0.5, 0.85)
 
 
 @jax.tree_util.register_dataclass
@@ -53,56 +58,49 @@ class DrawMap:
     def save(self, path: Path) -> None:
         write_archive(path, _KIND, _VERSION, {}, as_arrays(self.parameters or {}))
 
-    def network(self) -> Callable[[Array], Array] | None:
+    def network(self) -> Network | None:
         return None if self.parameters is None else as_function(self.parameters)
 
     def function(
         self, model: Model, old: State, new: State, request: Request
-    ) -> Callable[[Array], Array]:
+    ) -> Callable[[Vector], Vector]:
         factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
-        displacement: Callable[[Array], Array] = jnp.zeros_like
+        displacement: Callable[[Vector], Vector] = jnp.zeros_like
         if self.bends and isinstance(new.higher, Higher):
             expansion = expand(model, old, request)
             displacement = bend(expansion, new, root, stretch, self.network())
 
-        def move(draw: Array) -> Array:
+        def move(draw: Vector) -> Vector:
             z = (draw - old.mean) @ factor
             return new.mean + (root @ stretch) @ (z + displacement(z))
 
         return move
 
     @compiled(1)
-    def move(self, model: Model, old: State, new: State, request: Request, draws: Array) -> Array:
+    def move(
+        self, model: Model, old: State, new: State, request: Request, draws: Vectors
+    ) -> Vector:
         return jax.lax.map(self.function(model, old, new, request), draws, batch_size=100)
 
 
-def with_log_determinant(move: Callable[[Array], Array], draw: Array) -> tuple[Array, Array]:
+def with_log_determinant(move: Callable[[Vector], Vector], draw: Vector) -> tuple[Vector, Scalar]:
     """f(W) and log det f'(W). The second is NaN where the map folds, and has no density."""
     jacobian, moved = jax.jacfwd(lambda at: (move(at),) * 2, has_aux=True)(draw)
     sign, log_det = jnp.linalg.slogdet(jacobian)
     return moved, jnp.where(sign > 0, log_det, jnp.nan)
 
 
-# The part of a map of draws that is not affine.
-#
-# In its own whitened coordinates z, a posterior is close to exp(-|z|^2 / 2 - T[He_3(z)] / 6). The
-# map z -> z - (T_new - T_old)[z z' - I] / 6 takes the old skew to the new one, to first order. The
-# network reweights the three causes of that change, and adds fields for what a cubic leaves out.
-
-N_INPUTS, N_OUTPUTS = 45, 14
-# Where the erased rows' gradient is read, on the way from a draw back to the mean.
-_STATIONS = (0.5, 0.85)
-
-
 def bend(
-    expansion: Expansion,
-    new: State,
-    root: Array,
-    stretch: Array,
-    network: Callable[[Array], Array] | None,
-) -> Callable[[Array], Array]:
-    """The displacement of z, where the old draw is mean + root z and the new covariance's
-    root is root stretch.
+    expansion: Expansion, new: State, root: Matrix, stretch: Matrix, network: Network | None
+) -> Callable[[Vector], Vector]:
+    """The part of a map of draws that is not affine.
+
+    In its own whitened coordinates z, a posterior is close to exp(-|z|^2 / 2 - T[He_3(z)] / 6). The
+    map z -> z - (T_new - T_old)[z z' - I] / 6 takes the old skew to the new one, to first order.
+    The network reweights the three causes of that change, and adds fields for what a cubic leaves
+    out.
+
+    The old draw is mean + root z, and the new covariance's root is root stretch.
     """
     old, identity = expansion.state, expansion.identity
     assert isinstance(old.higher, Higher)
@@ -130,14 +128,14 @@ def bend(
     shift, linear = 0.1 * outputs.mix(vectors), 0.1 * strength * outputs.mix(matrices)
     weights, damping = outputs.take(len(_STATIONS)), jnp.exp(outputs.last())
 
-    def displacement(z: Array) -> Array:
+    def displacement(z: Vector) -> Vector:
         beyond = jnp.stack([_beyond_cubic(expansion, root, erased, z, at) for at in _STATIONS])
         return _quadratic(tensor, z, damping) + shift + linear @ z + weights @ beyond
 
     return displacement
 
 
-def _quadratic(tensor: Array, z: Array, damping: Array = 1.0) -> Array:
+def _quadratic(tensor: Tensor, z: Vector, damping: Scalar | float = 1.0) -> Vector:
     """A[z z' - I], levelled off far out, where a parabola would fold the space over itself."""
     along = tensor @ z
     return (along @ z - jnp.trace(tensor, axis1=1, axis2=2)) * jax.lax.rsqrt(
@@ -145,7 +143,9 @@ def _quadratic(tensor: Array, z: Array, damping: Array = 1.0) -> Array:
     )
 
 
-def _beyond_cubic(expansion: Expansion, root: Array, erased: Array, z: Array, at: float) -> Array:
+def _beyond_cubic(
+    expansion: Expansion, root: Matrix, erased: Tensor, z: Vector, at: float
+) -> Vector:
     """The erased rows' gradient averaged over N(s z, 1 - s^2), less its first three terms.
 
     For a Gaussian posterior, that gradient integrated over s from 0 to 1 is exactly the flow that
@@ -159,7 +159,7 @@ def _beyond_cubic(expansion: Expansion, root: Array, erased: Array, z: Array, at
     return root.T @ (gradient - linear) - 3 * at**2 * _quadratic(erased / 6, z)
 
 
-def _whitened(higher: object, root: Array) -> Array:
+def _whitened(higher: object, root: Matrix) -> Tensor:
     assert isinstance(higher, Higher)
     tensor = higher.third
     for _ in range(3):

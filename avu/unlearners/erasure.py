@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Design, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.errors import InputError
 from avu.models.model import Model, total_loss
@@ -88,7 +88,7 @@ class Erasure:
         """Gradients in the coordinates where the Newton step's covariance is the identity."""
         return gradients @ self._expansion.whitener.T
 
-    def third(self, vectors: Vectors) -> Array:
+    def third(self, vectors: Vectors) -> Matrices:
         """The remaining loss's third derivative along each whitened vector: a whitened matrix."""
         if self._expansion.higher is None:
             raise InputError("erasure.third needs statistic=cubic")

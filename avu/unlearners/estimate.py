@@ -14,17 +14,12 @@ from scipy.linalg.lapack import dposv, dsygv
 from avu.archive import SHIPPED
 from avu.core.gaussian import inverse_factor
 from avu.learners.variational import FIT_ERROR
-from avu.runtime.compilation import tracing
+from avu.runtime.compilation import numerics, tracing
 
 if TYPE_CHECKING:
     from avu.unlearners.state import State
 
 CALIBRATION = SHIPPED / "calibration.json"
-
-
-def numerics() -> Any:
-    """NumPy on the host, where each call to JAX would be compiled and cost more than its work."""
-    return jnp if tracing() else np
 
 
 class Calibration(NamedTuple):
@@ -72,12 +67,8 @@ class Drift(NamedTuple):
 def kl_estimate(model: str, state: "State") -> Any:
     """For a state that a fit or a policy gave."""
     assert state.drift is not None
-    return or_infinite(state.drift.kl(shipped_calibration(model, state.rung).coherence))
-
-
-def or_infinite(kl: Any) -> Any:
-    """A figure that could not be computed counts as infinite."""
-    return numerics().where(kl >= 0, kl, np.inf)
+    kl = state.drift.kl(shipped_calibration(model, state.rung).coherence)
+    return numerics().where(kl >= 0, kl, np.inf)  # NaN counts as infinite
 
 
 def growth(old: "State", new: "State") -> Any:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from avu.core.arrays import Array, tiny
+from avu.core.arrays import Matrices, Matrix, Scalar, Vector, Vectors, tiny
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.models.model import Model, Moments
@@ -35,29 +35,29 @@ class Expansion:
     model: Model
     state: State
     request: Request
-    origin: Array
-    old_precision: Array
-    old_covariance: Array
+    origin: Vector
+    old_precision: Matrix
+    old_covariance: Matrix
     erased: Moments
-    precision: Array
-    factor: Array
-    whitener: Array
-    pull: Array
+    precision: Matrix
+    factor: Matrix
+    whitener: Matrix
+    pull: Vector
     higher: OpenDerivative | None
     erased_higher: OpenDerivative | None
 
     @property
-    def newton_step(self) -> Array:
+    def newton_step(self) -> Vector:
         """delta. `pull` is minus the retained gradient, in the model's own coordinates."""
         return self.whitener @ self.pull
 
     @property
-    def n_erased(self) -> Array:
+    def n_erased(self) -> Scalar:
         """A row that is added counts too, since this is the size of the request."""
         return jnp.abs(self.request.rows.weight).sum()
 
     @property
-    def n_retained(self) -> Array:
+    def n_retained(self) -> Scalar:
         return self.state.n_rows - self.request.rows.n_rows
 
     @property
@@ -67,40 +67,40 @@ class Expansion:
         return self.higher
 
     @property
-    def identity(self) -> Array:
+    def identity(self) -> Matrix:
         return jnp.eye(self.origin.size)
 
     @property
-    def widening(self) -> Array:
+    def widening(self) -> Matrix:
         """dS: the Newton step's covariance less the old one."""
         return self.identity - self.factor.T @ self.old_covariance @ self.factor
 
     @property
-    def data_share(self) -> Array:
+    def data_share(self) -> Matrix:
         """The part of the precision that comes from the retained rows."""
         return self.whiten(self.precision - self.request.prior.precision)
 
-    def whiten(self, hessians: Array) -> Array:
+    def whiten(self, hessians: Matrices) -> Matrices:
         return congruent(self.whitener, hessians)
 
-    def third_along(self, vectors: Array) -> Array:
+    def third_along(self, vectors: Vectors) -> Matrices:
         """T_r[v], a matrix for each vector. Whitening T itself would cost d^4."""
         return self.whiten(self.retained.along(vectors @ self.whitener))
 
-    def third_against(self, matrices: Array, erased: bool = False) -> Array:
+    def third_against(self, matrices: Matrices, erased: bool = False) -> Vectors:
         """T_r[B], a vector for each matrix; or the same for the `erased` rows' T."""
         higher = self.erased_higher if erased else self.higher
         assert higher is not None
         return higher.against(self.whitener.T @ matrices @ self.whitener) @ self.whitener.T
 
-    def erased_moments_at(self, step: Array, widening: Array) -> tuple[Array, Array]:
+    def erased_moments_at(self, step: Vector, widening: Matrix) -> tuple[Vector, Matrix]:
         """The erased rows' gradient and Hessian after the mean and covariance have moved."""
         mean = self.origin + step @ self.whitener
         covariance = self.old_covariance + self.whitener.T @ widening @ self.whitener
         moved = self.model.moments(mean, self.state.smoothing * covariance, self.request.rows)
         return self.whitener @ moved.gradient, self.whiten(moved.hessian)
 
-    def gaussian(self, step: Array, log_precision: Array | None = None) -> Gaussian:
+    def gaussian(self, step: Vector, log_precision: Matrix | None = None) -> Gaussian:
         """N(step, exp(-log_precision)), in the model's own coordinates."""
         precision = self.precision
         if log_precision is not None:
@@ -156,12 +156,14 @@ def expand(model: Model, state: State, request: Request) -> Expansion:
     )
 
 
-def congruent(matrix: Array, symmetric: Array) -> Array:
+def congruent(matrix: Matrix, symmetric: Matrices) -> Matrices:
     """A S A' for each symmetric S. Written so, a stack needs only two products, both long."""
     return (symmetric @ matrix.T).mT @ matrix.T
 
 
-def _curvature_without_mean(state: State, request: Request, hessian: Array) -> tuple[Array, Array]:
+def _curvature_without_mean(
+    state: State, request: Request, hessian: Matrix
+) -> tuple[Matrix, Matrix]:
     """The old precision, and how much of it to remove, given the erased rows' Hessian at W_l."""
     precision = state.precision
     if precision is None:
@@ -173,7 +175,7 @@ def _curvature_without_mean(state: State, request: Request, hessian: Array) -> t
     return precision, capped_share(precision, hessian, 0.9)
 
 
-def capped_share(precision: Array, hessian: Array, limit: float) -> Array:
+def capped_share(precision: Matrix, hessian: Matrix, limit: float) -> Matrix:
     """Near a draw, the erased rows' Hessian can exceed the stored total. This shrinks it to at most
     `limit` of that, smoothly, so that the map of draws stays differentiable.
     """
@@ -181,7 +183,7 @@ def capped_share(precision: Array, hessian: Array, limit: float) -> Array:
     return hessian / (1 + jnp.vdot(share, share.T)) ** 0.125
 
 
-def matrix_exponential(matrix: Array) -> Array:
+def matrix_exponential(matrix: Matrix) -> Matrix:
     """exp(M) for symmetric M, as a fourth-order series of M / 8 squared three times.
 
     The result is positive definite for any M. Its relative error is below 3e-6 |M|^5.
@@ -192,7 +194,7 @@ def matrix_exponential(matrix: Array) -> Array:
     return jnp.linalg.matrix_power(result, 8)
 
 
-def cubic_step(expansion: Expansion) -> tuple[Array, Array]:
+def cubic_step(expansion: Expansion) -> tuple[Vector, Matrix]:
     """The mean u and the log precision M, in the expansion's coordinates.
 
     To third order, Gaussian VI on the retained rows has u = delta - T[u u' + S - S_old] / 2
@@ -205,7 +207,7 @@ def cubic_step(expansion: Expansion) -> tuple[Array, Array]:
     """
     delta = expansion.newton_step
     widening = expansion.state.smoothing * (expansion.widening - expansion.third_along(delta))
-    correction = -0.5 * expansion.third_against(jnp.outer(delta, delta) + widening)
+    correction = -0.5 * expansion.third_against(jnp.linalg.outer(delta, delta) + widening)
     step = delta + correction / jnp.sqrt(
         1 + correction @ correction / (delta @ delta + tiny() ** 2)
     )

@@ -10,13 +10,17 @@ import numpy as np
 from flax import nnx
 from flax.traverse_util import unflatten_dict
 
-from avu.core.arrays import Array, tiny
+from avu.core.arrays import Array, Features, Matrices, Matrix, Scalar, Vector, tiny
 from avu.errors import InputError
 from avu.unlearners.expansion import Expansion
 from avu.unlearners.state import OpenDerivative
 
+Parameters: TypeAlias = dict[str, Any]
+# From invariants to coefficients.
+Network: TypeAlias = Callable[[Features], Features]
 
-def norm(array: Array) -> Array:
+
+def norm(array: Array) -> Scalar:
     """The Frobenius norm, kept away from zero so that ratios and gradients stay finite."""
     return jnp.sqrt(jnp.vdot(array, array) + tiny() ** 2)
 
@@ -29,25 +33,25 @@ def norms(stack: Array) -> Array:
     return jnp.sqrt((stack.reshape(len(stack), -1) ** 2).sum(1) + tiny() ** 2)
 
 
-def capped(array: Array, limit: Array) -> Array:
+def capped(array: Array, limit: Scalar | float) -> Array:
     """Leave a small array as it is, and shrink a large one to a norm of `limit`."""
     return array * jax.lax.rsqrt(1 + (norm(array) / limit) ** 2)
 
 
-def each_capped(stack: Array, limit: Array) -> Array:
+def each_capped(stack: Array, limit: Scalar | float) -> Array:
     return (stack.T * jax.lax.rsqrt(1 + (norms(stack) / limit) ** 2)).T
 
 
-def symmetric(matrix: Array) -> Array:
+def symmetric(matrix: Matrix) -> Matrices:
     return (matrix + matrix.mT) / 2
 
 
-def log_size(values: Array, lowest: float = 1e-5) -> Array:
+def log_size(values: Array, lowest: float = 1e-5) -> Features:
     """A logarithm of order one. Values far outside the training range look like its edge."""
     return jnp.log(jnp.clip(jnp.atleast_1d(values), lowest, 1e3)) / 3
 
 
-def geometry(stack: Array, scale: Array) -> Array:
+def geometry(stack: Array, scale: Scalar) -> Features:
     """The members' sizes relative to `scale`, and the cosine of each pair."""
     flat = stack.reshape(len(stack), -1)
     products = flat @ flat.T
@@ -59,15 +63,15 @@ def geometry(stack: Array, scale: Array) -> Array:
 class Landmarks(NamedTuple):
     """Directions and scales along which a likelihood's curvature changes in a known way."""
 
-    share: Array  # the retained rows' share of the precision
-    dimension: Array  # its trace: padding adds nothing to it
-    anchor: Array  # one unit of the intercept, in the direction that the request moves it
-    signal: Array  # the parameter vector, if the likelihood saturates
-    softness: Array  # 1 / |anchor|^2: the size of a fourth derivative, for well-spread rows
-    summary: Array  # invariants of the table and of the request's size
+    share: Matrix  # the retained rows' share of the precision
+    dimension: Scalar  # its trace: padding adds nothing to it
+    anchor: Vector  # one unit of the intercept, in the direction that the request moves it
+    signal: Vector  # the parameter vector, if the likelihood saturates
+    softness: Scalar  # 1 / |anchor|^2: the size of a fourth derivative, for well-spread rows
+    summary: Features  # invariants of the table and of the request's size
 
 
-def task_sizes(expansion: Expansion, dimension: Array, softness: Array) -> list[Array]:
+def task_sizes(expansion: Expansion, dimension: Scalar, softness: Scalar) -> list[Scalar]:
     """Sizes of the table and of the request, each about 1 for a typical task."""
     n, m = expansion.n_retained, expansion.n_erased
     rows = [jnp.minimum(n, 1e5) / 500, m / 20, 10 * m / n]
@@ -99,31 +103,28 @@ def landmarks(expansion: Expansion) -> Landmarks:
 class Correction(NamedTuple):
     """The network's answer, in the expansion's coordinates, and T_r at that answer."""
 
-    step: Array
-    log_precision: Array
+    step: Vector
+    log_precision: Matrix
     higher: OpenDerivative | None
-    log_kl_guess: Array
+    log_kl_guess: Scalar
 
 
 class Coefficients:
     """Hands out consecutive slices of the network's output."""
 
-    def __init__(self, values: Array):
+    def __init__(self, values: Features):
         self._values, self._used = values, 0
 
     def take(self, *shape: int) -> Array:
         start, self._used = self._used, self._used + int(np.prod(shape))
         return self._values[start : self._used].reshape(shape)
 
-    def last(self) -> Array:
+    def last(self) -> Scalar:
         assert self._used + 1 == len(self._values), "the outputs do not match the terms"
         return self.take()
 
     def mix(self, stack: Array) -> Array:
         return jnp.tensordot(self.take(len(stack)), stack, 1)
-
-
-Parameters: TypeAlias = dict[str, Any]
 
 
 class CoefficientNetwork(nnx.Module):
@@ -136,7 +137,7 @@ class CoefficientNetwork(nnx.Module):
         )
         self.last = nnx.Linear(width, n_outputs, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
-    def coefficients(self, invariants: Array) -> Array:
+    def coefficients(self, invariants: Features) -> Features:
         """In the weights' own precision: the corrections are small, so float32 is enough."""
         # A failed request is NaN whatever they are, and must not spoil its batch's gradient.
         inputs = jnp.nan_to_num(invariants, posinf=0.0, neginf=0.0)
@@ -153,7 +154,7 @@ def initial_parameters(
     return nnx.to_pure_dict(nnx.state(network))
 
 
-def as_function(parameters: Parameters) -> Callable[[Array], Array]:
+def as_function(parameters: Parameters) -> Network:
     """The network with these weights. Plain dictionaries cross `jit` much faster than modules."""
     return nnx.merge(structure(CoefficientNetwork, *sizes_of(parameters)), parameters).coefficients
 
@@ -170,12 +171,12 @@ def structure(kind: Callable[..., nnx.Module], *arguments: Any) -> nnx.GraphDef[
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def clip_backwards(coefficients: Array, limit: float) -> Array:
+def clip_backwards(coefficients: Features, limit: float) -> Features:
     """The identity, whose gradient is kept finite and within `limit`."""
     return coefficients
 
 
-def clipped(gradient: Array, limit: float) -> Array:
+def clipped(gradient: Features, limit: float) -> Features:
     """A task that failed teaches nothing. Its scores still show the failure."""
     size = jnp.linalg.norm(gradient)
     return jnp.where(jnp.isfinite(size), gradient / jnp.maximum(1.0, size / limit), 0.0)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from avu.core.arrays import Array, Matrix, Vector
+from avu.core.arrays import Array, Features, Matrix, Vector
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
@@ -34,6 +34,8 @@ _CORRECTIONS: dict[str, tuple[Callable[..., Correction], int]] = {
     "gaussian": (correct_newton, N_NEWTON_OUTPUTS),
     "cubic": (correct_cubic, N_CUBIC_OUTPUTS),
 }
+# Chosen by hand. The plain network changes the log precision by a diagonal and so many products.
+_RANK = 4
 
 
 class Structured(CoefficientNetwork):
@@ -59,7 +61,7 @@ class Structured(CoefficientNetwork):
     def __call__(self, erasure: Erasure) -> Update:
         expansion, limit = erasure._expansion, self.gradient_limit
 
-        def network(invariants: Array) -> Array:
+        def network(invariants: Features) -> Features:
             values = self.coefficients(jnp.concatenate([invariants, _summary(erasure)]))
             return values if limit is None else clip_backwards(values, limit)
 
@@ -81,21 +83,17 @@ def _n_invariants(rung: str) -> int:
     """The same for every model and every size, so the smallest problem shows it."""
     (correct, n_outputs), counts = _CORRECTIONS[rung], []
 
-    def record(invariants: Array) -> Array:
+    def record(invariants: Features) -> Features:
         counts.append(invariants.size)
         return jnp.zeros(n_outputs)
 
-    def trace(prior: Gaussian, rows: Rows) -> Array:
+    def trace(prior: Gaussian, rows: Rows) -> Vector:
         state = Statistic(rung).of(Logistic(), 1.0, prior, prior, rows)
         state = replace(state, draw=prior.mean)
         return correct(expand(Logistic(), state, Request(rows, prior)), record, lambda x: x).step
 
     jax.eval_shape(trace, Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.ones(1)))
     return counts[0]
-
-
-# The plain network changes the log precision by a diagonal and by this many outer products.
-_RANK = 4
 
 
 class DeepSets(nnx.Module):
@@ -137,7 +135,7 @@ class DeepSets(nnx.Module):
         mean = erasure.mean + jax.scipy.linalg.solve_triangular(factor.T, outputs[0])
         return mean, factor @ matrix_exponential(change) @ factor.T
 
-    def _known(self, erasure: Erasure) -> Array:
+    def _known(self, erasure: Erasure) -> Features:
         """W_l, and as much of T(D) as there is. Sums are divided by the number of rows."""
         expansion, n = erasure._expansion, erasure.n_rows
         state, blank = expansion.state, jnp.zeros_like(erasure.mean)
@@ -165,7 +163,7 @@ def _squashed(values: Array) -> Array:
     return jnp.arcsinh(jnp.nan_to_num(values)).astype(jnp.float32)
 
 
-def _summary(erasure: Erasure) -> Array:
+def _summary(erasure: Erasure) -> Features:
     return jnp.arcsinh(erasure.summary.ravel() / jnp.maximum(erasure._expansion.n_retained, 1))
 
 

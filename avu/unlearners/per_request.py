@@ -1,4 +1,12 @@
-"""Baselines that optimise or reweight afresh for each request."""
+"""Baselines that optimise or reweight afresh for each request.
+
+Some use the adjusted likelihood of Nguyen, Low and Jaillet (2020):
+
+    p_adj(D_e | W) = p(D_e | W) where q_D(W) > lambda max q_D, and 1 elsewhere.
+
+So nothing is unlearnt in the tails, where the fitted q_D is least like the exact posterior. For a
+Gaussian q_D the region is an ellipsoid, of squared radius -2 log lambda.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammainc
 
-from avu.core.arrays import Array, Status
+from avu.core.arrays import Flag, Matrices, Matrix, PerDraw, Scalar, Status, Vector, Vectors
 from avu.core.averages import Smoothed, power_of_two, smooth, sobol
 from avu.core.gaussian import Gaussian, renyi_divergence
 from avu.core.rows import Rows
@@ -22,14 +30,8 @@ from avu.unlearners.expansion import Expansion, Request, expand
 from avu.unlearners.state import State
 from avu.unlearners.unlearner import Unlearner, Update
 
-# The adjusted likelihood of Nguyen, Low and Jaillet (2020).
-#
-#     p_adj(D_e | W) = p(D_e | W) where q_D(W) > lambda max q_D, and 1 elsewhere.
-#
-# So nothing is unlearnt in the tails, where the fitted q_D is least like the exact posterior. For a
-# Gaussian q_D the region is an ellipsoid, of squared radius -2 log lambda.
-
-_RADIAL_NODES, _RADIAL_REACH = 12, 4.0
+# Chosen by hand: the nodes on a ray, how many standard deviations it spans, and the pairs of draws.
+_RADIAL_NODES, _RADIAL_REACH, _PAIRS = 12, 4.0, 4096
 
 
 def check_options(threshold: float, family: str) -> None:
@@ -50,8 +52,8 @@ def with_new_prior(expansion: Expansion) -> Gaussian:
 
 
 def adjusted_loss(
-    model: Model, rows: Rows, fitted: Gaussian, limit: Array
-) -> Callable[[Array, Array], Array]:
+    model: Model, rows: Rows, fitted: Gaussian, limit: Scalar | float
+) -> Callable[[Vector, Matrix], Scalar]:
     """(mean, root) -> -E_q log p_adj(D_e | W), where `limit` is the squared radius.
 
     It is integrated along rays from q's mean, between the points where each meets the ellipsoid.
@@ -67,7 +69,7 @@ def adjusted_loss(
     places, masses = np.polynomial.legendre.leggauss(_RADIAL_NODES)
     nearest, furthest = max(1e-9, size**0.5 - _RADIAL_REACH), size**0.5 + _RADIAL_REACH
 
-    def along(mean: Array, direction: Array) -> Array:
+    def along(mean: Vector, direction: Vector) -> Matrices:
         start, heading = (mean - fitted.mean) @ factor, direction @ factor
         middle = -(start @ heading) / (heading @ heading)
         room = middle**2 + (limit - start @ start) / (heading @ heading)
@@ -138,11 +140,11 @@ def minimise_eubo(
     max_steps: int,
     erased: Rows,
     fitted: Gaussian,
-    limit: Array | None,
-) -> tuple[Gaussian, Array]:
+    limit: Scalar | None,
+) -> tuple[Gaussian, Flag]:
     """`limit` is the squared radius of the adjusted likelihood, or None for the plain one."""
 
-    def eubo(mean: Array, root: Array) -> Array:
+    def eubo(mean: Vector, root: Matrix) -> Scalar:
         if limit is None:
             loss = model.expected_loss(mean, root @ root.T, erased)
         else:
@@ -150,9 +152,6 @@ def minimise_eubo(
         return renyi_divergence(mean, root, fitted, alpha) - loss
 
     return minimise(eubo, fitted, family, max_steps)
-
-
-_PAIRS = 4096
 
 
 @jax.tree_util.register_dataclass
@@ -188,14 +187,14 @@ class ReverseKl(Unlearner):
             _matched(points, log_weights, self.family), expansion.higher, converged=usable
         )
 
-    def tamed(self, log_weights: Array) -> tuple[Array, Array]:
+    def tamed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
         """The log weights to use, and whether they can be trusted."""
         return log_weights, True
 
 
 def weighted_nodes(
-    model: Model, erased: Rows, fitted: Gaussian, limit: Array
-) -> tuple[Array, Array]:
+    model: Model, erased: Rows, fitted: Gaussian, limit: Scalar | float
+) -> tuple[Vectors, PerDraw]:
     """Fixed draws of q_D, and -log p_adj(D_e | W) at each."""
     noise = sobol(fitted.mean.size, power_of_two(max(_PAIRS, 4 * fitted.mean.size))).nodes
     points = fitted.draws(noise)
@@ -205,30 +204,28 @@ def weighted_nodes(
 
 @compiled(0, 1)
 def reweighted_gaussian(
-    model: Model, family: str, erased: Rows, fitted: Gaussian, limit: Array
+    model: Model, family: str, erased: Rows, fitted: Gaussian, limit: Scalar | float
 ) -> Gaussian:
     return _matched(*weighted_nodes(model, erased, fitted, limit), family)
 
 
-def _matched(points: Array, log_weights: Array, family: str) -> Gaussian:
+def _matched(points: Vectors, log_weights: PerDraw, family: str) -> Gaussian:
     weights = jax.nn.softmax(log_weights)
     centred = points - (mean := weights @ points)
     return _in_family(mean, centred.T @ (weights[:, None] * centred), family)
 
 
-def _in_family(mean: Array, covariance: Array, family: str) -> Gaussian:
+def _in_family(mean: Vector, covariance: Matrix, family: str) -> Gaussian:
     if family == "diagonal":
         covariance = jnp.diag(jnp.diagonal(covariance))
     return Gaussian(mean, jnp.linalg.inv(covariance))
 
 
-# The optimal deletion rule, p(W | D) / p(D_e | W), by smoothed importance weights.
-#
-# The source is *Optimal information deletion and Bayes' theorem*, equations (6) and (14).
+def deletion_weights(model: Model, prior: Gaussian, request: Request, draws: Vectors) -> Smoothed:
+    """Weights 1 / p(D_e | W) for draws of the posterior. Their mean estimates 1 / p(D_e | D_r).
 
-
-def deletion_weights(model: Model, prior: Gaussian, request: Request, draws: Array) -> Smoothed:
-    """Weights 1 / p(D_e | W) for draws of the posterior. Their mean estimates 1 / p(D_e | D_r)."""
+    This is the optimal rule of *Optimal information deletion and Bayes' theorem*, (6) and (14).
+    """
     swap = request.prior.log_density(draws) - prior.log_density(draws)
     return smooth(total_losses(model, request.rows, draws) + swap)
 
@@ -243,7 +240,7 @@ class Importance(ReverseKl):
 
     name = "importance"
 
-    def tamed(self, log_weights: Array) -> tuple[Array, Array]:
+    def tamed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
         # A callback runs outside the float64 block, so only the smoothing's change crosses it.
         shifted = (log_weights - log_weights.max()).astype(jnp.float32)
         shapes = shifted, jnp.array(True)
@@ -251,6 +248,7 @@ class Importance(ReverseKl):
         return log_weights + change, reliable
 
 
-def _smoothing(log_weights: Array) -> tuple[Array, Array]:
+def _smoothing(log_weights: PerDraw) -> tuple[PerDraw, Flag]:
     result = smooth(log_weights)
-    return np.float32(result.log_weights - np.asarray(log_weights)), np.bool_(result.reliable)
+    change = result.log_weights - np.asarray(log_weights)
+    return change.astype(np.float32), np.asarray(result.reliable)

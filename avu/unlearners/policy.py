@@ -1,17 +1,13 @@
 """The one policy: which method serves a request, what replaces it, and what to advise.
 
-It is written once for the host and for traced code. The host compiles and runs only the methods
-that a request needs. Traced code runs every candidate, and selects.
+It is written once, for the host and for traced code.
 """
 
 import enum
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -19,7 +15,7 @@ from avu.core.arrays import Code, Flag, PerRow, Scalar, cast
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
 from avu.errors import InputError
 from avu.models.model import Model
-from avu.runtime.compilation import compiled, tracing
+from avu.runtime.compilation import compiled, either, fetched, held, numerics
 from avu.runtime.user_code import instance_of
 from avu.unlearners import estimate
 from avu.unlearners.amortized import Amortized, Weights, shipped_draw_map, shipped_weights
@@ -64,13 +60,6 @@ _REASONS = {
     Fallback.NOT_ERASING: "the network was trained only to erase rows",
     Fallback.UNSURE: "the network is unsure",
 }
-
-
-class _Run(NamedTuple):
-    state: State
-    converged: Flag
-    finite: Flag
-    log_kl_guess: Scalar | float
 
 
 @jax.tree_util.register_dataclass
@@ -193,57 +182,39 @@ class Policy:
         sketch = state.higher if isinstance(state.higher, Sketch) else None
         if self.weights and not (sketch or self.unlearner):
             state = state.lowered(max(self.needs, "gaussian", key=rung_height))
-        fixed, weight = _held(state), _held(request.rows.weight)
-        fallback, chosen = self.objection(model, fixed, weight), self.serving(model, state)
-        # Past this width the network is far from its range, and many times the closed form's cost.
-        shipped = (
-            self._shipped(model, state) if state.mean.size <= MAX_SKETCHED_PARAMETERS else None
-        )
-        closed_form, coarser = _closed_forms(state)
-        runs: dict[int, _Run] = {}
+        old, weight = held(state), held(request.rows.weight)
+        fallback, chosen = self.objection(model, old, weight), self.serving(model, state)
+        closed_form = _closed_forms(state)[0]
+        run = _Runs(model, replace(state, drift=None), request, {id(chosen): fallback == 0})
 
-        def run(one: Unlearner) -> _Run:
-            if id(one) not in runs:
-                used = fallback != 0 if one is closed_form else fallback == 0
-                given = _gated(used | (one is closed_form is chosen), (state, request))
-                new, info = _fetched(one.unlearn(model, *given))
-                guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess
-                runs[id(one)] = _Run(new, info.converged, info.finite, guess)
-            return runs[id(one)]
-
-        def last_term(finer: _Run) -> Any:
-            # With few rows, later terms of the series need not be smaller.
-            few = fixed.n_rows < max(state.mean.size, _FEW_ROWS)
-            rest = state.lowered("gaussian"), request, finer.state.posterior
-            kl_to = lambda one: _held(_kl_to(model, one, *rest))  # noqa: E731
-            return _either(few, lambda: kl_to(Unchanged()), lambda: kl_to(coarser))
-
+        # A wider model is far from the network's range, where it costs many times the closed form.
+        shipped = self._shipped(model, state) if old.mean.size <= MAX_SKETCHED_PARAMETERS else None
         yardstick, guess = run(shipped.unlearner if shipped else closed_form), 0.0
         if shipped:
             calibration = estimate.shipped_calibration(model.name, state.rung)
             guess = calibration.step_estimate(yardstick.log_kl_guess)
         if sketch:
-            last = last_term(yardstick)
+            last = run.last_term(yardstick)
             # So far past its trained width, a network that doubts its whole correction is not used.
             if shipped and not guess <= max(last, _NEGLIGIBLE):
-                yardstick, guess, last = run(closed_form), 0.0, last_term(run(closed_form))
+                yardstick, guess, last = run(closed_form), 0.0, run.last_term(run(closed_form))
                 fallback = fallback or Fallback.UNSURE * (chosen is shipped.unlearner)
             last = last / sketch.coverage
         else:
-            outside = _objection(shipped, fixed, weight) != 0
-            last = _either(outside, lambda: last_term(run(closed_form)), lambda: 0.0)
-        result = _either(fallback != 0, lambda: run(closed_form), lambda: run(chosen))
-        new, gap = result.state, 0.0
-        if result is not yardstick:
-            gap = _held(compiled_kl(new.posterior, yardstick.state.posterior))
+            outside = _objection(shipped, old, weight) != 0
+            last = either(outside, lambda: run.last_term(run(closed_form)), lambda: 0.0)
+
+        result = either(fallback != 0, lambda: run(closed_form), lambda: run(chosen))
+        q, converged, finite = result.state.posterior, result.converged, result.finite
+        gap = 0.0 if result is yardstick else held(compiled_kl(q, yardstick.state.posterior))
         with np.errstate(all="ignore"):
-            step = estimate.or_infinite(_held(guess**0.5 + gap**0.5 + last**0.5) ** 2)
-            finite = result.finite & yardstick.finite & (step < np.inf)
-            step = estimate.numerics().where(finite & result.converged, step, np.inf)
-            drift = fixed.drift and fixed.drift.after(step, estimate.growth(fixed, _held(new)))
-            new = replace(new, drift=drift)
+            step = held(guess**0.5 + gap**0.5 + last**0.5) ** 2
+            finite = finite & yardstick.finite & (step < np.inf)
+            step = numerics().where(finite & converged, step, np.inf)
+            drift = old.drift and old.drift.after(step, estimate.growth(old, held(result.state)))
+            new = replace(result.state, drift=drift)
             total = estimate.kl_estimate(model.name, new) if drift else np.inf
-        return new, Info(new.posterior, result.converged, finite, total, step, fallback)
+        return new, Info(q, converged, finite, total, step, fallback)
 
     def _network(self, model: Model, state: State) -> Weights | None:
         if self.weights and _suits(self.weights, state):
@@ -294,26 +265,47 @@ def _objection(network: Weights | None, state: State, weight: PerRow) -> Code:
     return first
 
 
+class _Run(NamedTuple):
+    state: State
+    converged: Flag
+    finite: Flag
+    log_kl_guess: Scalar | float
+
+
+@dataclass
+class _Runs:
+    """Runs each method on one request, at most once. `selected` says if a result will be used."""
+
+    model: Model
+    state: State
+    request: Request
+    selected: dict[int, Flag]
+    done: dict[int, _Run] = field(default_factory=dict)
+
+    def __call__(self, method: Unlearner) -> _Run:
+        if id(method) not in self.done:
+            # A result that is passed over must not put its NaNs into the gradient.
+            inputs = self.state, self.request
+            given = either(
+                self.selected.get(id(method), True), lambda: inputs, lambda: held(inputs)
+            )
+            new, info = fetched(method.unlearn(self.model, *given))
+            guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess
+            self.done[id(method)] = _Run(new, info.converged, info.finite, guess)
+        return self.done[id(method)]
+
+    def last_term(self, finer: _Run) -> Any:
+        """The KL from a result to the closed form of one order less."""
+
+        def kl_to(method: Unlearner) -> Any:
+            rest = self.state.lowered("gaussian"), self.request, finer.state.posterior
+            return held(_kl_to(self.model, method, *rest))
+
+        # With few rows, later terms of the series need not be smaller.
+        few = held(self.state.n_rows) < max(self.state.mean.size, _FEW_ROWS)
+        return either(few, lambda: kl_to(Unchanged()), lambda: kl_to(_closed_forms(self.state)[1]))
+
+
 @compiled(0)
 def _kl_to(model: Model, one: Unlearner, state: State, request: Request, q: Gaussian) -> Scalar:
     return kl_divergence(q, one.update(model, state, request).posterior)
-
-
-def _either(condition: Flag, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    if isinstance(condition, jax.core.Tracer):
-        return jax.tree.map(functools.partial(jnp.where, condition), first(), second())
-    return first() if condition else second()
-
-
-def _gated(used: Flag, tree: Any) -> Any:
-    """A candidate that is not selected must not put its NaNs into the gradient."""
-    return _either(used, lambda: tree, lambda: _held(tree)) if tracing() else tree
-
-
-def _fetched(tree: Any) -> Any:
-    return tree if tracing() else jax.tree.map(np.asarray, tree)
-
-
-def _held(tree: Any) -> Any:
-    """For what only chooses or estimates, and so carries no gradient."""
-    return jax.lax.stop_gradient(tree) if tracing() else _fetched(tree)

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax.numpy.linalg import outer
 
-from avu.core.arrays import Array, tiny
+from avu.core.arrays import Features, tiny
 from avu.core.gaussian import inverse_factor
 from avu.unlearners.expansion import Expansion, capped_share
 from avu.unlearners.invariants import (
     Coefficients,
     Correction,
+    Network,
     capped,
     each_capped,
     geometry,
@@ -21,18 +23,22 @@ from avu.unlearners.invariants import (
     unit,
 )
 
-# The correction to the Newton step, for a T(D) with a mean but no third derivatives.
-#
-# The retained rows' third derivative is then guessed in two ways: from the erased rows, as a
-# sample, and from the form that it takes when the features are Gaussian (Stein's identity).
-
 # Matrices, vectors, rescalings of the step, and the estimate of the error.
 N_NEWTON_OUTPUTS = 9 + 9 + 7 + 1
+# Vectors, matrices, and the estimate of the error.
+N_DRAW_OUTPUTS = 14 + 4 + 1
+# Removing more of the precision makes the step so sensitive to W_l that the map can fold over.
+_LARGEST_SHARE = 0.55
 
 
 def correct_newton(
-    expansion: Expansion, network: Callable[[Array], Array], hold: Callable[[Array], Array]
+    expansion: Expansion, network: Network, hold: Callable[[Features], Features]
 ) -> Correction:
+    """The correction to the Newton step, for a T(D) with a mean but no third derivatives.
+
+    The retained rows' third derivative is then guessed in two ways: from the erased rows, as a
+    sample, and from the form that it takes when the features are Gaussian (Stein's identity).
+    """
     marks, delta, widening = landmarks(expansion), expansion.newton_step, expansion.widening
     gradient = expansion.whitener @ expansion.erased.gradient
     hessian = expansion.whiten(expansion.erased.hessian)
@@ -52,8 +58,8 @@ def correct_newton(
     for direction in (centre, signal):
         matrices += [
             (direction @ step) * marks.share,
-            symmetric(jnp.outer(direction, turned)),
-            (direction @ step) * jnp.outer(unit(direction), unit(direction)),
+            symmetric(outer(direction, turned)),
+            (direction @ step) * outer(unit(direction), unit(direction)),
         ]
     spread = jnp.abs(jnp.trace(widening)) + step @ turned
     vectors = [matrix @ step for matrix in matrices[:3] + matrices[5:7]]
@@ -91,22 +97,16 @@ def correct_newton(
     return Correction(delta + move, change, None, 2 * jnp.log(0.3 * scale) + 4 * outputs.last())
 
 
-# The map of W_l, for a T(D) that holds no mean.
-#
-# The posterior mean is then known only as W_l, give or take the posterior's own spread. So the
-# erased rows' derivatives are averaged over that spread, which also makes the map smooth. A step
-# that is right on average must widen the draws about twice as much as retraining does. The network
-# trades some bias against that, and guesses at the third derivative.
-#
-# Equation (4) needs the map's Jacobian, so nothing here may stop a gradient.
+def correct_draw(expansion: Expansion, network: Network, _: object) -> Correction:
+    """The map of W_l, for a T(D) that holds no mean.
 
-# Vectors, matrices, and the estimate of the error.
-N_DRAW_OUTPUTS = 14 + 4 + 1
-# Removing more of the precision makes the step so sensitive to W_l that the map can fold over.
-_LARGEST_SHARE = 0.55
+    The posterior mean is then known only as W_l, give or take the posterior's own spread. So the
+    erased rows' derivatives are averaged over that spread, which also makes the map smooth. A step
+    that is right on average must widen the draws about twice as much as retraining does. The
+    network trades some bias against that, and guesses at the third derivative.
 
-
-def correct_draw(expansion: Expansion, network: Callable[[Array], Array], _: object) -> Correction:
+    Equation (4) needs the map's Jacobian, so nothing here may stop a gradient.
+    """
     model, rows, prior = expansion.model, expansion.request.rows, expansion.request.prior
     draw, precision, at_draw = expansion.origin, expansion.old_precision, expansion.erased
     # Here the old precision is I. Unlike the downdated one, it does not vary with the draw.

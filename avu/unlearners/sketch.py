@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from avu.core.arrays import Array, Matrix, Vector
+from avu.core.arrays import Array, Matrices, Matrix, Positions, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows, Summable
 from avu.models.glm import GeneralisedLinear
@@ -26,6 +27,7 @@ from avu.runtime.compilation import compiled
 MAX_SKETCHED_PARAMETERS = 512
 # The slices take 67 MB in float32 at this size, and a request holds a few copies.
 MAX_ENTRIES = 2**24 + 2**20
+# Rows summed at once. Their products in pairs then take as much room as the slices.
 _CHUNK = 256
 
 
@@ -36,18 +38,18 @@ class Sketch(NamedTuple):
     half precision is enough for them. `fourth_trace` is in the model's own coordinates.
     """
 
-    order: Array
-    slices: Array
-    scale: Array
-    trace: Array
-    fourth_trace: Array
+    order: Positions
+    slices: Float[Array, "k d d"]
+    scale: Scalar
+    trace: Vector
+    fourth_trace: Matrix
 
     @property
     def coverage(self) -> float:
         rank, size, _ = self.slices.shape
         return n_distinct(rank, size) / n_distinct(size, size)
 
-    def opened(self, precision: Array, prior: Gaussian) -> "OpenSketch":
+    def opened(self, precision: Matrix, prior: Gaussian) -> "OpenSketch":
         slices = self.slices.astype(jnp.float32) * self.scale.astype(jnp.float32)
         frame = _whitening(self.order, precision)
         return OpenSketch(self.order, *frame, prior, slices, self.trace, self.fourth_trace)
@@ -68,7 +70,7 @@ class Sketch(NamedTuple):
         return {**self._asdict(), "slices": distinct}
 
     @classmethod
-    def unpacked(cls, arrays: dict[str, Array]) -> "Sketch":
+    def unpacked(cls, arrays: dict[str, np.ndarray]) -> "Sketch":
         """Raises a built-in exception if the arrays do not fit together."""
         sketch, size = cls(*(arrays[name] for name in cls._fields)), len(arrays["order"])
         rank = [n_distinct(k, size) for k in range(size + 1)].index(sketch.slices.size)
@@ -86,20 +88,20 @@ class Sketch(NamedTuple):
 class OpenSketch(NamedTuple):
     """A sketch with its whitening: z = w `factor`, and w = z `whitener`."""
 
-    order: Array
-    factor: Array
-    whitener: Array
+    order: Positions
+    factor: Matrix
+    whitener: Matrix
     prior: Gaussian
-    slices: Array
-    trace: Array
-    fourth_trace: Array
+    slices: Float[Array, "k d d"]
+    trace: Vector
+    fourth_trace: Matrix
 
     def of_rows(
-        self, model: GeneralisedLinear, mean: Array, covariance: Array, rows: Rows
+        self, model: GeneralisedLinear, mean: Vector, covariance: Matrix, rows: Rows
     ) -> "OpenSketch":
         """The same sums over other rows: c_i z_i (x) z_i (x) z_i, where c_i = E l'''."""
 
-        def of(chunk: Rows) -> tuple[Array, Array, Array]:
+        def of(chunk: Rows) -> tuple[Matrices, Vector, Matrix]:
             z, third = chunk.x @ self.whitener.T, model.weighted(mean, covariance, chunk)[3]
             short, scaled = z.astype(jnp.float32), (third * z.T).astype(jnp.float32)
             pairs = scaled[: len(self.slices), None] * short.T
@@ -113,7 +115,7 @@ class OpenSketch(NamedTuple):
         parts = ("slices", "trace", "fourth_trace")
         return self._replace(**{k: getattr(self, k) + sign * getattr(other, k) for k in parts})
 
-    def along(self, vectors: Array) -> Array:
+    def along(self, vectors: Vectors) -> Matrices:
         k, z = len(self.slices), jnp.atleast_2d(vectors) @ self.factor
         short, (guess, share) = z.astype(jnp.float32), self._rest()
         top = jnp.moveaxis(self.slices @ short.T, 2, 0)
@@ -123,7 +125,7 @@ class OpenSketch(NamedTuple):
         whole = jnp.concatenate([top, jnp.concatenate([top[:, :, k:].mT, corner], 2)], 1)
         return (self.factor @ whole @ self.factor.T).reshape(*vectors.shape, -1)
 
-    def against(self, matrices: Array) -> Array:
+    def against(self, matrices: Matrices) -> Vectors:
         whitened = self.factor.T @ matrices @ self.factor
         return jnp.vectorize(self._against, signature="(a,a)->(a)")(whitened) @ self.factor.T
 
@@ -137,7 +139,7 @@ class OpenSketch(NamedTuple):
         rounded = (slices / scale).astype(jnp.float16)
         return Sketch(self.order, rounded, scale.astype(trace.dtype), trace, self.fourth_trace)
 
-    def _against(self, matrix: Array) -> Array:
+    def _against(self, matrix: Matrix) -> Vector:
         k, (guess, share) = len(self.slices), self._rest()
         short, corner = matrix.astype(jnp.float32), matrix[k:, k:]
         # An entry with one index below k occurs in two orders.
@@ -146,7 +148,7 @@ class OpenSketch(NamedTuple):
         rest += guess * jnp.vdot(share, corner) + 2 * share @ corner @ guess
         return jnp.concatenate([jnp.tensordot(self.slices, short, 2), rest])
 
-    def _rest(self) -> tuple[Array, Array]:
+    def _rest(self) -> tuple[Vector, Matrix]:
         """s and G, from trace = s tr G + 2 G s."""
         k = len(self.slices)
         beyond = self.whitener[k:]
@@ -165,14 +167,14 @@ def sketch_of(
 @compiled(0, 1)
 def _sums(
     model: GeneralisedLinear, rank: int, posterior: Gaussian, prior: Gaussian, rows: Rows
-) -> tuple[Array, Vector, Matrix]:
+) -> tuple[Matrices, Vector, Matrix]:
     sums = _empty(rank, posterior, prior).of_rows(model, posterior.mean, posterior.covariance, rows)
     return sums.slices, sums.trace, sums.fourth_trace
 
 
 @compiled()
 def _settled(
-    posterior: Gaussian, prior: Gaussian, slices: Array, trace: Vector, fourth_trace: Matrix
+    posterior: Gaussian, prior: Gaussian, slices: Matrices, trace: Vector, fourth_trace: Matrix
 ) -> Sketch:
     empty = _empty(len(slices), posterior, prior)
     return empty._replace(slices=slices, trace=trace, fourth_trace=fourth_trace).settled(posterior)
@@ -198,7 +200,7 @@ def largest_rank(size: int, n_cells: int) -> int:
     return max((rank for rank in affordable if n_distinct(rank, size) < room), default=0)
 
 
-def _whitening(order: Array, precision: Array) -> tuple[Array, Array]:
+def _whitening(order: Positions, precision: Matrix) -> tuple[Matrix, Matrix]:
     shuffled, back = jnp.asarray(precision)[order][:, order], jnp.argsort(order)
     return jnp.linalg.cholesky(shuffled)[back], inverse_factor(shuffled)[:, back]
 

@@ -25,7 +25,7 @@ RUNGS = ("none", "curvature", "gaussian", "cubic")
 MAX_CUBIC_PARAMETERS = 128
 
 # A user's function of one row's x and y. Its sum over the rows is part of T(D).
-Summary = Held[Callable[[Array, Array], Array]]
+Summary = Held[Callable[[Vector, Scalar], Array]]
 
 
 def rung_height(rung: str) -> int:

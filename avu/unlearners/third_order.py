@@ -1,18 +1,28 @@
-"""The structured network's correction to the cubic step."""
+"""The structured network's correction to the cubic step.
+
+What the cubic step leaves out is mostly the fourth derivative Q, of which T(D) stores only a
+trace. With D the change of covariance, Q adds Q[u u' + D] / 2 to the precision, Q[u, u u' / 3 +
+D] / 2 to the gradient, and Q[u] to the third derivative. The network writes Q as a weighted sum
+of products of tensors that it does have, and weights some further terms for what Q cannot
+express.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.numpy.linalg import outer
+from jaxtyping import Float
 
-from avu.core.arrays import Array, tiny
+from avu.core.arrays import Array, Features, Matrices, Matrix, Scalar, Tensor, Vector, Vectors, tiny
 from avu.models.model import Higher
 from avu.unlearners.expansion import Expansion, congruent, cubic_step, matrix_exponential
 from avu.unlearners.invariants import (
     Coefficients,
     Correction,
     Landmarks,
+    Network,
     capped,
     each_capped,
     geometry,
@@ -24,35 +34,38 @@ from avu.unlearners.invariants import (
     unit,
 )
 
+# How many terms of each kind there are. They, their order and their scales are the weights' format.
 N_FACTORS, N_PARTNERS, N_MATRICES, N_VECTORS = 12, 3, 18, 11
+# Three uses of Q; the further terms; three couplings; and the estimate of the error.
+N_CUBIC_OUTPUTS = 3 * (N_FACTORS**2 + N_PARTNERS + 1) + 2 * N_MATRICES + N_VECTORS + 3 + 1
 
 
 class CubicSolution(NamedTuple):
     """The closed-form step, about which the network corrects."""
 
-    step: Array  # u
-    log_precision: Array  # M, which is T[u] to first order
-    spread: Array  # D, the change of the covariance that derivatives are averaged over
-    bend: Array  # T[u u'] and T[D]
+    step: Vector  # u
+    log_precision: Matrix  # M, which is T[u] to first order
+    spread: Matrix  # D, the change of the covariance that derivatives are averaged over
+    bend: Float[Array, "2 d"]  # T[u u'] and T[D]
 
     @classmethod
     def of(cls, expansion: Expansion) -> "CubicSolution":
         u, log_precision = cubic_step(expansion)
         widening = expansion.widening + matrix_exponential(-log_precision) - expansion.identity
         spread = expansion.state.smoothing * widening
-        bend = expansion.third_against(jnp.stack([jnp.outer(u, u), spread]))
+        bend = expansion.third_against(jnp.stack([outer(u, u), spread]))
         return cls(u, log_precision, spread, bend)
 
 
 class Terms(NamedTuple):
     """Everything that the coefficients multiply. Each vanishes if the loss is quadratic."""
 
-    factors: Array  # matrices F_i, for the products F_i (x) F_j in Q
-    partners: Array  # vectors z_k, for the products z_k (x) T in Q
-    matrices: Array  # added to the log precision
-    vectors: Array  # added to the mean
-    scale: Array  # the expected size of the correction
-    invariants: Array
+    factors: Matrices  # matrices F_i, for the products F_i (x) F_j in Q
+    partners: Vectors  # vectors z_k, for the products z_k (x) T in Q
+    matrices: Matrices  # added to the log precision
+    vectors: Vectors  # added to the mean
+    scale: Scalar  # the expected size of the correction
+    invariants: Features
 
 
 def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
@@ -107,7 +120,7 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
         sample_hessian,
         fourth * (u @ u + jnp.trace(spread)) / marks.dimension,
         symmetric(fourth @ spread),
-        symmetric(jnp.outer(fourth @ u, u)) / jnp.sqrt(marks.dimension),
+        symmetric(outer(fourth @ u, u)) / jnp.sqrt(marks.dimension),
         symmetric(fourth @ unit(squared)) * size / jnp.sqrt(marks.dimension),
         symmetric(fourth @ expansion.widening),
         symmetric(unit(fourth) @ sample_hessian),
@@ -153,14 +166,14 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
 
 def _factors(
     marks: Landmarks,
-    slices: Array,
-    fourth: Array,
-    u: Array,
-    log_precision: Array,
-    spread: Array,
-    root: Array,
-    size: Array,
-) -> Array:
+    slices: Matrices,
+    fourth: Matrix,
+    u: Vector,
+    log_precision: Matrix,
+    spread: Matrix,
+    root: Matrix,
+    size: Scalar,
+) -> Matrices:
     """Matrices whose products have the size of Q: moments of the rows, and slices of T."""
     centre = marks.share @ unit(marks.anchor)
     direction = unit(marks.share @ marks.signal)
@@ -171,10 +184,10 @@ def _factors(
             root * marks.share,
             root * by_signal,
             root * by_anchor,
-            root * jnp.outer(centre, centre),
-            root * jnp.outer(direction, direction),
-            root * symmetric(jnp.outer(centre, by_anchor @ centre)),
-            root * jnp.outer(unit(u), unit(u)),
+            root * outer(centre, centre),
+            root * outer(direction, direction),
+            root * symmetric(outer(centre, by_anchor @ centre)),
+            root * outer(unit(u), unit(u)),
             root * unit(spread),
             capped(along, jax.lax.rsqrt(size)),
             capped(along @ unit(along), jax.lax.rsqrt(size)),
@@ -188,8 +201,8 @@ def _factors(
 
 
 def _erased_remainder(
-    expansion: Expansion, marks: Landmarks, u: Array, spread: Array, retained_slope: Array
-) -> tuple[Array, Array, Array]:
+    expansion: Expansion, marks: Landmarks, u: Vector, spread: Matrix, retained_slope: Matrix
+) -> tuple[Vector, Matrix, Features]:
     """What the series leaves out for the erased rows, scaled up as a sample of the retained ones.
 
     Also returns invariants that show how typical a sample they are.
@@ -198,7 +211,7 @@ def _erased_remainder(
     zero, none = jnp.zeros_like(u), jnp.zeros_like(spread)
     (gradient, hessian), (_, slope) = jax.jvp(lambda step: old(step, none), (zero,), (u,))
     moved_gradient, moved_hessian = old(u, spread)
-    bend = expansion.third_against(jnp.outer(u, u) + spread, erased=True)
+    bend = expansion.third_against(outer(u, u) + spread, erased=True)
     ratio = expansion.n_retained / (expansion.n_erased + tiny())
     trust = expansion.n_retained / (expansion.n_erased + 5 * marks.dimension)
     mismatch = [
@@ -212,20 +225,20 @@ def _erased_remainder(
     )
 
 
-# A guess at the fourth derivative Q, as products of tensors that T(D) holds.
-#
-#     Q = sum_i F_i (x) G_i  +  z (x) T  +  c T.T,    symmetrised
-#
-# Q has d^4 entries, so only its contractions are ever formed.
-
-
 class FourthDerivative(NamedTuple):
-    factors: Array  # the F_i
-    paired: Array  # the G_i: mixtures of the F_i, with symmetric weights
-    partner: Array  # z
-    chained: Array  # c
+    """A guess at the fourth derivative Q, as products of tensors that T(D) holds.
 
-    def against_step(self, expansion: Expansion, cubic: CubicSolution) -> Array:
+        Q = sum_i F_i (x) G_i  +  z (x) T  +  c T.T,    symmetrised
+
+    Q has d^4 entries, so only its contractions are ever formed.
+    """
+
+    factors: Matrices  # the F_i
+    paired: Matrices  # the G_i: mixtures of the F_i, with symmetric weights
+    partner: Vector  # z
+    chained: Scalar  # c
+
+    def against_step(self, expansion: Expansion, cubic: CubicSolution) -> Matrix:
         """Q[u u']."""
         u, along = cubic.step, self.factors @ cubic.step
         traced = jnp.tensordot(along @ u, self.paired, 1)
@@ -234,7 +247,7 @@ class FourthDerivative(NamedTuple):
         with_third = self._with_third(expansion, u * (self.partner @ u), cubic.bend[0])
         return traced + crossed + squared + with_third
 
-    def against_spread(self, expansion: Expansion, cubic: CubicSolution) -> Array:
+    def against_spread(self, expansion: Expansion, cubic: CubicSolution) -> Matrix:
         """Q[D], without the part of T.T that would cost d^4."""
         traced = jnp.tensordot(jnp.tensordot(self.factors, cubic.spread, 2), self.paired, 1)
         crossed = 2 * symmetric(jnp.einsum("kab,kbc->ac", self.factors @ cubic.spread, self.paired))
@@ -244,7 +257,7 @@ class FourthDerivative(NamedTuple):
             + self._with_third(expansion, cubic.spread @ self.partner, cubic.bend[1])
         )
 
-    def along_step(self, expansion: Expansion, cubic: CubicSolution, third: Array) -> Array:
+    def along_step(self, expansion: Expansion, cubic: CubicSolution, third: Tensor) -> Tensor:
         """Q[u], in the model's own coordinates: how much T changes over the step."""
         factor, u = expansion.factor, cubic.step
         vectors = jnp.concatenate([self.factors @ u, 0.5 * self.partner[None]]) @ factor.T
@@ -255,27 +268,15 @@ class FourthDerivative(NamedTuple):
         part = jnp.tensordot(vectors, matrices, (0, 0)) + jnp.tensordot(mixing, third, 1)
         return part + part.transpose(1, 0, 2) + part.transpose(2, 1, 0)
 
-    def _with_third(self, expansion: Expansion, turned: Array, bend: Array) -> Array:
+    def _with_third(self, expansion: Expansion, turned: Vector, bend: Vector) -> Matrix:
         """The terms in T of Q[B], given B z as `turned` and T[B] as `bend`."""
         return expansion.third_along(turned + self.chained * bend) + symmetric(
-            jnp.outer(self.partner, bend)
+            outer(self.partner, bend)
         )
 
 
-# The correction to the cubic step.
-#
-# What the cubic step leaves out is mostly the fourth derivative Q, of which T(D) stores only a
-# trace. With D the change of covariance, Q adds Q[u u' + D] / 2 to the precision, Q[u, u u' / 3 +
-# D] / 2 to the gradient, and Q[u] to the third derivative. The network writes Q as a weighted sum
-# of products of tensors that it does have, and weights some further terms for what Q cannot
-# express.
-
-# Three uses of Q; the further terms; three couplings; and the estimate of the error.
-N_CUBIC_OUTPUTS = 3 * (N_FACTORS**2 + N_PARTNERS + 1) + 2 * N_MATRICES + N_VECTORS + 3 + 1
-
-
 def correct_cubic(
-    expansion: Expansion, network: Callable[[Array], Array], hold: Callable[[Terms], Terms]
+    expansion: Expansion, network: Network, hold: Callable[[Terms], Terms]
 ) -> Correction:
     cubic = CubicSolution.of(expansion)
     u, terms = cubic.step, hold(gather_terms(expansion, cubic))
@@ -306,7 +307,7 @@ def _guesses(terms: Terms, outputs: Coefficients) -> list[FourthDerivative]:
     """One guess at Q, and two adjustments of it for its other uses."""
 
     def take(*shape: int) -> Array:
-        raw = outputs.take(3, *shape)
+        raw = jnp.asarray(outputs.take(3, *shape))
         return 0.1 * (raw[0] + 0.5 * raw.at[0].set(0.0))
 
     # One product for each, so that a use that is never read costs nothing.

@@ -1,5 +1,7 @@
+# @package _global_
 # Also the posterior precision, but no mean.
 defaults:
   - override /tasks: small
-rung: curvature
-requests: 10 # of each kind, since each is evaluated at many draws of W_l
+statistic:
+  rung: curvature
+  requests: 10 # of each kind, since each is evaluated at many draws of W_l

@@ -1,5 +1,7 @@
+# @package _global_
 # The number of rows and the prior.
 defaults:
   - override /tasks: small
-rung: none
-requests: 10 # of each kind, since each is evaluated at many draws of W_l
+statistic:
+  rung: none
+  requests: 10 # of each kind, since each is evaluated at many draws of W_l

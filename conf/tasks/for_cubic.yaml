@@ -1,1 +1,2 @@
+# What statistic=cubic trains on, by another name.
 defaults: [simulated]

@@ -1,1 +1,2 @@
+# What statistic=curvature trains on, by another name.
 defaults: [small]

@@ -1,1 +1,2 @@
+# What statistic=gaussian trains on, by another name.
 defaults: [simulated]

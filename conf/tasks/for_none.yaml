@@ -1,1 +1,2 @@
+# What statistic=none trains on, by another name.
 defaults: [small]

@@ -1,0 +1,158 @@
+"""Each branch of the policy: which method serves, and what its estimate is made of."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import avu
+from avu import functional as F
+from avu.learners.variational import FIT_ERROR
+from avu.models.glm import Logistic
+from avu.models.linear import KnownNoiseLinear
+from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.estimate import Drift, shipped_calibration
+from avu.unlearners.policy import Fallback, Policy
+from avu.unlearners.state import Statistic
+from avu.unlearners.unlearner import Cubic, Newton, Unchanged
+from tests.problems import customers, erasure, random_network, simulate, textbook_kl, wide_table
+
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("ignore::avu.AvuWarning"),
+]
+SHIPPED = shipped_weights("logistic", "cubic")
+
+
+def served(case, policy=None, state=None):
+    state = replace(state or case.statistic, drift=Drift())
+    return F.unlearn(case.full.model, state, case.request.rows, unlearner=policy or Policy())[1]
+
+
+def guess(case, state=None):
+    info = F.unlearn(
+        Logistic(), state or case.statistic, case.request.rows, unlearner=SHIPPED.unlearner
+    )[1]
+    return shipped_calibration("logistic", "cubic").step_estimate(float(info.log_kl_guess))
+
+
+def between(case, first, second):
+    return textbook_kl(case.run(first).posterior, case.run(second).posterior)
+
+
+def summed(*kls):
+    return pytest.approx(np.sqrt(kls).sum() ** 2, rel=1e-6)
+
+
+def test_in_range_the_network_serves_with_its_own_calibrated_guess():
+    case = erasure(Logistic())
+    info = served(case)
+    assert textbook_kl(info.posterior, case.run(SHIPPED.unlearner).posterior) < 1e-20
+    assert (info.fallback, info.step_kl_estimate) == (Fallback.NONE, summed(guess(case)))
+    assert case.kl(info.posterior) < info.kl_estimate == info.step_kl_estimate + FIT_ERROR
+
+
+def test_another_method_or_network_adds_its_distance_from_the_shipped_one():
+    case, own = erasure(Logistic()), random_network("cubic")
+    for policy, method in (
+        (Policy.of("newton"), Newton()),
+        (Policy.of(SHIPPED._replace(unlearner=own)), own),
+    ):
+        info = served(case, policy)
+        assert textbook_kl(info.posterior, case.run(method).posterior) < 1e-20
+        assert info.step_kl_estimate == summed(
+            guess(case), between(case, method, SHIPPED.unlearner)
+        )
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "share", "fallback", "coarser", "words"),
+    [
+        (150, 1.0, Fallback.TOO_MANY, Newton(), "at most 30%"),
+        (200, -0.5, Fallback.NOT_ERASING, Newton(), "only to erase"),
+        (40, 0.1, Fallback.FEW_ROWS, Unchanged(), "at least 50 rows"),
+    ],
+)
+def test_out_of_range_the_closed_form_serves_and_its_last_term_counts(
+    n_rows, share, fallback, coarser, words
+):
+    rows = simulate(Logistic()).without(slice(n_rows, None))
+    case = erasure(Logistic(), rows, range(min(64, n_rows)), share=share)
+    info = served(case)
+    assert (
+        info.fallback == fallback
+        and words in Policy().notes(Logistic(), case.statistic, fallback)[0]
+    )
+    assert textbook_kl(info.posterior, case.run(Cubic()).posterior) < 1e-20
+    parts = between(case, Cubic(), SHIPPED.unlearner), between(case, Cubic(), coarser)
+    assert info.step_kl_estimate == summed(guess(case), *parts)
+
+
+def test_a_network_is_not_used_on_more_parameters_than_it_was_trained_on():
+    case = erasure(Logistic())
+    narrow = SHIPPED._replace(provenance=replace(SHIPPED.provenance, max_parameters=3))
+    assert served(case, Policy.of(narrow)).fallback == Fallback.TOO_WIDE
+
+
+def test_without_a_network_the_estimate_is_the_last_term_alone():
+    case = erasure(KnownNoiseLinear(0.7))
+    info = served(case, state=case.statistic.lowered("gaussian"))
+    assert info.fallback == Fallback.NO_NETWORK
+    assert info.step_kl_estimate == summed(between(case, Newton(), Unchanged()))
+
+
+def test_a_sketch_counts_what_it_leaves_out_and_an_unsure_network_is_passed_over(monkeypatch):
+    case = erasure(Logistic())
+    state = Statistic(rank=2).of(
+        Logistic(), 1.0, case.full.prior, case.statistic.posterior, case.full.rows
+    )
+    info = served(case, state=state)
+    last = textbook_kl(info.posterior, case.run(Newton()).posterior) / (16 / 20)
+    assert (info.fallback, info.step_kl_estimate) == (
+        Fallback.NONE,
+        summed(guess(case, state), last),
+    )
+
+    doubting = shipped_calibration("logistic", "cubic")._replace(margin=1e9)
+    monkeypatch.setattr("avu.unlearners.estimate.shipped_calibration", lambda *_: doubting)
+    info = served(case, state=state)
+    last = textbook_kl(info.posterior, case.run(Newton()).posterior) / (16 / 20)
+    assert (info.fallback, info.step_kl_estimate) == (Fallback.UNSURE, summed(last))
+
+
+def test_a_method_fails_when_its_yardstick_does():
+    case = erasure(Logistic())
+    rows = case.request.rows._replace(weight=9.9 * case.request.rows.weight)
+    case = case._replace(request=case.request._replace(rows=rows))
+    assert case.run(Unchanged()).status == 0
+    info = served(case, Policy.of("none"))
+    assert (info.status, info.kl_estimate) == (F.Status.NOT_FINITE, np.inf)
+
+
+@pytest.fixture
+def own(tmp_path):
+    SHIPPED._replace(unlearner=random_network("cubic")).save(tmp_path / "weights.npz")
+    return tmp_path
+
+
+def test_own_cubic_weights_give_way_once_a_refit_has_dropped_the_third_derivative(own):
+    table = wide_table(80, 15)
+    model = avu.fit(table, "y", "id", unlearner=own)
+    model.forget(table[:30], "retrain", retained=table[30:])
+    plain = avu.fit(table[30:], "y", "id")
+    assert model.statistic == plain.statistic == "gaussian"
+    np.testing.assert_allclose(
+        *(one.preview(table[30:32]).mean for one in (model, plain)), atol=1e-6
+    )
+    assert "lacks" in model.forget(table[30:32]).notes[0]
+    plain.forget(table[30:32])
+    assert textbook_kl(model.posterior, plain.posterior) < 1e-10
+    with pytest.raises(avu.InputError, match="statistic=cubic, but"):
+        model.forget(table[32:34], unlearner=own)
+
+
+def test_weights_are_checked_also_when_draws_are_reweighted(own):
+    table = customers(model="poisson")
+    model = avu.fit(table, "y", "customer", "poisson", draws=400)
+    with pytest.raises(avu.InputError, match="trained with model=logistic"):
+        model.forget(table[:1], "importance", unlearner=own)
