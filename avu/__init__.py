@@ -1,6 +1,6 @@
 """Remove rows from a fitted Bayesian model, without the remaining data.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` and `avu.functional` are the public interface. Other submodules are private.
 """
 
 import importlib.util
@@ -18,6 +18,7 @@ from avu.errors import (
 from avu.version import __version__
 
 if TYPE_CHECKING:
+    from avu import functional as functional
     from avu.certificates.certificate import Certificate
     from avu.crossval.result import CrossValidation, compare
     from avu.crossval.validate import cross_validate
@@ -30,26 +31,20 @@ if TYPE_CHECKING:
     from avu.unlearners.grid import Grid
 
 # Imported on first use, so that `avu --help` does not wait for JAX.
-_HOMES = {
-    "Certificate": "certificates.certificate",
-    "Certification": "fitted.readout",
-    "CrossValidation": "crossval.result",
-    "Erasure": "unlearners.erasure",
-    "FittedModel": "fitted.model",
-    "Grid": "unlearners.grid",
-    "Likelihood": "models.catalogue",
-    "NumPyroModel": "models.catalogue",
-    "Posterior": "fitted.readout",
-    "Preview": "fitted.readout",
-    "Receipt": "fitted.ledger",
-    "UpdateRule": "unlearners.erasure",
-    "compare": "crossval.result",
-    "cross_validate": "crossval.validate",
-    "fit": "fitted.model",
-    "from_numpyro": "models.catalogue",
-    "load": "fitted.model",
-    "read_table": "tables.reading",
+_MODULES = {
+    "certificates.certificate": ["Certificate"],
+    "crossval.result": ["CrossValidation", "compare"],
+    "crossval.validate": ["cross_validate"],
+    "fitted.ledger": ["Receipt"],
+    "fitted.model": ["FittedModel", "fit", "load"],
+    "fitted.readout": ["Certification", "Posterior", "Preview"],
+    "functional": ["functional"],
+    "models.catalogue": ["Likelihood", "NumPyroModel", "from_numpyro"],
+    "tables.reading": ["read_table"],
+    "unlearners.erasure": ["Erasure", "UpdateRule"],
+    "unlearners.grid": ["Grid"],
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 # Importing JAX sets these, and the caller's child processes would inherit them.
 _SET_BY_JAX = ("TF_CPP_MIN_LOG_LEVEL", "TPU_SKIP_MDS_QUERY")
 
@@ -91,8 +86,8 @@ def __getattr__(name: str) -> Any:
         # A TPU's runtime starts later, and still needs them.
         if not (importlib.util.find_spec("libtpu") or os.getenv("TPU_LIBRARY_PATH")):
             os.environ.pop(variable, None)
-    return getattr(home, name)
+    return home if name == "functional" else getattr(home, name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "functional"]

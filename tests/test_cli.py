@@ -217,6 +217,7 @@ sys.addaudithook(lambda name, _: events.append(name))
 import avu, avu.cli.main
 avu.cli.main.app(["--help"], standalone_mode=False)
 assert "jax" not in sys.modules
+assert avu.functional.unlearn and "functional" in dir(avu)
 model = avu.load("m.avu")
 import jax
 before = dict(jax.config.values)

@@ -19,13 +19,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import avu
-from avu.archive import read_archive, write_archive
+from avu.archive import SHIPPED, read_archive, write_archive
 from avu.core.rows import Rows
 from avu.fitted import ledger
 from avu.fitted.frame import MODELS, ColumnSums, canonical
 from avu.fitted.model_file import locked
 from avu.fitted.row_index import RowIndex
-from avu.unlearners.amortized import FOLDER, shipped_weights
+from avu.unlearners.amortized import shipped_weights
 from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
 
@@ -333,7 +333,7 @@ def test_processes_that_erase_at_once_lose_no_request(path):
 
 
 def test_the_shipped_weights_are_small_and_saw_only_simulated_tables():
-    assert sum(file.stat().st_size for file in FOLDER.glob("*.npz")) < 5e6
+    assert sum(file.stat().st_size for file in SHIPPED.glob("*.npz")) < 5e6
     for name in MODELS:
         for rung in ("gaussian", "cubic"):
             network, provenance = shipped_weights(name, rung)
@@ -346,7 +346,7 @@ def test_a_version_3_model_file_opens_whole():
     model, table = avu.load(FIXTURES / "model-v3.avu"), wide_table(120, 23)
     assert (model.statistic, model.n_rows, len(model.receipts)) == ("sketch", 118, 2)
     newton, gaussian = model.copy(), model.copy()
-    gaussian.forget(table[2:8], unlearner=FOLDER / "logistic-gaussian.npz")
+    gaussian.forget(table[2:8], unlearner=SHIPPED / "logistic-gaussian.npz")
     assert (gaussian.statistic, gaussian.receipts[-1].method) == ("gaussian", "avu")
     model.forget(table[2:8])
     newton.forget(table[2:8], "newton")

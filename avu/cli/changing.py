@@ -1,4 +1,4 @@
-"""Commands that write a model file."""
+"""Commands that write a model file. They import what loads JAX only when they run."""
 
 import sys
 from contextlib import nullcontext, suppress
@@ -8,34 +8,12 @@ from typing import Annotated
 from typer import Option
 
 import avu
-from avu.cli.options import (
-    Categorical,
-    Decimal,
-    Draws,
-    Encoding,
-    Features,
-    Function,
-    Id,
-    Json,
-    Missing,
-    Model,
-    ModelFile,
-    Observed,
-    Offset,
-    PriorScale,
-    Retained,
-    Seed,
-    Sheet,
-    Standardize,
-    Statistic,
-    TableFile,
-    Target,
-    Unlearner,
-    chosen_draws,
-    chosen_model,
-    listed,
-)
+from avu.cli import options
+from avu.cli.options import Fitting, Function, Json, ModelFile, Reading, Retained, TableFile
 from avu.reports.text import dumps
+
+# For the help, which must not wait for JAX to read the policy's own list.
+_METHODS = "avu, cubic, newton, influence, eubo, reverse_kl, importance, none, retrain"
 
 
 class OutputLostError(Exception):
@@ -44,64 +22,33 @@ class OutputLostError(Exception):
 
 def fit(
     table: TableFile,
-    target: Target,
+    target: options.Target,
     out: Annotated[Path, Option(help="The model file to write.")],
-    id: Id = None,
-    model: Model = "logistic",
-    observed: Observed = None,
-    prior_scale: PriorScale = 1.0,
-    standardize: Standardize = True,
-    features: Features = None,
-    categorical: Categorical = None,
-    offset: Offset = None,
-    missing: Missing = "refuse",
+    fitting: Fitting,
+    reading: Reading,
     learner: Annotated[
         str, Option(help="variational (a Gaussian) or nuts (draws).")
     ] = "variational",
-    draws: Draws = None,
-    seed: Seed = 0,
-    statistic: Statistic = "auto",
-    unlearner: Unlearner = None,
     force: Annotated[bool, Option("--force", help="Replace --out, whatever it holds.")] = False,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Fit a model to a table."""
     from avu.fitted.model import outcome
     from avu.fitted.model_file import locked, require_replaceable
     from avu.runtime.devices import join_hosts, leads
-    from avu.tables.reading import read_parts
 
     join_hosts()
-    parts = read_parts(table, decimal, encoding=encoding, sheet=sheet)
+    parts = reading.parts(table)
     cells = next(iter(parts))
     with locked(out) if leads() else nullcontext():
         if leads():
             require_replaceable(out, (), force)
-        fitted = avu.fit(
-            parts,
-            target,
-            id,
-            chosen_model(model, observed),
-            prior_scale,
-            standardize,
-            features=listed(features, cells.columns) if features else None,
-            offset=offset,
-            categorical=listed(categorical, cells.columns),
-            missing=missing,
-            statistic=statistic,
-            unlearner=unlearner,
-            learner=learner,
-            draws=chosen_draws(draws),
-            seed=seed,
-        )
+        fitted = avu.fit(parts, target, learner=learner, **fitting.arguments(cells))
         if not leads():
             return
         fitted.save(out, overwrite=force)
     facts = {**vars(fitted.receipts[-1]), "statistic": fitted.statistic, "classes": fitted.classes}
-    code = f" --model {model}" if ".py:" in model else ""
+    code = f" --model {fitting.model}" if ".py:" in fitting.model else ""
     text = (
         f"Fitted {fitted.n_rows} rows with {len(fitted.posterior.names)} parameters, "
         f"keeping the {fitted.statistic} statistic. It models {outcome(fitted)}.\n"
@@ -113,15 +60,8 @@ def fit(
 def forget(
     path: ModelFile,
     table: TableFile,
-    method: Annotated[
-        str,
-        Option(
-            help=(
-                "avu, cubic, newton, influence, eubo, reverse_kl, importance, none, "
-                "retrain or file.py:Class."
-            )
-        ),
-    ] = "avu",
+    reading: Reading,
+    method: Annotated[str, Option(help=f"{_METHODS} or file.py:Class.")] = "avu",
     tolerance: Annotated[float | None, Option(help="The largest KL estimate to accept.")] = None,
     retained: Annotated[
         Path | None, Option(help="The rows that stay, to refit past the tolerance.")
@@ -131,25 +71,18 @@ def forget(
         Path | None, Option(help="For an autoregression, the rows around the erased ones.")
     ] = None,
     function: Function = None,
-    unlearner: Unlearner = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
+    unlearner: options.Unlearner = None,
     as_json: Json = False,
 ) -> None:
     """Erase the rows of a table from a model."""
     from avu.fitted.model_file import is_model_file, locked
-    from avu.tables.reading import read_parts
 
     if is_model_file(table):
         raise avu.InputError(
             f"{table} is a model file, not a table, so the arguments look swapped; "
             "the order is: avu forget MODEL TABLE"
         )
-    rows, rest, near = (
-        file and read_parts(file, decimal, encoding=encoding, sheet=sheet)
-        for file in (table, retained, neighbours)
-    )
+    rows, rest, near = (file and reading.parts(file) for file in (table, retained, neighbours))
     with locked(path):
         model = avu.load(path, function)
         receipt = model.forget(rows, method, tolerance, rest, unlearner=unlearner, neighbours=near)
@@ -161,19 +94,16 @@ def forget(
 def refit(
     path: ModelFile,
     retained: Retained,
+    reading: Reading,
     function: Function = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Fit again to the rows that remain, and keep the log."""
     from avu.fitted.model_file import locked
-    from avu.tables.reading import read_parts
 
     with locked(path):
         model = avu.load(path, function)
-        receipt = model.refit(read_parts(retained, decimal, encoding=encoding, sheet=sheet))
+        receipt = model.refit(reading.parts(retained))
         model.save(path)
     _report(_receipt_text(receipt, as_json, dry_run=False), path)
 

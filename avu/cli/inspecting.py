@@ -8,79 +8,40 @@ from typing import Annotated
 from typer import Argument, Option
 
 import avu
-from avu.cli.options import (
-    Categorical,
-    Decimal,
-    Draws,
-    Encoding,
-    Features,
-    Function,
-    Id,
-    Json,
-    Missing,
-    Model,
-    ModelFile,
-    Observed,
-    Offset,
-    PriorScale,
-    Retained,
-    Seed,
-    Sheet,
-    Standardize,
-    Statistic,
-    TableFile,
-    Target,
-    Unlearner,
-    chosen_draws,
-    chosen_model,
-    listed,
-)
-from avu.reports.text import dumps, write_csv
+from avu.cli import options
+from avu.cli.options import Fitting, Function, Json, ModelFile, Reading, Retained, TableFile
+from avu.reports.text import cell_text, certificates_table, dumps, number, text_table, write_csv
 from avu.runtime.user_code import require_extra
 
 
 def show(path: ModelFile, as_json: Json = False) -> None:
     """Print the posterior, in the raw columns' units."""
-    from avu.reports.text import text_table
-
     model = avu.load(path)
     posterior, frame = model.posterior, model._ledger.state.frame
     label = frame.schema.modelled_class(frame.model)
     if as_json:
-        summary = {
-            "n_rows": model.n_rows,
-            "kl_estimate": model.kl_estimate,
-            "statistic": model.statistic,
-            "modelled_class": label,
-        }
-        print(dumps({**vars(posterior), **summary, "hash": model.receipts[-1].hash}))
+        facts = {name: getattr(model, name) for name in ("n_rows", "kl_estimate", "statistic")}
+        facts |= {"modelled_class": label, "hash": model.receipts[-1].hash}
+        print(dumps(vars(posterior) | facts))
         return
-    rows = zip(posterior.names, posterior.mean, posterior.covariance.diagonal() ** 0.5, strict=True)
     if label:
         print(f"A model of P({frame.schema.target} = {label}).")
     print(f"{model.n_rows} rows; estimated KL to retraining {model.kl_estimate:.3g} nats.\n")
-    print(
-        text_table(
-            [[name, f"{mean:.6g}", f"{sd:.3g}"] for name, mean, sd in rows],
-            ("parameter", "mean", "sd"),
-        )
-    )
+    lines = zip(posterior.names, posterior.mean, posterior.covariance.diagonal(), strict=True)
+    rows = [[name, f"{mean:.6g}", f"{variance**0.5:.3g}"] for name, mean, variance in lines]
+    print(text_table(rows, ("parameter", "mean", "sd")))
 
 
 def predict(
     path: ModelFile,
     table: TableFile,
+    reading: Reading,
     level: Annotated[float, Option(help="The probability inside each interval.")] = 0.95,
     function: Function = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Print probabilities or means with intervals, as CSV."""
-    frame = avu.load(path, function).predict(
-        avu.read_table(table, decimal=decimal, encoding=encoding, sheet=sheet), level
-    )
+    frame = avu.load(path, function).predict(reading.table(table), level)
     if frame.columns.name:
         print(f"These are predictions of {frame.columns.name}.", file=sys.stderr)
     if as_json:
@@ -92,21 +53,15 @@ def predict(
 def certify(
     path: ModelFile,
     retained: Retained,
+    reading: Reading,
     html: Annotated[Path | None, Option(help="Also write the report to this page.")] = None,
     function: Function = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Retrain on the remaining rows, and say how far the model is from that."""
-    from avu.reports.text import certificates_table
-
     if html and html.resolve() in (path.resolve(), retained.resolve()):
         raise avu.InputError(f"--html would overwrite {html}; choose another name")
-    result = avu.load(path, function).certify(
-        avu.read_table(retained, decimal=decimal, encoding=encoding, sheet=sheet)
-    )
+    result = avu.load(path, function).certify(reading.table(retained))
     certificates = list(map(asdict, result.certificates))
     if html:
         result.save_html(html)
@@ -115,10 +70,8 @@ def certify(
     else:
         label = "KL" if certificates[0]["kind"] == "exact" else "Estimated KL"
         print(f"{label} to retraining: {result.kl:.3g} nats.\n\n{certificates_table(certificates)}")
-        print(
-            "\nThe limit on an attacker covers one draw of the parameters, "
-            "not their mean or predictions."
-        )
+        covered = "one draw of the parameters, not their mean or predictions"
+        print(f"\nThe limit on an attacker covers {covered}.")
 
 
 def export(
@@ -153,24 +106,16 @@ def verify(
         if as_json:
             print(dumps({"ok": False, "problem": str(error)}))
         raise
-    if as_json:
-        print(dumps({"ok": True, "entries": len(model.receipts), "hash": latest}))
-    else:
-        print(
-            f"The {len(model.receipts)} entries match one another and the model. Latest hash: "
-            f"{latest}"
-        )
+    entries = len(model.receipts)
+    message = f"The {entries} entries match one another and the model. Latest hash: {latest}"
+    print(dumps({"ok": True, "entries": entries, "hash": latest}) if as_json else message)
     if head is None:
-        print(
-            "To rule out a log that was rewritten whole, pass the hash you hold with --head.",
-            file=sys.stderr,
-        )
+        advice = "To rule out a log that was rewritten whole, pass the hash you hold with --head."
+        print(advice, file=sys.stderr)
 
 
 def log(path: ModelFile, as_json: Json = False) -> None:
     """List the receipts."""
-    from avu.reports.text import number, text_table
-
     receipts = avu.load(path).receipts
     if as_json:
         print(dumps(list(map(vars, receipts))))
@@ -184,8 +129,9 @@ def log(path: ModelFile, as_json: Json = False) -> None:
 
 def cv(
     table: TableFile,
-    target: Target,
-    model: Model = "logistic",
+    target: options.Target,
+    fitting: Fitting,
+    reading: Reading,
     group: Annotated[str | None, Option(help="Leave out each value of this column.")] = None,
     folds: Annotated[str | None, Option(help="A number of random folds, or their column.")] = None,
     time: Annotated[str | None, Option(help="Leave out the future, by this column.")] = None,
@@ -195,21 +141,6 @@ def cv(
     plot: Annotated[
         Path | None, Option(help="Write a plot of Pareto k: .png, .svg or .pdf.")
     ] = None,
-    id: Id = None,
-    observed: Observed = None,
-    prior_scale: PriorScale = 1.0,
-    standardize: Standardize = True,
-    features: Features = None,
-    categorical: Categorical = None,
-    offset: Offset = None,
-    missing: Missing = "refuse",
-    draws: Draws = None,
-    seed: Seed = 0,
-    statistic: Statistic = "auto",
-    unlearner: Unlearner = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Cross-validate a model from one fit. By default, leave out each row."""
@@ -219,28 +150,11 @@ def cv(
         raise avu.InputError(
             f"--plot must be a .png, .svg or .pdf in a folder that exists, not {plot}"
         )
-    cells = avu.read_table(table, decimal=decimal, encoding=encoding, sheet=sheet)
+    cells = reading.table(table)
+    arguments = fitting.arguments(cells)
+    arguments.update(group=group, folds=options.number_or_name(folds), time=time)
     result = avu.cross_validate(
-        cells,
-        target,
-        id,
-        chosen_model(model, observed),
-        prior_scale,
-        standardize,
-        group=group,
-        folds=int(folds) if folds and folds.isdecimal() else folds,
-        time=time,
-        min_train=min_train,
-        horizon=horizon,
-        refit=refit,
-        features=listed(features, cells.columns) if features else None,
-        offset=offset,
-        categorical=listed(categorical, cells.columns),
-        missing=missing,
-        statistic=statistic,
-        unlearner=unlearner,
-        draws=chosen_draws(draws),
-        seed=seed,
+        cells, target, min_train=min_train, horizon=horizon, refit=refit, **arguments
     )
     print(dumps(to_record(result)) if as_json else _summary(result))
     if plot:
@@ -253,7 +167,6 @@ def compare(
 ) -> None:
     """Compare cross-validated models by their paired differences."""
     from avu.crossval.result import read_record
-    from avu.reports.text import text_table
 
     table = avu.compare({str(path): read_record(path) for path in results})
     if as_json:
@@ -267,8 +180,6 @@ def compare(
 
 
 def _summary(result: "avu.CrossValidation") -> str:
-    from avu.reports.text import cell_text, text_table
-
     methods = ", ".join(f"{n} {name}" for name, n in result.folds["method"].value_counts().items())
     columns = ["influence", "elpd", "pareto_k_before", "pareto_k", "method"]
     worst = result.influential(5)[columns]

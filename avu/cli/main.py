@@ -10,33 +10,31 @@ import io
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from avu.cli import changing, inspecting, research
-from avu.cli import inspecting as validating
+from avu.cli import research
+from avu.cli.changing import OutputLostError, fit, forget, refit
+from avu.cli.inspecting import certify, compare, cv, export, log, predict, show, verify
+from avu.cli.options import ungrouped
 from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError
 from avu.version import __version__
 
-_STATUSES = {ToleranceError: 3, VerificationError: 3, changing.OutputLostError: 4}
+_STATUSES = {ToleranceError: 3, VerificationError: 3, OutputLostError: 4}
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Change a model": [fit, forget, refit],
+    "Read a model": [show, predict, certify, export, verify, log],
+    "Cross-validate": [cv, compare],
+}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (changing.fit, changing.forget, changing.refit):
-    app.command(rich_help_panel="Change a model")(_command)
-for _reader in (
-    inspecting.show,
-    inspecting.predict,
-    inspecting.certify,
-    inspecting.export,
-    inspecting.verify,
-    inspecting.log,
-):
-    app.command(rich_help_panel="Read a model")(_reader)
-for _validator in (validating.cv, validating.compare):
-    app.command(rich_help_panel="Cross-validate")(_validator)
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(ungrouped(_command))
 for _job in (research.train, research.evaluate):
     app.command(
         rich_help_panel="Research",
@@ -72,7 +70,7 @@ def main() -> None:
         warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
         try:
             app(prog_name="avu")
-        except (AvuError, OSError, changing.OutputLostError) as error:
+        except (AvuError, OSError, OutputLostError) as error:
             _tell(f"error: {error}")
             raise SystemExit(_STATUSES.get(type(error), 2)) from error
 
@@ -84,7 +82,7 @@ def _tell(text: str) -> None:
 
 def _collect_rarely() -> None:
     """Importing and tracing make millions of objects, which are slow to search for cycles."""
-    gc.set_threshold(200_000)
+    gc.set_threshold(200_000)  # chosen by hand
     atexit.register(gc.freeze)
 
 

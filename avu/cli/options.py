@@ -1,15 +1,22 @@
 """Arguments and options that several commands share, and their meaning for the library."""
 
-from collections.abc import Collection
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import avu
 
+if TYPE_CHECKING:
+    from avu.tables.table import Table
+
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file from `avu fit`.")]
 TableFile = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, Parquet or Excel file.")]
+Target = Annotated[str, Option(help="The column to predict.")]
 Retained = Annotated[Path, Option(help="The table of exactly the rows that are in the model.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Unlearner = Annotated[
@@ -21,52 +28,92 @@ Function = Annotated[
 ]
 
 _LIST = "Column names, separated by commas or with the option repeated."
-Target = Annotated[str, Option(help="The column to predict.")]
-Id = Annotated[str | None, Option(help="The column that says whose row it is.")]
-Model = Annotated[
-    str, Option(help="logistic, softmax, linear, poisson, ar1, ar2, ..., or file.py:name.")
-]
-Observed = Annotated[
-    list[str] | None, Option(help="A NumPyro model's likelihood sites. By default, the target.")
-]
-PriorScale = Annotated[float, Option(help="The prior's standard deviation.")]
-Standardize = Annotated[bool, Option(help="Set the prior on standardised columns.")]
-Features = Annotated[list[str] | None, Option(help=f"Fit only these. {_LIST}")]
-Categorical = Annotated[list[str] | None, Option(help=f"Read these as categories. {_LIST}")]
-Offset = Annotated[str | None, Option(help="The log exposure, for poisson.")]
-Missing = Annotated[
-    str, Option(help="refuse, drop (the row), level (for text) or keep (as NaN, for NumPyro).")
-]
-Draws = Annotated[
-    str | None, Option(help="How many NUTS draws to take, or a .nc or .npz file of your own.")
-]
-Statistic = Annotated[
-    str, Option(help="What to keep of the rows: auto, gaussian, sketch or cubic.")
-]
-Seed = Annotated[int, Option(help="For NUTS, and for any random folds.")]
-
-_READING = "If a table is ambiguous"
-Decimal = Annotated[str | None, Option(help="The decimal mark: . or ,", rich_help_panel=_READING)]
-Encoding = Annotated[
-    str | None, Option(help="For text not in Unicode or Windows-1252.", rich_help_panel=_READING)
-]
-Sheet = Annotated[
-    str | None, Option(help="The sheet of an Excel workbook.", rich_help_panel=_READING)
-]
+_hint = functools.partial(Option, rich_help_panel="If a table is ambiguous")
 
 
-def listed(given: list[str] | None, known: Collection[str] = ()) -> list[str]:
-    """A name that holds a comma is kept whole if it is known."""
-    return [
-        name.strip()
-        for text in given or []
-        for name in ([text] if text in known else text.split(","))
+@dataclass
+class Reading:
+    """The options of every command that reads a table."""
+
+    decimal: Annotated[str | None, _hint(help="The decimal mark: . or ,")] = None
+    encoding: Annotated[str | None, _hint(help="For text not in Unicode or Windows-1252.")] = None
+    sheet: Annotated[str | None, _hint(help="The sheet of an Excel workbook.")] = None
+
+    def table(self, path: Path) -> "Table":
+        return avu.read_table(path, **vars(self))
+
+    def parts(self, path: Path) -> "Iterable[Table]":
+        from avu.tables.reading import read_parts  # slow to import
+
+        return read_parts(path, **vars(self))
+
+
+@dataclass
+class Fitting:
+    """The options that `fit` and `cv` share."""
+
+    id: Annotated[str | None, Option(help="The column that says whose row it is.")] = None
+    model: Annotated[
+        str, Option(help="logistic, softmax, linear, poisson, ar1, ar2, ..., or file.py:name.")
+    ] = "logistic"
+    observed: Annotated[
+        list[str] | None, Option(help="A NumPyro model's likelihood sites. By default, the target.")
+    ] = None
+    prior_scale: Annotated[float, Option(help="The prior's standard deviation.")] = 1.0
+    standardize: Annotated[bool, Option(help="Set the prior on standardised columns.")] = True
+    features: Annotated[list[str] | None, Option(help=f"Fit only these. {_LIST}")] = None
+    categorical: Annotated[list[str] | None, Option(help=f"Read these as categories. {_LIST}")] = (
+        None
+    )
+    offset: Annotated[str | None, Option(help="The log exposure, for poisson.")] = None
+    missing: Annotated[
+        str, Option(help="refuse, drop (the row), level (for text) or keep (as NaN, for NumPyro).")
+    ] = "refuse"
+    draws: Annotated[
+        str | None, Option(help="How many NUTS draws to take, or a .nc or .npz file of your own.")
+    ] = None
+    seed: Annotated[int, Option(help="For NUTS, and for any random folds.")] = 0
+    statistic: Annotated[
+        str, Option(help="What to keep of the rows: auto, gaussian, sketch or cubic.")
+    ] = "auto"
+    unlearner: Unlearner = None
+
+    def arguments(self, table: "Table") -> dict[str, Any]:
+        """As `avu.fit` and `avu.cross_validate` take them."""
+        given: dict[str, Any] = dict(vars(self), draws=number_or_name(self.draws))
+        if observed := given.pop("observed"):
+            given["model"] = avu.from_numpyro(self.model, _listed(observed))
+        given["features"] = _listed(self.features, table.columns) or None
+        given["categorical"] = _listed(self.categorical, table.columns)
+        return given
+
+
+def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
+    """For Typer: a parameter of either class above becomes one option for each field."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if p.annotation in (Reading, Fitting)}
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
+        command(**given)
+
+    flat = [
+        part.replace(kind=part.KEYWORD_ONLY)
+        for name, p in own.items()
+        for part in (inspect.signature(groups[name]).parameters.values() if name in groups else [p])
     ]
+    vars(run)["__signature__"] = inspect.Signature(flat)
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
 
 
-def chosen_model(model: str, observed: list[str] | None) -> Any:
-    return avu.from_numpyro(model, listed(observed)) if observed else model
+def number_or_name(text: str | None) -> int | str | None:
+    return int(text) if text and text.isdecimal() else text
 
 
-def chosen_draws(draws: str | None) -> Any:
-    return int(draws) if draws and draws.isdecimal() else draws
+def _listed(given: list[str] | None, known: Collection[str] = ()) -> list[str]:
+    """A name that holds a comma is kept whole if it is known."""
+    names = ([text] if text in known else text.split(",") for text in given or [])
+    return [name.strip() for some in names for name in some]

@@ -3,64 +3,74 @@
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Scalar, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import AvuWarning, InputError
-from avu.fitted.frame import Frame, Snapshot
+from avu.fitted.frame import Draws, Frame, Snapshot
 from avu.learners.nuts import sample_posterior
 from avu.models.model import log_joint_gradients
 from avu.runtime.user_code import require_extra
-from avu.tables.table import check_limit
+from avu.tables.table import check_limit, if_damaged
 from avu.unlearners.draw_map import DrawMap
+from avu.unlearners.estimate import growth
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import deletion_weights
 from avu.unlearners.state import State
 
-
-class Moved(NamedTuple):
-    """`draws` is None after a failure. `error` is in nats, beyond the Gaussian's own."""
-
-    draws: Array | None
-    error: float
-    diagnostics: dict[str, float]
+# Chosen by hand: fewer draws say little of a tail, and each request rewrites them all.
+MIN_DRAWS, MAX_DRAWS = 200, 100_000
+# How far, in posterior standard deviations, given draws may be off centre. Chosen by hand.
+_MAX_SHIFT = 0.4
 
 
-def exact_draws(frame: Frame, rows: Rows, guide: Gaussian, per_chain: int, seed: int) -> Array:
+def exact_draws(frame: Frame, rows: Rows, guide: Gaussian, per_chain: int, seed: int) -> Draws:
     chains = sample_posterior(frame.model, frame.prior, rows, guide, per_chain, seed)
     if chains.problem:
         remedy = "take more draws, or write a hierarchical model in its non-centred form"
         warnings.warn(f"{chains.problem}; {remedy}", AvuWarning, stacklevel=2)
-    return chains.draws
+    return np.asarray(chains.draws)
 
 
-def moments_of(draws: Array) -> tuple[Array, Array]:
+def moments_of(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
     flat = draws.reshape(-1, draws.shape[-1])
     return flat.mean(0), np.atleast_2d(np.cov(flat, rowvar=False))
 
 
-def gaussian_like(draws: Array) -> Gaussian:
+def gaussian_like(draws: Draws) -> Gaussian:
     mean, covariance = moments_of(draws)
     return Gaussian(mean, np.linalg.inv(covariance))
 
 
-def moved_draws(state: Snapshot, new: State, request: Request, draw_map: DrawMap | None) -> Moved:
+def moved_draws(
+    state: Snapshot, new: State, request: Request, draw_map: DrawMap | None
+) -> Snapshot | None:
+    """The model with the `new` statistic, and its draws mapped to it. None is a failure."""
     assert state.draws is not None
     if draw_map is None:
-        return Moved(state.draws, 0.0, {})
+        return replace(state, statistic=new)
     model, flat = state.frame.model, state.draws.reshape(-1, state.draws.shape[-1])
     moved = np.asarray(draw_map.move(model, state.statistic, new, request, flat))
-    return Moved(moved.reshape(state.draws.shape) if np.isfinite(moved).all() else None, 0.0, {})
+    if not np.isfinite(moved).all():
+        return None
+    return Snapshot(state.frame, new, moved.reshape(state.draws.shape))
 
 
-def reweighted_draws(state: Snapshot, request: Request) -> Moved:
-    """The optimal deletion rule. The draws are resampled, since weights would record the rows."""
-    assert state.draws is not None
+def reweighted_draws(
+    state: Snapshot, new: State, request: Request, step_kl: Scalar | float
+) -> tuple[Snapshot | None, dict[str, float]]:
+    """The same by the optimal deletion rule, with its diagnostics. `step_kl` is `new`'s error.
+
+    The draws are resampled, since weights would record the rows.
+    """
+    assert state.draws is not None and state.statistic.drift is not None
     frame, flat = state.frame, state.draws.reshape(-1, state.draws.shape[-1])
     weights = deletion_weights(frame.model, frame.prior, request, flat)
     plain = deletion_weights(frame.model, frame.prior, request._replace(prior=frame.prior), flat)
@@ -74,23 +84,20 @@ def reweighted_draws(state: Snapshot, request: Request) -> Moved:
         "log_predictive": float(-plain.log_mean - units),
     }
     if not weights.reliable:
-        return Moved(None, np.inf, diagnostics)
+        return None, diagnostics
     chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
     # The KL that the Monte Carlo error of a mean alone amounts to.
     error = flat.shape[1] / (2 * diagnostics["effective_draws"])
-    return Moved(flat[chosen].reshape(state.draws.shape), error, diagnostics)
+    drift = state.statistic.drift.after(step_kl + error, growth(state.statistic, new))
+    resampled = flat[chosen].reshape(state.draws.shape)
+    return Snapshot(frame, replace(new, drift=drift), resampled), diagnostics
 
 
-MIN_DRAWS, MAX_DRAWS = 200, 100_000
-# How far, in posterior standard deviations, draws may be off centre before they are refused.
-_MAX_SHIFT = 0.4
-
-
-def import_draws(source: Any, frame: Frame, rows: Rows) -> Array:
-    """Draws shaped (chain, draw, parameter) in the fit's coordinates. `rows` are arranged."""
+def import_draws(source: Any, frame: Frame, rows: Rows) -> Draws:
+    """A user's draws, in the fit's coordinates. `rows` are in those too."""
     model, names, program = frame.model, frame.names, frame.program
     shapes = program.variable_shapes() if program else dict.fromkeys(names, ())
-    variables = _variables(source, names, frame)
+    variables = _variables(source, frame)
     arrays = {}
     for name, shape in shapes.items():
         if (key := name if name in variables else _legal(name)) not in variables:
@@ -112,22 +119,22 @@ def import_draws(source: Any, frame: Frame, rows: Rows) -> Array:
         raise InputError(f"there are {count} draws; at least {MIN_DRAWS} are needed")
     matrix, shift = model.reparametrisation(frame.scaling)
     flat = program.flattened(arrays) if program else np.stack(list(arrays.values()), axis=-1)
-    draws = flat @ matrix.T + shift
+    draws = np.asarray(flat @ matrix.T + shift)
     if not np.isfinite(draws).all():
         raise InputError("some draws are NaN, infinite or outside their site's support")
     _require_posterior(frame, rows, draws.reshape(count, -1))
     return draws
 
 
-def export_draws(frame: Frame, draws: Array) -> Any:
+def export_draws(frame: Frame, draws: Draws) -> Any:
     """An ArviZ `DataTree` with a `posterior` group, in the raw columns' units."""
-    from arviz_base import from_dict
+    from arviz_base import from_dict  # slow to import
 
     variables = _named(frame, frame.to_raw(draws))
     return from_dict({"posterior": {_legal(name): part for name, part in variables.items()}})
 
 
-def _named(frame: Frame, draws: Array) -> dict[str, Array]:
+def _named(frame: Frame, draws: Float[np.ndarray, "*stack d"]) -> Mapping[str, Array]:
     """Draws, whose last axis is the parameter, as variables that a user would know."""
     if frame.program:
         return frame.program.named(draws)
@@ -139,7 +146,7 @@ def _legal(name: str) -> str:
     return f"{name}_" if name in ("chain", "draw") else name.replace("/", "|")
 
 
-def _variables(source: Any, names: list[str], frame: Frame) -> Mapping[str, Any]:
+def _variables(source: Any, frame: Frame) -> Mapping[str, Any]:
     if isinstance(source, str | os.PathLike):
         source = _read(Path(source))
     if hasattr(source, "get_samples"):
@@ -151,7 +158,7 @@ def _variables(source: Any, names: list[str], frame: Frame) -> Mapping[str, Any]
         return {name: source[name].transpose("chain", "draw", ...) for name in source.data_vars}
     if isinstance(source, Mapping):
         return source
-    if frame.program is None and np.shape(source)[-1:] == (len(names),):
+    if frame.program is None and np.shape(source)[-1:] == (len(frame.names),):
         return _named(frame, np.asarray(source))
     raise InputError(
         "draws must be a NumPyro MCMC, ArviZ data, a dictionary of arrays, or a .nc or .npz file"
@@ -159,9 +166,11 @@ def _variables(source: Any, names: list[str], frame: Frame) -> Mapping[str, Any]
 
 
 def _read(path: Path) -> Any:
-    import xarray
+    import xarray  # slow to import
 
-    try:
+    with if_damaged(f"{path} is not a readable NetCDF-4 or .npz file of draws"):
+        if not path.exists():
+            raise InputError(f"there is no file {path}")
         with path.open("rb") as file:
             if file.read(2) == b"PK":
                 with np.load(path, allow_pickle=False) as archive:
@@ -169,15 +178,9 @@ def _read(path: Path) -> Any:
         require_extra("netcdf", "h5netcdf", f"reading {path}")
         with xarray.open_datatree(path, engine="h5netcdf") as tree:
             return tree.load()
-    except InputError:
-        raise
-    except FileNotFoundError as error:
-        raise InputError(f"there is no file {path}") from error
-    except Exception as error:  # a damaged file fails in many ways inside the libraries
-        raise InputError(f"{path} is not a readable NetCDF-4 or .npz file of draws") from error
 
 
-def _require_posterior(frame: Frame, rows: Rows, draws: Array) -> None:
+def _require_posterior(frame: Frame, rows: Rows, draws: Vectors) -> None:
     """Under the right posterior the gradient of the log density has mean zero."""
     sample = draws[:: -(-len(draws) // 1000)]
     slopes = np.asarray(log_joint_gradients(frame.model, frame.prior, rows, sample))

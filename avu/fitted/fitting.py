@@ -1,9 +1,9 @@
 """A full fit: from a table and the user's choices to a frame, a posterior and T(D)."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -28,16 +28,41 @@ from avu.runtime.user_code import instance_of, names_code
 from avu.tables.inference import Roles, infer_columns, infer_schema
 from avu.tables.schema import Schema
 from avu.tables.table import Table, check_limit, each_part, whole
-from avu.unlearners.sketch import (
-    MAX_ENTRIES,
-    MAX_SKETCHED_PARAMETERS,
-    largest_rank,
-)
+from avu.unlearners.sketch import MAX_ENTRIES, MAX_SKETCHED_PARAMETERS, largest_rank
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic
 
 # A built-in model's name, "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
 ModelLike: TypeAlias = str | NumPyroModel | Likelihood
 _Resolved: TypeAlias = str | NumPyroModel | Custom
+
+# Chosen by hand, to keep a long fit quick: the most products that `auto` spends on a sketch.
+_AUTO_WORK = 10**12
+# A fit must reach FIT_ERROR, and goes on to `_AIM` where rounding allows. Both are chosen by hand.
+_AIM, _ROUGH = 1e-14, 1e-7
+# The rank that stands for the whole third derivative.
+_DENSE = -1
+
+
+class Sampling(NamedTuple):
+    """Draws of the exact posterior: `given` ones, or `per_chain` new ones, or none."""
+
+    per_chain: int = 0
+    seed: int = 0
+    given: Any = None
+
+    @classmethod
+    def of(cls, learner: str, draws: Any, seed: int) -> Self:
+        if learner not in ("variational", "nuts"):
+            raise InputError(f"unknown learner {learner!r}; choose variational or nuts")
+        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
+            raise InputError(f"seed must be a whole number from 0 to 2^31, not {seed!r}")
+        if draws is None:
+            return cls(1000 if learner == "nuts" else 0, int(seed))
+        if not isinstance(draws, numbers.Integral):
+            return cls(0, int(seed), draws)
+        if not MIN_DRAWS <= int(draws) <= MAX_DRAWS:
+            raise InputError(f"draws must be from {MIN_DRAWS} to {MAX_DRAWS:,}, not {draws}")
+        return cls(-(-int(draws) // CHAINS), int(seed))
 
 
 class Prepared(NamedTuple):
@@ -48,9 +73,7 @@ class Prepared(NamedTuple):
     raw: Iterable[Rows]
 
     @classmethod
-    def of(
-        cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Model
-    ) -> "Prepared":
+    def of(cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Model) -> Self:
         raw = each_part(lambda table: schema.encode(table, schema.sized(model)), tables)
         return cls(Frame.of(settings, schema, raw, None if model.packaged else model), tables, raw)
 
@@ -71,6 +94,24 @@ def resolved_model(model: Any) -> _Resolved:
     return from_numpyro(model) if callable(model) or names_code(model) else model
 
 
+def with_code(frame: Frame, model: _Resolved) -> Frame:
+    """A loaded frame with its code, once that is shown to be the code that was fitted."""
+    name = frame.settings.model
+    if isinstance(model, Custom) and isinstance(frame.model, Custom):
+        if not model.matches(frame.model):
+            raise InputError(f"this is not the code of the {name} model that was fitted")
+        return replace(frame, own_model=replace(frame.model, likelihood=model.likelihood))
+    if frame.program is None or not isinstance(model, NumPyroModel):
+        if model != name or frame.own_model:
+            raise InputError(f"the file holds a {name} model, not the one named")
+        return frame
+    from avu.models.numpyro_checks import require_same_function  # NumPyro is slow to import
+
+    program = replace(frame.program, function=model.function)
+    require_same_function(program)
+    return replace(frame, own_model=program)
+
+
 def target_of(target: str | None, model: _Resolved) -> str:
     if target is None and isinstance(model, NumPyroModel) and model.observed:
         return model.observed[0]
@@ -87,6 +128,7 @@ def prepare(
     standardize: bool,
     statistic: str,
 ) -> Prepared:
+    """Work out what the columns mean, check them, and sum them."""
     if isinstance(model, NumPyroModel):
         from avu.models.numpyro_binding import bind  # NumPyro is slow to import
 
@@ -106,25 +148,6 @@ def prepare(
     return Prepared(Frame.of(settings, schema, [raw]), [table], [raw])
 
 
-def with_code(frame: Frame, model: _Resolved) -> Frame:
-    """A loaded frame with its code, once that is shown to be the code that was fitted."""
-    if isinstance(model, Custom) and isinstance(frame.model, Custom):
-        if not model.matches(frame.model):
-            raise InputError(
-                f"this is not the code of the {frame.model.name} model that was fitted"
-            )
-        return replace(frame, own_model=replace(frame.model, likelihood=model.likelihood))
-    if frame.program is None or not isinstance(model, NumPyroModel):
-        if model != frame.settings.model or frame.own_model:
-            raise InputError(f"the file holds a {frame.settings.model} model, not the one named")
-        return frame
-    from avu.models.numpyro_checks import require_same_function
-
-    program = replace(frame.program, function=model.function)
-    require_same_function(program)
-    return replace(frame, own_model=program)
-
-
 def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:
     roles = roles.resolved(table)
     if roles.id is None or roles.id == roles.target:
@@ -135,7 +158,7 @@ def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:
 
 
 def _require_times(schema: Schema, table: Table, raw: Rows) -> None:
-    ids: Sequence[str] = table.text(str(schema.id)).tolist()
+    ids = table.text(str(schema.id)).tolist()
     if not schema.numeric_target:
         raise InputError(f"the target {schema.target!r} must be numeric")
     first = np.unique(raw.x[:, 1], return_index=True)[1]
@@ -148,9 +171,22 @@ def _require_times(schema: Schema, table: Table, raw: Rows) -> None:
             )
 
 
-# `auto` spends at most this many products on a sketch, so that a long table still fits quickly.
-_AUTO_WORK = 10**12
-_DENSE = -1
+def fit_state(
+    frame: Frame, raw: Iterable[Rows], sampling: Sampling, as_guide: bool = False
+) -> Snapshot:
+    """A fit `as_guide` is not stored. It may be rough, and keeps third derivatives if it can."""
+    per_chain, seed, given = sampling
+    rank, draws, start = chosen_rank(frame, raw, as_guide), None, None
+    if given is not None or per_chain:
+        rows = frame.scaled(whole(raw)).padded()
+    if given is not None:
+        draws = import_draws(given, frame, rows)
+        start = gaussian_like(draws) if draws[..., 0].size >= 10 * draws.shape[-1] else None
+    statistic = Statistic("cubic" if rank else "gaussian", rank=max(rank, 0))
+    state, _ = _learned(frame, raw, statistic, start, _ROUGH if as_guide else _AIM)
+    if per_chain:
+        draws = exact_draws(frame, rows, state.posterior, per_chain, seed)
+    return Snapshot(frame, state, draws)
 
 
 def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
@@ -186,63 +222,15 @@ def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
     return 0
 
 
-# A fit must reach FIT_ERROR, and goes on to this where rounding allows.
-_AIM, _ROUGH = 1e-14, 1e-7
-
-
-class Sampling(NamedTuple):
-    """Draws of the exact posterior: `given` ones, or `per_chain` new ones, or none."""
-
-    per_chain: int = 0
-    seed: int = 0
-    given: Any = None
-
-    @classmethod
-    def of(cls, learner: str, draws: Any, seed: int) -> "Sampling":
-        if learner not in ("variational", "nuts"):
-            raise InputError(f"unknown learner {learner!r}; choose variational or nuts")
-        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
-            raise InputError(f"seed must be a whole number from 0 to 2^31, not {seed!r}")
-        if draws is None:
-            return cls(1000 if learner == "nuts" else 0, int(seed))
-        if not isinstance(draws, numbers.Integral):
-            return cls(0, int(seed), draws)
-        if not MIN_DRAWS <= int(draws) <= MAX_DRAWS:
-            raise InputError(f"draws must be from {MIN_DRAWS} to {MAX_DRAWS:,}, not {draws}")
-        return cls(-(-int(draws) // CHAINS), int(seed))
-
-
-def fit_state(
-    frame: Frame, raw: Iterable[Rows], sampling: Sampling, as_guide: bool = False
-) -> Snapshot:
-    """A fit `as_guide` is not stored. It may be rough, and keeps third derivatives if it can."""
-    per_chain, seed, given = sampling
-    rank, draws, start = chosen_rank(frame, raw, as_guide), None, None
-    if given is not None or per_chain:
-        rows = frame.scaled(whole(raw)).padded()
-    if given is not None:
-        draws = import_draws(given, frame, rows)
-        start = gaussian_like(draws) if draws[..., 0].size >= 10 * draws.shape[-1] else None
-    rung = "cubic" if rank else "gaussian"
-    statistic = Statistic(rung, rank=max(rank, 0))
-    state, _ = _learned(frame, _blocks(frame, raw), statistic, start, _ROUGH if as_guide else _AIM)
-    if per_chain:
-        draws = exact_draws(frame, rows, state.posterior, per_chain, seed)
-    return Snapshot(frame, state, draws)
-
-
 def retrain(frame: Frame, raw: Rows) -> Retraining:
-    _, fit = _learned(frame, _blocks(frame, [raw]), Statistic("gaussian"), None, _AIM)
+    _, fit = _learned(frame, [raw], Statistic("gaussian"), None, _AIM)
     return Retraining(frame.model, Variational(), frame.prior, frame.scaled(raw).padded(), fit)
 
 
-def _blocks(frame: Frame, raw: Iterable[Rows]) -> Blocks:
-    return Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)
-
-
 def _learned(
-    frame: Frame, blocks: Blocks, statistic: Statistic, start: Gaussian | None, aim: float
+    frame: Frame, raw: Iterable[Rows], statistic: Statistic, start: Gaussian | None, aim: float
 ) -> tuple[State, Fit]:
+    blocks = Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)
     with progress_bar("fitting", unit=" passes") as bar:
 
         def on_pass(norm: float) -> None:
@@ -250,13 +238,9 @@ def _learned(
             bar.update()
 
         learner = Streaming(aim, acceptable=FIT_ERROR, on_pass=on_pass)
+        model, prior = frame.model, frame.prior
         state, fit = F.learn(
-            frame.model,
-            blocks,
-            prior=frame.prior,
-            learner=learner,
-            start=start,
-            statistic=statistic,
+            model, blocks, prior=prior, learner=learner, start=start, statistic=statistic
         )
     require_ok(fit.status, "the fit")
     return state, fit

@@ -5,15 +5,17 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from jaxtyping import Bool, Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Vectors
 from avu.core.gaussian import Gaussian
-from avu.core.rows import Rows, Scaling
+from avu.core.rows import Affine, Rows, Scaling
 from avu.errors import InputError
+from avu.learners.nuts import CHAINS
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
 from avu.models.model import Model
@@ -25,20 +27,17 @@ from avu.unlearners.state import State
 if TYPE_CHECKING:
     from avu.models.numpyro_program import Program
 
+Draws = Float[np.ndarray, "chain draw d"]
+Mask = Bool[np.ndarray, " k"]
 
-# Column sums, kept as exact integers.
-#
-# Subtracting a row from an exact sum leaves no rounding residue of it. It also gives the right
-# scale after a huge outlier has gone, and a variance of exactly zero for a constant column.
-
-# Every float64 is a whole multiple of 2^-_FRACTION_BITS.
-_FRACTION_BITS = 1130
-_SIGNIFICANT_BITS = 36
+STATISTICS = ("auto", "gaussian", "sketch", "cubic")
+# Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on both figures.
+_FRACTION_BITS, _SIGNIFICANT_BITS = 1130, 36
 # With these, a sum of products of two digits stays within the 53 bits of a float.
 _DIGIT_BITS, _BLOCK = 20, 2**13
 
 
-def canonical(values: Array) -> Array:
+def canonical(values: Array) -> np.ndarray:
     """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
     mantissa, exponent = np.frexp(values)
     rounded = np.ldexp(np.rint(np.ldexp(mantissa, _SIGNIFICANT_BITS)), exponent - _SIGNIFICANT_BITS)
@@ -47,7 +46,11 @@ def canonical(values: Array) -> Array:
 
 @dataclass(frozen=True)
 class ColumnSums:
-    """Sums and sums of squares of each column of x and, last, of the target."""
+    """Sums and sums of squares of each column of x and, last, of the target, as exact integers.
+
+    Subtracting a row from an exact sum leaves no rounding residue of it. It also gives the right
+    scale after a huge outlier has gone, and a variance of exactly zero for a constant column.
+    """
 
     first: tuple[int, ...]
     second: tuple[int, ...]
@@ -78,7 +81,7 @@ class ColumnSums:
         first = map(operation, self.first, other.first)
         return ColumnSums(tuple(first), tuple(map(operation, self.second, other.second)))
 
-    def select(self, columns: Array) -> "ColumnSums":
+    def select(self, columns: Mask) -> "ColumnSums":
         kept = [*np.flatnonzero(columns), -1]
         return ColumnSums(tuple(self.first[i] for i in kept), tuple(self.second[i] for i in kept))
 
@@ -89,20 +92,14 @@ class ColumnSums:
     def moments(self) -> Scaling:
         """Means and population standard deviations. A constant column has a scale of zero."""
         n, unit = self.n_rows, self.first[0]
-        squared_unit = unit**2
-        variances = [
-            (n * square - total**2) / squared_unit
-            for total, square in zip(self.first, self.second, strict=True)
-        ]
-        return Scaling(
-            np.array([total / unit for total in self.first]),
-            np.array(list(map(math.sqrt, variances))),
-        )
+        squared_unit, pairs = unit**2, zip(self.first, self.second, strict=True)
+        scales = [math.sqrt((n * square - total**2) / squared_unit) for total, square in pairs]
+        return Scaling(np.array([total / unit for total in self.first]), np.array(scales))
 
 
-def _digits(values: Array) -> tuple[Array, Array]:
+def _digits(values: Float[np.ndarray, "column row"]) -> tuple[np.ndarray, np.ndarray]:
     """Each column as whole digits, shaped (column, digit, row), and its last digit's exponent."""
-    exponents, digits = np.frexp(np.abs(values).max(1, keepdims=True))[1], list[Array]()
+    exponents, digits = np.frexp(np.abs(values).max(1, keepdims=True))[1], list[np.ndarray]()
     while not digits or values.any():
         exponents = exponents - _DIGIT_BITS
         digits.append(np.rint(np.ldexp(values, -exponents)))
@@ -110,11 +107,8 @@ def _digits(values: Array) -> tuple[Array, Array]:
     return np.stack(digits, 1), exponents[:, 0]
 
 
-def _whole(values: Array) -> Array:
+def _whole(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64).astype(object)
-
-
-STATISTICS = ("auto", "gaussian", "sketch", "cubic")
 
 
 def built_in(name: object) -> Model:
@@ -131,6 +125,8 @@ def built_in(name: object) -> Model:
 
 @dataclass(frozen=True)
 class Settings:
+    """The user's choices, which a refit repeats."""
+
     model: str
     prior_scale: float
     standardize: bool
@@ -161,11 +157,16 @@ class Frame:
     def of(
         cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Model | None = None
     ) -> "Frame":
-        sums, counts = zip(*((ColumnSums.of(r), class_counts(schema, r)) for r in raw), strict=True)
+        sums, counts = zip(*((ColumnSums.of(r), _counts(schema, r)) for r in raw), strict=True)
         totals = functools.reduce(operator.add, sums), tuple(map(sum, zip(*counts, strict=True)))
         frame = cls(settings, schema, *totals, own_model)
         frame.require_fittable("the table has", "a fit needs every class")
         return frame
+
+    def without(self, raw: Rows) -> "Frame":
+        """It still has a column for each level that has just lost its last row."""
+        counts = tuple(map(operator.sub, self.class_counts, _counts(self.schema, raw)))
+        return replace(self, sums=self.sums - ColumnSums.of(raw), class_counts=counts)
 
     @functools.cached_property
     def model(self) -> Model:
@@ -198,9 +199,9 @@ class Frame:
         return self.sums.moments()
 
     @functools.cached_property
-    def flat(self) -> Array:
+    def flat(self) -> Mask:
         """The columns of x that standardising turns into zeros."""
-        constant = self.moments.scale[:-1] == 0
+        constant = np.equal(self.moments.scale[:-1], 0)
         constant[0] = False
         return constant & self.settings.standardize
 
@@ -217,9 +218,14 @@ class Frame:
         rows.x[:, self.flat] = 0.0
         return self.series.arranged(rows, raw) if self.series else rows
 
-    def to_raw(self, parameters: Array) -> Array:
-        matrix, shift = self.model.reparametrisation(self.scaling.inverse())
-        return parameters @ matrix.T + shift
+    @property
+    def unscaling(self) -> Affine:
+        """The map from the fit's parameters to those of the raw columns."""
+        return self.model.reparametrisation(self.scaling.inverse())
+
+    def to_raw(self, parameters: Vectors) -> np.ndarray:
+        matrix, shift = self.unscaling
+        return np.asarray(parameters @ matrix.T + shift)
 
     def require_fittable(self, context: str, remedy: str) -> None:
         if self.sums.n_rows == 0:
@@ -233,18 +239,23 @@ class Frame:
             )
 
 
-def class_counts(schema: Schema, raw: Rows) -> tuple[int, ...]:
+def _counts(schema: Schema, raw: Rows) -> tuple[int, ...]:
     return tuple(int(np.count_nonzero(raw.y == code)) for code in range(len(schema.classes or [])))
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`draws`, shaped (chain, draw, parameter), are there if the posterior is held as draws."""
+    """A model at one time. It has `draws` if the posterior is held as draws."""
 
     frame: Frame
     statistic: State
-    draws: Array | None = None
+    draws: Draws | None = None
 
     @property
+    def draws_per_chain(self) -> int:
+        """For a new run of NUTS that takes as many draws as there are now."""
+        return 0 if self.draws is None else self.draws[..., 0].size // CHAINS
+
+    @functools.cached_property
     def kl_estimate(self) -> float:
         return float(kl_estimate(self.frame.model.name, self.statistic))

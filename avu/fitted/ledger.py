@@ -3,17 +3,16 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
-from avu.core.arrays import Array
 from avu.errors import VerificationError
 from avu.fitted.frame import ColumnSums, Frame, Settings, Snapshot
-from avu.fitted.row_index import DIGEST, RowIndex
+from avu.fitted.row_index import DIGEST, Checksum, Digests, RowIndex
 from avu.models.catalogue import Custom
 from avu.models.model import Higher, Model
 from avu.tables.schema import Schema
@@ -22,6 +21,9 @@ from avu.unlearners.estimate import Drift
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.version import __version__
+
+# A JSON header, and named arrays.
+Parts = tuple[dict[str, Any], dict[str, Any]]
 
 
 def _keys(names: str) -> dict[str, str]:
@@ -54,26 +56,6 @@ _SKETCH = _keys("order slices scale trace fourth_trace")
 _WEIGHTS = "weights/"
 
 
-def _stored(source: Any, keys: dict[str, str]) -> dict[str, Any]:
-    return {key: getattr(source, name) for key, name in keys.items()}
-
-
-def _listed(source: Any, keys: dict[str, str]) -> list[Any]:
-    return list(_stored(source, keys).values())
-
-
-def _fields(
-    stored: Any, keys: dict[str, str], read: Callable[[Any], Any] = lambda value: value
-) -> dict[str, Any]:
-    """The inverse of `_stored` and `_listed`, with each value passed through `read`."""
-    values = stored if isinstance(stored, list) else [stored[key] for key in keys]
-    return dict(zip(keys.values(), map(read, values), strict=True))
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
-
-
 @dataclass(frozen=True)
 class Receipt:
     """One entry of the log. The first is the fit itself, with the method "fit".
@@ -99,66 +81,6 @@ class Receipt:
     diagnostics: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
-def next_receipt(
-    log: Sequence[Receipt],
-    method: str,
-    n_erased: int,
-    n_rows: int,
-    kl_estimate: float,
-    notes: Sequence[str],
-    model_hash: str,
-) -> Receipt:
-    receipt = Receipt(
-        sequence=len(log),
-        time=datetime.now(UTC).isoformat(timespec="seconds"),
-        method=method,
-        n_erased=n_erased,
-        n_rows=n_rows,
-        kl_estimate=float(kl_estimate),
-        notes=tuple(notes),
-        version=__version__,
-        model_before=log[-1].model_after if log else "",
-        model_after=model_hash,
-        previous=log[-1].hash if log else "",
-        hash="",
-    )
-    return replace(receipt, hash=_entry_hash(receipt))
-
-
-def verify_log(log: Sequence[Receipt], model_hash: str, head: str | None) -> None:
-    """Whoever can write the file can rebuild the whole chain. Only `head` rules that out."""
-    previous = ("", "")
-    for position, receipt in enumerate(log):
-        if receipt.hash != _entry_hash(receipt):
-            raise VerificationError(f"entry {position} of the log has been edited")
-        if (receipt.sequence, receipt.previous, receipt.model_before) != (position, *previous):
-            raise VerificationError(
-                f"the log breaks at entry {position}: an entry was dropped, added or moved"
-            )
-        previous = (receipt.hash, receipt.model_after)
-    if previous[1] != model_hash:
-        raise VerificationError(
-            "the model is not the one in the last receipt: it was edited, or entries were dropped"
-        )
-    if head is not None and head.strip().lower() != previous[0]:
-        earlier = [receipt.sequence for receipt in log if receipt.hash == head]
-        cause = (
-            f"it is that of entry {earlier[0]} of {len(log) - 1}"
-            if earlier
-            else "the log was rewritten or rolled back"
-        )
-        raise VerificationError(f"the given hash is not the log's latest: {cause}")
-
-
-def _entry_hash(receipt: Receipt) -> str:
-    return hashlib.sha256(
-        json.dumps({**_stored(receipt, _RECEIPT), "hash": ""}, sort_keys=True).encode()
-    ).hexdigest()
-
-
-Parts = tuple[dict[str, Any], dict[str, Any]]
-
-
 @dataclass(frozen=True)
 class Ledger:
     """`key` keys the row hashes. `salt` goes into the model's hash and is replaced by every
@@ -172,18 +94,47 @@ class Ledger:
     salt: str = ""
     log: tuple[Receipt, ...] = ()
 
-    def recorded(
-        self, method: str, n_erased: int, notes: Sequence[str], checksum: Array
-    ) -> "Ledger":
+    def recorded(self, method: str, n_erased: int, notes: list[str], rows: Checksum) -> "Ledger":
         """This ledger with a receipt for its state, given the checksum of that state's rows."""
-        salted = replace(self, salt=secrets.token_hex(16))
-        n_rows, estimate = self.state.frame.sums.n_rows, self.state.kl_estimate
-        receipt = next_receipt(
-            self.log, method, n_erased, n_rows, estimate, notes, salted.model_hash(checksum)
+        salted, log = replace(self, salt=secrets.token_hex(16)), self.log
+        receipt = Receipt(
+            sequence=len(log),
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            method=method,
+            n_erased=n_erased,
+            n_rows=self.state.frame.sums.n_rows,
+            kl_estimate=self.state.kl_estimate,
+            notes=tuple(notes),
+            version=__version__,
+            model_before=log[-1].model_after if log else "",
+            model_after=salted.model_hash(rows),
+            previous=log[-1].hash if log else "",
+            hash="",
         )
-        return replace(salted, log=(*self.log, receipt))
+        return replace(salted, log=(*log, replace(receipt, hash=_entry_hash(receipt))))
 
-    def model_hash(self, checksum: Array) -> str:
+    def verify(self, head: str | None = None) -> str:
+        """The latest hash. Whoever can write the file can rebuild the chain, but not `head`."""
+        latest, model = "", ""
+        for position, entry in enumerate(self.log):
+            if entry.hash != _entry_hash(entry):
+                raise VerificationError(f"entry {position} of the log has been edited")
+            if (entry.sequence, entry.previous, entry.model_before) != (position, latest, model):
+                raise VerificationError(
+                    f"the log breaks at entry {position}: an entry was dropped, added or moved"
+                )
+            latest, model = entry.hash, entry.model_after
+        if model != self.model_hash(self.index.checksum):
+            cause = "it was edited, or entries were dropped"
+            raise VerificationError(f"the model is not the one in the last receipt: {cause}")
+        if head is not None and (given := head.strip().lower()) != latest:
+            cause = "the log was rewritten or rolled back"
+            if earlier := [entry.sequence for entry in self.log if entry.hash == given]:
+                cause = f"it is that of entry {earlier[0]} of {len(self.log) - 1}"
+            raise VerificationError(f"the given hash is not the log's latest: {cause}")
+        return latest
+
+    def model_hash(self, checksum: Checksum) -> str:
         header, arrays = self._model_parts()
         digest = hashlib.sha256(json.dumps(header).encode() + checksum.tobytes())
         for name in sorted(arrays):
@@ -235,39 +186,49 @@ class Ledger:
             tuple(header["class_counts"]),
             _without_code(header),
         )
-        higher: Higher | Sketch | None = None
-        if "slices" in arrays:
-            higher = Sketch.unpacked(_fields(arrays, _SKETCH))
-        elif "third" in arrays:
-            higher = Higher(**_fields(arrays, _CUBIC))
-        statistic = State(
-            np.array(float(sums.n_rows)),
-            frame.prior,
-            arrays["precision"],
-            arrays["mean"],
-            higher,
-            1.0,
-        )
-        _check_shapes(frame, statistic, arrays["rows"], arrays.get("draws"))
-        weights = None
-        if header["weights"]:
-            own = {
-                name.removeprefix(_WEIGHTS): array
-                for name, array in arrays.items()
-                if name.startswith(_WEIGHTS)
-            }
-            weights = Weights.from_parts(header["weights"], own)
+        state = Snapshot(frame, _statistic(frame, header, arrays), arrays.get("draws"))
+        _check_shapes(state, arrays["rows"])
+        own = {k.removeprefix(_WEIGHTS): v for k, v in arrays.items() if k.startswith(_WEIGHTS)}
+        weights = Weights.from_parts(header["weights"], own) if header["weights"] else None
         log = tuple(Receipt(**_fields(entry, _RECEIPT, _frozen)) for entry in header["receipts"])
-        drift = Drift(**_fields(header["drift"], _DRIFT, float))
-        state = Snapshot(frame, replace(statistic, drift=drift), arrays.get("draws"))
-        return cls(
-            state,
-            RowIndex(arrays["rows"]),
-            bytes.fromhex(header["key"]),
-            weights,
-            header["salt"],
-            log,
-        )
+        key = bytes.fromhex(header["key"])
+        return cls(state, RowIndex(arrays["rows"]), key, weights, header["salt"], log)
+
+
+def _entry_hash(receipt: Receipt) -> str:
+    text = json.dumps({**_stored(receipt, _RECEIPT), "hash": ""}, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _stored(source: Any, keys: dict[str, str]) -> dict[str, Any]:
+    return {key: getattr(source, name) for key, name in keys.items()}
+
+
+def _listed(source: Any, keys: dict[str, str]) -> list[Any]:
+    return list(_stored(source, keys).values())
+
+
+def _fields(
+    stored: Any, keys: dict[str, str], read: Callable[[Any], Any] = lambda value: value
+) -> dict[str, Any]:
+    """The inverse of `_stored` and `_listed`, with each value passed through `read`."""
+    values = stored if isinstance(stored, list) else [stored[key] for key in keys]
+    return dict(zip(keys.values(), map(read, values), strict=True))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _statistic(frame: Frame, header: dict[str, Any], arrays: dict[str, Any]) -> State:
+    higher: Higher | Sketch | None = None
+    if "slices" in arrays:
+        higher = Sketch.unpacked(_fields(arrays, _SKETCH))
+    elif "third" in arrays:
+        higher = Higher(**_fields(arrays, _CUBIC))
+    n_rows = np.array(float(frame.sums.n_rows))
+    drift = Drift(**_fields(header["drift"], _DRIFT, float))
+    return State(n_rows, frame.prior, arrays["precision"], arrays["mean"], higher, 1.0, drift=drift)
 
 
 def _without_code(header: dict[str, Any]) -> Model | None:
@@ -286,8 +247,9 @@ def _without_code(header: dict[str, Any]) -> Model | None:
     return Program(None, Layout(**_fields(stored, _PROGRAM, _frozen)))
 
 
-def _check_shapes(frame: Frame, statistic: State, digests: Array, draws: Array | None) -> None:
-    size = len(frame.names)
+def _check_shapes(state: Snapshot, digests: Digests) -> None:
+    frame, statistic, draws = state.frame, state.statistic, state.draws
+    size, n_rows = len(frame.names), frame.sums.n_rows
     if draws is not None and (draws.shape[2:] != (size,) or not np.isfinite(draws).all()):
         raise ValueError("the draws have the wrong shape or values")
     parts, higher = [(statistic.mean, 1), (statistic.precision, 2)], statistic.higher
@@ -298,11 +260,7 @@ def _check_shapes(frame: Frame, statistic: State, digests: Array, draws: Array |
     for part, rank in parts:
         if part.shape != (size,) * rank or part.dtype != np.float64 or not np.isfinite(part).all():
             raise ValueError("an array has the wrong shape or values")
-    if (
-        digests.dtype != DIGEST
-        or digests.shape != (frame.sums.n_rows,)
-        or frame.prior.mean.size != size
-    ):
+    if (digests.dtype, digests.shape, frame.prior.mean.size) != (DIGEST, (n_rows,), size):
         raise ValueError("the sums do not match the rows")
     frame.require_fittable("it has", "")
     np.linalg.cholesky(statistic.precision)

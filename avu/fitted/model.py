@@ -11,23 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from avu.errors import AvuWarning, InputError
-from avu.fitted import readout
+from avu.fitted import fitting, readout
 from avu.fitted.draws import export_draws
-from avu.fitted.fitting import (
-    ModelLike,
-    Sampling,
-    fit_state,
-    prepare,
-    resolved_model,
-    target_of,
-    with_code,
-)
-from avu.fitted.ledger import Ledger, Receipt, verify_log
+from avu.fitted.fitting import ModelLike
+from avu.fitted.ledger import Ledger, Receipt
 from avu.fitted.model_file import read_ledger, write_ledger
-from avu.fitted.readout import Certification, Posterior, Preview, preview_rows
+from avu.fitted.readout import Certification, Posterior, Preview
 from avu.fitted.requests import Served, recognise_request, refit, retained_rows, serve
 from avu.fitted.row_index import RowIndex
 from avu.runtime.compilation import double_precision
@@ -38,7 +31,6 @@ from avu.unlearners.erasure import UpdateRule
 from avu.unlearners.policy import Policy
 
 if TYPE_CHECKING:
-    import pandas as pd
     import xarray as xr
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -57,10 +49,8 @@ class FittedModel:
 
     def __repr__(self) -> str:
         frame = self._ledger.state.frame
-        return (
-            f"<avu {frame.model.name} model of {outcome(self)}: {self.n_rows} rows, "
-            f"{frame.prior.mean.size} parameters>"
-        )
+        sizes = f"{self.n_rows} rows, {frame.prior.mean.size} parameters"
+        return f"<avu {frame.model.name} model of {outcome(self)}: {sizes}>"
 
     @property
     def classes(self) -> list[str] | None:
@@ -102,17 +92,24 @@ class FittedModel:
         dry_run: bool = False,
         neighbours: TableLike | None = None,
     ) -> Receipt:
-        """Erase `rows`, in place. They must be as they were fitted, ID and target included.
+        """Erase rows, in place.
 
-        If the estimate would pass `tolerance`, refit on `retained`, or raise `ToleranceError`
-        without it. `unlearner` is a run folder whose network replaces the shipped one.
-        An autoregression also reads the rows around the erased ones, from `neighbours`.
+        Args:
+            rows: As they were fitted, ID and target included.
+            method: A method's name, an `UpdateRule`, or a network from `functional.load_unlearner`.
+            tolerance, retained: If `kl_estimate` would pass the tolerance, refit on the rows that
+                stay, or raise `ToleranceError` without them.
+            unlearner: A run folder, whose network replaces the shipped one.
+            dry_run: Change nothing.
+            neighbours: For an autoregression, the rows around the erased ones.
+
+        Returns:
+            The receipt.
         """
         policy = self._policy(method, own_weights(unlearner))
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
-            raise InputError(
-                f"tolerance must be a number of nats, at least zero, not {tolerance!r}"
-            )
+            wanted = "a number of nats, at least zero"
+            raise InputError(f"tolerance must be {wanted}, not {tolerance!r}")
         table = read_table(rows)
         rest = None if retained is None else read_parts(retained)
         near = None if neighbours is None else read_table(neighbours)
@@ -122,26 +119,49 @@ class FittedModel:
 
     @double_precision()
     def preview(self, rows: TableLike, method: str | UpdateRule | Weights = "avu") -> Preview:
-        """The posterior without each of `rows` in turn, under the same prior. Nothing changes."""
+        """The posterior without each row in turn, under the same prior. Nothing changes.
+
+        Args:
+            rows, method: As for `forget`.
+
+        Returns:
+            Each row's posterior, and its influence.
+        """
         with self._updating:
             ledger, raw = self._ledger, recognise_request(self._ledger, read_table(rows)).rows
-        return preview_rows(ledger.state, raw, self._policy(method))
+        return readout.preview_rows(ledger.state, raw, self._policy(method))
 
     @double_precision()
     def refit(self, retained: TableLike) -> Receipt:
-        """Fit again to the rows that are in the model, which resets the estimate."""
+        """Fit again, which resets the estimate and keeps the log.
+
+        Args:
+            retained: Exactly the rows that are in the model.
+
+        Returns:
+            The receipt.
+        """
         with self._updating:
             return self._commit(refit(self._ledger, read_parts(retained), None, []))
 
     @double_precision()
-    def predict(self, rows: TableLike, level: float = 0.95) -> "pd.DataFrame":
-        """Probabilities or means, with central credible intervals, one line for each row."""
-        from avu.fitted.readout import predictions  # slow to import
+    def predict(self, rows: TableLike, level: float = 0.95) -> pd.DataFrame:
+        """Probabilities or means, with central credible intervals.
 
-        return predictions(self._ledger.state, read_table(rows), level)
+        Args:
+            rows: Their features, and their IDs if those are wanted in the result.
+            level: The probability inside each interval.
+
+        Returns:
+            A frame with one line for each row.
+        """
+        return readout.predictions(self._ledger.state, read_table(rows), level)
 
     def sample(self, seed: int | None = None) -> NDArray[np.float64]:
-        """One draw of the parameters: what a KL certificate protects, while `seed` is secret."""
+        """One draw of the parameters, in the order of `posterior.names`.
+
+        It is what a KL certificate protects, while `seed` is secret.
+        """
         return readout.one_draw(self._ledger.state, np.random.default_rng(seed))
 
     @double_precision()
@@ -151,7 +171,14 @@ class FittedModel:
 
     @double_precision()
     def certify(self, retained: TableLike) -> Certification:
-        """Retrain on exactly the rows that are in the model, and compare."""
+        """Retrain, and compare. Nothing changes.
+
+        Args:
+            retained: Exactly the rows that are in the model.
+
+        Returns:
+            The KL to retraining, and the certificates.
+        """
         from avu.fitted.certifying import certification  # slow to import
 
         with self._updating:
@@ -159,12 +186,19 @@ class FittedModel:
         return certification(ledger, rows)
 
     def verify(self, head: str | None = None) -> str:
-        """Check the log against itself, the model and `head`, and return its latest hash."""
+        """Check the log against itself and the model, or raise `VerificationError`.
+
+        Args:
+            head: The hash on the latest receipt that you hold. It rules out a rewritten log.
+
+        Returns:
+            The log's latest hash.
+        """
         with self._updating:
-            verify_log(self.receipts, self._ledger.model_hash(self._ledger.index.checksum), head)
-            return self.receipts[-1].hash
+            return self._ledger.verify(head)
 
     def copy(self) -> "FittedModel":
+        """An independent model."""
         with self._updating:
             return FittedModel(replace(self._ledger, index=RowIndex(self._ledger.index.digests)))
 
@@ -176,14 +210,18 @@ class FittedModel:
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write atomically, and never over a read-only or hard-linked file.
 
-        It takes `overwrite` to replace a file that records requests which this model lacks, holds
-        a later fit, or cannot be read as a model.
+        Args:
+            path: The model file.
+            overwrite: Replace even a file that records requests which this model lacks, holds a
+                later fit, or cannot be read as a model.
         """
         with self._updating:
             write_ledger(Path(path), self._ledger, overwrite)
 
     def _policy(self, method: Any, given: Weights | None = None) -> Policy:
         """Weights that come with a request must suit the model. Its own did at the fit."""
+        if given and isinstance(method, Weights):
+            raise InputError("give a trained network as method or as unlearner, not as both")
         policy, state = Policy.of(method, given), self._ledger.state
         policy.check_weights(state.frame.model, state.statistic)
         return policy if policy.weights else replace(policy, weights=self._ledger.weights)
@@ -196,13 +234,6 @@ class FittedModel:
             served.ledger.index.remove(served.to_remove)
             self._ledger = served.ledger
         return replace(receipt, diagnostics=dict(served.diagnostics))
-
-
-def outcome(model: FittedModel) -> str:
-    """The target, with the class whose probability is modelled if there is just one."""
-    frame = model._ledger.state.frame
-    modelled = frame.schema.modelled_class(frame.model)
-    return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
 
 
 @double_precision()
@@ -226,30 +257,37 @@ def fit(
 ) -> FittedModel:
     """Fit a logistic, softmax, linear, Poisson, autoregressive or NumPyro model.
 
-    The posterior is a full-covariance Gaussian. With `learner="nuts"` it is 4,000 draws, or as
-    many as `draws` says. `draws` may also be ones that you have, from NumPyro or ArviZ.
+    Args:
+        table: A pandas or polars frame, a path, or what `read_table` returns.
+        target, id, offset: The columns to predict, of whose row it is, and of the log exposure.
+        model: A name, "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
+        prior_scale, standardize: The prior is Normal(0, `prior_scale`) on each parameter, of the
+            standardised columns if `standardize`.
+        features: The columns to use. By default, all others.
+        categorical: Columns that get one indicator for each level, as text columns do.
+        missing: "refuse", "drop" (the row), "level" (for text) or "keep" (as NaN, for NumPyro).
+        statistic: What to keep of the rows: "auto", "gaussian", "sketch" or "cubic".
+        unlearner: A run folder, whose network is stored in place of the shipped one.
+        learner, draws, seed: "variational" fits a full-covariance Gaussian, and "nuts" takes 4,000
+            draws. `draws` is another number of them, or your own, from NumPyro or ArviZ.
 
-    Every column but the target, ID and offset is a feature, unless `features` says otherwise.
-    Text columns, and those in `categorical`, get one indicator for each level. `missing` is
-    "refuse", "drop" (the row) or "level" (for text columns). The prior is Normal(0,
-    `prior_scale`) on each parameter, of the standardised columns if `standardize`.
+    Returns:
+        The model, with the fit as its first receipt.
     """
     own = own_weights(unlearner)
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":
         statistic = "gaussian"
-    resolved, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
-    roles = Roles(target_of(target, resolved), id, offset, features, categorical, missing)
-    prepared = prepare(read_parts(table), roles, resolved, prior_scale, standardize, statistic)
+    resolved, sampling = fitting.resolved_model(model), fitting.Sampling.of(learner, draws, seed)
+    roles = Roles(fitting.target_of(target, resolved), id, offset, features, categorical, missing)
+    parts = read_parts(table)
+    prepared = fitting.prepare(parts, roles, resolved, prior_scale, standardize, statistic)
     key = secrets.token_bytes(32)
     index = prepared.indexed(key)
-    state = fit_state(prepared.frame, prepared.raw, sampling)
+    state = fitting.fit_state(prepared.frame, prepared.raw, sampling)
     Policy(weights=own).check_weights(state.frame.model, state.statistic)
     if state.frame.schema.id is None:
-        message = (
-            "there is no ID column, so a repeated request could erase a duplicate row's twin; "
-            "name one with --id"
-        )
-        warnings.warn(message, AvuWarning, stacklevel=3)
+        risk = "there is no ID column, so a repeated request could erase a duplicate row's twin"
+        warnings.warn(f"{risk}; name one with --id", AvuWarning, stacklevel=3)
     return FittedModel(Ledger(state, index, key, own).recorded("fit", 0, [], index.checksum))
 
 
@@ -257,14 +295,26 @@ def fit(
 def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
     """Open a model file. It raises `VerificationError` if the log does not match the model.
 
-    A file holds no code, so to change or query a model of your own, name it again as `model`.
+    Args:
+        path: A file from `save` or `avu fit`.
+        model: A file holds no code, so to change or query a model of your own, name it again.
+
+    Returns:
+        The model, with its receipts.
     """
     ledger = read_ledger(Path(path))
-    FittedModel(ledger).verify()
+    ledger.verify()
     if model is not None:
-        frame = with_code(ledger.state.frame, resolved_model(model))
+        frame = fitting.with_code(ledger.state.frame, fitting.resolved_model(model))
         ledger = replace(ledger, state=replace(ledger.state, frame=frame))
     return FittedModel(ledger)
+
+
+def outcome(model: FittedModel) -> str:
+    """The target, with the class whose probability is modelled if there is just one."""
+    frame = model._ledger.state.frame
+    modelled = frame.schema.modelled_class(frame.model)
+    return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
 
 
 def own_weights(path: PathLike | None) -> Weights | None:
@@ -272,8 +322,6 @@ def own_weights(path: PathLike | None) -> Weights | None:
         return None
     weights = load_weights(Path(path))
     if not weights.provenance.simulated:
-        message = (
-            "this unlearner was trained on a real table; no request erases rows from its weights"
-        )
-        warnings.warn(message, AvuWarning, stacklevel=4)
+        risk = "this unlearner was trained on a real table; no request erases rows from its weights"
+        warnings.warn(risk, AvuWarning, stacklevel=4)
     return weights

@@ -18,6 +18,7 @@ from avu.fitted.ledger import Ledger, Receipt
 
 # Version 2 added draws and NumPyro models, and version 3 sketches and users' likelihoods.
 _KIND, _VERSION = "model", 3
+# Chosen by hand, to outlast another process's refit.
 _LOCK_SECONDS = 600
 
 
@@ -26,9 +27,15 @@ def read_ledger(path: Path) -> Ledger:
     try:
         return Ledger.from_parts(*parts)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} is corrupt: its parts do not fit together; restore it or fit again"
-        ) from error
+        cause = "its parts do not fit together"
+        raise InputError(f"{path} is corrupt: {cause}; restore it or fit again") from error
+
+
+def is_model_file(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(read_archive(path, _KIND, _VERSION))  # never drain a pipe
+    except InputError:
+        return False
 
 
 @contextmanager
@@ -100,10 +107,3 @@ def require_replaceable(path: Path, log: Sequence[Receipt], overwrite: bool) -> 
     # Fitting again without some rows erases them too, and leaves no receipt but the fit's.
     if log and log[0].time < stored[0].time:
         raise InputError(f"{path} holds a later fit than this model; {remedy}")
-
-
-def is_model_file(path: Path) -> bool:
-    try:
-        return path.is_file() and bool(read_archive(path, _KIND, _VERSION))  # never drain a pipe
-    except InputError:
-        return False

@@ -12,17 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from avu import functional as F
 from avu.certificates.certificate import Certificate
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
-from avu.core.rows import Rows
+from avu.core.rows import Affine, Rows
 from avu.errors import AvuWarning, InputError
 from avu.fitted.draws import gaussian_like, moments_of
-from avu.fitted.frame import Snapshot
+from avu.fitted.frame import Draws, Snapshot
 from avu.learners.nuts import CHAINS
 from avu.models.model import Model
 from avu.models.prediction import Prediction, predict
@@ -32,6 +33,10 @@ from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.unlearners.unlearner import Unlearner
+
+# Chosen by hand for previews: a batch's matrices should stay in the cache, and small products keep
+# only one core busy, so batches run side by side.
+_BATCH_ENTRIES, _MAX_BATCH, _THREADS = 2**15, 128, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +75,7 @@ class Certification:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""
-        from avu.reports.page import render_page
+        from avu.reports.page import render_page  # slow to import
 
         page = render_page({**self._page, "certificates": list(map(asdict, self.certificates))})
         try:
@@ -79,29 +84,29 @@ class Certification:
             raise InputError(f"cannot write {path} ({error.strerror})") from error
 
 
-def raw_root(state: Snapshot) -> tuple[Array, Array]:
-    """The Gaussian's mean, and a matrix R with R R' its covariance."""
-    matrix, shift = state.frame.model.reparametrisation(state.frame.scaling.inverse())
-    mean, precision = state.statistic.posterior
-    return matrix @ mean + shift, matrix @ np.linalg.inv(np.linalg.cholesky(precision)).T
+def _raw_root(state: Snapshot) -> tuple[np.ndarray, np.ndarray]:
+    """The Gaussian's mean in the raw columns' units, and a matrix R with R R' its covariance."""
+    (matrix, shift), (mean, precision) = state.frame.unscaling, state.statistic.posterior
+    root = matrix @ np.linalg.inv(np.linalg.cholesky(precision)).T
+    return np.asarray(matrix @ mean + shift), np.asarray(root)
 
 
 def raw_posterior(state: Snapshot) -> Posterior:
     if state.draws is not None:
         return Posterior(state.frame.names, *moments_of(state.frame.to_raw(state.draws)))
-    mean, root = raw_root(state)
+    mean, root = _raw_root(state)
     return Posterior(state.frame.names, mean, root @ root.T)
 
 
-def one_draw(state: Snapshot, rng: np.random.Generator) -> Array:
+def one_draw(state: Snapshot, rng: np.random.Generator) -> Float[np.ndarray, " d"]:
     if state.draws is not None:
         return state.frame.to_raw(rng.choice(rng.choice(state.draws)))
-    mean, root = raw_root(state)
+    mean, root = _raw_root(state)
     return mean + root @ rng.standard_normal(len(mean))
 
 
-def all_draws(state: Snapshot, seed: int | None) -> Array:
-    """Shaped (chain, draw, parameter): the stored ones, or fresh ones from the Gaussian."""
+def all_draws(state: Snapshot, seed: int | None) -> Draws:
+    """The stored ones, or fresh ones from the Gaussian."""
     if state.draws is not None:
         return state.draws
     noise = np.random.default_rng(seed).standard_normal((CHAINS, 1000, state.statistic.mean.size))
@@ -133,34 +138,30 @@ def predictions(state: Snapshot, table: Table, level: float) -> pd.DataFrame:
 
 
 def _predicted_columns(state: Snapshot, table: Table, rows: Rows, level: float) -> dict[str, Array]:
-    frame, schema, columns = state.frame, state.frame.schema, dict[str, Array]()
+    frame = state.frame
     if frame.program:
-        from avu.models.numpyro_checks import check_rows
+        from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
         from avu.models.numpyro_program import predict_sites
 
         draws = np.concatenate(all_draws(state, 0))
         check_rows(frame.program, rows, table, draws[0], with_target=False)
         return predict_sites(frame.program, draws, rows, level)
     result = predict(frame.model, summary(state), rows, level)
+    columns = dict(zip(("probability", "lower", "upper"), result, strict=True))
+    if frame.model.target == "binary":
+        return columns
     if frame.model.target == "classes":
-        for i, label in enumerate(schema.classes or []):
-            columns |= {
-                f"{label}:{name}": part[:, i]
-                for name, part in zip(("probability", "lower", "upper"), result, strict=True)
-            }
-    elif frame.model.target == "binary":
-        columns |= dict(zip(("probability", "lower", "upper"), result, strict=True))
-    else:
-        names = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
-        outcomes = _outcome_interval(state, result, level) if frame.model.packaged else ()
-        parts = np.array([*result, *outcomes]) * frame.scaling.scale[-1] + frame.scaling.centre[-1]
-        columns |= dict(zip(names, parts, strict=False))
-    return columns
+        labels = enumerate(frame.schema.classes or [])
+        return {f"{label}:{key}": columns[key][:, i] for i, label in labels for key in columns}
+    names = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
+    outcomes = _outcome_interval(state, result, level) if frame.model.packaged else ()
+    parts = np.array([*result, *outcomes]) * frame.scaling.scale[-1] + frame.scaling.centre[-1]
+    return dict(zip(names, parts, strict=False))
 
 
-def _outcome_interval(state: Snapshot, result: Prediction, level: float) -> Array:
+def _outcome_interval(state: Snapshot, result: Prediction, level: float) -> tuple[PerRow, PerRow]:
     """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
-    from scipy.stats import nbinom
+    from scipy.stats import nbinom  # slow to import
 
     z = ndtri((1 + level) / 2)
     if state.frame.model.target == "count":
@@ -170,10 +171,6 @@ def _outcome_interval(state: Snapshot, result: Prediction, level: float) -> Arra
     noise = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
     reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * noise)
     return result.mean - reach, result.mean + reach
-
-
-# A batch's matrices should stay in the cache.
-_BATCH_ENTRIES, _THREADS = 2**15, 2
 
 
 def preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
@@ -186,14 +183,12 @@ def preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     unlearner = policy.serving(frame.model, statistic, fallback)
     for note in policy.notes(frame.model, statistic, fallback):
         warnings.warn(note, AvuWarning, stacklevel=4)
-    batch = (
-        1 if isinstance(statistic.higher, Sketch) else np.clip(_BATCH_ENTRIES // size**2, 1, 128)
-    )
-    n, to_raw = len(raw.y), frame.model.reparametrisation(frame.scaling.inverse())
+    n, batch = len(raw.y), np.clip(_BATCH_ENTRIES // size**2, 1, _MAX_BATCH)
+    batch = 1 if isinstance(statistic.higher, Sketch) else batch
     rows = frame.scaled(raw).padded(max(1, -(-n // batch)) * batch)
     batches = (rows.take(slice(start, start + batch)) for start in range(0, len(rows.y), batch))
-    run = functools.partial(_each, frame.model, unlearner, *jax.device_put((statistic, to_raw)))
-    # Small products keep one core busy, so batches run side by side.
+    shared = jax.device_put((statistic, frame.unscaling))
+    run = functools.partial(_each, frame.model, unlearner, *shared)
     with ThreadPoolExecutor(_THREADS) as pool:
         results = pool.map(double_precision()(lambda part: jax.device_get(run(part))), batches)
         parts = [np.concatenate(part)[:n] for part in zip(*results, strict=True)]
@@ -202,9 +197,9 @@ def preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
 
 @compiled(0)
 def _each(
-    model: Model, unlearner: Unlearner, statistic: State, to_raw: Array, rows: Rows
-) -> tuple[Array, Array, Array]:
-    def of(row: Rows) -> tuple[Array, Array, Array]:
+    model: Model, unlearner: Unlearner, statistic: State, to_raw: Affine, rows: Rows
+) -> tuple[Vectors, Matrices, PerRow]:
+    def of(row: Rows) -> tuple[Vector, Matrix, Scalar]:
         erased = jax.tree.map(lambda part: part[None], row)
         _, info = F.unlearn(model, statistic, erased, unlearner=unlearner)
         q, (matrix, shift) = info.posterior, to_raw

@@ -5,14 +5,19 @@ from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
+from jaxtyping import Shaped, UInt64
 
-from avu.core.arrays import Array
+from avu.core.arrays import Positions
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.fitted.frame import canonical
 from avu.tables.schema import Schema
-from avu.tables.table import Table
+from avu.tables.table import Column, Table
 
+Digests = Shaped[np.ndarray, " n"]
+Checksum = UInt64[np.ndarray, "3"]
+
+# Part of the file's format. The ID's hash groups rows, and the longer one tells them apart.
 _ID_BYTES, _ROW_BYTES = 8, 16
 DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
 NOT_IN_MODEL = "not in the model"
@@ -26,7 +31,7 @@ def id_digest(key: bytes, name: bytes) -> bytes:
     return hashlib.blake2b(name, key=key, digest_size=_ID_BYTES).digest()
 
 
-def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
+def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests:
     """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
     # A level is hashed by its name, since its column moves when another level disappears.
     numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:]])).view("<u8")
@@ -49,21 +54,17 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Array:
     return np.frombuffer(digests, DIGEST)
 
 
-def checksum(digests: Array) -> Array:
+def checksum(digests: Digests) -> Checksum:
     """A hash of a set of rows that can be downdated: their sum, in wrapping 64-bit lanes."""
-    return (
-        np.ascontiguousarray(digests)
-        .view("<u8")
-        .reshape(-1, DIGEST.itemsize // 8)
-        .sum(0, dtype="<u8")
-    )
+    lanes = np.ascontiguousarray(digests).view("<u8").reshape(-1, DIGEST.itemsize // 8)
+    return lanes.sum(0, dtype="<u8")
 
 
 class RowIndex:
     """A sorted array of hashes, one for each row, so that a request takes logarithmic time."""
 
-    def __init__(self, digests: Array):
-        self._digests: Array = np.sort(digests, kind="stable")
+    def __init__(self, digests: Digests):
+        self._digests = np.sort(digests, kind="stable")
         self._present = np.ones(len(digests), bool)
         self.checksum = checksum(digests)
 
@@ -74,11 +75,11 @@ class RowIndex:
         return cls(digests)
 
     @property
-    def digests(self) -> Array:
+    def digests(self) -> Digests:
         """What is stored. It is the same whether or not an erased row was ever there."""
         return self._digests if self._present.all() else self._digests[self._present]
 
-    def locate(self, digests: Array, table: Table, ids: Array | None) -> Array:
+    def locate(self, digests: Digests, table: Table, ids: Column | None) -> Positions:
         """A distinct position for each row, or a refusal of the whole request."""
         starts = self._digests.searchsorted(digests)
         firsts = np.minimum(starts, len(self._digests) - 1)
@@ -102,7 +103,7 @@ class RowIndex:
             used[start] += 1
         return positions
 
-    def others_with_same_id(self, positions: Array) -> int:
+    def others_with_same_id(self, positions: Positions) -> int:
         """How many rows would stay under the IDs of these rows."""
         ids = self._digests.view("<u8")[:: DIGEST.itemsize // 8]
         if not (ids[(positions + [[-1], [1]]) % len(ids)] == ids[positions]).any():
@@ -113,17 +114,12 @@ class RowIndex:
     def holds_id(self, digest: bytes) -> bool:
         return self._count_under(np.array([digest], f"S{_ID_BYTES}")) > 0
 
-    def _count_under(self, prefixes: Array) -> int:
-        tops = np.array(
-            [prefix.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for prefix in prefixes], DIGEST
-        )
-        ranges = zip(
-            np.searchsorted(self._digests, prefixes.astype(DIGEST)),
-            np.searchsorted(self._digests, tops, "right"),
-            strict=True,
-        )
-        return sum(int(self._present[start:end].sum()) for start, end in ranges)
+    def _count_under(self, prefixes: Digests) -> int:
+        tops = [prefix.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for prefix in prefixes]
+        starts = self._digests.searchsorted(prefixes.astype(DIGEST))
+        ends = self._digests.searchsorted(np.array(tops, DIGEST), "right")
+        return sum(int(self._present[a:b].sum()) for a, b in zip(starts, ends, strict=True))
 
-    def remove(self, positions: Array) -> None:
+    def remove(self, positions: Positions) -> None:
         self.checksum = self.checksum - checksum(self._digests[positions])
         self._present[positions] = False

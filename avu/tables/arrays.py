@@ -3,17 +3,16 @@
 import gzip
 import math
 import zipfile
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from avu.core.arrays import Array
 from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.tables.table import MAX_CLASSES, MAX_FILE_BYTES, check_limit
+from avu.tables.table import MAX_CLASSES, MAX_FILE_BYTES, check_limit, if_damaged
 
+# MNIST's file names, and the first bytes of an idx file of that type.
 _IDX_PARTS = ("train-images", "train-labels", "t10k-images", "t10k-labels")
 _UNSIGNED_BYTES = b"\0\0\x08"
 
@@ -47,33 +46,38 @@ def read_labelled(source: str) -> Labelled:
     return _labelled(path.name, arrays)
 
 
+def with_test_rows(data: Labelled, fraction: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    """Shuffled training rows, and the file's own test rows or else `fraction` of the others."""
+    rows = data.train.take(rng.permutation(len(data.train.y)))
+    if data.test is not None:
+        return rows, data.test
+    count = max(1, int(fraction * len(rows.y)))
+    return rows.take(slice(count, None)), rows.take(slice(count))
+
+
 def _idx_files(folder: Path, part: str) -> list[Path]:
     return sorted(path for path in folder.glob(f"{part}[-.]idx*") if path.is_file())
 
 
-def _read_idx(folder: Path, part: str) -> Array:
+def _read_idx(folder: Path, part: str) -> np.ndarray:
     if not (files := _idx_files(folder, part)):
         raise InputError(f"{folder} has no idx file that starts with {part}")
     path = files[0]
     with path.open("rb") as plain:
         compressed = plain.read(2) == b"\x1f\x8b"
-    try:
-        with gzip.open(path) if compressed else path.open("rb") as file:
-            if file.read(3) != _UNSIGNED_BYTES:
-                raise ValueError("it is not of unsigned bytes")
-            shape = np.frombuffer(file.read(4 * file.read(1)[0]), ">u4").tolist()
-            check_limit(
-                math.prod(shape), MAX_FILE_BYTES // 4, f"values in {path}", "use fewer images"
-            )
-            return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
-    except InputError:
-        raise
-    except (EOFError, IndexError, OSError, ValueError, zlib.error) as error:
-        raise InputError(f"{path} is truncated or not an idx file of bytes") from error
+    with (
+        if_damaged(f"{path} is truncated or not an idx file of bytes"),
+        gzip.open(path) if compressed else path.open("rb") as file,
+    ):
+        if file.read(3) != _UNSIGNED_BYTES:
+            raise ValueError("it is not of unsigned bytes")
+        shape = np.frombuffer(file.read(4 * file.read(1)[0]), ">u4").tolist()
+        check_limit(math.prod(shape), MAX_FILE_BYTES // 4, f"values in {path}", "use fewer images")
+        return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
 
 
-def _read_npz(path: Path) -> list[Array]:
-    try:
+def _read_npz(path: Path) -> list[np.ndarray]:
+    with if_damaged(f"{path} is not a readable .npz file of plain arrays"):
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
         check_limit(unpacked, MAX_FILE_BYTES, f"unpacked bytes in {path}", "use fewer rows")
@@ -85,44 +89,26 @@ def _read_npz(path: Path) -> list[Array]:
                 f"{path} has the arrays {list(arrays)}; it needs x and y, or x_train, y_train, "
                 "x_test and y_test"
             )
-    except InputError:
-        raise
-    except Exception as error:  # a damaged archive fails in many ways inside the libraries
-        raise InputError(f"{path} is not a readable .npz file of plain arrays") from error
 
 
-def _labelled(name: str, arrays: list[Array]) -> Labelled:
+def _labelled(name: str, arrays: list[np.ndarray]) -> Labelled:
     parts, classes = [], np.unique(arrays[1])
     if len(classes) < 2 or (classes.dtype.kind == "f" and not np.isfinite(classes).all()):
         raise InputError(f"{name} needs at least two classes, and no missing label")
     check_limit(len(classes), MAX_CLASSES, f"classes in {name}", "the labels must be classes")
     for x, y in zip(arrays[::2], arrays[1::2], strict=True):
-        if (
-            x.ndim < 2
-            or x.dtype.kind not in "biuf"
-            or y.shape not in [(len(x),), (len(x), 1)]
-            or not x.size
-        ):
+        one_label_each = x.ndim > 1 and y.shape in [(len(x),), (len(x), 1)]
+        if not (one_label_each and x.size and x.dtype.kind in "biuf"):
             raise InputError(
                 f"{name} has inputs of shape {x.shape} and labels of shape {y.shape}; "
                 "it needs numbers, and one label for each row"
             )
         if x.shape[1:] != arrays[0].shape[1:] or not np.isin(y, classes).all():
             raise InputError(f"the test rows of {name} differ from the others in shape or classes")
-        flat = x.reshape(len(x), -1).astype(np.float32) / np.float32(
-            255 if x.dtype == np.uint8 else 1
-        )
+        brightest = np.float32(255 if x.dtype == np.uint8 else 1)
+        flat = x.reshape(len(x), -1).astype(np.float32) / brightest
         if len(bad := np.flatnonzero(~np.isfinite(flat).all(1))):
             raise InputError(f"row {bad[0]} (counting from 0) of {name} is not finite")
         codes = np.searchsorted(classes, y.ravel()).astype(np.float32)
         parts.append(Rows(flat, codes, np.zeros_like(codes), np.ones_like(codes)))
     return Labelled(name, parts[0], parts[1] if parts[1:] else None, len(classes))
-
-
-def with_test_rows(data: Labelled, fraction: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
-    """Shuffled training rows, and the file's own test rows or else `fraction` of the others."""
-    rows = data.train.take(rng.permutation(len(data.train.y)))
-    if data.test is not None:
-        return rows, data.test
-    count = max(1, int(fraction * len(rows.y)))
-    return rows.take(slice(count, None)), rows.take(slice(count))

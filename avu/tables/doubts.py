@@ -25,7 +25,7 @@ _MAX_LOG_EXPOSURE, _EVIDENCE = 40, 3
 
 
 def check_totals(parts: Iterable[Table], schema: Schema) -> None:
-    """Refuse a first or last row with a total's label and value. Array alone may be chance."""
+    """Refuse a first or last row with a total's label and value. Either alone may be chance."""
     names = [name for name, levels in schema.features.items() if levels is None]
     names += [schema.target] if schema.numeric_target else []
     sums, squares, ends = 0.0, 0.0, list[tuple[Table, int, np.ndarray]]()

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from avu.models.model import Model
 
 MISSING_POLICIES = ("refuse", "drop", "level", "keep")
-_FEW_LEVELS, _WITH_UNIT = 5, re.compile(r"[-+]?\d[\d.,]*\s*[^\d\s]+")
+# Chosen by hand: so many levels such as "39 mm", or so many that hardly repeat, raise no doubt.
+_FEW_WITH_UNITS, _FEW_UNIQUE = 5, 20
+_WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*[^\d\s]+")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,8 @@ class Roles:
 
     def __post_init__(self) -> None:
         if self.missing not in MISSING_POLICIES:
-            raise InputError(
-                f"missing must be one of {', '.join(MISSING_POLICIES)}, not {self.missing!r}"
-            )
+            choices = ", ".join(MISSING_POLICIES)
+            raise InputError(f"missing must be one of {choices}, not {self.missing!r}")
         if isinstance(self.features, str) or isinstance(self.categorical, str):
             raise InputError(
                 "features and categorical are lists of column names, not single strings"
@@ -52,18 +53,17 @@ class Roles:
     def resolved(self, table: Table) -> Roles:
         """With each name spelt as the table spells it."""
 
-        def spelt(names: Sequence[str]) -> list[str]:
-            return [table.resolve(as_text(name)) for name in names]
+        def spelt(name: str) -> str:
+            return table.resolve(as_text(name))
 
-        id, offset = (None if name is None else spelt([name])[0] for name in (self.id, self.offset))
-        return replace(
-            self,
-            target=spelt([self.target])[0],
-            id=id,
-            offset=offset,
-            features=None if self.features is None else spelt(self.features),
-            categorical=spelt(self.categorical),
-            reserved=spelt(self.reserved),
+        return Roles(
+            spelt(self.target),
+            None if self.id is None else spelt(self.id),
+            None if self.offset is None else spelt(self.offset),
+            None if self.features is None else list(map(spelt, self.features)),
+            list(map(spelt, self.categorical)),
+            self.missing,
+            list(map(spelt, self.reserved)),
         )
 
 
@@ -121,12 +121,13 @@ def _require_categories(
     parts: Iterable[Table], name: str, levels: list[str], may_be_unique: bool
 ) -> None:
     """Refuse text that is more likely an ID, or one category typed in two ways."""
-    if len(levels) > 20 and not may_be_unique and len(levels) > (n := sum(map(len, parts))) / 2:
+    many = len(levels) > _FEW_UNIQUE and not may_be_unique
+    if many and len(levels) > (n := sum(map(len, parts))) / 2:
         raise InputError(
             f"column {name!r} has {len(levels)} different texts in {n} rows, like an ID "
             "or a date; name it with --id or --categorical, or leave it out with --features"
         )
-    if len(levels) > _FEW_LEVELS and all(map(_WITH_UNIT.fullmatch, levels)):
+    if len(levels) > _FEW_WITH_UNITS and all(map(_WITH_UNIT.fullmatch, levels)):
         message = (
             f"column {name!r} holds numbers with a unit, such as {levels[0]!r}, and is fitted as "
             f"{len(levels)} categories; remove the unit, or confirm that with --categorical"

@@ -7,6 +7,7 @@ import numpy as np
 from avu.errors import InputError
 from avu.tables.table import MAX_MAGNITUDE, Column, Table, TypedNumber
 
+# How pandas, R, Excel, SQL and the UCI tables write a missing cell.
 _MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
 # Unicode's minus signs, hyphens and dashes, which locales, word processors and PDFs put for a

@@ -10,8 +10,11 @@ import pyarrow
 import pyarrow.parquet
 
 from avu.errors import InputError
-from avu.tables.table import MAX_STREAMED_ROWS, Reread, Table, check_limit, check_shape, read_frame
+from avu.tables.table import Reread, Table, check_limit, check_shape, if_damaged, read_frame
 
+# Chosen by hand. Each row takes 24 bytes in a model, so this many take 4.8 GB.
+MAX_STREAMED_ROWS = 200_000_000
+# The size of a part, chosen by hand: 64 MB at most as float64, unless the table is very wide.
 PART_ROWS, _PART_CELLS = 2**17, 2**23
 
 
@@ -44,14 +47,12 @@ def parquet_parts(path: Path) -> Iterable[Table]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
+    with (
+        if_damaged(f"{path} is not a readable Parquet file; export it again"),
         # Without a buffer, the library would load a whole row group at once.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file:
-            yield file
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file fails in many ways inside the library
-        raise InputError(f"{path} is not a readable Parquet file; export it again") from error
+        pyarrow.parquet.ParquetFile(path, buffer_size=2**18, pre_buffer=False) as file,
+    ):
+        yield file
 
 
 def _as_table(content: Any, path: Path, n_rows: int, start: int = 0) -> Table:

@@ -1,4 +1,4 @@
-"""The one place where files become tables."""
+"""The one place where frames and files become tables. A file is known by its first bytes."""
 
 import csv
 import gzip
@@ -30,11 +30,19 @@ from avu.tables.table import (
     cell_column,
     check_limit,
     each_part,
+    if_damaged,
     read_frame,
     text_column,
     unique_names,
     whole,
 )
+
+# A line's or a row's number, and its cells.
+Record = tuple[int, Sequence[Any]]
+# How many lines show the separator and the header. Chosen by hand.
+_SAMPLE = 200
+_QUOTED_CELL = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*+"(?![^\s;|,])')
+_TOO_LONG = "fit a part of the table"
 
 
 def read_table(
@@ -44,10 +52,15 @@ def read_table(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """Read a pandas or polars frame, or a Parquet, Excel, CSV or TSV file. Text may be gzipped.
+    """Read a table, with options that settle a file which is ambiguous without them.
 
-    The options settle a file that is ambiguous without them. Pass the result wherever a table
-    is expected.
+    Args:
+        source: A pandas or polars frame, or the path of a Parquet, Excel or (gzipped) text file.
+        decimal, encoding: The decimal mark, "." or ",", and the encoding of text.
+        sheet: The name of a workbook's sheet.
+
+    Returns:
+        An object to pass wherever a table is expected.
     """
     _check_decimal(decimal)
     if isinstance(source, Table):
@@ -59,9 +72,8 @@ def read_table(
     elif hasattr(source, "columns") and hasattr(source, "shape"):
         table = read_frame(source)
     else:
-        raise InputError(
-            f"a table is a pandas or polars frame, or a path, not a {type(source).__name__}"
-        )
+        kind = type(source).__name__
+        raise InputError(f"a table is a pandas or polars frame, or a path, not a {kind}")
     return replace(table, decimal=decimal)
 
 
@@ -101,9 +113,7 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
 
         return read_parquet(path)
     try:
-        check_limit(
-            path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", "fit a part of the table"
-        )
+        check_limit(path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", _TOO_LONG)
         content = path.read_bytes()
         if content.startswith(b"\x1f\x8b"):
             content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_FILE_BYTES + 1)
@@ -111,14 +121,14 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
         raise InputError(f"{path} is a truncated or damaged gzip file; pack it again") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    check_limit(len(content), MAX_FILE_BYTES, f"bytes or more in {path}", "fit a part of the table")
+    check_limit(len(content), MAX_FILE_BYTES, f"bytes or more in {path}", _TOO_LONG)
     if not content:
         raise InputError(f"{path} is empty")
     if content.startswith(b"PK\x03\x04"):
         return _read_excel(content, path, sheet)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old Excel file; save it as .csv or .xlsx")
-    check_limit(content.count(b"\n"), 2 * MAX_ROWS, f"lines in {path}", "fit a part of the table")
+    check_limit(content.count(b"\n"), 2 * MAX_ROWS, f"lines in {path}", _TOO_LONG)
     records = _split(_decode(content, path, encoding), path)
     return replace(_tabulate(records, path, "line"), typed=False)
 
@@ -137,25 +147,15 @@ def _decode(content: bytes, path: Path, encoding: str | None) -> str:
 
 
 def _read_excel(content: bytes, path: Path, sheet: str | None) -> Table:
-    import openpyxl
+    import openpyxl  # slow to import
 
-    try:
-        with io.BytesIO(content) as file, warnings.catch_warnings(action="ignore"):
-            unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-            check_limit(unpacked, MAX_FILE_BYTES, f"unpacked bytes in {path}", "save it as Parquet")
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = {
-                page.title: _records(page)
-                for page in book.worksheets
-                if sheet in (None, page.title)
-            }
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file fails in many ways inside the library
-        raise InputError(
-            f"{path} is not a readable Excel workbook; save it again as .xlsx"
-        ) from error
-    filled = [records for records in sheets.values() if records]
+    damaged = f"{path} is not a readable Excel workbook; save it again as .xlsx"
+    with if_damaged(damaged), io.BytesIO(content) as file, warnings.catch_warnings(action="ignore"):
+        unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+        check_limit(unpacked, MAX_FILE_BYTES, f"unpacked bytes in {path}", "save it as Parquet")
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        sheets = [_records(page) for page in book.worksheets if sheet in (None, page.title)]
+    filled = [records for records in sheets if records]
     if len(filled) != 1:
         raise InputError(
             f"{path} has the sheets {book.sheetnames}; name one that holds the table with --sheet"
@@ -163,21 +163,12 @@ def _read_excel(content: bytes, path: Path, sheet: str | None) -> Table:
     return _tabulate(filled[0], path, "row")
 
 
-def _records(page: Any) -> list[tuple[int, list[Any]]]:
+def _records(page: Any) -> list[Record]:
     page.reset_dimensions()  # the stated ones are often wrong
-    rows = [
-        (i, row)
-        for i, row in enumerate(page.iter_rows(values_only=True), 1)
-        if any(map(as_text, row))
-    ]
+    numbered = enumerate(page.iter_rows(values_only=True), 1)
+    rows = [(i, row) for i, row in numbered if any(map(as_text, row))]
     width = max((len(row) for _, row in rows), default=0)
     return [(i, [*row, *[None] * (width - len(row))]) for i, row in rows]
-
-
-Record = tuple[int, Sequence[Any]]
-
-_SAMPLE = 200
-_QUOTED_CELL = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*+"(?![^\s;|,])')
 
 
 def _split(text: str, source: Path) -> Iterator[Record]:
@@ -220,11 +211,6 @@ def _require_one_row(lines: list[str], dialect: Any) -> None:
         raise csv.Error("the quoted lines look like rows")
 
 
-def _usual(counts: Sequence[int]) -> int:
-    """The commonest count, and the largest of those that tie."""
-    return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]
-
-
 def _tabulate(records: Iterable[Record], source: Path, unit: str) -> Table:
     """Skip title rows and empty columns. A row of the wrong width is an error, never dropped."""
     rows = list(itertools.islice(records, MAX_ROWS + _SAMPLE))
@@ -242,7 +228,7 @@ def _tabulate(records: Iterable[Record], source: Path, unit: str) -> Table:
     while not names[-1]:
         names.pop()
     check_limit(len(names), 8 * MAX_PARAMETERS, "columns", "keep only the columns to fit")
-    check_limit(len(body), MAX_ROWS, "rows or more", "fit a part of the table")
+    check_limit(len(body), MAX_ROWS, "rows or more", _TOO_LONG)
     for line, cells in body:
         if len(cells) < len(names) or any(map(as_text, cells[len(names) :])):
             raise InputError(
@@ -253,3 +239,8 @@ def _tabulate(records: Iterable[Record], source: Path, unit: str) -> Table:
     columns = [(name, cells) for name, cells in columns if name or any(cells)]
     unique_names([name for name, _ in columns])
     return Table(dict(columns), np.array([line for line, _ in body], int), f"{unit} # of {source}")
+
+
+def _usual(counts: Sequence[int]) -> int:
+    """The commonest count, and the largest of those that tie."""
+    return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]

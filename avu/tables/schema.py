@@ -23,12 +23,14 @@ from avu.tables.table import (
     check_limit,
     each_part,
     text_column,
+    unique_names,
 )
 
 if TYPE_CHECKING:
     from avu.models.model import Model
 
 MISSING_LEVEL = "(missing)"
+_UNKNOWN = "is not a level that the model has"
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,8 @@ class Schema:
         return terms
 
     def parameter_names(self, model: Model) -> list[str]:
-        names = [
-            "intercept",
-            *(name if level is None else f"{name}={level}" for name, level in self.terms),
-        ]
-        return model.parameter_names(names, self.classes or [])
+        names = [name if level is None else f"{name}={level}" for name, level in self.terms]
+        return model.parameter_names(["intercept", *names], self.classes or [])
 
     def modelled_class(self, model: Model) -> str | None:
         """The class whose probability is modelled, unless each class has its own."""
@@ -100,7 +99,7 @@ class Schema:
         warnings.warn(message, AvuWarning, stacklevel=2)
         return each_part(lambda table: table.take(np.flatnonzero(~incomplete(table))), parts)
 
-    def design(self, table: Table, unknown: str = "is not a level that the model has") -> Rows:
+    def design(self, table: Table, unknown: str = _UNKNOWN) -> Rows:
         """Features and offsets in raw units. The targets are left at zero."""
         columns = [np.ones(len(table))]
         for name, levels in self.features.items():
@@ -112,9 +111,7 @@ class Schema:
         offset = read_numbers(table, self.offset) if self.offset else None
         return Rows.of(np.array(columns).T, np.zeros(len(table)), offset)
 
-    def encode(
-        self, table: Table, model: Model, unknown: str = "is not a level that the model has"
-    ) -> Rows:
+    def encode(self, table: Table, model: Model, unknown: str = _UNKNOWN) -> Rows:
         rows = self.design(table, unknown)
         if self.classes is not None:
             labels, places = self._labels(table)
@@ -122,11 +119,17 @@ class Schema:
             return rows._replace(y=y.astype(np.float64))
         y = self.numbers(table, self.target)
         if model.target == "count" and len(bad := np.flatnonzero((y < 0) | (y != np.rint(y)))):
-            raise InputError(
-                f"{table.where(bad[0], self.target)}: {y[bad[0]]:g} is not a count; "
-                "try --model linear"
-            )
+            place = table.where(bad[0], self.target)
+            raise InputError(f"{place}: {y[bad[0]]:g} is not a count; try --model linear")
         return rows._replace(y=y)
+
+    def numbers(self, table: Table, name: str) -> Column:
+        if self.missing != "keep":
+            return read_numbers(table, name)
+        values = np.full(len(table), ABSENT)
+        present = np.flatnonzero(~missing_cells(table.column(name)))
+        values[present] = read_numbers(table.take(present), name)
+        return values
 
     def ids(self, table: Table) -> Column | None:
         """IDs are text, so that 007, 7 and NA stay distinct."""
@@ -134,14 +137,11 @@ class Schema:
             return None
         values, ids = table.column(self.id), table.text(self.id)
         if len(empty := np.flatnonzero(ids == "")):
-            raise InputError(
-                f"{table.where(empty[0], self.id)}: the ID is empty; every row needs one"
-            )
+            place = table.where(empty[0], self.id)
+            raise InputError(f"{place}: the ID is empty; every row needs one")
         if values.dtype.kind == "f" and len(large := np.flatnonzero(np.abs(values) >= 2**53)):
-            raise InputError(
-                f"{table.where(large[0], self.id)}: this ID was rounded to a float; "
-                "read IDs as text"
-            )
+            place = table.where(large[0], self.id)
+            raise InputError(f"{place}: this ID was rounded to a float; read IDs as text")
         return ids
 
     def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> Schema:
@@ -168,19 +168,12 @@ class Schema:
             features=self.features | {name: sorted(map(str, found[name])) for name in found},
             classes=self._classes(labels, model) if classified else None,
         )
-        n_columns = 1 + len(schema.terms)
+        n_columns, remedy = 1 + len(schema.terms), "choose fewer columns with --features"
         size = schema.sized(model).n_parameters(n_columns) if model else 0
-        check_limit(size, MAX_PARAMETERS, "parameters", "choose fewer columns with --features")
-        check_limit(
-            longest * n_columns,
-            MAX_CELLS,
-            "encoded cells",
-            "choose fewer columns with --features",
-        )
+        check_limit(size, MAX_PARAMETERS, "parameters", remedy)
+        check_limit(longest * n_columns, MAX_CELLS, "encoded cells", remedy)
         names = schema.parameter_names(schema.sized(model)) if model else []
-        if len(set(names)) < len(names):
-            twice = next(name for name in names if names.count(name) > 1)
-            raise InputError(f"two parameters would be named {twice!r}; rename that column")
+        unique_names(names, "parameters would be", "that column")
         return schema
 
     def sized(self, model: Model) -> Model:
@@ -193,14 +186,6 @@ class Schema:
         if self.missing == "level":
             names = [name for name in names if self.features.get(name) is None]
         return {name: missing_cells(table.column(name)) for name in names}
-
-    def numbers(self, table: Table, name: str) -> Column:
-        if self.missing != "keep":
-            return read_numbers(table, name)
-        values = np.full(len(table), ABSENT)
-        present = np.flatnonzero(~missing_cells(table.column(name)))
-        values[present] = read_numbers(table.take(present), name)
-        return values
 
     def _labels(self, table: Table) -> tuple[Column, Any]:
         """Labels as text, and which of them each row has. Each number is spelt only once."""
@@ -221,12 +206,10 @@ class Schema:
         if model and model.target == "binary" and len(classes) > 2:
             raise InputError(
                 f"the target {self.target!r} has {len(classes)} values, starting {classes[:4]}, "
-                "but the "
-                f"{model.name} model needs two; choose softmax, poisson or linear"
+                f"but the {model.name} model needs two; choose softmax, poisson or linear"
             )
-        check_limit(
-            len(classes), MAX_CLASSES, "classes", "for a numeric target choose linear or poisson"
-        )
+        remedy = "for a numeric target choose linear or poisson"
+        check_limit(len(classes), MAX_CLASSES, "classes", remedy)
         return classes
 
 

@@ -1,25 +1,31 @@
 """A table as it was read: named columns of numbers or text, whole or in parts, within limits."""
 
 import difflib
+import functools
 import math
 import unicodedata
+from collections import Counter, UserDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from jaxtyping import Shaped
 
 from avu.errors import InputError
 
-MAX_ROWS = 20_000_000
-MAX_STREAMED_ROWS = 200_000_000
-MAX_FILE_BYTES = 2 * 2**30
-MAX_CELLS = 500_000_000
-MAX_PARAMETERS = 5000
-MAX_LEVELS = 1000
-MAX_CLASSES = 32
+# Round numbers, chosen by hand, so that a table too large for memory is refused at once.
+MAX_ROWS, MAX_CELLS, MAX_FILE_BYTES = 20_000_000, 500_000_000, 2 * 2**30
+MAX_PARAMETERS, MAX_LEVELS, MAX_CLASSES = 5000, 1000, 32
+# Chosen by hand. Its sixth power is still a finite float64.
 MAX_MAGNITUDE = 1e50
+
+# Numbers, or text as objects.
+Column = Shaped[np.ndarray, " n"]
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
 
 
 def check_limit(count: int, limit: int, what: str, remedy: str) -> None:
@@ -27,7 +33,15 @@ def check_limit(count: int, limit: int, what: str, remedy: str) -> None:
         raise InputError(f"{count:,} {what} is past the limit of {limit:,}; {remedy}")
 
 
-Column = np.ndarray[Any, Any]
+@contextmanager
+def if_damaged(message: str) -> Iterator[None]:
+    """A damaged file fails in many ways inside a library. Each of them gets this message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(message) from error
 
 
 @dataclass(frozen=True)
@@ -121,12 +135,10 @@ def cell_column(cells: Collection[Any]) -> Column:
     return column
 
 
-def unique_names(names: list[str]) -> list[str]:
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            raise InputError(f"two columns are named {name!r}; rename one")
-        seen.add(name)
+def unique_names(names: list[str], what: str = "columns are", remedy: str = "one") -> list[str]:
+    if len(set(names)) < len(names):
+        twice = next(name for name, count in Counter(names).items() if count > 1)
+        raise InputError(f"two {what} named {twice!r}; rename {remedy}")
     return names
 
 
@@ -147,7 +159,11 @@ def read_frame(frame: Any, lazily: bool = False) -> Table:
             return values
         return _cells(frame[label])
 
-    columns = _OnDemand(names, column) if lazily else {name: column(name) for name in names}
+    columns: Mapping[str, Column] = (
+        _OnDemand({name: functools.partial(column, name) for name in names})
+        if lazily
+        else {name: column(name) for name in names}
+    )
     categorical = {name: of.dtype for name, (_, of) in found.items() if _is_categorical(of.dtype)}
     return Table(columns, np.arange(frame.shape[0]), "row # (counting from 0)", categorical)
 
@@ -157,24 +173,13 @@ def check_shape(n_rows: int, n_columns: int) -> None:
     check_limit(n_rows * n_columns, MAX_CELLS, "cells", "keep only the columns to fit")
 
 
-class _OnDemand(Mapping[str, Column]):
-    def __init__(self, names: list[str], convert: Callable[[str], Column]):
-        self._columns: dict[str, Any] = dict.fromkeys(names)
-        self._convert = convert
+class _OnDemand(UserDict[str, Any]):
+    """A value that is a function is replaced by its result when it is first read."""
 
     def __getitem__(self, name: str) -> Column:
-        if self._columns[name] is None:
-            self._columns[name] = self._convert(name)
-        return self._columns[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._columns
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
-
-    def __len__(self) -> int:
-        return len(self._columns)
+        if callable(self.data[name]):
+            self.data[name] = self.data[name]()
+        return self.data[name]
 
 
 def _is_categorical(dtype: Any) -> bool:
@@ -189,17 +194,12 @@ def _cells(series: Any) -> Column:
     return np.where(null, "", cell_column(series.to_list()))
 
 
-# Tables that are too long to hold, and are read a part at a time.
-#
-# A table in memory is a list of one part, so that one piece of code serves both.
-
-_Part = TypeVar("_Part")
-_Result = TypeVar("_Result")
-
-
 @dataclass(frozen=True)
 class Reread(Generic[_Part]):
-    """Parts that are made afresh each time they are gone through. `whole` makes them as one."""
+    """Parts that are too long to hold, so each reading makes them afresh. `whole` makes one.
+
+    A table in memory is a list of one part, so that the same code serves both.
+    """
 
     produce: Callable[[], Iterator[_Part]]
     whole: Callable[[], _Part]
