@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 from avu.errors import InputError
 from avu.experiments.gathering import gather_sweep
 from avu.experiments.jobs import train_job
-from avu.experiments.launch import config_folder
+from avu.experiments.launch import composed, config_folder
+from avu.experiments.settings import checked
 from avu.scrubbing.amortized import AmortizedScrub
 from avu.unlearners.draw_map import DrawMap
 from tests import programs
@@ -143,3 +144,29 @@ def test_a_head_on_features_says_that_the_extractor_is_not_unlearnt(tmp_path):
     )["methods"]
     assert methods["avu"]["kl_median"] < methods["none"]["kl_median"] / 30
     assert "The feature extractor is not" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_the_variants_of_the_ablation_differ_only_in_their_design():
+    preset = OmegaConf.load(config_folder() / "experiment" / "ablation.yaml")
+    names = preset.hydra.sweeper.params.variant.split(",")
+    assert set(names) == {path.stem for path in (config_folder() / "variant").glob("*.yaml")}
+    configs = [checked(composed(["experiment=ablation", f"variant={name}"])) for name in names]
+    assert len({repr((c.network, c.statistic, c.objective)) for c in configs}) == len(names)
+    assert len({repr((c.tasks, c.data, c.training, c.requests, c.method)) for c in configs}) == 1
+
+
+def test_the_ablation_ends_with_its_table_even_if_a_job_fails(cli, tmp_path):
+    small = "training.steps=2", "seed=0", "requests.count=1", "tracking.mode=disabled", *BRIEF
+    sweep = "variant=cubic,deep_sets_no_draw", "network.depth=1,2", f"run_dir={tmp_path}"
+    status, out, err = cli("train", "-m", "experiment=ablation", *sweep, *small)
+    assert status == 2 and "network.depth must" in err
+    assert "network=avu.unlearners.networks.DeepSets" in out
+    assert "networks.DeepSets" in (tmp_path / "3" / "report.html").read_text()
+    table = out.split("Tables: ")[1].splitlines()
+    assert sum("failed jobs: 1" in line for line in table) == 2
+    assert sum(line.startswith("baseline") for line in table) == 3
+    methods = json.loads((tmp_path / "1" / "report.json").read_text())["methods"]
+    (line,) = (line for line in table if line.startswith("network.depth=2 cubic"))
+    kls = [methods[name]["kl_median"] for name in ("avu", "avu", "none", "newton", "cubic")]
+    assert list(map(float, line.split()[-5:])) == pytest.approx(kls, rel=0.06)
+    assert "conditional (5)" in (tmp_path / "ablation.tex").read_text()

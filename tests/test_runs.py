@@ -3,10 +3,12 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import hydra
 import numpy as np
@@ -14,17 +16,20 @@ import pytest
 from omegaconf import OmegaConf
 from playwright.sync_api import sync_playwright
 
+from avu.certificates.certificate import Certificate
 from avu.experiments.launch import config_folder
+from avu.experiments.run_folder import RunFolder
 from avu.experiments.settings import checked, instantiate
 from avu.learners.variational import Laplace
 from avu.models.glm import Logistic
 from avu.reports.study import ReferenceCache
 from avu.reports.tables import SweepLine, write_sweep_table
+from avu.reports.text import certificates_by_method
 from avu.unlearners.amortized import load_weights
 from tests.conftest import ROOT
 from tests.problems import customers, erasure, textbook_kl
 
-SMOKE = ("experiment=smoke", "training.steps=200")
+SMOKE = ("experiment=smoke", "statistic=cubic", "training.steps=200")
 HOSTILE = "<img src=x onerror=alert(1)>$^$"
 
 
@@ -51,6 +56,7 @@ def sweep(folder, python):
     )
     assert finished.returncode == 2 and "Traceback" not in finished.stderr, finished.stderr
     assert "KL median" in finished.stdout and "report.html" in finished.stdout
+    assert finished.stdout.endswith("evaluation.certificates=true\n")
     return folder / "sweep"
 
 
@@ -75,6 +81,7 @@ def evaluation(sweep, folder, python):
         cwd=folder,
     )
     assert finished.returncode == 0, finished.stderr
+    (folder / "evaluation" / "stdout").write_text(finished.stdout, encoding="utf-8")
     return folder / "evaluation"
 
 
@@ -90,12 +97,8 @@ def test_a_run_folder_is_complete_and_has_its_own_wandb_run(sweep):
             for text in (b"eubo_mean", b"weights.npz", b"methods", b"learning_rate")
         )
         methods = strict(run / "report.json")["methods"]
-        assert (
-            methods["retrain"]["kl_max"]
-            < 1e-9
-            < methods["avu"]["kl_median"]
-            < methods["newton"]["kl_median"]
-        )
+        assert methods["retrain"]["kl_max"] < 1e-9 < methods["avu"]["kl_median"]
+        assert methods["avu"]["kl_median"] < methods["newton"]["kl_median"] / 2
 
 
 def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
@@ -202,6 +205,39 @@ def test_an_evaluation_reports_every_certificate_with_its_context(evaluation):
     )
 
 
+def test_the_terminal_ends_with_each_certificate_and_its_kind(evaluation):
+    text = (evaluation / "stdout").read_text(encoding="utf-8").split("\nCertificates, ")[1]
+    assert max(map(len, text.splitlines())) <= 112
+    lines = [re.split(r"\s{2,}", line) for line in text.splitlines()]
+    (header,) = (line for line in lines if line[0] == "figure")
+    shown = {(*line[:2], m): c for line in lines for m, c in zip(header, line, strict=False)}
+    for row in strict(evaluation / "report.json")["certificates"]:
+        if row["method"] == "avu" and row["name"] != "kl_future_request":
+            kind = f"bound {row['confidence']:.0%}" if row["kind"] == "bound" else row["kind"]
+            value, *mark = shown[row["name"], kind, "avu"].split()
+            assert float(value) == pytest.approx(float(row["value"]), rel=0.01)
+            assert bool(mark) == row["vacuous"]
+    assert ("kl_future_request: influential", "bound 95%", "avu") in shown
+
+
+def test_an_estimate_has_its_own_line_and_a_reason_is_given_once():
+    kl = Certificate("kl", "a", "bound", "learner rerun", confidence=0.999)
+    figures = [
+        kl.at(2.0, vacuous_from=1.0),
+        replace(kl, method="b", kind="estimate").at(0.5),
+        *(replace(kl, name="other", method=method).withhold("no rows") for method in "ab"),
+    ]
+    assert [" ".join(line.split()) for line in certificates_by_method(figures).splitlines()][
+        -5:
+    ] == [
+        "kl bound 99.9% 2 [1] -",
+        "kl estimate - 0.5",
+        "other bound 99.9% [2] [2]",
+        "[1] Vacuous: it is so large that it says nothing.",
+        "[2] Withheld: no rows.",
+    ]
+
+
 def test_the_page_works_in_a_browser(evaluation):
     if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
         pytest.skip("needs chromium on the PATH")
@@ -249,6 +285,41 @@ def test_gather_gives_intervals_over_seeds_and_shows_failures(sweep, cli):
         "& failed" in (sweep / "table.tex").read_text()
         and "| failed" in (sweep / "table.md").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("seeds", "covers", "varying"),
+    [
+        ([(0, 0), (1, 1)], "training and requests", {"avu", "newton"}),
+        ([(0, 0), (1, 1), (1, 1), (1, 1)], "training and requests", {"avu", "newton"}),
+        ([(0, 0), (1, 0)], "training alone", {"avu"}),
+        ([(0, 0), (0, 1), (1, 0), (1, 1)], "requests alone", {"avu", "newton"}),
+        ([(0, 0), (0, 0)], None, set()),
+    ],
+)
+def test_an_interval_says_what_it_covers(cli, tmp_path, seeds, covers, varying):
+    for job, (seed, of_requests) in enumerate(seeds):
+        run = RunFolder(tmp_path / str(job))
+        run.begin({"seed": seed, "requests": {"seed": of_requests}}, [f"seed={seed}"])
+        kls = {"avu": 2.0**seed * 3**of_requests, "newton": 9.0**of_requests}
+        rows = {name: {"kl_median": kl, "failed": 0} for name, kl in kls.items()}
+        run.report.write_text(json.dumps({"methods": rows}))
+    lines = {line["method"]: line for line in json.loads(cli("gather", tmp_path, "--json")[1])}
+    for method, line in lines.items():
+        assert line["seeds"] == len(set(seeds))
+        assert line["interval_covers"] == (covers if method in varying else None)
+        assert (line["upper"] is not None) == (method in varying)
+    if "newton" in varying:  # two observations, however many runs share them
+        assert lines["newton"]["upper"] == pytest.approx(3 * 3**12.706, rel=1e-3)
+    if covers:
+        assert all(covers in (tmp_path / f"table.{s}").read_text() for s in ("md", "tex", "csv"))
+
+
+def test_a_released_run_still_gathers(cli, tmp_path):
+    run = ROOT / "tests" / "fixtures" / "run-v1"
+    lines = json.loads(cli("gather", run, "--out", tmp_path, "--json")[1])
+    kls = {name: row["kl_median"] for name, row in strict(run / "report.json")["methods"].items()}
+    assert {line["method"]: line["kl"] for line in lines} == pytest.approx(kls)
 
 
 def test_the_results_command_takes_a_folder_of_tables(cli, tmp_path):

@@ -32,12 +32,7 @@ def gather(
 
     lines = gather_sweep(folder)
     written = write_sweep_table(lines, out or folder)
-    print(
-        dumps([line._asdict() for line in lines])
-        if as_json
-        else written[0].read_text(encoding="utf-8")
-    )
-    print("Wrote", *written, file=sys.stderr)
+    _show(written, [line._asdict() for line in lines] if as_json else None)
 
 
 def results(
@@ -60,7 +55,11 @@ def results(
 
     targets = dict(pair.split("=", 1) for pair in target or [])
     written = regenerate_results(tables, targets, seeds, overrides or [], out)
-    print(dumps(list(map(str, written))) if as_json else written[0].read_text(encoding="utf-8"))
+    _show(written, list(map(str, written)) if as_json else None)
+
+
+def _show(written: list[Path], as_json: object) -> None:
+    print(dumps(as_json) if as_json else written[0].read_text(encoding="utf-8"))
     print("Wrote", *written, file=sys.stderr)
 
 

@@ -1,9 +1,9 @@
 """Train the map of exact draws on the marginal KL, and compare it with the exact posterior."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,19 +12,23 @@ from avu.certificates.exact_posterior import kl_bracket, moved_bracket
 from avu.config import Config
 from avu.errors import InputError
 from avu.experiments.amortized import build_samplers, study_of
-from avu.experiments.jobs import Recipe, Report
+from avu.experiments.jobs import Recipe
 from avu.experiments.run_folder import RunFolder, TrainingRun
 from avu.experiments.settings import instantiate, mlp_size
 from avu.experiments.tracking import Tracker
 from avu.learners.nuts import Chains, sample_posterior
-from avu.reports.outcomes import serve, spread
-from avu.reports.report import Findings, Line, Plot, Table
+from avu.reports.outcomes import serve
+from avu.reports.report import Findings, Line, MethodRow, Plot, Report, Table, kl_summary
 from avu.reports.study import Study
 from avu.runtime.progress import progress_bar
 from avu.training.objective import DrawObjective
 from avu.training.tasks import ExactSampler, Split
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.policy import Method, Policy
+
+_BEST_GAUSSIAN = "retrain"
+# For each request, the lower and the upper end.
+_Brackets: TypeAlias = list[list[Certificate]]
 
 
 class ExactDrawsRecipe(Recipe):
@@ -70,12 +74,9 @@ class ExactDrawsRecipe(Recipe):
         return exact_report(self._study, methods, self.config)
 
 
-_BEST_GAUSSIAN = "retrain"
-
-
 def exact_report(
     study: Study, methods: Mapping[str, tuple[Method, DrawMap]], config: Config
-) -> dict[str, Any]:
+) -> Report:
     """Each method is a Gaussian update and a map. The KL is the bracket's upper end."""
     requests, model, old = config.requests, study.full.model, study.statistic
     rng = Split.EVALUATION.rng(requests.seed, 1)
@@ -85,7 +86,7 @@ def exact_report(
         return sample_posterior(model, fitted.prior, fitted.rows, fitted.fit.posterior, count, seed)
 
     before = chains_of(study.full)
-    brackets: dict[str, list[list[Certificate]]] = {name: [] for name in (*methods, _BEST_GAUSSIAN)}
+    brackets: dict[str, _Brackets] = {name: [] for name in (*methods, _BEST_GAUSSIAN)}
     for kind in progress_bar("evaluating", iterable=list(requests.kinds) * requests.count):
         (case,) = study.cases(rng, [kind], study.request_size)
         (request,), refit, after = case.requests, case.retraining, chains_of(case.retraining)
@@ -93,71 +94,51 @@ def exact_report(
             update = old, serve(model, unlearner, old, request)[0], request
             ends = moved_bracket(name, draw_map, update, (study.full, refit), (before, after))
             brackets[name].append(ends)
-        brackets[_BEST_GAUSSIAN].append(
-            kl_bracket(_BEST_GAUSSIAN, refit.fit.posterior, refit, after, rng)
-        )
+        ends = kl_bracket(_BEST_GAUSSIAN, refit.fit.posterior, refit, after, rng)
+        brackets[_BEST_GAUSSIAN].append(ends)
     rows = {name: _summary(ends) for name, ends in brackets.items()}
-    return {
-        "methods": rows,
-        "certificates": [
-            asdict(replace(end, scope=f"request {number}"))
-            for results in brackets.values()
-            for number, ends in enumerate(results, 1)
-            for end in ends
-        ],
-        "findings": _findings(study, rows, brackets),
-    }
+    figures = [
+        replace(end, scope=f"request {number}")
+        for results in brackets.values()
+        for number, ends in enumerate(results, 1)
+        for end in ends
+    ]
+    return {"methods": rows, "certificates": figures, "findings": _findings(study, rows, brackets)}
 
 
-def _values(brackets: list[list[Certificate]], end: int) -> list[float]:
+def _values(brackets: _Brackets, end: int) -> list[float]:
     return [np.inf if (value := ends[end].value) is None else value for ends in brackets]
 
 
-def _summary(brackets: list[list[Certificate]]) -> dict[str, Any]:
-    lower, upper = _values(brackets, 0), _values(brackets, 1)
-    errors = [ends[1].standard_error or 0.0 for ends in brackets]
-    return {
-        **{f"kl_{name}": value for name, value in spread(upper).items()},
-        "kl_lower_median": float(np.median(lower)),
-        "kl_standard_error": float(np.median(errors)),
+def _summary(brackets: _Brackets) -> MethodRow:
+    return kl_summary(_values(brackets, 1)) | {
+        "kl_lower_median": float(np.median(_values(brackets, 0))),
+        "kl_standard_error": float(np.median([ends[1].standard_error or 0.0 for ends in brackets])),
         "kl_kind": "estimate",
-        "failed": int(np.isinf(upper).sum()),
-        "requests": len(upper),
     }
 
 
-def _findings(
-    study: Study, rows: Mapping[str, Any], brackets: Mapping[str, list[list[Certificate]]]
-) -> dict[str, Any]:
-    keys = ("kl_lower_median", "kl_median", "kl_standard_error", "kl_max", "failed")
+def _findings(study: Study, rows: dict[str, MethodRow], brackets: dict[str, _Brackets]) -> Findings:
     own, gaussian = rows["avu"], rows[_BEST_GAUSSIAN]["kl_median"]
     # An upper end can be lost in its own noise, so the ratio allows for two standard errors.
     ratio = gaussian / (own["kl_median"] + 2 * own["kl_standard_error"])
-    return Findings(
+    description = (
         f"{study.dataset.name}: draws of the exact posterior, moved to erase {study.request_size} "
-        f"of {len(study.rows.y)} rows. {_BEST_GAUSSIAN} is the best Gaussian, refitted.",
-        [
-            f"By the brackets' upper ends, with two standard errors added to the network's, its "
-            f"draws are {ratio:.3g} times closer to the exact posterior than the best Gaussian.",
-            "These are estimates of the marginal KL (4). For moved draws, (5) is infinite.",
-        ],
-        [
-            Table(
-                "KL to the exact retained posterior, in nats. Medians are over requests.",
-                ["method", "lower end", "upper end", "its standard error", "worst upper", "failed"],
-                [[name, *(row[key] for key in keys)] for name, row in rows.items()],
-            )
-        ],
-        [
-            Plot(
-                "The lower end of each request's bracket.",
-                "request",
-                "KL to the exact posterior (nats)",
-                [
-                    Line(name, list(range(1, len(ends) + 1)), _values(ends, 0))
-                    for name, ends in brackets.items()
-                ],
-                log_y=True,
-            )
-        ],
-    ).plain()
+        f"of {len(study.rows.y)} rows. {_BEST_GAUSSIAN} is the best Gaussian, refitted."
+    )
+    verdict = [
+        "By the brackets' upper ends, with two standard errors added to the network's, its "
+        f"draws are {ratio:.3g} times closer to the exact posterior than the best Gaussian.",
+        "These are estimates of the marginal KL (4). For moved draws, (5) is infinite.",
+    ]
+    keys = ("kl_lower_median", "kl_median", "kl_standard_error", "kl_max", "failed")
+    table = Table(
+        "KL to the exact retained posterior, in nats. Medians are over requests.",
+        ["method", "lower end", "upper end", "its standard error", "worst upper", "failed"],
+        [[name, *map(row.get, keys)] for name, row in rows.items()],
+    )
+    requests = list(range(1, own["requests"] + 1))
+    lines = [Line(name, requests, _values(ends, 0)) for name, ends in brackets.items()]
+    caption = "The lower end of each request's bracket."
+    plot = Plot(caption, "request", "KL to the exact posterior (nats)", lines, log_y=True)
+    return Findings(description, verdict, [table], [plot])

@@ -1,10 +1,9 @@
 """A Bayesian softmax head on frozen features, against its refit."""
 
-import functools
 import time
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,22 +12,24 @@ from avu import functional as F
 from avu.certificates.certificate import Retraining, attacker_limit
 from avu.certificates.rerun import kl_to_refit
 from avu.config import Config, Head
-from avu.core.arrays import Array, Status, require_ok
+from avu.core.arrays import Design, Status, require_ok
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
-from avu.experiments.jobs import Recipe, Report
+from avu.experiments.jobs import Recipe
 from avu.experiments.settings import instantiate
 from avu.learners.variational import Variational
 from avu.models.softmax import Softmax
-from avu.reports.report import Findings, Table
+from avu.reports.report import Findings, MethodRow, Report, Table, kl_summary
 from avu.scrubbing.classifier import Classifier, Mlp, Sgd
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.tables.table import check_limit
 from avu.training.tasks import Split
 from avu.unlearners.policy import Policy
 
+_Result = TypeVar("_Result")
+# Chosen by hand: one precision matrix of this width takes about 290 MB.
 _MAX_PARAMETERS = 6000
-# A rough fit to a few of the rows saves passes over all of them.
+# A rough fit to a few of the rows saves passes over all of them. Both are chosen by hand.
 _PILOT_ROWS, _PILOT_PASSES = 8192, 12
 
 
@@ -38,32 +39,17 @@ class HeadRecipe(Recipe):
     def __init__(self, config: Config):
         super().__init__(config)
         assert isinstance(config.recipe, Head)
-        data, width = (
-            read_labelled(str(config.data.path or config.data.name)),
-            config.recipe.extractor,
-        )
+        data = read_labelled(str(config.data.path or config.data.name))
+        self._name, self._model, width = data.name, Softmax(data.n_classes), config.recipe.extractor
         size = data.n_classes * (1 + (width or data.train.x.shape[1]))
-        check_limit(
-            size,
-            _MAX_PARAMETERS,
-            "parameters in the head",
-            "use fewer features, or set recipe.extractor",
-        )
-        self._name, self._model, self._learner = (
-            data.name,
-            Softmax(data.n_classes),
-            instantiate(config.learner),
-        )
-        parts = with_test_rows(
-            data,
-            config.data.test_fraction,
-            Split.EVALUATION.rng(config.requests.seed, 0),
-        )
-        features = (
-            [part.x for part in parts]
-            if width is None
-            else _extracted(parts, width, data.n_classes, config.seed)
-        )
+        remedy = "use fewer features, or set recipe.extractor"
+        check_limit(size, _MAX_PARAMETERS, "parameters in the head", remedy)
+        self._learner = instantiate(config.learner)
+        rng = Split.EVALUATION.rng(config.requests.seed, 0)
+        parts = with_test_rows(data, config.data.test_fraction, rng)
+        features = [part.x for part in parts]
+        if width:
+            features = _extracted(parts, width, data.n_classes, config.seed)
         # One scale for all: standardising a unit that is rarely active would make it an outlier.
         centre, scale = features[0].mean(0), np.sqrt(features[0].var(0).mean()) or 1.0
         self._rows, self._test = (
@@ -73,28 +59,22 @@ class HeadRecipe(Recipe):
         self._prior = Gaussian.isotropic(size, config.data.prior_scale)
 
     def report(self) -> Report:
-        model, rows, prior = self._model, self._rows, self._prior
+        model, learner, rows, prior = self._model, self._learner, self._rows, self._prior
         n = len(rows.y)
         m = int(np.clip(round(self.config.requests.fraction * n), 1, n - 1))
         pilot = rows.take(slice(_PILOT_ROWS))
         mean, precision = Variational(1.0, _PILOT_PASSES).fit(model, prior, pilot).posterior
         start = Gaussian(mean, prior.precision + (precision - prior.precision) * n / len(pilot.y))
-        options: dict[str, Any] = {
-            "prior": prior,
-            "learner": self._learner,
-            "statistic": "gaussian",
-        }
-        state, fit = F.learn(model, rows, start=start, **options)
+        learn = partial(F.learn, model, prior=prior, learner=learner, statistic="gaussian")
+        state, fit = learn(rows, start=start)
         require_ok(fit.status, "the head's fit")
         retained = rows.take(slice(m, None)).padded(n)  # the rows are shuffled
-        (_, refit), seconds = _timed(
-            lambda: F.learn(model, retained, start=fit.posterior, **options)
-        )
+        (_, refit), seconds = _timed(lambda: learn(retained, start=fit.posterior))
         require_ok(refit.status, "the head's refit")
-        retraining = Retraining(model, self._learner, prior, retained, refit)
+        retraining = Retraining(model, learner, prior, retained, refit)
         erased, policy, methods, certificates = rows.take(slice(m)), Policy(), {}, []
         for method in (*self.baselines().values(), policy.serving(model, state)):
-            run = functools.partial(F.unlearn, model, state, erased, unlearner=method)
+            run = partial(F.unlearn, model, state, erased, unlearner=method)
             (_, result), elapsed = [_timed(run) for _ in range(2)][1]  # the first call compiles
             kl = kl_to_refit(method.name, result.posterior, retraining)
             kl = kl if result.status == Status.OK else kl.at(np.inf)
@@ -112,44 +92,27 @@ class HeadRecipe(Recipe):
         table = Table(
             "KL to the refit between the heads' weights, in nats. Test error is at the mean.",
             ["method", "KL", "test error", "seconds"],
-            [
-                [name, row["kl_median"], row["error_test"], row["seconds"]]
-                for name, row in methods.items()
-            ],
+            [[name, r["kl_median"], r["error_test"], r["seconds"]] for name, r in methods.items()],
         )
-        description = (
-            f"{self._name}: a softmax head with {prior.mean.size} parameters. "
-            f"{m} of {n} rows are erased."
-        )
-        findings = Findings(description, notes, [table], [])
-        return {
-            "methods": methods,
-            "certificates": list(map(asdict, certificates)),
-            "findings": findings.plain(),
-        }
+        head = f"{self._name}: a softmax head with {prior.mean.size} parameters."
+        findings = Findings(f"{head} {m} of {n} rows are erased.", notes, [table], [])
+        return {"methods": methods, "certificates": certificates, "findings": findings}
 
-    def _row(self, q: Gaussian, kl: float | None, seconds: float) -> dict[str, Any]:
+    def _row(self, q: Gaussian, kl: float | None, seconds: float) -> MethodRow:
+        row = kl_summary([np.inf if kl is None else kl])
         logits = self._test.x @ q.mean.reshape(self._model.n_classes, -1).T
-        failed = kl is None or not np.isfinite(kl)
-        return {
-            **dict.fromkeys(("kl_median", "kl_mean", "kl_max"), np.inf if failed else kl),
-            "failed": int(failed),
-            "requests": 1,
-            "error_test": 1.0 if failed else float((logits.argmax(1) != self._test.y).mean()),
-            "seconds": seconds,
-        }
+        error = 1.0 if row["failed"] else float((logits.argmax(1) != self._test.y).mean())
+        return row | {"error_test": error, "seconds": seconds}
 
 
-def _extracted(parts: tuple[Rows, Rows], width: int, n_classes: int, seed: int) -> list[Array]:
+def _extracted(parts: tuple[Rows, Rows], width: int, n_classes: int, seed: int) -> list[Design]:
     """The hidden layer of an MLP that is trained on all the training rows."""
-    network = Classifier(functools.partial(Mlp, hidden=(width,)), parts[0].x.shape[1], n_classes)
+    network = Classifier(partial(Mlp, hidden=(width,)), parts[0].x.shape[1], n_classes)
     (weights,) = Sgd(network, 3, 64, 0.05, 1e-4).ensemble(parts[0], np.array([seed]))
-    return [
-        np.float64(network.tapped(weights, part.x, [0.0] * len(network.dense))[1][-1])
-        for part in parts
-    ]
+    taps = [0.0] * len(network.dense)
+    return [np.asarray(network.tapped(weights, part.x, taps)[1][-1], float) for part in parts]
 
 
-def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
+def _timed(work: Callable[[], _Result]) -> tuple[_Result, float]:
     start = time.perf_counter()
     return jax.device_get(work()), time.perf_counter() - start

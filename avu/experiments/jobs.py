@@ -2,6 +2,7 @@
 
 import abc
 import pkgutil
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,12 +14,22 @@ from avu.errors import InputError
 from avu.experiments.run_folder import RunFolder
 from avu.experiments.settings import checked, instantiate, override_key
 from avu.experiments.tracking import Tracker, track
-from avu.reports.page import render_page
+from avu.reports.page import report_page
+from avu.reports.report import Report
 from avu.reports.text import dumps, report_text
 from avu.runtime.compilation import double_precision
 from avu.unlearners.policy import Method
 
-Report = dict[str, Any]
+REPORT_VERSION = 1
+# A preset chooses one with `recipe.name`.
+_RECIPES = {
+    "amortized": "amortized:AmortizedRecipe",
+    "exact_draws": "exact_draws:ExactDrawsRecipe",
+    "lambda_grid": "published:LambdaGridRecipe",
+    "renyi": "published:RenyiRecipe",
+    "scrubbing": "scrubbing:ScrubbingRecipe",
+    "head": "head:HeadRecipe",
+}
 
 
 @dataclass
@@ -49,18 +60,6 @@ class Recipe(abc.ABC):
     def report(self) -> Report: ...
 
 
-REPORT_VERSION = 1
-# A preset chooses one with `recipe.name`.
-_RECIPES = {
-    "amortized": "amortized:AmortizedRecipe",
-    "exact_draws": "exact_draws:ExactDrawsRecipe",
-    "lambda_grid": "published:LambdaGridRecipe",
-    "renyi": "published:RenyiRecipe",
-    "scrubbing": "scrubbing:ScrubbingRecipe",
-    "head": "head:HeadRecipe",
-}
-
-
 @double_precision()
 def train_job(
     settings: Mapping[str, Any], output: Path, overrides: list[str], evaluate: bool = True
@@ -74,7 +73,7 @@ def train_job(
         with track(config, folder.path, "train") as tracker:
             recipe.train(folder, tracker)
             if evaluate:
-                _publish(recipe.report(), folder, tracker)
+                _publish(recipe, folder, tracker)
 
 
 @double_precision()
@@ -86,16 +85,13 @@ def evaluate_job(settings: Mapping[str, Any], output: Path, overrides: list[str]
         recipe.restore(Path(str(config.run)))
         folder.begin(config.model_dump(), overrides)
         with track(config, folder.path, "evaluate") as tracker:
-            _publish(recipe.report(), folder, tracker)
+            _publish(recipe, folder, tracker)
 
 
 def _as_begun(settings: Mapping[str, Any], folder: RunFolder, overrides: list[str]) -> Any:
     """A run that resumes keeps its requests' seed, which earlier releases did not tie to `seed`."""
-    if (
-        not folder.checkpoint.exists()
-        or not folder.config.exists()
-        or "requests.seed" in map(override_key, overrides)
-    ):
+    resumes = folder.checkpoint.exists() and folder.config.exists()
+    if not resumes or "requests.seed" in map(override_key, overrides):
         return settings
     seed = folder.read_config()["requests"]["seed"]
     return {**settings, "requests": {**settings["requests"], "seed": seed}}
@@ -109,13 +105,15 @@ def _recipe(config: Config) -> Recipe:
     return kind(config)
 
 
-def _publish(report: Report, folder: RunFolder, tracker: Tracker) -> None:
-    report = {"format_version": REPORT_VERSION, **report}
-    folder.page.write_text(render_page(report), encoding="utf-8")
+def _publish(recipe: Recipe, folder: RunFolder, tracker: Tracker) -> None:
+    report: Report = {"format_version": REPORT_VERSION, **recipe.report()}
+    folder.page.write_text(report_page(report), encoding="utf-8")
     folder.report.write_text(dumps(report), encoding="utf-8")
     tracker.log_report(report)
-    print(report_text(report))
-    print(f"\nReport: {folder.page}\nData:   {folder.report}")
+    print(f"Report: {folder.page}\nData:   {folder.report}\n\n{report_text(report)}")
+    if not (report["certificates"] or recipe.config.evaluation.certificates):
+        run = shlex.quote(recipe.config.run or str(folder.path))
+        print(f"\nFor the certificates: avu evaluate run={run} evaluation.certificates=true")
 
 
 @contextmanager

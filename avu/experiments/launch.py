@@ -5,13 +5,14 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,7 +20,24 @@ from omegaconf.errors import OmegaConfBaseException
 from avu.errors import AvuError, InputError
 from avu.runtime.user_code import install_hint
 
-Config = dict[str, Any]
+# What must happen when `launch` ends. Hydra skips `on_multirun_end` if any job has failed.
+_AT_THE_END = ExitStack()
+
+
+class AblationTable(Callback):
+    """Ends a sweep with its tables, whether or not every job worked."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _AT_THE_END.callback(self._write, Path(config.hydra.sweep.dir))
+
+    def _write(self, folder: Path) -> None:
+        from avu.experiments.gathering import gather_sweep
+        from avu.reports.tables import write_ablation_table, write_sweep_table
+
+        if any(folder.glob("*/config.yaml")):  # else no job began, and Hydra says why
+            write_sweep_table(lines := gather_sweep(folder), folder)
+            table = write_ablation_table(lines, folder)
+            print(f"\nTables: {folder / 'ablation.md'}, .csv and .tex\n\n{table}")
 
 
 def config_folder() -> Path:
@@ -40,11 +58,11 @@ def launch(command: str) -> None:
 
     sys.argv[1:] = _forced(sys.argv[1:])
     sys.path.append(str(Path.cwd()))  # so that a _target_ can name a module there
-    with _exiting_on_bad_input():
+    with _exiting_on_bad_input(), _AT_THE_END:
         hydra.main(str(config_folder()), command, version_base="1.3")(run)()
 
 
-def composed(overrides: list[str]) -> Config:
+def composed(overrides: list[str]) -> dict[str, Any]:
     """The settings that `train` would run with."""
     try:
         with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
@@ -102,9 +120,8 @@ def _evaluate(config: DictConfig) -> None:
         if key.partition(".")[0] in (*PLUG_INS, "training"):
             raise InputError(f"{key} was fixed when the run was trained, so it would do nothing")
         if not key.startswith("hydra"):
-            OmegaConf.update(
-                settings, key, OmegaConf.select(config, key), merge=False, force_add=True
-            )
+            value = OmegaConf.select(config, key)
+            OmegaConf.update(settings, key, value, merge=False, force_add=True)
     output = Path(runtime.runtime.output_dir)
     if runtime.mode == RunMode.RUN and output.resolve() == Path(config.run).resolve():
         raise InputError("run_dir must differ from run, or the run's own report would be lost")
@@ -125,9 +142,8 @@ def _one_line(error: BaseException) -> str:
         return f"unknown {group} {name!r}; choose from {choices}"
     # The messages about tables name the flags of `avu fit`.
     text = re.sub(r"--(missing|categorical|features|id)\b", r"data.\1", str(error))
-    lines = re.sub(r"(?:(data\.missing)|--(model)) ", r"\1\2=", text).strip().splitlines() or [
-        type(error).__name__
-    ]
+    text = re.sub(r"(?:(data\.missing)|--(model)) ", r"\1\2=", text)
+    lines = text.strip().splitlines() or [type(error).__name__]
     if lines[0].startswith("Could not override"):
         return f"{lines[0]} There is no such key; check its spelling"
     return " ".join(lines[:2]) if lines[0].startswith("Error in call") else lines[0]

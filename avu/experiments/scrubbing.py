@@ -3,21 +3,22 @@
 import functools
 import itertools
 from collections import defaultdict
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from avu.certificates.certificate import Certificate
 from avu.config import Config, Scrubbing
 from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.experiments.jobs import Recipe, Report
+from avu.experiments.jobs import Recipe
 from avu.experiments.run_folder import RunFolder, TrainingRun
 from avu.experiments.settings import mlp_size
 from avu.experiments.tracking import Tracker
 from avu.reports.membership import membership_audit
+from avu.reports.report import Audits, Findings, Report
 from avu.runtime.progress import progress_bar
 from avu.runtime.user_code import load_code
 from avu.scrubbing.amortized import AmortizedScrub, Lagrangian
@@ -44,7 +45,9 @@ from avu.scrubbing.trials import Bench, ScrubSampler
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.training.tasks import Split
 
-_MIN_ROWS = 50
+Chosen = dict[str, tuple[Scrub, Setting]]
+_BASELINES = (GradientAscent(), FineTuning(), FisherScrub(), NewtonScrub())
+_MIN_ROWS = 50  # chosen by hand: the fewest that a network is trained on
 
 
 class Data(NamedTuple):
@@ -66,9 +69,8 @@ def split_data(config: Config, recipe: Scrubbing) -> Data:
         raise InputError(
             f"{data.name} is too small: the pool and the evaluation each need {_MIN_ROWS} rows"
         )
-    return Data(
-        data.name, rows.take(slice(count, None)), test, rows.take(slice(count)), data.n_classes
-    )
+    pool, evaluated = rows.take(slice(count)), rows.take(slice(count, None))
+    return Data(data.name, evaluated, test, pool, data.n_classes)
 
 
 def build_bench(config: Config, recipe: Scrubbing, data: Data) -> Bench:
@@ -84,31 +86,18 @@ def tuning_grids(recipe: Scrubbing) -> dict[str, list[Setting]]:
     """Every combination of each method's values. All methods must have equally many."""
     grids = {}
     for name, axes in recipe.tuning.items():
-        lists = {
-            key: values if isinstance(values, list) else [values]
-            for key, values in (axes or {}).items()
-        }
-        if not all(
-            isinstance(value, int | float) and value > 0
-            for part in lists.values()
-            for value in part
-        ):
+        lists = {key: v if isinstance(v, list) else [v] for key, v in (axes or {}).items()}
+        if not all(isinstance(v, int | float) and v > 0 for v in itertools.chain(*lists.values())):
             raise InputError(f"the values under recipe.tuning.{name} must be positive numbers")
         if lists:
-            grids[name] = [
-                dict(zip(lists, values, strict=True))
-                for values in itertools.product(*lists.values())
-            ]
+            combinations = itertools.product(*lists.values())
+            grids[name] = [dict(zip(lists, values, strict=True)) for values in combinations]
     sizes = {name: len(grid) for name, grid in grids.items()}
     if len(set(sizes.values())) != 1 or 0 in sizes.values():
         raise InputError(
             f"each method must be tuned on the same number of settings, but they have {sizes}"
         )
     return grids
-
-
-Chosen = dict[str, tuple[Scrub, Setting]]
-_BASELINES = (GradientAscent(), FineTuning(), FisherScrub(), NewtonScrub())
 
 
 class ScrubbingRecipe(Recipe):
@@ -129,17 +118,11 @@ class ScrubbingRecipe(Recipe):
         self._task_rows = min(len(self._data.rows.y), int(0.85 * len(self._data.pool.y)))
 
     def prepare(self, folder: RunFolder) -> None:
-        recipe, lambdas = (
-            self._recipe,
-            [setting["lambda"] for setting in self._grids[AmortizedScrub.name]],
-        )
-        sampler = ScrubSampler(
-            self._bench, self._data.pool, self._task_rows, recipe.kinds, lambdas, recipe.batch
-        )
-        samplers = [sampler] * self.config.training.threads
-        self._run = TrainingRun(
-            self.config, samplers, Lagrangian(), self._scrubber.parameters, folder
-        )
+        config, recipe, bench, pool = self.config, self._recipe, self._bench, self._data.pool
+        lambdas = [setting["lambda"] for setting in self._grids[AmortizedScrub.name]]
+        tasks = ScrubSampler(bench, pool, self._task_rows, recipe.kinds, lambdas, recipe.batch)
+        samplers = [tasks] * config.training.threads
+        self._run = TrainingRun(config, samplers, Lagrangian(), self._scrubber.parameters, folder)
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:
         self._scrubber = AmortizedScrub(self._run.finish(tracker))
@@ -154,7 +137,7 @@ class ScrubbingRecipe(Recipe):
         rng = Split.EVALUATION.rng(self.config.requests.seed, 1)
         chosen = {kind: self._tune(kind) for kind in progress_bar("tuning", iterable=kinds)}
         results: dict[str, Any] = defaultdict(lambda: defaultdict(list))
-        sweeps, certificates = {}, []
+        sweeps, figures = {}, []
         for kind in progress_bar("evaluating", iterable=kinds * self.config.requests.count):
             contest = Contest(self._bench, data.rows, data.test, kind, self._recipe.members, rng)
             for name, (method, setting) in {**chosen[kind], "retrain": (None, {})}.items():
@@ -162,38 +145,27 @@ class ScrubbingRecipe(Recipe):
             if kind not in sweeps:
                 sweeps[kind] = self._sweep(contest, chosen[kind])
                 if kind == "uniform" and settings.certificates:
-                    certificates = self._certify(contest, chosen[kind], rng)
-        audits = {}
-        if settings.audit_trials:
-            laboratory = NetworkLaboratory(
-                self._bench, data.rows, chosen.get("mislabelled", chosen[kinds[0]]), rng
-            )
-            audits["membership"] = membership_audit(
-                laboratory, settings.audit_trials, settings.shadow_fits, rng
-            )
+                    figures = self._certify(contest, chosen[kind], rng)
+        audits: Audits = {}
+        if trials := settings.audit_trials:
+            attacked = chosen.get("mislabelled", chosen[kinds[0]])
+            laboratory = NetworkLaboratory(self._bench, data.rows, attacked, rng)
+            audits["membership"] = membership_audit(laboratory, trials, settings.shadow_fits, rng)
         reads = {name: method.reads for name, (method, _) in chosen[kinds[0]].items()}
-        report = {
-            "methods": {
-                name: {
-                    **summarise_method(by_kind),
-                    "reads": reads.get(name, "all the retained rows"),
-                    "settings": {kind: chosen[kind][name][1] for kind in kinds if name in reads},
-                }
-                for name, by_kind in results.items()
-            },
-            "certificates": list(map(asdict, certificates)),
-            "lambda_sweep": sweeps,
-            "audits": audits,
-        }
+        methods: dict[str, Any] = {name: summarise_method(row) for name, row in results.items()}
+        for name, row in methods.items():
+            row["reads"] = reads.get(name, "all the retained rows")
+            row["settings"] = {kind: chosen[kind][name][1] for kind in kinds if name in reads}
+        report = Report(methods=methods, certificates=figures, lambda_sweep=sweeps, audits=audits)
         description = (
             f"{data.name}: ensembles of {self._recipe.members} networks with "
             f"{self._bench.learner.model.size} weights, trained on {len(data.rows.y)} rows. "
-            "T(D) is "
-            f"the {self._bench.statistic} Fisher and the summed gradient. Each method is tuned on "
-            f"{len(self._grids[AmortizedScrub.name])} settings for each kind of request. Training "
-            f"and tuning use {len(data.pool.y)} other rows."
+            f"T(D) is the {self._bench.statistic} Fisher and the summed gradient. Each method is "
+            f"tuned on {len(self._grids[AmortizedScrub.name])} settings for each kind of request. "
+            f"Training and tuning use {len(data.pool.y)} other rows."
         )
-        return {**report, "findings": scrub_findings(description, report)}
+        findings = scrub_findings(description, {**report, "certificates": list(map(vars, figures))})
+        return report | {"findings": TypeAdapter(Findings).validate_python(findings)}
 
     def _tune(self, kind: str) -> Chosen:
         rng, pool = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._data.pool
@@ -205,51 +177,32 @@ class ScrubbingRecipe(Recipe):
             for method in methods
         }
 
-    def _sweep(self, contest: Contest, chosen: Chosen) -> dict[str, Any]:
+    def _sweep(self, contest: Contest, chosen: Chosen) -> dict[str, dict[str, list[float]]]:
         lambdas, sweeps = self._recipe.sweep, {}
         for name, (method, setting) in chosen.items():
             if "lambda" in setting:
-                scores = [
-                    contest.scores(contest.scrubbed(method, {**setting, "lambda": value}))
-                    for value in lambdas
-                ]
-                columns = {
-                    key: [row[key] for row in scores]
-                    for key in ("information", "loss_retained", "predictive_kl")
-                }
-                sweeps[name] = {"lambda": lambdas, **columns}
+                settings = ({**setting, "lambda": value} for value in lambdas)
+                scores = [contest.scores(contest.scrubbed(method, each)) for each in settings]
+                sweeps[name] = {"lambda": lambdas}
+                for key in ("information", "loss_retained", "predictive_kl"):
+                    sweeps[name][key] = [row[key] for row in scores]
         return sweeps
 
     def _certify(
         self, contest: Contest, chosen: Chosen, rng: np.random.Generator
     ) -> list[Certificate]:
         confidence, trial = self.config.evaluation.confidence, contest.trial
-        bounds = [
-            contest.bound(*pair, confidence) for pair in chosen.values() if "lambda" in pair[1]
-        ]
+        bounds = [contest.bound(m, s, confidence) for m, s in chosen.values() if "lambda" in s]
         method, setting = chosen[AmortizedScrub.name]
         weights = np.asarray(contest.scrubbed(method, setting).mean)[0]
         # The learnt prior is the same seed's run on half of the retained rows.
         kept = np.flatnonzero(trial.retained.weight)
         unseen = rng.permutation(kept)[: len(kept) // 2]
-        priors = {
-            "risk_data_free_prior": (np.asarray(trial.known.origin)[0], kept),
-            "risk_learnt_prior": (
-                self._bench.ensemble(trial.retained.without(unseen), trial.seeds[:1])[0],
-                unseen,
-            ),
-        }
-        return bounds + [
-            risk_certificate(
-                name,
-                method.name,
-                contest.model,
-                weights,
-                centre,
-                trial.rows.take(scored),
-                contest.test,
-                confidence,
-                rng,
-            )
-            for name, (centre, scored) in priors.items()
-        ]
+        learnt = self._bench.ensemble(trial.retained.without(unseen), trial.seeds[:1])[0]
+        for name, centre, scored in (
+            ("risk_data_free_prior", np.asarray(trial.known.origin)[0], kept),
+            ("risk_learnt_prior", learnt, unseen),
+        ):
+            parts = contest.model, weights, centre, trial.rows.take(scored), contest.test
+            bounds.append(risk_certificate(name, method.name, *parts, confidence, rng))
+        return bounds

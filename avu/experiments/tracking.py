@@ -11,6 +11,7 @@ from typing import Any
 
 from avu.config import Config
 from avu.errors import InputError
+from avu.reports.report import Report
 from avu.runtime.devices import leads
 
 
@@ -24,23 +25,18 @@ class Tracker:
     def log_weights(self, path: Path) -> None:
         self.run.log_artifact(str(path), name="weights", type="model")
 
-    def log_report(self, report: Mapping[str, Any]) -> None:
+    def log_report(self, report: Report) -> None:
         import wandb
 
+        for name, row in report["methods"].items():
+            self.run.summary[f"{name}/kl_median"] = row["kl_median"]
         methods = [{"method": name, **row} for name, row in report["methods"].items()]
-        for row in methods:
-            self.run.summary[f"{row['method']}/kl_median"] = row["kl_median"]
-        for name, rows in (("methods", methods), ("certificates", report["certificates"])):
+        tables = {"methods": methods, "certificates": list(map(vars, report["certificates"]))}
+        for name, rows in tables.items():
             if rows:
-                columns = [
-                    key
-                    for key, value in rows[0].items()
-                    if not isinstance(value, dict | list | tuple)
-                ]
+                columns = [k for k, v in rows[0].items() if not isinstance(v, dict | list | tuple)]
                 data = [[row[key] for key in columns] for row in rows]
-                self.run.log(
-                    {name: wandb.Table(columns=columns, data=data, allow_mixed_types=True)}
-                )
+                self.run.log({name: wandb.Table([*columns], data, allow_mixed_types=True)})
 
 
 @contextmanager
@@ -64,14 +60,8 @@ def track(config: Config, folder: Path, job_type: str) -> Iterator[Tracker]:
     quiet = wandb.Settings(
         silent=offline, console="off", x_disable_stats=offline, x_disable_meta=offline
     )
-    with wandb.init(
-        **settings,
-        dir=folder,
-        job_type=job_type,
-        config=config.model_dump(),
-        reinit="create_new",
-        settings=quiet,
-    ) as run:
+    settings |= {"dir": folder, "job_type": job_type, "config": config.model_dump()}
+    with wandb.init(**settings, reinit="create_new", settings=quiet) as run:
         yield Tracker(run)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from avu.config import Config, Data
-from avu.core.arrays import Array
+from avu.core.arrays import Design, Positions
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import AvuWarning, InputError
@@ -27,7 +27,24 @@ if TYPE_CHECKING:
 
 
 _IN_SCIKIT_LEARN = ("breast_cancer", "diabetes", "wine", "iris")
-NAMES = (*_IN_SCIKIT_LEARN, "doctor_visits", "simulated")
+
+
+class Dataset(NamedTuple):
+    """Rows in raw units, and the model sized for their classes."""
+
+    name: str
+    model: Model
+    rows: Rows
+    parameter_names: list[str]
+
+
+class Setup(NamedTuple):
+    """A published experiment's logistic regression, with its one request."""
+
+    name: str
+    rows: Rows
+    prior: Gaussian
+    erased: Positions
 
 
 def packaged_table(name: str) -> tuple["pd.DataFrame", str]:
@@ -39,9 +56,8 @@ def packaged_table(name: str) -> tuple["pd.DataFrame", str]:
     if name == "doctor_visits":
         # Every tenth row of the RAND health insurance experiment.
         return from_statsmodels("randhie").iloc[::10], "mdvis"
-    raise InputError(
-        f"unknown data set {name!r}; choose from {', '.join(NAMES)}, or give data.path"
-    )
+    names = ", ".join([*_IN_SCIKIT_LEARN, "doctor_visits", "simulated"])
+    raise InputError(f"unknown data set {name!r}; choose from {names}, or give data.path")
 
 
 def from_statsmodels(name: str) -> "pd.DataFrame":
@@ -79,17 +95,8 @@ def survey_tables() -> dict[str, "pd.DataFrame"]:
     }
 
 
-class Dataset(NamedTuple):
-    """Rows in raw units, and the model sized for their classes."""
-
-    name: str
-    model: Model
-    rows: Rows
-    parameter_names: list[str]
-
-
 def load_dataset(settings: Data, model: Model | NumPyroModel) -> Dataset:
-    name, source, target = settings.name, settings.path, settings.target
+    name, source, target = str(settings.name), settings.path, settings.target
     if source is not None:
         if target is None:
             raise InputError(f"name the target column of {source}, as in data.target=y")
@@ -114,31 +121,18 @@ def load_dataset(settings: Data, model: Model | NumPyroModel) -> Dataset:
 def _simulated(model: Model, n_rows: int = 500, n_features: int = 7) -> Dataset:
     rng = Split.EVALUATION.rng(0)
     features, scores = simulate_columns(rng, n_rows, n_features, model.n_outputs)
-    rows = Rows.of(
-        np.column_stack([np.ones(n_rows), features]), *simulate_targets(model, rng, scores)
-    )
+    x = np.column_stack([np.ones(n_rows), features])
     columns = ["intercept", *(f"x{i}" for i in range(n_features))]
-    return Dataset(
-        "simulated",
-        model,
-        rows,
-        model.parameter_names(columns, list(map(str, range(model.n_outputs)))),
-    )
-
-
-class Setup(NamedTuple):
-    name: str
-    rows: Rows
-    prior: Gaussian
-    erased: Array
+    names = model.parameter_names(columns, list(map(str, range(model.n_outputs))))
+    return Dataset("simulated", model, Rows.of(x, *simulate_targets(model, rng, scores)), names)
 
 
 def moons() -> Setup:
     """A sparse Gaussian process: the logit is K_xu K_uu^-1 u, with u ~ N(0, K_uu)."""
     from sklearn.datasets import make_moons
 
-    def kernel(first: Array, second: Array) -> Array:
-        return 4.7432 * np.exp(-((first[:, None] - second) ** 2) @ [2.4232, 1.8230] / 2)
+    def kernel(first: Design, second: Design) -> Design:
+        return 4.7432 * np.exp(-((first[:, None] - second) ** 2) @ np.array([2.4232, 1.8230]) / 2)
 
     x, y = make_moons(100, noise=0.2, random_state=0)
     inducing = make_moons(20, noise=0.2, random_state=0)[0]
@@ -149,9 +143,8 @@ def moons() -> Setup:
 
 def from_table(config: Config, listing: str | None) -> Setup:
     """Raw columns. The erased rows are those listed in a file, or else random ones."""
-    data = config.data
-    dataset = load_dataset(data, Logistic())
-    n = len(dataset.rows.y)
+    dataset = load_dataset(config.data, Logistic())
+    n, n_columns = dataset.rows.x.shape
     order = np.random.default_rng(config.requests.seed).permutation(n)
     erased = order[: max(1, round(config.requests.fraction * n))]
     if listing is not None:
@@ -162,5 +155,5 @@ def from_table(config: Config, listing: str | None) -> Setup:
             raise InputError(
                 f"{listing} must list distinct row numbers from 0 to {n - 1}, and not all"
             )
-    prior = Gaussian.isotropic(dataset.rows.x.shape[1], data.prior_scale)
+    prior = Gaussian.isotropic(n_columns, config.data.prior_scale)
     return Setup(dataset.name, dataset.rows, prior, erased)

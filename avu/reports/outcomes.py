@@ -1,6 +1,5 @@
 """What one method does with one request."""
 
-import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,12 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from avu import functional as F
-from avu.core.arrays import Array, Status
+from avu.core.arrays import Array, Scalar, Status, Vector, Vectors
 from avu.core.gaussian import Gaussian, kl_divergence
 from avu.learners.variational import Learner
 from avu.models.model import Model, expected_total_loss
+from avu.reports.report import MethodRow, kl_summary
 from avu.reports.study import Case, Study
 from avu.runtime.compilation import compiled
 from avu.runtime.devices import over_devices
@@ -33,11 +34,17 @@ class Outcome(NamedTuple):
 
     kl: float
     marginal: float
-    conditional: Array
+    conditional: Float[Array, " draw"]
     posterior: Gaussian | None
     exact: bool
     seconds: float
-    test_loss: float | None
+    test_loss: float | None = None
+
+
+class OverDraws(NamedTuple):
+    marginal: Scalar
+    conditional: Float[Array, " draw"]
+    moments: Gaussian  # the marginal's mean and precision
 
 
 def serve(model: Model, method: Method, state: State, request: Request) -> tuple[State, Info]:
@@ -59,21 +66,21 @@ def reads_draw(study: Study, method: Method, request: Request) -> bool:
 
 
 def unlearn_cases(
-    study: Study, method: Method, cases: Sequence[Case], noise: Array
+    study: Study, method: Method, cases: Sequence[Case], noise: Vectors
 ) -> list[Outcome]:
     """The cases must have equally many links. They share out the devices."""
     exact = not reads_draw(study, method, cases[0].requests[0])
     waves = (_unlearn_wave(study, method, wave, noise, exact) for wave in _waves(cases))
-    return list(itertools.chain(*waves))
+    return [outcome for wave in waves for outcome in wave]
 
 
 def _unlearn_wave(
-    study: Study, method: Method, cases: Sequence[Case], noise: Array, exact: bool
+    study: Study, method: Method, cases: Sequence[Case], noise: Vectors, exact: bool
 ) -> Iterator[Outcome]:
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
     stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
-    states, worked = [replace(stored, draw=fitted.mean)] * len(cases), np.ones(len(cases), bool)
-    start = time.perf_counter()
+    states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(cases)
+    worked, start = np.ones(len(cases), bool), time.perf_counter()
     for link in zip(*(case.requests for case in cases), strict=True):
         calls = ((model, method, state, part) for state, part in zip(states, link, strict=True))
         states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
@@ -93,7 +100,7 @@ def _unlearn_wave(
         figures = map(jax.device_get, over_devices(kl_over_draws, draws))
     for case, succeeded, (marginal, conditional, q) in zip(cases, worked, figures, strict=True):
         kl = float(marginal if moves else conditional.mean())
-        outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds, None)
+        outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds)
         yield _completed(study, case, outcome, succeeded)
 
 
@@ -107,7 +114,7 @@ def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
         seconds = time.perf_counter() - start
         for case, fit in zip(wave, fits, strict=True):
             kl = float(F.kl(fit.posterior, case.retraining.fit.posterior))
-            outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds, None)
+            outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds)
             outcomes.append(_completed(study, case, outcome, fit.status == Status.OK))
     return outcomes
 
@@ -119,23 +126,14 @@ def _waves(cases: Sequence[Case]) -> list[Sequence[Case]]:
 
 
 def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> Outcome:
-    n_test = len(study.test.y)
-    if not (succeeded and np.isfinite(outcome.kl) and case.retraining.fit.status == Status.OK):
-        return Outcome(
-            np.inf,
-            np.inf,
-            np.full_like(outcome.conditional, np.inf),
-            None,
-            outcome.exact,
-            outcome.seconds,
-            np.inf if n_test else None,
-        )
-    if not n_test:
-        return outcome
-    return outcome._replace(
-        test_loss=float(expected_total_loss(study.full.model, outcome.posterior, study.test))
-        / n_test
-    )
+    """With its test loss, or as a failure."""
+    q, n_test = outcome.posterior, len(study.test.y)
+    if q and succeeded and np.isfinite(outcome.kl) and case.retraining.fit.status == Status.OK:
+        loss = float(expected_total_loss(study.full.model, q, study.test)) if n_test else 0.0
+    else:
+        loss, lost = np.inf, np.full_like(outcome.conditional, np.inf)
+        outcome = outcome._replace(kl=np.inf, marginal=np.inf, conditional=lost, posterior=None)
+    return outcome._replace(test_loss=loss / n_test if n_test else None)
 
 
 def spread(values: Sequence[float] | Array) -> dict[str, float]:
@@ -148,14 +146,12 @@ def spread(values: Sequence[float] | Array) -> dict[str, float]:
     }
 
 
-def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> MethodRow:
     kls = np.array([outcome.kl for outcome in outcomes])
     kinds = np.array([case.kind for case in cases])
     losses = [outcome.test_loss for outcome in outcomes if outcome.test_loss is not None]
     return {
-        **{f"kl_{name}": value for name, value in spread(kls).items()},
-        "failed": sum(outcome.posterior is None for outcome in outcomes),
-        "requests": len(outcomes),
+        **kl_summary(kls),
         "kl_kind": "exact" if outcomes[0].exact else "estimate",
         "marginal": spread([outcome.marginal for outcome in outcomes]),
         "conditional": spread(np.concatenate([outcome.conditional for outcome in outcomes])),
@@ -169,12 +165,6 @@ def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> di
     }
 
 
-class OverDraws(NamedTuple):
-    marginal: Array
-    conditional: Array  # one for each draw
-    moments: Gaussian  # the marginal's mean and precision
-
-
 @compiled(1)
 def kl_over_draws(
     method: Method,
@@ -182,7 +172,7 @@ def kl_over_draws(
     statistic: State,
     requests: list[Request],
     fitted: Gaussian,
-    noise: Array,
+    noise: Vectors,
     reference: Gaussian,
 ) -> OverDraws:
     """Estimates from draws with matched moments, exact if the method is affine in W_l.
@@ -194,8 +184,9 @@ def kl_over_draws(
     same covariances, so the estimate errs upwards.
     """
     draws = fitted.draws(noise)
+    conditional: Float[Array, " draw"]
 
-    def run(draw: Array) -> tuple[State, Info]:
+    def run(draw: Vector) -> tuple[State, Info]:
         state, info = serve(model, method, replace(statistic, draw=draw), requests[0])
         for request in requests[1:]:
             state, info = serve(model, method, state, request)
@@ -203,7 +194,7 @@ def kl_over_draws(
 
     if method.moves_draws(statistic.rung):
 
-        def moved(draw: Array) -> tuple[Array, Array]:
+        def moved(draw: Vector) -> tuple[Vector, Scalar]:
             jacobian, (state, info) = jax.jacfwd(
                 lambda at: ((result := run(at))[0].learned, result), has_aux=True
             )(draw)
@@ -212,7 +203,7 @@ def kl_over_draws(
             return state.learned, jnp.where(valid, log_det, -jnp.inf)
 
         points, log_dets = jax.lax.map(moved, draws, batch_size=4)
-        marginal = (fitted.log_density(draws) - log_dets - reference.log_density(points)).mean()
+        marginal = jnp.mean(fitted.log_density(draws) - log_dets - reference.log_density(points))
         conditional, covariance = jnp.full(len(draws), jnp.inf), _covariance(points)
     else:
         outputs = jax.lax.map(lambda draw: run(draw)[1].posterior, draws, batch_size=16)
@@ -221,13 +212,11 @@ def kl_over_draws(
         covariance = _covariance(points) + jax.vmap(lambda q: q.covariance)(outputs).mean(0)
         explained = points.T @ noise / len(noise)
         residual = covariance - explained @ explained.T
-        marginal = (
-            conditional.mean()
-            - (jnp.linalg.slogdet(covariance)[1] - jnp.linalg.slogdet(residual)[1]) / 2
-        )
+        information = (jnp.linalg.slogdet(covariance)[1] - jnp.linalg.slogdet(residual)[1]) / 2
+        marginal = jnp.mean(conditional) - information
     marginal = jnp.where(jnp.isfinite(marginal), jnp.maximum(marginal, 0.0), jnp.inf)
     return OverDraws(marginal, conditional, Gaussian(points.mean(0), jnp.linalg.inv(covariance)))
 
 
-def _covariance(points: Array) -> Array:
+def _covariance(points: Vectors) -> jax.Array:
     return jnp.atleast_2d(jnp.cov(points, rowvar=False, bias=True))

@@ -1,18 +1,20 @@
-"""What a report holds."""
+"""What a report holds. `report.json` has the same keys, and a recipe fills those that it has."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Required, TypedDict
 
 import numpy as np
 
+from avu.certificates.certificate import Certificate
 from avu.core.gaussian import Gaussian
 
 
 @dataclass(frozen=True)
 class Table:
     caption: str
-    headers: list[str]
-    rows: list[list[Any]]
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,10 @@ class Line:
     """A line without `x` is a level, drawn right across. A label's first word picks its colour."""
 
     label: str
-    x: list[float] | None
-    y: list[float]
+    x: Sequence[float] | None
+    y: Sequence[float]
     style: str = "o-"
-    interval: tuple[list[float], list[float]] | None = None
+    interval: tuple[Sequence[float], Sequence[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,25 +52,135 @@ class Findings:
         return asdict(self)
 
 
+class Setting(TypedDict):
+    data: str
+    model: str
+    learner: str
+    statistic: str
+    statistic_size: int
+    parts: dict[str, str]  # each plug-in's _target_
+    replaced_parts: list[str]  # those that are not the default class
+    rows: int
+    test_rows: int
+    parameters: int
+    request_size: int
+    kinds: list[str]
+    failed_references: int
+
+
+class MethodRow(TypedDict, total=False):
+    """Every recipe gives the first four. A spread has `median`, `mean`, `p95` and `max`."""
+
+    kl_median: float
+    kl_mean: float
+    kl_max: float
+    failed: int
+    kl_p95: float
+    kl_kind: str
+    requests: int
+    marginal: dict[str, float]
+    conditional: dict[str, float]
+    by_kind: dict[str, dict[str, float]]
+    test_loss: float | None
+    seconds: float
+    reads: str
+    within_statistic: bool  # false if the method had to be given more than the run's T(D)
+    moves_draws: bool
+    kl_lower_median: float
+    kl_standard_error: float
+    kl_of_predictions: dict[str, float]
+    error_test: float
+    total_variation: float
+    total_variation_max: float
+    total_variation_of_none: float
+
+
+class Guesses(TypedDict, total=False):
+    """How well the membership attack did on one group of rows."""
+
+    auc: float
+    auc_two_sided: float
+    auc_interval: list[float]
+    auc_gap_to_retrain_interval: list[float]
+    tpr_at_1_percent_fpr: float
+    tpr_interval: list[float]
+    roc: dict[str, list[float]]
+
+
+class Attack(TypedDict, total=False):
+    verdict: str
+    failed: int
+    erased: Guesses
+    retained: Guesses
+    residual: float
+    standard_error: float
+
+
+class Audit(TypedDict, total=False):
+    has_power: bool
+    reason: str | None
+    level: float
+    trials: int
+    canaries: int
+    methods: dict[str, Attack]
+
+
+class Audits(TypedDict, total=False):
+    membership: Audit
+    poison: Audit
+    predictive_kl: dict[str, dict[str, float]]
+    one_draw: dict[str, dict[str, float]]
+
+
+class KlBySize(TypedDict):
+    sizes: list[int]
+    median: dict[str, list[float]]
+
+
+class Contours(TypedDict, total=False):
+    parameters: list[str]
+    posteriors: dict[str, dict[str, np.ndarray]]
+
+
+class Report(TypedDict, total=False):
+    """The main experiment has a `setting`, another has `findings`, and a stored model neither."""
+
+    format_version: int
+    setting: Setting
+    findings: Findings
+    description: str
+    subject: str  # the method that the verdict is about, if it is not avu
+    methods: dict[str, MethodRow]
+    certificates: Required[list[Certificate]]
+    kl_by_size: KlBySize
+    audits: Audits
+    contours: Contours
+    lambda_sweep: dict[str, dict[str, dict[str, list[float]]]]
+
+
+def kl_summary(kls: Sequence[float] | np.ndarray) -> MethodRow:
+    """A failed request has an infinite KL."""
+    return {
+        "kl_median": float(np.median(kls)),
+        "kl_mean": float(np.mean(kls)),
+        "kl_p95": float(np.quantile(kls, 0.95, method="higher")),
+        "kl_max": float(np.max(kls)),
+        "failed": int((~np.isfinite(kls)).sum()),
+        "requests": len(kls),
+    }
+
+
 def contour_data(
     names: list[str], before: Gaussian | None, after: Gaussian | None, retrained: Gaussian
-) -> dict[str, Any]:
+) -> Contours:
     """The pair of parameters that moved most, in standard deviations."""
     if after is None or len(names) < 2:
         return {}
-    moved = np.abs((before or after).mean - retrained.mean) / np.sqrt(
-        np.diagonal(retrained.covariance)
-    )
-    pair = np.sort(np.argsort(moved)[-2:])
-    posteriors = {"before": before, "after": after, "retrained": retrained}
-    return {
-        "parameters": [names[i] for i in pair],
-        "posteriors": {
-            label: {
-                "mean": np.asarray(q.mean)[pair],
-                "covariance": np.asarray(q.covariance)[np.ix_(pair, pair)],
-            }
-            for label, q in posteriors.items()
-            if q is not None
-        },
+    deviations = np.sqrt(np.diagonal(retrained.covariance))
+    pair = np.sort(np.argsort(np.abs((before or after).mean - retrained.mean) / deviations)[-2:])
+    posteriors = {
+        label: {"mean": np.take(q.mean, pair), "covariance": np.array(q.covariance)[pair][:, pair]}
+        for label, q in {"before": before, "after": after, "retrained": retrained}.items()
+        if q is not None
     }
+    return {"parameters": [names[i] for i in pair], "posteriors": posteriors}

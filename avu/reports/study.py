@@ -14,7 +14,7 @@ from avu import functional as F
 from avu.archive import read_archive, write_archive
 from avu.certificates.certificate import Retraining
 from avu.config import Config
-from avu.core.arrays import Array, Status, require_ok
+from avu.core.arrays import Positions, Status, require_ok
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling, padded_size
 from avu.errors import InputError
@@ -28,7 +28,7 @@ from avu.unlearners.policy import Method
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic, rung_height
 from avu.version import __version__
 
-_KIND, _VERSION = "reference", 1
+_KIND, _VERSION = "reference", 1  # of a cached refit's archive
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,7 @@ class ReferenceCache:
     folder: Path | None
 
     def refits(
-        self,
-        model: Model,
-        learner: Learner,
-        problems: Sequence[tuple[Gaussian, Rows]],
-        start: Gaussian,
+        self, model: Model, learner: Learner, problems: list[tuple[Gaussian, Rows]], start: Gaussian
     ) -> list[Fit]:
         """A fit for each prior and its retained rows. Those not on disk share out the devices."""
         paths = [self._path(model, learner, *problem) for problem in problems]
@@ -84,7 +80,7 @@ class Case(NamedTuple):
     """A request, in one or more parts, and the refit that it should match."""
 
     kind: str
-    index: Array
+    erased: Positions
     requests: list[Request]
     retraining: Retraining
 
@@ -113,9 +109,8 @@ class Study:
 
     def request(self, rows: Rows) -> Request:
         """Padded like the study's own requests where possible, to reuse compiled code."""
-        return Request(
-            rows.padded(padded_size(max(len(rows.y), self.request_size))), self.full.prior
-        )
+        size = padded_size(max(len(rows.y), self.request_size))
+        return Request(rows.padded(size), self.full.prior)
 
     def cases(
         self, rng: np.random.Generator, kinds: Sequence[str], size: int, links: int = 1
@@ -123,18 +118,16 @@ class Study:
         """One request of each of `kinds`, with its refit."""
         model, learner, _, _, fit = self.full
         drawn = [self._drawn(rng, kind, size, links) for kind in kinds]
-        problems = [(requests[-1].prior, retained) for _, requests, retained in drawn]
+        problems = [(requests[-1].prior, retained) for *_, requests, retained in drawn]
         refits = self.cache.refits(model, learner, problems, fit.posterior)
         return [
-            Case(kind, index, requests, Retraining(model, learner, *problem, refit))
-            for kind, (index, requests, _), problem, refit in zip(
-                kinds, drawn, problems, refits, strict=True
-            )
+            Case(*request[:3], Retraining(model, learner, *problem, refit))
+            for request, problem, refit in zip(drawn, problems, refits, strict=True)
         ]
 
     def _drawn(
         self, rng: np.random.Generator, kind: str, size: int, links: int
-    ) -> tuple[Array, list[Request], Rows]:
+    ) -> tuple[str, Positions, list[Request], Rows]:
         model, _, prior, retained, _ = self.full
         (index,) = draw_chain(rng, self.candidates, [kind], [size])
         requests = []
@@ -142,7 +135,7 @@ class Study:
             retained = retained.without(part)
             prior = refit_prior(model, self.full.prior, retained) if self.restandardize else prior
             requests.append(self.request(self.rows.take(part))._replace(prior=prior))
-        return index, requests, retained
+        return kind, index, requests, retained
 
 
 def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: Config) -> Study:
@@ -150,34 +143,26 @@ def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: 
     if requests.restandardize and not (data.standardize and model.built_in):
         raise InputError("requests.restandardize needs data.standardize, and a built-in model")
     order = Split.EVALUATION.rng(requests.seed, 0).permutation(len(dataset.rows.y))
-    test, rows = (
-        dataset.rows.take(np.sort(part))
-        for part in np.split(order, [int(data.test_fraction * len(order))])
-    )
+    n_test = int(data.test_fraction * len(order))
+    test, rows = (dataset.rows.take(np.sort(part)) for part in np.split(order, [n_test]))
     size = max(1, round(requests.fraction * len(rows.y)))
     if size >= len(rows.y):
         raise InputError(f"a request for {size} of {len(rows.y)} rows leaves none to fit")
-    scaling = (
-        scaling_of(model, rows)
-        if data.standardize and model.built_in
-        else Scaling.identity(rows.x.shape[1])
-    )
+    scales = data.standardize and model.built_in
+    scaling = scaling_of(model, rows) if scales else Scaling.identity(rows.x.shape[1])
     rows, test = scaling.apply(rows), scaling.apply(test)
-    prior = model.prior(rows.x.shape[1], data.prior_scale)
-    padded = rows.padded()
-    cache_dir = config.evaluation.cache_dir
+    prior, padded = model.prior(rows.x.shape[1], data.prior_scale), rows.padded()
     top = "cubic" if keeps.rung == "cubic" or config.method.get("cubic") else "gaussian"
     if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
         raise InputError(
             f"{prior.mean.size} parameters is past the cubic statistic's limit of "
-            f"{MAX_CUBIC_PARAMETERS}; "
-            "use statistic=gaussian method=[none,influence,newton]"
+            f"{MAX_CUBIC_PARAMETERS}; use statistic=gaussian method=[none,influence,newton]"
         )
     statistic = replace(keeps, rung=top)
     state, fit = F.learn(model, padded, prior=prior, learner=learner, statistic=statistic)
     require_ok(fit.status, f"the fit to {dataset.name}")
     # Hosts whose caches differed would fall out of step.
-    cached = cache_dir and model.packaged and jax.process_count() == 1
+    cache_dir = model.packaged and jax.process_count() == 1 and config.evaluation.cache_dir
     return Study(
         dataset=dataset,
         keeps=keeps,
@@ -187,7 +172,7 @@ def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: 
         full=Retraining(model, learner, prior, padded, fit),
         statistic=state,
         candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
-        cache=ReferenceCache(Path(cache_dir) if cached else None),
+        cache=ReferenceCache(Path(cache_dir) if cache_dir else None),
         restandardize=requests.restandardize,
         request_size=size,
     )

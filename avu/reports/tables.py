@@ -1,90 +1,43 @@
 """Tables for a paper, in Markdown, CSV and LaTeX: a sweep's, and the main one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tabulate import tabulate
 
-from avu.reports.plots import save_plots, save_statistic_plot
+from avu.reports.plots import KL_LABEL, save_plots, save_statistic_plot
 from avu.reports.report import Line, Plot
 from avu.reports.text import latex, markdown, number, write_csv
 
-_HEADERS = (
-    "setting",
-    "method",
-    "median KL",
-    "95% interval",
-    "seeds",
-    "failed jobs",
-    "failed requests",
-)
-
 
 class SweepLine(NamedTuple):
-    """One method in one setting. `kl` is the geometric mean, over seeds, of the median KL."""
+    """One method in one setting. Each KL is the geometric mean, over seeds, of the median KL.
+
+    `lower` and `upper` are the ends of its 95% interval, or NaN if there is none.
+    """
 
     setting: str
     method: str
-    kl: float
-    lower: float
-    upper: float
-    seeds: int
-    failed_jobs: int
-    failed_requests: int
-    marginal_kl: float
-    statistic: str | None
-    statistic_size: int | None
-
-
-def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
-    """Also plots KL against the size of T(D), if each setting has its own rung."""
-    paths = write_formats(
-        folder / "table", lambda escape: _rows(lines, escape), [SweepLine._fields, *lines]
-    )
-    points: dict[str, list[tuple[str, int, float]]] = {}
-    for line in sorted(lines, key=lambda line: line.statistic_size or 0):
-        if line.statistic and line.statistic_size and line.method != "retrain":
-            points.setdefault(line.method, []).append(
-                (line.statistic, line.statistic_size, line.marginal_kl)
-            )
-    rungs = [rung for rung, _, _ in points.get("avu", [])]
-    if len(set(rungs)) == len(rungs) > 1:
-        paths.append(folder / "statistic.png")
-        save_statistic_plot(paths[-1], points)
-    return paths
-
-
-def write_formats(
-    stem: Path, rows: Callable[[Callable[[str], str]], list[list[Any]]], records: Sequence[Any]
-) -> list[Path]:
-    """`rows(escape)` is the table for reading, and `records` the same in full for a CSV."""
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    paths = [stem.with_suffix(suffix) for suffix in (".md", ".csv", ".tex")]
-    for path, escape, style in ((paths[0], markdown, "github"), (paths[2], latex, "latex_raw")):
-        text = tabulate(rows(escape), "firstrow", style, disable_numparse=True)
-        path.write_text(text + "\n", encoding="utf-8")
-    with paths[1].open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, records)
-    return paths
-
-
-def _rows(lines: Sequence[SweepLine], escape: Callable[[str], str]) -> list[list[Any]]:
-    rows: list[list[Any]] = [
-        [
-            escape(line.setting),
-            escape(line.method),
-            "failed" if line.failed_jobs else number(line.kl),
-            f"{number(line.lower)} to {number(line.upper)}" if math.isfinite(line.upper) else "-",
-            line.seeds,
-            line.failed_jobs,
-            line.failed_requests,
-        ]
-        for line in lines
-    ]
-    return [list(map(escape, _HEADERS)), *rows]
+    kl: float = math.inf
+    lower: float = math.nan
+    upper: float = math.nan
+    seeds: int = 0
+    failed_jobs: int = 0
+    failed_requests: int = 0
+    marginal_kl: float = math.inf
+    statistic: str | None = None
+    statistic_size: int | None = None
+    interval_covers: str | None = None
+    reads: str | None = None
+    marginal_lower: float = math.nan
+    marginal_upper: float = math.nan
+    conditional_kl: float = math.nan
+    conditional_lower: float = math.nan
+    conditional_upper: float = math.nan
 
 
 class Cell(NamedTuple):
@@ -100,49 +53,119 @@ class Cell(NamedTuple):
     requests: int
 
 
+def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
+    """Also plots KL against the size of T(D), if each setting has its own rung."""
+    rows = [
+        {
+            "setting": line.setting,
+            "method": line.method,
+            "median KL": "failed" if line.failed_jobs else number(line.kl),
+            "95% interval": _ends(line.lower, line.upper) or "-",
+            "interval covers": line.interval_covers or "-",
+            "seeds": str(line.seeds),
+            "failed jobs": str(line.failed_jobs),
+            "failed requests": str(line.failed_requests),
+        }
+        for line in lines
+    ]
+    paths = _write_formats(folder / "table", rows, lines)
+    points = defaultdict(list)
+    for line in sorted(lines, key=lambda line: line.statistic_size or 0):
+        if line.statistic and line.statistic_size and line.method != "retrain":
+            points[line.method].append((line.statistic, line.statistic_size, line.marginal_kl))
+    rungs = [rung for rung, _, _ in points.get("avu", [])]
+    if len(set(rungs)) == len(rungs) > 1:
+        paths.append(folder / "statistic.png")
+        save_statistic_plot(paths[-1], points)
+    return paths
+
+
+def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
+    """Each setting's network beside its baselines, and then the baselines in full, as text."""
+    networks = [line for line in lines if line.method in ("avu", "all")]
+    baselines = [line for line in lines if line.method not in ("avu", "all", "retrain")]
+
+    def row(name: str, line: SweepLine) -> dict[str, str]:
+        marginal = _estimate(line.marginal_kl, line.marginal_lower, line.marginal_upper)
+        given = _estimate(line.conditional_kl, line.conditional_lower, line.conditional_upper)
+        if line.failed_jobs:
+            marginal, given = f"failed jobs: {line.failed_jobs}", "-"
+        elif line.failed_requests:
+            marginal += f" [{line.failed_requests} failed]"
+        reads = line.reads or "-"
+        return {"variant": name, "reads": reads, "marginal (4)": marginal, "conditional (5)": given}
+
+    rows = [
+        row(line.setting.replace("variant=", ""), line)
+        | {b.method: number(b.marginal_kl) for b in baselines if b.setting == line.setting}
+        for line in networks
+    ]
+    for line in baselines:
+        if not line.failed_jobs and (own := row(f"baseline {line.method}", line)) not in rows:
+            rows.append(own)
+    covered = ", or ".join(sorted({line.interval_covers or "" for line in networks} - {""}))
+    caption = (
+        "Median KL to retraining, in nats: geometric means over seeds, "
+        + (f"with 95% intervals that cover {covered}." if covered else "too few for intervals.")
+        + " A baseline's column has its marginal KL on the same requests."
+    )
+    _write_formats(folder / "ablation", rows, lines, caption)
+    return f"{caption}\n\n{tabulate(rows, 'keys', disable_numparse=True)}"
+
+
 def write_main_table(cells: Sequence[Cell], folder: Path) -> list[Path]:
     tables, kinds, methods = (list(dict.fromkeys(str(c[i]) for c in cells)) for i in range(3))
     found = {cell[:3]: cell for cell in cells}
-
-    def rows(escape: Callable[[str], str]) -> list[list[str]]:
-        lines = [
-            [table, kind, *(_text(found[table, kind, method]) for method in methods)]
-            for table in tables
-            for kind in kinds
-        ]
-        overall = [np.exp(np.log([c.kl for c in cells if c.method == m]).mean()) for m in methods]
-        lines.append(["geometric mean", "all", *map(_number, overall)])
-        return [list(map(escape, line)) for line in (["table", "request", *methods], *lines)]
+    rows = [
+        {"table": table, "request": kind} | {m: _text(found[table, kind, m]) for m in methods}
+        for table in tables
+        for kind in kinds
+    ]
+    means = {m: np.exp(np.log([c.kl for c in cells if c.method == m]).mean()) for m in methods}
+    rows.append({"table": "geometric mean", "request": "all"} | {m: _kl(means[m]) for m in means})
 
     def line(table: str, method: str) -> Line:
-        kls, lower, upper = map(
-            list, zip(*(found[table, k, method][3:6] for k in kinds), strict=True)
-        )
+        kls, lower, upper = zip(*(found[table, kind, method][3:6] for kind in kinds), strict=True)
         places = np.arange(len(kinds)) + 0.6 * (methods.index(method) / len(methods) - 0.45)
         return Line(method, places.tolist(), kls, "o", (lower, upper))
 
+    drawn = [method for method in methods if method != "retrain"]
     plots = [
-        Plot(
-            table,
-            "",
-            "median KL to retraining (nats)",
-            [line(table, method) for method in methods if method != "retrain"],
-            log_y=True,
-            ticks=kinds,
-        )
+        Plot(table, "", KL_LABEL, [line(table, m) for m in drawn], log_y=True, ticks=kinds)
         for table in tables
     ]
-    paths = write_formats(folder / "results", rows, [Cell._fields, *cells])
+    paths = _write_formats(folder / "results", rows, cells)
     save_plots(folder / "results.png", plots)
     return [*paths, folder / "results.png"]
 
 
-def _number(value: float) -> str:
-    return f"{value:.1e}" if math.isfinite(value) else "failed"
+def _write_formats(
+    stem: Path, rows: list[dict[str, str]], records: Sequence[SweepLine | Cell], caption: str = ""
+) -> list[Path]:
+    """`rows` is the table for reading, and `records` the same in full for the CSV."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    paths = [stem.with_suffix(suffix) for suffix in (".md", ".csv", ".tex")]
+    for path, escape, style in ((paths[0], markdown, "github"), (paths[2], latex, "latex_raw")):
+        escaped = [{escape(key): escape(cell) for key, cell in row.items()} for row in rows]
+        text = tabulate(escaped, "keys", style, disable_numparse=True)
+        path.write_text(f"{escape(caption)}\n\n{text}\n".lstrip(), encoding="utf-8")
+    with paths[1].open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, [records[0]._fields, *records])
+    return paths
+
+
+def _ends(lower: float, upper: float) -> str:
+    return f"{number(lower)} to {number(upper)}" if math.isfinite(upper) else ""
+
+
+def _estimate(kl: float, lower: float, upper: float) -> str:
+    return f"{kl:.1e} ({lower:.1e} to {upper:.1e})" if math.isfinite(upper) else f"{kl:.1e}"
+
+
+def _kl(kl: float, lower: float = math.nan, upper: float = math.nan) -> str:
+    return _estimate(kl, lower, upper) if math.isfinite(kl) else "failed"
 
 
 def _text(cell: Cell) -> str:
-    text = _number(cell.kl)
-    if math.isfinite(cell.upper):
-        text += f" ({_number(cell.lower)} to {_number(cell.upper)})"
+    text = _kl(cell.kl, cell.lower, cell.upper)
     return f"{text} [{cell.failed}/{cell.requests} failed]" if cell.failed else text

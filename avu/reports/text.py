@@ -4,10 +4,30 @@ import csv
 import json
 import math
 import re
+import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TextIO
+from dataclasses import is_dataclass
+from typing import TYPE_CHECKING, Any, TextIO
 
 from tabulate import tabulate
+
+if TYPE_CHECKING:  # they import JAX, which the command line should not wait for
+    from avu.certificates.certificate import Certificate
+    from avu.reports.report import Report, Setting
+
+_WIDTH = 110  # of prose in the terminal; chosen by hand, to match the table of certificates
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+} | {character: f"\\{character}" for character in "&%$#_{}"}
+# Sections of the certificates, by their reference. The rest are about generalisation.
+_SECTIONS = {"learner rerun": "Against retraining", "exact posterior": "Against exact Bayes"}
 
 
 def dumps(value: Any, indent: int | None = 2) -> str:
@@ -18,6 +38,8 @@ def dumps(value: Any, indent: int | None = 2) -> str:
 def _strict(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if is_dataclass(value):
+        value = vars(value)
     if isinstance(value, Mapping):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -25,17 +47,6 @@ def _strict(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value
-
-
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-}
 
 
 def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
@@ -48,30 +59,11 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def latex(text: str) -> str:
-    return re.sub(
-        r"[\\~^<>|\[&%$#_{}]",
-        lambda match: _LATEX.get(match[0], f"\\{match[0]}"),
-        " ".join(text.split()),
-    )
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
 
 
 def markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&$]", r"\\\g<0>", " ".join(text.split()))
-
-
-METHOD_HEADERS = (
-    "method",
-    "KL median",
-    "mean",
-    "95th",
-    "worst",
-    "failed",
-    "marginal (4)",
-    "conditional (5)",
-    "test loss",
-    "ms",
-    "reads",
-)
 
 
 def number(value: float | None) -> str:
@@ -80,47 +72,91 @@ def number(value: float | None) -> str:
     return f"{value:.3g}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
 
 
+def cell_text(cell: object) -> str:
+    return number(cell) if cell is None or isinstance(cell, float) else str(cell)
+
+
 def text_table(rows: Sequence[Sequence[Any]], headers: Sequence[str]) -> str:
     return tabulate(rows, headers, disable_numparse=True)
 
 
-def method_rows(report: Mapping[str, Any]) -> list[list[str]]:
-    return [
-        [
-            name,
-            *(number(row[key]) for key in ("kl_median", "kl_mean", "kl_p95", "kl_max")),
-            f"{row['failed']}/{row['requests']}",
-            *(number(row[key]["median"]) for key in ("marginal", "conditional")),
-            "-" if row["test_loss"] is None else f"{row['test_loss']:.4f}",
-            number(1000 * row["seconds"]),
-            row["reads"],
-        ]
-        for name, row in report["methods"].items()
-    ]
+def report_text(report: "Report") -> str:
+    """The methods, and then their certificates."""
+    if findings := report.get("findings"):
+        parts = [findings.description]
+        for table in findings.tables:
+            rows = [list(map(cell_text, row)) for row in table.rows]
+            parts += [table.caption, text_table(rows, table.headers)]
+        parts += findings.verdict
+    else:
+        setting = f"{_wrapped(describe_setting(report['setting']))}\nKL to retraining, in nats:"
+        parts = [setting, tabulate(method_rows(report), "keys", disable_numparse=True)]
+    if report["certificates"]:
+        parts.append(certificates_by_method(report["certificates"]))
+    return "\n\n".join(parts)
 
 
-def describe_setting(setting: Mapping[str, Any]) -> str:
+def describe_setting(setting: "Setting") -> str:
+    named = dict.fromkeys(["network", *setting["replaced_parts"]])
     return (
         f"{setting['data']}, {setting['model']} model: {setting['rows']} rows, "
         f"{setting['parameters']} parameters. "
-        f"Each request erases {setting['request_size']} rows ({', '.join(setting['kinds'])})."
+        f"Each request erases {setting['request_size']} rows ({', '.join(setting['kinds'])}). "
+        f"avu has {', '.join(group + '=' + setting['parts'][group] for group in named)}."
     )
 
 
-def cell_text(cell: Any) -> str:
-    return number(cell) if cell is None or isinstance(cell, float) else str(cell)
+def method_rows(report: "Report") -> list[dict[str, str]]:
+    return [
+        {
+            "method": name,
+            "KL median": number(row["kl_median"]),
+            "mean": number(row["kl_mean"]),
+            "95th": number(row["kl_p95"]),
+            "worst": number(row["kl_max"]),
+            "failed": f"{row['failed']}/{row['requests']}",
+            "marginal (4)": number(row["marginal"]["median"]),
+            "conditional (5)": number(row["conditional"]["median"]),
+            "test loss": "-" if row["test_loss"] is None else f"{row['test_loss']:.4f}",
+            "ms": number(1000 * row["seconds"]),
+            "reads": row["reads"],
+        }
+        for name, row in report.get("methods", {}).items()
+    ]
 
 
-def report_text(report: Mapping[str, Any]) -> str:
-    if findings := report.get("findings"):
-        tables = [
-            f"{table['caption']}\n\n"
-            + text_table([list(map(cell_text, row)) for row in table["rows"]], table["headers"])
-            for table in findings["tables"]
-        ]
-        return "\n\n".join([findings["description"], *tables, *findings["verdict"]])
-    table = text_table(method_rows(report), METHOD_HEADERS)
-    return f"{describe_setting(report['setting'])}\nKL to retraining, in nats:\n\n{table}"
+def figure_name(certificate: "Certificate") -> str:
+    """With the request, or the kind of request, where its scope names one."""
+    which = re.search(r"request \d+|\w+(?= requests of)", certificate.scope)
+    return f"{certificate.name}: {which[0]}" if which else certificate.name
+
+
+def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
+    """A figure has a line for each of its kinds, so an estimate never stands among bounds."""
+    methods = list(dict.fromkeys(figure.method for figure in certificates))
+    marks: dict[str, str] = {}
+    sections: dict[str, dict[tuple[str, str], dict[str, str]]] = defaultdict(dict)
+    for figure in sorted(certificates, key=lambda figure: figure.reference != "learner rerun"):
+        kind, cell = str(figure.kind), number(figure.value)
+        if kind == "bound" and figure.confidence:
+            kind += f" {100 * figure.confidence:g}%"
+        if figure.value is None:
+            cell = marks.setdefault(f"Withheld: {figure.withheld}.", f"[{len(marks) + 1}]")
+        elif figure.vacuous:
+            reason = "Vacuous: it is so large that it says nothing."
+            cell += " " + marks.setdefault(reason, f"[{len(marks) + 1}]")
+        section = sections[_SECTIONS.get(figure.reference, "PAC-Bayes and hold-out")]
+        section.setdefault((figure_name(figure), kind), {})[figure.method] = cell
+    rows = []
+    for title, lines in sections.items():
+        rows.append([f"{title}:"])
+        rows += [[*key, *(cells.get(m, "-") for m in methods)] for key, cells in lines.items()]
+    caption = _wrapped(
+        "Certificates, on the first request unless another is named. An exact figure certifies, "
+        "and a bound does with its confidence; an estimate does not. A risk is an error rate."
+    )
+    notes = [_wrapped(f"{mark} {reason}") for reason, mark in marks.items()]
+    return "\n".join([caption, "", text_table(rows, ["figure", "kind", *methods]), *notes])
 
 
 def certificate_value(certificate: Mapping[str, Any]) -> str:
@@ -133,14 +169,13 @@ def certificate_value(certificate: Mapping[str, Any]) -> str:
 
 
 def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
+    """Those of one model, in full."""
     rows = [
-        [
-            row["name"],
-            row["kind"],
-            number(row["confidence"]),
-            row["reference"],
-            certificate_value(row),
-        ]
-        for row in certificates
+        [c["name"], c["kind"], number(c["confidence"]), c["reference"], certificate_value(c)]
+        for c in certificates
     ]
     return text_table(rows, ("figure", "kind", "confidence", "reference", "value"))
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)

@@ -1,0 +1,4 @@
+# @package _global_
+# T(D) loses the third derivatives.
+defaults:
+  - override /statistic: gaussian

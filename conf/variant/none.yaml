@@ -1,0 +1,4 @@
+# @package _global_
+# T(D) also loses the precision.
+defaults:
+  - override /statistic: none
