@@ -17,14 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Code, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.averages import Rule, gauss_hermite, power_of_two, sobol, trapezoid
 from avu.models.model import Higher, Moments
 
-MAX_RANK = 6
+# Nodes along each of r directions, chosen by hand so that a row has at most 729 in all.
 _PER_AXIS = {2: 11, 3: 5, 4: 3, 5: 3, 6: 3}
-# With no covariance, the identities become finite differences with this step.
+MAX_RANK = max(_PER_AXIS)
+# With no covariance, the identities become finite differences with this step, chosen by hand.
 _STEP = 1e-6
 
 
@@ -35,10 +37,10 @@ class Terms(NamedTuple):
     directions. If `rank` is None, the sum is integrated as a whole.
     """
 
-    loss: Callable[[Array, Any], Array]
-    channels: Callable[[Array, Any], Array]
+    loss: Callable[[Vector, Any], Scalar]
+    channels: Callable[[Vector, Any], Array]
     items: Any
-    weights: Array
+    weights: PerRow
     rank: int | None
 
 
@@ -49,7 +51,7 @@ class Expected(NamedTuple):
     higher: Higher
 
 
-def expected_terms(terms: Terms, mean: Array, covariance: Array) -> Expected:
+def expected_terms(terms: Terms, mean: Vector, covariance: Matrix) -> Expected:
     if terms.rank is None:
         return expected_whole(lambda at: _total(terms, at), mean, covariance)
     rank, root = terms.rank, _root(covariance)
@@ -57,19 +59,19 @@ def expected_terms(terms: Terms, mean: Array, covariance: Array) -> Expected:
     probes = jax.lax.stop_gradient(mean) + fixed.standard_normal((rank, mean.size)) @ root.T
 
     def of(item: Any) -> tuple[Array, Expected]:
-        slopes = _unit(channel_slopes(terms, probes, item))
+        slopes = _directions(terms, probes, item)
         basis = _orthonormal(fixed.standard_normal((rank, len(slopes))) @ slopes @ root)
         moves = basis @ root.T
 
-        def along(z: Array) -> tuple[Array, Array]:
+        def along(z: Vector) -> tuple[Scalar, ...]:
             # Written elementwise, so that only the parameters that the row reads are computed.
             return (terms.loss(mean + sum(z[k] * moves[k] for k in range(rank)), item),) * 2
 
-        rule = _rule(rank)
+        rule = rule_for(rank)
         gradients, values = jax.vmap(jax.jacfwd(along, has_aux=True))(rule.nodes)
         return basis, _stein(rule, values, gradients)
 
-    def masked(part: Array, by: Array) -> Array:
+    def masked(part: Array, by: PerRow | float) -> Array:
         return jnp.where(terms.weights != 0, part.T * by, 0.0).T
 
     bases, local = jax.vmap(of)(terms.items)
@@ -77,46 +79,39 @@ def expected_terms(terms: Terms, mean: Array, covariance: Array) -> Expected:
     return _lifted(local, masked(bases, 1.0) @ _inverse(root))
 
 
-def expected_whole(loss: Callable[[Array], Array], mean: Array, covariance: Array) -> Expected:
+def expected_whole(loss: Callable[[Vector], Scalar], mean: Vector, covariance: Matrix) -> Expected:
     """Integrate over every direction. Above `MAX_RANK` of them, T is taken at the mean."""
-    root, rule = _root(covariance), _rule(mean.size)
+    root, size = _root(covariance), mean.size
+    rule = rule_for(size)
     values, gradients = jax.lax.map(
         jax.value_and_grad(lambda z: loss(mean + root @ z)), rule.nodes, batch_size=64
     )
     local = jax.tree.map(lambda part: part[None], _stein(rule, values, gradients))
     moments, higher = _lifted(local, _inverse(root)[None])
-    if mean.size > MAX_RANK:
-        third = jax.lax.map(
-            lambda direction: jax.jvp(jax.hessian(loss), (mean,), (direction,))[1],
-            jnp.eye(mean.size),
-        )
+    if size > MAX_RANK:
+        third = jax.lax.map(lambda v: jax.jvp(jax.hessian(loss), (mean,), (v,))[1], jnp.eye(size))
         higher = higher._replace(third=third)
     return Expected(moments, higher)
 
 
-def channel_slopes(terms: Terms, points: Array, item: Any) -> Array:
-    """The gradient of each of a term's channels, at each point."""
-    slopes = jax.vmap(jax.jacrev(lambda at: terms.channels(at, item)))(points)
-    return jnp.nan_to_num(slopes.reshape(-1, points.shape[1]), posinf=0.0, neginf=0.0)
-
-
-def measure_rank(terms: Terms, centre: Array) -> Array:
+def measure_rank(terms: Terms, centre: Vector) -> Code:
     """The most directions that any term varies along. One more than `MAX_RANK` means many."""
     points = centre + 0.03 * np.random.default_rng(0).standard_normal((MAX_RANK + 1, centre.size))
 
     def of(item: Any) -> Array:
-        slopes = _unit(channel_slopes(terms, points, item))
+        slopes = _directions(terms, points, item)
         return (jnp.linalg.eigvalsh(slopes @ slopes.T) > 1e-13).sum()
 
     return jax.vmap(of)(terms.items).max()
 
 
-def _total(terms: Terms, at: Array) -> Array:
+def _total(terms: Terms, at: Vector) -> Scalar:
     losses = jax.vmap(lambda item: terms.loss(at, item))(terms.items)
     return terms.weights @ jnp.where(terms.weights != 0, losses, 0.0)
 
 
-def _rule(size: int) -> Rule:
+def rule_for(size: int) -> Rule:
+    """Nodes and weights for a standard normal in so many dimensions."""
     if size == 1:
         return trapezoid(97)
     if size <= MAX_RANK:
@@ -124,7 +119,13 @@ def _rule(size: int) -> Rule:
     return sobol(size, power_of_two(max(256, 4 * size)))
 
 
-def _stein(rule: Rule, values: Array, gradients: Array) -> Expected:
+def _directions(terms: Terms, points: Vectors, item: Any) -> Vectors:
+    """The gradient of each of a term's channels at each point, scaled to length 1."""
+    slopes = jax.vmap(jax.jacrev(lambda at: terms.channels(at, item)))(points)
+    return _unit(jnp.nan_to_num(slopes.reshape(-1, points.shape[1]), posinf=0.0, neginf=0.0))
+
+
+def _stein(rule: Rule, values: PerRow, gradients: Vectors) -> Expected:
     z, size = rule.nodes, rule.nodes.shape[1]
     gradient = rule.weights @ gradients
     spread = rule.weights[:, None] * (gradients - gradient)
@@ -132,16 +133,12 @@ def _stein(rule: Rule, values: Array, gradients: Array) -> Expected:
     # Taking out the linear part keeps the trace at zero for a quadratic loss, under any rule.
     beyond = spread - rule.weights[:, None] * (z @ hessian.T)
     fourth = beyond.T @ (z * ((z**2).sum(1, keepdims=True) - size - 2))
-    return Expected(
-        Moments(rule.weights @ values, gradient, (hessian + hessian.T) / 2),
-        Higher(
-            (third + third.transpose(1, 0, 2) + third.transpose(2, 1, 0)) / 3,
-            (fourth + fourth.T) / 2,
-        ),
-    )
+    third = (third + third.transpose(1, 0, 2) + third.transpose(2, 1, 0)) / 3
+    moments = Moments(rule.weights @ values, gradient, (hessian + hessian.T) / 2)
+    return Expected(moments, Higher(third, (fourth + fourth.T) / 2))
 
 
-def _lifted(local: Expected, duals: Array) -> Expected:
+def _lifted(local: Expected, duals: Float[Array, "n r d"]) -> Expected:
     """Sum the terms' derivatives in the model's coordinates, given each term's dz/dw."""
     (value, gradient, hessian), (third, fourth) = local
 
@@ -151,27 +148,25 @@ def _lifted(local: Expected, duals: Array) -> Expected:
     slices = jax.lax.map(
         lambda column: matrix(jnp.einsum("nabk,nk->nab", third, column)), duals.transpose(2, 0, 1)
     )
-    return Expected(
-        Moments(value.sum(), jnp.tensordot(gradient, duals, 2), matrix(hessian)),
-        Higher(slices, matrix(fourth)),
-    )
+    moments = Moments(value.sum(), jnp.tensordot(gradient, duals, 2), matrix(hessian))
+    return Expected(moments, Higher(slices, matrix(fourth)))
 
 
-def _root(covariance: Array) -> Array:
+def _root(covariance: Matrix) -> Matrix:
     floor = jnp.where(jnp.trace(covariance) > 0, 0.0, _STEP**2)
     return jnp.linalg.cholesky(covariance + floor * jnp.eye(len(covariance)))
 
 
-def _inverse(root: Array) -> Array:
+def _inverse(root: Matrix) -> Matrix:
     return solve_triangular(root, jnp.eye(len(root)), lower=True)
 
 
-def _unit(vectors: Array) -> Array:
+def _unit(vectors: Vectors) -> Vectors:
     squares = (vectors**2).sum(-1, keepdims=True)
     return vectors * jax.lax.rsqrt(jnp.where(squares > 1e-280, squares, jnp.inf))
 
 
-def _orthonormal(vectors: Array) -> Array:
+def _orthonormal(vectors: Vectors) -> Vectors:
     """Gram-Schmidt, twice over. A term of lower rank gets spare directions, in which it is flat."""
     basis: list[Array] = []
     for vector in vectors:

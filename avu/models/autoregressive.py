@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Matrix, PerRow, Scalar, Vector
 from avu.core.rows import ABSENT, Affine, Rows, Scaling
 from avu.models.automatic import expected_whole
 from avu.models.linear import HALF_LOG_TWO_PI
 from avu.models.model import Higher, Model, Moments, sum_over_chunks, total_loss
 
-# How many steps back a row can look across gaps.
-MEMORY = 64
-MAX_ORDER = 16
+# Limits chosen by hand: on the steps back that a row can look across gaps, and on the lags.
+MEMORY, MAX_ORDER = 64, 16
+_Belief: TypeAlias = tuple[Vector, Matrix]
 
 
 @dataclass(frozen=True)
@@ -44,26 +46,26 @@ class Autoregressive(Model):
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return ["mean", *(f"lag{k + 1}" for k in range(self.order)), "log_sigma"]
 
-    def losses(self, parameters: Array, rows: Rows) -> Array:
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
         level, lags, log_noise = parameters[0], parameters[1:-1], parameters[-1]
         history = jnp.where(jnp.abs(rows.x) == ABSENT, 0.0, rows.x - level)
         mean, variance = jax.vmap(_forecast, (None, 0, 0))(lags, history, rows.x == ABSENT)
         squares = ((rows.y - level - mean) * jnp.exp(-log_noise)) ** 2 / variance
         return 0.5 * (squares + jnp.log(variance)) + log_noise + HALF_LOG_TWO_PI
 
-    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         return self.moments(mean, covariance, rows).value
 
-    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+    def chunk_moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
         return expected_whole(lambda at: total_loss(self, rows, at), mean, covariance).moments
 
-    def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
+    def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> Higher:
         def of(chunk: Rows) -> Higher:
             return expected_whole(lambda at: total_loss(self, chunk, at), mean, covariance).higher
 
         return sum_over_chunks(of, rows)
 
-    def initial_mean(self, rows: Rows) -> Array:
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
         return jnp.zeros(self.order + 2).at[0].set(rows.weight @ rows.y / rows.weight.sum())
 
     def reparametrisation(self, scaling: Scaling) -> Affine:
@@ -110,21 +112,23 @@ class Autoregressive(Model):
         if any(ABSENT in window for window in windows):
             width = 8 * (max(self.order, *map(len, windows)) // 8 + 1)
         x = [[-ABSENT] * (width - len(window)) + window for window in windows]
-        return Rows.of(np.reshape(x, (-1, width)), targets)
+        return Rows.of(np.reshape(x, (-1, width)), np.array(targets))
 
 
-def _forecast(lags: Array, history: Array, gaps: Array) -> tuple[Array, Array]:
+def _forecast(
+    lags: Vector, history: Vector, gaps: Bool[Array, " c"]
+) -> tuple[Scalar, Scalar | float]:
     """The next value's mean and variance at unit noise, by Kalman's filter."""
     order = len(lags)
     if len(history) == order:
         return lags @ history[::-1], 1.0
     shift, first = jnp.concatenate([lags[None], jnp.eye(order - 1, order)]), np.eye(order)[0]
 
-    def advance(state: tuple[Array, Array], seen: tuple[Array, Array]) -> tuple[Array, None]:
+    def advance(state: _Belief, seen: tuple[Scalar, Array]) -> tuple[_Belief, None]:
         mean, spread = shift @ state[0], shift @ state[1] @ shift.T + np.outer(first, first)
         gain = jnp.where(seen[1], 0.0, spread[0] / spread[0, 0])
         return (mean + gain * (seen[0] - mean[0]), spread - jnp.outer(gain, spread[0])), None
 
-    start = jnp.zeros(order), jnp.zeros((order, order))
+    start: _Belief = jnp.zeros(order), jnp.zeros((order, order))
     (mean, spread), _ = jax.lax.scan(advance, start, (history, gaps))
     return lags @ mean, lags @ spread @ lags + 1

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array, tiny
-from avu.core.averages import trapezoid
+from avu.core.arrays import Array, Design, PerRow, tiny
 from avu.errors import InputError
+from avu.models.automatic import rule_for
 from avu.models.glm import GeneralisedLinear, Logistic, Poisson
 from avu.models.linear import Linear
 from avu.models.model import Model
@@ -25,13 +25,17 @@ MODELS: dict[str, Model] = {
     model.name: model for model in (Logistic(), Softmax(), Linear(), Poisson())
 }
 _TARGETS = ("binary", "count", "real")
-_NODES = 97
 
 
 class Likelihood(abc.ABC):
     """Subclass this for a model in which y depends on the columns through x.w + offset.
 
-    Give it a `name`, and a `target` of "binary" (y is 0 or 1), "count" or "real".
+    Pass an instance as the `model` of `fit`, `load` or `cross_validate`. In each method, `y` holds
+    targets and `predictor` holds x.w + offset, and the result has the shape of `predictor`.
+
+    Attributes:
+        name: Letters, digits and underscores. Model files and trained weights record it.
+        target: "binary" (y is 0 or 1), "count" or "real".
     """
 
     name: ClassVar[str]
@@ -45,7 +49,7 @@ class Likelihood(abc.ABC):
     def mean(self, predictor: Array) -> Array:
         """E[y | predictor], elementwise, in JAX. It must be monotone."""
 
-    def simulate(self, rng: np.random.Generator, predictor: Array) -> Array:
+    def simulate(self, rng: np.random.Generator, predictor: PerRow) -> PerRow:
         """Draw a y for each predictor, in NumPy. Only training calls this."""
         raise InputError(f"to train a network for the {self.name} model, give it a simulate method")
 
@@ -75,12 +79,8 @@ class Custom(GeneralisedLinear):
         probe = np.asarray(likelihood.loss(np.arange(6.0) % 2, np.linspace(-2.3, 1.7, 6)))
         if probe.shape != (6,) or not np.isfinite(probe).all():
             raise InputError(f"the loss of the {name} model must give one finite value for each y")
-        return cls(
-            likelihood=Held.of(likelihood),
-            name=f"custom:{name}",
-            target=target,
-            probe=(*probe.tolist(),),
-        )
+        held = Held.of(likelihood)
+        return cls(likelihood=held, name=f"custom:{name}", target=target, probe=(*probe.tolist(),))
 
     def matches(self, other: "Custom") -> bool:
         alike = (self.name, self.target) == (other.name, other.target)
@@ -95,29 +95,29 @@ class Custom(GeneralisedLinear):
             )
         return self.likelihood.value
 
-    def link_loss(self, y: Array, predictor: Array) -> Array:
+    def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return self.code.loss(y, predictor)
 
-    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+    def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
         """Automatic derivatives of the loss, averaged by the trapezoid rule."""
         derivatives = [lambda at: self.link_loss(jnp.broadcast_to(y[:, None], at.shape), at)]
         for _ in range(3):
             derivatives.append(jax.grad(lambda at, last=derivatives[-1]: last(at).sum()))
         return tuple(_averaged(function, mean, variance) for function in derivatives)
 
-    def response(self, predictor: Array) -> Array:
+    def response(self, predictor: PerRow) -> PerRow:
         return self.code.mean(predictor)
 
-    def mean_response(self, mean: Array, variance: Array) -> Array:
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
         return _averaged(self.response, mean, variance)
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         predictor = np.exp(rng.uniform(-1.2, 1.2)) * np.clip(scores[:, 0], -4, 4) + rng.normal()
         return np.asarray(self.code.simulate(rng, predictor), float), np.zeros(len(scores))
 
 
-def _averaged(function: Any, mean: Array, variance: Array) -> Array:
-    nodes, weights = trapezoid(_NODES)
+def _averaged(function: Callable[[Array], Array], mean: PerRow, variance: PerRow) -> PerRow:
+    nodes, weights = rule_for(1)
     return function(mean[:, None] + jnp.sqrt(variance + tiny() ** 2)[:, None] * nodes.T) @ weights
 
 
@@ -141,20 +141,22 @@ def from_numpyro(
 ) -> NumPyroModel:
     """A model for `fit` and `cross_validate`. `fn` receives the columns that its arguments name.
 
-    `fn` is a function or "file.py:function". `observed` names the sites that make up each row's
-    likelihood; by default it is the site named like the target. A `factor` site gives any loss,
-    and `temperature` multiplies the loss. Every other site is part of the prior.
+    Args:
+        fn: A NumPyro function, or "file.py:function".
+        observed: The sites that make up each row's likelihood; by default the one named like the
+            target. A `factor` site gives any loss. Every other site is part of the prior.
+        temperature: Multiplies the loss.
+
+    Returns:
+        An object to pass as `model`. The function is not run until it meets a table.
     """
     function = load_code(fn) if isinstance(fn, str) else fn
     try:
         inspect.signature(function)
     except (TypeError, ValueError) as error:
         raise InputError(f"from_numpyro needs a function, not a {type(fn).__name__}") from error
-    sites = (
-        (observed,)
-        if isinstance(observed, str) or not isinstance(observed, Iterable)
-        else tuple(observed)
-    )
+    single = isinstance(observed, str) or not isinstance(observed, Iterable)
+    sites = (observed,) if single else tuple(observed)
     if not all(isinstance(site, str) for site in sites):
         raise InputError(f"observed must be a site's name or a list of them, not {observed!r}")
     if not (isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf):

@@ -7,57 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import gammaln
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector
 from avu.core.rows import Rows
 from avu.models.model import Model, Moments
 
 # exp(1.5 times this), a Poisson rate at this mean and variance, is finite in float32.
 _SAFE_EXPONENT = 30.0
-
-
-@dataclass(frozen=True)
-class GeneralisedLinear(Model):
-    """A loss l(y, x.w + offset). Its k-th expected derivative is a scalar times x^k."""
-
-    @abc.abstractmethod
-    def link_loss(self, y: Array, predictor: Array) -> Array:
-        """l(y, predictor), row by row."""
-
-    @abc.abstractmethod
-    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
-        """E[l], E[l'], E[l''] and E[l'''] for a predictor that is N(mean, variance)."""
-
-    def losses(self, parameters: Array, rows: Rows) -> Array:
-        return self.link_loss(rows.y, rows.x @ parameters + rows.offset)
-
-    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
-        return self.weighted(mean, covariance, rows)[0].sum()
-
-    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
-        value, slope, curvature, _ = self.weighted(mean, covariance, rows)
-        return Moments(value.sum(), slope @ rows.x, rows.x.T @ (curvature[:, None] * rows.x))
-
-    def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
-        scaled = self.weighted(mean, covariance, rows)[3][:, None] * rows.x
-        return jnp.tensordot(scaled, rows.x[:, :, None] * rows.x[:, None, :], (0, 0))
-
-    def weighted(self, mean: Array, covariance: Array, rows: Rows) -> Array:
-        """`link_derivatives` of each row, times its weight."""
-        # A masked row must not overflow: zero times infinity is NaN.
-        centre, variance = (
-            jnp.where(rows.weight != 0, part, part.clip(-_SAFE_EXPONENT, _SAFE_EXPONENT))
-            for part in predictor_moments(mean, covariance, rows)
-        )
-        return jnp.stack(self.link_derivatives(rows.y, centre, variance)) * rows.weight
-
-
-def predictor_moments(mean: Array, covariance: Array, rows: Rows) -> tuple[Array, Array]:
-    """The mean and variance of x.w + offset for each row."""
-    variance = ((rows.x @ covariance) * rows.x).sum(-1)
-    return rows.x @ mean + rows.offset, jnp.maximum(variance, 0.0)
-
-
 # sigmoid(t) = sum_k p_k Phi(s_k t) to within 3e-9 for every t (Monahan and Stefanski 1992).
 _WEIGHTS, _SLOPES = np.array(
     [
@@ -74,6 +31,48 @@ _WEIGHTS, _SLOPES = np.array(
 
 
 @dataclass(frozen=True)
+class GeneralisedLinear(Model):
+    """A loss l(y, x.w + offset). Its k-th expected derivative is a scalar times x^k."""
+
+    @abc.abstractmethod
+    def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
+        """l(y, predictor), row by row."""
+
+    @abc.abstractmethod
+    def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
+        """E[l], E[l'], E[l''] and E[l'''] for a predictor that is N(mean, variance)."""
+
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
+        return self.link_loss(rows.y, rows.x @ parameters + rows.offset)
+
+    def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
+        return self.weighted(mean, covariance, rows)[0].sum()
+
+    def chunk_moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
+        value, slope, curvature, _ = self.weighted(mean, covariance, rows)
+        return Moments(value.sum(), slope @ rows.x, rows.x.T @ (curvature[:, None] * rows.x))
+
+    def chunk_third(self, mean: Vector, covariance: Matrix, rows: Rows) -> Tensor:
+        scaled = self.weighted(mean, covariance, rows)[3][:, None] * rows.x
+        return jnp.tensordot(scaled, rows.x[:, :, None] * rows.x[:, None, :], (0, 0))
+
+    def weighted(self, mean: Vector, covariance: Matrix, rows: Rows) -> Float[Array, "4 n"]:
+        """`link_derivatives` of each row, times its weight."""
+        # A masked row must not overflow: zero times infinity is NaN.
+        centre, variance = (
+            jnp.where(rows.weight != 0, part, part.clip(-_SAFE_EXPONENT, _SAFE_EXPONENT))
+            for part in predictor_moments(mean, covariance, rows)
+        )
+        return jnp.stack(self.link_derivatives(rows.y, centre, variance)) * rows.weight
+
+
+def predictor_moments(mean: Vector, covariance: Matrix, rows: Rows) -> tuple[PerRow, PerRow]:
+    """The mean and variance of x.w + offset for each row."""
+    variance = ((rows.x @ covariance) * rows.x).sum(-1)
+    return rows.x @ mean + rows.offset, jnp.maximum(variance, 0.0)
+
+
+@dataclass(frozen=True)
 class Logistic(GeneralisedLinear):
     """y ~ Bernoulli(sigmoid(x.w))."""
 
@@ -82,10 +81,10 @@ class Logistic(GeneralisedLinear):
     log_concave = True
     saturates = True
 
-    def link_loss(self, y: Array, predictor: Array) -> Array:
+    def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return jax.nn.softplus(predictor) - y * predictor
 
-    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+    def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
         """E sigmoid(t) = sum_k p_k Phi(mean / r_k), with r_k^2 = variance + 1 / s_k^2.
 
         This is quadrature over the logistic distribution's normal scale mixture. Unlike
@@ -102,23 +101,26 @@ class Logistic(GeneralisedLinear):
             -_WEIGHTS @ (density * z * inverse_width**2),
         )
 
-    def response(self, predictor: Array) -> Array:
+    def response(self, predictor: PerRow) -> PerRow:
         return jax.nn.sigmoid(predictor)
 
-    def mean_response(self, mean: Array, variance: Array) -> Array:
-        return self.link_derivatives(0.0, mean, variance)[1].clip(0, 1)
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
+        return self.link_derivatives(np.zeros(1), mean, variance)[1].clip(0, 1)
 
-    def curvature_ceiling(self, rows: Rows) -> Array:
+    def curvature_ceiling(self, rows: Rows) -> Matrix:
         """p (1 - p) is at most 1/4."""
         return rows.x.T @ (rows.weight[:, None] * rows.x) / 4
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         pair = np.column_stack([np.zeros(len(scores)), scores[:, 0]])
         return simulate_labels(rng, pair), np.zeros(len(scores))
 
 
-def simulate_labels(rng: np.random.Generator, scores: Array) -> Array:
-    """Classes from weak to separable signal, unbalanced, some with a wrong link or label noise."""
+def simulate_labels(rng: np.random.Generator, scores: Design) -> PerRow:
+    """Classes from weak to separable signal, unbalanced, some with a wrong link or label noise.
+
+    The ranges in every model's simulator were chosen by hand, to vary the tables widely.
+    """
     n, n_classes = scores.shape
     strength = np.exp(rng.uniform(np.log(0.3), np.log(20)))
     imbalance = rng.normal(size=n_classes) * rng.uniform(0, 0.6) * (1.5 + strength)
@@ -136,26 +138,26 @@ class Poisson(GeneralisedLinear):
     target = "count"
     log_concave = True
 
-    def link_loss(self, y: Array, predictor: Array) -> Array:
+    def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return jnp.exp(predictor) - y * predictor + gammaln(y + 1)
 
-    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+    def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
         """E exp(t) = exp(mean + variance / 2), the mean of a log-normal."""
         rate = self.mean_response(mean, variance)
         return rate - y * mean + gammaln(y + 1), rate - y, rate, rate
 
-    def response(self, predictor: Array) -> Array:
+    def response(self, predictor: PerRow) -> PerRow:
         return jnp.exp(predictor)
 
-    def mean_response(self, mean: Array, variance: Array) -> Array:
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
         return jnp.exp(mean + variance / 2)
 
-    def initial_mean(self, rows: Rows) -> Array:
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
         rate = (rows.weight @ rows.y + 0.5) / (rows.weight @ jnp.exp(rows.offset) + 0.5)
         has_intercept = ((rows.x[:, 0] == 1) | (rows.weight == 0)).all()
         return super().initial_mean(rows).at[0].set(has_intercept * jnp.log(rate))
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         """Rare to large counts, often overdispersed or zero-inflated."""
         n = len(scores)
         offset = rng.normal(size=n) * rng.choice([0, 0.3, 1])

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Design, Matrix, PerRow, Scalar, Vector
 from avu.core.rows import Affine, Rows, Scaling
 from avu.models.glm import GeneralisedLinear
 from avu.models.model import Model
@@ -24,15 +25,15 @@ class KnownNoiseLinear(GeneralisedLinear):
     log_concave = True
     quadratic = True
 
-    def link_loss(self, y: Array, predictor: Array) -> Array:
+    def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return 0.5 * ((y - predictor) / self.noise) ** 2 + np.log(self.noise) + HALF_LOG_TWO_PI
 
-    def link_derivatives(self, y: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
+    def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
         curvature = jnp.full_like(mean, self.noise**-2)
         value = self.link_loss(y, mean) + 0.5 * variance * curvature
         return value, (mean - y) * curvature, curvature, jnp.zeros_like(mean)
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         return self.noise * _simulate_response(rng, scores[:, 0]), np.zeros(len(scores))
 
 
@@ -52,11 +53,11 @@ class Linear(Model):
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return [*columns, "log_sigma"]
 
-    def losses(self, parameters: Array, rows: Rows) -> Array:
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
         residual = rows.y - rows.offset - rows.x @ parameters[:-1]
         return 0.5 * (residual * jnp.exp(-parameters[-1])) ** 2 + parameters[-1] + HALF_LOG_TWO_PI
 
-    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         """n m_s + exp(2 S_ss - 2 m_s) sum_i ((y_i - x_i.(m_w - 2 S_ws))^2 + x_i' S_ww x_i) / 2.
 
         Weighting a Gaussian by exp(-2 s) shifts its mean by -2 S_.s and keeps its covariance.
@@ -74,11 +75,11 @@ class Linear(Model):
         noise_precision = jnp.exp(2 * covariance[-1, -1] - 2 * mean[-1])
         return rows.weight.sum() * (mean[-1] + HALF_LOG_TWO_PI) + 0.5 * noise_precision * squares
 
-    def initial_mean(self, rows: Rows) -> Array:
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
         square = rows.weight @ (rows.y - rows.offset) ** 2 / (rows.weight.sum() + 1e-12)
         return super().initial_mean(rows).at[-1].set(0.5 * jnp.log(square + (square == 0)))
 
-    def anchors(self, n_columns: int) -> Array:
+    def anchors(self, n_columns: int) -> Vector:
         return np.eye(n_columns + 1)[-1]
 
     def reparametrisation(self, scaling: Scaling) -> Affine:
@@ -88,12 +89,12 @@ class Linear(Model):
         shift[0], shift[-1] = -centre / scale, -np.log(scale)
         return Affine(matrix, shift)
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         y = _simulate_response(rng, scores[:, 0]) + 3 * rng.normal()
         return y * np.exp(rng.uniform(-2, 3)), np.zeros(len(scores))
 
 
-def _simulate_response(rng: np.random.Generator, score: Array) -> Array:
+def _simulate_response(rng: np.random.Generator, score: PerRow) -> PerRow:
     """Signal plus noise of about unit size, which may be heavy-tailed, skewed or uneven."""
     n = len(score)
     noise = [
@@ -115,12 +116,12 @@ class GaussianMean(Model):
     log_concave = True
     quadratic = True
 
-    def losses(self, parameters: Array, rows: Rows) -> Array:
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
         squares = ((rows.x - parameters) / self.noise) ** 2
         return (0.5 * squares + np.log(self.noise) + HALF_LOG_TWO_PI).sum(1)
 
-    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         return rows.weight @ (self.losses(mean, rows) + 0.5 * jnp.trace(covariance) / self.noise**2)
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         return np.zeros(len(scores)), np.zeros(len(scores))

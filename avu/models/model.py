@@ -1,66 +1,36 @@
 """The contract that every model meets, and the densities that follow from it."""
 
+from __future__ import annotations
+
 import abc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
+from functools import partial
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from avu.core.arrays import Array, Matrices, Matrix, PerRow, Tensor, Vector, Vectors
+from avu.core.arrays import (
+    Array,
+    Design,
+    Matrices,
+    Matrix,
+    PerRow,
+    Positions,
+    Scalar,
+    Tensor,
+    Vector,
+    Vectors,
+)
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
 from avu.runtime.compilation import compiled
 
-
-class Moments(NamedTuple):
-    """A loss and its first two derivatives, each averaged over a Gaussian."""
-
-    value: Array
-    gradient: Array
-    hessian: Array
-
-
-class Higher(NamedTuple):
-    """The expected third derivative T, and the fourth summed against the covariance, Q[S].
-
-    This is the dense `ThirdDerivative`, whose protocol explains the methods.
-    """
-
-    third: Tensor
-    fourth_trace: Matrix
-
-    @property
-    def coverage(self) -> float:
-        return 1.0
-
-    def opened(self, precision: Matrix, prior: Gaussian) -> "Higher":
-        return self
-
-    def of_rows(self, model: "Model", mean: Vector, covariance: Matrix, rows: Rows) -> "Higher":
-        return model.higher(mean, covariance, rows)
-
-    def plus(self, other: "Higher", sign: float = 1.0) -> "Higher":
-        return Higher(*(own + sign * part for own, part in zip(self, other, strict=True)))
-
-    def along(self, vectors: Vectors) -> Matrices:
-        # T is symmetric, and is quickest read along its rows.
-        return jnp.tensordot(vectors, self.third, 1) if vectors.ndim > 1 else self.third @ vectors
-
-    def against(self, matrices: Matrices) -> Vectors:
-        return jnp.tensordot(matrices, self.third, 2)
-
-    def settled(self, posterior: Gaussian) -> "Higher":
-        return self
-
-    def transformed(self, transform: Callable[[Array], Array]) -> "Higher":
-        return Higher(*map(transform, self))
-
-    def select(self, kept: Array) -> "Higher":
-        return self.transformed(lambda part: part[np.ix_(*[kept] * part.ndim)])
+PerDraw: TypeAlias = Float[Array, " draw"]
 
 
 @dataclass(frozen=True)
@@ -85,12 +55,21 @@ class Model(abc.ABC):
     # False if its code is a user's, which can change without its name changing.
     packaged: ClassVar[bool] = True
 
+    # What a model is.
+
+    def prior(self, n_columns: int, scale: float) -> Gaussian:
+        """The prior, or its Gaussian part if `log_prior` has more to it."""
+        return Gaussian.isotropic(self.n_parameters(n_columns), scale)
+
+    def log_prior(self, prior: Gaussian, parameters: Vector) -> Scalar:
+        return prior.log_density(parameters)
+
     @abc.abstractmethod
-    def losses(self, parameters: Array, rows: Rows) -> Array:
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
         """-log p(row | parameters) for each row, without its weight."""
 
     @abc.abstractmethod
-    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         """The weighted sum of the losses, averaged over N(mean, covariance) without sampling."""
 
     @property
@@ -98,16 +77,18 @@ class Model(abc.ABC):
         """Trained weights carry over between models that agree in this."""
         return self.name
 
+    # How its parameters relate to a table.
+
     @property
     def n_outputs(self) -> int:
         """How many linear predictors each row has."""
         return 1
 
-    def with_classes(self, n_classes: int) -> "Model":
+    def with_classes(self, n_classes: int) -> Model:
         """This model for a target with so many classes, where that makes a difference."""
         return self
 
-    def possible(self, y: Array) -> Array:
+    def possible(self, y: PerRow) -> Bool[Array, " n"]:
         """Which targets are in range. Half a unit of slack leaves room for finite differences."""
         labels = self.target in ("binary", "classes")
         highest = max(2, self.n_outputs) - 0.5 if labels else np.inf
@@ -116,29 +97,14 @@ class Model(abc.ABC):
     def n_parameters(self, n_columns: int) -> int:
         return n_columns * self.n_outputs
 
-    def n_third_sums(self, n_columns: int) -> int:
-        """How many sums over the rows the third derivative holds that the Hessian does not."""
-        return math.comb(self.n_parameters(n_columns) + 2, 3)
-
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return columns
 
-    def prior(self, n_columns: int, scale: float) -> Gaussian:
-        """The prior, or its Gaussian part if `log_prior` has more to it."""
-        return Gaussian.isotropic(self.n_parameters(n_columns), scale)
-
-    def log_prior(self, prior: Gaussian, parameters: Array) -> Array:
-        return prior.log_density(parameters)
-
-    def with_penalty(self, data: Any, mean: Array, covariance: Array) -> Any:
-        """Add to the rows' `Moments` or `Higher` what the prior has beyond its Gaussian part."""
-        return data
-
-    def initial_mean(self, rows: Rows) -> Array:
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
         """Where a fit starts."""
         return jnp.zeros(self.n_parameters(rows.x.shape[1]))
 
-    def anchors(self, n_columns: int) -> Array:
+    def anchors(self, n_columns: int) -> Vector:
         """A mask of the parameters that move every row's curvature at once: the intercepts."""
         return np.tile(np.arange(n_columns) == 0, self.n_outputs).astype(float)
 
@@ -149,11 +115,13 @@ class Model(abc.ABC):
         matrix = np.kron(np.eye(self.n_outputs), block) if self.n_outputs > 1 else block
         return Affine(matrix, np.zeros(len(matrix)))
 
-    def moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+    # Its derivatives, averaged over N(mean, covariance).
+
+    def moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
         """Sums over the rows of E[loss], E[gradient] and E[Hessian]."""
         return sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
 
-    def higher(self, mean: Array, covariance: Array, rows: Rows) -> Higher:
+    def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> Higher:
         """Sums over the rows of T and Q[S]."""
 
         def of(chunk: Rows) -> Higher:
@@ -162,24 +130,79 @@ class Model(abc.ABC):
 
         return sum_over_chunks(of, rows)
 
-    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+    def with_penalty(self, data: Any, mean: Vector, covariance: Matrix) -> Any:
+        """Add to the rows' `Moments` or `Higher` what the prior has beyond its Gaussian part."""
+        return data
+
+    def n_third_sums(self, n_columns: int) -> int:
+        """How many sums over the rows the third derivative holds that the Hessian does not."""
+        return math.comb(self.n_parameters(n_columns) + 2, 3)
+
+    def chunk_moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
         value, gradient = jax.value_and_grad(self.expected_loss)(mean, covariance, rows)
         return Moments(value, gradient, jax.hessian(self.expected_loss)(mean, covariance, rows))
 
-    def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def chunk_third(self, mean: Vector, covariance: Matrix, rows: Rows) -> Tensor:
         return jax.jacfwd(lambda at: self.chunk_moments(at, covariance, rows).hessian)(mean)
 
-    def chunk_fourth_trace(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def chunk_fourth_trace(self, mean: Vector, covariance: Matrix, rows: Rows) -> Matrix:
         """By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
         wide, narrow = (self.chunk_moments(mean, covariance / k, rows).hessian for k in (1, 2))
         return 4 * (wide - narrow)
+
+
+class Moments(NamedTuple):
+    """A loss and its first two derivatives, each averaged over a Gaussian."""
+
+    value: Scalar
+    gradient: Vector
+    hessian: Matrix
+
+
+class Higher(NamedTuple):
+    """The expected third derivative T, and the fourth summed against the covariance, Q[S].
+
+    This is the dense `ThirdDerivative`, whose protocol explains the methods.
+    """
+
+    third: Tensor
+    fourth_trace: Matrix
+
+    @property
+    def coverage(self) -> float:
+        return 1.0
+
+    def opened(self, precision: Matrix, prior: Gaussian) -> Higher:
+        return self
+
+    def of_rows(self, model: Model, mean: Vector, covariance: Matrix, rows: Rows) -> Higher:
+        return model.higher(mean, covariance, rows)
+
+    def plus(self, other: Higher, sign: float = 1.0) -> Higher:
+        return Higher(*(own + sign * part for own, part in zip(self, other, strict=True)))
+
+    def along(self, vectors: Vectors) -> Matrices:
+        # T is symmetric, and is quickest read along its rows.
+        return jnp.tensordot(vectors, self.third, 1) if vectors.ndim > 1 else self.third @ vectors
+
+    def against(self, matrices: Matrices) -> Vectors:
+        return jnp.tensordot(matrices, self.third, 2)
+
+    def settled(self, posterior: Gaussian) -> Higher:
+        return self
+
+    def transformed(self, transform: Callable[[Array], Array]) -> Higher:
+        return Higher(*map(transform, self))
+
+    def select(self, kept: Bool[np.ndarray, " d"] | Positions) -> Higher:
+        return self.transformed(lambda part: part[np.ix_(*[kept] * part.ndim)])
 
 
 @runtime_checkable
 class Simulates(Protocol):
     """A model that can make up targets, so that a network can be trained for it."""
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[PerRow, PerRow]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         """Targets and offsets, given `n_outputs` columns of standardised signal."""
 
 
@@ -225,54 +248,59 @@ def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows, size: int = CHU
     return jax.lax.scan(add, zero, Rows(*map(split, rows)))[0]
 
 
-def total_loss(model: Model, rows: Rows, parameters: Array) -> Array:
+def total_loss(model: Model, rows: Rows, parameters: Vector) -> Scalar:
     """-log p(rows | W)."""
     return rows.weight @ jnp.where(rows.weight != 0, model.losses(parameters, rows), 0.0)
 
 
-@compiled(0)
-def total_losses(model: Model, rows: Rows, draws: Array) -> Array:
-    return jax.lax.map(lambda draw: total_loss(model, rows, draw), draws, batch_size=_batch(rows))
-
-
-def log_joint(model: Model, prior: Gaussian, rows: Rows, parameters: Array) -> Array:
+def log_joint(model: Model, prior: Gaussian, rows: Rows, parameters: Vector) -> Scalar:
     """log p(W, rows): the posterior density, before it is normalised."""
     return model.log_prior(prior, parameters) - total_loss(model, rows, parameters)
 
 
 @compiled(0)
-def log_joints(model: Model, prior: Gaussian, rows: Rows, draws: Array) -> Array:
-    return jax.lax.map(
-        lambda draw: log_joint(model, prior, rows, draw), draws, batch_size=_batch(rows)
-    )
+def total_losses(model: Model, rows: Rows, draws: Vectors) -> PerDraw:
+    return _each_draw(partial(total_loss, model, rows), rows, draws)
 
 
 @compiled(0)
-def log_joint_gradients(model: Model, prior: Gaussian, rows: Rows, draws: Array) -> Array:
-    gradient = jax.grad(lambda draw: log_joint(model, prior, rows, draw))
-    return jax.lax.map(gradient, draws, batch_size=_batch(rows))
+def log_joints(model: Model, prior: Gaussian, rows: Rows, draws: Vectors) -> PerDraw:
+    return _each_draw(partial(log_joint, model, prior, rows), rows, draws)
 
 
 @compiled(0)
-def row_losses(model: Model, rows: Rows, draws: Array) -> Array:
-    """-log p(row | W), shaped (draw, row)."""
+def log_joint_gradients(model: Model, prior: Gaussian, rows: Rows, draws: Vectors) -> Vectors:
+    return _each_draw(jax.grad(partial(log_joint, model, prior, rows)), rows, draws)
+
+
+def _each_draw(function: Callable[[Vector], Array], rows: Rows, draws: Vectors) -> Array:
+    # Pairs of a draw and a row at a time: chosen by hand, to keep the temporaries small.
+    return jax.lax.map(function, draws, batch_size=max(1, 2**18 // len(rows.y)))
+
+
+@compiled(0)
+def row_losses(model: Model, rows: Rows, draws: Vectors) -> Float[Array, "draw n"]:
+    """-log p(row | W)."""
     return jax.vmap(lambda draw: model.losses(draw, rows))(draws)
 
 
 @compiled(0)
-def expected_total_loss(model: Model, q: Gaussian, rows: Rows) -> Array:
+def expected_total_loss(model: Model, q: Gaussian, rows: Rows) -> Scalar:
     """-E_q log p(rows | W)."""
     return model.moments(q.mean, q.covariance, rows).value
 
 
-def _batch(rows: Rows) -> int:
-    return max(1, 2**18 // len(rows.y))
+@compiled(0)
+def parameters_read(model: Model, rows: Rows, point: Vector) -> Bool[Array, "n d"]:
+    """Which parameters each row's loss depends on. At a random `point`, no slope is 0 by chance."""
+    slopes = jax.vmap(lambda row: jax.grad(total_loss, 2)(model, row, point))
+    return (slopes(Rows(*(part[:, None] for part in rows))) != 0) & (rows.weight != 0)[:, None]
 
 
 def scaling_of(model: Model, rows: Rows) -> Scaling:
     """Weighted means and population standard deviations. A constant column keeps a scale of 1."""
     values, share = np.column_stack([rows.x, rows.y]), rows.weight / rows.weight.sum()
-    centre = share @ values
+    centre = np.asarray(share @ values)
     scale = np.sqrt(share @ (values - centre) ** 2)
     scale[scale <= 1e-12 * np.abs(centre)] = 1.0
     centre[0], scale[0] = 0.0, 1.0

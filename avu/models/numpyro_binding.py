@@ -1,7 +1,7 @@
 """From a NumPyro function and a table to a model: its arguments, then its sites."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import PerRow
 from avu.core.rows import ABSENT, Rows
 from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
@@ -22,13 +22,24 @@ from avu.tables.inference import Roles, infer_columns
 from avu.tables.schema import Schema
 from avu.tables.table import MAX_PARAMETERS, Table, check_limit
 
+# An argument of this name, if no column has it, receives the features as a matrix.
+_MATRIX = "features"
+# An argument named with this before a text column's name receives its number of levels.
+_COUNT = "n_"
+_READS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Schema, Table, Rows]:
     """The model, its schema, the part of the table that it covers, and those rows encoded."""
     if roles.offset is not None:
         raise InputError("a NumPyro model takes its offset as an argument, named like the column")
     roles = roles.resolved(table)
-    named, matrix = wanted_columns(source, table, roles.taken, roles.features)
+    named, matrix = _columns(source, table, roles)
     if roles.target in matrix:
         raise InputError(f"column {roles.target!r} can be only one of target and feature")
     # The matrix's columns come last, so that they are side by side.
@@ -36,51 +47,49 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
     schema, (table,) = infer_columns([table], None, roles, [*columns, *matrix])
     blank = Program(source.function, Layout(0, (), (), (), 1.0))
     rows = schema.encode(table, blank)
-    layout = match_arguments(source, schema, table, rows, matrix)
-    layout, n_channels = survey_sites(source.function, layout, len(table))
+    layout = _match_arguments(source, schema, table, rows, matrix)
+    layout, n_channels = _with_sites(source.function, layout, len(table))
     model = replace(blank, layout=layout)
     check_limit(model.n_parameters(0), MAX_PARAMETERS, "parameters", "use a smaller model")
     return measured(model, rows, table, n_channels), schema, table, rows
 
 
-# An argument of this name, if no column has it, receives the features as a matrix.
-MATRIX = "features"
-_COUNT = "n_"
-
-
-def wanted_columns(
-    source: NumPyroModel, table: Table, unused: Sequence[str], features: Sequence[str] | None
-) -> tuple[list[str], list[str]]:
-    """The columns that the function names, and those of its matrix. `unused` are never in that."""
-    named, matrix = [], None
-    for name, parameter in inspect.signature(source.function).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
+def _columns(source: NumPyroModel, table: Table, roles: Roles) -> tuple[list[str], list[str]]:
+    """The columns that the function names, and those of its matrix."""
+    named, has_matrix = [], False
+    for name, required in _parameters(source).items():
         if name in table.columns:
             named.append(name)
-        elif name == MATRIX:
-            matrix = True
-        elif name.startswith(_COUNT) and name[len(_COUNT) :] in table.columns:
-            if parameter.default is parameter.empty:
-                named.append(name[len(_COUNT) :])
-        elif parameter.default is parameter.empty:
+        elif name == _MATRIX:
+            has_matrix = True
+        elif required and name.removeprefix(_COUNT) in table.columns:
+            named.append(name.removeprefix(_COUNT))
+        elif required:
             try:
                 named.append(table.resolve(name))
             except InputError as error:
                 raise InputError(f"{source.label} has an argument {name!r}, but {error}") from error
     named += [site for site in source.observed if site in table.columns]
-    if not matrix:
-        if features is not None:
-            raise InputError(
-                f"{source.label} has no argument {MATRIX!r}; it gets the columns that it names"
-            )
-        return named, []
-    if features is not None:
-        return named, list(map(table.resolve, features))
-    return named, [name for name in table.columns if name not in (*named, *unused)]
+    if roles.features is None:
+        rest = [name for name in table.columns if name not in (*named, *roles.taken)]
+        return named, rest if has_matrix else []
+    if not has_matrix:
+        raise InputError(
+            f"{source.label} has no argument {_MATRIX!r}; it gets the columns that it names"
+        )
+    return named, list(map(table.resolve, roles.features))
 
 
-def match_arguments(
+def _parameters(source: NumPyroModel) -> dict[str, bool]:
+    """Whether each of the function's named parameters needs a value."""
+    return {
+        name: parameter.default is parameter.empty
+        for name, parameter in inspect.signature(source.function).parameters.items()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }
+
+
+def _match_arguments(
     source: NumPyroModel, schema: Schema, table: Table, rows: Rows, matrix: list[str]
 ) -> Layout:
     """Whole numbers start as integers, so that they can index. Text becomes codes from zero."""
@@ -89,27 +98,21 @@ def match_arguments(
         spans[name] = start, (start := start + len(levels or [None]))
 
     def argument(name: str, column: str) -> Argument:
-        kind = (
-            "level"
-            if schema.features.get(column)
-            else _kind(table, column, cells[:, spans[column][0]])
-        )
-        return Argument(name, kind, *spans[column])
+        if schema.features.get(column):
+            return Argument(name, "level", *spans[column])
+        return Argument(name, _kind(table, column, cells[:, spans[column][0]]), *spans[column])
 
     arguments = []
-    for name, parameter in inspect.signature(source.function).parameters.items():
+    for name, required in _parameters(source).items():
         counted = name.removeprefix(_COUNT)
-        if name == MATRIX and name not in table.columns:
+        if name == _MATRIX and name not in table.columns:
             inside = [spans[column] for column in matrix] or [(1, 1)]
             arguments.append(Argument(name, "matrix", min(inside)[0], max(inside)[1]))
         elif name in spans:
             arguments.append(argument(name, name))
-        elif parameter.default is not parameter.empty or parameter.kind in (
-            parameter.VAR_POSITIONAL,
-            parameter.VAR_KEYWORD,
-        ):
+        elif not required:
             continue
-        elif counted != name and counted in spans:
+        elif counted in spans:
             if not schema.features.get(counted):
                 raise InputError(
                     f"the argument {name!r} counts the levels of a text column, but {counted!r} "
@@ -119,17 +122,15 @@ def match_arguments(
         else:
             arguments.append(argument(name, table.resolve(name)))
     observed = source.observed or (schema.target,)
-    conditioned = [
+    conditioned = tuple(
         argument(site, site if site in spans else schema.target)
         for site in observed
         if site in spans or len(observed) == 1
-    ]
-    return Layout(
-        cells.shape[1], tuple(arguments), tuple(conditioned), observed, source.temperature
     )
+    return Layout(cells.shape[1], tuple(arguments), conditioned, observed, source.temperature)
 
 
-def _kind(table: Table, name: str, values: Array) -> str:
+def _kind(table: Table, name: str, values: PerRow) -> str:
     cells = table.column(name)
     if cells.dtype == bool or (cells.dtype == object and cells[0].lower() in ("true", "false")):
         return "flag"
@@ -137,22 +138,14 @@ def _kind(table: Table, name: str, values: Array) -> str:
     return "whole" if whole.all() else "real"
 
 
-_READS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
-
-
 class Survey(NamedTuple):
     latents: tuple[Latent, ...]
     with_data: dict[str, int]  # the number of log probabilities at each site that has data
-    deterministic: dict[str, tuple[int, ...]]
+    deterministic: list[tuple[str, tuple[int, ...]]]  # each such site's name and shape
     n_channels: int
 
 
-def survey_sites(function: Callable[..., Any], layout: Layout, n_rows: int) -> tuple[Layout, int]:
+def _with_sites(function: Callable[..., Any], layout: Layout, n_rows: int) -> tuple[Layout, int]:
     """The layout with its sites, and how many numbers a row's distributions hold."""
     layout = _with_own_data(function, layout, n_rows)
     whole = _survey(function, layout, n_rows)
@@ -181,12 +174,8 @@ def survey_sites(function: Callable[..., Any], layout: Layout, n_rows: int) -> t
             f"and {single.with_data[name]} for one. Size its plate by len() of a column, and "
             "check that no (n, 1) array broadcasts against it"
         )
-    derived = [
-        name
-        for name, shape in whole.deterministic.items()
-        if single.deterministic.get(name) == shape
-    ]
-    layout = layout._replace(latents=whole.latents, derived=tuple(derived))
+    derived = tuple(site[0] for site in whole.deterministic if site in single.deterministic)
+    layout = layout._replace(latents=whole.latents, derived=derived)
     return _relaxed(function, layout), single.n_channels
 
 
@@ -209,15 +198,11 @@ def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) ->
 
 def _relaxed(function: Callable[..., Any], layout: Layout) -> Layout:
     """A whole-numbered column is real unless the function needs integers: new rows may differ."""
-    columns = {part.start for part in layout.arguments + layout.conditioned if part.kind == "whole"}
-    for column in sorted(columns):
-        arguments, conditioned = (
-            tuple(
-                part._replace(kind="real") if (part.kind, part.start) == ("whole", column) else part
-                for part in parts
-            )
-            for parts in (layout.arguments, layout.conditioned)
-        )
+    whole = [part for part in layout.arguments + layout.conditioned if part.kind == "whole"]
+    for column in sorted({part.start for part in whole}):
+        real = {part: part._replace(kind="real") for part in whole if part.start == column}
+        arguments = tuple(real.get(part, part) for part in layout.arguments)
+        conditioned = tuple(real.get(part, part) for part in layout.conditioned)
         trial = layout._replace(arguments=arguments, conditioned=conditioned)
         with suppress(InputError):
             _survey(function, trial, 1)
@@ -228,29 +213,21 @@ def _relaxed(function: Callable[..., Any], layout: Layout) -> Layout:
 def _survey(function: Callable[..., Any], layout: Layout, n_rows: int) -> Survey:
     found = []
 
-    def inspect(cells: Array) -> None:
+    def record(cells: tracing.Cells) -> None:
         trace = tracing.run(function, layout, cells)
-        sites = trace.sites
-        with_data = {
-            name: jnp.size(trace.log_probability(name))
-            for name, site in sites.items()
-            if site["type"] == "sample" and site["is_observed"]
-        }
+        observed = [name for name, site in trace.of_type("sample").items() if site["is_observed"]]
+        with_data = {name: jnp.size(trace.log_probability(name)) for name in observed}
         if absent := [name for name in layout.observed if name not in with_data]:
             raise InputError(
                 f"the function has no observed site {absent[0]!r}; name one of "
-                f"{list(with_data)} with --observed"
+                f"{observed} with --observed"
             )
-        deterministic = {
-            name: jnp.shape(site["value"])
-            for name, site in sites.items()
-            if site["type"] == "deterministic"
-        }
-        size = trace.channels().size
-        found.append(Survey(trace.latents(), with_data, deterministic, size))
+        derived = trace.of_type("deterministic")
+        deterministic = [(name, jnp.shape(site["value"])) for name, site in derived.items()]
+        found.append(Survey(trace.latents(), with_data, deterministic, trace.channels().size))
 
     try:
-        jax.eval_shape(inspect, jax.ShapeDtypeStruct((n_rows, layout.width), jnp.float64))
+        jax.eval_shape(record, jax.ShapeDtypeStruct((n_rows, layout.width), jnp.float64))
     except InputError:
         raise
     except _READS_VALUES as error:

@@ -3,70 +3,63 @@
 import re
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Code, Flag, Scalar, Vector
 from avu.core.rows import Rows
 from avu.errors import AvuWarning, InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import MAX_RANK, measure_rank
-from avu.models.numpyro_program import Program
+from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_tracing import cells_of, floats_of
 from avu.runtime.compilation import compiled
 from avu.tables.table import Table
 
-# Measuring a row's rank takes a gradient for each number in its distributions.
+# Chosen by hand. Measuring a row's rank takes a gradient for each number in its distributions.
 _MAX_CHANNELS = 40
-_SAMPLE = 2048
+# Chosen by hand: the rows on which sites are compared, and the relative gap that counts as none.
+_SAMPLE, _ROUNDING = 2048, 1e-7
 # In a fingerprint: the prior, the likelihood and its declared parameters, at two made-up rows.
 _N_VALUES = 6
 
 
-class _Prior(NamedTuple):
-    centre: Array
-    curvature: Array
-    rank: Array
-    is_gaussian: Array
-    fingerprint: Array
-
-
 def measured(model: Program, rows: Rows, table: Table, n_channels: int) -> Program:
     """The model with its layout complete, if it passes."""
-    prior = jax.device_get(_describe_prior(model))
-    if not np.isfinite(prior.centre).all() or not np.isfinite(prior.curvature).all():
+    centre, curvature, prior_rank, is_gaussian, fingerprint = jax.device_get(_describe_prior(model))
+    if not np.isfinite([centre, curvature]).all():
         raise InputError("the prior's density is not finite at its centre; check its parameters")
     layout = model.layout._replace(
-        centre=tuple(prior.centre.tolist()),
-        curvature=tuple(prior.curvature.tolist()),
-        prior_rank=0 if prior.is_gaussian else _rank_or_none(prior.rank),
-        fingerprint=tuple(np.nan_to_num(prior.fingerprint).tolist()),
+        centre=tuple(centre.tolist()),
+        curvature=tuple(curvature.tolist()),
+        prior_rank=0 if is_gaussian else _rank_or_none(prior_rank),
+        fingerprint=tuple(np.nan_to_num(fingerprint).tolist()),
     )
-    point = _nearby(prior.centre, 1)
+    point = nearby(centre, 1)
     check_rows(model, rows, table, point)
     sample = rows.take(np.linspace(0, len(rows.y) - 1, min(len(rows.y), _SAMPLE)).astype(int))
     gaps, rank = jax.device_get(_compare(model, n_channels <= _MAX_CHANNELS, sample, point))
-    for name, gap in gaps.items():
-        if not gap < 1e-7 and name not in layout.derived:
-            if name in layout.observed:
-                raise InputError(
-                    f"the site {name!r} is not a sum of one term for each row: the function "
-                    "standardises a column or couples its rows. Do that in the table instead"
-                )
+    differing = [name for name, gap in gaps.items() if not gap < _ROUNDING]
+    for name in differing:
+        if name in layout.observed:
+            raise InputError(
+                f"the site {name!r} is not a sum of one term for each row: the function "
+                "standardises a column or couples its rows. Do that in the table instead"
+            )
+        if name not in layout.derived:
             raise InputError(
                 f"the site {name!r} depends on the rows. Name it in observed if it is part of "
                 "their likelihood; a prior must not be set from the data"
             )
-    derived = tuple(name for name in layout.derived if gaps[name] < 1e-7)
+    derived = tuple(name for name in layout.derived if name not in differing)
     return replace(model, layout=layout._replace(derived=derived, row_rank=_rank_or_none(rank)))
 
 
 def check_rows(
-    model: Program, rows: Rows, table: Table, point: Array, with_target: bool = True
+    model: Program, rows: Rows, table: Table, point: Vector, with_target: bool = True
 ) -> None:
     """JAX would clamp a bad index and score an impossible value without a word."""
     layout, cells = model.layout, np.column_stack([rows.x, rows.y])
@@ -109,16 +102,12 @@ def require_same_function(model: Program) -> None:
         warnings.warn(message, AvuWarning, stacklevel=2)
 
 
-def _rank_or_none(rank: Array) -> int | None:
+def _rank_or_none(rank: Code) -> int | None:
     return max(1, int(rank)) if rank <= MAX_RANK else None
 
 
-def _nearby(centre: Array, seed: int) -> Array:
-    return centre + 0.01 * np.random.default_rng(seed).standard_normal(len(centre))
-
-
 @compiled(0)
-def _fingerprint(model: Program) -> Array:
+def _fingerprint(model: Program) -> Vector:
     """Files store this. If the likelihood reads undeclared values, a last entry says whether
     they depend on the parameters. It is absent from a fit that did not look for them.
     """
@@ -128,7 +117,7 @@ def _fingerprint(model: Program) -> Array:
         for part in model.layout.arguments:
             if part.kind in ("real", "matrix") and part.stop < model.layout.width and seed == 3:
                 row = row.at[:, part.start : part.stop].add(1 + np.arange(part.start, part.stop))
-        point = 30 * _nearby(np.zeros(model.n_parameters(0)), seed)
+        point = 30 * nearby(np.zeros(model.n_parameters(0)), seed)
         trace = model.trace(point, row)
         values += [trace.prior_terms(), trace.log_likelihood(), floats_of(trace.declared())]
     if trace.undeclared():
@@ -138,7 +127,8 @@ def _fingerprint(model: Program) -> Array:
 
 
 @compiled(0)
-def _describe_prior(model: Program) -> _Prior:
+def _describe_prior(model: Program) -> tuple[Vector, Vector, Code, Flag, Vector]:
+    """Its centre, the curvature there, its rank, whether it is Gaussian, and the fingerprint."""
     free = tracing.run(model.code, model.layout, model.layout.made_up_row()).free
     centre = jnp.concatenate([value.ravel() for value in free.values()])
     slope = jax.grad(lambda at: -model.log_prior(None, at))
@@ -146,14 +136,14 @@ def _describe_prior(model: Program) -> _Prior:
     moves = np.random.default_rng(0).standard_normal((8, centre.size)) * 2 / jnp.sqrt(curvature)
     misses = (jax.vmap(slope)(centre + moves) - curvature * moves) / jnp.sqrt(curvature)
     rank = measure_rank(model.prior_terms(), centre)
-    return _Prior(centre, curvature, rank, jnp.abs(misses).max() < 1e-9, _fingerprint(model))
+    return centre, curvature, rank, jnp.abs(misses).max() < 1e-9, _fingerprint(model)
 
 
 @compiled(0)
 def _inspect_rows(
-    model: Program, rows: Rows, point: Array
-) -> tuple[checkify.Error, dict[str, Array]]:
-    def possible(row: Array) -> dict[str, Array]:
+    model: Program, rows: Rows, point: Vector
+) -> tuple[checkify.Error, dict[str, Flag]]:
+    def possible(row: Array) -> dict[str, Flag]:
         trace = model.trace(point, row[None])
         return {
             name: trace.in_support(name) & ~jnp.isnan(trace.log_probability(name).sum())
@@ -165,23 +155,22 @@ def _inspect_rows(
 
 @compiled(0, 1)
 def _compare(
-    model: Program, with_rank: bool, rows: Rows, point: Array
-) -> tuple[dict[str, Array], Array]:
+    model: Program, with_rank: bool, rows: Rows, point: Vector
+) -> tuple[dict[str, Scalar], Code]:
     """How far each site on the whole table is from its value row by row, or without any row."""
     cells, layout = cells_of(rows), model.layout
     whole, blank = model.trace(point, cells), model.trace(point)
 
-    def gap(first: Array, second: Array) -> Array:
-        return jnp.max(jnp.where(first == second, 0.0, abs(first - second) / (1 + abs(first))))
+    def gap(first: Array, second: Array) -> Scalar:
+        return jnp.where(first == second, 0.0, jnp.abs(first - second) / (1 + jnp.abs(first))).max()
 
-    def by_row(row: Array) -> dict[str, Array]:
+    def by_row(row: Array) -> dict[str, Scalar]:
         trace = model.trace(point, row[None])
         return {name: trace.log_probability(name).sum() for name in layout.observed}
 
     apart = {name: parts.sum() for name, parts in jax.vmap(by_row)(cells).items()}
     apart |= {name: blank.log_probability(name).sum() for name in whole.prior_sites()}
     gaps = {name: gap(whole.log_probability(name).sum(), apart[name]) for name in apart}
-    gaps |= {
-        name: gap(whole.sites[name]["value"], blank.sites[name]["value"]) for name in layout.derived
-    }
+    for name in layout.derived:
+        gaps[name] = gap(whole.sites[name]["value"], blank.sites[name]["value"])
     return gaps, measure_rank(model.row_terms(rows), point) if with_rank else MAX_RANK + 1

@@ -2,24 +2,30 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax.core import Tracer
+from jaxtyping import Float
 from numpyro import distributions, handlers
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import IdentityTransform, biject_to
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Flag, Scalar, Vector
 from avu.core.rows import ABSENT, Rows
 from avu.errors import InputError
 
+# The design matrix with the target appended.
+Cells: TypeAlias = Float[Array, "n width"]
+Site: TypeAlias = dict[str, Any]
+
 
 class Argument(NamedTuple):
-    """`start` and `stop` are columns of x with y appended.
+    """`start` and `stop` are columns of the cells.
 
     The kinds are `real`, `whole` and `flag` for a numeric column, `level` for the code of a text
     column, `levels` for their number, and `matrix` for several columns.
@@ -30,7 +36,7 @@ class Argument(NamedTuple):
     start: int
     stop: int
 
-    def value(self, cells: Array) -> Any:
+    def value(self, cells: Cells) -> Any:
         block = cells[:, self.start : self.stop]
         if self.kind == "levels":
             return self.stop - self.start
@@ -82,26 +88,14 @@ class Layout(NamedTuple):
     prior_rank: int | None = None
     fingerprint: tuple[float, ...] = ()
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Layout":
-        def frozen(value: Any) -> Any:
-            return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-        plain = cls(**{name: frozen(value) for name, value in fields.items()})
-        return plain._replace(
-            arguments=tuple(Argument(*parts) for parts in plain.arguments),
-            conditioned=tuple(Argument(*parts) for parts in plain.conditioned),
-            latents=tuple(Latent(*parts) for parts in plain.latents),
-        )
-
-    def split(self, parameters: Array) -> dict[str, Array]:
+    def split(self, parameters: Vector) -> dict[str, Array]:
         ends = np.cumsum([latent.size for latent in self.latents])
         return {
             latent.name: jnp.asarray(parameters)[end - latent.size : end].reshape(latent.free_shape)
             for latent, end in zip(self.latents, ends, strict=True)
         }
 
-    def made_up_row(self) -> Array:
+    def made_up_row(self) -> Float[jax.Array, "1 width"]:
         """Cells for evaluating the prior, which must not need anyone's row."""
         cells = np.ones((1, self.width))
         for argument in (*self.arguments, *self.conditioned):
@@ -112,13 +106,10 @@ class Layout(NamedTuple):
         return jnp.asarray(cells)
 
 
-def cells_of(rows: Rows) -> Array:
-    """x with y appended. A masked row becomes a copy of a real one, so that it gives no NaN."""
+def cells_of(rows: Rows) -> Cells:
+    """A masked row becomes a copy of a real one, so that it gives no NaN."""
     cells, present = jnp.column_stack([rows.x, rows.y]), rows.weight != 0
     return jnp.where(present[:, None], cells, cells[jnp.argmax(present)])
-
-
-Site = dict[str, Any]
 
 
 class Trace(NamedTuple):
@@ -137,25 +128,24 @@ class Trace(NamedTuple):
         value = distribution.log_prob(site["value"])
         return value if site["scale"] is None else value * site["scale"]
 
-    def log_likelihood(self) -> Array:
-        return sum(self.log_probability(name).sum() for name in self.observed)
+    def log_likelihood(self) -> Scalar:
+        return jnp.asarray(sum(self.log_probability(name).sum() for name in self.observed))
+
+    def of_type(self, kind: str) -> dict[str, Site]:
+        return {name: site for name, site in self.sites.items() if site["type"] == kind}
 
     def prior_sites(self) -> list[str]:
-        return [
-            name
-            for name, site in self.sites.items()
-            if site["type"] == "sample" and name not in self.observed
-        ]
+        return [name for name in self.of_type("sample") if name not in self.observed]
 
-    def prior_terms(self) -> Array:
+    def prior_terms(self) -> Vector:
         """Terms that sum to the log prior of the unconstrained parameters."""
         terms = [self.log_probability(name) for name in self.prior_sites()]
         for name, free in self.free.items():
-            if _prefix(transform := _transform(self.sites[name])):
+            if _prefix(transform := biject_to(self.sites[name]["fn"].support)):
                 terms.append(transform.log_abs_det_jacobian(free, self.sites[name]["value"]))
         return jnp.concatenate([jnp.ravel(term) for term in terms])
 
-    def channels(self) -> Array:
+    def channels(self) -> Vector:
         """Everything through which the parameters can reach the likelihood."""
         return floats_of(self.declared() + self.undeclared())
 
@@ -173,12 +163,12 @@ class Trace(NamedTuple):
 
     def latents(self) -> tuple[Latent, ...]:
         return tuple(
-            Latent(name, site["value"].shape, free.shape, _prefix(_transform(site)))
+            Latent(name, site["value"].shape, free.shape, _prefix(biject_to(site["fn"].support)))
             for name, free in self.free.items()
             for site in [self.sites[name]]
         )
 
-    def in_support(self, name: str) -> Array:
+    def in_support(self, name: str) -> Flag:
         """Whether each observation is possible, or else masked out."""
         site = self.sites[name]
         inside = site["fn"].support(site["value"])
@@ -187,7 +177,7 @@ class Trace(NamedTuple):
         return jnp.all(inside | (self.log_probability(name).sum() == 0))
 
 
-def floats_of(parts: list[Any]) -> Array:
+def floats_of(parts: list[Any]) -> Vector:
     floats = [part.ravel() for part in map(jnp.asarray, parts) if part.dtype.kind == "f"]
     return jnp.concatenate(floats or [jnp.zeros(0)])
 
@@ -195,7 +185,7 @@ def floats_of(parts: list[Any]) -> Array:
 def run(
     function: Callable[..., Any],
     layout: Layout,
-    cells: Array,
+    cells: Cells,
     free: Mapping[str, Array] | None = None,
     constrained: Mapping[str, Array] | None = None,
 ) -> Trace:
@@ -206,7 +196,7 @@ def run(
         _require_supported(site, layout.observed)
         if site["type"] != "sample" or site["is_observed"]:
             return None
-        name, transform = site["name"], _transform(site)
+        name, transform = site["name"], biject_to(site["fn"].support)
         if constrained is not None:
             used[name] = transform.inv(constrained[name])
             return constrained[name]
@@ -221,8 +211,8 @@ def run(
 def simulate(
     function: Callable[..., Any],
     layout: Layout,
-    cells: Array,
-    key: Array,
+    cells: Cells,
+    key: jax.Array,
     values: Mapping[str, Array] | None = None,
 ) -> dict[str, Site]:
     """Draw the observed sites afresh, and the latent ones too unless `values` gives them."""
@@ -238,7 +228,7 @@ def simulate(
     return _sites(handlers.substitute(Unobserve(function), values or {}), layout, cells, key)
 
 
-def _sites(model: Any, layout: Layout, cells: Array, key: Array) -> dict[str, Site]:
+def _sites(model: Any, layout: Layout, cells: Cells, key: jax.Array) -> dict[str, Site]:
     arguments = {argument.name: argument.value(cells) for argument in layout.arguments}
     with numpyro.validation_enabled(False):
         return handlers.trace(handlers.seed(model, key)).get_trace(**arguments)
@@ -257,10 +247,6 @@ def _require_supported(site: Site, observed: tuple[str, ...]) -> None:
             raise InputError(f"the site {name!r} is a discrete latent variable; sum it out")
 
 
-def _transform(site: Site) -> Any:
-    return biject_to(site["fn"].support)
-
-
 def _prefix(transform: Any) -> str:
     """How a parameter's name says that it is a site's unconstrained value."""
     transform = getattr(transform, "base_transform", transform)
@@ -272,8 +258,6 @@ def _prefix(transform: Any) -> str:
 def _centre(site: Site, transform: Any) -> Array:
     shape = transform.inverse_shape(site["kwargs"]["sample_shape"] + site["fn"].shape())
     if not _prefix(transform):
-        try:
+        with suppress(NotImplementedError):
             return jnp.zeros(shape) + jnp.nan_to_num(site["fn"].mean, posinf=0.0, neginf=0.0)
-        except NotImplementedError:
-            pass
     return jnp.zeros(shape)

@@ -5,15 +5,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy.special import ndtri, rel_entr, softmax
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, PerRow
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.core.rows import CHUNK, Rows
 from avu.models.glm import predictor_moments
 from avu.models.model import Model, Responds
 from avu.models.softmax import Softmax
 from avu.runtime.compilation import compiled
+
+# Chosen by hand, for softmax's intervals: their draws, and the rows held at a time.
+_DRAWS, _PIECE = 1000, 256
 
 
 class Prediction(NamedTuple):
@@ -23,20 +27,19 @@ class Prediction(NamedTuple):
     a column for each class.
     """
 
-    mean: Array
-    lower: Array
-    upper: Array
+    mean: Float[Array, "n ..."]
+    lower: Float[Array, "n ..."]
+    upper: Float[Array, "n ..."]
 
 
 def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
     mean = _means(model, q, rows)
     if isinstance(model, Softmax):
-        draws = np.asarray(q.draws(matched_noise(np.random.default_rng(0), 1000, q.mean.size)))
+        draws = np.asarray(q.draws(matched_noise(np.random.default_rng(0), _DRAWS, q.mean.size)))
         blocks = draws.reshape(len(draws), model.n_classes, -1)
         tails = [(1 - level) / 2, (1 + level) / 2]
-        parts = [
-            np.quantile(softmax(blocks @ x.T, axis=1), tails, axis=0) for x in _pieces(rows.x, 256)
-        ]
+        probabilities = (softmax(blocks @ x.T, axis=1) for x in _pieces(rows.x, _PIECE))
+        parts = [np.quantile(piece, tails, axis=0) for piece in probabilities]
         lower, upper = np.concatenate(parts, axis=2)
         return Prediction(mean, lower.T, upper.T)
     centre, variance = _predictor(q, rows)
@@ -46,7 +49,7 @@ def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
     return Prediction(mean, ends.min(0), ends.max(0))
 
 
-def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> Array:
+def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
     """For each row, the KL between q's and p's class probabilities, or else linear predictors.
 
     By the data-processing inequality each is at most KL(q || p). So it can refute a claim
@@ -62,16 +65,16 @@ def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> Array:
     return 0.5 * (excess - np.log1p(excess) + (mean - other_mean) ** 2 / other_variance)
 
 
-def _pieces(x: Array, size: int) -> list[Array]:
+def _pieces(x: Array, size: int) -> list[np.ndarray]:
     return np.split(x, range(size, len(x), size))
 
 
-def _predictor(q: Gaussian, rows: Rows) -> tuple[Array, Array]:
+def _predictor(q: Gaussian, rows: Rows) -> tuple[PerRow, PerRow]:
     d = rows.x.shape[1]
     return jax.device_get(predictor_moments(q.mean[:d], np.asarray(q.covariance)[:d, :d], rows))
 
 
-def _means(model: Model, q: Gaussian, rows: Rows) -> Array:
+def _means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
     pieces = [rows.take(index) for index in _pieces(np.arange(len(rows.y)), CHUNK)]
     return np.concatenate(
         [np.asarray(_chunk_means(model, q, piece.padded()))[: len(piece.y)] for piece in pieces]
@@ -79,7 +82,7 @@ def _means(model: Model, q: Gaussian, rows: Rows) -> Array:
 
 
 @compiled(0)
-def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Array:
+def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
     if isinstance(model, Softmax):
         log_p, weights = model.log_probabilities(q.mean, q.covariance, rows.x)
         return jnp.exp(log_p) @ weights

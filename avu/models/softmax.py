@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector
 from avu.core.averages import Rule, gauss_hermite, sobol
 from avu.core.rows import Rows
 from avu.models.glm import simulate_labels
@@ -42,30 +43,29 @@ class Softmax(Model):
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return [f"{label}:{column}" for label in classes for column in columns]
 
-    def losses(self, parameters: Array, rows: Rows) -> Array:
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
         logits = rows.x @ parameters.reshape(self.n_classes, -1).T
         return jax.nn.logsumexp(logits, axis=1) - (logits * self._indicators(rows)).sum(1)
 
-    def expected_loss(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         return self.chunk_moments(mean, covariance, rows).value
 
-    def log_probabilities(self, mean: Array, covariance: Array, x: Array) -> tuple[Array, Array]:
-        """Log class probabilities, shaped (row, class, node), and the weights of the nodes."""
+    def log_probabilities(
+        self, mean: Vector, covariance: Matrix, x: Design
+    ) -> tuple[Float[Array, "n k node"], Float[Array, " node"]]:
+        """Log class probabilities at each node, and the weights of the nodes."""
         k, d = self.n_classes, x.shape[1]
         nodes, weights = _cubature(k - 1)
         # Softmax ignores a shift of all the logits, so k - 1 contrasts carry the whole integral.
         contrasts = np.linalg.qr(np.eye(k)[:, :-1] - 1 / k)[0]
-        blocks = jnp.einsum(
-            "ar,aibj,bs->irsj", contrasts, covariance.reshape(k, d, k, d), contrasts
-        )
-        spread = _by_pairs(lambda r, s: ((x @ blocks[:, r, s]) * x).sum(-1), k - 1).transpose(
-            2, 0, 1
-        )
-        factor = jnp.linalg.cholesky(spread + 1e-13 * jnp.eye(k - 1))
+        by_class = covariance.reshape(k, d, k, d)
+        blocks = jnp.einsum("ar,aibj,bs->irsj", contrasts, by_class, contrasts)
+        spread = _by_pairs(lambda r, s: ((x @ blocks[:, r, s]) * x).sum(-1), k - 1)
+        factor = jnp.linalg.cholesky(spread.transpose(2, 0, 1) + 1e-13 * jnp.eye(k - 1))
         logits = (x @ mean.reshape(k, d).T)[:, :, None] + contrasts @ factor @ nodes.T
         return jax.nn.log_softmax(logits, axis=1), weights
 
-    def chunk_moments(self, mean: Array, covariance: Array, rows: Rows) -> Moments:
+    def chunk_moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
         log_p, weights = self.log_probabilities(mean, covariance, rows.x)
         p, labels = jnp.exp(log_p), self._indicators(rows)
         first = p @ weights
@@ -74,13 +74,11 @@ class Softmax(Model):
         hessian = _by_pairs(
             lambda a, b: (curvature[:, a, b, None] * rows.x).T @ weighted_x, self.n_classes
         ).transpose(0, 2, 1, 3)
-        return Moments(
-            -rows.weight @ ((log_p @ weights) * labels).sum(1),
-            ((first - labels).T @ weighted_x).ravel(),
-            hessian.reshape(mean.size, mean.size),
-        )
+        value = -rows.weight @ ((log_p @ weights) * labels).sum(1)
+        gradient = (first - labels).T @ weighted_x
+        return Moments(value, gradient.ravel(), hessian.reshape(mean.size, mean.size))
 
-    def chunk_third(self, mean: Array, covariance: Array, rows: Rows) -> Array:
+    def chunk_third(self, mean: Vector, covariance: Matrix, rows: Rows) -> Tensor:
         """The third derivative of log-sum-exp is the third cumulant of a class indicator."""
         log_p, weights = self.log_probabilities(mean, covariance, rows.x)
         p, eye = jnp.exp(log_p), np.eye(self.n_classes)
@@ -93,15 +91,15 @@ class Softmax(Model):
         cubes = jnp.einsum("n,ni,nj,nk->nijk", rows.weight, rows.x, rows.x, rows.x)
         return jnp.einsum("nabc,nijk->aibjck", cumulant, cubes).reshape((mean.size,) * 3)
 
-    def curvature_ceiling(self, rows: Rows) -> Array:
+    def curvature_ceiling(self, rows: Rows) -> Matrix:
         """diag(p) - p p' is at most (I - 1 1' / K) / 2 (Boehning 1992)."""
         centring = np.eye(self.n_classes) - 1 / self.n_classes
         return np.kron(centring / 2, rows.x.T @ (rows.weight[:, None] * rows.x))
 
-    def simulate(self, rng: np.random.Generator, scores: Array) -> tuple[Array, Array]:
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         return simulate_labels(rng, scores / np.sqrt(2)), np.zeros(len(scores))
 
-    def _indicators(self, rows: Rows) -> Array:
+    def _indicators(self, rows: Rows) -> Float[Array, "n k"]:
         return (rows.y[:, None] == jnp.arange(self.n_classes)).astype(rows.x.dtype)
 
 
@@ -116,6 +114,7 @@ def _by_pairs(entry: Callable[[Array, Array], Array], size: int) -> Array:
 
 
 def _cubature(size: int) -> Rule:
+    """The numbers of nodes were chosen by hand, to keep a row's cost low as classes are added."""
     if size <= 3:
         return gauss_hermite(size, {1: 48, 2: 11, 3: 5}[size])
     return sobol(size, 64 if size <= 12 else 256)
