@@ -1,6 +1,7 @@
 """Each figure is tested as tight against a closed form or quadrature, and each bound as valid."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -15,13 +16,7 @@ from avu.certificates.exact_posterior import (
     log_evidence,
     log_mean_exp,
 )
-from avu.certificates.pac_bayes import (
-    Beta,
-    bernoulli_xi,
-    estimated_eubo_bound,
-    eubo_bound,
-    irm_objective,
-)
+from avu.certificates.pac_bayes import estimated_eubo_bound, eubo_bound, irm_objective
 from avu.certificates.rerun import future_request_bound, kl_from_gradient, kl_to_refit
 from avu.core.gaussian import Gaussian
 from avu.learners.nuts import Chains, sample_posterior
@@ -216,6 +211,70 @@ def test_no_test_beats_the_attacker_limit_and_the_best_comes_close():
     limits = np.array([advantage_limit(s**2 / 2) for s in shifts])
     assert (best <= limits).all() and (limits < 1.45 * best).all()
     assert advantage_limit(np.inf) == 1
+
+
+class Beta(NamedTuple):
+    """Beta(a, b) over the probability of a one. The fields may be arrays."""
+
+    a: float
+    b: float
+
+    def learn(self, ones, zeros):
+        """Bayes' rule."""
+        return Beta(self.a + ones, self.b + zeros)
+
+    def unlearn(self, ones, zeros):
+        """The optimal deletion rule p(W|D) / p(D_e|W) (information deletion, Theorem 1)."""
+        return self.learn(-ones, -zeros)
+
+    def expected_log_likelihood(self, ones, zeros):
+        """E[ones log W + zeros log(1 - W)], from E log W = digamma(a) - digamma(a + b)."""
+        total = special.digamma(self.a + self.b)
+        return ones * (special.digamma(self.a) - total) + zeros * (special.digamma(self.b) - total)
+
+    def log_moment(self, ones, zeros):
+        """log E[W^ones (1 - W)^zeros] = log B(a + ones, b + zeros) - log B(a, b)."""
+        return special.betaln(self.a + ones, self.b + zeros) - special.betaln(self.a, self.b)
+
+    def kl_divergence(self, other):
+        """KL(self || other), since other is self times W^(a' - a) (1 - W)^(b' - b), normalised."""
+        gap = (other.a - self.a, other.b - self.b)
+        return self.log_moment(*gap) - self.expected_log_likelihood(*gap)
+
+
+class BernoulliXi(NamedTuple):
+    log_finite_terms: float
+    diverging_probability: float
+
+    @property
+    def log_strict(self):
+        return np.inf if self.diverging_probability > 0 else self.log_finite_terms
+
+
+def bernoulli_xi(rate, n, m, prior):
+    """xi_1 = E_{D, D_e} E_{P(W|D)} exp(m L(W) - log p(D_e|W)), summed exactly over the counts.
+
+    The inner expectation is a Beta integral. It diverges when D_r has too few ones or zeros.
+    """
+    retained, erased = np.ogrid[: n - m + 1, : m + 1]
+    log_mass = stats.binom.logpmf(retained, n - m, rate) + stats.binom.logpmf(erased, m, rate)
+    posterior = prior.learn(retained + erased, n - retained - erased)
+    powers = (-m * rate - erased, -m * (1 - rate) - (m - erased))
+    finite = np.minimum(*posterior.learn(*powers)) > 0
+    with np.errstate(invalid="ignore"):
+        terms = log_mass + posterior.log_moment(*powers)
+    return BernoulliXi(
+        float(special.logsumexp(terms[finite])), float(np.exp(log_mass[~finite]).sum())
+    )
+
+
+def test_beta_bernoulli_deletion_equals_the_refit_and_its_kl_matches_quadrature():
+    full, refit = Beta(1, 2).learn(30, 70), Beta(1, 2).learn(22, 66)
+    assert full.unlearn(8, 4) == refit
+    q, p = stats.beta(*full), stats.beta(*refit)
+    assert full.kl_divergence(refit) == pytest.approx(
+        q.expect(lambda w: q.logpdf(w) - p.logpdf(w)), rel=1e-8
+    )
 
 
 def test_the_gibbs_posterior_minimises_the_irm_objective():

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from scipy import integrate, special, stats
 
-from avu.certificates.pac_bayes import Beta
 from avu.core.gaussian import Gaussian, kl_divergence, transport
-from avu.errors import InputError
 from avu.models.glm import Logistic
 from avu.models.model import scaling_of
 from avu.models.softmax import Softmax
@@ -106,17 +104,6 @@ def test_reparametrisation_describes_the_same_fit(model):
     matrix, shift = model.reparametrisation(scaling)
     scaled = model.losses(matrix @ w + shift, scaling.apply(rows))
     np.testing.assert_allclose(scaled + np.log(scaling.scale[-1]), model.losses(w, rows), rtol=1e-9)
-
-
-def test_beta_bernoulli_deletion_equals_the_refit_and_its_kl_matches_quadrature():
-    full, refit = Beta(1, 2).learn(30, 70), Beta(1, 2).learn(22, 66)
-    assert full.unlearn(8, 4) == refit
-    q, p = stats.beta(*full), stats.beta(*refit)
-    assert full.kl_divergence(refit) == pytest.approx(
-        q.expect(lambda w: q.logpdf(w) - p.logpdf(w)), rel=1e-8
-    )
-    with pytest.raises(InputError, match="more than"):
-        full.unlearn(31, 0)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -11,24 +11,28 @@ from avu.learners.variational import Fit, Learner
 from avu.models.model import Model
 
 RERUN, EXACT_POSTERIOR, POPULATION = "learner rerun", "exact posterior", "population"
-FORWARD = "KL(unlearned || reference)"
-THIS_REQUEST = "this request"
 
 
 @dataclass(frozen=True)
 class Certificate:
     """Only the kinds `exact` and `bound` certify anything. An `estimate` may err either way.
 
-    If an assumption fails, `value` is None and `withheld` says which. `measured` is a direct
-    measurement of what the figure is about, where there is one.
+    Attributes:
+        name, method: Which figure this is, and the unlearning method that it judges.
+        reference, direction, scope: What it is measured against, which way, and for which requests.
+        value, withheld: The figure; or None, and the assumption that failed.
+        confidence, standard_error: The probability that a bound holds; an estimate's error.
+        assumptions, terms: What it rests on, and the parts that it was computed from.
+        vacuous: Whether it is too large to say anything.
+        measured: A direct measurement of what the figure is about, where there is one.
     """
 
     name: str
     method: str
     kind: Literal["exact", "bound", "estimate"]
     reference: str
-    direction: str = FORWARD
-    scope: str = THIS_REQUEST
+    direction: str = "KL(unlearned || reference)"
+    scope: str = "this request"
     value: float | None = None
     confidence: float | None = None
     standard_error: float | None = None
@@ -39,18 +43,15 @@ class Certificate:
     terms: Mapping[str, float] = field(default_factory=dict)
 
     def withhold(self, reason: str) -> "Certificate":
+        """A copy with no value, for this reason."""
         return replace(self, value=None, withheld=reason)
 
     def at(self, value: float, vacuous_from: float = math.inf, **terms: float) -> "Certificate":
-        """Fill in the value. One that could not be computed counts as infinite."""
+        """A copy with this value and these terms. A NaN counts as infinite."""
         value = math.inf if math.isnan(value) else float(value)
         vacuous = self.kind != "exact" and value >= vacuous_from
-        return replace(
-            self,
-            value=value,
-            vacuous=vacuous,
-            terms={key: float(term) for key, term in terms.items()},
-        )
+        terms = {key: float(term) for key, term in terms.items()}
+        return replace(self, value=value, vacuous=vacuous, terms=terms)
 
 
 class Retraining(NamedTuple):

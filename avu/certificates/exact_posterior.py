@@ -1,15 +1,16 @@
 """The KL to the exact retained posterior: as information loss, as a proved bound, and bracketed."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 from scipy.stats import multivariate_t
 
 from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retraining
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
 from avu.core.averages import MAX_PARETO_K, log_of_mean, smooth
 from avu.core.gaussian import Gaussian, symmetric_stretch
 from avu.core.rows import Rows
@@ -18,6 +19,7 @@ from avu.learners.variational import Conjugate, free_energy
 from avu.models.model import (
     BoundedCurvature,
     Model,
+    PerDraw,
     expected_total_loss,
     log_joint,
     log_joint_gradients,
@@ -28,6 +30,12 @@ from avu.unlearners.draw_map import DrawMap, with_log_determinant
 from avu.unlearners.expansion import Request
 from avu.unlearners.state import State
 
+ByChain: TypeAlias = Float[Array, "chain draw"]
+Change: TypeAlias = tuple[State, State, Request]
+# Chosen by hand: the most draws for an average, and the steps and the error, in standard
+# deviations, within which a map must be inverted.
+_DRAWS, _INVERSION_STEPS, _INVERSION_ERROR = 20_000, 30, 1e-4
+
 
 class LogMean(NamedTuple):
     value: float
@@ -35,15 +43,15 @@ class LogMean(NamedTuple):
     pareto_k: float
 
 
-def log_mean_exp(log_weights: Array) -> LogMean:
+def log_mean_exp(log_weights: PerDraw) -> LogMean:
     value = log_of_mean(log_weights)
     error = np.exp(log_weights - value).std() / np.sqrt(len(log_weights))
     if not np.isfinite(value):
-        return LogMean(float(value), np.inf, np.inf)
-    return LogMean(float(value), float(error), smooth(log_weights).pareto_k)
+        return LogMean(value, np.inf, np.inf)
+    return LogMean(value, float(error), smooth(log_weights).pareto_k)
 
 
-def log_evidence(fitted: Retraining, rng: np.random.Generator, count: int = 20_000) -> LogMean:
+def log_evidence(fitted: Retraining, rng: np.random.Generator) -> LogMean:
     """log p(rows): exact for a conjugate model, else by importance sampling around the fit.
 
     The proposal has Student tails. Averaging 1 / p(D_e|W) over the full posterior instead
@@ -54,7 +62,7 @@ def log_evidence(fitted: Retraining, rng: np.random.Generator, count: int = 20_0
         exact = Conjugate().fit(model, prior, rows).posterior
         return LogMean(-float(free_energy(model, prior, rows, exact).value), 0.0, -np.inf)
     proposal = multivariate_t(np.zeros(prior.mean.size), df=max(8, prior.mean.size // 2))
-    noise = proposal.rvs(count, random_state=rng).reshape(count, -1)
+    noise = proposal.rvs(_DRAWS, random_state=rng).reshape(_DRAWS, -1)
     log_jacobian = np.linalg.slogdet(fit.posterior.precision)[1] / 2
     joint = np.asarray(log_joints(model, prior, rows, fit.posterior.draws(noise)))
     return log_mean_exp(joint - proposal.logpdf(noise) - log_jacobian)
@@ -63,7 +71,7 @@ def log_evidence(fitted: Retraining, rng: np.random.Generator, count: int = 20_0
 def information_loss(
     method: str, q: Gaussian, retraining: Retraining, erased: Rows, full: LogMean, retained: LogMean
 ) -> Certificate:
-    """Equation (5), given log p(D) as `full` and log p(D_r) as `retained`:
+    """Information deletion, (5), given log p(D) as `full` and log p(D_r) as `retained`:
 
         Delta[q] = E_q log p(D_e|W) + KL(q || p(W|D)) - log p(D_e|D_r) = KL(q || p(W|D_r)).
 
@@ -71,16 +79,9 @@ def information_loss(
     the EUBO. Delta is zero only at the optimal rule.
     """
     model, _, prior, rows, _ = retraining
-    certificate = Certificate(
-        "information_loss",
-        method,
-        "exact" if model.quadratic else "estimate",
-        EXACT_POSTERIOR,
-        assumptions=(
-            "rows are independent given the parameters",
-            f"Pareto k is below {MAX_PARETO_K}",
-        ),
-    )
+    kind: Literal["exact", "estimate"] = "exact" if model.quadratic else "estimate"
+    needs = "rows are independent given the parameters", f"Pareto k is below {MAX_PARETO_K}"
+    certificate = Certificate("information_loss", method, kind, EXACT_POSTERIOR, assumptions=needs)
     tail = np.max([full.pareto_k, retained.pareto_k])
     if not tail < MAX_PARETO_K:
         return certificate.withhold(f"the evidence's importance weights have Pareto k = {tail:.2f}")
@@ -107,13 +108,9 @@ def log_concave_bound(
     exceeds the average's by at most c (1 + sqrt(2 log(1 / delta))) / sqrt(N).
     """
     model, _, prior, rows, _ = retraining
+    needs = "the likelihood is log-concave", "its curvature is bounded"
     certificate = Certificate(
-        "kl_log_concave",
-        method,
-        "bound",
-        EXACT_POSTERIOR,
-        confidence=confidence,
-        assumptions=("the likelihood is log-concave", "its curvature is bounded"),
+        "kl_log_concave", method, "bound", EXACT_POSTERIOR, confidence=confidence, assumptions=needs
     )
     if not model.log_concave:
         return certificate.withhold(f"the {model.name} likelihood is not log-concave")
@@ -122,10 +119,9 @@ def log_concave_bound(
     root = np.linalg.inv(np.linalg.cholesky(q.precision)).T
     if model.quadratic:
         energy = free_energy(model, prior, rows, q)
-        metric: Array = np.linalg.inv(np.linalg.cholesky(energy.excess + q.precision))
-        fisher = ((metric @ energy.gradient) ** 2).sum() + (
-            (metric @ energy.excess @ root) ** 2
-        ).sum()
+        metric: Matrix = np.linalg.inv(np.linalg.cholesky(energy.excess + q.precision))
+        of_mean, of_spread = metric @ energy.gradient, metric @ energy.excess @ root
+        fisher = (of_mean**2).sum() + (of_spread**2).sum()
         return replace(certificate, confidence=1.0).at(float(fisher) / 2)
     if not isinstance(model, BoundedCurvature):
         return certificate.withhold(f"the {model.name} likelihood's curvature is not bounded")
@@ -137,12 +133,10 @@ def log_concave_bound(
     swing = np.sqrt(
         np.linalg.norm(metric @ ceiling @ metric.T, 2) * np.linalg.norm(root.T @ ceiling @ root, 2)
     )
-    count = int(np.clip(2e7 / len(rows.y), 32, 20_000))
+    count = int(np.clip(2e7 / len(rows.y), 32, _DRAWS))
     moves = rng.standard_normal((count, q.mean.size)) @ root.T
-    gaps = (
-        np.asarray(log_joint_gradients(model, prior, rows, q.mean + moves)) + moves @ q.precision
-    ) @ metric.T
-    average = (gaps**2).sum(1).mean()
+    slopes = np.asarray(log_joint_gradients(model, prior, rows, q.mean + moves))
+    average = (((slopes + moves @ q.precision) @ metric.T) ** 2).sum(1).mean()
     margin = (centre + swing / 2) * (1 + np.sqrt(-2 * np.log1p(-confidence))) / np.sqrt(count)
     return certificate.at((np.sqrt(average) + margin) ** 2 / 2, without_sampling_margin=average / 2)
 
@@ -150,60 +144,48 @@ def log_concave_bound(
 def kl_bracket(
     method: str, q: Gaussian, retraining: Retraining, chains: Chains, rng: np.random.Generator
 ) -> list[Certificate]:
+    """Estimates from below and above of a Gaussian's KL, given draws of the retained posterior."""
     if chains.problem:
-        return [end.withhold(chains.problem) for end in blank_ends(method)]
-
-    def log_weights(draws: Array) -> Array:
-        return np.asarray(
-            log_joints(retraining.model, retraining.prior, retraining.rows, draws)
-            - q.log_density(draws)
-        )
-
+        return [end.withhold(chains.problem) for end in _blank_ends(method)]
+    model, _, prior, rows, _ = retraining
     exact = chains.draws.reshape(-1, q.mean.size)
-    under_q = log_weights(q.draws(rng.standard_normal(exact.shape)))
-    return bracket_ends(
-        method, *(part.reshape(len(chains.draws), -1) for part in (under_q, log_weights(exact)))
+    under_q, under_p = (
+        np.asarray(log_joints(model, prior, rows, draws) - q.log_density(draws))
+        for draws in (q.draws(rng.standard_normal(exact.shape)), exact)
     )
+    return _ends(method, *(part.reshape(len(chains.draws), -1) for part in (under_q, under_p)))
 
 
-def blank_ends(method: str) -> list[Certificate]:
+def _blank_ends(method: str) -> list[Certificate]:
+    both_ways = "KL(unlearned || reference) + KL(reference || unlearned)"
     lower = Certificate("kl_bracket_lower", method, "estimate", EXACT_POSTERIOR)
-    upper = replace(
-        lower,
-        name="kl_bracket_upper",
-        direction="KL(unlearned || reference) + KL(reference || unlearned)",
-        assumptions=("NUTS converged",),
-    )
-    return [lower, upper]
+    upper = Certificate("kl_bracket_upper", method, "estimate", EXACT_POSTERIOR, both_ways)
+    return [lower, replace(upper, assumptions=("NUTS converged",))]
 
 
-def bracket_ends(method: str, under_q: Array, under_p: Array) -> list[Certificate]:
-    """From log w = log p(W, D_r) / q(W), shaped (chain, draw). No normaliser is needed:
+def _ends(method: str, under_q: ByChain, under_p: ByChain) -> list[Certificate]:
+    """From log w = log p(W, D_r) / q(W). No normaliser is needed:
 
     lower end:  log mean_q w - mean_q log w, which is too low on average, by Jensen's inequality
     upper end:  KL(q || p) + KL(p || q) = mean_p log w - mean_q log w
     """
-    lower, upper = blank_ends(method)
+    lower, upper = _blank_ends(method)
     if not np.isfinite(under_q.sum() + under_p.sum()):
         return [lower.at(np.inf), upper.at(np.inf)]
-    log_mean = log_of_mean(under_q)
+    log_mean, average = log_of_mean(under_q), float(under_q.mean())
     lower_error = _error_of_mean(np.exp(under_q - log_mean) - under_q)
     upper_error = np.hypot(_error_of_mean(under_q), _error_of_mean(under_p))
     return [
-        replace(lower.at(log_mean - under_q.mean()), standard_error=lower_error),
-        replace(upper.at(under_p.mean() - under_q.mean()), standard_error=float(upper_error)),
+        replace(lower.at(log_mean - average), standard_error=lower_error),
+        replace(upper.at(float(under_p.mean()) - average), standard_error=float(upper_error)),
     ]
 
 
-def _error_of_mean(chains: Array) -> float:
-    from numpyro.diagnostics import effective_sample_size
+def _error_of_mean(chains: ByChain) -> float:
+    from numpyro.diagnostics import effective_sample_size  # slow to import
 
     spread = chains.std()
     return float(spread / np.sqrt(effective_sample_size(chains))) if spread > 1e-14 else 0.0
-
-
-Change = tuple[State, State, Request]
-_INVERSION_STEPS, _INVERSION_ERROR = 30, 1e-4
 
 
 def moved_bracket(
@@ -219,7 +201,7 @@ def moved_bracket(
     draw, or cannot be inverted there, counts as infinitely far.
     """
     if problem := chains[0].problem or chains[1].problem:
-        return [end.withhold(problem) for end in blank_ends(method)]
+        return [end.withhold(problem) for end in _blank_ends(method)]
     model, sides = fits[0].model, [(fit.prior, fit.rows) for fit in fits]
     before, after = (np.concatenate(part.draws) for part in chains)
     starts = before, _inverse(model, draw_map, update, after)
@@ -227,41 +209,36 @@ def moved_bracket(
         np.reshape(_log_weights(model, draw_map, update, sides, start), part.draws.shape[:2])
         for start, part in zip(starts, chains, strict=True)
     )
-    return bracket_ends(method, under_q, under_p)
+    return _ends(method, under_q, under_p)
 
 
 @compiled(0)
 def _log_weights(
-    model: Model,
-    draw_map: DrawMap,
-    update: Change,
-    sides: list[tuple[Gaussian, Rows]],
-    draws: Array,
-) -> Array:
+    model: Model, draw_map: DrawMap, update: Change, sides: list[tuple[Gaussian, Rows]], at: Vectors
+) -> PerDraw:
     move = draw_map.function(model, *update)
 
-    def of(draw: Array) -> Array:
+    def of(draw: Vector) -> Scalar:
         moved, log_det = with_log_determinant(move, draw)
         return log_joint(model, *sides[1], moved) + log_det - log_joint(model, *sides[0], draw)
 
-    return jax.lax.map(of, draws, batch_size=50)
+    return jax.lax.map(of, at, batch_size=50)
 
 
 @compiled(0)
-def _inverse(model: Model, draw_map: DrawMap, update: Change, points: Array) -> Array:
+def _inverse(model: Model, draw_map: DrawMap, update: Change, points: Vectors) -> Vectors:
     """By fixed-point iteration with the map's affine part."""
     old, new, _ = update
     move = draw_map.function(model, *update)
     factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
     back = root @ jnp.linalg.solve(stretch, factor.T)
 
-    def of(point: Array) -> Array:
-        def improve(_: int, guess: Array) -> Array:
+    def of(point: Vector) -> Vector:
+        def improve(_: int, guess: Vector) -> Vector:
             return guess + back @ (point - move(guess))
 
-        guess = jax.lax.fori_loop(
-            0, _INVERSION_STEPS, improve, old.mean + back @ (point - new.mean)
-        )
+        start = old.mean + back @ (point - new.mean)
+        guess = jax.lax.fori_loop(0, _INVERSION_STEPS, improve, start)
         miss = jnp.linalg.norm((point - move(guess)) @ factor)
         return jnp.where(miss < _INVERSION_ERROR, guess, jnp.nan)
 

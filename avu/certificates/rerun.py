@@ -10,19 +10,35 @@ from scipy.stats import binom
 
 from avu.certificates.certificate import RERUN, Certificate, Retraining, attacker_limit
 from avu.certificates.exact_posterior import log_concave_bound
-from avu.core.arrays import Array, Status
+from avu.core.arrays import Scalar, Status
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
 from avu.core.rows import Rows
 from avu.learners.variational import Variational, descend, free_energy
 from avu.models.model import Model
 from avu.runtime.compilation import compiled
 
+# Chosen by hand: the passes of the closer estimate, and the share of future requests to cover.
+_MORE_PASSES, _COVERAGE = 8, 0.95
+
+
+def distance_certificates(
+    method: str, q: Gaussian, retraining: Retraining, rng: np.random.Generator, confidence: float
+) -> list[Certificate]:
+    """The exact KL to the refit comes first."""
+    exact = kl_to_refit(method, q, retraining)
+    estimates = [kl_from_gradient(method, q, retraining, passes) for passes in (1, _MORE_PASSES)]
+    return [
+        exact,
+        attacker_limit(exact),
+        *(replace(estimate, measured=exact.value) for estimate in estimates),
+        log_concave_bound(method, q, retraining, rng, confidence),
+    ]
+
 
 def kl_to_refit(method: str, q: Gaussian, retraining: Retraining) -> Certificate:
     """The closed-form KL between two Gaussians: Jose and Simeone (2021), equation (4)."""
-    certificate = Certificate(
-        "kl_to_refit", method, "exact", RERUN, assumptions=("the refit converged",)
-    )
+    needs = ("the refit converged",)
+    certificate = Certificate("kl_to_refit", method, "exact", RERUN, assumptions=needs)
     if retraining.fit.status != Status.OK:
         return certificate.withhold("the refit did not converge")
     return certificate.at(float(compiled_kl(q, retraining.fit.posterior)))
@@ -38,16 +54,15 @@ def kl_from_gradient(
     """
     model, learner, prior, rows, _ = retraining
     name = "kl_one_pass" if passes == 1 else f"kl_{passes}_passes"
-    certificate = Certificate(
-        name, method, "estimate", RERUN, assumptions=("the KL is below about 0.1",)
-    )
+    needs = ("the KL is below about 0.1",)
+    certificate = Certificate(name, method, "estimate", RERUN, assumptions=needs)
     return certificate.at(float(_kl_after_passes(model, learner.smoothing, prior, rows, q, passes)))
 
 
 @compiled(0, 1)
 def _kl_after_passes(
     model: Model, smoothing: float, prior: Gaussian, rows: Rows, q: Gaussian, passes: int
-) -> Array:
+) -> Scalar:
     near, energy, *_ = descend(
         lambda at: free_energy(model, prior, rows, at, smoothing), q, Variational(0.0, passes)
     )
@@ -57,10 +72,10 @@ def _kl_after_passes(
 
 
 def future_request_bound(
-    method: str, kls: Sequence[float], requests: str, confidence: float, coverage: float = 0.95
+    method: str, kls: Sequence[float], requests: str, confidence: float
 ) -> Certificate:
     """The k-th smallest of N independent KLs, for the least k with P(Binomial(N, coverage) < k)
-    at least `confidence`, lies above the `coverage` quantile with that confidence (Wilks 1941).
+    at least `confidence`, lies above the coverage quantile with that confidence (Wilks 1941).
 
     A failed request enters as infinity.
     """
@@ -70,31 +85,14 @@ def future_request_bound(
         "bound",
         RERUN,
         confidence=confidence,
-        scope=f"{coverage:.0%} of future {requests}, each the first on this fit",
+        scope=f"{_COVERAGE:.0%} of future {requests}, each the first on this fit",
         assumptions=(
             "future requests are drawn as these were",
             "these requests were not used to choose a checkpoint or a sweep's winner",
         ),
     )
-    rank = int(binom.ppf(confidence, len(kls), coverage)) + 1
+    rank = int(binom.ppf(confidence, len(kls), _COVERAGE)) + 1
     if rank > len(kls):
-        needed = int(np.ceil(np.log1p(-confidence) / np.log(coverage)))
+        needed = int(np.ceil(np.log1p(-confidence) / np.log(_COVERAGE)))
         return certificate.withhold(f"it needs {needed} requests, and there are {len(kls)}")
     return certificate.at(np.sort(kls)[rank - 1], rank=rank, requests=len(kls))
-
-
-_MORE_PASSES = 8
-
-
-def distance_certificates(
-    method: str, q: Gaussian, retraining: Retraining, rng: np.random.Generator, confidence: float
-) -> list[Certificate]:
-    """The exact KL to the refit comes first."""
-    exact = kl_to_refit(method, q, retraining)
-    estimates = [kl_from_gradient(method, q, retraining, passes) for passes in (1, _MORE_PASSES)]
-    return [
-        exact,
-        attacker_limit(exact),
-        *(replace(estimate, measured=exact.value) for estimate in estimates),
-        log_concave_bound(method, q, retraining, rng, confidence),
-    ]

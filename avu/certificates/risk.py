@@ -9,16 +9,18 @@ from scipy.special import ndtr, rel_entr
 
 from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.pac_bayes import general_bound
-from avu.core.arrays import Array, Status
+from avu.core.arrays import Positions, Status
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows, Scaling
 from avu.models.glm import predictor_moments
 from avu.models.model import Model, scaling_of
 
-# Both are fixed before any row is seen. Choosing among G priors costs log G.
+# Both were chosen by hand, before any row is seen. Choosing among G priors costs log G.
 _PRIOR_SCALES = tuple(10.0 ** np.arange(-3, 3.5, 0.5))
 _PRIOR_SHARE = 0.3
+# Maurer's (2004) bound needs this many.
 _MIN_ROWS = 8
+UNBIASED = "the erased rows were not chosen by their values"
 
 
 def kl_inverse(rate: float, budget: float) -> float:
@@ -43,22 +45,34 @@ def holdout_bound(error: float, n: int, delta: float) -> float:
     return kl_inverse(error, -np.log(delta) / n)
 
 
+def sampled_error_bound(error: float, count: int, delta: float) -> tuple[float, float]:
+    """Bound an error rate from `count` samples, at a fifth of `delta`. Also returns the rest."""
+    return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
+
+
+def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str) -> Certificate:
+    """For the error rate `of` some classifier on new rows, as yet without a value."""
+    bound = Certificate(name, method, "bound", POPULATION, f"error rate of {of}", "new rows")
+    assumptions = ("rows are independent draws from one population", *needs)
+    return replace(bound, confidence=confidence, assumptions=assumptions)
+
+
 def gibbs_error(
     model: Model, q: Gaussian, rows: Rows, delta: float, rng: np.random.Generator
 ) -> tuple[float, float]:
     """An upper bound on q's error rate on these rows, and what is left of `delta`.
 
     For two classes it is mean Phi(-y m.x / sqrt(x' S x)) exactly. For more, it is bounded from
-    independent pairs of a draw and a row, at a fifth of `delta`.
+    independent pairs of a draw and a row.
     """
     if model.target == "binary":
         mean, variance = jax.device_get(predictor_moments(q.mean, q.covariance, rows))
         return float(ndtr((1 - 2 * rows.y) * mean / np.sqrt(variance)).mean()), delta
-    count = 20_000
+    count = 20_000  # chosen by hand, so that sampling adds little to the bound
     sample = rows.take(rng.integers(len(rows.y), size=count))
     draws = np.asarray(q.draws(rng.standard_normal((count, q.mean.size))))
     guesses = np.einsum("nkd,nd->nk", draws.reshape(count, model.n_outputs, -1), sample.x).argmax(1)
-    return kl_inverse((guesses != sample.y).mean(), np.log(2 / (0.2 * delta)) / count), 0.8 * delta
+    return sampled_error_bound((guesses != sample.y).mean(), count, delta)
 
 
 @dataclass(frozen=True)
@@ -76,58 +90,42 @@ class RiskBounds:
     seed: int = 0
 
     def data_free(self, method: str, q: Gaussian) -> Certificate:
-        certificate = self._blank(
-            "risk_data_free_prior", method, "the prior is centred at zero on the raw columns"
-        )
+        centred = "the prior is centred at zero on the raw columns"
+        certificate = self._blank("risk_data_free_prior", method, centred)
         if certificate.withheld:
             return certificate
         model, rows = self.retraining.model, self._retained
         to_raw = model.reparametrisation(self.scaling.inverse())
-        priors = [
-            to_raw.pull_back(Gaussian.isotropic(q.mean.size, scale)) for scale in _PRIOR_SCALES
-        ]
-        kl = min(float(compiled_kl(q, prior)) for prior in priors) + np.log(len(priors))
+        priors = (to_raw.pull_back(Gaussian.isotropic(q.mean.size, s)) for s in _PRIOR_SCALES)
+        kl = min(float(compiled_kl(q, prior)) for prior in priors) + np.log(len(_PRIOR_SCALES))
         error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
         # Rows chosen by their values leave a biased sample, so each of them counts as an error.
         n = len(rows.y) + self.selected
         error = (error * len(rows.y) + self.selected) / n
-        return certificate.at(
-            maurer_bound(error, kl, n, delta), self._guessing, error=error, kl=kl, rows=n
-        )
+        bound = maurer_bound(error, kl, n, delta)
+        return certificate.at(bound, self._guessing, error=error, kl=kl, rows=n)
 
     def learnt(self, method: str, q: Gaussian) -> list[Certificate]:
         """The bound with a prior fitted to some retained rows, and that prior's hold-out bound."""
-        unbiased = "the erased rows were not chosen by their values"
-        pair = [
-            self._blank("risk_learnt_prior", method, unbiased),
-            replace(
-                self._blank("risk_holdout_of_prior", method, unbiased),
-                direction=(
-                    "error rate of one draw from the learnt prior, not from the unlearned model"
-                ),
-            ),
-        ]
-        if reason := pair[0].withheld or (
-            self.selected and "the erased rows may have been chosen by their values"
-        ):
+        own = self._blank("risk_learnt_prior", method, UNBIASED)
+        direction = "error rate of one draw from the learnt prior, not from the unlearned model"
+        pair = own, replace(own, name="risk_holdout_of_prior", direction=direction)
+        if own.withheld or self.selected:
+            reason = own.withheld or "the erased rows may have been chosen by their values"
             return [certificate.withhold(reason) for certificate in pair]
         model, padded = self.retraining.model, self.retraining.rows
-        present = np.flatnonzero(padded.weight)
-        seen, scored = np.split(
-            self._rng.permutation(present), [math.ceil(_PRIOR_SHARE * len(present))]
-        )
+        present = self._rng.permutation(np.flatnonzero(padded.weight))
+        seen, scored = np.split(present, [math.ceil(_PRIOR_SHARE * len(present))])
         prior = self._learnt_prior(seen, math.sqrt(len(present) / len(seen)))
         if prior is None:
             return [bound.withhold("the prior's own fit did not converge") for bound in pair]
         rows, kl = padded.take(scored), float(compiled_kl(q, prior))
         error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
         bound = maurer_bound(error, kl, len(scored), delta)
-        return [
-            pair[0].at(bound, self._guessing, error=error, kl=kl, rows=len(scored)),
-            self._holdout(pair[1], prior, rows),
-        ]
+        own = own.at(bound, self._guessing, error=error, kl=kl, rows=len(scored))
+        return [own, self._holdout(pair[1], prior, rows)]
 
-    def _learnt_prior(self, seen: Array, copies: float) -> Gaussian | None:
+    def _learnt_prior(self, seen: Positions, copies: float) -> Gaussian | None:
         """A forecast of the whole fit from the `seen` rows alone.
 
         Counted once, they are shrunk more than the whole fit is. Counted for all the rows, they
@@ -156,25 +154,12 @@ class RiskBounds:
 
     def _holdout(self, certificate: Certificate, q: Gaussian, rows: Rows) -> Certificate:
         error, delta = gibbs_error(self.retraining.model, q, rows, 1 - self.confidence, self._rng)
-        return certificate.at(
-            holdout_bound(error, len(rows.y), delta), self._guessing, error=error, rows=len(rows.y)
-        )
+        bound = holdout_bound(error, len(rows.y), delta)
+        return certificate.at(bound, self._guessing, error=error, rows=len(rows.y))
 
     def _blank(self, name: str, method: str, assumption: str) -> Certificate:
-        certificate = Certificate(
-            name,
-            method,
-            "bound",
-            POPULATION,
-            "error rate of one draw of the parameters",
-            "new rows",
-            confidence=self.confidence,
-            assumptions=(
-                "rows are independent draws from one population",
-                "the columns were chosen in advance",
-                assumption,
-            ),
-        )
+        of, fixed = "one draw of the parameters", "the columns were chosen in advance"
+        certificate = blank_bound(name, method, of, self.confidence, fixed, assumption)
         if self.retraining.model.target not in ("binary", "classes"):
             return certificate.withhold("the loss of a regression is not bounded")
         if int((1 - _PRIOR_SHARE) * len(self._retained.y)) < _MIN_ROWS:
