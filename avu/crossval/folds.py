@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, PerRow, Positions
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.fitted.frame import Frame
@@ -16,8 +16,8 @@ from avu.models.autoregressive import Autoregressive
 from avu.tables.numbers import is_numeric, missing_cells, read_numbers
 from avu.tables.table import Table, check_limit
 
+# Limits chosen by hand, since the work can be quadratic in either.
 MAX_FOLDS, MAX_STEPS = 100_000, 2_000
-_EMPTY = -1
 
 
 class Folds(NamedTuple):
@@ -30,21 +30,20 @@ class Folds(NamedTuple):
 
     kind: str
     labels: Any
-    members: list[Array]
-    deletions: list[Array]
-    outer: Array
-    inner: Array
+    members: list[Positions]
+    deletions: list[Positions]
+    outer: Positions
+    inner: Positions
 
     @classmethod
-    def disjoint(cls, kind: str, labels: Any, members: list[Array]) -> "Folds":
+    def disjoint(cls, kind: str, labels: Any, members: list[Positions]) -> "Folds":
         if len(members) < 2:
             raise InputError("cross-validation needs at least two folds, but there is only one")
         check_limit(len(members), MAX_FOLDS, "folds", "use K folds instead")
-        return cls(
-            kind, labels, members, members, np.arange(len(members)), np.full(len(members), _EMPTY)
-        )
+        outer = np.arange(len(members))
+        return cls(kind, labels, members, members, outer, np.full_like(outer, -1))
 
-    def fingerprint(self, targets: Array) -> str:
+    def fingerprint(self, targets: PerRow) -> str:
         """Equal for two results if they predict the same values from the same rows."""
         digest = hashlib.sha256(np.ascontiguousarray(targets).tobytes())
         for part in (*self.members, *self.deletions):
@@ -59,10 +58,10 @@ def one_row_each(labels: Any) -> Folds:
 
 def by_group(table: Table, column: str) -> Folds:
     """In the order in which the groups first appear."""
-    values = labels_in(table, column)
+    values = _labels(table, column)
     _, first, codes = np.unique(values, return_index=True, return_inverse=True)
     order = np.argsort(first)
-    members = _split(codes)
+    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
     return Folds.disjoint("leave-group-out", values[first[order]], [members[i] for i in order])
 
 
@@ -80,7 +79,7 @@ def at_random(count: int, n_rows: int, groups: Folds | None, seed: int) -> Folds
 
 def into_the_future(table: Table, column: str, min_train: int, horizon: int) -> Folds:
     """Rows with equal times form one step. Each fold predicts `horizon` steps from all before."""
-    labels = labels_in(table, column)
+    labels = _labels(table, column)
     _, first, steps = np.unique(_times(table, column), return_index=True, return_inverse=True)
     check_limit(len(first), MAX_STEPS, "time steps", "group them into longer ones")
     if not all(isinstance(count, numbers.Integral) and count > 0 for count in (min_train, horizon)):
@@ -98,16 +97,15 @@ def into_the_future(table: Table, column: str, min_train: int, horizon: int) -> 
         [np.flatnonzero((steps >= start) & (steps < start + horizon)) for start in starts],
         [np.flatnonzero(steps >= start) for start in range(min_train, len(first))],
         starts - min_train,
-        np.where(ends < len(first), ends - min_train, _EMPTY),
+        np.where(ends < len(first), ends - min_train, -1),
     )
 
 
-def labels_in(table: Table, column: str) -> Array:
+def _labels(table: Table, column: str) -> np.ndarray:
     values = table.column(column)
     if len(bad := np.flatnonzero(missing_cells(values))):
-        raise InputError(
-            f"{table.where(bad[0], column)}: the label is missing; every row needs one"
-        )
+        place = table.where(bad[0], column)
+        raise InputError(f"{place}: the label is missing; every row needs one")
     return values
 
 
@@ -123,10 +121,6 @@ def _times(table: Table, column: str) -> Array:
         ) from error
 
 
-def _split(codes: Array) -> list[Array]:
-    return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-
-
 @dataclass(frozen=True)
 class Deletions:
     """Deletion i switches off the terms `removed[i]`, and switches on `added[i]`.
@@ -135,17 +129,21 @@ class Deletions:
     """
 
     terms: Rows
-    removed: list[Array]
-    added: list[Array]
+    removed: list[Positions]
+    added: list[Positions]
 
     @classmethod
-    def of(cls, frame: Frame, raw: Rows, parts: list[Array]) -> "Deletions":
+    def plain(cls, terms: Rows, parts: list[Positions]) -> "Deletions":
+        return cls(terms, parts, [np.zeros(0, int)] * len(parts))
+
+    @classmethod
+    def of(cls, frame: Frame, raw: Rows, parts: list[Positions]) -> "Deletions":
         model = frame.model
         if not isinstance(model, Autoregressive):
-            return cls(frame.scaled(raw), parts, [np.zeros(0, int)] * len(parts))
+            return cls.plain(frame.scaled(raw), parts)
         series = model.series(frame.scaling.apply(raw), raw)
         times, rows = list(series), {time: row for row, time in enumerate(series)}
-        wanted, removed, added = [(time, series) for time in times], [], []
+        wanted, removed, added = [(time, series) for time in times], [], list[Positions]()
         for part in parts:
             leaving = {times[row] for row in part}
             affected = model.affected(leaving, series.__contains__)
@@ -158,26 +156,17 @@ class Deletions:
     def __len__(self) -> int:
         return len(self.removed)
 
-    def weights(self, i: int) -> Array:
-        weights = self.terms.weight.copy()
-        weights[self.removed[i]], weights[self.added[i]] = 0.0, 1.0
-        return weights
-
     def retained(self, i: int) -> Rows:
-        return self.terms._replace(weight=self.weights(i))
+        weight = np.array(self.terms.weight)
+        weight[self.removed[i]], weight[self.added[i]] = 0.0, 1.0
+        return self.terms._replace(weight=weight)
 
-    def changes(self, chosen: Array) -> Rows:
+    def changes(self, chosen: Positions) -> Rows:
         """For each deletion, terms whose loss sums to -log p(D_e | W, D_r), in one padded shape."""
-        index, signs = (
-            np.zeros((len(chosen), self.widest), int),
-            np.zeros((len(chosen), self.widest)),
-        )
-        for slot, i in enumerate(chosen):
-            out, both = len(self.removed[i]), np.r_[self.removed[i], self.added[i]]
-            index[slot] = both[0]
-            index[slot, : len(both)] = both
-            signs[slot, :out], signs[slot, out : len(both)] = 1.0, -1.0
-        return self.terms.take(index)._replace(weight=signs)
+        index = [np.resize(np.r_[self.removed[i], self.added[i]], self.widest) for i in chosen]
+        counts = [(len(self.removed[i]), len(self.added[i]), self.widest) for i in chosen]
+        signs = [np.repeat([1.0, -1.0, 0.0], count)[: self.widest] for count in counts]
+        return self.terms.take(np.array(index))._replace(weight=np.array(signs))
 
     @functools.cached_property
     def widest(self) -> int:

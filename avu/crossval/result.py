@@ -11,27 +11,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from avu.core.arrays import PerRow
 from avu.core.averages import MAX_PARETO_K
 from avu.errors import AvuWarning, InputError
 from avu.reports.report import Line, Plot
 
+# Of the record that `avu cv --json` prints.
+_VERSION = 1
+
 
 @dataclass(frozen=True, eq=False)
 class CrossValidation:
-    """`folds` has a line for each fold, in input order under the user's labels. Its columns:
+    """What `cross_validate` found. `elpd`, `se` and `n_failed` sum up its `folds`.
 
-    elpd               log p(the fold's rows | the rest), jointly
-    mc_error           the Monte Carlo standard error of that
-    method             importance, unlearned, refined or refit
-    passed             whether the diagnostics pass. A NaN never does
-    pareto_k           of the weights that were used; -1 if they are within 5% of one another
-    pareto_k_before    of plain importance sampling
-    effective_draws    of the weights that were used
-    n_rows             how many rows the fold scores
-    influence          the mean log likelihood of those rows in the full posterior, less `elpd`
-    p                  the log of their mean likelihood there, less `elpd`
-
-    `likelihood` is "discrete", "continuous", "continuous and discrete", or None if not known.
+    Attributes:
+        kind: "leave-one-out", "leave-group-out", "K-fold" or "leave-future-out".
+        folds: A line for each fold, in input order under the user's labels. Its columns:
+            elpd, mc_error: log p(the fold's rows | the rest), and its Monte Carlo standard error.
+            method, passed: How it was found, and whether its diagnostics pass. A NaN never does.
+            pareto_k, effective_draws: Of the weights used. k is -1 if they agree to within 5%.
+            pareto_k_before, n_rows: k for plain importance sampling, and the fold's size.
+            influence, p: The mean log likelihood of its rows in the full posterior, and the log of
+                their mean likelihood there, each less `elpd`.
+        n_draws, n_refits: How many draws the full posterior has, and how often it was refitted.
+        fingerprint: Equal for two results if they predict the same values from the same rows.
+        likelihood: "discrete", "continuous", "continuous and discrete", or None if not known.
     """
 
     kind: str
@@ -42,9 +46,8 @@ class CrossValidation:
     likelihood: str | None = None
 
     def __repr__(self) -> str:
-        methods = ", ".join(
-            f"{n} {name}" for name, n in self.folds["method"].value_counts().items()
-        )
+        counts = self.folds["method"].value_counts()
+        methods = ", ".join(f"{n} {name}" for name, n in counts.items())
         return (
             f"<avu {self.kind}: elpd {self.elpd:.2f}, se {self.se:.2f}, {len(self.folds)} folds "
             f"({methods}), {self.n_failed} failed>"
@@ -72,7 +75,7 @@ class CrossValidation:
         return int((~self.folds["passed"]).sum())
 
     def influential(self, count: int = 10) -> pd.DataFrame:
-        """The folds with the largest `influence`: KL(posterior with them || posterior without).
+        """The `count` folds of largest `influence`: KL(posterior with them || posterior without).
 
         When the future is left out, it is only how much better the full fit knows those rows.
         """
@@ -122,7 +125,15 @@ class CrossValidation:
 
 
 def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
-    """A line for each model, best first, with its paired difference from the best."""
+    """Rank models by their expected log predictive density.
+
+    Args:
+        results: Two or more results of `cross_validate` by name, on the same folds and targets.
+
+    Returns:
+        A line for each, best first: `elpd`, `se`, its paired `difference` from the best,
+        `difference_se` and `n_failed`.
+    """
     if not isinstance(results, Mapping) or len(results) < 2:
         raise InputError("compare needs a dictionary of two or more named results")
     first, *_ = results
@@ -154,11 +165,8 @@ def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
     )
 
 
-def _error_of_sum(values: Any) -> float:
+def _error_of_sum(values: PerRow) -> float:
     return float(np.sqrt(len(values) * np.var(values, ddof=1)))
-
-
-_VERSION = 1
 
 
 def to_record(result: CrossValidation) -> dict[str, Any]:

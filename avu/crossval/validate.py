@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from avu.core.rows import Rows
-from avu.crossval import folds as schemes
-from avu.crossval.folds import Deletions, Folds
+from avu.crossval.folds import Deletions, Folds, at_random, by_group, into_the_future, one_row_each
 from avu.crossval.result import CrossValidation
-from avu.crossval.weighing import Estimate, Weigher, estimate_all
+from avu.crossval.weighing import METHODS, Estimate, Weigher
 from avu.errors import AvuWarning, InputError
 from avu.fitted.fitting import (
     ModelLike,
@@ -62,10 +61,20 @@ def cross_validate(
 ) -> CrossValidation:
     """The expected log predictive density of the exact posterior, leaving out each row in turn.
 
-    `group` leaves out each group. `folds` is a number of random folds, which keep any groups
-    whole, or a column that names them. `time` predicts `horizon` steps from all earlier ones,
-    starting after `min_train`. Unless `refit`, a fold that fails is only flagged. The other
-    arguments are `fit`'s. The prior stays as it is on the whole table.
+    Args:
+        table, target, id, model, prior_scale, standardize: As for `fit`. The prior, and so any
+            standardising, stays as it is on the whole table.
+        group: A column. Each of its groups is left out in turn.
+        folds: A number of random folds, which keep any groups whole, or a column that names them.
+        time, min_train, horizon: A column of times. Each fold predicts `horizon` steps from all
+            earlier ones, starting after `min_train`.
+        refit: Whether to sample afresh for a fold that fails its diagnostics, or only to flag it.
+        progress: Whether to show a progress bar.
+        features, offset, categorical, missing, statistic, unlearner, draws, seed: As for `fit`.
+        learner: "nuts". A variational fit is refused.
+
+    Returns:
+        The total and a line for each fold. Folds that fail stay in the total, and raise a warning.
     """
     if learner == "variational":
         raise InputError("cross-validation is of the exact posterior; leave learner as 'nuts'")
@@ -83,21 +92,21 @@ def cross_validate(
     frame, (cells,), (raw,) = prepared
 
     if time is not None:
-        scheme = schemes.into_the_future(cells, time, min_train, horizon)
+        scheme = into_the_future(cells, time, min_train, horizon)
     elif isinstance(folds, str):
-        scheme = schemes.by_group(cells, folds)._replace(kind="K-fold")
+        scheme = by_group(cells, folds)._replace(kind="K-fold")
     elif folds is not None:
-        groups = None if group is None else schemes.by_group(cells, group)
-        scheme = schemes.at_random(folds, len(cells), groups, seed)
+        groups = None if group is None else by_group(cells, group)
+        scheme = at_random(folds, len(cells), groups, seed)
     elif group is not None:
-        scheme = schemes.by_group(cells, group)
+        scheme = by_group(cells, group)
     else:
-        scheme = schemes.one_row_each(_row_labels(table, prepared))
+        scheme = one_row_each(_row_labels(table, prepared))
 
     state = fit_state(frame, [raw], sampling, as_guide=True)
     policy.check_weights(frame.model, state.statistic)
     method = policy.proposing(state.statistic)
-    result = score_folds(state, raw, scheme, method, seed, refit, progress)
+    result = _scored(state, raw, scheme, method, seed if refit else None, progress)
     if result.n_failed:
         first = result.folds.index[~result.folds["passed"]][0]
         message = (
@@ -119,55 +128,40 @@ def _row_labels(source: TableLike, prepared: Prepared) -> Any:
     return cells.positions
 
 
-_NOTHING_DELETED = Estimate(0.0, 0.0, -1.0, np.inf, True, "importance")
-_METHODS = ("importance", "unlearned", "refined", "refit")
-
-
-def score_folds(
-    state: Snapshot,
-    raw: Rows,
-    scheme: Folds,
-    method: Unlearner,
-    seed: int,
-    refit: bool,
-    progress: bool,
+def _scored(
+    state: Snapshot, raw: Rows, scheme: Folds, method: Unlearner, seed: int | None, progress: bool
 ) -> CrossValidation:
-    assert state.draws is not None
     deletions = Deletions.of(state.frame, raw, scheme.deletions)
-    weigher = Weigher(state, deletions)
+    weigher = Weigher(state, deletions, seed)
     with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
-        screenings, estimates = estimate_all(weigher, method, seed if refit else None, bar.update)
+        screenings, estimates = weigher.estimate_all(method, bar.update)
     before = [screening.plain.pareto_k for screening in screenings]
     if scheme.members is not scheme.deletions:
-        scored = Deletions(
-            deletions.terms, scheme.members, [np.zeros(0, int)] * len(scheme.members)
-        )
-        screenings = list(weigher.unmoved(scored))
+        screenings = list(weigher.unmoved(Deletions.plain(deletions.terms, scheme.members)))
+    # For the inner index -1, which deletes nothing.
+    estimates.append(Estimate(0.0, 0.0, -np.inf, np.inf, True, "importance"))
     lines = []
     for fold, (outer, inner) in enumerate(zip(scheme.outer, scheme.inner, strict=True)):
-        whole, part = estimates[outer], estimates[inner] if inner >= 0 else _NOTHING_DELETED
+        whole, part = estimates[outer], estimates[inner]
         elpd, size = whole.log_predictive - part.log_predictive, len(scheme.members[fold])
-        lines.append(
-            {
-                # A standardised target's density goes back to the target's own units.
-                "elpd": elpd - size * np.log(state.frame.scaling.scale[-1]),
-                "mc_error": np.hypot(whole.error, part.error),
-                "method": max(whole.method, part.method, key=_METHODS.index),
-                "passed": whole.passed and part.passed,
-                "pareto_k": np.max([whole.pareto_k, part.pareto_k])
-                if inner >= 0
-                else whole.pareto_k,
-                "pareto_k_before": before[outer],
-                "effective_draws": np.min([whole.effective_draws, part.effective_draws]),
-                "n_rows": size,
-                "influence": screenings[fold].mean_log_likelihood - elpd,
-                "p": screenings[fold].log_mean_likelihood - elpd,
-            }
-        )
+        line = {
+            # A standardised target's density goes back to the target's own units.
+            "elpd": elpd - size * np.log(state.frame.scaling.scale[-1]),
+            "mc_error": np.hypot(whole.error, part.error),
+            "method": max(whole.method, part.method, key=METHODS.index),
+            "passed": whole.passed and part.passed,
+            "pareto_k": np.maximum(whole.pareto_k, part.pareto_k),
+            "pareto_k_before": before[outer],
+            "effective_draws": np.minimum(whole.effective_draws, part.effective_draws),
+            "n_rows": size,
+            "influence": screenings[fold].mean_log_likelihood - elpd,
+            "p": screenings[fold].log_mean_likelihood - elpd,
+        }
+        lines.append(line)
     return CrossValidation(
         scheme.kind,
         pd.DataFrame(lines, scheme.labels),
-        state.draws[..., 0].size,
+        len(weigher.draws),
         sum(estimate.method == "refit" for estimate in estimates),
         scheme.fingerprint(canonical(raw.y)),
         _kind_of_likelihood(state.frame),
