@@ -17,7 +17,14 @@ from avu.errors import InputError
 from avu.scrubbing.amortized import AmortizedScrub, information, lagrangian_bound
 from avu.scrubbing.classifier import Classifier, Mlp, Sgd
 from avu.scrubbing.readouts import predictive_kl, risk_certificate
-from avu.scrubbing.scrubs import FisherScrub, NewtonScrub, Scrubbed, sums_of
+from avu.scrubbing.scrubs import (
+    FisherScrub,
+    NewtonScrub,
+    Scrubbed,
+    knowledge_of,
+    stored_sums,
+    sums_of,
+)
 from avu.scrubbing.trials import Bench
 from avu.tables.arrays import read_labelled
 
@@ -47,12 +54,21 @@ class Mixed(nnx.Module):
         )
 
 
+class LeastSquares(Classifier):
+    """Half the squared error of one-hot targets, for which the scrubs have closed forms."""
+
+    def losses_of(self, logits, y):
+        labels = jax.nn.one_hot(y.astype(int), self.n_outputs, dtype=logits.dtype)
+        return ((logits - labels) ** 2).sum(-1) / 2
+
+    def curvature_roots(self, logits):
+        return jnp.eye(self.n_outputs, dtype=logits.dtype)[:, None] + 0 * logits
+
+
 @pytest.fixture(scope="module")
 def quadratic(float64):
-    learner = Sgd(Classifier(Mlp, 4, 3, squared=True), 1500, 60, 0.1, 0.05)
-    return learner, Bench(learner, "kronecker", 0.25).trial(
-        "uniform", blobs(), np.arange(15), np.arange(2)
-    )
+    learner = Sgd(LeastSquares(Mlp, 4, 3), 1500, 60, 0.1, 0.05)
+    return learner, Bench(learner, "kronecker", 0.25).trial(blobs(), np.arange(15), np.arange(2))
 
 
 def ridge(rows, origin, decay):
@@ -101,13 +117,13 @@ def test_the_noise_and_the_information_follow_their_equations(quadratic, method)
 
 def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
     model, rows = Classifier(Mixed, 4, 3), blobs(12)
-    weights = model.initial(jax.random.key(0))
+    weights = model.initial(0)
     sums = jax.jit(lambda part: sums_of(model, weights, part, "kronecker"))
     slopes = np.asarray(
         jax.jit(jax.jacrev(lambda at: jax.nn.log_softmax(model.logits(at, rows.x))))(weights)
     )
     fisher = np.einsum("nk,nkp->p", jax.nn.softmax(model.logits(weights, rows.x)), slopes**2)
-    assert [layer.index.shape for layer in model.dense] == [(8, 5), (6, 3)]
+    assert [layer.places.shape for layer in model.dense] == [(8, 5), (6, 3)]
     np.testing.assert_allclose(sums(rows).fisher, fisher, rtol=1e-3, atol=1e-6)
     downdated, direct = (
         sums(rows).less(sums(rows.without(slice(4, None)))),
@@ -118,11 +134,9 @@ def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
 
 
 def test_the_amortized_scrub_ignores_the_order_of_hidden_units_and_starts_with_no_shift():
-    from avu.scrubbing.scrubs import knowledge_of, stored_sums
-
     model, rows = Classifier(functools.partial(Mlp, hidden=(6,)), 4, 3), blobs()
     learner, rng = Sgd(model, 5, 20, 0.1, 0.01), np.random.default_rng(0)
-    first, second = (layer.index for layer in model.dense)
+    first, second = (layer.places for layer in model.dense)
     order, units = np.arange(model.size), rng.permutation(6)
     order[first], order[second[:6]] = first[:, units], second[units]
     weights, origins = (

@@ -1,4 +1,9 @@
-"""The amortized scrub, and the forgetting Lagrangian that trains it."""
+"""The amortized scrub, and the forgetting Lagrangian that trains it (Jose and Simeone 2021).
+
+One small network, applied to every weight, gives a shift and a noise level. Like the main network
+it outputs coefficients, not coordinates. They weight a few closed-form directions, so the same
+parameters serve any width and any order of the hidden units.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +12,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from avu.archive import read_archive, write_archive
-from avu.certificates.certificate import POPULATION, Certificate
+from avu.certificates.certificate import Certificate
 from avu.certificates.exact_posterior import log_mean_exp
-from avu.certificates.pac_bayes import general_bound
-from avu.core.arrays import Array
+from avu.certificates.pac_bayes import general_bound, loss_estimate
+from avu.core.arrays import Array, Code, Scalar, Vector
 from avu.core.rows import Rows
+from avu.models.model import PerDraw
 from avu.runtime.compilation import compiled
 from avu.scrubbing.classifier import Classifier, Sgd
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, times_fisher
@@ -25,23 +32,21 @@ from avu.unlearners.invariants import (
     initial_parameters,
 )
 
-# The amortized scrub: one small network, applied to every weight, gives a shift and a noise level.
-#
-# Like the main network it outputs coefficients, not coordinates. They weight a few closed-form
-# directions, so the same parameters serve any width and any order of the hidden units.
-
 _KIND, _VERSION = "scrubber", 1
+# What `describe` gives. Its order and its scales, chosen by hand, are part of the stored format.
 _N_DIRECTIONS, _N_INPUTS = 12, 38
-_TINY = 1e-12
+# Chosen by hand: a guard against division by zero, and the excess over retraining below which a
+# task's weight stops growing.
+_TINY, _EXCESS_FLOOR = 1e-12, 0.01
 
 
 class Description(NamedTuple):
     """A line for each weight. `width` is the noise that lambda = 1 would call for, untrained."""
 
-    weights: Array
-    directions: Array
-    inputs: Array
-    width: Array
+    weights: Vector
+    directions: Float[Array, "d direction"]
+    inputs: Float[jax.Array, "d input"]
+    width: Vector
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +70,7 @@ class AmortizedScrub(Scrub):
     def scrub(self, learner: Sgd, known: Knowledge, rows: Rows, settings: Settings) -> Scrubbed:
         return self.apply(describe(learner, known, rows), settings["lambda"])
 
-    def apply(self, description: Description, weight: Array) -> Scrubbed:
+    def apply(self, description: Description, weight: Scalar | float) -> Scrubbed:
         """`weight` is the Lagrangian's lambda."""
         inputs = description.inputs.at[:, 0].set(_log(1e7 * weight))
         outputs = as_function(self.parameters)(inputs)
@@ -79,13 +84,13 @@ def describe(learner: Sgd, known: Knowledge, erased: Rows) -> Description:
     learnt, fisher = known.weights - known.origin, jnp.maximum(known.retained.fisher / n, 0)
     share = known.erased.fisher / (known.stored.fisher + 0.01 * n * decay)
     by_input, by_output, is_bias, is_last = _by_unit(model, known, share)
+    own = jax.nn.one_hot(erased.y.astype(int), model.n_outputs, dtype=bool)
 
-    def solve(vector: Array, damping: float) -> Array:
+    def solve(vector: Vector, damping: float) -> Vector:
         return known.curvature.solve(model, vector, damping * decay)
 
-    def margins(at: Array) -> Array:
+    def margins(at: Vector) -> Scalar:
         logits = model.logits(at, erased.x)
-        own = jax.nn.one_hot(erased.y.astype(int), model.n_outputs, dtype=bool)
         return erased.weight @ ((logits * own).sum(1) - jax.nn.logsumexp(logits, 1, where=~own))
 
     # Rows that are fitted well have no gradient left, but their margin still has one.
@@ -100,12 +105,8 @@ def describe(learner: Sgd, known: Knowledge, erased: Rows) -> Description:
     ]
     size = _layer_size(model, learnt)
     sizes = [_layer_size(model, direction) / size for direction in raw]
-    directions = jnp.stack(
-        [part / jnp.hypot(1, 2 * ratio) for part, ratio in zip(raw, sizes, strict=True)], 1
-    )
-    counts = erased.weight @ jax.nn.one_hot(
-        erased.y.astype(int), model.n_outputs, dtype=learnt.dtype
-    )
+    directions = [part / jnp.hypot(1, 2 * ratio) for part, ratio in zip(raw, sizes, strict=True)]
+    counts = erased.weight @ own.astype(learnt.dtype)
     m = jnp.maximum(known.erased.n_rows, _TINY)
     request = [
         _log(10 * m / n),
@@ -117,7 +118,7 @@ def describe(learner: Sgd, known: Knowledge, erased: Rows) -> Description:
         0.0,  # for lambda
         *request,
         *(jnp.arcsinh(part / size) for part in (learnt, known.origin)),
-        *(jnp.arcsinh(5 * part * jnp.sign(learnt) / size) for part in directions.T),
+        *(jnp.arcsinh(5 * part * jnp.sign(learnt) / size) for part in directions),
         *(_log(5 * ratio) for ratio in sizes),
         *(_log(part) for part in (fisher / decay, 10 * share, 10 * by_input, 10 * by_output)),
         2 * by_output,
@@ -126,54 +127,50 @@ def describe(learner: Sgd, known: Knowledge, erased: Rows) -> Description:
     ]
     stacked = jnp.stack([jnp.broadcast_to(part, learnt.shape) for part in inputs], 1)
     width = jnp.sqrt(0.2 * size) * (fisher + decay) ** -0.25
-    return Description(known.weights, directions, stacked.astype(learnt.dtype), width)
+    return Description(known.weights, jnp.stack(directions, 1), stacked.astype(learnt.dtype), width)
 
 
-def _by_unit(model: Classifier, known: Knowledge, share: Array) -> tuple[Array, ...]:
+def _by_unit(model: Classifier, known: Knowledge, share: Vector) -> tuple[Vector, ...]:
     """The erased rows' share of the Fisher of each weight's input unit and of its output unit."""
-    shares, is_bias, is_last = [share, share], *np.zeros((2, model.size), np.float32)
+    shares, is_bias, is_last = [jnp.asarray(share)] * 2, *np.zeros((2, model.size), np.float32)
     for layer in model.dense:
-        part, whole = known.erased.fisher[layer.index], known.stored.fisher[layer.index]
+        part, whole = known.erased.fisher[layer.places], known.stored.fisher[layer.places]
         for side, axis in enumerate((1, 0)):
             ratio = part.sum(axis, keepdims=True) / (whole.sum(axis, keepdims=True) + _TINY)
-            shares[side] = shares[side].at[layer.index].set(ratio)
-        is_bias[layer.index[-1]] = layer.has_bias
-        is_last[layer.index] = layer.index.shape[1] == model.n_outputs
+            shares[side] = shares[side].at[layer.places].set(ratio)
+        is_bias[layer.places[-1]] = layer.has_bias
+        is_last[layer.places] = layer.places.shape[1] == model.n_outputs
     return *shares, is_bias, is_last
 
 
-def _layer_size(model: Classifier, vector: Array) -> Array:
+def _layer_size(model: Classifier, vector: Vector) -> Vector:
     """For each weight, the root mean square over its layer."""
     counts = np.bincount(model.groups)
     squares = jax.ops.segment_sum(vector**2, model.groups, len(counts), indices_are_sorted=True)
     return jnp.sqrt(squares / counts.astype(np.float32) + _TINY)[model.groups]
 
 
-def _log(values: Array) -> Array:
+def _log(values: Array | float) -> Array:
     return jnp.log(jnp.clip(values, 1e-4, 1e4)) / 3
-
-
-# Below this excess over retraining, a task's weight stops growing.
-_EXCESS_FLOOR = 0.01
 
 
 class ScrubTask(NamedTuple):
     """Only the loss reads `retained`, and `retrained`, which is from the same seed."""
 
     description: Description
-    origin: Array
-    retrained: Array
+    origin: Vector
+    retrained: Vector
     retained: Rows
-    weight: Array
-    noise_seed: Array
+    weight: Scalar | float = 0.0
+    noise_seed: Code = 0
 
 
 class ScrubScores(NamedTuple):
-    lagrangian: Array
-    information: Array
+    lagrangian: Scalar
+    information: Scalar
 
 
-def information(model: Classifier, scrubbed: Scrubbed, retrained: Array) -> Array:
+def information(model: Classifier, scrubbed: Scrubbed, retrained: Vector) -> Scalar:
     """KL(N(scrubbed, S) || N(retrained, S)) = |S^(-1/2) (scrubbed - retrained)|^2 / 2.
 
     With both from the same seed, its mean over seeds is at least the KL in (12), between the two
@@ -195,7 +192,7 @@ class Lagrangian:
     def gradient(
         self, learner: Sgd, parameters: Parameters, tasks: ScrubTask
     ) -> tuple[Parameters, ScrubScores]:
-        def loss(parameters: Parameters, task: ScrubTask) -> tuple[Array, ScrubScores]:
+        def loss(parameters: Parameters, task: ScrubTask) -> tuple[Scalar, ScrubScores]:
             scrubbed = AmortizedScrub(parameters).apply(task.description, task.weight)
             deviation = scrubbed.deviation(learner.model, jax.random.key(task.noise_seed))
             points = scrubbed.mean + deviation, scrubbed.mean - deviation, task.retrained
@@ -213,32 +210,18 @@ class Lagrangian:
 
 
 def lagrangian_bound(
-    method: str,
-    training_loss: float,
-    kl: float,
-    beta: float,
-    gaps: Array,
-    n_classes: int,
-    confidence: float,
+    method: str, loss: float, kl: float, beta: float, gaps: PerDraw, classes: int, confidence: float
 ) -> Certificate:
     """(13): E L(W) <= FL(U, 1 / beta) + log(xi_2 / delta) / beta, term by term.
 
     xi_2 = E exp(beta (L(W) - Lhat(W | D_r))) under Ptilde_r. `gaps` are draws of that difference,
-    with test rows for the population. They understate xi_2, so the result is no bound.
+    with test rows for the population. They understate xi_2. `loss` is on the retained rows.
     """
-    certificate = Certificate(
-        "pac_bayes_13",
-        method,
-        "estimate",
-        POPULATION,
-        direction="expected log loss on a new row",
-        assumptions=("the request is a uniform sample", "xi is finite; sampling underestimates it"),
-    )
     xi = log_mean_exp(beta * np.asarray(gaps, np.float64))
-    return certificate.at(
-        general_bound(kl, xi.value, 1 - confidence, lambda total: training_loss + total / beta),
-        vacuous_from=np.log(n_classes),
-        training_loss=training_loss,
+    return loss_estimate("pac_bayes_13", method).at(
+        general_bound(kl, xi.value, 1 - confidence, lambda total: loss + total / beta),
+        vacuous_from=np.log(classes),
+        training_loss=loss,
         information=kl,
         beta=beta,
         log_xi=xi.value,

@@ -4,21 +4,29 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Float, Integer
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Code, Design, PerRow, Positions, Scalar, Vector, Vectors
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.runtime.compilation import compiled
 
-# A wider dense layer keeps only its diagonal, since its factors would be too large.
+# Chosen by hand. A wider dense layer keeps only its diagonal, since its factors would be too large.
 _MAX_FACTOR = 2048
+# The customary value.
+_MOMENTUM = 0.9
+Logits: TypeAlias = Float[Array, "*stack n k"]
+Seeds: TypeAlias = Integer[Array, " member"]
+_Rate: TypeAlias = Scalar | float
+_Path: TypeAlias = tuple[Any, ...]
+_Nudges: TypeAlias = Sequence[Design | float]
 
 
 class Mlp(nnx.Module):
@@ -26,31 +34,27 @@ class Mlp(nnx.Module):
         sizes = itertools.pairwise([n_inputs, *hidden, n_classes])
         self.layers = nnx.List([nnx.Linear(*pair, rngs=rngs) for pair in sizes])
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Float[jax.Array, "n c"]) -> Logits:
         for layer in self.layers[:-1]:
             x = nnx.relu(layer(x))
         return self.layers[-1](x)
 
 
 class Dense(NamedTuple):
-    """A linear layer that sees each row once. `index` places its kernel, then any bias, in W."""
+    """A linear layer that sees each row once. `places` finds its kernel, then any bias, in W."""
 
-    path: tuple[Any, ...]
-    index: Array
+    path: _Path
+    places: Integer[np.ndarray, "inputs outputs"]
     has_bias: bool
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """`factory(n_inputs, n_classes, rngs)` builds an NNX module that maps rows to logits.
-
-    The loss is the cross-entropy or, if `squared`, half the squared error of one-hot targets.
-    """
+    """`factory(n_inputs, n_classes, rngs)` builds an NNX module that maps rows to logits."""
 
     factory: Callable[..., nnx.Module]
     n_inputs: int
     n_outputs: int
-    squared: bool = False
 
     target = "classes"
 
@@ -58,54 +62,40 @@ class Classifier:
     def size(self) -> int:
         return len(self.groups)
 
-    def initial(self, key: Array) -> Array:
-        return ravel_pytree(nnx.state(self._build(key), nnx.Param))[0]
+    def initial(self, seed: Code) -> Vector:
+        return ravel_pytree(nnx.state(self._build(seed), nnx.Param))[0]
 
-    def logits(self, weights: Array, x: Array) -> Array:
+    def logits(self, weights: Vector, x: Design) -> Logits:
         return self._module(weights)(x)
 
-    def losses(self, parameters: Array, rows: Rows) -> Array:
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
         return self.losses_of(self.logits(parameters, rows.x), rows.y)
 
-    def losses_of(self, logits: Array, y: Array) -> Array:
+    def losses_of(self, logits: Logits, y: PerRow) -> Float[Array, "*stack n"]:
+        """The cross-entropy."""
         labels = jax.nn.one_hot(y.astype(int), self.n_outputs, dtype=logits.dtype)
-        if self.squared:
-            return ((logits - labels) ** 2).sum(-1) / 2
         return jax.nn.logsumexp(logits, -1) - (logits * labels).sum(-1)
 
-    def mean_loss(self, weights: Array, rows: Rows) -> Array:
+    def mean_loss(self, weights: Vector, rows: Rows) -> Scalar:
         return rows.weight @ self.losses(weights, rows) / rows.weight.sum()
 
-    def curvature_roots(self, logits: Array) -> Array:
-        """Vectors, shaped (class, row, class), whose outer products sum to each row's Hessian."""
+    def curvature_roots(self, logits: Logits) -> Float[Array, "k n k"]:
+        """A vector for each class and row. Their outer products sum to the row's Hessian."""
         eye = jnp.eye(self.n_outputs, dtype=logits.dtype)[:, None]
-        if self.squared:
-            return eye + 0 * logits
         p = jax.nn.softmax(logits)
         return jnp.sqrt(p.T)[:, :, None] * (eye - p)
 
-    def tapped(
-        self, weights: Array, x: Array, nudges: Sequence[Array]
-    ) -> tuple[Array, list[Array]]:
+    def tapped(self, weights: Vector, x: Design, nudges: _Nudges) -> tuple[Logits, list[Design]]:
         """The logits with each dense layer's output nudged, and each such layer's input."""
-        seen = self._run_with_taps(
-            weights, x, dict(zip((d.path for d in self.dense), nudges, strict=True))
-        )
-        return seen[0], [seen[1][layer.path][0] for layer in self.dense]
+        paths = [layer.path for layer in self.dense]
+        logits, calls = self._run_with_taps(weights, x, dict(zip(paths, nudges, strict=True)))
+        return logits, [calls[path][0] for path in paths]
 
     @functools.cached_property
     def dense(self) -> list[Dense]:
-        calls: dict[Any, list[Array]] = {}
+        shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in [(self.size,), (3, self.n_inputs)]]
         try:
-            logits, calls = jax.eval_shape(
-                lambda weights, x: self._run_with_taps(weights, x, {}),
-                *(
-                    jax.ShapeDtypeStruct(shape, np.float32)
-                    for shape in [(self.size,), (3, self.n_inputs)]
-                ),
-            )
-        except InputError:
-            raise
+            logits, calls = jax.eval_shape(self._run_with_taps, *shapes, {})
         except Exception as error:  # the user's own code can raise anything
             raise InputError(f"the module failed on a batch of rows: {error}") from error
         if logits.shape != (3, self.n_outputs):
@@ -114,34 +104,27 @@ class Classifier:
             )
         layers = []
         for path, inputs in calls.items():
-            parts = [
-                self._places[(*path, name)]
-                for name in ("kernel", "bias")
-                if (*path, name) in self._places
-            ]
-            if (
-                len(inputs) == 1
-                and inputs[0].shape[:-1] == (3,)
-                and max(parts[0].shape) <= _MAX_FACTOR
-            ):
+            names = (*path, "kernel"), (*path, "bias")
+            parts = [self._places[name] for name in names if name in self._places]
+            once = len(inputs) == 1 and inputs[0].shape[:-1] == (3,)
+            if once and max(parts[0].shape) <= _MAX_FACTOR:
                 layers.append(Dense(path, np.vstack(parts), len(parts) == 2))
         return layers
 
     @functools.cached_property
-    def groups(self) -> Array:
+    def groups(self) -> Positions:
         """For each weight, the number of the layer that it belongs to."""
         layers = list(dict.fromkeys(path[:-1] for path in self._places))
-        return np.concatenate(
-            [np.full(index.size, layers.index(path[:-1])) for path, index in self._places.items()]
-        )
+        numbers = [layers.index(path[:-1]) for path in self._places]
+        return np.repeat(numbers, [index.size for index in self._places.values()])
 
-    def _build(self, key: Array) -> nnx.Module:
-        return self.factory(self.n_inputs, self.n_outputs, nnx.Rngs(key))
+    def _build(self, seed: Code) -> nnx.Module:
+        return self.factory(self.n_inputs, self.n_outputs, nnx.Rngs(jax.random.key(seed)))
 
     @functools.cached_property
     def _blank(self) -> tuple[Any, Any]:
         try:
-            module = nnx.eval_shape(lambda: self._build(jax.random.key(0)))
+            module = nnx.eval_shape(lambda: self._build(0))
             structure, rest = nnx.graphdef(module), nnx.state(module, nnx.Not(nnx.Param))
         except Exception as error:  # the user's own code can raise anything
             raise InputError(
@@ -155,16 +138,15 @@ class Classifier:
         return structure, nnx.to_pure_dict(nnx.state(module))
 
     @functools.cached_property
-    def _places(self) -> dict[tuple[Any, ...], Array]:
+    def _places(self) -> dict[_Path, np.ndarray]:
         places, start = {}, 0
         for keys, leaf in jax.tree.leaves_with_path(self._blank[1]):
-            places[tuple(key.key for key in keys)] = start + np.arange(leaf.size).reshape(
-                leaf.shape
-            )
+            path = tuple(key.key for key in keys)
+            places[path] = start + np.arange(leaf.size).reshape(leaf.shape)
             start += leaf.size
         return places
 
-    def _module(self, weights: Array) -> Any:
+    def _module(self, weights: Vector) -> Any:
         structure, blank = self._blank
         leaves = [
             weights[index.flat[0] : index.flat[-1] + 1].reshape(index.shape)
@@ -173,11 +155,11 @@ class Classifier:
         return nnx.merge(structure, jax.tree.unflatten(jax.tree.structure(blank), leaves))
 
     def _run_with_taps(
-        self, weights: Array, x: Array, nudges: dict[Any, Array]
-    ) -> tuple[Array, dict[Any, list[Array]]]:
-        module, calls = self._module(weights), {}  # type: ignore[var-annotated]
+        self, weights: Vector, x: Design, nudges: dict[_Path, Design | float]
+    ) -> tuple[Logits, dict[_Path, list[Design]]]:
+        module, calls = self._module(weights), dict[_Path, list[Design]]()
 
-        def tap(path: Any, inputs: Array, *rest: Any, **options: Any) -> Array:
+        def tap(path: _Path, inputs: Design, *rest: Any, **options: Any) -> Design:
             calls.setdefault(path, []).append(inputs)
             return jax.lax.dot_general(inputs, *rest, **options) + nudges.get(path, 0.0)
 
@@ -185,9 +167,6 @@ class Classifier:
             if isinstance(layer, nnx.Linear):
                 layer.dot_general = functools.partial(tap, path)
         return module(x), calls
-
-
-_MOMENTUM = 0.9
 
 
 @dataclass(frozen=True)
@@ -204,41 +183,39 @@ class Sgd:
     learning_rate: float
     decay: float
 
-    def objective(self, weights: Array, origin: Array, rows: Rows) -> Array:
-        return (
-            self.model.mean_loss(weights, rows) + self.decay / 2 * ((weights - origin) ** 2).sum()
-        )
+    def objective(self, weights: Vector, origin: Vector, rows: Rows) -> Scalar:
+        penalty = self.decay / 2 * ((weights - origin) ** 2).sum()
+        return self.model.mean_loss(weights, rows) + penalty
 
     @compiled(0)
-    def origins(self, seeds: Array) -> Array:
-        return jax.vmap(lambda seed: self.model.initial(jax.random.key(seed)))(seeds)
+    def origins(self, seeds: Seeds) -> Vectors:
+        return jax.vmap(self.model.initial)(seeds)
 
     @compiled(0)
-    def ensemble(self, rows: Rows, seeds: Array) -> Array:
-        def run(origin: Array, seed: Array) -> Array:
+    def ensemble(self, rows: Rows, seeds: Seeds) -> Vectors:
+        def run(origin: Vector, seed: Code) -> Vector:
             key = jax.random.fold_in(jax.random.key(seed), 1)
             return self.descend(origin, origin, rows, key, self.epochs, self.learning_rate)
 
         return jax.vmap(run)(Sgd.origins(self, seeds), seeds)
 
     def descend(
-        self, start: Array, origin: Array, rows: Rows, key: Array, epochs: Array, rate: Array
-    ) -> Array:
+        self, start: Vector, origin: Vector, rows: Rows, key: jax.Array, epochs: Code, rate: _Rate
+    ) -> Vector:
         """With momentum, and a rate that falls along a cosine."""
         n = len(rows.y)
         size = min(self.batch, n)
         steps, scale = -(-n // size), 1 / (size * rows.weight.mean())
 
-        def gradient(weights: Array, batch: Rows) -> Array:
+        def gradient(weights: Vector, batch: Rows) -> Vector:
             data = jax.grad(lambda at: batch.weight @ self.model.losses(at, batch))(weights)
             return scale * data + self.decay * (weights - origin)
 
-        def epoch(number: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            order = jnp.resize(
-                jax.random.permutation(jax.random.fold_in(key, number), n), (steps, size)
-            )
+        def epoch(number: Code, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+            shuffled = jax.random.permutation(jax.random.fold_in(key, number), n)
+            order = jnp.resize(shuffled, (steps, size))
 
-            def step(i: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            def step(i: Code, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
                 velocity = _MOMENTUM * state[1] + gradient(state[0], rows.take(order[i]))
                 pace = rate * (1 + jnp.cos(jnp.pi * (number + i / steps) / epochs)) / 2
                 return state[0] - pace.astype(start.dtype) * velocity, velocity

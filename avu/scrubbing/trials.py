@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from avu.core.arrays import Array
+from avu.core.arrays import Positions, Vectors
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError, InputError
 from avu.runtime.compilation import compiled
 from avu.scrubbing.amortized import Description, ScrubTask, describe
-from avu.scrubbing.classifier import Sgd
+from avu.scrubbing.classifier import Seeds, Sgd
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, knowledge_of, stored_sums
 from avu.training.tasks import stack
 
@@ -22,17 +22,16 @@ KINDS = ("uniform", "mislabelled", "class")
 class Trial(NamedTuple):
     """`known` and `retrained` have a first axis of seeds, which they share."""
 
-    kind: str
     rows: Rows
-    index: Array
+    request: Positions
     erased: Rows
     known: Knowledge
-    retrained: Array
-    seeds: Array
+    retrained: Vectors
+    seeds: Seeds
 
     @property
     def retained(self) -> Rows:
-        return self.rows.without(self.index)
+        return self.rows.without(self.request)
 
     def scrubbed(self, learner: Sgd, method: Scrub, settings: dict[str, float]) -> Scrubbed:
         rows = self.retained if method.reads_retained else self.erased
@@ -46,22 +45,21 @@ class Bench:
     statistic: str
     fraction: float
 
-    def request(self, rng: np.random.Generator, rows: Rows, kind: str) -> tuple[Rows, Array]:
+    def request(self, rng: np.random.Generator, rows: Rows, kind: str) -> tuple[Rows, Positions]:
         """The table to train on, which for `mislabelled` has those rows' labels changed."""
         if kind not in KINDS:
             raise InputError(f"unknown kind of request {kind!r}; choose from {', '.join(KINDS)}")
         if kind == "class":
             return rows, np.flatnonzero(rows.y == rng.choice(np.unique(rows.y)))
         n, n_classes = len(rows.y), self.learner.model.n_outputs
-        index = np.sort(
-            rng.choice(n, int(np.clip(round(self.fraction * n), 1, n - 1)), replace=False)
-        )
+        count = int(np.clip(round(self.fraction * n), 1, n - 1))
+        index = np.sort(rng.choice(n, count, replace=False))
         if kind == "mislabelled":
             rows = rows._replace(y=rows.y.copy())
             rows.y[index] = (rows.y[index] + rng.integers(1, n_classes, len(index))) % n_classes
         return rows, index
 
-    def trial(self, kind: str, rows: Rows, index: Array, seeds: Array) -> Trial:
+    def trial(self, rows: Rows, index: Positions, seeds: Seeds) -> Trial:
         learner, model = self.learner, self.learner.model
         learned, retrained = (self.ensemble(part, seeds) for part in (rows, rows.without(index)))
         # One padded size serves most requests, so that they share compiled code.
@@ -70,9 +68,9 @@ class Bench:
         erased = rows.take(slots).without(slice(len(index), None))
         stored = stored_sums(model, self.statistic, learned, rows)
         known = knowledge_of(model, learned, learner.origins(seeds), stored, erased)
-        return Trial(kind, rows, index, erased, known, retrained, seeds)
+        return Trial(rows, index, erased, known, retrained, seeds)
 
-    def ensemble(self, rows: Rows, seeds: Array) -> Array:
+    def ensemble(self, rows: Rows, seeds: Seeds) -> Vectors:
         weights = np.asarray(self.learner.ensemble(rows, seeds))
         if not np.isfinite(weights).all():
             raise ConvergenceError(
@@ -81,7 +79,7 @@ class Bench:
         return weights
 
 
-def new_seeds(rng: np.random.Generator, count: int) -> Array:
+def new_seeds(rng: np.random.Generator, count: int) -> Seeds:
     return rng.integers(2**31, size=count)
 
 
@@ -103,24 +101,20 @@ class ScrubSampler:
     def table(self, rng: np.random.Generator) -> ScrubTask:
         rows = self.pool.take(rng.choice(len(self.pool.y), self.n_rows, replace=False))
         kind = str(rng.choice(self.kinds))
-        trial = self.bench.trial(kind, *self.bench.request(rng, rows, kind), new_seeds(rng, 1))
+        trial = self.bench.trial(*self.bench.request(rng, rows, kind), new_seeds(rng, 1))
         description = jax.device_get(_describe_first(self.model, trial.known, trial.erased))
-        return ScrubTask(
-            description, np.asarray(trial.known.origin)[0], trial.retrained[0], trial.retained, 0, 0
-        )
+        origin = np.asarray(trial.known.origin)[0]
+        return ScrubTask(description, origin, trial.retrained[0], trial.retained)
 
     def batches(
         self, rng: np.random.Generator, tables: Sequence[ScrubTask], count: int
     ) -> Iterable[ScrubTask]:
         """One at a time, since each holds several copies of a network's weights."""
-        return (self._batch(rng, tables) for _ in range(count))
-
-    def _batch(self, rng: np.random.Generator, tables: Sequence[ScrubTask]) -> ScrubTask:
-        logs = rng.uniform(np.log(min(self.lambdas)), np.log(max(self.lambdas)), self.batch_size)
-        tasks = stack([tables[i] for i in rng.integers(len(tables), size=self.batch_size)])
-        return tasks._replace(
-            weight=np.exp(logs, dtype=np.float32), noise_seed=new_seeds(rng, self.batch_size)
-        )
+        size, low, high = self.batch_size, np.log(min(self.lambdas)), np.log(max(self.lambdas))
+        for _ in range(count):
+            lambdas = np.exp(rng.uniform(low, high, size), dtype=np.float32)
+            tasks = stack([tables[i] for i in rng.integers(len(tables), size=size)])
+            yield tasks._replace(weight=lambdas, noise_seed=new_seeds(rng, size))
 
 
 @compiled(0)
