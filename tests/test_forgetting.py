@@ -10,11 +10,13 @@ import pytest
 from scipy import special
 
 import avu
+from avu.archive import SHIPPED
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, request_size
 from avu.learners.variational import Variational
 from avu.models.linear import Linear
 from avu.runtime.compilation import double_precision
+from avu.unlearners.amortized import shipped_weights
 from tests.problems import customers, textbook_kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -61,6 +63,16 @@ def test_the_gaussian_statistic_has_its_own_network():
     assert kls == sorted(kls)
     with pytest.raises(avu.InputError, match="needs third derivatives"):
         fit(statistic="gaussian").forget(TABLE[:1], "cubic")
+
+
+def test_a_trained_network_can_be_the_method():
+    model, network = fit(), shipped_weights("logistic", "cubic")
+    assert np.array_equal(model.preview(TABLE[:2], network).mean, model.preview(TABLE[:2]).mean)
+    with pytest.raises(avu.InputError, match="not as both"):
+        model.forget(TABLE[:30], network, unlearner=SHIPPED / "logistic-cubic.npz")
+    with pytest.raises(avu.InputError, match="trained with model=poisson"):
+        model.forget(TABLE[:30], shipped_weights("poisson", "cubic"))
+    assert model.forget(TABLE[:30], network).method == "avu"
 
 
 def test_the_posterior_is_in_raw_units():

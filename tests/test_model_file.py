@@ -22,9 +22,10 @@ import avu
 from avu.archive import SHIPPED, read_archive, write_archive
 from avu.core.rows import Rows
 from avu.fitted import ledger
-from avu.fitted.frame import MODELS, ColumnSums, canonical
+from avu.fitted.frame import ColumnSums, canonical
 from avu.fitted.model_file import locked
 from avu.fitted.row_index import RowIndex
+from avu.models.catalogue import MODELS
 from avu.unlearners.amortized import shipped_weights
 from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
@@ -104,6 +105,8 @@ def test_only_the_latest_hash_catches_a_rollback(path, tmp_path):
     assert model.verify(latest) == latest
     with pytest.raises(avu.VerificationError, match="rolled back"):
         avu.load(tmp_path / "old.avu").verify(latest)
+    with pytest.raises(avu.VerificationError, match="that of entry 3 of 4"):
+        model.verify(f" {model.receipts[3].hash.upper()}\n")
 
 
 def assert_refused(model, path, cause, **options):
@@ -315,7 +318,8 @@ def test_a_full_disk_leaves_the_old_model(path, python):
     TABLE[3:4].to_csv(path.with_name("rows.csv"), index=False)
     script = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (4000, 4000)); import avu.__main__"
     before = path.read_bytes()
-    result = python("-c", script, "forget", path, "rows.csv", cwd=path.parent)
+    # Without -B, the limit would also cut short any bytecode that Python caches meanwhile.
+    result = python("-B", "-c", script, "forget", path, "rows.csv", cwd=path.parent)
     assert result.returncode == 2 and "cannot write" in result.stderr and not result.stdout
     assert path.read_bytes() == before and not list(path.parent.glob("*.partial"))
 
