@@ -32,7 +32,9 @@ def gather(
 
     lines = gather_sweep(folder)
     written = write_sweep_table(lines, out or folder)
-    _show(written, [line._asdict() for line in lines] if as_json else None)
+    records = [line._asdict() for line in lines]
+    print(dumps(records) if as_json else written[0].read_text(encoding="utf-8"))
+    print("Wrote", *written, file=sys.stderr)
 
 
 def results(
@@ -55,11 +57,7 @@ def results(
 
     targets = dict(pair.split("=", 1) for pair in target or [])
     written = regenerate_results(tables, targets, seeds, overrides or [], out)
-    _show(written, list(map(str, written)) if as_json else None)
-
-
-def _show(written: list[Path], as_json: object) -> None:
-    print(dumps(as_json) if as_json else written[0].read_text(encoding="utf-8"))
+    print(dumps(list(map(str, written))) if as_json else written[0].read_text(encoding="utf-8"))
     print("Wrote", *written, file=sys.stderr)
 
 

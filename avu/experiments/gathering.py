@@ -127,7 +127,11 @@ def regenerate_results(
     if seeds < 1:
         raise InputError(f"the number of seeds must be at least 1, not {seeds}")
     base = checked(composed(["experiment=results", *overrides]), overrides)
-    tables = _usable(folder or _default_tables(out / "tables"), targets, base)
+    if folder is None:
+        (folder := out / "tables").mkdir(parents=True, exist_ok=True)
+        for name, table in two_class_tables().items():
+            table.to_csv(folder / f"{name}.csv", index=False)
+    tables = _usable(folder, targets, base)
     reports: dict[str, list[Report | None]] = {name: [] for name in tables}
     for seed in range(seeds):
         run, own = out / f"seed{seed}", [*overrides, f"seed={seed}", f"requests.seed={seed}"]
@@ -141,13 +145,6 @@ def regenerate_results(
     keys = itertools.product(tables, base.requests.kinds, [*base.method, "avu", "retrain"])
     cells = [_cell(*key, reports[key[0]], base.requests.count) for key in keys]
     return write_main_table(cells, out)
-
-
-def _default_tables(folder: Path) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, table in two_class_tables().items():
-        table.to_csv(folder / f"{name}.csv", index=False)
-    return folder
 
 
 def _usable(folder: Path, targets: Mapping[str, str], config: Config) -> dict[str, Any]:

@@ -66,7 +66,12 @@ def train_job(
 ) -> None:
     folder = RunFolder(output)
     with _recording_failure(folder, settings, overrides):
-        config = checked(_as_begun(settings, folder, overrides), overrides)
+        resumes = folder.checkpoint.exists() and folder.config.exists()
+        if resumes and "requests.seed" not in map(override_key, overrides):
+            # It keeps its requests' seed, which earlier releases did not tie to `seed`.
+            seed = folder.read_config()["requests"]["seed"]
+            settings = {**settings, "requests": {**settings["requests"], "seed": seed}}
+        config = checked(settings, overrides)
         recipe = _recipe(config)
         recipe.prepare(folder)
         folder.begin(config.model_dump(), overrides)
@@ -86,15 +91,6 @@ def evaluate_job(settings: Mapping[str, Any], output: Path, overrides: list[str]
         folder.begin(config.model_dump(), overrides)
         with track(config, folder.path, "evaluate") as tracker:
             _publish(recipe, folder, tracker)
-
-
-def _as_begun(settings: Mapping[str, Any], folder: RunFolder, overrides: list[str]) -> Any:
-    """A run that resumes keeps its requests' seed, which earlier releases did not tie to `seed`."""
-    resumes = folder.checkpoint.exists() and folder.config.exists()
-    if not resumes or "requests.seed" in map(override_key, overrides):
-        return settings
-    seed = folder.read_config()["requests"]["seed"]
-    return {**settings, "requests": {**settings["requests"], "seed": seed}}
 
 
 def _recipe(config: Config) -> Recipe:

@@ -4,14 +4,13 @@ import functools
 import itertools
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from avu.certificates.certificate import Certificate
 from avu.config import Config, Scrubbing
-from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.experiments.jobs import Recipe
 from avu.experiments.run_folder import RunFolder, TrainingRun
@@ -50,38 +49,6 @@ _BASELINES = (GradientAscent(), FineTuning(), FisherScrub(), NewtonScrub())
 _MIN_ROWS = 50  # chosen by hand: the fewest that a network is trained on
 
 
-class Data(NamedTuple):
-    """No row is in two of these. `pool` is for training and tuning the scrubs."""
-
-    name: str
-    rows: Rows
-    test: Rows
-    pool: Rows
-    n_classes: int
-
-
-def split_data(config: Config, recipe: Scrubbing) -> Data:
-    data = read_labelled(str(config.data.path or config.data.name))
-    rng = Split.EVALUATION.rng(config.requests.seed, 0)
-    rows, test = with_test_rows(data, config.data.test_fraction, rng)
-    count = int(recipe.pool_fraction * len(rows.y))
-    if min(count, len(rows.y) - count) < _MIN_ROWS:
-        raise InputError(
-            f"{data.name} is too small: the pool and the evaluation each need {_MIN_ROWS} rows"
-        )
-    pool, evaluated = rows.take(slice(count)), rows.take(slice(count, None))
-    return Data(data.name, evaluated, test, pool, data.n_classes)
-
-
-def build_bench(config: Config, recipe: Scrubbing, data: Data) -> Bench:
-    factory: Any = functools.partial(Mlp, hidden=tuple(recipe.hidden))
-    if recipe.module:
-        factory = load_code(recipe.module)
-    model = Classifier(factory, data.rows.x.shape[1], data.n_classes)
-    model.dense  # noqa: B018 - runs the module on shapes, so that a bad one is refused now
-    return Bench(Sgd(model, **recipe.sgd.model_dump()), recipe.statistic, config.requests.fraction)
-
-
 def tuning_grids(recipe: Scrubbing) -> dict[str, list[Setting]]:
     """Every combination of each method's values. All methods must have equally many."""
     grids = {}
@@ -107,18 +74,33 @@ class ScrubbingRecipe(Recipe):
         super().__init__(config)
         recipe = config.recipe
         assert isinstance(recipe, Scrubbing)
-        self._recipe, self._data = recipe, split_data(config, recipe)
-        self._bench, self._grids = build_bench(config, recipe, self._data), tuning_grids(recipe)
+        data = read_labelled(str(config.data.path or config.data.name))
+        rng = Split.EVALUATION.rng(config.requests.seed, 0)
+        rows, self._test = with_test_rows(data, config.data.test_fraction, rng)
+        count = int(recipe.pool_fraction * len(rows.y))
+        if min(count, len(rows.y) - count) < _MIN_ROWS:
+            raise InputError(
+                f"{data.name} is too small: the pool and the evaluation each need {_MIN_ROWS} rows"
+            )
+        # The scrubs are trained and tuned on the pool, and evaluated on the other rows.
+        self._pool, self._rows = rows.take(slice(count)), rows.take(slice(count, None))
+        mlp = functools.partial(Mlp, hidden=tuple(recipe.hidden))
+        factory = load_code(recipe.module) if recipe.module else mlp
+        model = Classifier(factory, rows.x.shape[1], data.n_classes)
+        model.dense  # noqa: B018 - runs the module on shapes, so that a bad one is refused now
+        learner = Sgd(model, **recipe.sgd.model_dump())
+        self._bench = Bench(learner, recipe.statistic, config.requests.fraction)
+        self._name, self._recipe, self._grids = data.name, recipe, tuning_grids(recipe)
         self._scrubber = AmortizedScrub.untrained(*mlp_size(config), config.seed)
         if unknown := set(self._grids) - {method.name for method in (*_BASELINES, self._scrubber)}:
             raise InputError(f"recipe.tuning names an unknown method, {unknown.pop()!r}")
         if AmortizedScrub.name not in self._grids:
             raise InputError(f"recipe.tuning.{AmortizedScrub.name} needs values of lambda")
         # Some of the pool stays out of each task, so that tasks differ and tuning has test rows.
-        self._task_rows = min(len(self._data.rows.y), int(0.85 * len(self._data.pool.y)))
+        self._task_rows = min(len(self._rows.y), int(0.85 * len(self._pool.y)))
 
     def prepare(self, folder: RunFolder) -> None:
-        config, recipe, bench, pool = self.config, self._recipe, self._bench, self._data.pool
+        config, recipe, bench, pool = self.config, self._recipe, self._bench, self._pool
         lambdas = [setting["lambda"] for setting in self._grids[AmortizedScrub.name]]
         tasks = ScrubSampler(bench, pool, self._task_rows, recipe.kinds, lambdas, recipe.batch)
         samplers = [tasks] * config.training.threads
@@ -133,13 +115,13 @@ class ScrubbingRecipe(Recipe):
         self._scrubber = AmortizedScrub.load(RunFolder(run).weights)
 
     def report(self) -> Report:
-        data, settings, kinds = self._data, self.config.evaluation, self._recipe.kinds
+        rows, settings, kinds = self._rows, self.config.evaluation, self._recipe.kinds
         rng = Split.EVALUATION.rng(self.config.requests.seed, 1)
         chosen = {kind: self._tune(kind) for kind in progress_bar("tuning", iterable=kinds)}
         results: dict[str, Any] = defaultdict(lambda: defaultdict(list))
         sweeps, figures = {}, []
         for kind in progress_bar("evaluating", iterable=kinds * self.config.requests.count):
-            contest = Contest(self._bench, data.rows, data.test, kind, self._recipe.members, rng)
+            contest = Contest(self._bench, rows, self._test, kind, self._recipe.members, rng)
             for name, (method, setting) in {**chosen[kind], "retrain": (None, {})}.items():
                 results[name][kind].append(contest.read_out(method, setting))
             if kind not in sweeps:
@@ -149,7 +131,7 @@ class ScrubbingRecipe(Recipe):
         audits: Audits = {}
         if trials := settings.audit_trials:
             attacked = chosen.get("mislabelled", chosen[kinds[0]])
-            laboratory = NetworkLaboratory(self._bench, data.rows, attacked, rng)
+            laboratory = NetworkLaboratory(self._bench, rows, attacked, rng)
             audits["membership"] = membership_audit(laboratory, trials, settings.shadow_fits, rng)
         reads = {name: method.reads for name, (method, _) in chosen[kinds[0]].items()}
         methods: dict[str, Any] = {name: summarise_method(row) for name, row in results.items()}
@@ -158,17 +140,17 @@ class ScrubbingRecipe(Recipe):
             row["settings"] = {kind: chosen[kind][name][1] for kind in kinds if name in reads}
         report = Report(methods=methods, certificates=figures, lambda_sweep=sweeps, audits=audits)
         description = (
-            f"{data.name}: ensembles of {self._recipe.members} networks with "
-            f"{self._bench.learner.model.size} weights, trained on {len(data.rows.y)} rows. "
+            f"{self._name}: ensembles of {self._recipe.members} networks with "
+            f"{self._bench.learner.model.size} weights, trained on {len(rows.y)} rows. "
             f"T(D) is the {self._bench.statistic} Fisher and the summed gradient. Each method is "
             f"tuned on {len(self._grids[AmortizedScrub.name])} settings for each kind of request. "
-            f"Training and tuning use {len(data.pool.y)} other rows."
+            f"Training and tuning use {len(self._pool.y)} other rows."
         )
         findings = scrub_findings(description, {**report, "certificates": list(map(vars, figures))})
         return report | {"findings": TypeAdapter(Findings).validate_python(findings)}
 
     def _tune(self, kind: str) -> Chosen:
-        rng, pool = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._data.pool
+        rng, pool = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._pool
         parts = pool.take(slice(self._task_rows)), pool.take(slice(self._task_rows, None))
         contests = [Contest(self._bench, *parts, kind, self._recipe.members, rng)]
         methods = [method for method in (*_BASELINES, self._scrubber) if method.name in self._grids]

@@ -23,7 +23,8 @@ from avu.reports.report import Audits, KlBySize, MethodRow, Report, Setting, con
 from avu.reports.study import Case, Study
 from avu.runtime.progress import progress_bar
 from avu.training.tasks import Split
-from avu.unlearners.policy import Method
+from avu.unlearners.amortized import Amortized
+from avu.unlearners.policy import Method, Policy
 from avu.unlearners.state import holds_mean, rung_height, statistic_size
 
 _REQUESTS_PER_SIZE = 9  # chosen by hand: enough for a median on a plot
@@ -88,7 +89,9 @@ def _inputs(study: Study, method: Method | None, outcome: Outcome) -> MethodRow:
     rung = study.rung_for(method)
     moves, located = method.moves_draws(rung), holds_mean(rung)
     used = max(method.needs, "gaussian", key=rung_height) if located else rung
-    parts = ["W_l"] * (moves or not outcome.exact) + [f"T(D): {used}", "D_e"]
+    network = method.weights.unlearner if isinstance(method, Policy) and method.weights else method
+    blind = isinstance(network, Amortized) and not network.with_draw
+    parts = ["W_l"] * (moves or not (outcome.exact or blind)) + [f"T(D): {used}", "D_e"]
     return {"reads": ", ".join(parts), "within_statistic": rung == study.rung, "moves_draws": moves}
 
 

@@ -1,7 +1,7 @@
 """What one method does with one request."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -69,39 +69,32 @@ def unlearn_cases(
     study: Study, method: Method, cases: Sequence[Case], noise: Vectors
 ) -> list[Outcome]:
     """The cases must have equally many links. They share out the devices."""
-    exact = not reads_draw(study, method, cases[0].requests[0])
-    waves = (_unlearn_wave(study, method, wave, noise, exact) for wave in _waves(cases))
-    return [outcome for wave in waves for outcome in wave]
-
-
-def _unlearn_wave(
-    study: Study, method: Method, cases: Sequence[Case], noise: Vectors, exact: bool
-) -> Iterator[Outcome]:
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
     stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
-    states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(cases)
-    worked, start = np.ones(len(cases), bool), time.perf_counter()
-    for link in zip(*(case.requests for case in cases), strict=True):
-        calls = ((model, method, state, part) for state, part in zip(states, link, strict=True))
-        states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
-        worked &= [result.status == Status.OK for result in results]
-    seconds = time.perf_counter() - start
-    references = [case.retraining.fit.posterior for case in cases]
-    figures: Iterable[Any]
-    if exact:
-        posteriors = [result.posterior for result in results]
-        kls = np.array(list(map(F.kl, posteriors, references)))
-        figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
-    else:
-        draws = (
-            (method, model, stored, case.requests, fitted, noise, reference)
-            for case, reference in zip(cases, references, strict=True)
-        )
-        figures = map(jax.device_get, over_devices(kl_over_draws, draws))
-    for case, succeeded, (marginal, conditional, q) in zip(cases, worked, figures, strict=True):
-        kl = float(marginal if moves else conditional.mean())
-        outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds)
-        yield _completed(study, case, outcome, succeeded)
+    exact, outcomes = not reads_draw(study, method, cases[0].requests[0]), []
+    for wave in _waves(cases):
+        states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(wave)
+        worked, start = np.ones(len(wave), bool), time.perf_counter()
+        for link in zip(*(case.requests for case in wave), strict=True):
+            calls = ((model, method, *pair) for pair in zip(states, link, strict=True))
+            states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
+            worked &= [result.status == Status.OK for result in results]
+        seconds = time.perf_counter() - start
+        refits = [case.retraining.fit.posterior for case in wave]
+        figures: Iterable[Any]
+        if exact:
+            posteriors = [result.posterior for result in results]
+            kls = np.array(list(map(F.kl, posteriors, refits)))
+            figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
+        else:
+            pairs = zip(wave, refits, strict=True)
+            draws = ((method, model, stored, c.requests, fitted, noise, q) for c, q in pairs)
+            figures = map(jax.device_get, over_devices(kl_over_draws, draws))
+        for case, succeeded, (marginal, conditional, q) in zip(wave, worked, figures, strict=True):
+            kl = float(marginal if moves else conditional.mean())
+            outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds)
+            outcomes.append(_completed(study, case, outcome, succeeded))
+    return outcomes
 
 
 def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:

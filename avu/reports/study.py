@@ -116,26 +116,22 @@ class Study:
         self, rng: np.random.Generator, kinds: Sequence[str], size: int, links: int = 1
     ) -> list[Case]:
         """One request of each of `kinds`, with its refit."""
-        model, learner, _, _, fit = self.full
-        drawn = [self._drawn(rng, kind, size, links) for kind in kinds]
-        problems = [(requests[-1].prior, retained) for *_, requests, retained in drawn]
+        model, learner, prior, rows, fit = self.full
+        drawn, problems = [], []
+        for kind in kinds:
+            (erased,) = draw_chain(rng, self.candidates, [kind], [size])
+            retained, requests = rows, []
+            for part in np.array_split(rng.permutation(erased), min(links, size)):
+                retained = retained.without(part)
+                later = refit_prior(model, prior, retained) if self.restandardize else prior
+                requests.append(self.request(self.rows.take(part))._replace(prior=later))
+            drawn.append((kind, erased, requests))
+            problems.append((later, retained))
         refits = self.cache.refits(model, learner, problems, fit.posterior)
         return [
-            Case(*request[:3], Retraining(model, learner, *problem, refit))
+            Case(*request, Retraining(model, learner, *problem, refit))
             for request, problem, refit in zip(drawn, problems, refits, strict=True)
         ]
-
-    def _drawn(
-        self, rng: np.random.Generator, kind: str, size: int, links: int
-    ) -> tuple[str, Positions, list[Request], Rows]:
-        model, _, prior, retained, _ = self.full
-        (index,) = draw_chain(rng, self.candidates, [kind], [size])
-        requests = []
-        for part in np.array_split(rng.permutation(index), min(links, size)):
-            retained = retained.without(part)
-            prior = refit_prior(model, self.full.prior, retained) if self.restandardize else prior
-            requests.append(self.request(self.rows.take(part))._replace(prior=prior))
-        return kind, index, requests, retained
 
 
 def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: Config) -> Study:

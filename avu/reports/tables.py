@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from avu.reports.plots import KL_LABEL, save_plots, save_statistic_plot
 from avu.reports.report import Line, Plot
-from avu.reports.text import latex, markdown, number, write_csv
+from avu.reports.text import latex, markdown, number, wrapped, write_csv
 
 
 class SweepLine(NamedTuple):
@@ -107,10 +107,11 @@ def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
     caption = (
         "Median KL to retraining, in nats: geometric means over seeds, "
         + (f"with 95% intervals that cover {covered}." if covered else "too few for intervals.")
-        + " A baseline's column has its marginal KL on the same requests."
+        + " A baseline's column has its marginal KL on the same requests. A KL is exact, or an"
+        " estimate where the result depends on W_l."
     )
     _write_formats(folder / "ablation", rows, lines, caption)
-    return f"{caption}\n\n{tabulate(rows, 'keys', disable_numparse=True)}"
+    return f"{wrapped(caption)}\n\n{tabulate(rows, 'keys', disable_numparse=True)}"
 
 
 def write_main_table(cells: Sequence[Cell], folder: Path) -> list[Path]:

@@ -89,7 +89,7 @@ def report_text(report: "Report") -> str:
             parts += [table.caption, text_table(rows, table.headers)]
         parts += findings.verdict
     else:
-        setting = f"{_wrapped(describe_setting(report['setting']))}\nKL to retraining, in nats:"
+        setting = f"{wrapped(describe_setting(report['setting']))}\nKL to retraining, in nats:"
         parts = [setting, tabulate(method_rows(report), "keys", disable_numparse=True)]
     if report["certificates"]:
         parts.append(certificates_by_method(report["certificates"]))
@@ -151,11 +151,11 @@ def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
     for title, lines in sections.items():
         rows.append([f"{title}:"])
         rows += [[*key, *(cells.get(m, "-") for m in methods)] for key, cells in lines.items()]
-    caption = _wrapped(
+    caption = wrapped(
         "Certificates, on the first request unless another is named. An exact figure certifies, "
         "and a bound does with its confidence; an estimate does not. A risk is an error rate."
     )
-    notes = [_wrapped(f"{mark} {reason}") for reason, mark in marks.items()]
+    notes = [wrapped(f"{mark} {reason}") for reason, mark in marks.items()]
     return "\n".join([caption, "", text_table(rows, ["figure", "kind", *methods]), *notes])
 
 
@@ -177,5 +177,5 @@ def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
     return text_table(rows, ("figure", "kind", "confidence", "reference", "value"))
 
 
-def _wrapped(text: str) -> str:
+def wrapped(text: str) -> str:
     return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
