@@ -35,7 +35,7 @@ from avu.learners.streaming import Blocks
 from avu.learners.variational import FIT_ERROR, Fit, Laplace, Learner, Variational, fit_error
 from avu.models.catalogue import MODELS, Custom, Likelihood
 from avu.models.model import Model, expected_total_loss
-from avu.runtime.compilation import compiled, double_precision, numerics, tracing
+from avu.runtime.compilation import compiled, double_precision, fetched, numerics, tracing
 from avu.runtime.user_code import Held, instance_of
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.estimate import Drift
@@ -143,8 +143,7 @@ def learn(
         The state, with `mean`, `covariance` and `precision`; and information on the fit, with a
         `status` that is 0 if it converged, `n_passes`, and `kl_estimate` to the exact optimum.
     """
-    likelihood, dtype = _likelihood(model), _dtype_of(x)
-    rows = _rows(model, x, y, weights, offset)
+    likelihood, rows = _likelihood(model), _rows(model, x, y, weights, offset)
     if prior is None:
         assert isinstance(model, BayesianModel), "a bare likelihood needs a prior"
         prior = model.prior
@@ -163,12 +162,13 @@ def learn(
         fit = learner.fit(likelihood, *jax.lax.stop_gradient((prior, rows, start)))
         fit = fit._replace(posterior=learner.differentiable(likelihood, prior, rows, fit.posterior))
     else:
-        fit = jax.device_get(learner.fit(likelihood, prior, rows, start))
+        fit = fetched(learner.fit(likelihood, prior, rows, start))
     state = statistic.of(likelihood, learner.smoothing, prior, fit.posterior, rows)
     excess = numerics().maximum(fit.kl_estimate - FIT_ERROR, 0.0)
     drift = Drift().after(numerics().where(fit.status == Status.OK, excess, np.inf), 1.0)
     draw = None if key is None else fit.posterior.draws(jax.random.normal(key, prior.mean.shape))
-    return _returned((replace(state, draw=draw, drift=drift), fit), dtype)
+    result = replace(state, draw=draw, drift=drift), fit
+    return fetched(result) if rows is x else _returned(result, _dtype_of(x))
 
 
 def unlearn(
@@ -204,11 +204,12 @@ def unlearn(
         raise InputError("the state must be the first result of learn or of unlearn")
     if not isinstance(unlearner, Unlearner | Policy):
         unlearner = replace(Policy.of(unlearner), dtype=widest_float().name)
-    rows, dtype = _rows(model, x, y, weights, offset), state.prior.mean.dtype
+    likelihood, rows = _likelihood(model), _rows(model, x, y, weights, offset)
+    dtype = _dtype_of(state.prior.mean)
     request = Request(rows, state.prior if prior is None else cast(prior, widest_float()))
     state = state if dtype == widest_float() else cast(state, widest_float())
-    result = unlearner.unlearn(_likelihood(model), state, request)
-    return result if isinstance(x, Rows) else _returned(result, dtype)
+    result = unlearner.unlearn(likelihood, state, request)
+    return result if rows is x else _returned(result, dtype)
 
 
 def kl(state: State | Gaussian, other: State | Gaussian) -> Scalar:
@@ -288,11 +289,11 @@ def _dtype_of(x: Any) -> Any:
 
 
 def _returned(result: Any, dtype: Any) -> Any:
-    """Every leaf as an array with a fixed type, so that a state can be the carry of a `scan`."""
+    """Every leaf as a JAX array of a fixed type, so that a state can be the carry of a `scan`."""
 
     def of(leaf: Any) -> Any:
         leaf = numerics().asarray(leaf)
-        return leaf.astype(dtype, copy=False) if leaf.dtype in (np.float32, np.float64) else leaf
+        return jax.device_put(leaf.astype(dtype if leaf.dtype.kind == "f" else leaf.dtype))
 
     return jax.tree.map(of, result)
 

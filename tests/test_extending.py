@@ -1,4 +1,4 @@
-"""A model and an unlearner from outside the package, made by following the docs."""
+"""A network, a model and an update rule from outside the package, made by following the docs."""
 
 import json
 import re
@@ -43,7 +43,7 @@ def project(tmp_path, monkeypatch):
 
 
 def test_the_commands_on_the_page_work(cli, tmp_path):
-    for line in re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].splitlines():
+    for line in "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines():
         extra = ["tracking.mode=disabled"] * (" train " in line)
         status, _, err = cli(*shlex.split(line)[1:], *extra)
         assert status == 0, err
@@ -53,6 +53,8 @@ def test_the_commands_on_the_page_work(cli, tmp_path):
     ]
     kls = json.loads((tmp_path / "run" / "report.json").read_text())["methods"]
     assert kls["retrain"]["kl_max"] < 1e-9 < kls["avu"]["kl_median"] < kls["damped"]["kl_median"]
+    (report,) = tmp_path.glob("mine/evaluations/*/report.html")
+    assert "Stretch" in report.read_text()
     assert cli("show", "m.avu")[0] == 0
     assert "holds no code" in cli("predict", "m.avu", "rows.csv")[2]
 

@@ -117,9 +117,19 @@ def test_a_stream_under_jit_vmap_and_scan_matches_plain_calls(dtype):
             for request in zip(*requests, own, strict=True):
                 state, info = F.unlearn(LOGISTIC, state, *request)
             np.testing.assert_allclose(states.mean[i], state.mean, atol=100 * np.finfo(dtype).eps)
-            assert infos.kl_estimate[i, -1] == pytest.approx(info.kl_estimate, rel=1e-2, abs=1e-9)
+            assert infos.kl_estimate[i, -1] == pytest.approx(
+                float(info.kl_estimate), rel=1e-2, abs=1e-9
+            )
             refit = F.learn(LOGISTIC, x, y, 1 - np.r_[own.ravel(), np.zeros(40, dtype)])[0]
             assert F.kl(state, refit) < info.kl_estimate < [1e-3, 1e-8, 1e-2, 1][i]
+
+
+def test_many_fits_at_once_match_single_ones():
+    weights = np.stack([np.ones(200), REST])
+    states, fits = jax.vmap(lambda w: F.learn(LOGISTIC, X, Y, w))(weights)
+    assert not fits.status.any()
+    for i, own in enumerate(weights):
+        np.testing.assert_allclose(states.mean[i], F.learn(LOGISTIC, X, Y, own)[0].mean, atol=1e-5)
 
 
 def test_float32_arrays_stay_float32_where_float64_is_allowed(x64):

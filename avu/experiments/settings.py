@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from avu.config import PLUG_INS, Config, Part
 from avu.errors import InputError
 from avu.models.catalogue import Custom, Likelihood
-from avu.runtime.parts import build, resolve
+from avu.runtime.parts import arguments_of, build, resolve
 from avu.training.tasks import check_kinds
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.state import rung_height
@@ -47,7 +47,7 @@ def checked(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Confi
             raise InputError(f"there is no setting {group}.{next(iter(part.model_extra))}")
     if not (any(config.tasks.shapes.values()) or config.tasks.prior_predictive):
         raise InputError("tasks.shapes is empty, so there is nothing to train on")
-    takes_rate = "learning_rate" in _arguments(config.optimizer.target)
+    takes_rate = "learning_rate" in arguments_of(config.optimizer.target)
     if "training.learning_rate" in typed and (
         "learning_rate" in config.optimizer.node or not takes_rate
     ):
@@ -81,13 +81,9 @@ def mlp_size(config: Config) -> tuple[int, int]:
     return size
 
 
-def _arguments(target: str) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(resolve(target)).parameters
-
-
 def _without_inherited(group: str, section: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
     """A class gets no setting that was meant for the one it replaces, unless it asks for it."""
-    arguments, own = _arguments(str(section["_target_"])), _fields(group)
+    arguments, own = arguments_of(str(section["_target_"])), _fields(group)
     replaced = f"{group}._target_" in typed and not section["_target_"].startswith("avu.")
 
     def wanted(key: str) -> bool:

@@ -38,13 +38,19 @@ def resolve(target: str) -> Callable[..., Any]:
     return found
 
 
+def arguments_of(target: str) -> Mapping[str, inspect.Parameter]:
+    found: Any = resolve(target)
+    # Flax's metaclass would hide a module's own signature.
+    return inspect.signature(found.__init__ if isinstance(found, type) else found).parameters
+
+
 def build(node: Mapping[str, Any], **offered: Any) -> Any:
     """Call the `_target_` with the node's other keys, and with the `offered` ones that it names."""
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
 
     target, resolved = node["_target_"], _resolved(node)
-    named = inspect.signature(resolved["_target_"]).parameters
+    named = arguments_of(target)
     extra = {key: value for key, value in offered.items() if key in named and key not in node}
     try:
         factory = instantiate({**resolved, "_partial_": True}, _convert_="all")
