@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from avu.errors import InputError
+from avu.runtime.parts import build
 
 # The parts of the design that a user's own class can replace.
 PLUG_INS = ("network", "statistic", "objective", "tasks", "optimizer")
@@ -42,8 +43,11 @@ class Part(Section):
 
     @property
     def node(self) -> dict[str, Any]:
-        """What `parts.build` takes."""
         return {"_target_": self.target, **(self.model_extra or {})}
+
+    def build(self, **offered: Any) -> Any:
+        """The class also gets those of avu's keys, and of `offered`, that it names."""
+        return build(self.node, **(self.model_dump() | offered))
 
     @property
     def built_in(self) -> bool:

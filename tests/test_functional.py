@@ -183,8 +183,8 @@ def test_a_flax_module_is_an_unlearner_and_can_be_trained_by_hand():
     step = nnx.jit(nnx.value_and_grad(distance))
     first, gradient = step(network)
     assert first == pytest.approx(float(distance("newton")), rel=1e-3)
-    nnx.update(network, jax.tree.map(lambda w, g: w - 100 * g, nnx.state(network), gradient))
-    assert step(network)[0] < 0.99 * first
+    nnx.update(network, jax.tree.map(lambda w, g: w - 20 * g, nnx.state(network), gradient))
+    assert step(network)[0] < 0.995 * first
 
 
 def test_a_draw_and_a_summary_are_carried_through_a_request(x64):

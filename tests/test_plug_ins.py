@@ -112,6 +112,8 @@ def test_weights_never_import_code_and_a_trusted_run_can_serve_a_request(tmp_pat
     model = avu.fit(TABLE, "y", "customer", statistic="gaussian")
     with pytest.raises(avu.InputError, match="never import code"):
         model.forget(TABLE[:20], unlearner=tmp_path)
+    with pytest.raises(avu.InputError, match="holds no code"):
+        avu.fit(TABLE, "y", "customer", unlearner=F.load_unlearner(tmp_path))
     receipt = model.forget(TABLE[:20], F.load_unlearner(tmp_path))
     assert receipt.method == "custom:RowAttention"
     assert model.certify(TABLE[20:]).kl < receipt.kl_estimate < 0.01

@@ -17,7 +17,6 @@ from avu.experiments.tracking import Tracker
 from avu.reports.datasets import load_dataset
 from avu.reports.evaluation import build_report
 from avu.reports.study import Study, prepare_study
-from avu.runtime.parts import build
 from avu.runtime.user_code import Held
 from avu.training.objective import Loss
 from avu.training.simulation import OwnTasks, Reference, Shape, Simulator, Source
@@ -36,7 +35,7 @@ class AmortizedRecipe(Recipe):
 
     def prepare(self, folder: RunFolder) -> None:
         config, study, tasks = self.config, self._study, self.config.tasks
-        objective = _callable(build(config.objective.node), "an objective")
+        objective = _callable(config.objective.build(), "an objective")
         marginal, located = bool(getattr(objective, "moves_draws", False)), holds_mean(study.rung)
         if marginal and not (located or config.network.with_draw):
             raise InputError("this objective is for a map of W_l, so it needs network.with_draw")
@@ -78,7 +77,7 @@ class AmortizedRecipe(Recipe):
 def study_of(config: Config) -> Study:
     part, summariser = config.statistic, None
     if not part.built_in:
-        summariser = Held.of(_callable(build(part.node, rung=part.rung), "a statistic"))
+        summariser = Held.of(_callable(part.build(), "a statistic"))
     dataset = load_dataset(config.data, instantiate(config.model))
     return prepare_study(
         dataset, instantiate(config.learner), Statistic(part.rung, summariser), config
@@ -113,7 +112,7 @@ def build_samplers(
         source = Reference(reference.rows, tasks.reference.prior_scale)
         models = [reference.model] * len(shapes)
     if not tasks.built_in:
-        own = build(tasks.node, n_classes=max(2, model.n_outputs))
+        own = tasks.build(n_classes=max(2, model.n_outputs))
         if hasattr(own, "table"):
             if not isinstance(source, Simulator):
                 raise InputError(

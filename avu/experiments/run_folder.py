@@ -17,7 +17,6 @@ from avu.experiments.settings import checked, fingerprint, from_version_1, versi
 from avu.experiments.tracking import Tracker
 from avu.reports.text import dumps
 from avu.runtime.devices import from_leader
-from avu.runtime.parts import build
 from avu.runtime.progress import progress_bar
 from avu.training.loop import Gradient, Optimiser, TaskSource, Trainer, TrainState, schedule
 from avu.unlearners.amortized import FILE_NAME
@@ -152,7 +151,7 @@ class TrainingRun:
     ):
         training, self._config, self._folder = config.training, config, folder
         rate = schedule(training.steps, training.learning_rate)
-        transformation = build(config.optimizer.node, learning_rate=rate, steps=training.steps)
+        transformation = config.optimizer.build(learning_rate=rate, steps=training.steps)
         if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
             raise InputError(f"{config.optimizer.target} must give an Optax transformation")
         if not jax.tree.leaves(untrained):

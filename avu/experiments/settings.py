@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from avu.config import PLUG_INS, Config, Part
 from avu.errors import InputError
 from avu.models.catalogue import Custom, Likelihood
-from avu.runtime.parts import arguments_of, build, resolve
+from avu.runtime.parts import arguments_of, resolve
 from avu.training.tasks import check_kinds
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.state import rung_height
@@ -64,7 +64,7 @@ def override_key(override: str) -> str:
 
 def instantiate(part: Part) -> Any:
     """A model, a learner or a method. A user's likelihood or update rule is wrapped."""
-    built = build(part.node)
+    built = part.build()
     if isinstance(built, Likelihood):
         return Custom.of(built)
     return CustomUnlearner.of(built) if isinstance(built, UpdateRule) else built

@@ -220,8 +220,10 @@ class FittedModel:
 
     def _policy(self, method: Any, given: Weights | None = None) -> Policy:
         """Weights that come with a request must suit the model. Its own did at the fit."""
-        if given and isinstance(method, Weights):
-            raise InputError("give a trained network as method or as unlearner, not as both")
+        if isinstance(method, Weights):
+            if given:
+                raise InputError("give a trained network as method or as unlearner, not as both")
+            own_weights(method)
         policy, state = Policy.of(method, given), self._ledger.state
         policy.check_weights(state.frame.model, state.statistic)
         return policy if policy.weights else replace(policy, weights=self._ledger.weights)
@@ -275,6 +277,8 @@ def fit(
         The model, with the fit as its first receipt.
     """
     own = own_weights(unlearner)
+    if own and not own.self_contained:
+        raise InputError("a model file holds no code, so give this network to each forget instead")
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":
         statistic = "gaussian"
     resolved, sampling = fitting.resolved_model(model), fitting.Sampling.of(learner, draws, seed)
@@ -317,10 +321,10 @@ def outcome(model: FittedModel) -> str:
     return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
 
 
-def own_weights(path: PathLike | None) -> Weights | None:
-    if path is None:
+def own_weights(given: PathLike | Weights | None) -> Weights | None:
+    if given is None:
         return None
-    weights = load_weights(Path(path))
+    weights = given if isinstance(given, Weights) else load_weights(Path(given))
     if not weights.provenance.simulated:
         risk = "this unlearner was trained on a real table; no request erases rows from its weights"
         warnings.warn(risk, AvuWarning, stacklevel=4)

@@ -7,7 +7,8 @@ from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
+import numpy as np
+from jaxtyping import Bool, Float
 
 from avu.core.arrays import Array, Matrices, Matrix, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
@@ -58,7 +59,7 @@ class ThirdDerivative(Protocol):
     def transformed(self, transform: Callable[[Array], Array]) -> Self:
         """After a change of the columns' scales, which maps any derivative by `transform`."""
 
-    def select(self, kept: Array) -> Self:
+    def select(self, kept: Bool[np.ndarray, " d"]) -> Self:
         """Without the parameters that no row reads any more."""
 
 
