@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +119,7 @@ class CrossValidation:
             Line(f"{MAX_PARETO_K}", None, [MAX_PARETO_K]),
         ]
         try:
-            save_plot(Path(path), asdict(Plot("", "fold, in input order", "Pareto k", lines)))
+            save_plot(Path(path), Plot("", "fold, in input order", "Pareto k", lines))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot write {path} ({error})") from error
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from avu.certificates.certificate import Certificate
 from avu.config import Config, Scrubbing
@@ -17,19 +16,17 @@ from avu.experiments.run_folder import RunFolder, TrainingRun
 from avu.experiments.settings import mlp_size
 from avu.experiments.tracking import Tracker
 from avu.reports.membership import membership_audit
-from avu.reports.report import Audits, Findings, Report
+from avu.reports.report import Audits, Report
 from avu.runtime.progress import progress_bar
 from avu.runtime.user_code import load_code
 from avu.scrubbing.amortized import AmortizedScrub, Lagrangian
 from avu.scrubbing.classifier import Classifier, Mlp, Sgd
 from avu.scrubbing.contest import (
-    Candidate,
     Contest,
     NetworkLaboratory,
     Setting,
     scrub_findings,
     summarise_method,
-    tuned,
 )
 from avu.scrubbing.readouts import risk_certificate
 from avu.scrubbing.scrubs import (
@@ -146,18 +143,22 @@ class ScrubbingRecipe(Recipe):
             f"tuned on {len(self._grids[AmortizedScrub.name])} settings for each kind of request. "
             f"Training and tuning use {len(self._pool.y)} other rows."
         )
-        findings = scrub_findings(description, {**report, "certificates": list(map(vars, figures))})
-        return report | {"findings": TypeAdapter(Findings).validate_python(findings)}
+        return report | {"findings": scrub_findings(description, report)}
 
     def _tune(self, kind: str) -> Chosen:
+        """The settings with the lowest predictive KL, on rows that the evaluation never uses."""
         rng, pool = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._pool
         parts = pool.take(slice(self._task_rows)), pool.take(slice(self._task_rows, None))
-        contests = [Contest(self._bench, *parts, kind, self._recipe.members, rng)]
+        contest = Contest(self._bench, *parts, kind, self._recipe.members, rng)
+
+        def best(method: Scrub) -> Setting:
+            def score(setting: Setting) -> float:
+                return contest.scores(contest.scrubbed(method, setting))["predictive_kl"]
+
+            return min(self._grids[method.name], key=score)
+
         methods = [method for method in (*_BASELINES, self._scrubber) if method.name in self._grids]
-        return {"none": (NoScrub(), {})} | {
-            method.name: (method, tuned(Candidate(method, self._grids[method.name]), contests))
-            for method in methods
-        }
+        return {"none": (NoScrub(), {})} | {one.name: (one, best(one)) for one in methods}
 
     def _sweep(self, contest: Contest, chosen: Chosen) -> dict[str, dict[str, list[float]]]:
         lambdas, sweeps = self._recipe.sweep, {}

@@ -12,7 +12,7 @@ from avu.fitted.fitting import retrain
 from avu.fitted.frame import Snapshot
 from avu.fitted.ledger import Ledger
 from avu.fitted.readout import Certification, summary
-from avu.reports.report import contour_data
+from avu.reports.report import Report, contour_data
 
 _CONFIDENCE = 0.95  # by convention
 
@@ -32,7 +32,8 @@ def certification(ledger: Ledger, retained: Rows) -> Certification:
     )
     if state.draws is not None:
         certificates = (_kl_of_draws(state, retraining), *certificates)
-    page = {
+    page: Report = {
+        "certificates": list(certificates),
         "subject": "this model",
         "description": (
             f"A {frame.model.name} model of {frame.schema.target}, with {frame.sums.n_rows} rows "

@@ -4,9 +4,8 @@ import functools
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +26,7 @@ from avu.fitted.frame import Draws, Snapshot
 from avu.learners.nuts import CHAINS
 from avu.models.model import Model
 from avu.models.prediction import Prediction, predict
+from avu.reports.report import Report
 from avu.runtime.compilation import compiled, double_precision
 from avu.tables.table import MAX_CELLS, Table, check_limit
 from avu.unlearners.policy import Policy
@@ -71,13 +71,13 @@ class Certification:
 
     kl: float
     certificates: tuple[Certificate, ...]
-    _page: dict[str, Any]
+    _page: Report
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""
-        from avu.reports.page import render_page  # slow to import
+        from avu.reports.page import report_page  # slow to import
 
-        page = render_page({**self._page, "certificates": list(map(asdict, self.certificates))})
+        page = report_page(self._page)
         try:
             Path(path).write_text(page, encoding="utf-8")
         except OSError as error:

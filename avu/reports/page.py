@@ -4,7 +4,6 @@ import decimal
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jinja2
 
@@ -12,13 +11,6 @@ from avu.certificates.certificate import Certificate
 from avu.reports.plots import report_plots
 from avu.reports.report import Findings, MethodRow, Report
 from avu.reports.text import cell_text, certificate_value, describe_setting, method_rows, number
-
-
-def render_page(page: Mapping[str, Any]) -> str:
-    """The page of one stored model, whose certificates come as dictionaries."""
-    certificates = [Certificate(**row) for row in page["certificates"]]
-    report = Report(certificates=certificates, contours=page["contours"])
-    return report_page(report | {"subject": page["subject"], "description": page["description"]})
 
 
 def report_page(report: Report) -> str:

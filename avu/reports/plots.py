@@ -14,7 +14,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
-from pydantic import TypeAdapter
 
 from avu.certificates.certificate import Certificate
 from avu.reports.report import Contours, Line, Plot, Report
@@ -60,10 +59,9 @@ def report_plots(report: Report) -> list[tuple[str, str]]:
     ]
 
 
-def save_plot(path: Path, plot: Plot | Mapping[str, Any]) -> None:
+def save_plot(path: Path, plot: Plot) -> None:
     """The file's suffix gives its format."""
-    draw = partial(_lines, TypeAdapter(Plot).validate_python(plot))
-    path.write_bytes(_render(draw, path.suffix[1:].lower() or "png"))
+    path.write_bytes(_render(partial(_lines, plot), path.suffix[1:].lower() or "png"))
 
 
 def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:

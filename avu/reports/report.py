@@ -1,8 +1,8 @@
 """What a report holds. `report.json` has the same keys, and a recipe fills those that it has."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, Required, TypedDict
+from dataclasses import dataclass
+from typing import Required, TypedDict
 
 import numpy as np
 
@@ -47,9 +47,6 @@ class Findings:
     verdict: list[str]
     tables: list[Table]
     plots: list[Plot]
-
-    def plain(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 class Setting(TypedDict):

@@ -41,7 +41,7 @@ def resolve(target: str) -> Callable[..., Any]:
 def arguments_of(target: str) -> Mapping[str, inspect.Parameter]:
     found: Any = resolve(target)
     # Flax's metaclass would hide a module's own signature.
-    return inspect.signature(found.__init__ if isinstance(found, type) else found).parameters
+    return inspect.signature(found.__init__ if inspect.isclass(found) else found).parameters
 
 
 def build(node: Mapping[str, Any], **offered: Any) -> Any:

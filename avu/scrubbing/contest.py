@@ -2,9 +2,9 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -117,21 +117,6 @@ class Contest:
         return jax.device_get(readouts.behaviour(self.model, draws, self._rows))
 
 
-class Candidate(NamedTuple):
-    method: Scrub
-    settings: list[Setting]
-
-
-def tuned(candidate: Candidate, contests: Sequence[Contest]) -> Setting:
-    """The setting with the lowest predictive KL, on rows that the evaluation never uses."""
-    method, settings = candidate
-
-    def score(setting: Setting) -> float:
-        return sum(c.scores(c.scrubbed(method, setting))["predictive_kl"] for c in contests)
-
-    return min(settings, key=score)
-
-
 def summarise_method(results: Mapping[str, list[Scores]]) -> dict[str, Any]:
     """`results` has each request's read-out, by kind. Figures are means over requests."""
 
@@ -179,7 +164,7 @@ class NetworkLaboratory:
         return {**released, "retrain": trial.retrained[0]}
 
 
-def scrub_findings(description: str, report: Mapping[str, Any]) -> dict[str, Any]:
+def scrub_findings(description: str, report: Mapping[str, Any]) -> Findings:
     methods, audit = report["methods"], report["audits"].get("membership", {})
     overall = []
     for name, row in methods.items():
@@ -192,10 +177,9 @@ def scrub_findings(description: str, report: Mapping[str, Any]) -> dict[str, Any
     for kind in methods["retrain"]["by_kind"]:
         rows = [[name, *map(row["by_kind"][kind].get, _COLUMNS)] for name, row in methods.items()]
         tables.append(Table(f"Requests of the kind {kind}.", ["method", *_COLUMNS.values()], rows))
-    if risks := [row for row in report["certificates"] if row["name"] in _PUBLISHED]:
+    if risks := [row for row in report["certificates"] if row.name in _PUBLISHED]:
         rows = [
-            [row["method"], row["name"], row["value"], row["measured"], _PUBLISHED[row["name"]]]
-            for row in risks
+            [row.method, row.name, row.value, row.measured, _PUBLISHED[row.name]] for row in risks
         ]
         caption = (
             "Bounds on the error rate of an unlearned network under weight noise. The published "
@@ -209,7 +193,7 @@ def scrub_findings(description: str, report: Mapping[str, Any]) -> dict[str, Any
         caption = f"The sweep over lambda, on the first request of the kind {kind}."
         lines = [Line(name, of["information"], of["loss_retained"]) for name, of in sweeps.items()]
         plots.append(Plot(caption, *axes, lines, log_x=True, log_y=True))
-    return Findings(description, [_standing(methods), *_MEANINGS], tables, plots).plain()
+    return Findings(description, [_standing(methods), *_MEANINGS], tables, plots)
 
 
 def _standing(methods: Mapping[str, Any]) -> str:

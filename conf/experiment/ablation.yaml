@@ -10,8 +10,8 @@ data:
     [mean radius, mean texture, mean perimeter, mean area, mean smoothness, mean compactness,
      mean concavity, mean concave points, mean symmetry]
 network: {width: 48, depth: 2}
-training: {steps: 400, learning_rate: 0.004, steps_per_round: 200, validation_batches: 2}
-requests: {count: 8}
+training: {steps: 600, learning_rate: 0.004, steps_per_round: 200, validation_batches: 2}
+requests: {count: 12, seed: 0} # so the intervals are over training alone
 evaluation: {draws: 64}
 hydra:
   sweeper:
