@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from avu.errors import InputError
-from avu.runtime.parts import build
+from avu.runtime.user_code import build
 
 # The parts of the design that a user's own class can replace.
 PLUG_INS = ("network", "statistic", "objective", "tasks", "optimizer")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from avu.certificates.pac_bayes import RiskBounds
 from avu.certificates.rerun import kl_from_gradient, kl_to_refit
-from avu.certificates.risk import RiskBounds
 from avu.experiments.amortized import study_of
 from avu.experiments.launch import composed
 from avu.experiments.settings import checked

@@ -8,8 +8,14 @@ from avu.core.rows import Rows
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.prediction import predictive_kl
-from avu.reports.audits import Laboratory, OverEager, best_attack, poison_audit
-from avu.reports.membership import _auc, membership_audit
+from avu.reports.audits import (
+    Laboratory,
+    OverEager,
+    _auc,
+    best_attack,
+    membership_audit,
+    poison_audit,
+)
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.expansion import Request
 from avu.unlearners.state import Statistic

@@ -127,9 +127,9 @@ def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
         loss("weighted", small_network("cubic")),
         muon(300),
         0,
-        300,
-        12,
-        1,
+        checked(
+            composed(["training.steps_per_round=300", "training.validation_batches=1"])
+        ).training,
     )
     ((state, metrics),) = trainer.rounds(
         trainer.optimiser.start(small_network("cubic").parameters), lambda: None

@@ -16,7 +16,7 @@ from avu.learners.variational import Laplace, Variational
 from avu.models.glm import Logistic, Poisson
 from avu.models.linear import GaussianMean, Linear
 from avu.reports.outcomes import kl_over_draws, serve
-from avu.runtime.parts import build
+from avu.runtime.user_code import build
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import PerRequestEubo
 from avu.unlearners.state import RUNGS, Statistic, statistic_size

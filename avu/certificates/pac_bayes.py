@@ -1,17 +1,31 @@
-"""The PAC-Bayes view of unlearning in Jose and Simeone (2021). Equation numbers are theirs."""
+"""PAC-Bayes bounds: on the test loss, after Jose and Simeone (2021), whose equation numbers these
+are, and on the error rate of the classifier that draws its parameters from q.
+"""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
+from scipy.special import ndtr, rel_entr
 
-from avu.certificates.certificate import POPULATION, Certificate
+from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.exact_posterior import LogMean, log_mean_exp
-from avu.core.gaussian import Gaussian
-from avu.core.rows import Rows
-from avu.models.model import Model, row_losses
+from avu.core.arrays import Positions, Status
+from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.rows import Rows, Scaling
+from avu.models.glm import predictor_moments
+from avu.models.model import Model, row_losses, scaling_of
 
 # Chosen by hand: the draws that estimate xi, and the requests that they are shared among.
 _DRAWS, _REQUESTS = 2000, 100
+# Both were chosen by hand, before any row is seen. Choosing among G priors costs log G.
+_PRIOR_SCALES = tuple(10.0 ** np.arange(-3, 3.5, 0.5))
+_PRIOR_SHARE = 0.3
+# Maurer's (2004) bound needs this many.
+_MIN_ROWS = 8
+UNBIASED = "the erased rows were not chosen by their values"
 
 
 def general_bound(
@@ -77,3 +91,159 @@ def estimated_eubo_bound(
         m=m,
         xi_pareto_k=xi.pareto_k,
     )
+
+
+def kl_inverse(rate: float, budget: float) -> float:
+    """The largest p with kl(rate || p) <= budget, by bisection that rounds upwards."""
+    low, high = rate, 1.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        inside = rel_entr(rate, middle) + rel_entr(1 - rate, 1 - middle) <= budget
+        low, high = (middle, high) if inside else (low, middle)
+    return high if np.isfinite(budget + rate) else 1.0
+
+
+def maurer_bound(error: float, kl: float, n: int, delta: float) -> float:
+    """risk <= klinv(error, (KL + log(2 sqrt(n) / delta)) / n), for n >= 8 (Maurer 2004)."""
+    return general_bound(
+        kl, np.log(2 * np.sqrt(n)), delta, lambda total: kl_inverse(error, total / n)
+    )
+
+
+def holdout_bound(error: float, n: int, delta: float) -> float:
+    """risk <= klinv(error, log(1 / delta) / n), on rows that q never saw (Hoeffding 1963)."""
+    return kl_inverse(error, -np.log(delta) / n)
+
+
+def sampled_error_bound(error: float, count: int, delta: float) -> tuple[float, float]:
+    """Bound an error rate from `count` samples, at a fifth of `delta`. Also returns the rest."""
+    return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
+
+
+def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str) -> Certificate:
+    """For the error rate `of` some classifier on new rows, as yet without a value."""
+    bound = Certificate(name, method, "bound", POPULATION, f"error rate of {of}", "new rows")
+    assumptions = ("rows are independent draws from one population", *needs)
+    return replace(bound, confidence=confidence, assumptions=assumptions)
+
+
+def gibbs_error(
+    model: Model, q: Gaussian, rows: Rows, delta: float, rng: np.random.Generator
+) -> tuple[float, float]:
+    """An upper bound on q's error rate on these rows, and what is left of `delta`.
+
+    For two classes it is mean Phi(-y m.x / sqrt(x' S x)) exactly. For more, it is bounded from
+    independent pairs of a draw and a row.
+    """
+    if model.target == "binary":
+        mean, variance = jax.device_get(predictor_moments(q.mean, q.covariance, rows))
+        return float(ndtr((1 - 2 * rows.y) * mean / np.sqrt(variance)).mean()), delta
+    count = 20_000  # chosen by hand, so that sampling adds little to the bound
+    sample = rows.take(rng.integers(len(rows.y), size=count))
+    draws = np.asarray(q.draws(rng.standard_normal((count, q.mean.size))))
+    guesses = np.einsum("nkd,nd->nk", draws.reshape(count, model.n_outputs, -1), sample.x).argmax(1)
+    return sampled_error_bound((guesses != sample.y).mean(), count, delta)
+
+
+@dataclass(frozen=True)
+class RiskBounds:
+    """`scaling` took the raw columns to the present ones. A prior must not depend on it,
+    because it has seen every row. `selected` counts erased rows that were chosen by their values.
+    """
+
+    retraining: Retraining
+    scaling: Scaling
+    standardize: bool
+    prior_scale: float
+    selected: int
+    confidence: float
+    seed: int = 0
+
+    def data_free(self, method: str, q: Gaussian) -> Certificate:
+        centred = "the prior is centred at zero on the raw columns"
+        certificate = self._blank("risk_data_free_prior", method, centred)
+        if certificate.withheld:
+            return certificate
+        model, rows = self.retraining.model, self._retained
+        to_raw = model.reparametrisation(self.scaling.inverse())
+        priors = (to_raw.pull_back(Gaussian.isotropic(q.mean.size, s)) for s in _PRIOR_SCALES)
+        kl = min(float(compiled_kl(q, prior)) for prior in priors) + np.log(len(_PRIOR_SCALES))
+        error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
+        # Rows chosen by their values leave a biased sample, so each of them counts as an error.
+        n = len(rows.y) + self.selected
+        error = (error * len(rows.y) + self.selected) / n
+        bound = maurer_bound(error, kl, n, delta)
+        return certificate.at(bound, self._guessing, error=error, kl=kl, rows=n)
+
+    def learnt(self, method: str, q: Gaussian) -> list[Certificate]:
+        """The bound with a prior fitted to some retained rows, and that prior's hold-out bound."""
+        own = self._blank("risk_learnt_prior", method, UNBIASED)
+        direction = "error rate of one draw from the learnt prior, not from the unlearned model"
+        pair = own, replace(own, name="risk_holdout_of_prior", direction=direction)
+        if own.withheld or self.selected:
+            reason = own.withheld or "the erased rows may have been chosen by their values"
+            return [certificate.withhold(reason) for certificate in pair]
+        model, padded = self.retraining.model, self.retraining.rows
+        present = self._rng.permutation(np.flatnonzero(padded.weight))
+        seen, scored = np.split(present, [math.ceil(_PRIOR_SHARE * len(present))])
+        prior = self._learnt_prior(seen, math.sqrt(len(present) / len(seen)))
+        if prior is None:
+            return [bound.withhold("the prior's own fit did not converge") for bound in pair]
+        rows, kl = padded.take(scored), float(compiled_kl(q, prior))
+        error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
+        bound = maurer_bound(error, kl, len(scored), delta)
+        own = own.at(bound, self._guessing, error=error, kl=kl, rows=len(scored))
+        return [own, self._holdout(pair[1], prior, rows)]
+
+    def _learnt_prior(self, seen: Positions, copies: float) -> Gaussian | None:
+        """A forecast of the whole fit from the `seen` rows alone.
+
+        Counted once, they are shrunk more than the whole fit is. Counted for all the rows, they
+        are overfitted. `copies` lies between, and (copies - 1) S H S undoes its false confidence.
+        """
+        model, learner, prior, padded, _ = self.retraining
+        own = Scaling.identity(padded.x.shape[1])
+        if self.standardize:
+            own = scaling_of(model, self.scaling.inverse().apply(padded.take(seen)))
+        to_own = model.reparametrisation(own.relative_to(self.scaling))
+        start = to_own.pull_back(Gaussian.isotropic(prior.mean.size, self.prior_scale))
+        weight = copies * np.isin(np.arange(len(padded.y)), seen)
+        fit = jax.device_get(learner.fit(model, start, padded._replace(weight=weight)))
+        if fit.status != Status.OK:
+            return None
+        mean, precision = fit.posterior
+        covariance = np.linalg.inv(precision)
+        forecast = (copies - 1) * covariance @ (precision - start.precision) @ covariance
+        return Gaussian(mean, np.linalg.inv(covariance + forecast))
+
+    def holdout(self, method: str, q: Gaussian, test: Rows) -> Certificate:
+        certificate = self._blank("risk_holdout", method, "the test rows played no part in the fit")
+        if not len(test.y):
+            return certificate.withhold("there are no test rows")
+        return certificate if certificate.withheld else self._holdout(certificate, q, test)
+
+    def _holdout(self, certificate: Certificate, q: Gaussian, rows: Rows) -> Certificate:
+        error, delta = gibbs_error(self.retraining.model, q, rows, 1 - self.confidence, self._rng)
+        bound = holdout_bound(error, len(rows.y), delta)
+        return certificate.at(bound, self._guessing, error=error, rows=len(rows.y))
+
+    def _blank(self, name: str, method: str, assumption: str) -> Certificate:
+        of, fixed = "one draw of the parameters", "the columns were chosen in advance"
+        certificate = blank_bound(name, method, of, self.confidence, fixed, assumption)
+        if self.retraining.model.target not in ("binary", "classes"):
+            return certificate.withhold("the loss of a regression is not bounded")
+        if int((1 - _PRIOR_SHARE) * len(self._retained.y)) < _MIN_ROWS:
+            return certificate.withhold(f"it needs at least {_MIN_ROWS} scored rows")
+        return certificate
+
+    @property
+    def _retained(self) -> Rows:
+        return self.retraining.rows.take(self.retraining.rows.weight > 0)
+
+    @property
+    def _guessing(self) -> float:
+        return 1 - 1 / max(2, self.retraining.model.n_outputs)
+
+    @property
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)

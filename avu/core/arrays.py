@@ -1,4 +1,4 @@
-"""Array types, and the statuses that compiled code returns in place of raising.
+"""Array types, norms that are safe at zero, and the statuses that stand for errors under `jit`.
 
 In the shapes, d counts parameters, n rows, and c columns of the design matrix.
 """
@@ -7,6 +7,7 @@ import enum
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
@@ -76,3 +77,29 @@ def cast(tree: Any, dtype: Any) -> Any:
         return leaf.astype(dtype) if found != dtype and found in (np.float32, np.float64) else leaf
 
     return jax.tree.map(of, tree)
+
+
+def norm(array: Array) -> Scalar:
+    """The Frobenius norm, kept away from zero so that ratios and gradients stay finite."""
+    return jnp.sqrt(jnp.vdot(array, array) + tiny() ** 2)
+
+
+def unit(array: Array) -> Array:
+    return array * (1 / norm(array))
+
+
+def norms(stack: Array) -> Array:
+    return jnp.sqrt((stack.reshape(len(stack), -1) ** 2).sum(1) + tiny() ** 2)
+
+
+def capped(array: Array, limit: Scalar | float) -> Array:
+    """Leave a small array as it is, and shrink a large one to a norm of `limit`."""
+    return array * jax.lax.rsqrt(1 + (norm(array) / limit) ** 2)
+
+
+def each_capped(stack: Array, limit: Scalar | float) -> Array:
+    return (stack.T * jax.lax.rsqrt(1 + (norms(stack) / limit) ** 2)).T
+
+
+def symmetric(matrix: Matrix) -> Matrices:
+    return (matrix + matrix.mT) / 2

@@ -156,16 +156,8 @@ class TrainingRun:
             raise InputError(f"{config.optimizer.target} must give an Optax transformation")
         if not jax.tree.leaves(untrained):
             raise InputError("the network has no nnx.Param, so there is nothing to train")
-        self._trainer = Trainer(
-            samplers=samplers,
-            objective=objective,
-            optimiser=Optimiser(training.steps, transformation),
-            seed=config.seed,
-            steps_per_round=training.steps_per_round,
-            requests_per_table=training.requests_per_table,
-            validation_batches=training.validation_batches,
-            threads=training.threads,
-        )
+        optimiser = Optimiser(training.steps, transformation)
+        self._trainer = Trainer(samplers, objective, optimiser, config.seed, training)
         self._state = self._trainer.optimiser.start(untrained)
         if folder.checkpoint.exists():
             self._state = folder.load_checkpoint(self._state, config)

@@ -15,7 +15,7 @@ from avu.experiments.jobs import Recipe
 from avu.experiments.run_folder import RunFolder, TrainingRun
 from avu.experiments.settings import mlp_size
 from avu.experiments.tracking import Tracker
-from avu.reports.membership import membership_audit
+from avu.reports.audits import membership_audit
 from avu.reports.report import Audits, Report
 from avu.runtime.progress import progress_bar
 from avu.runtime.user_code import load_code

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from avu.config import PLUG_INS, Config, Part
 from avu.errors import InputError
 from avu.models.catalogue import Custom, Likelihood
-from avu.runtime.parts import arguments_of, resolve
+from avu.runtime.user_code import arguments_of, resolve
 from avu.training.tasks import check_kinds
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.state import rung_height

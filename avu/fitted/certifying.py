@@ -3,8 +3,8 @@
 import numpy as np
 
 from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retraining
+from avu.certificates.pac_bayes import RiskBounds
 from avu.certificates.rerun import distance_certificates
-from avu.certificates.risk import RiskBounds
 from avu.core.gaussian import compiled_kl
 from avu.core.rows import Rows
 from avu.fitted.draws import exact_draws, gaussian_like

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -71,7 +70,6 @@ def _one_ahead(results: Iterator[Any]) -> Iterator[Any]:
     yield from started
 
 
-@dataclass(frozen=True)
 class Streaming(Variational):
     """The same search over `Blocks`, driven from the host. `on_pass` is told each pass's norm."""
 

@@ -3,12 +3,12 @@
 import abc
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import bicgstab
 
@@ -50,11 +50,10 @@ class Fit(NamedTuple):
         return self.squared_gradient_norm / 2
 
 
-@dataclass(frozen=True)
-class Learner(abc.ABC):
+class Learner(abc.ABC, struct.PyTreeNode):
     """Retraining is the same call with the erased rows' weights set to zero.
 
-    A subclass is a frozen dataclass, registered as a pytree, that gives `solve`.
+    A subclass, which is a frozen dataclass and a pytree, gives `solve`.
     """
 
     name: ClassVar[str]
@@ -207,8 +206,6 @@ def judge(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
     return jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, stayed)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Variational(Learner):
     """argmin_q KL(q || p(W | rows)), to a squared natural-gradient norm below `tolerance`.
 
@@ -250,8 +247,6 @@ def narrow_start(model: Model, prior: Gaussian, mean: Vector, hessian: Matrix) -
     return Gaussian(mean, prior.precision + hessian)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Laplace(Variational):
     """N(mode, Hessian^-1): the variational fixed point with derivatives taken at the mean."""
 
@@ -259,8 +254,6 @@ class Laplace(Variational):
     smoothing = 0.0
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Conjugate(Learner):
     """P = P_0 + H and m = m_0 - P^-1 g, with the loss's derivatives g and H at the prior mean."""
 

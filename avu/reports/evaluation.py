@@ -7,17 +7,15 @@ import numpy as np
 
 from avu.certificates.certificate import RERUN, Certificate, attacker_limit
 from avu.certificates.exact_posterior import information_loss, kl_bracket, log_evidence
-from avu.certificates.pac_bayes import estimate_xi, estimated_eubo_bound, irm_objective
+from avu.certificates.pac_bayes import RiskBounds, estimate_xi, estimated_eubo_bound, irm_objective
 from avu.certificates.rerun import distance_certificates, future_request_bound
-from avu.certificates.risk import RiskBounds
 from avu.config import PLUG_INS, Config, Evaluation
 from avu.core.arrays import Status, Vectors
 from avu.core.gaussian import Gaussian, compiled_kl, matched_noise
 from avu.learners.nuts import CHAINS, Chains, sample_posterior
 from avu.models.model import expected_total_loss
 from avu.models.prediction import predictive_kl
-from avu.reports.audits import Laboratory, OverEager, best_attack, poison_audit
-from avu.reports.membership import membership_audit
+from avu.reports.audits import Laboratory, OverEager, best_attack, membership_audit, poison_audit
 from avu.reports.outcomes import Outcome, retrain_cases, summarise_outcomes, unlearn_cases
 from avu.reports.report import Audits, KlBySize, MethodRow, Report, Setting, contour_data
 from avu.reports.study import Case, Study

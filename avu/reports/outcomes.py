@@ -51,18 +51,22 @@ def serve(model: Model, method: Method, state: State, request: Request) -> tuple
     return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
 
 
-def reads_draw(study: Study, method: Method, request: Request) -> bool:
+def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
     """Whether the result depends on W_l. Then it is a mixture, and its KL only an estimate."""
     if not holds_mean(rung := study.rung_for(method)):
         return True
     state, model = study.statistic.lowered(rung), study.full.model
     draws = state.mean + np.random.default_rng(0).standard_normal((2, state.mean.size))
-    first, second = (
-        serve(model, method, replace(state, draw=draw), request)[1].posterior for draw in draws
-    )
-    return not all(
-        np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=True)
-    )
+    for case in cases:  # the first one on which the method gives a result
+        first, second = (
+            np.vstack(
+                serve(model, method, replace(state, draw=draw), case.requests[0])[1].posterior
+            )
+            for draw in draws
+        )
+        if np.isfinite([first, second]).any():
+            return not np.array_equal(first, second)
+    return False
 
 
 def unlearn_cases(
@@ -71,7 +75,7 @@ def unlearn_cases(
     """The cases must have equally many links. They share out the devices."""
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
     stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
-    exact, outcomes = not reads_draw(study, method, cases[0].requests[0]), []
+    exact, outcomes = not reads_draw(study, method, cases), []
     for wave in _waves(cases):
         states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(wave)
         worked, start = np.ones(len(wave), bool), time.perf_counter()

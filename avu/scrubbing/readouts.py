@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from avu.certificates.certificate import Certificate
-from avu.certificates.risk import UNBIASED, blank_bound, maurer_bound, sampled_error_bound
+from avu.certificates.pac_bayes import UNBIASED, blank_bound, maurer_bound, sampled_error_bound
 from avu.core.arrays import Array, Code, PerRow, Scalar, Vector, Vectors
 from avu.core.rows import Rows
 from avu.runtime.compilation import compiled

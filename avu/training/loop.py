@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from threadpoolctl import threadpool_limits
 
+from avu.config import Training
 from avu.core.arrays import Scalar
 from avu.errors import ConvergenceError
 from avu.runtime.compilation import compiled, double_precision
@@ -107,10 +108,7 @@ class Trainer:
     objective: Gradient
     optimiser: Optimiser
     seed: int
-    steps_per_round: int
-    requests_per_table: int
-    validation_batches: int
-    threads: int = 2
+    settings: Training
 
     def rounds(
         self, state: TrainState, on_step: Callable[[], Any]
@@ -124,7 +122,7 @@ class Trainer:
             return
         # Small products keep one core busy, so shapes run side by side. Several devices must all
         # start their programs in the same order, which rules that out.
-        threads = self.threads if jax.device_count() == 1 else 1
+        threads = self.settings.threads if jax.device_count() == 1 else 1
         with (
             ThreadPoolExecutor(threads) as pool,
             ThreadPoolExecutor(1) as preparing,
@@ -164,21 +162,21 @@ class Trainer:
                 prepared = list(upcoming)
 
     def _steps_from(self, first: int) -> int:
-        return min(self.steps_per_round, self.optimiser.steps - first)
+        return min(self.settings.steps_per_round, self.optimiser.steps - first)
 
     def _training_tasks(self, first: int, shape: int) -> Iterable[Any]:
         steps = self._steps_from(first)
         return self._tasks(Split.TRAINING.rng(self.seed, first, shape), shape, steps, steps)
 
     def _validation_tasks(self, shape: int) -> list[Any]:
-        rng, count = Split.VALIDATION.rng(self.seed, 0, shape), self.validation_batches
+        rng, count = Split.VALIDATION.rng(self.seed, 0, shape), self.settings.validation_batches
         return list(self._tasks(rng, shape, count, 3 * count))
 
     @double_precision()
     def _tasks(self, rng: np.random.Generator, shape: int, count: int, steps: int) -> Iterable[Any]:
         """`count` batches, from as many tables as `steps` steps would use."""
         sampler = self.samplers[shape]
-        n_tables = -(-steps * sampler.batch_size // self.requests_per_table)
+        n_tables = -(-steps * sampler.batch_size // self.settings.requests_per_table)
         tables = [sampler.table(rng) for _ in range(n_tables)]
         return sampler.batches(rng, tables, count) if count else []
 

@@ -10,12 +10,13 @@ where F is the free energy. The constant log p(D) is left out. No refit is neede
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.flatten_util import ravel_pytree
 
 from avu import functional as F
@@ -182,16 +183,14 @@ def follow_chain(model: Model, method: Unlearner, task: Task, draw: Vector) -> t
     return last, jax.tree.map(lambda part: part[-1], infos)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Loss:
+class Loss(struct.PyTreeNode):
     """An objective, summed over a batch of tasks, as a function of a network's parameters.
 
     An objective maps an `Attempt` to a number. It may have a `gradient_limit` for each task.
     """
 
     network: Amortized
-    objective: Held[Callable[[Attempt], Scalar]] = field(metadata={"static": True})
+    objective: Held[Callable[[Attempt], Scalar]] = struct.field(pytree_node=False)
 
     @compiled(1)
     def gradient(
@@ -259,9 +258,7 @@ def _quantile_loss(kl: Scalar, log_guess: Scalar) -> Scalar:
     return jnp.maximum(ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class DrawObjective:
+class DrawObjective(struct.PyTreeNode):
     """With w = p(f(W), D_r) det f'(W) / p(W, D) at draws W of the exact posterior,
 
         EUBO = -mean log w    and    (4) = log mean w - mean log w.

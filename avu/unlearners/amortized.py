@@ -2,18 +2,18 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
+from flax import nnx, struct
 
 from avu.archive import SHIPPED, read_archive, write_archive
 from avu.core.arrays import cast
 from avu.errors import InputError
 from avu.models.model import Model
-from avu.runtime.parts import build
+from avu.runtime.user_code import build
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import answer
 from avu.unlearners.expansion import Request
@@ -22,11 +22,7 @@ from avu.unlearners.networks import Structured
 from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Unlearner, Update
 
-_STATIC = {"static": True}
 
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Amortized(Unlearner):
     """The mechanism of Jose and Simeone (2021), equation (8): any Flax module, taken apart.
 
@@ -35,13 +31,13 @@ class Amortized(Unlearner):
     """
 
     parameters: Parameters
-    structure: nnx.GraphDef[Any] = field(metadata=_STATIC)
-    kind: type = field(metadata=_STATIC)
-    rung: str | None = field(metadata=_STATIC)
-    marginal: bool = field(default=False, metadata=_STATIC)
-    with_draw: bool = field(default=True, metadata=_STATIC)
-    with_summary: bool = field(default=False, metadata=_STATIC)
-    constants: Any = field(default_factory=dict)
+    structure: nnx.GraphDef[Any] = struct.field(pytree_node=False)
+    kind: type = struct.field(pytree_node=False)
+    rung: str | None = struct.field(pytree_node=False)
+    marginal: bool = struct.field(pytree_node=False, default=False)
+    with_draw: bool = struct.field(pytree_node=False, default=True)
+    with_summary: bool = struct.field(pytree_node=False, default=False)
+    constants: Any = struct.field(default_factory=dict)
 
     @classmethod
     def of(cls, module: Any, rung: str | None = None, **options: Any) -> "Amortized":

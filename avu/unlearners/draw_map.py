@@ -1,14 +1,14 @@
 """Moving draws of the exact posterior, so that they keep its shape."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from avu.archive import read_archive, write_archive
-from avu.core.arrays import Matrix, Scalar, Tensor, Vector, Vectors
+from avu.core.arrays import Matrix, Scalar, Tensor, Vector, Vectors, norm
 from avu.core.gaussian import symmetric_stretch
 from avu.models.model import Higher, Model
 from avu.runtime.compilation import compiled
@@ -24,7 +24,6 @@ from avu.unlearners.invariants import (
     initial_parameters,
     landmarks,
     log_size,
-    norm,
 )
 from avu.unlearners.state import State
 
@@ -35,9 +34,7 @@ N_INPUTS, N_OUTPUTS = 45, 14
 _STATIONS = (0.5, 0.85)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class DrawMap:
+class DrawMap(struct.PyTreeNode):
     """W_l -> W, from T(D) before and after an unlearner's update, and the erased rows.
 
     The affine part takes the old Gaussian to the new one. If `bends`, the skew changes too:
@@ -45,7 +42,7 @@ class DrawMap:
     """
 
     parameters: Parameters | None = None
-    bends: bool = field(default=True, metadata={"static": True})
+    bends: bool = struct.field(pytree_node=False, default=True)
 
     @classmethod
     def untrained(cls, width: int, depth: int, seed: int) -> "DrawMap":

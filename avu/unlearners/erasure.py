@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Design, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
@@ -132,10 +133,8 @@ class UpdateRule(abc.ABC):
         """The unlearned mean and precision. It runs under `jax.jit`."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class CustomUnlearner(Unlearner):
-    rule: Held[UpdateRule] = field(metadata={"static": True})
+    rule: Held[UpdateRule] = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, rule: UpdateRule) -> "CustomUnlearner":

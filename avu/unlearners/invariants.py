@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from flax.traverse_util import unflatten_dict
 
-from avu.core.arrays import Array, Features, Matrices, Matrix, Scalar, Vector, tiny
+from avu.core.arrays import Array, Features, Matrix, Scalar, Vector, norm, tiny, unit
 from avu.errors import InputError
 from avu.unlearners.expansion import Expansion
 from avu.unlearners.state import OpenDerivative
@@ -18,32 +18,6 @@ from avu.unlearners.state import OpenDerivative
 Parameters: TypeAlias = dict[str, Any]
 # From invariants to coefficients.
 Network: TypeAlias = Callable[[Features], Features]
-
-
-def norm(array: Array) -> Scalar:
-    """The Frobenius norm, kept away from zero so that ratios and gradients stay finite."""
-    return jnp.sqrt(jnp.vdot(array, array) + tiny() ** 2)
-
-
-def unit(array: Array) -> Array:
-    return array * (1 / norm(array))
-
-
-def norms(stack: Array) -> Array:
-    return jnp.sqrt((stack.reshape(len(stack), -1) ** 2).sum(1) + tiny() ** 2)
-
-
-def capped(array: Array, limit: Scalar | float) -> Array:
-    """Leave a small array as it is, and shrink a large one to a norm of `limit`."""
-    return array * jax.lax.rsqrt(1 + (norm(array) / limit) ** 2)
-
-
-def each_capped(stack: Array, limit: Scalar | float) -> Array:
-    return (stack.T * jax.lax.rsqrt(1 + (norms(stack) / limit) ** 2)).T
-
-
-def symmetric(matrix: Matrix) -> Matrices:
-    return (matrix + matrix.mT) / 2
 
 
 def log_size(values: Array, lowest: float = 1e-5) -> Features:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from avu.core.arrays import Array, Features, Matrix, Vector
+from avu.core.arrays import Array, Features, Matrix, Vector, capped
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.models.glm import Logistic
 from avu.unlearners.erasure import Erasure
 from avu.unlearners.expansion import Request, expand, matrix_exponential
-from avu.unlearners.invariants import CoefficientNetwork, Correction, capped, clip_backwards
+from avu.unlearners.invariants import CoefficientNetwork, Correction, clip_backwards
 from avu.unlearners.second_order import (
     N_DRAW_OUTPUTS,
     N_NEWTON_OUTPUTS,

@@ -10,11 +10,11 @@ Gaussian q_D the region is an ellipsoid, of squared radius -2 log lambda.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.scipy.special import gammainc
 
 from avu.core.arrays import Flag, Matrices, Matrix, PerDraw, Scalar, Status, Vector, Vectors
@@ -85,8 +85,6 @@ def adjusted_loss(
     return lambda mean, root: jax.vmap(lambda ray: along(mean, root @ ray))(rays).mean()
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class PerRequestEubo(Unlearner):
     """argmin_q E_q log p_adj(D_e | W) + D(q || q_D) (Nguyen, Low and Jaillet 2020).
 
@@ -95,10 +93,10 @@ class PerRequestEubo(Unlearner):
     when the search diverged.
     """
 
-    max_passes: int = field(default=300, metadata={"static": True})
-    threshold: float = field(default=0.0, metadata={"static": True})
-    family: str = field(default="full", metadata={"static": True})
-    alpha: float = field(default=1.0, metadata={"static": True})
+    max_passes: int = struct.field(pytree_node=False, default=300)
+    threshold: float = struct.field(pytree_node=False, default=0.0)
+    family: str = struct.field(pytree_node=False, default="full")
+    alpha: float = struct.field(pytree_node=False, default=1.0)
 
     name = "eubo"
 
@@ -154,8 +152,6 @@ def minimise_eubo(
     return minimise(eubo, fitted, family, max_steps)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class ReverseKl(Unlearner):
     """argmax_q E_{q_D}[log q(W) / p_adj(D_e | W)] (Nguyen, Low and Jaillet 2020).
 
@@ -163,8 +159,8 @@ class ReverseKl(Unlearner):
     `threshold` is their lambda. With a quadratic loss and no threshold it is in closed form.
     """
 
-    threshold: float = field(default=0.0, metadata={"static": True})
-    family: str = field(default="full", metadata={"static": True})
+    threshold: float = struct.field(pytree_node=False, default=0.0)
+    family: str = struct.field(pytree_node=False, default="full")
 
     name = "reverse_kl"
 
@@ -230,8 +226,6 @@ def deletion_weights(model: Model, prior: Gaussian, request: Request, draws: Vec
     return smooth(total_losses(model, request.rows, draws) + swap)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Importance(ReverseKl):
     """The rule on draws of a Gaussian posterior, summarised by its mean and covariance.
 

@@ -7,9 +7,8 @@ import enum
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
-from flax import nnx
+from flax import nnx, struct
 
 from avu.core.arrays import Code, Flag, PerRow, Scalar, cast
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
@@ -62,18 +61,16 @@ _REASONS = {
 }
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Policy:
+class Policy(struct.PyTreeNode):
     """`unlearner` is None for `avu`, whose network depends on the request, and for `retrain`.
 
     `weights` replace the shipped network. The networks compute in `dtype`.
     """
 
-    name: str = field(default="avu", metadata={"static": True})
+    name: str = struct.field(pytree_node=False, default="avu")
     unlearner: Unlearner | None = None
     weights: Weights | None = None
-    dtype: str = field(default="float32", metadata={"static": True})
+    dtype: str = struct.field(pytree_node=False, default="float32")
 
     @classmethod
     def of(cls, method: Any, weights: Weights | None = None) -> "Policy":

@@ -5,22 +5,17 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax.numpy.linalg import outer
 
-from avu.core.arrays import Features, tiny
+from avu.core.arrays import Features, capped, each_capped, norm, symmetric, tiny, unit
 from avu.core.gaussian import inverse_factor
 from avu.unlearners.expansion import Expansion, capped_share
 from avu.unlearners.invariants import (
     Coefficients,
     Correction,
     Network,
-    capped,
-    each_capped,
     geometry,
     landmarks,
     log_size,
-    norm,
-    symmetric,
     task_sizes,
-    unit,
 )
 
 # Matrices, vectors, rescalings of the step, and the estimate of the error.

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Bool, Float
 
 from avu.core.arrays import Array, Matrices, Matrix, Scalar, Vector, Vectors
@@ -84,9 +85,7 @@ class OpenDerivative(Protocol):
         """What is stored beside this posterior."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class State:
+class State(struct.PyTreeNode):
     """A posterior and its stored statistic T(D), as a pytree. What T(D) does not hold is None.
 
     Attributes:
@@ -105,10 +104,10 @@ class State:
     precision: Matrix
     mean: Vector
     higher: ThirdDerivative | None
-    smoothing: float = field(metadata={"static": True})
+    smoothing: float = struct.field(pytree_node=False)
     draw: Vector | None = None
     summary: Float[Array, "..."] | None = None
-    summariser: Summary | None = field(default=None, metadata={"static": True})
+    summariser: Summary | None = struct.field(pytree_node=False, default=None)
     drift: Drift | None = None
 
     @property

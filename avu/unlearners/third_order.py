@@ -15,7 +15,23 @@ import jax.numpy as jnp
 from jax.numpy.linalg import outer
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Features, Matrices, Matrix, Scalar, Tensor, Vector, Vectors, tiny
+from avu.core.arrays import (
+    Array,
+    Features,
+    Matrices,
+    Matrix,
+    Scalar,
+    Tensor,
+    Vector,
+    Vectors,
+    capped,
+    each_capped,
+    norm,
+    norms,
+    symmetric,
+    tiny,
+    unit,
+)
 from avu.models.model import Higher
 from avu.unlearners.expansion import Expansion, congruent, cubic_step, matrix_exponential
 from avu.unlearners.invariants import (
@@ -23,15 +39,9 @@ from avu.unlearners.invariants import (
     Correction,
     Landmarks,
     Network,
-    capped,
-    each_capped,
     geometry,
     landmarks,
     log_size,
-    norm,
-    norms,
-    symmetric,
-    unit,
 )
 
 # How many terms of each kind there are. They, their order and their scales are the weights' format.

@@ -1,11 +1,12 @@
 """The contract that every unlearner meets, and the closed forms."""
 
 import abc
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from avu.core.arrays import Code, Flag, Scalar, status_of
 from avu.core.gaussian import Gaussian, transport
@@ -52,11 +53,10 @@ class Info(NamedTuple):
         return status_of(self.converged, self.finite)
 
 
-@dataclass(frozen=True)
-class Unlearner(abc.ABC):
+class Unlearner(abc.ABC, struct.PyTreeNode):
     """A mechanism P(W | W_l, T(D), D_e) (Jose and Simeone 2021, Definition 2.1).
 
-    A subclass is a frozen dataclass, registered as a pytree, that gives `update`. It is never
+    A subclass, which is a frozen dataclass and a pytree, gives `update`. It is never
     given the retained rows. It has no estimate of its own error: a `Policy` adds that.
     """
 
@@ -103,8 +103,6 @@ class Unlearner(abc.ABC):
         return renewed.lowered(state.rung), Info(q, converged, finite, log_kl_guess=log_kl_guess)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Unchanged(Unlearner):
     """Returns the learned model as it is."""
 
@@ -115,8 +113,6 @@ class Unchanged(Unlearner):
         return Update(Gaussian(expansion.origin, expansion.old_precision), expansion.higher)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Influence(Unlearner):
     """m <- m + Lambda^-1 sum_e g_i, with the old covariance (Koh and Liang 2017)."""
 
@@ -128,8 +124,6 @@ class Influence(Unlearner):
         return Update(Gaussian(expansion.origin + shift, expansion.old_precision), expansion.higher)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Newton(Unlearner):
     """P = Lambda - sum_e H_i and m <- m + P^-1 sum_e g_i. Exact for a quadratic loss."""
 
@@ -140,8 +134,6 @@ class Newton(Unlearner):
         return Update(expansion.gaussian(expansion.newton_step), expansion.higher)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class Cubic(Unlearner):
     """The closed-form cubic step, which is also where the untrained network starts."""
 
