@@ -242,3 +242,12 @@ def test_padding_may_hold_anything_and_other_bad_rows_are_a_status(x64):
 def test_a_mistake_is_named(call, message):
     with pytest.raises(avu.InputError, match=message):
         call()
+
+
+def test_a_float32_fit_leaves_a_later_float64_one_as_it_would_be():
+    model, y = F.model("softmax", 2, n_classes=4), np.arange(200) % 4
+    single, _ = F.learn(model, X[:, :2].astype(np.float32), y, statistic="gaussian")
+    with jax.enable_x64(True):
+        double, fit = F.learn(model, X[:, :2], y, statistic="gaussian")
+        assert fit.status == 0 and double.mean.dtype == np.float64
+        assert F.kl(double, single) < 1e-3

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +23,14 @@ class Rule(NamedTuple):
     weights: Float[np.ndarray, " node"]
 
 
-@functools.cache
+def _copied(make: Callable[..., Rule]) -> Callable[..., Rule]:
+    """JAX remembers an array's first conversion, so one that float32 code has met would stay
+    float32 under float64. Each caller gets a copy of its own."""
+    cached = functools.cache(make)
+    return functools.wraps(make)(lambda *sizes: Rule(*map(np.copy, cached(*sizes))))
+
+
+@_copied
 def gauss_hermite(size: int, per_axis: int) -> Rule:
     """Exact for polynomials of degree below 2 `per_axis` in each coordinate."""
     line, mass = np.polynomial.hermite_e.hermegauss(per_axis)
@@ -30,7 +38,7 @@ def gauss_hermite(size: int, per_axis: int) -> Rule:
     return Rule(np.array(list(itertools.product(line, repeat=size))), weights / weights.sum())
 
 
-@functools.cache
+@_copied
 def trapezoid(count: int) -> Rule:
     """In one dimension. It resolves a sharp bend near the centre better than Gauss-Hermite."""
     line = np.linspace(-8, 8, count)
@@ -38,7 +46,7 @@ def trapezoid(count: int) -> Rule:
     return Rule(line[:, None], mass / mass.sum())
 
 
-@functools.cache
+@_copied
 def sobol(size: int, pairs: int) -> Rule:
     """Antithetic Sobol' points with covariance I, so exact for cubics. `pairs` is a power of 2."""
     from scipy.stats import norm, qmc  # slow to import

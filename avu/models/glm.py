@@ -16,18 +16,16 @@ from avu.models.model import Model, Moments
 # exp(1.5 times this), a Poisson rate at this mean and variance, is finite in float32.
 _SAFE_EXPONENT = 30.0
 # sigmoid(t) = sum_k p_k Phi(s_k t) to within 3e-9 for every t (Monahan and Stefanski 1992).
-_WEIGHTS, _SLOPES = np.array(
-    [
-        (0.003246343272134, 1.365340806296348),
-        (0.051517477033972, 1.059523971016916),
-        (0.195077912673858, 0.830791313765644),
-        (0.315569823632818, 0.650732166639391),
-        (0.274149576158423, 0.508135425366489),
-        (0.131076880695470, 0.396313345166341),
-        (0.027912418727972, 0.308904252267995),
-        (0.001449567805354, 0.238212616409306),
-    ]
-).T
+_MIXTURE = (
+    (0.003246343272134, 1.365340806296348),
+    (0.051517477033972, 1.059523971016916),
+    (0.195077912673858, 0.830791313765644),
+    (0.315569823632818, 0.650732166639391),
+    (0.274149576158423, 0.508135425366489),
+    (0.131076880695470, 0.396313345166341),
+    (0.027912418727972, 0.308904252267995),
+    (0.001449567805354, 0.238212616409306),
+)
 
 
 @dataclass(frozen=True)
@@ -90,15 +88,16 @@ class Logistic(GeneralisedLinear):
         This is quadrature over the logistic distribution's normal scale mixture. Unlike
         Gauss-Hermite nodes in t, its accuracy does not fall as the variance grows.
         """
-        inverse_width = jax.lax.rsqrt(variance + 1 / _SLOPES[:, None] ** 2)
+        weights, slopes = np.array(_MIXTURE).T
+        inverse_width = jax.lax.rsqrt(variance + 1 / slopes[:, None] ** 2)
         z = mean * inverse_width
         density = jnp.exp(-0.5 * z**2) / np.sqrt(2 * np.pi)
-        slope = _WEIGHTS @ (0.5 * jax.lax.erf(z / np.sqrt(2))) + 0.5 - y
+        slope = weights @ (0.5 * jax.lax.erf(z / np.sqrt(2))) + 0.5 - y
         return (
-            mean * slope + _WEIGHTS @ (density / inverse_width),
+            mean * slope + weights @ (density / inverse_width),
             slope,
-            _WEIGHTS @ (density * inverse_width),
-            -_WEIGHTS @ (density * z * inverse_width**2),
+            weights @ (density * inverse_width),
+            -weights @ (density * z * inverse_width**2),
         )
 
     def response(self, predictor: PerRow) -> PerRow:
