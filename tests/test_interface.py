@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import operator
 
 import typer
 
@@ -14,8 +15,8 @@ from tests.conftest import ROOT
 def signatures():
     """Each public callable's parameters, with their defaults. Keyword-only ones follow a star."""
     found = {}
-    for name in avu.__all__:
-        thing = getattr(avu, name)
+    for name in (*avu.__all__, *(f"functional.{name}" for name in avu.functional.__all__)):
+        thing = operator.attrgetter(name)(avu)
         members = {name: thing}
         if inspect.isclass(thing):
             fields = getattr(thing, "__dataclass_fields__", {})
