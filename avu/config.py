@@ -81,6 +81,7 @@ class Data(Section):
     target: Name | None
     id: Name | None
     offset: Name | None
+    trials: Name | None = None
     features: list[Name] | Name | None
     categorical: list[Name] | Name
     missing: str

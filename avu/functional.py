@@ -75,11 +75,12 @@ def model(
     """A likelihood, with the prior Normal(0, `prior_scale`) on each parameter.
 
     Args:
-        likelihood: "logistic", "poisson", "softmax", "linear", or an `avu.Likelihood`.
+        likelihood: A family's name, as for `avu.fit`, or an `avu.Likelihood`. The log of any shape
+            or noise comes last among the parameters.
         n_columns: The width of the design matrix.
         prior_scale: The prior's standard deviation.
-        n_classes: For "softmax", which has `n_columns` parameters for each class in turn.
-            "linear" has one parameter more than columns: its last is the log of the noise.
+        n_classes: For "softmax", which has `n_columns` parameters for each class in turn, and for
+            "ordinal", whose last parameters are the logs of the gaps between its cutpoints.
 
     Returns:
         A hashable object, to pass to the other functions.
@@ -100,10 +101,12 @@ def model(
         )
     if found.target == "classes":
         if not (isinstance(n_classes, numbers.Integral) and n_classes > 1):
-            raise InputError(f"the softmax model needs n_classes of at least 2, not {n_classes!r}")
+            raise InputError(
+                f"the {found.name} model needs n_classes of at least 2, not {n_classes!r}"
+            )
         found = found.with_classes(int(n_classes))
     elif n_classes is not None:
-        raise InputError(f"n_classes is for the softmax model, not for {found.name}")
+        raise InputError(f"n_classes is for the softmax and ordinal models, not for {found.name}")
     return BayesianModel(found, int(n_columns), float(prior_scale))
 
 
@@ -120,6 +123,7 @@ def learn(
     statistic: str | Statistic | None = None,
     summary: Callable[[Vector, Scalar], Array] | None = None,
     key: jax.Array | None = None,
+    trials: PerRow | None = None,
 ) -> tuple[State, Fit]:
     """Fit a Gaussian posterior, argmin_q KL(q || p(W | D)), and compute the statistic T(D).
 
@@ -131,6 +135,7 @@ def learn(
         y: The targets: 0 or 1, a class's number from 0, a count, or a real number.
         weights: How many times each row counts. 0 pads.
         offset: Added to each row's linear predictor.
+        trials: For "logistic" and "probit": each row's number of trials, of which y succeeded.
         prior: A `Gaussian` to use in place of the model's.
         learner: "variational", or "laplace" for the mode and its curvature.
         start: A `Gaussian` to start the search from.
@@ -143,7 +148,7 @@ def learn(
         The state, with `mean`, `covariance` and `precision`; and information on the fit, with a
         `status` that is 0 if it converged, `n_passes`, and `kl_estimate` to the exact optimum.
     """
-    likelihood, rows = _likelihood(model), _rows(model, x, y, weights, offset)
+    likelihood, rows = _inputs(model, x, y, weights, offset, trials)
     if prior is None:
         assert isinstance(model, BayesianModel), "a bare likelihood needs a prior"
         prior = model.prior
@@ -181,13 +186,14 @@ def unlearn(
     *,
     offset: PerRow | None = None,
     prior: Gaussian | None = None,
+    trials: PerRow | None = None,
 ) -> tuple[State, Info]:
     """Remove rows from a state, without the rows that stay: P(W | W_l, T(D), D_e).
 
     Args:
         model: The one that the state was learned with.
         state: From `learn`, or from an earlier `unlearn`.
-        x, y, offset: The rows, as they were learned.
+        x, y, offset, trials: The rows, as they were learned.
         weights: 1 erases a row, 0 pads, and -1 adds a new one. The default is 1 for each.
         unlearner: A method's name, an `avu.UpdateRule`, a Flax module that takes an `avu.Erasure`,
             or a trained network from `load_unlearner`. Outside the range that a network was
@@ -204,7 +210,7 @@ def unlearn(
         raise InputError("the state must be the first result of learn or of unlearn")
     if not isinstance(unlearner, Unlearner | Policy):
         unlearner = replace(Policy.of(unlearner), dtype=widest_float().name)
-    likelihood, rows = _likelihood(model), _rows(model, x, y, weights, offset)
+    likelihood, rows = _inputs(model, x, y, weights, offset, trials)
     dtype = _dtype_of(state.prior.mean)
     request = Request(rows, state.prior if prior is None else cast(prior, widest_float()))
     state = state if dtype == widest_float() else cast(state, widest_float())
@@ -233,6 +239,7 @@ def eubo(
     weights: PerRow | None = None,
     *,
     offset: PerRow | None = None,
+    trials: PerRow | None = None,
 ) -> Scalar:
     """The EUBO, E_q log p(D_e | W) + KL(q || P(W | D)): Jose and Simeone (2021), equation (10).
 
@@ -243,13 +250,13 @@ def eubo(
         model: From `model`.
         candidate: The unlearned distribution q: a state, or a `Gaussian`.
         state: The posterior P(W | D) before the request.
-        x, y, weights, offset: The erased rows, as for `unlearn`.
+        x, y, weights, offset, trials: The erased rows, as for `unlearn`.
 
     Returns:
         Its value, in nats.
     """
-    q, rows = _gaussian(candidate), _rows(model, x, y, weights, offset)
-    value = compiled_kl(q, _gaussian(state)) - expected_total_loss(_likelihood(model), q, rows)
+    q, (likelihood, rows) = _gaussian(candidate), _inputs(model, x, y, weights, offset, trials)
+    value = compiled_kl(q, _gaussian(state)) - expected_total_loss(likelihood, q, rows)
     return cast(value, candidate.precision.dtype)
 
 
@@ -268,12 +275,6 @@ def load_unlearner(run: str | os.PathLike[str]) -> Weights:
         raise InputError(f"{run} is not a run folder with a readable config.yaml") from error
     with jax.core.eval_context():
         return load_weights(Path(run), node)
-
-
-def _likelihood(model: BayesianModel | Model) -> Model:
-    if not isinstance(model, BayesianModel | Model):
-        raise InputError(f"the model must come from avu.functional.model, not be {model!r}")
-    return model.likelihood if isinstance(model, BayesianModel) else model
 
 
 def _gaussian(state: State | Gaussian) -> Gaussian:
@@ -298,29 +299,36 @@ def _returned(result: Any, dtype: Any) -> Any:
     return jax.tree.map(of, result)
 
 
-def _rows(model: BayesianModel | Model, x: Any, y: Any, weights: Any, offset: Any) -> Any:
+def _inputs(
+    model: BayesianModel | Model, x: Any, y: Any, weights: Any, offset: Any, trials: Any
+) -> tuple[Model, Any]:
     """The jobs pass rows that they have checked, or blocks of them. A user passes arrays."""
-    if isinstance(x, Rows | Blocks):
-        return x
-    assert isinstance(model, BayesianModel)
+    if isinstance(model, Model) and isinstance(x, Rows | Blocks):
+        return model, x
+    if not isinstance(model, BayesianModel):
+        raise InputError(f"the model must come from avu.functional.model, not be {model!r}")
     if np.ndim(x) != 2 or np.shape(x)[1] != model.n_columns:
         raise InputError(f"x must have the shape (rows, {model.n_columns}), not {np.shape(x)}")
-    n = len(x)
+    n, likelihood = len(x), model.likelihood
     columns = {
         "y": y,
         "offset": np.zeros(n) if offset is None else offset,
         "weights": np.ones(n) if weights is None else weights,
     }
+    if trials is not None:
+        likelihood, columns["trials"] = likelihood.with_trials(), trials
     for name, column in columns.items():
         if np.shape(column) != (n,):
             raise InputError(f"{name} must have the shape ({n},), not {np.shape(column)}")
     parts = (numerics().asarray(part).astype(widest_float()) for part in (x, *columns.values()))
-    return _screened(model.likelihood, Rows(*parts))
+    return likelihood, _screened(likelihood, Rows(*parts))
 
 
 @compiled(0)
 def _screened(model: Model, rows: Rows) -> Rows:
     """Padding may hold anything. Any other row with an impossible target must fail the call."""
     usable = jnp.isfinite(rows.x).all(1) & jnp.isfinite(rows.offset) & model.possible(rows.y)
-    x, y, offset = (jnp.where(usable, part.T, 0.0).T for part in rows[:3])
-    return Rows(x, y, offset, jnp.where(usable | (rows.weight == 0), rows.weight, jnp.nan))
+    if rows.known is not None:
+        usable &= (rows.y < rows.known + 0.5) & jnp.isfinite(rows.known)
+    weight = jnp.where(usable | (rows.weight == 0), rows.weight, jnp.nan)
+    return rows.each(lambda part: jnp.where(usable, part.T, 0.0).T)._replace(weight=weight)

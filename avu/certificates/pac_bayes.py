@@ -12,11 +12,12 @@ from scipy.special import ndtr, rel_entr
 
 from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.exact_posterior import LogMean, log_mean_exp
-from avu.core.arrays import Positions, Status
+from avu.core.arrays import PerRow, Positions, Status, Vectors
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows, Scaling
 from avu.models.glm import predictor_moments
-from avu.models.model import Model, row_losses, scaling_of
+from avu.models.model import Model, class_losses, row_losses, scaling_of
+from avu.runtime.compilation import compiled
 
 # Chosen by hand: the draws that estimate xi, and the requests that they are shared among.
 _DRAWS, _REQUESTS = 2000, 100
@@ -77,10 +78,10 @@ def estimated_eubo_bound(
         return certificate.withhold("it needs test rows and a uniform request")
     if loss.value is None:
         return certificate.withhold(str(loss.withheld))
-    if model.target == "real":
-        return certificate.at(np.inf, log_xi=np.inf)  # xi_1 diverges for a Gaussian likelihood
+    if model.target in ("real", "positive"):
+        return certificate.at(np.inf, log_xi=np.inf)  # xi_1 diverges for an unbounded density
     forgetting, regularising = loss.terms["forgetting"], loss.terms["regularising"]
-    guessing = np.log(max(2, model.n_outputs)) if model.target != "count" else np.inf
+    guessing = np.log(model.n_labels) if model.target != "count" else np.inf
     return certificate.at(
         eubo_bound(forgetting + regularising, xi.value, m, 1 - confidence),
         vacuous_from=guessing,
@@ -141,8 +142,15 @@ def gibbs_error(
     count = 20_000  # chosen by hand, so that sampling adds little to the bound
     sample = rows.take(rng.integers(len(rows.y), size=count))
     draws = np.asarray(q.draws(rng.standard_normal((count, q.mean.size))))
-    guesses = np.einsum("nkd,nd->nk", draws.reshape(count, model.n_outputs, -1), sample.x).argmax(1)
+    guesses = np.asarray(_likeliest(model, sample, draws))
     return sampled_error_bound((guesses != sample.y).mean(), count, delta)
+
+
+@compiled(0)
+def _likeliest(model: Model, rows: Rows, draws: Vectors) -> PerRow:
+    """Each row's likeliest class under its own draw."""
+    singly = rows.each(lambda part: part[:, None])
+    return jax.vmap(lambda row, draw: class_losses(model, row, draw).argmin())(singly, draws)
 
 
 @dataclass(frozen=True)
@@ -242,7 +250,7 @@ class RiskBounds:
 
     @property
     def _guessing(self) -> float:
-        return 1 - 1 / max(2, self.retraining.model.n_outputs)
+        return 1 - 1 / self.retraining.model.n_labels
 
     @property
     def _rng(self) -> np.random.Generator:

@@ -28,6 +28,10 @@ Function = Annotated[
 ]
 
 _LIST = "Column names, separated by commas or with the option repeated."
+_MODELS = (
+    "logistic, probit, softmax, ordinal, linear, student_t, poisson, negative_binomial, gamma, "
+    "ar1, ar2, ..., or file.py:name."
+)
 _hint = functools.partial(Option, rich_help_panel="If a table is ambiguous")
 
 
@@ -53,9 +57,7 @@ class Fitting:
     """The options that `fit` and `cv` share."""
 
     id: Annotated[str | None, Option(help="The column that says whose row it is.")] = None
-    model: Annotated[
-        str, Option(help="logistic, softmax, linear, poisson, ar1, ar2, ..., or file.py:name.")
-    ] = "logistic"
+    model: Annotated[str, Option(help=_MODELS)] = "logistic"
     observed: Annotated[
         list[str] | None, Option(help="A NumPyro model's likelihood sites. By default, the target.")
     ] = None
@@ -65,7 +67,10 @@ class Fitting:
     categorical: Annotated[list[str] | None, Option(help=f"Read these as categories. {_LIST}")] = (
         None
     )
-    offset: Annotated[str | None, Option(help="The log exposure, for poisson.")] = None
+    offset: Annotated[str | None, Option(help="Added to the predictor, as a log exposure is.")] = (
+        None
+    )
+    trials: Annotated[str | None, Option(help="Makes logistic and probit binomial.")] = None
     missing: Annotated[
         str, Option(help="refuse, drop (the row), level (for text) or keep (as NaN, for NumPyro).")
     ] = "refuse"

@@ -30,19 +30,26 @@ class Summable(Protocol):
 class Rows(NamedTuple):
     """A design matrix with its targets. A table's has the intercept as its first column.
 
-    `weight` is how many times a row occurs. Padding and erased rows have weight zero.
+    `weight` is how many times a row occurs. Padding and erased rows have weight zero. `known`
+    is whatever else a likelihood reads of each row, such as a binomial's number of trials.
     """
 
     x: Design
     y: PerRow
     offset: PerRow
     weight: PerRow
+    known: Float[Array, "n ..."] | None = None
 
     @classmethod
-    def of(cls, x: Design, y: PerRow, offset: PerRow | None = None) -> "Rows":
+    def of(
+        cls, x: Design, y: PerRow, offset: PerRow | None = None, known: Array | None = None
+    ) -> "Rows":
         n = len(x)
-        offset = np.zeros(n) if offset is None else offset
-        return cls(*(np.asarray(part, np.float64) for part in (x, y, offset, np.ones(n))))
+        rows = cls(x, y, np.zeros(n) if offset is None else offset, np.ones(n), known)
+        return rows.each(lambda part: np.asarray(part, np.float64))
+
+    def each(self, function: Callable[[Any], Any]) -> "Rows":
+        return Rows(*(None if part is None else function(part) for part in self))  # type: ignore[arg-type]
 
     @property
     def n_rows(self) -> Scalar:
@@ -52,7 +59,7 @@ class Rows(NamedTuple):
         return function(*arguments, self)
 
     def take(self, index: Array | slice) -> "Rows":
-        return Rows(*(part[index] for part in self))
+        return self.each(lambda part: part[index])
 
     def without(self, index: Array | slice) -> "Rows":
         """The same shape with some rows masked, so that a refit reuses the compiled fit."""
@@ -62,13 +69,16 @@ class Rows(NamedTuple):
 
     def padded(self, n_rows: int | None = None, n_columns: int | None = None) -> "Rows":
         """Add rows of weight zero and columns of zeros. Neither changes a result."""
-        n, d = self.x.shape
-        n_rows = n_rows or padded_size(n)
-        x = np.zeros((n_rows, n_columns or d))
-        x[:n, :d] = self.x
-        rest = np.zeros((3, n_rows))
-        rest[:, :n] = self[1:]
-        return Rows(x, *rest)
+        n_rows = n_rows or padded_size(len(self.y))
+
+        def longer(part: Array) -> Array:
+            result = np.zeros((n_rows, *part.shape[1:]))
+            result[: len(part)] = part
+            return result
+
+        rows = self.each(longer)
+        spare = n_columns and n_columns - self.x.shape[1]
+        return rows._replace(x=np.pad(rows.x, ((0, 0), (0, spare)))) if spare else rows
 
 
 def request_size(n: int) -> int:

@@ -58,6 +58,7 @@ def cross_validate(
     learner: str = "nuts",
     draws: Any = None,
     seed: int = 0,
+    trials: str | None = None,
 ) -> CrossValidation:
     """The expected log predictive density of the exact posterior, leaving out each row in turn.
 
@@ -70,7 +71,8 @@ def cross_validate(
             earlier ones, starting after `min_train`.
         refit: Whether to sample afresh for a fold that fails its diagnostics, or only to flag it.
         progress: Whether to show a progress bar.
-        features, offset, categorical, missing, statistic, unlearner, draws, seed: As for `fit`.
+        features, offset, trials, categorical, missing: As for `fit`.
+        statistic, unlearner, draws, seed: As for `fit`.
         learner: "nuts". A variational fit is refused.
 
     Returns:
@@ -84,7 +86,8 @@ def cross_validate(
         )
     resolved, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
     reserved = [name for name in (group, time, folds) if isinstance(name, str)]
-    roles = Roles(target_of(target, resolved), id, offset, features, categorical, missing, reserved)
+    columns = id, offset, features, categorical, missing, reserved, trials
+    roles = Roles(target_of(target, resolved), *columns)
     if id is None and isinstance(resolved, str) and isinstance(built_in(resolved), Autoregressive):
         roles = replace(roles, id=time)
     policy = Policy(weights=own_weights(unlearner))
@@ -169,5 +172,9 @@ def _scored(
 
 
 def _kind_of_likelihood(frame: Frame) -> str | None:
-    sites = frame.program.discrete_sites() if frame.program else [frame.model.target != "real"]
+    sites = (
+        frame.program.discrete_sites()
+        if frame.program
+        else [frame.model.target not in ("real", "positive")]
+    )
     return " and ".join(sorted({"discrete" if site else "continuous" for site in sites})) or None

@@ -207,7 +207,7 @@ class Weigher:
     def _bent(self, i: int, retained: Rows, new: Gaussian) -> Estimate:
         """By the map that also changes the skew, where T(D) holds it."""
         renewed = Statistic(self.old.rung).of(self.model, 1.0, self.old.prior, new, retained)
-        change = Rows(*(part[0] for part in self.deletions.changes(np.array([i]))))
+        change = self.deletions.changes(np.array([i])).each(lambda part: part[0])
         bent, log_dets = moves.bent_draws(self.model, self.old, renewed, change, self.draws)
         log_weights = self._log_joints(retained, bent) + log_dets - self._base
         return from_weights("refined", log_weights, True)

@@ -112,7 +112,7 @@ def build_samplers(
         source = Reference(reference.rows, tasks.reference.prior_scale)
         models = [reference.model] * len(shapes)
     if not tasks.built_in:
-        own = tasks.build(n_classes=max(2, model.n_outputs))
+        own = tasks.build(n_classes=model.n_labels)
         if hasattr(own, "table"):
             if not isinstance(source, Simulator):
                 raise InputError(

@@ -152,7 +152,7 @@ def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:
     roles = roles.resolved(table)
     if roles.id is None or roles.id == roles.target:
         raise InputError("an autoregression needs the column of time steps as its ID")
-    if roles.features or roles.offset or roles.missing == "keep":
+    if roles.features or roles.offset or roles.trials or roles.missing == "keep":
         raise InputError("an autoregression reads only its target and its time steps")
     return replace(roles, categorical=()), [roles.id]
 

@@ -157,7 +157,8 @@ class Frame:
     def of(
         cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Model | None = None
     ) -> "Frame":
-        sums, counts = zip(*((ColumnSums.of(r), _counts(schema, r)) for r in raw), strict=True)
+        model = own_model or built_in(settings.model)
+        sums, counts = zip(*((_sums(model, r), _counts(schema, r)) for r in raw), strict=True)
         totals = functools.reduce(operator.add, sums), tuple(map(sum, zip(*counts, strict=True)))
         frame = cls(settings, schema, *totals, own_model)
         frame.require_fittable("the table has", "a fit needs every class")
@@ -166,7 +167,7 @@ class Frame:
     def without(self, raw: Rows) -> "Frame":
         """It still has a column for each level that has just lost its last row."""
         counts = tuple(map(operator.sub, self.class_counts, _counts(self.schema, raw)))
-        return replace(self, sums=self.sums - ColumnSums.of(raw), class_counts=counts)
+        return replace(self, sums=self.sums - _sums(self.model, raw), class_counts=counts)
 
     @functools.cached_property
     def model(self) -> Model:
@@ -237,6 +238,13 @@ class Frame:
             raise InputError(
                 f"{context} a constant target {self.schema.target!r}, so its noise cannot be fitted"
             )
+
+
+def _sums(model: Model, raw: Rows) -> ColumnSums:
+    """What is standardised is the part of a target that its offset leaves."""
+    if model.scales_target and raw.offset.any():
+        raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
+    return ColumnSums.of(raw)
 
 
 def _counts(schema: Schema, raw: Rows) -> tuple[int, ...]:

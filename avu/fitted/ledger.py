@@ -39,6 +39,7 @@ _RECEIPT = _keys(
 )
 _SETTINGS = _keys("model prior_scale standardize statistic")
 _SCHEMA = _keys("target features classes numeric_target id offset missing")
+_TRIALS = _keys("trials")
 _SUMS = _keys("first second")
 _LIKELIHOOD = _keys("target probe")
 _PROGRAM = _keys(
@@ -151,7 +152,7 @@ class Ledger:
         network, weights = self.weights.parts() if self.weights else (None, {})
         header: dict[str, Any] = {
             "settings": _stored(frame.settings, _SETTINGS),
-            "schema": _stored(frame.schema, _SCHEMA),
+            "schema": _stored(frame.schema, _SCHEMA | (_TRIALS if frame.schema.trials else {})),
             "sums": {key: list(map(hex, sums)) for key, sums in _stored(frame.sums, _SUMS).items()},
             "class_counts": frame.class_counts,
             "drift": list(map(float, _listed(statistic.drift, _DRIFT))),
@@ -181,7 +182,7 @@ class Ledger:
         sums = ColumnSums(**_fields(header["sums"], _SUMS, lambda s: tuple(int(t, 16) for t in s)))
         frame = Frame(
             Settings(**_fields(header["settings"], _SETTINGS)),
-            Schema(**_fields(header["schema"], _SCHEMA)),
+            Schema(**_fields(header["schema"], _SCHEMA), trials=header["schema"].get("trials")),
             sums,
             tuple(header["class_counts"]),
             _without_code(header),

@@ -256,13 +256,18 @@ def fit(
     learner: str = "variational",
     draws: Any = None,
     seed: int = 0,
+    trials: str | None = None,
 ) -> FittedModel:
-    """Fit a logistic, softmax, linear, Poisson, autoregressive or NumPyro model.
+    """Fit a regression, a classifier, an autoregression or a NumPyro model.
 
     Args:
         table: A pandas or polars frame, a path, or what `read_table` returns.
-        target, id, offset: The columns to predict, of whose row it is, and of the log exposure.
-        model: A name, "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
+        target, id: The column to predict, and the one that says whose row it is.
+        offset: A column that is added to the linear predictor, such as a log exposure.
+        trials: A column of numbers of trials, for a logistic or probit model of counts.
+        model: "logistic", "probit", "softmax", "ordinal", "linear", "student_t", "poisson",
+            "negative_binomial", "gamma" or "ar1" and so on. Or your own: "file.py:name", a
+            `Likelihood`, or what `from_numpyro` returns.
         prior_scale, standardize: The prior is Normal(0, `prior_scale`) on each parameter, of the
             standardised columns if `standardize`.
         features: The columns to use. By default, all others.
@@ -282,7 +287,8 @@ def fit(
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":
         statistic = "gaussian"
     resolved, sampling = fitting.resolved_model(model), fitting.Sampling.of(learner, draws, seed)
-    roles = Roles(fitting.target_of(target, resolved), id, offset, features, categorical, missing)
+    columns = id, offset, features, categorical, missing
+    roles = Roles(fitting.target_of(target, resolved), *columns, trials=trials)
     parts = read_parts(table)
     prepared = fitting.prepare(parts, roles, resolved, prior_scale, standardize, statistic)
     key = secrets.token_bytes(32)

@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,9 @@ from avu.errors import AvuWarning, InputError
 from avu.fitted.draws import gaussian_like, moments_of
 from avu.fitted.frame import Draws, Snapshot
 from avu.learners.nuts import CHAINS
+from avu.models.families import Dispersed
 from avu.models.model import Model
-from avu.models.prediction import Prediction, predict
+from avu.models.prediction import Prediction, outcome_interval, predict
 from avu.reports.report import Report
 from avu.runtime.compilation import compiled, double_precision
 from avu.tables.table import MAX_CELLS, Table, check_limit
@@ -148,18 +150,22 @@ def _predicted_columns(state: Snapshot, table: Table, rows: Rows, level: float) 
         return predict_sites(frame.program, draws, rows, level)
     result = predict(frame.model, summary(state), rows, level)
     columns = dict(zip(("probability", "lower", "upper"), result, strict=True))
-    if frame.model.target == "binary":
+    if frame.model.target == "binary" or frame.schema.trials:
         return columns
     if frame.model.target == "classes":
         labels = enumerate(frame.schema.classes or [])
         return {f"{label}:{key}": columns[key][:, i] for i, label in labels for key in columns}
     names = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
-    outcomes = _outcome_interval(state, result, level) if frame.model.packaged else ()
+    outcomes: Any = ()
+    if isinstance(frame.model, Dispersed):
+        outcomes = outcome_interval(frame.model, summary(state), rows, level)
+    elif frame.model.packaged:
+        outcomes = _matched_interval(state, result, level)
     parts = np.array([*result, *outcomes]) * frame.scaling.scale[-1] + frame.scaling.centre[-1]
     return dict(zip(names, parts, strict=False))
 
 
-def _outcome_interval(state: Snapshot, result: Prediction, level: float) -> tuple[PerRow, PerRow]:
+def _matched_interval(state: Snapshot, result: Prediction, level: float) -> tuple[PerRow, PerRow]:
     """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
     from scipy.stats import nbinom  # slow to import
 

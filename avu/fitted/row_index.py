@@ -34,8 +34,9 @@ def id_digest(key: bytes, name: bytes) -> bytes:
 def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests:
     """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
     # A level is hashed by its name, since its column moves when another level disappears.
-    numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:]])).view("<u8")
-    kept, start = [0, 1], 2
+    trials = [] if rows.known is None else [rows.known]
+    numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *trials])).view("<u8")
+    kept, start = [0, 1, *[-1] * len(trials)], 2
     for levels in schema.features.values():
         if levels is not None:
             names = (id_digest(key, level.encode(errors="replace")) for level in levels)

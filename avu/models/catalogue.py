@@ -8,22 +8,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array, Design, PerRow, tiny
+from avu.core.arrays import Array, Design, PerRow
 from avu.errors import InputError
-from avu.models.automatic import rule_for
-from avu.models.glm import GeneralisedLinear, Logistic, Poisson
+from avu.models.families import Gamma, NegativeBinomial, Ordinal, StudentT
+from avu.models.glm import GeneralisedLinear, Logistic, Poisson, Probit, averaged
 from avu.models.linear import Linear
 from avu.models.model import Model
 from avu.models.softmax import Softmax
 from avu.runtime.user_code import Held, load_code
 
-MODELS: dict[str, Model] = {
-    model.name: model for model in (Logistic(), Softmax(), Linear(), Poisson())
-}
+_KINDS = (Logistic, Softmax, Linear, Poisson, Probit, NegativeBinomial, Gamma, StudentT, Ordinal)
+MODELS: dict[str, Model] = {kind.name: kind() for kind in _KINDS}
 _TARGETS = ("binary", "count", "real")
 
 
@@ -98,27 +95,15 @@ class Custom(GeneralisedLinear):
     def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return self.code.loss(y, predictor)
 
-    def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
-        """Automatic derivatives of the loss, averaged by the trapezoid rule."""
-        derivatives = [lambda at: self.link_loss(jnp.broadcast_to(y[:, None], at.shape), at)]
-        for _ in range(3):
-            derivatives.append(jax.grad(lambda at, last=derivatives[-1]: last(at).sum()))
-        return tuple(_averaged(function, mean, variance) for function in derivatives)
-
     def response(self, predictor: PerRow) -> PerRow:
         return self.code.mean(predictor)
 
     def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
-        return _averaged(self.response, mean, variance)
+        return averaged(self.response, mean, variance)
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         predictor = np.exp(rng.uniform(-1.2, 1.2)) * np.clip(scores[:, 0], -4, 4) + rng.normal()
         return np.asarray(self.code.simulate(rng, predictor), float), np.zeros(len(scores))
-
-
-def _averaged(function: Callable[[Array], Array], mean: PerRow, variance: PerRow) -> PerRow:
-    nodes, weights = rule_for(1)
-    return function(mean[:, None] + jnp.sqrt(variance + tiny() ** 2)[:, None] * nodes.T) @ weights
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,23 @@
-"""Likelihoods of one linear predictor: their shared fast path, logistic and Poisson regression."""
+"""Likelihoods of one linear predictor: their fast path, and logistic, probit and Poisson models."""
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln
+from jax.scipy.special import gammaln, log_ndtr, ndtr
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector, tiny
 from avu.core.rows import Rows
+from avu.models.automatic import rule_for
 from avu.models.model import Model, Moments
 
 # exp(1.5 times this), a Poisson rate at this mean and variance, is finite in float32.
-_SAFE_EXPONENT = 30.0
+SAFE_EXPONENT = 30.0
 # sigmoid(t) = sum_k p_k Phi(s_k t) to within 3e-9 for every t (Monahan and Stefanski 1992).
 _MIXTURE = (
     (0.003246343272134, 1.365340806296348),
@@ -33,15 +36,21 @@ class GeneralisedLinear(Model):
     """A loss l(y, x.w + offset). Its k-th expected derivative is a scalar times x^k."""
 
     @abc.abstractmethod
-    def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
+    def link_loss(self, y: Any, predictor: PerRow) -> PerRow:
         """l(y, predictor), row by row."""
 
-    @abc.abstractmethod
-    def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
-        """E[l], E[l'], E[l''] and E[l'''] for a predictor that is N(mean, variance)."""
+    def link_derivatives(self, y: Any, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
+        """E[l], E[l'], E[l''] and E[l'''] for a predictor that is N(mean, variance).
+
+        Unless a family has closed forms, they are automatic derivatives, averaged on a grid.
+        """
+        derivatives = [lambda at: self.link_loss(jnp.broadcast_to(y[:, None], at.shape), at)]
+        for _ in range(3):
+            derivatives.append(jax.grad(lambda at, last=derivatives[-1]: last(at).sum()))
+        return tuple(averaged(function, mean, variance) for function in derivatives)
 
     def losses(self, parameters: Vector, rows: Rows) -> PerRow:
-        return self.link_loss(rows.y, rows.x @ parameters + rows.offset)
+        return self.link_loss(self.targets(rows), rows.x @ parameters + rows.offset)
 
     def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         return self.weighted(mean, covariance, rows)[0].sum()
@@ -58,10 +67,16 @@ class GeneralisedLinear(Model):
         """`link_derivatives` of each row, times its weight."""
         # A masked row must not overflow: zero times infinity is NaN.
         centre, variance = (
-            jnp.where(rows.weight != 0, part, part.clip(-_SAFE_EXPONENT, _SAFE_EXPONENT))
+            jnp.where(rows.weight != 0, part, part.clip(-SAFE_EXPONENT, SAFE_EXPONENT))
             for part in predictor_moments(mean, covariance, rows)
         )
-        return jnp.stack(self.link_derivatives(rows.y, centre, variance)) * rows.weight
+        return jnp.stack(self.link_derivatives(self.targets(rows), centre, variance)) * rows.weight
+
+
+def averaged(function: Callable[[Array], Array], mean: PerRow, variance: PerRow) -> PerRow:
+    """E function(t) for t ~ N(mean, variance), by the trapezoid rule."""
+    nodes, weights = rule_for(1)
+    return function(mean[:, None] + jnp.sqrt(variance + tiny() ** 2)[:, None] * nodes.T) @ weights
 
 
 def predictor_moments(mean: Vector, covariance: Matrix, rows: Rows) -> tuple[PerRow, PerRow]:
@@ -78,6 +93,9 @@ class Logistic(GeneralisedLinear):
     target = "binary"
     log_concave = True
     saturates = True
+
+    def with_trials(self) -> Model:
+        return Binomial(self)
 
     def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return jax.nn.softplus(predictor) - y * predictor
@@ -115,6 +133,86 @@ class Logistic(GeneralisedLinear):
         return simulate_labels(rng, pair), np.zeros(len(scores))
 
 
+@dataclass(frozen=True)
+class Probit(GeneralisedLinear):
+    """y ~ Bernoulli(Phi(x.w + offset))."""
+
+    name = "probit"
+    target = "binary"
+    log_concave = True
+    saturates = True
+
+    def with_trials(self) -> Model:
+        return Binomial(self)
+
+    def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
+        return -y * log_ndtr(predictor) - (1 - y) * log_ndtr(-predictor)
+
+    def response(self, predictor: PerRow) -> PerRow:
+        return ndtr(predictor)
+
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
+        return ndtr(mean / jnp.sqrt(1 + variance))
+
+    def curvature_ceiling(self, rows: Rows) -> Matrix:
+        """The second derivative of -log Phi is one less a truncated normal's variance."""
+        return rows.x.T @ (rows.weight[:, None] * rows.x)
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        return Logistic().simulate(rng, scores)
+
+
+@dataclass(frozen=True)
+class Binomial(GeneralisedLinear):
+    """y successes in `rows.known` trials, each of which follows the `single` model.
+
+    Its loss is linear in y, so it is that of the share of successes, times the number of trials.
+    """
+
+    single: Logistic | Probit
+
+    target = "count"
+    log_concave = True
+    saturates = True
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"binomial_{self.single.name}"
+
+    def targets(self, rows: Rows) -> tuple[PerRow, Any]:
+        return rows.y, rows.known
+
+    def link_loss(self, y: tuple[PerRow, PerRow], predictor: PerRow) -> PerRow:
+        return y[1] * self.single.link_loss(y[0] / y[1].clip(1), predictor) - _log_ways(*y)
+
+    def link_derivatives(
+        self, y: tuple[PerRow, PerRow], mean: PerRow, variance: PerRow
+    ) -> tuple[PerRow, ...]:
+        value, *rest = self.single.link_derivatives(y[0] / y[1].clip(1), mean, variance)
+        return y[1] * value - _log_ways(*y), *(y[1] * part for part in rest)
+
+    def response(self, predictor: PerRow) -> PerRow:
+        return self.single.response(predictor)
+
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
+        return self.single.mean_response(mean, variance)
+
+    def curvature_ceiling(self, rows: Rows) -> Matrix:
+        return self.single.curvature_ceiling(rows._replace(weight=rows.weight * rows.known))
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        """A few to thousands of trials, often overdispersed."""
+        n = len(scores)
+        trials = np.ceil(rng.lognormal(rng.uniform(0.5, 7), rng.uniform(0, 1.2), n))
+        noise = rng.normal(rng.normal(0, 1.5), rng.choice([0, 0.3, 1]), n)
+        chance = 1 / (1 + np.exp(-np.exp(rng.uniform(-1.2, 1)) * scores[:, 0] - noise))
+        return rng.binomial(trials.astype(int), chance).astype(float), np.zeros(n), trials
+
+
+def _log_ways(successes: PerRow, trials: PerRow) -> PerRow:
+    return gammaln(trials + 1) - gammaln(successes + 1) - gammaln(trials - successes + 1)
+
+
 def simulate_labels(rng: np.random.Generator, scores: Design) -> PerRow:
     """Classes from weak to separable signal, unbalanced, some with a wrong link or label noise.
 
@@ -130,7 +228,23 @@ def simulate_labels(rng: np.random.Generator, scores: Design) -> PerRow:
 
 
 @dataclass(frozen=True)
-class Poisson(GeneralisedLinear):
+class LogLink(Model):
+    """The mean of y is exp(x.w + offset)."""
+
+    def response(self, predictor: PerRow) -> PerRow:
+        return jnp.exp(predictor)
+
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
+        return jnp.exp(mean + variance / 2)
+
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
+        rate = (rows.weight @ rows.y + 0.5) / (rows.weight @ jnp.exp(rows.offset) + 0.5)
+        has_intercept = ((rows.x[:, 0] == 1) | (rows.weight == 0)).all()
+        return super().initial_mean(rows).at[0].set(has_intercept * jnp.log(rate))
+
+
+@dataclass(frozen=True)
+class Poisson(LogLink, GeneralisedLinear):
     """y ~ Poisson(exp(x.w + offset))."""
 
     name = "poisson"
@@ -144,17 +258,6 @@ class Poisson(GeneralisedLinear):
         """E exp(t) = exp(mean + variance / 2), the mean of a log-normal."""
         rate = self.mean_response(mean, variance)
         return rate - y * mean + gammaln(y + 1), rate - y, rate, rate
-
-    def response(self, predictor: PerRow) -> PerRow:
-        return jnp.exp(predictor)
-
-    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
-        return jnp.exp(mean + variance / 2)
-
-    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
-        rate = (rows.weight @ rows.y + 0.5) / (rows.weight @ jnp.exp(rows.offset) + 0.5)
-        has_intercept = ((rows.x[:, 0] == 1) | (rows.weight == 0)).all()
-        return super().initial_mean(rows).at[0].set(has_intercept * jnp.log(rate))
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         """Rare to large counts, often overdispersed or zero-inflated."""

@@ -85,7 +85,7 @@ class Linear(Model):
     def reparametrisation(self, scaling: Scaling) -> Affine:
         centre, scale = scaling.centre[-1], scaling.scale[-1]
         matrix, shift = np.eye(len(scaling.scale)), np.zeros(len(scaling.scale))
-        matrix[:-1, :-1] = super().reparametrisation(scaling).matrix / scale
+        matrix[:-1, :-1] = super().reparametrisation(scaling).matrix[:-1, :-1] / scale
         shift[0], shift[-1] = -centre / scale, -np.log(scale)
         return Affine(matrix, shift)
 

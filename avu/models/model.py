@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from avu.core.arrays import (
     Design,
     Matrices,
     Matrix,
+    PerDraw,
     PerRow,
     Positions,
     Scalar,
@@ -28,9 +29,8 @@ from avu.core.arrays import (
 )
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
+from avu.errors import InputError
 from avu.runtime.compilation import compiled
-
-PerDraw: TypeAlias = Float[Array, " draw"]
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,11 @@ class Model(abc.ABC):
     """
 
     name: ClassVar[str]
-    target: ClassVar[Literal["binary", "classes", "count", "real"]] = "real"
+    target: ClassVar[Literal["binary", "classes", "count", "positive", "real"]] = "real"
     log_concave: ClassVar[bool] = False
     quadratic: ClassVar[bool] = False
+    # Whether the order of its classes matters.
+    ordered: ClassVar[bool] = False
     # Whether standardising a table covers its target.
     scales_target: ClassVar[bool] = False
     # Whether the curvature fades as the parameters grow, which makes the origin a special point.
@@ -72,6 +74,10 @@ class Model(abc.ABC):
     def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         """The weighted sum of the losses, averaged over N(mean, covariance) without sampling."""
 
+    def targets(self, rows: Rows) -> Any:
+        """What a row's loss reads besides its predictors."""
+        return rows.y
+
     @property
     def lineage(self) -> str:
         """Trained weights carry over between models that agree in this."""
@@ -84,15 +90,24 @@ class Model(abc.ABC):
         """How many linear predictors each row has."""
         return 1
 
+    @property
+    def n_labels(self) -> int:
+        """How many classes its target has, if it has any."""
+        return max(2, self.n_outputs)
+
     def with_classes(self, n_classes: int) -> Model:
         """This model for a target with so many classes, where that makes a difference."""
         return self
 
+    def with_trials(self) -> Model:
+        """This model for counts of successes, each out of a known number of trials."""
+        raise InputError(f"trials belong to the logistic and probit models, not to {self.name}")
+
     def possible(self, y: PerRow) -> Bool[Array, " n"]:
         """Which targets are in range. Half a unit of slack leaves room for finite differences."""
-        labels = self.target in ("binary", "classes")
-        highest = max(2, self.n_outputs) - 0.5 if labels else np.inf
-        return (y > (-np.inf if self.target == "real" else -0.5)) & (y < highest)
+        lowest = {"real": -np.inf, "positive": 0.0}.get(self.target, -0.5)
+        highest = self.n_labels - 0.5 if self.target in ("binary", "classes") else np.inf
+        return (y > lowest) & (y < highest)
 
     def n_parameters(self, n_columns: int) -> int:
         return n_columns * self.n_outputs
@@ -106,20 +121,28 @@ class Model(abc.ABC):
 
     def anchors(self, n_columns: int) -> Vector:
         """A mask of the parameters that move every row's curvature at once: the intercepts."""
-        return np.tile(np.arange(n_columns) == 0, self.n_outputs).astype(float)
+        places = np.arange(self.n_parameters(n_columns))
+        return ((places % n_columns == 0) & (places < n_columns * self.n_outputs)).astype(float)
 
     def reparametrisation(self, scaling: Scaling) -> Affine:
         """The map to the parameters that describe the same fit once `scaling` is applied."""
         block = np.diag(scaling.scale[:-1])
         block[0, 1:] = scaling.centre[1:-1]
-        matrix = np.kron(np.eye(self.n_outputs), block) if self.n_outputs > 1 else block
+        matrix, width = np.eye(self.n_parameters(len(block))), len(block)
+        for start in range(0, self.n_outputs * width, width):
+            matrix[start : start + width, start : start + width] = block
         return Affine(matrix, np.zeros(len(matrix)))
 
     # Its derivatives, averaged over N(mean, covariance).
 
+    @property
+    def chunk(self) -> int:
+        """How many rows are summed at once."""
+        return CHUNK
+
     def moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
         """Sums over the rows of E[loss], E[gradient] and E[Hessian]."""
-        return sum_over_chunks(lambda chunk: self.chunk_moments(mean, covariance, chunk), rows)
+        return sum_over_chunks(partial(self.chunk_moments, mean, covariance), rows, self.chunk)
 
     def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> Higher:
         """Sums over the rows of T and Q[S]."""
@@ -128,7 +151,7 @@ class Model(abc.ABC):
             at = mean, covariance, chunk
             return Higher(self.chunk_third(*at), self.chunk_fourth_trace(*at))
 
-        return sum_over_chunks(of, rows)
+        return sum_over_chunks(of, rows, self.chunk)
 
     def with_penalty(self, data: Any, mean: Vector, covariance: Matrix) -> Any:
         """Add to the rows' `Moments` or `Higher` what the prior has beyond its Gaussian part."""
@@ -202,8 +225,8 @@ class Higher(NamedTuple):
 class Simulates(Protocol):
     """A model that can make up targets, so that a network can be trained for it."""
 
-    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
-        """Targets and offsets, given `n_outputs` columns of standardised signal."""
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        """Targets, offsets and anything `known`, given `n_outputs` columns of standardised signal."""
 
 
 @runtime_checkable
@@ -215,6 +238,14 @@ class Responds(Protocol):
 
     def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
         """The same for a predictor that is N(mean, variance)."""
+
+
+@runtime_checkable
+class Classifies(Protocol):
+    """A model of more than two classes."""
+
+    def mean_probabilities(self, mean: Vector, covariance: Matrix, rows: Rows) -> Design:
+        """Each row's probability of each class, averaged over N(mean, covariance)."""
 
 
 @runtime_checkable
@@ -245,7 +276,7 @@ def sum_over_chunks(total_of: Callable[[Rows], Any], rows: Rows, size: int = CHU
         return jax.lax.cond(needed, more, lambda: total), None
 
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(total_of, rows.take(slice(size))))
-    return jax.lax.scan(add, zero, Rows(*map(split, rows)))[0]
+    return jax.lax.scan(add, zero, rows.each(split))[0]
 
 
 def total_loss(model: Model, rows: Rows, parameters: Vector) -> Scalar:
@@ -284,6 +315,15 @@ def row_losses(model: Model, rows: Rows, draws: Vectors) -> Float[Array, "draw n
     return jax.vmap(lambda draw: model.losses(draw, rows))(draws)
 
 
+def class_losses(model: Model, rows: Rows, parameters: Vector) -> Float[Array, "n k"]:
+    """-log p(y = k | W) for each row and class."""
+
+    def of(label: Scalar) -> PerRow:
+        return model.losses(parameters, rows._replace(y=jnp.full_like(rows.offset, label)))
+
+    return jax.vmap(of, out_axes=1)(jnp.arange(model.n_labels))
+
+
 @compiled(0)
 def expected_total_loss(model: Model, q: Gaussian, rows: Rows) -> Scalar:
     """-E_q log p(rows | W)."""
@@ -294,12 +334,12 @@ def expected_total_loss(model: Model, q: Gaussian, rows: Rows) -> Scalar:
 def parameters_read(model: Model, rows: Rows, point: Vector) -> Bool[Array, "n d"]:
     """Which parameters each row's loss depends on. At a random `point`, no slope is 0 by chance."""
     slopes = jax.vmap(lambda row: jax.grad(total_loss, 2)(model, row, point))
-    return (slopes(Rows(*(part[:, None] for part in rows))) != 0) & (rows.weight != 0)[:, None]
+    return (slopes(rows.each(lambda part: part[:, None])) != 0) & (rows.weight != 0)[:, None]
 
 
 def scaling_of(model: Model, rows: Rows) -> Scaling:
     """Weighted means and population standard deviations. A constant column keeps a scale of 1."""
-    values, share = np.column_stack([rows.x, rows.y]), rows.weight / rows.weight.sum()
+    values, share = np.column_stack([rows.x, rows.y - rows.offset]), rows.weight / rows.weight.sum()
     centre = np.asarray(share @ values)
     scale = np.sqrt(share @ (values - centre) ** 2)
     scale[scale <= 1e-12 * np.abs(centre)] = 1.0

@@ -36,8 +36,11 @@ _READS_VALUES = (
 
 def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Schema, Table, Rows]:
     """The model, its schema, the part of the table that it covers, and those rows encoded."""
-    if roles.offset is not None:
-        raise InputError("a NumPyro model takes its offset as an argument, named like the column")
+    for role, name in (("offset", roles.offset), ("trials", roles.trials)):
+        if name is not None:
+            raise InputError(
+                f"a NumPyro model takes its {role} as an argument, named like the column"
+            )
     roles = roles.resolved(table)
     named, matrix = _columns(source, table, roles)
     if roles.target in matrix:

@@ -6,25 +6,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
-from scipy.special import ndtri, rel_entr, softmax
+from scipy.special import ndtri, rel_entr
 
-from avu.core.arrays import Array, PerRow
+from avu.core.arrays import Array, PerRow, Vectors
+from avu.core.averages import gauss_hermite
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.core.rows import CHUNK, Rows
+from avu.models.families import Dispersed
 from avu.models.glm import predictor_moments
-from avu.models.model import Model, Responds
-from avu.models.softmax import Softmax
+from avu.models.model import Classifies, Model, Responds, class_losses
 from avu.runtime.compilation import compiled
 
-# Chosen by hand, for softmax's intervals: their draws, and the rows held at a time.
-_DRAWS, _PIECE = 1000, 256
+# Chosen by hand, for the intervals of classes: their draws, and the rows held at a time.
+_DRAWS, _PIECE = 1000, 64
+# Chosen by hand, for the interval of an outcome: nodes for its predictor, and halvings of a range.
+_NODES, _BISECTIONS = 7, 32
 
 
 class Prediction(NamedTuple):
     """The posterior mean of E[y | x, W], and a central credible interval for it.
 
-    For a binary target that is the positive class's probability. For softmax, each field has
-    a column for each class.
+    For a binary target that is the positive class's probability. For more classes, each field
+    has a column for each.
     """
 
     mean: Float[Array, "n ..."]
@@ -34,19 +37,43 @@ class Prediction(NamedTuple):
 
 def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
     mean = _means(model, q, rows)
-    if isinstance(model, Softmax):
-        draws = np.asarray(q.draws(matched_noise(np.random.default_rng(0), _DRAWS, q.mean.size)))
-        blocks = draws.reshape(len(draws), model.n_classes, -1)
-        tails = [(1 - level) / 2, (1 + level) / 2]
-        probabilities = (softmax(blocks @ x.T, axis=1) for x in _pieces(rows.x, _PIECE))
-        parts = [np.quantile(piece, tails, axis=0) for piece in probabilities]
-        lower, upper = np.concatenate(parts, axis=2)
-        return Prediction(mean, lower.T, upper.T)
+    if isinstance(model, Classifies):
+        draws = q.draws(matched_noise(np.random.default_rng(0), _DRAWS, q.mean.size))
+        tails, parts = [(1 - level) / 2, (1 + level) / 2], []
+        for piece in _pieces(rows, _PIECE):
+            chances = np.asarray(_probabilities(model, piece.padded(_PIECE), draws))
+            parts.append(np.quantile(chances[:, : len(piece.y)], tails, axis=0))
+        return Prediction(mean, *np.concatenate(parts, axis=1))
     centre, variance = _predictor(q, rows)
     reach = ndtri((1 + level) / 2) * np.sqrt(variance)
     ends = np.stack([centre - reach, centre + reach])
     ends = np.asarray(model.response(ends)) if isinstance(model, Responds) else ends
     return Prediction(mean, ends.min(0), ends.max(0))
+
+
+def outcome_interval(
+    model: Dispersed, q: Gaussian, rows: Rows, level: float
+) -> Float[Array, "2 n"]:
+    """Central quantiles of a new y, whose distribution is a mixture over the posterior.
+
+    Each lies between the least and the greatest of the components', and is found by bisection.
+    """
+    nodes, weights = gauss_hermite(1, _NODES)
+    tails, parts = np.array([1 - level, 1 + level])[:, None, None, None] / 2, []
+    for piece in _pieces(rows, CHUNK):
+        given, shapes, by_shape = jax.device_get(model.conditioned(q.mean, q.covariance, piece.x))
+        spread = np.sqrt(given.covariance.clip(0)) * nodes
+        outcome = model.outcome(given.means + piece.offset[:, None, None] + spread, shapes)
+        low, high = (
+            end(outcome.ppf(tails), axis=(2, 3), keepdims=True) for end in (np.min, np.max)
+        )
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            short = (weights @ outcome.cdf(middle) @ by_shape)[..., None, None] < tails
+            low, high = np.where(short, middle, low), np.where(short, high, middle)
+        parts.append(high[..., 0, 0])
+    ends = np.hstack(parts)
+    return np.floor(ends) if model.target == "count" else ends
 
 
 def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
@@ -65,8 +92,8 @@ def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
     return 0.5 * (excess - np.log1p(excess) + (mean - other_mean) ** 2 / other_variance)
 
 
-def _pieces(x: Array, size: int) -> list[np.ndarray]:
-    return np.split(x, range(size, len(x), size))
+def _pieces(rows: Rows, size: int) -> list[Rows]:
+    return [rows.take(slice(start, start + size)) for start in range(0, len(rows.y) or 1, size)]
 
 
 def _predictor(q: Gaussian, rows: Rows) -> tuple[PerRow, PerRow]:
@@ -75,7 +102,7 @@ def _predictor(q: Gaussian, rows: Rows) -> tuple[PerRow, PerRow]:
 
 
 def _means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
-    pieces = [rows.take(index) for index in _pieces(np.arange(len(rows.y)), CHUNK)]
+    pieces = _pieces(rows, CHUNK)
     return np.concatenate(
         [np.asarray(_chunk_means(model, q, piece.padded()))[: len(piece.y)] for piece in pieces]
     )
@@ -83,9 +110,13 @@ def _means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
 
 @compiled(0)
 def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
-    if isinstance(model, Softmax):
-        log_p, weights = model.log_probabilities(q.mean, q.covariance, rows.x)
-        return jnp.exp(log_p) @ weights
+    if isinstance(model, Classifies):
+        return model.mean_probabilities(q.mean, q.covariance, rows)
     d = rows.x.shape[1]
     mean, variance = predictor_moments(q.mean[:d], q.covariance[:d, :d], rows)
     return model.mean_response(mean, variance) if isinstance(model, Responds) else mean
+
+
+@compiled(0)
+def _probabilities(model: Model, rows: Rows, draws: Vectors) -> Float[Array, "draw n k"]:
+    return jnp.exp(-jax.vmap(lambda draw: class_losses(model, rows, draw))(draws))

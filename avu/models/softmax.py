@@ -65,6 +65,10 @@ class Softmax(Model):
         logits = (x @ mean.reshape(k, d).T)[:, :, None] + contrasts @ factor @ nodes.T
         return jax.nn.log_softmax(logits, axis=1), weights
 
+    def mean_probabilities(self, mean: Vector, covariance: Matrix, rows: Rows) -> Design:
+        log_p, weights = self.log_probabilities(mean, covariance, rows.x)
+        return jnp.exp(log_p) @ weights
+
     def chunk_moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
         log_p, weights = self.log_probabilities(mean, covariance, rows.x)
         p, labels = jnp.exp(log_p), self._indicators(rows)

@@ -97,7 +97,9 @@ def mislabelled(model: Model | Classifier, rows: Rows, index: Positions) -> Rows
     """The same table, with a wrong target in the chosen rows."""
     y, present = np.array(rows.y), rows.y[rows.weight > 0]
     if model.target in ("binary", "classes"):
-        y[index] = (y[index] + 1) % max(2, model.n_outputs)
+        y[index] = (y[index] + 1) % model.n_labels
+    elif rows.known is not None:  # all trials go the other way from most of them
+        y[index] = rows.known[index] * (2 * y[index] < rows.known[index])
     else:
         y[index] += np.ceil(3 * present.std()) if model.target == "count" else 3 * present.std()
     return rows._replace(y=y)

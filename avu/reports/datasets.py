@@ -106,8 +106,8 @@ def load_dataset(settings: Data, model: Model | NumPyroModel) -> Dataset:
     else:
         source, usual_target = packaged_table(name)
         target = usual_target if target is None else target
-    options = settings.model_dump(include={"id", "offset", "features", "categorical", "missing"})
-    roles = Roles(target, **options)
+    columns = {"id", "offset", "trials", "features", "categorical", "missing"}
+    roles = Roles(target, **settings.model_dump(include=columns))
     if isinstance(model, NumPyroModel):
         from avu.models.numpyro_binding import bind
 
@@ -123,7 +123,7 @@ def _simulated(model: Model, n_rows: int = 500, n_features: int = 7) -> Dataset:
     features, scores = simulate_columns(rng, n_rows, n_features, model.n_outputs)
     x = np.column_stack([np.ones(n_rows), features])
     columns = ["intercept", *(f"x{i}" for i in range(n_features))]
-    names = model.parameter_names(columns, list(map(str, range(model.n_outputs))))
+    names = model.parameter_names(columns, list(map(str, range(model.n_labels))))
     return Dataset("simulated", model, Rows.of(x, *simulate_targets(model, rng, scores)), names)
 
 

@@ -59,6 +59,10 @@ class Classifier:
     target = "classes"
 
     @property
+    def n_labels(self) -> int:
+        return self.n_outputs
+
+    @property
     def size(self) -> int:
         return len(self.groups)
 

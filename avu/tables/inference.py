@@ -47,6 +47,7 @@ class Roles:
     categorical: Sequence[str] = ()
     missing: str = "refuse"
     reserved: Sequence[str] = ()
+    trials: str | None = None
 
     def __post_init__(self) -> None:
         if self.missing not in MISSING_POLICIES:
@@ -59,7 +60,7 @@ class Roles:
 
     @property
     def taken(self) -> list[str]:
-        roles = (self.target, self.id, self.offset, *self.reserved)
+        roles = (self.target, self.id, self.offset, self.trials, *self.reserved)
         return [name for name in roles if name is not None]
 
     def resolved(self, table: Table) -> Roles:
@@ -76,6 +77,7 @@ class Roles:
             list(map(spelt, self.categorical)),
             self.missing,
             list(map(spelt, self.reserved)),
+            None if self.trials is None else spelt(self.trials),
         )
 
 
@@ -83,8 +85,9 @@ def infer_schema(
     parts: Iterable[Table], model: Model, roles: Roles
 ) -> tuple[Schema, Iterable[Table]]:
     """The schema of a built-in model, and the rows of the table that it covers."""
-    if roles.offset is not None and model.target != "count" and model.packaged:
-        raise InputError(f"an offset belongs to the poisson model, not to {model.name}")
+    if roles.offset is not None and model.n_outputs > 1:
+        raise InputError(f"the {model.name} model has a predictor for each class, and so no offset")
+    model = model if roles.trials is None else model.with_trials()
     if roles.missing == "keep":
         raise InputError("only a NumPyro model, which can mask them, can keep missing cells")
     table = next(iter(parts))
@@ -93,7 +96,9 @@ def infer_schema(
     chosen = [name for name in table.columns if name not in roles.taken]
     chosen = chosen if roles.features is None else list(roles.features)
     if clash := [name for name in single if (single + chosen).count(name) > 1]:
-        raise InputError(f"column {clash[0]!r} can be only one of target, ID, offset and feature")
+        raise InputError(
+            f"column {clash[0]!r} can be only one of target, ID, offset, trials and feature"
+        )
     return infer_columns(parts, model, roles, [name for name in table.columns if name in chosen])
 
 
@@ -115,18 +120,32 @@ def infer_columns(
     numeric_target = target not in roles.categorical and is_numeric(table.column(target))
     declared = table.declared_order(target)
     order = [as_text(x) for x in (parse_numbers(declared, ".") if numeric_target else declared)]
-    schema = Schema(target, kinds, order, numeric_target, roles.id, roles.offset, roles.missing)
+    named = roles.id, roles.offset, roles.missing, roles.trials
+    schema = Schema(target, kinds, order, numeric_target, *named)
     parts = schema.complete_parts(parts)
     check_totals(parts, schema)
     schema = schema.with_levels_of(parts, model)
+    if model and model.ordered and not (numeric_target or order):
+        schema = _by_number(schema)
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
             _require_categories(parts, name, levels, may_be_unique=model is None)
         elif levels is None and name not in roles.taken:
             check_codes(table, name)
-    if schema.offset and model and model.target == "count":
+    if schema.offset and model and not schema.trials and model.target in ("count", "positive"):
         check_offset(next(filter(len, parts)), schema)
     return schema, parts
+
+
+def _by_number(schema: Schema) -> Schema:
+    """Classes with no declared order have one only if they are numbers."""
+    try:
+        return replace(schema, classes=sorted(schema.classes or [], key=float))
+    except ValueError as error:
+        raise InputError(
+            f"the classes of {schema.target!r} are text, such as {(schema.classes or [])[:3]}, so "
+            "their order is not known; number them, or make the column an ordered categorical"
+        ) from error
 
 
 def _require_categories(

@@ -44,6 +44,7 @@ class Schema:
     id: str | None = None
     offset: str | None = None
     missing: str = "refuse"
+    trials: str | None = None
 
     @property
     def terms(self) -> list[tuple[str, str | None]]:
@@ -118,10 +119,21 @@ class Schema:
             y = _codes(table, self.target, labels, self.classes, unknown, places)
             return rows._replace(y=y.astype(np.float64))
         y = self.numbers(table, self.target)
-        if model.target == "count" and len(bad := np.flatnonzero((y < 0) | (y != np.rint(y)))):
-            place = table.where(bad[0], self.target)
-            raise InputError(f"{place}: {y[bad[0]]:g} is not a count; try --model linear")
-        return rows._replace(y=y)
+        trials = read_numbers(table, self.trials) if self.trials else None
+
+        def refuse(name: str, values: Column, wrong: Column, reason: str) -> None:
+            if len(bad := np.flatnonzero(wrong)):
+                raise InputError(f"{table.where(bad[0], name)}: {values[bad[0]]:g} {reason}")
+
+        if model.target == "count":
+            remedy = "give the number of successes" if self.trials else "try --model linear"
+            refuse(self.target, y, (y < 0) | (y != np.rint(y)), f"is not a count; {remedy}")
+        if model.target == "positive":
+            refuse(self.target, y, y <= 0, f"is not positive, as the {model.name} model needs")
+        if self.trials and trials is not None:
+            refuse(self.trials, trials, (trials < 0) | (trials != np.rint(trials)), "is no count")
+            refuse(self.target, y, y > trials, f"is more than the trials in {self.trials!r}")
+        return rows._replace(y=y, known=trials)
 
     def numbers(self, table: Table, name: str) -> Column:
         if self.missing != "keep":
@@ -177,10 +189,14 @@ class Schema:
         return schema
 
     def sized(self, model: Model) -> Model:
+        """The model for these classes, or for these trials."""
+        if self.trials and model.target == "binary":
+            return model.with_trials()
         return model.with_classes(len(self.classes)) if self.classes else model
 
     def _gaps(self, table: Table, with_target: bool) -> dict[str, Column]:
-        names = [*self.features, *filter(None, [self.offset, self.target if with_target else None])]
+        outcome = (self.target, self.trials) if with_target else ()
+        names = [*self.features, *filter(None, [self.offset, *outcome])]
         if self.missing == "keep":
             names = [name for name in names if name == self.target and not self.numeric_target]
         if self.missing == "level":
@@ -206,7 +222,8 @@ class Schema:
         if model and model.target == "binary" and len(classes) > 2:
             raise InputError(
                 f"the target {self.target!r} has {len(classes)} values, starting {classes[:4]}, "
-                f"but the {model.name} model needs two; choose softmax, poisson or linear"
+                f"but the {model.name} model needs two; choose softmax, poisson or linear, "
+                "or name the trials of a count"
             )
         remedy = "for a numeric target choose linear or poisson"
         check_limit(len(classes), MAX_CLASSES, "classes", remedy)

@@ -197,7 +197,7 @@ class Loss(struct.PyTreeNode):
         self, model: Model, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
         chex.assert_rank([tasks.draws, tasks.retained.x, tasks.requests.rows.x], [3, 3, 4])
-        chex.assert_equal_shape_prefix([tasks.draws, *tasks.retained, *tasks.requests.rows], 1)
+        chex.assert_equal_shape_prefix(jax.tree.leaves(tasks), 1)
         network, of_task = self.network, self._of_gaussians
         limit = getattr(self.objective.value, "gradient_limit", _GRADIENT_LIMIT)
         if network.marginal and not holds_mean(network.needs):

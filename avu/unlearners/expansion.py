@@ -117,7 +117,7 @@ def expand(model: Model, state: State, request: Request) -> Expansion:
     import chex  # slow to import, and needed only while tracing
 
     draw = state.learned
-    chex.assert_rank(list(request.rows), [2, 1, 1, 1])
+    chex.assert_rank(list(request.rows[:4]), [2, 1, 1, 1])
     chex.assert_shape([draw, request.prior.mean], (model.n_parameters(request.rows.x.shape[1]),))
     old_prior, prior, higher, erased_higher = state.prior, request.prior, None, None
     if state.mean is None:

@@ -1,0 +1,177 @@
+"""Negative binomial, gamma, Student t and ordinal regression."""
+
+import abc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import softplus
+from jax.scipy.special import gammaln
+from jaxtyping import Float
+
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector
+from avu.core.rows import Affine, Rows, Scaling
+from avu.models.glm import Logistic, LogLink, Poisson
+from avu.models.linear import Linear
+from avu.models.model import Model
+from avu.models.shaped import PerNode, Shaped, Shapes
+
+
+@dataclass(frozen=True)
+class Dispersed(Shaped):
+    """A family with one shape, which sets how far y strays from its mean."""
+
+    @abc.abstractmethod
+    def outcome(self, predictor: Array, shape: Array) -> Any:
+        """The distribution of y, as one of SciPy's."""
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(LogLink, Dispersed):
+    """Counts with the mean mu = exp(x.w + offset), and the variance mu + mu^2 / exp(s)."""
+
+    name = "negative_binomial"
+    target = "count"
+
+    def link_loss(self, y: Scalar, predictor: Array, shapes: Shapes) -> Array:
+        size, odds = jnp.exp(shapes[0]), predictor - shapes[0]
+        ways = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
+        return y * softplus(-odds) + size * softplus(odds) - ways
+
+    def outcome(self, predictor: Array, shape: Array) -> Any:
+        from scipy.stats import nbinom  # slow to import
+
+        return nbinom(np.exp(shape), 1 / (1 + np.exp(predictor - shape)))
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        return Poisson().simulate(rng, scores)
+
+
+@dataclass(frozen=True)
+class Gamma(LogLink, Dispersed):
+    """Positive amounts with the mean mu = exp(x.w + offset), and the variance mu^2 / exp(s)."""
+
+    name = "gamma"
+    target = "positive"
+
+    def link_loss(self, y: Scalar, predictor: Array, shapes: Shapes) -> Array:
+        shape, log_y = jnp.exp(shapes[0]), jnp.log(jnp.where(y > 0, y, 1.0))  # padding has y = 0
+        excess = log_y - predictor
+        return shape * (jnp.exp(excess) - excess - shapes[0]) + gammaln(shape) + log_y
+
+    def outcome(self, predictor: Array, shape: Array) -> Any:
+        from scipy.stats import gamma  # slow to import
+
+        return gamma(np.exp(shape), scale=np.exp(predictor - shape))
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        """Gamma or log-normal noise."""
+        n, shape = len(scores), np.exp(rng.uniform(-0.7, 3))
+        noises = rng.gamma(shape, 1 / shape, n), rng.lognormal(0, min(1, shape**-0.5), n)
+        signal = rng.uniform(0.1, 1.3) * 4 * np.tanh(scores[:, 0] / 4)
+        return np.exp(rng.uniform(-2, 5) + signal) * noises[rng.integers(2)], np.zeros(n)
+
+
+@dataclass(frozen=True)
+class StudentT(Dispersed):
+    """(y - x.w - offset) / exp(s) has Student's t distribution.
+
+    Four degrees of freedom are the usual choice for a robust fit (Lange, Little and Taylor 1989).
+    """
+
+    degrees: float = 4.0
+
+    name = "student_t"
+    shape_name = "log_sigma"
+    scales_target = True
+
+    def link_loss(self, y: Scalar, predictor: Array, shapes: Shapes) -> Array:
+        half, residual = self.degrees / 2, (y - predictor) * jnp.exp(-shapes[0])
+        constant = math.lgamma(half) - math.lgamma(half + 0.5) + math.log(2 * half * math.pi) / 2
+        return (half + 0.5) * jnp.log1p(residual**2 / self.degrees) + shapes[0] + constant
+
+    def outcome(self, predictor: Array, shape: Array) -> Any:
+        from scipy.stats import t  # slow to import
+
+        return t(self.degrees, predictor, np.exp(shape))
+
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
+        return Linear().initial_mean(rows)
+
+    def anchors(self, n_columns: int) -> Vector:
+        return Linear().anchors(n_columns)
+
+    def reparametrisation(self, scaling: Scaling) -> Affine:
+        return Linear().reparametrisation(scaling)
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        return Linear().simulate(rng, scores)
+
+
+@dataclass(frozen=True)
+class Ordinal(Shaped):
+    """Proportional odds (McCullagh 1980): P(y > k) = sigmoid(x.w + offset - c_k).
+
+    The intercept stands for the first cutpoint, so c_0 = 0. The shapes are the logarithms of the
+    gaps c_k - c_(k-1), which keeps the cutpoints in order.
+    """
+
+    n_classes: int = 3
+
+    name = "ordinal"
+    target = "classes"
+    ordered = saturates = True
+
+    @property
+    def n_labels(self) -> int:
+        return self.n_classes
+
+    @property
+    def n_shapes(self) -> int:
+        return self.n_classes - 2
+
+    def with_classes(self, n_classes: int) -> Model:
+        return Ordinal(n_classes)
+
+    def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
+        return [*columns, *(f"log_gap:{label}" for label in classes[1:-1])]
+
+    def link_loss(self, y: Scalar, predictor: Array, shapes: Shapes) -> Array:
+        return self._loss(softplus, y, predictor, shapes)
+
+    def smoothed(self, y: Scalar, mean: PerNode, variance: PerNode, shapes: Shapes) -> PerNode:
+        return self._loss(
+            lambda at: Logistic().link_derivatives(np.zeros(1), at, variance)[0], y, mean, shapes
+        )
+
+    def mean_probabilities(self, mean: Vector, covariance: Matrix, rows: Rows) -> Design:
+        given, shapes, weights = self.conditioned(mean, covariance, rows.x)
+        centres = given.means + rows.offset[:, None, None] - _cutpoints(shapes)
+        variances = jnp.broadcast_to(given.covariance.clip(0), centres.shape)
+        above = Logistic().mean_response(centres.ravel(), variances.ravel()).reshape(centres.shape)
+        return -jnp.diff(above @ weights, prepend=1.0, append=0.0).clip(max=0)
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        """Classes of uneven sizes, cut from a score with logistic or normal noise."""
+        n = len(scores)
+        noise = (rng.logistic if rng.random() < 0.6 else rng.normal)(size=n)
+        latent = np.exp(rng.uniform(-1, 2)) * scores[:, 0] + noise
+        shares = np.cumsum(rng.dirichlet(np.full(self.n_classes, 3.0)))[:-1]
+        return np.digitize(latent, np.quantile(latent, shares)).astype(float), np.zeros(n)
+
+    def _loss(
+        self, bend: Callable[[Array], Array], y: Scalar, predictor: Array, shapes: Shapes
+    ) -> Array:
+        """sigmoid(a) - sigmoid(a - gap) = sigmoid(a) sigmoid(gap - a) (1 - exp(-gap))."""
+        own, cutpoints = (jnp.rint(y) == jnp.arange(self.n_classes))[:, None], _cutpoints(shapes)
+        lower, upper = (own[1:] * cutpoints).sum(0), (own[:-1] * cutpoints).sum(0)
+        between = (own[1:-1] * jnp.log(-jnp.expm1(-jnp.exp(shapes)))).sum(0)
+        return ~own[0] * bend(lower - predictor) + ~own[-1] * bend(predictor - upper) - between
+
+
+def _cutpoints(shapes: Shapes) -> Float[Array, "cut node"]:
+    return np.tri(len(shapes) + 1, len(shapes), -1) @ jnp.exp(shapes)

@@ -1,0 +1,156 @@
+"""Regressions whose loss also reads a few shared parameters: a noise, a shape, or cutpoints.
+
+A row's loss depends on the parameters only through its predictor and those shapes. So it is
+averaged and differentiated in that small space, and the results are lifted to the model's own.
+"""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Float
+
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector, tiny
+from avu.core.averages import Rule, gauss_hermite, power_of_two, sobol
+from avu.core.rows import CHUNK, Rows
+from avu.models.glm import SAFE_EXPONENT
+from avu.models.model import Model, Moments
+
+# A value at each node of the rule for the shapes, and the shapes at those nodes.
+PerNode: TypeAlias = Float[Array, "node"]
+Shapes: TypeAlias = Float[Array, "p node"]
+
+# Chosen by hand. Every row informs the shapes, so they vary little, and few nodes are enough.
+_PER_SHAPE, _FOR_PREDICTOR = {0: 1, 1: 5, 2: 3, 3: 3}, 15
+
+
+class Given(NamedTuple):
+    """The Gaussian of a row's linear predictors, given the shapes at each node."""
+
+    means: Float[Array, "k node"]
+    covariance: Float[Array, "k k"]
+
+
+@dataclass(frozen=True)
+class Shaped(Model):
+    """A loss l(y, x.w + offset, s). The shapes s come last among the parameters.
+
+    A family gives `link_loss`, and `smoothed` too if it has a better way than quadrature.
+    """
+
+    shape_name: ClassVar[str] = "log_shape"
+
+    @abc.abstractmethod
+    def link_loss(self, y: Any, predictor: Array, shapes: Shapes) -> Array:
+        """For one row, elementwise in the nodes, which are the last axis."""
+
+    def smoothed(self, y: Any, mean: PerNode, variance: PerNode, shapes: Shapes) -> PerNode:
+        """The loss averaged over a predictor that is N(mean, variance)."""
+        nodes, weights = gauss_hermite(1, _FOR_PREDICTOR)
+        return weights @ self.link_loss(y, mean + jnp.sqrt(variance + tiny() ** 2) * nodes, shapes)
+
+    @property
+    def n_shapes(self) -> int:
+        return 1
+
+    def designs(self, x: Design) -> Float[Array, "n k c"]:
+        """The predictor is a sum of k linear parts, each times one of the `loadings`."""
+        return x[:, None]
+
+    def loadings(self, shapes: Shapes) -> Float[Array, "k node"]:
+        return jnp.ones((1, shapes.shape[1]))
+
+    @property
+    def chunk(self) -> int:
+        """A row's third derivatives take room for each pair of its directions."""
+        return max(8, CHUNK // power_of_two((1 + self.n_shapes) ** 2))
+
+    def n_parameters(self, n_columns: int) -> int:
+        return n_columns + self.n_shapes
+
+    def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
+        return [*columns, self.shape_name]
+
+    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
+        width = rows.x.shape[1]
+        shapes = parameters[width:, None]
+        predictors = self.designs(rows.x) @ parameters[:width] @ self.loadings(shapes)
+        of_row = jax.vmap(lambda y, predictor: self.link_loss(y, predictor, shapes))
+        return of_row(self.targets(rows), predictors + rows.offset[:, None])[:, 0]
+
+    def conditioned(
+        self, mean: Vector, covariance: Matrix, x: Design
+    ) -> tuple[Given, Shapes, PerNode]:
+        """Each row's predictors given the shapes, the shapes at each node, and its weight."""
+        width, designs = x.shape[1], self.designs(x)
+        nodes, weights = _rule(self.n_shapes)
+        root = jnp.linalg.cholesky(covariance[width:, width:] + tiny() * jnp.eye(self.n_shapes))
+        slopes = solve_triangular(root, covariance[width:, :width], lower=True).T
+        rest = covariance[:width, :width] - slopes @ slopes.T
+        means = (designs @ mean[:width])[:, :, None] + designs @ slopes @ nodes.T
+        given = Given(means, ((designs @ rest)[:, :, None] * designs[:, None]).sum(-1))
+        return given, mean[width:, None] + root @ nodes.T, weights
+
+    def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
+        return self._each_row(lambda loss: loss, mean, covariance, rows).sum()
+
+    def chunk_moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
+        def derivatives(loss: Callable[[Vector], Scalar]) -> Callable[[Vector], Any]:
+            def slope(shift: Vector) -> tuple[Vector, Any]:
+                value, gradient = jax.value_and_grad(loss)(shift)
+                return gradient, (value, gradient)
+
+            return jax.jacfwd(slope, has_aux=True)
+
+        hessian, (value, gradient) = self._each_row(derivatives, mean, covariance, rows)
+        lift = self._lift(rows.x)
+        lifted = jnp.tensordot(lift, hessian @ lift, ((0, 1), (0, 1)))
+        return Moments(value.sum(), jnp.tensordot(gradient, lift, 2), lifted)
+
+    def chunk_third(self, mean: Vector, covariance: Matrix, rows: Rows) -> Tensor:
+        third = self._each_row(lambda loss: jax.jacfwd(jax.hessian(loss)), mean, covariance, rows)
+        lift = self._lift(rows.x)
+        slices = lift[:, None].mT @ third @ lift[:, None]
+        return jnp.tensordot(lift, slices, ((0, 1), (0, 1)))
+
+    def _each_row(
+        self, derive: Callable[..., Any], mean: Vector, covariance: Matrix, rows: Rows
+    ) -> Any:
+        """What `derive` makes of each row's expected loss, as a function of a shift of its parts
+        and of the shapes, at no shift and times the row's weight."""
+        given, shapes, weights = self.conditioned(mean, covariance, rows.x)
+        n_parts = given.means.shape[1]
+
+        def of(y: Any, offset: Scalar, weight: Scalar, own: Given) -> Any:
+            def loss(shift: Vector) -> Scalar:
+                moved = shapes + shift[n_parts:, None]
+                loadings = self.loadings(moved)
+                centre = (loadings * (own.means + shift[:n_parts, None])).sum(0) + offset
+                spread = (loadings[:, None] * own.covariance[:, :, None] * loadings).sum((0, 1))
+                return weight * (self.smoothed(y, centre, spread.clip(0), moved) * weights).sum()
+
+            return derive(loss)(jnp.zeros(n_parts + self.n_shapes))
+
+        # A masked row must not overflow: zero times infinity is NaN.
+        reach = jnp.where(rows.weight != 0, jnp.inf, SAFE_EXPONENT)[:, None, None]
+        given = Given(*(part.clip(-reach, reach) for part in given))
+        return jax.vmap(of)(self.targets(rows), rows.offset, rows.weight, given)
+
+    def _lift(self, x: Design) -> Float[Array, "n r d"]:
+        """The gradient of each of a row's parts, and of each shape."""
+        (n, width), p = x.shape, self.n_shapes
+        parts = jnp.pad(self.designs(x), ((0, 0), (0, 0), (0, p)))
+        return jnp.hstack(
+            [parts, jnp.broadcast_to(jnp.eye(p, width + p, width), (n, p, width + p))]
+        )
+
+
+def _rule(size: int) -> Rule:
+    if size in _PER_SHAPE:
+        return gauss_hermite(size, _PER_SHAPE[size])
+    return sobol(size, power_of_two(2 * size))

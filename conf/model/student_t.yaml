@@ -1,0 +1,2 @@
+_target_: avu.models.families.StudentT
+degrees: 4.0
