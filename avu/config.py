@@ -97,6 +97,8 @@ class TaskShape(Section):
     batch: Count
     links: Count = 1
     classes: Annotated[int, Field(ge=2)] = 3
+    every: Count = 1
+    model: str | None = None
 
 
 class PriorPredictive(Section):
@@ -112,6 +114,8 @@ class Tasks(Part):
     max_rows: Annotated[int, Field(ge=10)]
     raw_share: Share
     restandardized_share: Share
+    added_share: Share = 0.0
+    drained_share: Share = 0.0
     kinds: list[str]
     max_fraction: Fraction
     shapes: dict[str, TaskShape | None]
@@ -124,6 +128,7 @@ class Training(Section):
     requests_per_table: Count
     validation_batches: Count
     threads: Count
+    keep_better: bool = False
 
 
 class Requests(Section):

@@ -38,3 +38,4 @@ training:
   requests_per_table: 12
   validation_batches: 8
   threads: 2
+  keep_better: false # true keeps the first weights, unless the last validate clearly better

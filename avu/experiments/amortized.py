@@ -18,10 +18,11 @@ from avu.reports.datasets import load_dataset
 from avu.reports.evaluation import build_report
 from avu.reports.study import Study, prepare_study
 from avu.runtime.user_code import Held
+from avu.training.likelihoods import named_model, source_for
 from avu.training.objective import Loss
 from avu.training.simulation import OwnTasks, Reference, Shape, Simulator, Source
 from avu.training.tasks import Sampler
-from avu.unlearners.amortized import Provenance, Weights, load_weights, untrained
+from avu.unlearners.amortized import ANY_MODEL, Provenance, Weights, load_weights, untrained
 from avu.unlearners.policy import Policy
 from avu.unlearners.state import Statistic, holds_mean
 
@@ -49,12 +50,15 @@ class AmortizedRecipe(Recipe):
             "seed": config.seed,
             "rung": study.rung,
             "marginal": marginal,
+            "model": study.full.model.name,
             "max_parameters": max(widest, study.full.prior.mean.size),
             "n_summaries": sizes.pop() if len(sizes) == 1 else None,
         }
         network = untrained(config.network.model_dump(), **self._blueprint)
-        names = study.full.model.lineage, study.full.learner.name
-        provenance = Provenance(*names, simulated, widest, tasks.min_rows, tasks.max_fraction)
+        lineages = {sampler.model.lineage for sampler in samplers}
+        names = lineages.pop() if len(lineages) == 1 else ANY_MODEL, study.full.learner.name
+        limits = widest, tasks.min_rows, tasks.max_fraction, tasks.added_share > 0
+        provenance = Provenance(*names, simulated, *limits)
         self._weights = Weights(network, provenance)
         loss = Loss(replace(network, parameters={}), Held.of(objective))
         self._run = TrainingRun(config, samplers, loss, network.parameters, folder)
@@ -89,9 +93,15 @@ def build_samplers(
 ) -> tuple[list[Sampler], bool]:
     """One for each shape of task, and whether their tables are simulated."""
     tasks, model, rows = config.tasks, study.dataset.model, study.dataset.rows
-    shapes = [Shape(**shape.model_dump()) for shape in tasks.shapes.values() if shape]
+    listed = list(filter(None, tasks.shapes.values()))
+    shapes = [Shape(**shape.model_dump(exclude={"model"})) for shape in listed]
     source: Source = Simulator(tasks.min_rows, tasks.max_rows, tasks.raw_share)
-    models, simulated = [model.with_classes(shape.classes) for shape in shapes], not tasks.reference
+    models = [(named_model(s.model) if s.model else model).with_classes(s.classes) for s in listed]
+    simulated = not tasks.reference
+    if any(s.model for s in listed) and (
+        not (simulated and tasks.built_in) or tasks.prior_predictive
+    ):
+        raise InputError("only the simulator makes tables for a shape with a model of its own")
     if model.built_in == bool(tasks.prior_predictive):
         raise InputError(
             "a NumPyro model and tasks=prior_predictive go together; try experiment=numpyro"
@@ -120,9 +130,10 @@ def build_samplers(
                 )
             models, simulated = [model] * len(shapes), bool(getattr(own, "simulated", False))
         source = OwnTasks(own, source)
-    shared = tasks.kinds, tasks.max_fraction, n_draws, tasks.restandardized_share
+    shares = tasks.restandardized_share, tasks.added_share, tasks.drained_share
+    shared = tasks.kinds, tasks.max_fraction, n_draws, *shares
     return [
-        kind(sized, study.full.learner, study.keeps, source, shape, *shared)
+        kind(sized, study.full.learner, study.keeps, source_for(sized, source), shape, *shared)
         for sized, shape in zip(models, shapes, strict=True)
     ], simulated
 

@@ -158,12 +158,12 @@ class TrainingRun:
             raise InputError("the network has no nnx.Param, so there is nothing to train")
         optimiser = Optimiser(training.steps, transformation)
         self._trainer = Trainer(samplers, objective, optimiser, config.seed, training)
-        self._state = self._trainer.optimiser.start(untrained)
+        self._first, self._state = untrained, optimiser.start(untrained)
         if folder.checkpoint.exists():
             self._state = folder.load_checkpoint(self._state, config)
 
     def finish(self, tracker: Tracker) -> Parameters:
-        """Train to the last step. The weights are the last ones: nothing is picked by its score."""
+        """Train to the last step. Only with `keep_better` are weights picked by their score."""
         self._state = from_leader(self._state)
         done, total = int(self._state.step), self._trainer.optimiser.steps
         self._folder.rewind_metrics(done)
@@ -173,4 +173,8 @@ class TrainingRun:
                 self._folder.save_checkpoint(self._state, self._config)
                 tracker.log_metrics(metrics)
                 bar.set_postfix(dict([list(metrics.items())[-1]]), refresh=False)
-        return jax.device_get(self._state.parameters)
+        last = self._state.parameters
+        if self._config.training.keep_better and not self._trainer.improves(self._first, last):
+            print("Training gained nothing clear on held-out tasks, so the first weights are kept.")
+            last = self._first
+        return jax.device_get(last)

@@ -47,6 +47,10 @@ def checked(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Confi
             raise InputError(f"there is no setting {group}.{next(iter(part.model_extra))}")
     if not (any(config.tasks.shapes.values()) or config.tasks.prior_predictive):
         raise InputError("tasks.shapes is empty, so there is nothing to train on")
+    if all(shape.every > 1 for shape in filter(None, config.tasks.shapes.values())) and not (
+        config.tasks.prior_predictive
+    ):
+        raise InputError("one of tasks.shapes must take part in every step")
     takes_rate = "learning_rate" in arguments_of(config.optimizer.target)
     if "training.learning_rate" in typed and (
         "learning_rate" in config.optimizer.node or not takes_rate

@@ -270,4 +270,6 @@ class Poisson(LogLink, GeneralisedLinear):
             rate *= rng.gamma(shape, 1 / shape, n)
         if rng.random() < 0.2:
             rate *= rng.random(n) > rng.uniform(0, 0.5)
-        return rng.poisson(rate).astype(float), offset
+        if rng.random() < 0.3:  # amounts that are whole numbers, but no Poisson counts
+            rate *= np.exp(rng.uniform(0, 9) + rng.uniform(0.2, 2.8) * rng.normal(size=n))
+        return rng.poisson(rate.clip(max=1e13)).astype(float), offset

@@ -102,7 +102,9 @@ def _simulate_response(rng: np.random.Generator, score: PerRow) -> PerRow:
         rng.standard_t(rng.uniform(3, 10), n),
         rng.exponential(size=n) - 1,
         rng.normal(size=n) * np.exp(0.6 * np.tanh(score)),
-    ][rng.integers(4)]
+        rng.lognormal(0, rng.uniform(0.5, 2), n),
+        rng.standard_t(rng.uniform(1.2, 3), n),
+    ][rng.choice(6, p=[0.2, 0.2, 0.2, 0.2, 0.1, 0.1])]
     return np.exp(rng.uniform(-1.5, 2)) * score + noise
 
 

@@ -93,6 +93,7 @@ class ScrubSampler:
     kinds: Sequence[str]
     lambdas: Sequence[float]
     batch_size: int
+    every: int = 1
 
     @property
     def model(self) -> Sgd:

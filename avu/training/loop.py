@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -23,6 +23,8 @@ from avu.unlearners.invariants import Parameters
 
 # The learning rate rises over this many steps, and then falls linearly to a hundredth.
 _WARM_UP = 50
+# Chosen by hand: the floor of a KL whose logarithm is averaged, and the logarithm for a failure.
+_SMALLEST_KL, _FAILED = 1e-12, 10.0
 Metrics = dict[str, float]
 # A named pair: each task's loss, and its KL.
 Scores = Any
@@ -81,6 +83,10 @@ class TaskSource(Protocol):
     @property
     def batch_size(self) -> int: ...
 
+    @property
+    def every(self) -> int:
+        """It takes part in one step of so many."""
+
     def table(self, rng: np.random.Generator) -> Any: ...
 
     def batches(
@@ -109,6 +115,7 @@ class Trainer:
     optimiser: Optimiser
     seed: int
     settings: Training
+    _validation: list[list[Any]] = field(default_factory=list, init=False)
 
     def rounds(
         self, state: TrainState, on_step: Callable[[], Any]
@@ -138,14 +145,15 @@ class Trainer:
                 return tuple(map(list, zip(*results, strict=True)))  # type: ignore[return-value]
 
             shapes, first = range(len(self.samplers)), int(state.step)
-            validation = each_shape(self._validation_tasks, shapes)
+            if not self._validation:
+                self._validation.extend(each_shape(self._validation_tasks, shapes))
             prepared = each_shape(functools.partial(self._training_tasks, first), shapes)
             while (first := int(state.step)) < self.optimiser.steps:
                 steps, skipped, seen = self._steps_from(first), int(state.skipped), []
                 upcoming = preparing.map(
                     self._training_tasks, itertools.repeat(first + steps), shapes
                 )
-                for batches in zip(*map(_in_double_precision, prepared), strict=True):
+                for batches in zip(*prepared, strict=True):
                     parts, scores = gradients(batches)
                     with double_precision():
                         state = self.optimiser.step(state, parts)
@@ -156,17 +164,40 @@ class Trainer:
                         f"no step after {first} was finite; lower training.learning_rate"
                     )
                 # The gradient is thrown away, which costs less than compiling a second program.
-                held_out = [s for part in zip(*validation, strict=True) for s in gradients(part)[1]]
+                held_out = [
+                    s for part in zip(*self._validation, strict=True) for s in gradients(part)[1]
+                ]
                 metrics = _summary("train", seen) | _summary("validation", held_out)
                 yield state, {"step": first + steps, "skipped_steps": int(state.skipped), **metrics}
                 prepared = list(upcoming)
+
+    @double_precision()
+    def improves(self, first: Parameters, last: Parameters) -> bool:
+        """Whether the held-out tasks' log KL fell by two standard errors. A failure counts."""
+        shapes = range(len(self.samplers))
+        validation = self._validation or map(self._validation_tasks, shapes)
+        logs = [
+            [np.log(scores[1] + _SMALLEST_KL) for _, scores in self._gradients(at, sampler, batch)]
+            for sampler, batches in zip(self.samplers, validation, strict=True)
+            for batch in batches
+            for at in (first, last)
+        ]
+        before, after = (
+            np.nan_to_num(np.concatenate(sum(logs[i::2], [])), nan=_FAILED, posinf=_FAILED)
+            for i in (0, 1)
+        )
+        return bool((before - after).mean() > 2 * (before - after).std() / np.sqrt(len(before)))
 
     def _steps_from(self, first: int) -> int:
         return min(self.settings.steps_per_round, self.optimiser.steps - first)
 
     def _training_tasks(self, first: int, shape: int) -> Iterable[Any]:
-        steps = self._steps_from(first)
-        return self._tasks(Split.TRAINING.rng(self.seed, first, shape), shape, steps, steps)
+        """A batch for each step of the round, or None where this shape sits out."""
+        steps, every = range(first, first + self._steps_from(first)), self.samplers[shape].every
+        joins = [(step + shape) % every == 0 for step in steps]
+        rng = Split.TRAINING.rng(self.seed, first, shape)
+        batches = iter(self._tasks(rng, shape, sum(joins), sum(joins)))
+        return (double_precision()(next)(batches) if joining else None for joining in joins)
 
     def _validation_tasks(self, shape: int) -> list[Any]:
         rng, count = Split.VALIDATION.rng(self.seed, 0, shape), self.settings.validation_batches
@@ -184,6 +215,8 @@ class Trainer:
         self, parameters: Parameters, sampler: TaskSource, batch: Any
     ) -> list[tuple[Parameters, Scores]]:
         """One for each equal part of the batch, on as many devices as divide it."""
+        if batch is None:
+            return []
         size = sampler.batch_size
         count = max(k for k in range(1, jax.device_count() + 1) if size % k == 0)
         parts = [batch] if count == 1 else _split(batch, count)
@@ -196,12 +229,6 @@ def _split(batch: Any, count: int) -> list[Any]:
     return [jax.tree.map(lambda part, i=i: jnp.split(part, count)[i], batch) for i in range(count)]
 
 
-def _in_double_precision(batches: Iterable[Any]) -> Iterator[Any]:
-    following = double_precision()(functools.partial(next, iter(batches), None))
-    while (batch := following()) is not None:
-        yield batch
-
-
 def _summary(split: str, scores: list[Scores]) -> Metrics:
     """Averages over the tasks that worked, beside the share that did not."""
     loss_name, kl_name = scores[0]._fields
@@ -211,6 +238,6 @@ def _summary(split: str, scores: list[Scores]) -> Metrics:
     if worked.any():
         metrics |= {
             f"{loss_name}_mean": loss[worked].mean(),
-            f"{kl_name}_geometric_mean": np.exp(np.log(kl[worked] + 1e-12).mean()),
+            f"{kl_name}_geometric_mean": np.exp(np.log(kl[worked] + _SMALLEST_KL).mean()),
         }
     return {f"{split}/{name}": float(value) for name, value in metrics.items()}

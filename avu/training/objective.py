@@ -33,7 +33,6 @@ from avu.unlearners.amortized import Amortized
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
 from avu.unlearners.expansion import Request
 from avu.unlearners.invariants import Network, Parameters, as_function, clip_backwards, clipped
-from avu.unlearners.networks import Structured
 from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Info, Unlearner
 
@@ -202,7 +201,7 @@ class Loss(struct.PyTreeNode):
         limit = getattr(self.objective.value, "gradient_limit", _GRADIENT_LIMIT)
         if network.marginal and not holds_mean(network.needs):
             of_task, limit = self._of_moved_draws, 3 * limit
-        elif network.kind is Structured:
+        elif network.is_structured:
             # Clipping at its few coefficients needs only one backward pass for the whole batch.
             def total(parameters: Parameters) -> tuple[Scalar, Scores]:
                 clipping = replace(network, parameters=parameters).clipping(limit)

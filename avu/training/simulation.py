@@ -23,7 +23,8 @@ class Shape:
     erased: int  # distinct rows in one request
     batch: int  # tasks of this shape in each step
     links: int = 1  # requests in a chain
-    classes: int = 3  # for softmax
+    classes: int = 3  # for softmax and ordinal
+    every: int = 1  # it takes part in one step of so many
 
     def n_columns(self, model: Model) -> int:
         return max(
@@ -67,13 +68,13 @@ class Simulator(Source):
         fewest = min(max(self.min_rows, shape.rows // 6), shape.rows)
         n = round(log_uniform(rng, fewest, shape.rows) if rng.random() < 0.7 else shape.rows)
         features, scores = simulate_columns(rng, n, d - 1, model.n_outputs)
-        y, offset = simulate_targets(model, rng, scores)
+        targets = simulate_targets(model, rng, scores)
         raw = rng.random() < self.raw_share
         if raw:
             scales = np.exp(rng.normal(rng.uniform(-1, 2), rng.uniform(0, 2), d - 1))
             shifted = (standardised(features) + rng.exponential(2, d - 1)) * scales
             features = np.where(np.isin(features, (0, 1)).all(0), features, shifted)
-        rows = Rows.of(np.column_stack([np.ones(n), features]), y, offset)
+        rows = Rows.of(np.column_stack([np.ones(n), features]), *targets)
         if rng.random() < (0.4 if n > 1000 else 0.1):
             rows = rows._replace(
                 weight=rows.weight * int(log_uniform(rng, 1, max(1, self.max_rows / n)))
@@ -167,9 +168,7 @@ _TRANSFORMS: tuple[Transform, ...] = (
 _POPULARITY = np.array([0.6, 0.6, 0.2, 0.35, 0.35, 0.3, 0.3, 0.35])
 
 
-def simulate_targets(
-    model: Model, rng: np.random.Generator, scores: Design
-) -> tuple[PerRow, PerRow]:
+def simulate_targets(model: Model, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
     if not isinstance(model, Simulates):
         raise InputError(f"no table can be simulated for the {model.name} model")
     return model.simulate(rng, scores)

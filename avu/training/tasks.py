@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Bool, Integer
 
 from avu import functional as F
 from avu.core.arrays import Array, Code, Design, PerRow, Positions, Status, Vectors
@@ -87,13 +87,17 @@ def check_kinds(kinds: Sequence[str]) -> None:
 
 
 def draw_chain(
-    rng: np.random.Generator, table: Candidates, kinds: Sequence[str], sizes: Sequence[int]
+    rng: np.random.Generator,
+    table: Candidates,
+    kinds: Sequence[str],
+    sizes: Sequence[int],
+    spared: Bool[np.ndarray, " n"] | bool = False,
 ) -> list[Positions]:
-    """Row numbers for one request after another, without repeats. One request is a chain of one."""
+    """Row numbers for one request after another, without repeats and without `spared` rows."""
     n = len(table.rows.y)
     if sum(sizes) >= n:
         raise InputError(f"a request for {sum(sizes)} of {n} rows leaves none to fit")
-    taken, links = np.zeros(n, bool), list[Positions]()
+    taken, links = np.zeros(n, bool) | spared, list[Positions]()
     for kind, size in zip(kinds, sizes, strict=True):
         order = np.where(taken, np.inf, _ORDERS[kind](rng, table, size))
         links.append(np.sort(np.argpartition(order, size)[:size]))
@@ -152,7 +156,11 @@ class _Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """Draws tasks of one shape."""
+    """Draws tasks of one shape.
+
+    An `added_share` of its tables leave a fifth of their rows out of the fit, for requests to add.
+    A `drained_share` of its chains are one request in parts, so that they all pull the same way.
+    """
 
     model: Model
     learner: Learner
@@ -163,10 +171,16 @@ class Sampler:
     max_fraction: float
     n_draws: int = 1
     restandardized_share: float = 0.5
+    added_share: float = 0.0
+    drained_share: float = 0.0
 
     @property
     def batch_size(self) -> int:
         return self.shape.batch
+
+    @property
+    def every(self) -> int:
+        return self.shape.every
 
     def table(self, rng: np.random.Generator) -> FittedTable:
         """A table and its fit. T(D) describes a converged fit, so other tables are drawn again."""
@@ -175,6 +189,8 @@ class Sampler:
             rows = problem.rows.padded(
                 self.shape.rows, self.source.n_columns(self.model, self.shape)
             )
+            if _happens(rng, self.added_share):
+                rows.weight[len(problem.rows.y) * 4 // 5 :] = 0.0
             prior = self.model.prior(rows.x.shape[1], problem.prior_scale)
             statistic, fit = F.learn(
                 self.model,
@@ -212,7 +228,10 @@ class Sampler:
     def _plan(self, rng: np.random.Generator, tables: Sequence[FittedTable], chosen: int) -> _Plan:
         table = tables[chosen]
         n, links = len(table.candidates.influence), self.shape.links
-        most = max(1, min(self.shape.erased, int(n * self.max_fraction / links)))
+        absent, spared, fraction = table.rows.weight[:n] == 0, np.zeros(n, bool), self.max_fraction
+        if absent.any():  # then most requests only add, and the others do both
+            spared, fraction = ~absent & (rng.random() < 0.7), min(fraction, 0.18)
+        most = max(1, min(self.shape.erased, int(n * fraction / links)))
         fewest = 1 if rng.random() < 0.35 else max(1, min(most / 2, 0.04 * n / links))
         size = int(log_uniform(rng, fewest, most + 0.999))
         # Uniform requests are the commonest, and the ones that equation (8) averages over.
@@ -221,12 +240,15 @@ class Sampler:
         copies = int(log_uniform(rng, 1, float(table.rows.weight[0]) + 0.999))
         rescales = table.rescales and rng.random() < self.restandardized_share
         chain = self.source.chain(rng, table.candidates.rows, size, links)
-        chain = chain or draw_chain(rng, table.candidates, kinds, [size] * links)
+        if not chain and _happens(rng, self.drained_share):
+            (whole,) = draw_chain(rng, table.candidates, [kind], [size * links], spared)
+            chain = np.split(rng.permutation(whole), links)
+        chain = chain or draw_chain(rng, table.candidates, kinds, [size] * links, spared)
         index, weight = np.zeros((2, links, self.shape.erased), np.int32)
-        index[:, :size], weight[:, :size] = chain, copies
+        index[:, :size], weight[:, :size] = chain, copies * (1 - 2 * absent[chain])
         retained, priors = table.rows._replace(weight=table.rows.weight.copy()), []
-        for link in chain:
-            retained.weight[link] -= copies
+        for link, erased in zip(chain, weight, strict=True):
+            retained.weight[link] -= erased[:size]
             prior = table.statistic.prior
             priors.append(refit_prior(self.model, prior, retained) if rescales else prior)
         return _Plan(chosen, index, weight, stack(priors), self.draws(rng, table))
@@ -237,6 +259,11 @@ class Sampler:
         noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
         moves = np.linalg.solve(np.linalg.cholesky(posterior.precision).T, noise.T).T
         return posterior.mean + np.concatenate([moves, -moves])[: self.n_draws]
+
+
+def _happens(rng: np.random.Generator, chance: float) -> bool:
+    """A chance of zero draws no number, so that it leaves every other draw as it is."""
+    return chance > 0 and rng.random() < chance
 
 
 @compiled()

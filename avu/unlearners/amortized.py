@@ -18,7 +18,7 @@ from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import answer
 from avu.unlearners.expansion import Request
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of, structure
-from avu.unlearners.networks import Structured
+from avu.unlearners.networks import Structured, Universal
 from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Unlearner, Update
 
@@ -50,14 +50,18 @@ class Amortized(Unlearner):
         return cls(trained, nnx.graphdef(module), type(module), rung, constants=fixed, **options)
 
     @classmethod
-    def structured(cls, parameters: Parameters, rung: str, marginal: bool = False) -> "Amortized":
-        return cls(
-            parameters, _structured_graph(parameters, rung, None), Structured, rung, marginal
-        )
+    def structured(
+        cls, parameters: Parameters, rung: str, marginal: bool = False, kind: type = Structured
+    ) -> "Amortized":
+        return cls(parameters, _graph(kind, parameters, rung, None), kind, rung, marginal)
+
+    @property
+    def is_structured(self) -> bool:
+        return self.kind in (Structured, Universal)
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return "avu" if self.kind is Structured else f"custom:{self.kind.__name__}"
+        return "avu" if self.is_structured else f"custom:{self.kind.__name__}"
 
     @property
     def needs(self) -> str:
@@ -68,7 +72,7 @@ class Amortized(Unlearner):
 
     def clipping(self, limit: float) -> "Amortized":
         """The structured network as it is trained."""
-        return replace(self, structure=_structured_graph(self.parameters, self.needs, limit))
+        return replace(self, structure=_graph(self.kind, self.parameters, self.needs, limit))
 
     def update(self, model: Model, state: State, request: Request) -> Update:
         state = state.lowered(self.rung or state.rung)
@@ -83,9 +87,9 @@ class Amortized(Unlearner):
         return answer(network, self.name, model, state, request)
 
 
-def _structured_graph(parameters: Parameters, rung: str, limit: float | None) -> nnx.GraphDef[Any]:
+def _graph(kind: type, parameters: Parameters, rung: str, limit: float | None) -> nnx.GraphDef[Any]:
     n_inputs, _, width, depth = sizes_of(parameters)
-    return structure(Structured, rung, n_inputs, width, depth, limit)
+    return structure(kind, rung, n_inputs, width, depth, limit)
 
 
 @jax.tree_util.register_static
@@ -99,11 +103,15 @@ class Provenance:
     max_parameters: int
     min_rows: int
     max_fraction: float
+    adds_rows: bool = False
 
 
+# The model of a network that was trained on a mixture of them, and the name of its shipped files.
+ANY_MODEL = "universal"
 # Version 1 is the structured network, and also fixes the meaning of its inputs and outputs.
-# Version 2 is any other, whose code only its run's config may name.
-_KIND, _VERSION = "weights", 2
+# Version 2 is any other, whose code only its run's config may name. Version 3 is for a header
+# with the key "universal" or "adds_rows". Each is written only if true, since hashes cover it.
+_KIND, _VERSION = "weights", 3
 _PROVENANCE = ("model", "learner", "simulated", "max_parameters", "min_rows", "max_fraction")
 FILE_NAME = "weights.npz"
 
@@ -118,7 +126,7 @@ class Weights(NamedTuple):
     def self_contained(self) -> bool:
         """Whether the arrays alone say what the network is."""
         network = self.unlearner
-        return network.kind is Structured and network.with_draw and not network.with_summary
+        return network.is_structured and network.with_draw and not network.with_summary
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """A header and arrays, for an archive."""
@@ -128,20 +136,30 @@ class Weights(NamedTuple):
             "marginal": network.marginal,
             "provenance": {key: getattr(self.provenance, key) for key in _PROVENANCE},
         }
+        optional = {"universal": network.kind is Universal, "adds_rows": self.provenance.adds_rows}
+        header |= {key: True for key, holds in optional.items() if holds}
         return header, as_arrays(network.parameters)
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
-        network = Amortized.structured(from_arrays(arrays), header["rung"], header["marginal"])
-        return cls(network, Provenance(*(header["provenance"][key] for key in _PROVENANCE)))
+        options = (
+            header["rung"],
+            header["marginal"],
+            Universal if "universal" in header else Structured,
+        )
+        return cls(Amortized.structured(from_arrays(arrays), *options), _provenance(header))
 
     def save(self, path: Path, blueprint: Mapping[str, Any] | None = None) -> None:
         """`blueprint` holds the arguments of `untrained`, which are numbers and flags."""
         header, arrays = self.parts()
-        if self.self_contained:
-            write_archive(path, _KIND, 1, header, arrays)
-        else:
-            write_archive(path, _KIND, _VERSION, {**header, "blueprint": blueprint}, arrays)
+        version = 3 if header.keys() & {"universal", "adds_rows"} else 2 - self.self_contained
+        header |= {} if self.self_contained else {"blueprint": blueprint}
+        write_archive(path, _KIND, version, header, arrays)
+
+
+def _provenance(header: dict[str, Any]) -> Provenance:
+    stored = {key: header["provenance"][key] for key in _PROVENANCE}
+    return Provenance(**stored, adds_rows="adds_rows" in header)
 
 
 def untrained(
@@ -162,9 +180,9 @@ def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
     path = path / FILE_NAME if path.is_dir() else path
     header, arrays = read_archive(path, _KIND, _VERSION)
     try:
-        if header["version"] == 1:
+        if "blueprint" not in header:
             return Weights.from_parts(header, arrays)
-        blueprint, provenance = header["blueprint"], Provenance(**header["provenance"])
+        blueprint, provenance = header["blueprint"], _provenance(header)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the weights file {path} is corrupt; train it again") from error
     if node is None:
@@ -177,12 +195,30 @@ def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
     return Weights(replace(network, parameters=from_arrays(arrays, network.parameters)), provenance)
 
 
+def shipped_weights(model: str, rung: str, size: int = 0, dtype: str = "float32") -> Weights | None:
+    """The universal weights, unless this model has fine-tuned ones for so many parameters."""
+    own = _shipped(model, rung, dtype)
+    return (
+        own if own and size <= own.provenance.max_parameters else _shipped(ANY_MODEL, rung, dtype)
+    )
+
+
 @functools.cache
-def shipped_weights(model: str, rung: str, dtype: str = "float32") -> Weights | None:
-    if not (path := SHIPPED / f"{model}-{rung}.npz").exists():
+def _shipped(name: str, rung: str, dtype: str) -> Weights | None:
+    if not (name.isidentifier() and (path := SHIPPED / f"{name}-{rung}.npz").exists()):
         return None
     with jax.core.eval_context():  # or a caller's trace would be cached
         return jax.device_put(cast(load_weights(path), dtype))
+
+
+def pretrained(
+    rung: str, model: str, max_parameters: int, n_summaries: int | None, path: str | None = None
+) -> nnx.Module:
+    """A trained network, to be trained further."""
+    weights = load_weights(Path(path)) if path else shipped_weights(model, rung, max_parameters)
+    if weights is None or weights.unlearner.rung != rung or n_summaries != 0:
+        raise InputError(f"{path or 'avu'} has no weights for this statistic to start from")
+    return nnx.merge(weights.unlearner.structure, weights.unlearner.parameters)
 
 
 @functools.cache

@@ -45,6 +45,8 @@ class Expansion:
     pull: Vector
     higher: OpenDerivative | None
     erased_higher: OpenDerivative | None
+    # For the universal network, which has further terms and is not told the kind of likelihood.
+    universal: bool = False
 
     @property
     def newton_step(self) -> Vector:

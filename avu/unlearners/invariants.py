@@ -57,7 +57,7 @@ def landmarks(expansion: Expansion) -> Landmarks:
     mask = model.anchors(expansion.request.rows.x.shape[1])
     curvature = jnp.diagonal(expansion.precision)
     anchor = unit(mask * expansion.pull / curvature) @ expansion.factor
-    signal = model.saturates * expansion.origin @ expansion.factor
+    signal = (expansion.universal or model.saturates) * expansion.origin @ expansion.factor
     softness = mask.sum() / (mask @ curvature)
     dimension = jnp.abs(jnp.trace(share)) + 1e-3
     n, m = expansion.n_retained, expansion.n_erased

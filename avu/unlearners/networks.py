@@ -1,9 +1,9 @@
-"""The two networks that come with avu. Each is a Flax module that takes an `Erasure`."""
+"""The networks that come with avu. Each is a Flax module that takes an `Erasure`."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,15 +25,9 @@ from avu.unlearners.second_order import (
     correct_newton,
 )
 from avu.unlearners.state import Statistic
-from avu.unlearners.third_order import N_CUBIC_OUTPUTS, correct_cubic
+from avu.unlearners.third_order import N_CUBIC_OUTPUTS, N_UNIVERSAL_OUTPUTS, correct_cubic
 from avu.unlearners.unlearner import Update
 
-_CORRECTIONS: dict[str, tuple[Callable[..., Correction], int]] = {
-    "none": (correct_draw, N_DRAW_OUTPUTS),
-    "curvature": (correct_draw, N_DRAW_OUTPUTS),
-    "gaussian": (correct_newton, N_NEWTON_OUTPUTS),
-    "cubic": (correct_cubic, N_CUBIC_OUTPUTS),
-}
 # Chosen by hand. The plain network changes the log precision by a diagonal and so many products.
 _RANK = 4
 
@@ -46,6 +40,15 @@ class Structured(CoefficientNetwork):
     it, and none flows back through the invariants, where it is noisy and slow to compute.
     """
 
+    universal: ClassVar[bool] = False
+    # For each rung, its correction and how many coefficients that takes.
+    corrections: ClassVar[dict[str, tuple[Callable[..., Correction], int]]] = {
+        "none": (correct_draw, N_DRAW_OUTPUTS),
+        "curvature": (correct_draw, N_DRAW_OUTPUTS),
+        "gaussian": (correct_newton, N_NEWTON_OUTPUTS),
+        "cubic": (correct_cubic, N_CUBIC_OUTPUTS),
+    }
+
     def __init__(
         self,
         rung: str,
@@ -55,33 +58,58 @@ class Structured(CoefficientNetwork):
         gradient_limit: float | None,
         rngs: nnx.Rngs,
     ):
-        super().__init__(n_inputs, _CORRECTIONS[rung][1], width, depth, rngs)
+        super().__init__(n_inputs, self.corrections[rung][1], width, depth, rngs)
         self.rung, self.gradient_limit = rung, gradient_limit
 
     def __call__(self, erasure: Erasure) -> Update:
-        expansion, limit = erasure._expansion, self.gradient_limit
+        expansion = replace(erasure._expansion, universal=self.universal)
+        limit = self.gradient_limit
 
         def network(invariants: Features) -> Features:
             values = self.coefficients(jnp.concatenate([invariants, _summary(erasure)]))
             return values if limit is None else clip_backwards(values, limit)
 
         hold = (lambda terms: terms) if limit is None else jax.lax.stop_gradient
-        result = _CORRECTIONS[self.rung][0](expansion, network, hold)
+        result = self.corrections[self.rung][0](expansion, network, hold)
         posterior = expansion.gaussian(result.step, result.log_precision)
-        return Update(posterior, result.higher, result.log_kl_guess)
+        guess = result.log_kl_guess
+        if self.universal:
+            # The mean's error grows with the step, which is huge in an overconfident model.
+            guess += jnp.log1p(hold((expansion.newton_step**2).mean()))
+        return Update(posterior, result.higher, guess)
+
+    @classmethod
+    def untrained(
+        cls,
+        rung: str,
+        rngs: nnx.Rngs,
+        n_summaries: int | None = 0,
+        width: int = 128,
+        depth: int = 3,
+    ) -> Self:
+        """It starts as the rung's closed form."""
+        if rung not in cls.corrections:
+            raise InputError(f"this network needs the statistic {' or '.join(cls.corrections)}")
+        return cls(rung, _n_invariants(cls, rung) + _fixed(n_summaries), width, depth, None, rngs)
 
 
-def structured(
-    rung: str, rngs: nnx.Rngs, n_summaries: int | None = 0, width: int = 128, depth: int = 3
-) -> Structured:
-    """An untrained `Structured` network, which is the rung's closed form."""
-    return Structured(rung, _n_invariants(rung) + _fixed(n_summaries), width, depth, None, rngs)
+class Universal(Structured):
+    """The structured network for any likelihood. It has further terms, for heavy tails."""
+
+    universal = True
+    corrections: ClassVar = {
+        "gaussian": (correct_newton, N_NEWTON_OUTPUTS),
+        "cubic": (correct_cubic, N_UNIVERSAL_OUTPUTS),
+    }
+
+
+structured, universal = Structured.untrained, Universal.untrained
 
 
 @functools.cache
-def _n_invariants(rung: str) -> int:
+def _n_invariants(kind: type[Structured], rung: str) -> int:
     """The same for every model and every size, so the smallest problem shows it."""
-    (correct, n_outputs), counts = _CORRECTIONS[rung], []
+    (correct, n_outputs), counts = kind.corrections[rung], []
 
     def record(invariants: Features) -> Features:
         counts.append(invariants.size)
@@ -90,7 +118,8 @@ def _n_invariants(rung: str) -> int:
     def trace(prior: Gaussian, rows: Rows) -> Vector:
         state = Statistic(rung).of(Logistic(), 1.0, prior, prior, rows)
         state = replace(state, draw=prior.mean)
-        return correct(expand(Logistic(), state, Request(rows, prior)), record, lambda x: x).step
+        expansion = expand(Logistic(), state, Request(rows, prior))
+        return correct(replace(expansion, universal=kind.universal), record, lambda x: x).step
 
     jax.eval_shape(trace, Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.ones(1)))
     return counts[0]

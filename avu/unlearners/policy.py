@@ -220,7 +220,11 @@ class Policy(struct.PyTreeNode):
 
     def _shipped(self, model: Model, state: State) -> Weights | None:
         # They were trained on derivatives that are averaged over the posterior.
-        return shipped_weights(model.name, state.rung, self.dtype) if state.smoothing else None
+        return (
+            shipped_weights(model.name, state.rung, state.learned.size, self.dtype)
+            if state.smoothing
+            else None
+        )
 
 
 # What can serve a request: a bare method, or a policy with its fallback and its estimate.

@@ -34,6 +34,7 @@ from avu.core.arrays import (
 )
 from avu.models.model import Higher
 from avu.unlearners.expansion import Expansion, congruent, cubic_step, matrix_exponential
+from avu.unlearners.heavy_tails import N_TAIL_MATRICES, N_TAIL_SHARES, Tails
 from avu.unlearners.invariants import (
     Coefficients,
     Correction,
@@ -48,6 +49,7 @@ from avu.unlearners.invariants import (
 N_FACTORS, N_PARTNERS, N_MATRICES, N_VECTORS = 12, 3, 18, 11
 # Three uses of Q; the further terms; three couplings; and the estimate of the error.
 N_CUBIC_OUTPUTS = 3 * (N_FACTORS**2 + N_PARTNERS + 1) + 2 * N_MATRICES + N_VECTORS + 3 + 1
+N_UNIVERSAL_OUTPUTS = N_CUBIC_OUTPUTS + 2 * N_TAIL_MATRICES + N_TAIL_SHARES
 
 
 class CubicSolution(NamedTuple):
@@ -76,6 +78,7 @@ class Terms(NamedTuple):
     vectors: Vectors  # added to the mean
     scale: Scalar  # the expected size of the correction
     invariants: Features
+    tails: Tails | None
 
 
 def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
@@ -151,6 +154,12 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
         curved * scale * u / jnp.sqrt(marks.dimension),
         sample_gradient,
     ]
+    tails, further = None, []
+    if expansion.universal:
+        tails = Tails.of(fourth)
+        more, of_tails = tails.terms(expansion, u, log_precision, spread, bend.sum(0))
+        further = [of_tails, geometry(jnp.stack([*more, squared, sample_hessian]), scale)]
+        matrices += list(more)
     matrix_stack = curved * each_capped(jnp.stack(matrices), jnp.minimum(1.0, 4 * scale))
     vector_stack = curved * each_capped(jnp.stack(vectors), 4 * scale * jnp.sqrt(size))
     sizes = [
@@ -167,11 +176,12 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
         log_size(jnp.stack(sizes), 1e-4),
         geometry(factors, root + tiny()),
         jnp.arcsinh(factors @ unit(u) @ unit(u) / (root + tiny())),
-        geometry(jnp.stack(matrices), scale),
+        geometry(jnp.stack(matrices[:N_MATRICES]), scale),
         geometry(jnp.stack(vectors), scale * jnp.sqrt(size)),
         geometry(jnp.concatenate([partners, root * unit(jnp.stack([u, *bend]))]), root + tiny()),
     ]
-    return Terms(factors, partners, matrix_stack, vector_stack, scale, jnp.concatenate(invariants))
+    features = jnp.concatenate(invariants + further)
+    return Terms(factors, partners, matrix_stack, vector_stack, scale, features, tails)
 
 
 def _factors(
@@ -301,14 +311,21 @@ def correct_cubic(
     move -= coupling[0] * capped(from_step / 6 + from_spread / 2, 1.0) @ u
     # Through T, a change of precision moves the mean, and a move changes the precision.
     move += coupling[1] * expansion.state.smoothing / 2 * expansion.third_against(change)
+    if terms.tails:
+        move, change = terms.tails.refined(expansion, outputs, move, change, cubic.log_precision)
     move = capped(move, 2 * (norm(u) + norm(cubic.spread)))
     change += coupling[2] * capped(expansion.third_along(move), 1.0)
 
     # Without this, T would go stale over a chain of requests. A sketch is too coarse to gain.
-    higher = expansion.retained
+    higher, of_fourth = expansion.retained, jnp.zeros_like(change)
+    if terms.tails:
+        growth = jnp.trace(cubic.log_precision) / jnp.trace(expansion.data_share).clip(1)
+        of_fourth = terms.tails.renewed(outputs, from_spread, cubic.log_precision, growth)
+        of_fourth = congruent(expansion.factor, capped(of_fourth, norm(terms.tails.fourth) / 2))
     if isinstance(higher, Higher):
-        change_of_third = for_third.along_step(expansion, cubic, higher.third)
-        higher = higher._replace(third=higher.third + change_of_third)
+        higher = higher.plus(
+            Higher(for_third.along_step(expansion, cubic, higher.third), of_fourth)
+        )
     log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.last()
     return Correction(u + move, cubic.log_precision + change, higher, log_kl)
 

@@ -1,0 +1,81 @@
+"""What the universal network adds to the correction of the cubic step.
+
+A sparse or heavy-tailed column has a direction in which a few rows hold all the curvature. There
+the series converges slowly, and the fourth derivative's whitened trace F has an eigenvalue near 1
+or above. F / (1 + F^2) and F^2 / (1 + F^2) pick those directions out without an eigenproblem.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.numpy.linalg import outer
+
+from avu.core.arrays import Features, Matrices, Matrix, Scalar, Vector, norm, symmetric, tiny
+from avu.unlearners.expansion import Expansion
+from avu.unlearners.invariants import Coefficients, geometry, log_size
+
+# The matrices of `terms`; the shares of `refined` and of `renewed`. They are the weights' format.
+N_TAIL_MATRICES, N_TAIL_SHARES = 12, 4 + 4 + 4
+
+
+class Tails(NamedTuple):
+    fourth: Matrix  # F
+    signed: Matrix  # F / (1 + F^2)
+    heavy: Matrix  # F^2 / (1 + F^2), which is nearly a projection
+
+    @classmethod
+    def of(cls, fourth: Matrix) -> "Tails":
+        signed = jnp.linalg.solve(jnp.eye(len(fourth)) + fourth @ fourth, fourth)
+        return cls(fourth, signed, fourth @ signed)
+
+    def terms(
+        self, expansion: Expansion, u: Vector, log_precision: Matrix, spread: Matrix, bend: Vector
+    ) -> tuple[Matrices, Features]:
+        """Further matrices for the log precision, and invariants of the tails and of the step."""
+        fourth, signed, heavy = self
+        dimension = jnp.abs(jnp.trace(expansion.data_share)) + 1e-3
+        moved, widening = (u @ u + jnp.trace(spread)) / dimension, expansion.widening
+        matrices = [
+            heavy @ spread,
+            outer(heavy @ u, u),
+            signed @ spread @ signed,
+            outer(signed @ u, signed @ u),
+            heavy @ log_precision,
+            signed @ log_precision @ signed,
+            heavy * moved,
+            log_precision @ spread,
+            outer(log_precision @ u, u),
+            outer(bend, u),
+            expansion.third_along(expansion.third_against(signed)) * moved,
+            widening @ signed @ widening,
+        ]
+        assert expansion.erased_higher is not None
+        sample = expansion.whiten(expansion.erased_higher.fourth_trace)
+        ratio = expansion.n_retained / (expansion.n_erased + tiny())
+        stack = jnp.stack([fourth, signed, heavy, ratio * sample, expansion.identity / 30])
+        # Roots, so that the steps of a badly overconfident model stay within the range.
+        roots = jnp.stack([u @ u, 1 / expansion.n_retained, norm(log_precision) ** 2]) ** 0.25
+        invariants = [geometry(stack, 0.1), log_size(roots, 1e-3)]
+        return symmetric(jnp.stack(matrices)), jnp.concatenate(invariants)
+
+    def refined(
+        self,
+        expansion: Expansion,
+        outputs: Coefficients,
+        move: Vector,
+        change: Matrix,
+        bent: Matrix,
+    ) -> tuple[Vector, Matrix]:
+        """The correction, rescaled in the directions where it is least sure."""
+        by = jnp.stack([self.heavy, self.signed, bent, expansion.identity - expansion.data_share])
+        return (
+            move + 0.3 * outputs.mix(by) @ move,
+            change + 0.3 * symmetric(outputs.mix(by) @ change),
+        )
+
+    def renewed(
+        self, outputs: Coefficients, from_spread: Matrix, bent: Matrix, growth: Scalar
+    ) -> Matrix:
+        """How much F changes over the step, by the covariance and by the move."""
+        parts = [from_spread, self.signed @ bent, self.heavy @ bent, self.fourth * growth]
+        return 0.5 * symmetric(outputs.mix(jnp.stack(parts)))

@@ -1,0 +1,4 @@
+# The structured network with further terms, and no hint of the kind of likelihood.
+_target_: avu.unlearners.networks.universal
+width: 192
+depth: 3
