@@ -35,7 +35,7 @@ from avu.learners.streaming import Blocks
 from avu.learners.variational import FIT_ERROR, Fit, Laplace, Learner, Variational, fit_error
 from avu.models.catalogue import MODELS, Custom, Likelihood
 from avu.models.model import Model, expected_total_loss
-from avu.runtime.compilation import compiled, double_precision, fetched, numerics, tracing
+from avu.runtime.compilation import compiled, double_precision, fetched, held, numerics, tracing
 from avu.runtime.user_code import Held, instance_of
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.estimate import Drift
@@ -170,7 +170,9 @@ def learn(
         fit = fetched(learner.fit(likelihood, prior, rows, start))
     state = statistic.of(likelihood, learner.smoothing, prior, fit.posterior, rows)
     excess = numerics().maximum(fit.kl_estimate - FIT_ERROR, 0.0)
-    drift = Drift().after(numerics().where(fit.status == Status.OK, excess, np.inf), 1.0)
+    error = numerics().where(fit.status == Status.OK, excess, np.inf)
+    with np.errstate(all="ignore"):
+        drift = Drift.of_fit(held(fit.posterior), error)
     draw = None if key is None else fit.posterior.draws(jax.random.normal(key, prior.mean.shape))
     result = replace(state, draw=draw, drift=drift), fit
     return fetched(result) if rows is x else _returned(result, _dtype_of(x))
@@ -197,7 +199,7 @@ def unlearn(
         weights: 1 erases a row, 0 pads, and -1 adds a new one. The default is 1 for each.
         unlearner: A method's name, an `avu.UpdateRule`, a Flax module that takes an `avu.Erasure`,
             or a trained network from `load_unlearner`. Outside the range that a network was
-            trained on, such as when rows are added, the best closed form serves instead.
+            trained on, such as for most of the rows, the best closed form serves instead.
         prior: The prior that a refit would use, if it is not the state's.
 
     Returns:

@@ -20,7 +20,6 @@ from avu.models.model import log_joint_gradients
 from avu.runtime.user_code import require_extra
 from avu.tables.table import check_limit, if_damaged
 from avu.unlearners.draw_map import DrawMap
-from avu.unlearners.estimate import growth
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import deletion_weights
 from avu.unlearners.state import State
@@ -88,7 +87,7 @@ def reweighted_draws(
     chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
     # The KL that the Monte Carlo error of a mean alone amounts to.
     error = flat.shape[1] / (2 * diagnostics["effective_draws"])
-    drift = state.statistic.drift.after(step_kl + error, growth(state.statistic, new))
+    drift = state.statistic.drift.after(step_kl + error, state.statistic, new)
     resampled = flat[chosen].reshape(state.draws.shape)
     return Snapshot(frame, replace(new, drift=drift), resampled), diagnostics
 

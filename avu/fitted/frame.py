@@ -21,7 +21,6 @@ from avu.models.catalogue import MODELS
 from avu.models.model import Model
 from avu.tables.schema import Schema
 from avu.tables.table import check_limit
-from avu.unlearners.estimate import kl_estimate
 from avu.unlearners.state import State
 
 if TYPE_CHECKING:
@@ -266,4 +265,5 @@ class Snapshot:
 
     @functools.cached_property
     def kl_estimate(self) -> float:
-        return float(kl_estimate(self.frame.model.name, self.statistic))
+        assert self.statistic.drift is not None
+        return float(self.statistic.drift.kl)

@@ -17,7 +17,7 @@ from avu.models.catalogue import Custom
 from avu.models.model import Higher, Model
 from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
-from avu.unlearners.estimate import Drift
+from avu.unlearners.estimate import N_PROJECTIONS, Drift
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.version import __version__
@@ -161,6 +161,8 @@ class Ledger:
             "weights": network,
         }
         arrays = {"mean": statistic.mean, "precision": statistic.precision}
+        if statistic.drift and statistic.drift.heading is not None:
+            header["heading"] = [float(statistic.drift.distance), statistic.drift.heading.tolist()]
         if frame.program:
             header["program"] = program = _stored(frame.program.layout, _PROGRAM)
             for key, keys in _SITES.items():
@@ -229,6 +231,10 @@ def _statistic(frame: Frame, header: dict[str, Any], arrays: dict[str, Any]) -> 
         higher = Higher(**_fields(arrays, _CUBIC))
     n_rows = np.array(float(frame.sums.n_rows))
     drift = Drift(**_fields(header["drift"], _DRIFT, float))
+    if "heading" in header:
+        distance, heading = header["heading"]
+        heading = np.array(heading, float).reshape(N_PROJECTIONS)
+        drift = drift._replace(distance=float(distance), heading=heading)
     return State(n_rows, frame.prior, arrays["precision"], arrays["mean"], higher, 1.0, drift=drift)
 
 

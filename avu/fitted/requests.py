@@ -119,6 +119,7 @@ def downdate(state: Snapshot, remaining: Frame, terms: Rows, policy: Policy) -> 
         new = moved_draws(state, after, request, policy.draw_map(model, before, fallback))
 
     used, notes = policy.serving(model, before, fallback), policy.notes(model, before, fallback)
+    notes += policy.doubts(model, before, request.rows.weight)
     return Downdate(new and change.carry(new), used.name, notes, diagnostics)
 
 

@@ -85,7 +85,9 @@ class Laboratory:
         learned = np.asarray(_draws(fitted, first))
         released = {"none": _draws(fitted, noise)}
         for name, (method, rung) in self.methods.items():
-            before = replace(statistic.lowered(rung), draw=learned, drift=Drift(*np.zeros(2)))
+            before = replace(
+                statistic.lowered(rung), draw=learned, drift=Drift.of_fit(fitted, np.zeros(()))
+            )
             state, info = jax.device_get(serve(model, method, before, request))
             draw = state.learned if method.moves_draws(rung) else _draws(info.posterior, noise)
             released[name] = draw if info.status == Status.OK else np.full_like(noise, np.nan)

@@ -17,7 +17,13 @@ from avu.models.model import Model
 from avu.runtime.compilation import compiled, either, fetched, held, numerics
 from avu.runtime.user_code import instance_of
 from avu.unlearners import estimate
-from avu.unlearners.amortized import Amortized, Weights, shipped_draw_map, shipped_weights
+from avu.unlearners.amortized import (
+    ANY_MODEL,
+    Amortized,
+    Weights,
+    shipped_draw_map,
+    shipped_weights,
+)
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.expansion import Request
@@ -49,7 +55,7 @@ class Fallback(enum.IntEnum):
 
 
 _REASONS = {
-    Fallback.NO_NETWORK: "no network has been trained for this {model.name} model",
+    Fallback.NO_NETWORK: "no network has been trained for this learner and statistic",
     Fallback.TOO_WIDE: "the network was trained on at most {on.max_parameters} parameters",
     Fallback.FEW_ROWS: "the network was trained on at least {on.min_rows} rows",
     Fallback.UNDERDETERMINED: "the network was not trained on more parameters than rows",
@@ -105,17 +111,13 @@ class Policy(struct.PyTreeNode):
             return
         network, provenance = self.weights
         spared = isinstance(state.higher, Sketch) and network.rung == "gaussian"
-        trained = provenance.model, provenance.learner, network.rung
-        if trained != (
-            model.lineage,
-            "variational",
-            rung := network.rung if spared else state.rung,
-        ):
+        rung = network.rung if spared else state.rung
+        alike = (provenance.learner, network.rung) == ("variational", rung)
+        if not (alike and provenance.model in (model.lineage, ANY_MODEL)):
             raise InputError(
-                "the unlearner was trained with model={}, learner={} and statistic={}".format(
-                    *trained
-                )
-                + f", but this fit needs {model.lineage}, variational and {rung}"
+                f"the unlearner was trained with model={provenance.model}, "
+                f"learner={provenance.learner} and statistic={network.rung}, "
+                f"but this fit needs {model.lineage}, variational and {rung}"
             )
 
     def objection(self, model: Model, state: State, weight: PerRow) -> Code:
@@ -158,16 +160,28 @@ class Policy(struct.PyTreeNode):
             notes.append("your own network needs third derivatives, which this model now lacks")
         if fallback:
             on = network and network.provenance
-            reason = _REASONS[Fallback(int(fallback))].format(model=model, on=on)
+            reason = _REASONS[Fallback(int(fallback))].format(on=on)
             notes.append(f"fell back to {_closed_forms(state)[0].name}: {reason}")
         return notes
+
+    def doubts(self, model: Model, state: State, weight: PerRow) -> list[str]:
+        """That the estimate for this request is not calibrated, if so."""
+        if state.kind == "sketch":
+            case = "a sketch"
+        elif _objection(self._shipped(model, state), state, weight):
+            case = "a request outside the shipped network's range"
+        elif f"{model.name}-{state.rung}" not in estimate.margins():
+            case = "this model, only for simulated ones"
+        else:
+            return []
+        return [f"the estimate is not calibrated for {case}; `avu certify` gives the exact KL"]
 
     def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
         """Serve a request, and estimate the error.
 
         The shipped network is the yardstick: it alone has a calibrated estimate. Another method's
         estimate adds its distance from the network's result. Outside the trained range, for a
-        sketch, and for a model without shipped weights, nothing is calibrated. There the whole of
+        sketch, and for a fit at the mode, nothing is calibrated. There the whole of
         the series' last term counts as error too, scaled up for what a sketch leaves out.
         """
         if self.refits:
@@ -188,8 +202,9 @@ class Policy(struct.PyTreeNode):
         shipped = self._shipped(model, state) if old.mean.size <= MAX_SKETCHED_PARAMETERS else None
         yardstick, guess = run(shipped.unlearner if shipped else closed_form), 0.0
         if shipped:
-            calibration = estimate.shipped_calibration(model.name, state.rung)
-            guess = calibration.step_estimate(yardstick.log_kl_guess)
+            margins = estimate.margins()
+            margin = margins.get(f"{model.name}-{state.rung}", margins[f"{ANY_MODEL}-{state.rung}"])
+            guess = estimate.step_estimate(margin, yardstick.log_kl_guess)
         if sketch:
             last = run.last_term(yardstick)
             # So far past its trained width, a network that doubts its whole correction is not used.
@@ -208,10 +223,9 @@ class Policy(struct.PyTreeNode):
             step = held(guess**0.5 + gap**0.5 + last**0.5) ** 2
             finite = finite & yardstick.finite & (step < np.inf)
             step = numerics().where(finite & converged, step, np.inf)
-            drift = old.drift and old.drift.after(step, estimate.growth(old, held(result.state)))
-            new = replace(result.state, drift=drift)
-            total = estimate.kl_estimate(model.name, new) if drift else np.inf
-        return new, Info(q, converged, finite, total, step, fallback)
+            drift = old.drift and old.drift.after(step, old, held(result.state))
+            total = drift.kl if drift else np.inf
+        return replace(result.state, drift=drift), Info(q, converged, finite, total, step, fallback)
 
     def _network(self, model: Model, state: State) -> Weights | None:
         if self.weights and _suits(self.weights, state):
@@ -219,12 +233,9 @@ class Policy(struct.PyTreeNode):
         return self._shipped(model, state)
 
     def _shipped(self, model: Model, state: State) -> Weights | None:
-        # They were trained on derivatives that are averaged over the posterior.
-        return (
-            shipped_weights(model.name, state.rung, state.learned.size, self.dtype)
-            if state.smoothing
-            else None
-        )
+        if not state.smoothing:  # they were trained on derivatives averaged over the posterior
+            return None
+        return shipped_weights(model.name, state.rung, state.learned.size, self.dtype)
 
 
 # What can serve a request: a bare method, or a policy with its fallback and its estimate.
@@ -257,8 +268,8 @@ def _objection(network: Weights | None, state: State, weight: PerRow) -> Code:
         Fallback.TOO_WIDE: size > on.max_parameters and not any_width,
         Fallback.FEW_ROWS: n_rows < 0.9 * on.min_rows,
         Fallback.UNDERDETERMINED: n_rows < size,
-        Fallback.TOO_MANY: weight.sum() > 1.1 * on.max_fraction * n_rows,
-        Fallback.NOT_ERASING: (weight < 0).any() | (weight == 0).all(),
+        Fallback.TOO_MANY: abs(weight).sum() > 1.1 * on.max_fraction * n_rows,
+        Fallback.NOT_ERASING: (weight < 0).any() & (not on.adds_rows) | (weight == 0).all(),
     }
     first: Any = 0
     for reason, holds in outside.items():
