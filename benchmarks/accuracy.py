@@ -1,12 +1,13 @@
 """KL to retraining with the shipped weights, through the public interface.
 
-Each request erases 10% of a table: uniformly, by class or by region. With --stream, `avu`
-serves it one row at a time, with a save and a load halfway.
+Each request erases 10% of a table: uniformly, by class or by region. With --stream it erases 150
+rows, and `avu` serves them one at a time, with a save and a load halfway.
 """
 
 import argparse
 import tempfile
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +17,20 @@ from tabulate import tabulate
 import avu
 from avu.core.rows import Rows
 from avu.models.glm import Logistic
+from avu.models.linear import Linear
 from avu.training.tasks import Candidates, draw_chain
-from benchmarks.tables import suite_tables, unseen_tables
+from benchmarks.tables import GROUPS, Case
 
 METHODS = ("newton", "cubic", "avu")
+STREAM = 150
 
 
-def requests(frame: pd.DataFrame, kinds: list[str], seed: int) -> list[np.ndarray]:
-    rows = Rows.of(pd.get_dummies(frame.drop(columns="y")), frame["y"])
-    table, rng = Candidates(Logistic(), rows, None), np.random.default_rng(seed)
-    return [draw_chain(rng, table, [kind], [len(frame) // 10])[0] for kind in kinds]
+def requests(case: Case, kinds: list[str], size: int, seed: int) -> list[np.ndarray]:
+    y = case.frame[case.target]
+    model = Logistic() if y.nunique() < 10 else Linear()  # for what counts as a class
+    rows = Rows.of(pd.get_dummies(case.frame.drop(columns=case.target)), pd.factorize(y, True)[0])
+    table, rng = Candidates(model, rows, None), np.random.default_rng(seed)
+    return [draw_chain(rng, table, [kind], [size])[0] for kind in kinds]
 
 
 def kl(q: avu.Posterior, p: avu.Posterior) -> float:
@@ -39,7 +44,7 @@ def kl(q: avu.Posterior, p: avu.Posterior) -> float:
 
 
 def serve(
-    model: avu.FittedModel, parts: list[pd.DataFrame], method: str, refit: avu.Posterior
+    model: avu.FittedModel, case: Case, parts: list[pd.DataFrame], method: str, refit: avu.Posterior
 ) -> tuple[float, float]:
     """The true KL and its estimate. Both are infinite if the request fails."""
     model = model.copy()
@@ -49,36 +54,35 @@ def serve(
             if i == len(parts) // 2:
                 with tempfile.TemporaryDirectory() as folder:
                     model.save(Path(folder) / "m.avu")
-                    model = avu.load(Path(folder) / "m.avu")
+                    model = avu.load(Path(folder) / "m.avu", case.model)
     except avu.ToleranceError:
         return np.inf, np.inf
     return kl(model.posterior, refit), model.kl_estimate
 
 
-def measure(
-    frame: pd.DataFrame, standardize: bool, kinds: list[str], stream: bool, seed: int
-) -> np.ndarray:
+def measure(case: Case, standardize: bool, options: argparse.Namespace) -> np.ndarray:
     """Shaped (request, method, true KL or estimate)."""
-    model, results = avu.fit(frame, "y", standardize=standardize, statistic="cubic"), []
-    for index in requests(frame, kinds, seed):
-        refit = avu.fit(
-            frame.drop(index), "y", standardize=standardize, statistic="gaussian"
-        ).posterior
-        whole, singly = [frame.iloc[index]], [frame.iloc[[i]] for i in index] if stream else None
-        results.append(
-            [
-                serve(model, singly if singly and method == "avu" else whole, method, refit)
-                for method in METHODS
-            ]
-        )
+    frame, results = case.frame, []
+    fit = partial(avu.fit, target=case.target, model=case.model, standardize=standardize)
+    model = fit(frame, statistic=options.statistic, **case.options)
+    size = STREAM if options.stream else len(frame) // 10
+    for index in requests(case, options.kinds * options.count, size, options.seed):
+        refit = fit(frame.drop(index), statistic="gaussian", **case.options).posterior
+        whole = [frame.iloc[index]]
+        shuffled = np.random.default_rng(options.seed).permutation(index)
+        own = [frame.iloc[[i]] for i in shuffled] if options.stream else whole
+        closed = "cubic" if options.statistic == "cubic" else "newton"
+        calls = (whole, "newton"), (whole, closed), (own, "avu")
+        results.append([serve(model, case, *call, refit) for call in calls])
     return np.array(results)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--suite", type=Path, help="the suite's folder; by default, tables from statsmodels"
-    )
+    parser.add_argument("--suite", type=Path, help="the folder of public tables")
+    parser.add_argument("--group", choices=GROUPS, help="by default the suite, if it is given")
+    parser.add_argument("--statistic", choices=["cubic", "gaussian"], default="cubic")
+    parser.add_argument("--raw", action="store_true", help="fit with standardize=False")
     parser.add_argument("--only", nargs="*", help="names of tables")
     parser.add_argument("--kinds", nargs="*", default=["uniform", "class", "region"])
     parser.add_argument("--count", type=int, default=10, help="requests of each kind")
@@ -86,33 +90,27 @@ def main() -> None:
     parser.add_argument("--stream", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore", avu.AvuWarning)
-    tables = suite_tables(options.suite) if options.suite else unseen_tables()
-    tables = {name: tables[name] for name in options.only or tables}
-    for standardize in (True, False):
-        results = [
-            measure(frame, standardize, options.kinds * options.count, options.stream, options.seed)
-            for frame in tables.values()
-        ]
-        medians = np.array([np.median(result[..., 0], axis=0) for result in results])
-        lines = np.column_stack([medians, medians[:, :2] / medians[:, 2:]])
-        lines = np.vstack([lines, np.exp(np.log(lines).mean(0))])
-        print(f"\nstandardize={standardize}")
-        headers = (*METHODS, "newton / avu", "cubic / avu")
-        formats = ("", ".1e", ".1e", ".1e", ".0f", ".1f")
-        print(
-            tabulate(
-                lines, headers, "github", showindex=[*tables, "geometric mean"], floatfmt=formats
-            )
-        )
-        pooled = np.concatenate(results)
-        (newton, _, true), estimate = pooled[..., 0].T, pooled[:, 2, 1]
-        print(
-            f"{len(true)} requests, {np.isinf(true).sum()} failed; "
-            f"kl_estimate covers {np.mean(estimate >= true):.1%}, "
-            f"at a median of {np.median(estimate / true):.1f} times the truth; "
-            f"{np.sum((true > 2 * newton) & (true > estimate))} over both it and twice newton",
-            flush=True,
-        )
+    cases = GROUPS[options.group or ("suite" if options.suite else "statsmodels")](options.suite)
+    cases = {name: cases[name] for name in options.only or cases}
+    results = [measure(case, not options.raw, options) for case in cases.values()]
+    medians = np.array([np.median(result[..., 0], axis=0) for result in results])
+    caution = [np.median(result[:, 2, 1] / result[:, 2, 0]) for result in results]
+    lines = np.column_stack([medians, medians[:, :2] / medians[:, 2:], caution])
+    lines = np.vstack([lines, np.exp(np.log(lines).mean(0))])
+    headers = (*METHODS, "newton / avu", "cubic / avu", "estimate / truth")
+    formats = ("", ".1e", ".1e", ".1e", ".0f", ".1f", ".1f")
+    print(
+        tabulate(lines, headers, "github", showindex=[*cases, "geometric mean"], floatfmt=formats)
+    )
+    pooled = np.concatenate(results)
+    (newton, _, true), estimate = pooled[..., 0].T, pooled[:, 2, 1]
+    print(
+        f"{len(true)} requests, {np.isinf(true).sum()} failed; "
+        f"kl_estimate is too low on {np.sum(estimate < true)}, "
+        f"at worst by {np.nanmax(true / estimate):.2g} times, "
+        f"and at the median is {np.nanmedian(estimate / true):.1f} times the truth; "
+        f"newton / avu is at least {np.min(newton / true):.2g}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,104 +1,95 @@
-"""Calibrate `kl_estimate` for the shipped weights, on simulated tasks that training never drew.
+"""Calibrate `kl_estimate` for each model and statistic, on simulated tasks that training never drew.
 
-Half of the tasks set the two constants, and the other half measure their coverage.
+Many of their tables are misspecified. Half of them set the margin, and the other half measure it.
 """
 
 import argparse
 import json
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from avu.core.arrays import Status
 from avu.core.gaussian import compiled_kl
 from avu.learners.variational import FIT_ERROR, Variational
 from avu.models.catalogue import MODELS
+from avu.models.model import Model
 from avu.runtime.compilation import double_precision
+from avu.training.likelihoods import named_model, source_for
 from avu.training.simulation import Shape, Simulator
 from avu.training.tasks import KINDS, Sampler, Split
-from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.estimate import CALIBRATION, Calibration, Drift, growth
+from avu.unlearners.amortized import ANY_MODEL, shipped_weights
+from avu.unlearners.estimate import CALIBRATION, step_estimate
 from avu.unlearners.state import Statistic
 
-COVERAGE, CHAIN_COVERAGE = 0.99, 0.97
-# Few simulated chains erase one class or region throughout, and those that do need this much.
-LEAST_COHERENCE = 0.4
-# With each shape, the number of tables to draw.
-SHAPES = ((Shape(16, 768, 128, 1, classes=3), 200), (Shape(56, 768, 128, 1, classes=4), 60))
-REQUESTS_PER_TABLE, LINKS = 4, 24
-
-# The network's guess and the growth of old errors at each link, and the final true KL.
-Trial = tuple[list[tuple], float]
-
-
-def run_trials(name: str, rung: str) -> tuple[list[Trial], list[Trial]]:
-    """Single requests, and long chains of them."""
-    network, learner = shipped_weights(name, rung).unlearner, Variational(1e-13)
-    singles: list[Trial] = []
-    chains: list[Trial] = []
-    for number, (shape, count) in enumerate(SHAPES):
-        rng, model = Split.CALIBRATION.rng(0, number), MODELS[name].with_classes(shape.classes)
-        single = Sampler(model, Variational(), Statistic(rung), Simulator(), shape, KINDS, 0.3)
-        chain = replace(single, shape=replace(shape, links=LINKS))
-        for _ in range(count):
-            table = single.table(rng)
-            for sampler in [single] * REQUESTS_PER_TABLE + [chain]:
-                (batch,) = jax.device_get(list(sampler.batches(rng, [table], 1)))
-                task, links = jax.tree.map(lambda part: part[0], batch), []
-                statistic = task.statistic
-                for link in range(sampler.shape.links):
-                    request = jax.tree.map(lambda part, link=link: part[link], task.requests)
-                    new, result = jax.device_get(network.unlearn(model, statistic, request))
-                    links.append((float(result.log_kl_guess), growth(statistic, new)))
-                    statistic = new
-                refit = learner.fit(model, request.prior, task.retained, table.posterior)
-                # A failed request is refused, so it gets no estimate that could be wrong.
-                if int(result.status) == Status.OK and refit.squared_gradient_norm < FIT_ERROR:
-                    kl = float(compiled_kl(result.posterior, refit.posterior))
-                    (singles if sampler is single else chains).append((links, kl))
-    return singles, chains
+COVERAGE, RUNGS = 0.96, ("cubic", "gaussian")
+SHAPE, TABLES, REQUESTS_PER_TABLE = Shape(24, 512, 64, 1, classes=4), 240, 4
+_BINOMIALS = [MODELS[name].with_trials() for name in ("logistic", "probit")]
+# Under each name, the models whose tasks calibrate it. The last is for users' own.
+CALIBRATED: dict[str, list[Model]] = {
+    **{model.name: [model] for model in (*MODELS.values(), *_BINOMIALS)},
+    ANY_MODEL: [named_model(name) for name in ("random", "centred", "noncentred_normal")],
+}
 
 
-def ratios(trials: list[Trial], calibration: Calibration) -> np.ndarray:
-    """Each trial's estimate over its true KL."""
-    estimates = []
-    for links, _ in trials:
-        drift = Drift()
-        for guess, factor in links:
-            drift = drift.after(calibration.step_estimate(guess), factor)
-        estimates.append(drift.kl(calibration.coherence))
-    return np.array(estimates) / [kl for _, kl in trials]
+def trials(model: Model, count: int) -> np.ndarray:
+    """Shaped (table, request, rung, the log of the guess or the true KL). A failed request is
+    refused, so it has no estimate that could be wrong, and is NaN here.
+    """
+    model, rng = model.with_classes(SHAPE.classes), Split.CALIBRATION.rng(0)
+    learner, source = Variational(1e-14, 300, FIT_ERROR), source_for(model, Simulator())
+    sampler = Sampler(model, learner, Statistic(), source, SHAPE, KINDS, 0.3, added_share=0.1)
+    found = np.full((count, REQUESTS_PER_TABLE, len(RUNGS), 2), np.nan)
+    for of_table in found:
+        table = sampler.table(rng)
+        for row, batch in zip(of_table, sampler.batches(rng, [table], len(of_table)), strict=True):
+            task = jax.tree.map(lambda part: part[0], jax.device_get(batch))
+            request = jax.tree.map(lambda part: part[0], task.requests)
+            refit = learner.fit(model, request.prior, task.retained, table.posterior)
+            for cell, rung in zip(row, RUNGS, strict=True):
+                network = shipped_weights(model.name, rung).unlearner
+                _, info = jax.device_get(
+                    network.unlearn(model, task.statistic.lowered(rung), request)
+                )
+                if info.status == refit.status == Status.OK:
+                    cell[:] = info.log_kl_guess, compiled_kl(info.posterior, refit.posterior)
+    return found
 
 
-def least(trials: list[Trial], candidates: list[Calibration], coverage: float) -> Calibration:
-    covering = (c for c in candidates if np.mean(ratios(trials, c) >= 1) >= coverage)
-    return next(covering, candidates[-1])
+def ratios(found: np.ndarray, margin: float) -> np.ndarray:
+    """Each request's estimate over its true KL."""
+    guesses, kls = found[np.isfinite(found).all(-1)].T
+    return (step_estimate(margin, guesses) + FIT_ERROR) / kls
 
 
 @double_precision()
+def calibrated(name: str) -> dict[str, float]:
+    models, margins = CALIBRATED[name], {}
+    found = np.concatenate([trials(model, TABLES // len(models)) for model in models])
+    candidates = np.geomspace(1, 1000, 121).round(2)
+    for rung, of_rung in zip(RUNGS, np.moveaxis(found, 2, 0), strict=True):
+        covering = (m for m in candidates if np.mean(ratios(of_rung[::2], m) >= 1) >= COVERAGE)
+        margins[f"{name}-{rung}"] = margin = float(next(covering, candidates[-1]))
+        held_out = ratios(of_rung[1::2], margin)
+        print(
+            f"{name}-{rung}: a margin of {margin} covers {np.mean(held_out >= 1):.1%} of "
+            f"{len(held_out)} requests, at a median ratio of {np.median(held_out):.3g}; "
+            f"{of_rung[1::2, :, 0].size - len(held_out)} more failed",
+            flush=True,
+        )
+    return margins
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    everything = [f"{name}-{rung}" for name in MODELS for rung in ("cubic", "gaussian")]
-    parser.add_argument("weights", nargs="*", default=everything)
-    for key in parser.parse_args().weights:
-        singles, chains = run_trials(*key.split("-"))
-        margins = np.geomspace(1, 100, 41).round(2).tolist()
-        chosen = least(singles[::2], [Calibration(margin, 0.0) for margin in margins], COVERAGE)
-        coherences = np.geomspace(LEAST_COHERENCE, 1, 5).round(3).tolist()
-        candidates = [chosen._replace(coherence=coherence) for coherence in coherences]
-        chosen = least(chains[::2], candidates, CHAIN_COVERAGE)
-        constants = json.loads(CALIBRATION.read_text()) if CALIBRATION.exists() else {}
-        CALIBRATION.write_text(
-            json.dumps({**constants, key: chosen._asdict()}, indent=2, sort_keys=True) + "\n"
-        )
-        for label, trials in (("requests", singles[1::2]), ("chains", chains[1::2])):
-            held_out = ratios(trials, chosen)
-            print(
-                f"{key} {chosen}: covers {np.mean(held_out >= 1):.1%} of {len(trials)} {label}, "
-                f"median ratio {np.median(held_out):.3g}",
-                flush=True,
-            )
+    parser.add_argument("models", nargs="*", default=list(CALIBRATED))
+    margins = json.loads(CALIBRATION.read_text())
+    with ThreadPoolExecutor(2) as pool, threadpool_limits(1, "blas"):
+        for found in pool.map(calibrated, parser.parse_args().models):
+            margins |= found
+            CALIBRATION.write_text(json.dumps(margins, indent=2, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":

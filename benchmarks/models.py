@@ -1,9 +1,11 @@
-"""NumPyro models with published results. They also serve as examples of `--model file.py:fn`."""
+"""Published NumPyro models, and two likelihoods: examples of `--model file.py:name`."""
 
 import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
+
+import avu
 
 
 def radon(
@@ -40,3 +42,27 @@ def lake_huron(features: jax.Array, level: jax.Array) -> None:
     sigma = numpyro.sample("sigma", dist.FoldedDistribution(dist.StudentT(3, 0, 2.5)))
     residuals = jnp.where(jnp.isnan(features), 0.0, jnp.nan_to_num(features) - mean)
     numpyro.sample("level", dist.Normal(mean + residuals @ lags, sigma), obs=level)
+
+
+class ComplementaryLogLog(avu.Likelihood):
+    name, target = "cloglog", "binary"
+
+    def loss(self, y: jax.Array, predictor: jax.Array) -> jax.Array:
+        rate = jnp.exp(predictor)
+        return (1 - y) * rate - y * jnp.log(-jnp.expm1(-rate))
+
+    def mean(self, predictor: jax.Array) -> jax.Array:
+        return -jnp.expm1(-jnp.exp(predictor))
+
+
+class LogisticNoise(avu.Likelihood):
+    """A robust regression, whose errors are logistic with a scale of one half."""
+
+    name = "logistic_noise"
+
+    def loss(self, y: jax.Array, predictor: jax.Array) -> jax.Array:
+        residual = 2 * (y - predictor)
+        return residual + 2 * jax.nn.softplus(-residual) - jnp.log(2)
+
+    def mean(self, predictor: jax.Array) -> jax.Array:
+        return predictor

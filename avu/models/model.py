@@ -226,7 +226,7 @@ class Simulates(Protocol):
     """A model that can make up targets, so that a network can be trained for it."""
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        """Targets, offsets and anything `known`, given `n_outputs` columns of standardised signal."""
+        """Targets, offsets and anything `known`, from `n_outputs` standardised signals."""
 
 
 @runtime_checkable

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
@@ -22,7 +21,7 @@ from avu.models.glm import SAFE_EXPONENT
 from avu.models.model import Model, Moments
 
 # A value at each node of the rule for the shapes, and the shapes at those nodes.
-PerNode: TypeAlias = Float[Array, "node"]
+PerNode: TypeAlias = Float[Array, " node"]
 Shapes: TypeAlias = Float[Array, "p node"]
 
 # Chosen by hand. Every row informs the shapes, so they vary little, and few nodes are enough.

@@ -169,7 +169,8 @@ class RandomIntercepts(Shaped):
     """Each column after the first few is a group, whose effect is N(0, exp(s_0)).
 
     A `centred` model has the effects as parameters, and otherwise the effects over their scale.
-    A `normal` one has a noise exp(s_1). Any other has a SP(t) + b exp(t) - y t, for `known` a and b.
+    A `normal` one has a noise exp(s_1). Any other has the loss a softplus(t) + b exp(t) - y t, for
+    `known` a and b.
     """
 
     centred: bool

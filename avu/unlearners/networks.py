@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -78,20 +78,6 @@ class Structured(CoefficientNetwork):
             guess += jnp.log1p(hold((expansion.newton_step**2).mean()))
         return Update(posterior, result.higher, guess)
 
-    @classmethod
-    def untrained(
-        cls,
-        rung: str,
-        rngs: nnx.Rngs,
-        n_summaries: int | None = 0,
-        width: int = 128,
-        depth: int = 3,
-    ) -> Self:
-        """It starts as the rung's closed form."""
-        if rung not in cls.corrections:
-            raise InputError(f"this network needs the statistic {' or '.join(cls.corrections)}")
-        return cls(rung, _n_invariants(cls, rung) + _fixed(n_summaries), width, depth, None, rngs)
-
 
 class Universal(Structured):
     """The structured network for any likelihood. It has further terms, for heavy tails."""
@@ -103,7 +89,19 @@ class Universal(Structured):
     }
 
 
-structured, universal = Structured.untrained, Universal.untrained
+def structured(
+    rung: str,
+    rngs: nnx.Rngs,
+    n_summaries: int | None = 0,
+    width: int = 128,
+    depth: int = 3,
+    universal: bool = False,
+) -> Structured:
+    """An untrained network, which is the rung's closed form."""
+    kind = Universal if universal else Structured
+    if rung not in kind.corrections:
+        raise InputError(f"this network needs the statistic {' or '.join(kind.corrections)}")
+    return kind(rung, _n_invariants(kind, rung) + _fixed(n_summaries), width, depth, None, rngs)
 
 
 @functools.cache

@@ -1,4 +1,5 @@
 # The structured network with further terms, and no hint of the kind of likelihood.
-_target_: avu.unlearners.networks.universal
+_target_: avu.unlearners.networks.structured
+universal: true
 width: 192
 depth: 3
