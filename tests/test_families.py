@@ -252,7 +252,7 @@ def test_ordinal_classes_follow_their_declared_or_numeric_order():
     ],
 )
 def test_an_impossible_row_or_setting_is_named(family, change, options, words):
-    frame = table(family).astype({name: float for name in change})
+    frame = table(family).astype(dict.fromkeys(change, float))
     frame.loc[7, list(change)] = list(change.values())
     with pytest.raises(avu.InputError, match=words):
         fit(family, frame, **options)
@@ -261,7 +261,7 @@ def test_an_impossible_row_or_setting_is_named(family, change, options, words):
 def test_a_row_with_other_trials_is_not_the_fitted_row(cli, tmp_path):
     frame, (data, rows, path) = table("binomial"), (tmp_path / n for n in ("a.csv", "b.csv", "m"))
     frame.to_csv(data, index=False)
-    options = "--target y --id id --trials n --offset shift".split()
+    options = ["--target", "y", "--id", "id", "--trials", "n", "--offset", "shift"]
     assert cli("fit", data, *options, "--out", path)[0] == 0
     frame[:30].assign(n=frame.n + 1).to_csv(rows, index=False)
     status, _, err = cli("forget", path, rows)

@@ -21,12 +21,14 @@ from hypothesis import strategies as st
 import avu
 from avu.archive import SHIPPED, read_archive, write_archive
 from avu.core.rows import Rows
+from avu.experiments.launch import composed
 from avu.fitted import ledger
 from avu.fitted.frame import ColumnSums, canonical
 from avu.fitted.model_file import locked
 from avu.fitted.row_index import RowIndex
 from avu.models.catalogue import MODELS
 from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.estimate import margins
 from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
 
@@ -341,7 +343,11 @@ def test_the_shipped_weights_are_small_and_saw_only_simulated_tables():
     for name in MODELS:
         for rung in ("gaussian", "cubic"):
             network, provenance = shipped_weights(name, rung)
-            assert (provenance.model, network.rung, provenance.simulated) == (name, rung, True)
+            assert provenance.model in (name, "universal") and provenance.max_parameters == 128
+            assert (network.rung, provenance.simulated) == (rung, True)
+            assert f"{name}-{rung}" in margins()
+    mixed = composed(["experiment=universal"])["tasks"]["shapes"].values()
+    assert not {shape["model"] for shape in mixed} & {"gamma", "ordinal"}
 
 
 @pytest.mark.filterwarnings("ignore::avu.AvuWarning")

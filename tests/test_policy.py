@@ -7,11 +7,11 @@ import pytest
 
 import avu
 from avu import functional as F
-from avu.learners.variational import FIT_ERROR
+from avu.learners.variational import FIT_ERROR, Laplace
 from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.estimate import Drift, shipped_calibration
+from avu.unlearners.estimate import Drift, margins, step_estimate
 from avu.unlearners.policy import Fallback, Policy
 from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton, Unchanged
@@ -33,7 +33,7 @@ def guess(case, state=None):
     info = F.unlearn(
         Logistic(), state or case.statistic, case.request.rows, unlearner=SHIPPED.unlearner
     )[1]
-    return shipped_calibration("logistic", "cubic").step_estimate(float(info.log_kl_guess))
+    return step_estimate(margins()["logistic-cubic"], float(info.log_kl_guess))
 
 
 def between(case, first, second):
@@ -69,7 +69,7 @@ def test_another_method_or_network_adds_its_distance_from_the_shipped_one():
     ("n_rows", "share", "fallback", "coarser", "words"),
     [
         (150, 1.0, Fallback.TOO_MANY, Newton(), "at most 30%"),
-        (200, -0.5, Fallback.NOT_ERASING, Newton(), "only to erase"),
+        (150, -1.0, Fallback.TOO_MANY, Newton(), "at most 30%"),
         (40, 0.1, Fallback.FEW_ROWS, Unchanged(), "at least 50 rows"),
     ],
 )
@@ -94,8 +94,18 @@ def test_a_network_is_not_used_on_more_parameters_than_it_was_trained_on():
     assert served(case, Policy.of(narrow)).fallback == Fallback.TOO_WIDE
 
 
+def test_rows_are_added_only_by_a_network_that_was_trained_to():
+    rows = simulate(Logistic()).without(slice(20))
+    case = erasure(Logistic(), rows, share=-1.0)
+    info = served(case)
+    assert info.fallback == Fallback.NONE
+    assert case.kl(info.posterior) < min(info.kl_estimate, case.kl(case.run(Cubic()).posterior) / 2)
+    erasing = SHIPPED._replace(provenance=replace(SHIPPED.provenance, adds_rows=False))
+    assert served(case, Policy.of(erasing)).fallback == Fallback.NOT_ERASING
+
+
 def test_without_a_network_the_estimate_is_the_last_term_alone():
-    case = erasure(KnownNoiseLinear(0.7))
+    case = erasure(KnownNoiseLinear(0.7), learner=Laplace())
     info = served(case, state=case.statistic.lowered("gaussian"))
     assert info.fallback == Fallback.NO_NETWORK
     assert info.step_kl_estimate == summed(between(case, Newton(), Unchanged()))
@@ -113,8 +123,7 @@ def test_a_sketch_counts_what_it_leaves_out_and_an_unsure_network_is_passed_over
         summed(guess(case, state), last),
     )
 
-    doubting = shipped_calibration("logistic", "cubic")._replace(margin=1e9)
-    monkeypatch.setattr("avu.unlearners.estimate.shipped_calibration", lambda *_: doubting)
+    monkeypatch.setitem(margins(), "logistic-cubic", 1e9)
     info = served(case, state=state)
     last = textbook_kl(info.posterior, case.run(Newton()).posterior) / (16 / 20)
     assert (info.fallback, info.step_kl_estimate) == (Fallback.UNSURE, summed(last))

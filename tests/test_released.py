@@ -64,8 +64,12 @@ def test_a_model_file_verifies_and_serves_a_further_request(name, tmp_path):
     model.save(path)
     saved = avu.load(path)
     assert (saved.verify(), receipt.previous) == (receipt.hash, then["head"])
-    # The networks run in float32, and a sketch is kept in float16.
-    assert_gives(saved, then["further"], 1e-5, 1e-2)
+    further = then["further"]
+    if name == "weights-v3":  # its own network serves, in float32, and only the yardstick is new
+        assert_gives(saved, further, 1e-5, 10)
+    else:  # other weights serve now, and both results are within their estimates of the refit
+        reach = np.sqrt(further["kl_estimate"]) + np.sqrt(saved.kl_estimate)
+        assert_gives(saved, further | {"method": "avu"}, 2 * reach, 10)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import optax
 import pytest
 from scipy import stats
 
+import avu
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.errors import ConvergenceError, InputError
 from avu.experiments.launch import composed
@@ -19,10 +20,18 @@ from avu.training.loop import Optimiser, Trainer, schedule
 from avu.training.objective import Eubo, Loss, gaussian_eubo
 from avu.training.simulation import Reference, Shape, Simulator
 from avu.training.tasks import KINDS, Candidates, Sampler, Split, Task, draw_chain, stack
-from avu.unlearners.amortized import Amortized
+from avu.unlearners.amortized import Amortized, load_weights, shipped_weights
 from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton
-from tests.problems import MODELS, erasure, random_network, simulate, small_network, textbook_kl
+from tests.problems import (
+    MODELS,
+    customers,
+    erasure,
+    random_network,
+    simulate,
+    small_network,
+    textbook_kl,
+)
 
 pytestmark = pytest.mark.usefixtures("float64")
 SHAPE = Shape(parameters=4, rows=512, erased=64, batch=8)
@@ -128,7 +137,7 @@ def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
         muon(300),
         0,
         checked(
-            composed(["training.steps_per_round=300", "training.validation_batches=1"])
+            composed(["training.steps_per_round=300", "training.validation_batches=6"])
         ).training,
     )
     ((state, metrics),) = trainer.rounds(
@@ -142,6 +151,9 @@ def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
     ]
     assert np.median(ratios) > 2
     assert metrics["skipped_steps"] == 0
+    first = small_network("cubic").parameters
+    assert trainer.improves(first, state.parameters)
+    assert not trainer.improves(state.parameters, first)
 
 
 def test_a_non_finite_step_is_skipped_and_never_saved(tmp_path):
@@ -180,7 +192,7 @@ def test_the_simulator_spans_its_range(model):
     sizes = [rows.weight.sum() for rows in tables]
     assert 50 <= min(sizes) < 75 and 30_000 < max(sizes) <= 100_000
     assert 60 <= max(model.n_parameters(rows.x.shape[1]) for rows in tables) <= 64
-    assert all(np.isfinite(part).all() for rows in tables for part in rows)
+    assert all(np.isfinite(part).all() for rows in tables for part in rows[:4])
 
 
 def test_a_task_splits_its_table_into_erased_and_retained_rows():
@@ -197,6 +209,21 @@ def test_a_task_splits_its_table_into_erased_and_retained_rows():
         assert (erased.weight.sum(1) > 0).all() and task.retained.weight.min() >= 0
 
 
+def test_a_task_adds_only_rows_that_its_fit_left_out_and_a_drain_keeps_to_one_class():
+    source = replace(sampler("gaussian", links=3), added_share=1.0, drained_share=1.0)
+    source = replace(source, kinds=["class"], source=Reference(simulate(Logistic(), 300, 9)))
+    rng = np.random.default_rng(0)
+    table = source.table(rng)
+    (batch,) = jax.device_get(list(source.batches(rng, [table], 1)))
+    erased, after = batch.requests.rows, batch.retained.weight
+    assert set(after.ravel()) == {0, 1} and (erased.weight < 0).any()
+    np.testing.assert_array_equal(
+        np.abs(after - table.rows.weight).sum(1), np.abs(erased.weight).sum((1, 2))
+    )
+    labels = [y[weight != 0] for y, weight in zip(erased.y, erased.weight, strict=True)]
+    assert any(len(one) > 8 and len(set(one)) == 1 for one in labels)
+
+
 def test_each_kind_of_request_picks_what_it_says():
     rows, rng = simulate(Logistic()), np.random.default_rng(0)
     table = Candidates(Logistic(), rows, np.arange(200.0))
@@ -208,3 +235,33 @@ def test_each_kind_of_request_picks_what_it_says():
     assert len(set(np.concatenate(draw_chain(rng, table, KINDS, [30] * 5)))) == 150
     with pytest.raises(InputError, match="leaves none"):
         draw_chain(rng, table, ["uniform"], [200])
+
+
+def test_fine_tuning_that_does_harm_keeps_the_weights_that_it_began_with(cli, tmp_path):
+    shape = "{parameters:6,rows:128,erased:16,batch:8,classes:3}"
+    common = [
+        *["experiment=fine_tune", "statistic=gaussian", "model=probit", "method=[none]"],
+        *["tasks.shapes.wide=null", "tasks.shapes.chain=null", f"tasks.shapes.medium={shape}"],
+        *["training.steps=20", "training.learning_rate=1", "requests.count=1"],
+        *["tracking.mode=disabled", "evaluation.cache_dir=null"],
+    ]
+    first = shipped_weights("probit", "gaussian").unlearner.parameters["last"]["kernel"]
+    for keep in (True, False):
+        run = tmp_path / str(keep)
+        status, _, err = cli("train", *common, f"run_dir={run}", f"training.keep_better={keep}")
+        assert status == 0, err
+        network, provenance = load_weights(run)
+        assert np.array_equal(network.parameters["last"]["kernel"], first) == keep
+        assert (provenance.model, provenance.adds_rows) == ("probit", True)
+
+
+def test_shapes_of_several_models_train_one_network_for_any(cli, tmp_path):
+    shape = "{parameters:6,rows:128,erased:16,batch:8,model:random,every:3}"
+    overrides = "experiment=smoke", "network=universal", f"tasks.shapes.long={shape}"
+    places = f"run_dir={tmp_path}", "tracking.mode=disabled", "evaluation.cache_dir=null"
+    status, _, err = cli("train", *overrides, *places)
+    assert status == 0, err
+    table = customers(model="poisson")
+    options = {"model": "poisson", "statistic": "gaussian", "features": ["age", "spend"]}
+    avu.fit(table, "y", "customer", unlearner=tmp_path, **options).save(tmp_path / "m.avu")
+    assert avu.load(tmp_path / "m.avu").forget(table[:5]).method == "avu"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx, struct
 
 from avu.archive import SHIPPED, read_archive, write_archive
@@ -179,6 +180,8 @@ def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
     """Read a weights file, or the one in a run folder. Only a trusted `node` leads to any code."""
     path = path / FILE_NAME if path.is_dir() else path
     header, arrays = read_archive(path, _KIND, _VERSION)
+    # The shipped files are in half precision, which is too coarse to compute in.
+    arrays = {k: v.astype(np.promote_types(v.dtype, np.float32)) for k, v in arrays.items()}
     try:
         if "blueprint" not in header:
             return Weights.from_parts(header, arrays)
