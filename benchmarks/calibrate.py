@@ -1,4 +1,4 @@
-"""Calibrate `kl_estimate` for each model and statistic, on simulated tasks that training never drew.
+"""Calibrate `kl_estimate` for each model and statistic, on fresh simulated tasks.
 
 Many of their tables are misspecified. Half of them set the margin, and the other half measure it.
 """

@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of the shipped weights for the `gaussian` statistic. Choose a model with model=.
+# A network for the `gaussian` statistic, from nothing. Choose a model with model=.
 defaults:
   - override /statistic: gaussian
   - override /data: simulated

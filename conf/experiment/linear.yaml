@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of the shipped linear-regression weights.
+# A long run from nothing, for the linear-regression model alone.
 defaults:
   - override /model: linear
   - override /tasks: broad

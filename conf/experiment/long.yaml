@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of the shipped logistic weights.
+# A long run from nothing, for the logistic model alone.
 defaults:
   - override /tasks: broad
 tasks: {restandardized_share: 0.8}

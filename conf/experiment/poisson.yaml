@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of the shipped Poisson weights. Its table needs the `datasets` extra.
+# A long run from nothing, for the Poisson model alone. Its table needs the `datasets` extra.
 defaults:
   - override /model: poisson
   - override /tasks: broad

@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of the shipped softmax weights.
+# A long run from nothing, for the softmax model alone.
 defaults:
   - override /model: softmax
   - override /tasks: broad
