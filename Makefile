@@ -33,18 +33,28 @@ benchmarks: $(VENV)/.dev
 notebooks: $(VENV)/.dev
 	$(BIN)/python -m jupyter execute --inplace notebooks/*.ipynb
 
-# Retrains the shipped weights from their presets, and calibrates their estimates.
+# Retrains the shipped weights, and calibrates their estimates.
+RUNS := outputs/shipped
+TRAIN := $(BIN)/python train.py
+SHIP := $(BIN)/python -m benchmarks.ship
+# For a model, a statistic and further overrides.
+fine_tune = $(TRAIN) experiment=fine_tune tasks=thorough model=$(1) statistic=$(2) \
+  network.path=avu/shipped/universal-$(2).npz training.learning_rate=0.004 \
+  training.steps_per_round=300 run_dir=$(RUNS)/$(1)-$(2) $(3) && $(SHIP) $(RUNS)/$(1)-$(2)
+SHORT := tasks.shapes.medium=null tasks.shapes.long=null tasks.shapes.wide.rows=512 \
+  tasks.shapes.wide.erased=64 tasks.shapes.wide.every=16
 weights: $(VENV)/.dev
-	set -e; for model in logistic softmax poisson linear; do \
-	  preset=$$(echo $$model | sed s/logistic/long/); \
-	  $(BIN)/python train.py experiment=$$preset run_dir=outputs/shipped/$$model-cubic; \
-	  $(BIN)/python train.py experiment=gaussian model=$$model run_dir=outputs/shipped/$$model-gaussian; \
-	  for rung in cubic gaussian; do \
-	    cp outputs/shipped/$$model-$$rung/weights.npz avu/shipped/$$model-$$rung.npz; \
-	  done; \
-	done
-	$(BIN)/python train.py experiment=exact_draws run_dir=outputs/shipped/logistic-draws
-	cp outputs/shipped/logistic-draws/weights.npz avu/shipped/logistic-draws.npz
+	$(TRAIN) experiment=universal run_dir=$(RUNS)/cubic
+	$(TRAIN) experiment=universal statistic=gaussian network.width=96 training.steps=1500 \
+	  run_dir=$(RUNS)/gaussian
+	$(SHIP) $(RUNS)/cubic $(RUNS)/gaussian
+	$(call fine_tune,logistic,cubic,training.steps=6000)
+	$(call fine_tune,poisson,cubic,training.steps=3000 tasks.shapes.medium=null)
+	$(call fine_tune,softmax,cubic,training.steps=1200 $(SHORT))
+	$(call fine_tune,linear,cubic,training.steps=1500)
+	$(call fine_tune,linear,gaussian,training.steps=1200 $(SHORT))
+	$(TRAIN) experiment=exact_draws run_dir=$(RUNS)/logistic-draws
+	cp $(RUNS)/logistic-draws/weights.npz avu/shipped/logistic-draws.npz
 	$(BIN)/python -m benchmarks.calibrate
 
 $(BIN)/python:

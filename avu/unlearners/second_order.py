@@ -79,6 +79,10 @@ def correct_newton(
     matrix_stack = each_capped(jnp.stack(matrices), 2.0)
     vector_stack = each_capped(jnp.stack(vectors), size)
     rescaling_stack = jnp.stack(rescalings) * capped(nonlinearity * size, 1.0)
+    # Under an exponential link, a rare level's erased rows can make their remainder astronomical.
+    rescaling_stack = rescaling_stack.at[-1].divide(
+        jnp.maximum(1, norm(rescaling_stack[-1]) / size)
+    )
     invariants = [
         marks.summary,
         log_size(jnp.stack([norm(delta), 3 * norm(widening), 10 * norm(widening @ widening)])),
