@@ -25,7 +25,7 @@ from avu.unlearners.estimate import CALIBRATION, step_estimate
 from avu.unlearners.state import Statistic
 
 COVERAGE, RUNGS = 0.96, ("cubic", "gaussian")
-SHAPE, TABLES, REQUESTS_PER_TABLE = Shape(24, 512, 64, 1, classes=4), 240, 4
+SHAPE, TABLES, REQUESTS_PER_TABLE = Shape(24, 512, 64, 1, classes=4), 150, 4
 _BINOMIALS = [MODELS[name].with_trials() for name in ("logistic", "probit")]
 # Under each name, the models whose tasks calibrate it. The last is for users' own.
 CALIBRATED: dict[str, list[Model]] = {
