@@ -49,7 +49,7 @@ weights: $(VENV)/.dev
 	  run_dir=$(RUNS)/gaussian
 	$(SHIP) $(RUNS)/cubic $(RUNS)/gaussian
 	$(call fine_tune,logistic,cubic,training.steps=6000)
-	$(call fine_tune,poisson,cubic,training.steps=3000 tasks.shapes.medium=null)
+	$(call fine_tune,poisson,cubic,training.steps=3000 tasks.shapes.medium=null training.keep_better=false)
 	$(call fine_tune,softmax,cubic,training.steps=1200 $(SHORT))
 	$(call fine_tune,linear,cubic,training.steps=1500)
 	$(call fine_tune,linear,gaussian,training.steps=1200 $(SHORT))

@@ -150,7 +150,7 @@ def gibbs_error(
 def _likeliest(model: Model, rows: Rows, draws: Vectors) -> PerRow:
     """Each row's likeliest class under its own draw."""
     singly = rows.each(lambda part: part[:, None])
-    return jax.vmap(lambda row, draw: class_losses(model, row, draw).argmin())(singly, draws)
+    return jax.vmap(class_losses, (None, 0, 0))(model, singly, draws)[:, 0].argmin(1)
 
 
 @dataclass(frozen=True)

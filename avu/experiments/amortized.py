@@ -56,9 +56,9 @@ class AmortizedRecipe(Recipe):
         }
         network = untrained(config.network.model_dump(), **self._blueprint)
         lineages = {sampler.model.lineage for sampler in samplers}
-        names = lineages.pop() if len(lineages) == 1 else ANY_MODEL, study.full.learner.name
+        lineage = lineages.pop() if len(lineages) == 1 else ANY_MODEL
         limits = widest, tasks.min_rows, tasks.max_fraction, tasks.added_share > 0
-        provenance = Provenance(*names, simulated, *limits)
+        provenance = Provenance(lineage, study.full.learner.name, simulated, *limits)
         self._weights = Weights(network, provenance)
         loss = Loss(replace(network, parameters={}), Held.of(objective))
         self._run = TrainingRun(config, samplers, loss, network.parameters, folder)

@@ -198,7 +198,8 @@ class Binomial(GeneralisedLinear):
         return self.single.mean_response(mean, variance)
 
     def curvature_ceiling(self, rows: Rows) -> Matrix:
-        return self.single.curvature_ceiling(rows._replace(weight=rows.weight * rows.known))
+        trials = self.targets(rows)[1]
+        return self.single.curvature_ceiling(rows._replace(weight=rows.weight * trials))
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
         """A few to thousands of trials, often overdispersed."""

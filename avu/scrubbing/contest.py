@@ -61,7 +61,9 @@ class Contest:
         reference = bench.ensemble(trial.retained, new_seeds(rng, size))
         self._retraining_seconds = (time.perf_counter() - start) / size
         self._seed, n = int(rng.integers(2**31)), len(rows.y)
-        self._rows = jax.device_put(Rows(*map(np.concatenate, zip(trial.rows, test, strict=True))))
+        self._rows = jax.device_put(
+            jax.tree.map(lambda *parts: np.concatenate(parts), trial.rows, test)
+        )
         kept, unseen = np.delete(np.arange(n), trial.request), n + np.arange(len(test.y))
         self._groups = {"erased": trial.request, "retained": kept, "test": unseen}
         self._reference = readouts.behaviour(self.model, reference, self._rows)[0]

@@ -23,8 +23,8 @@ from avu.unlearners.invariants import Parameters
 
 # The learning rate rises over this many steps, and then falls linearly to a hundredth.
 _WARM_UP = 50
-# Chosen by hand: the floor of a KL whose logarithm is averaged, and the logarithm for a failure.
-_SMALLEST_KL, _FAILED = 1e-12, 10.0
+# Chosen by hand: the floor of a KL whose logarithm is averaged, and one as bad as a failure.
+_SMALLEST_KL, _USELESS_KL = 1e-12, 100.0
 Metrics = dict[str, float]
 # A named pair: each task's loss, and its KL.
 Scores = Any
@@ -176,16 +176,17 @@ class Trainer:
         """Whether the held-out tasks' log KL fell by two standard errors. A failure counts."""
         shapes = range(len(self.samplers))
         validation = self._validation or map(self._validation_tasks, shapes)
-        logs = [
-            [np.log(scores[1] + _SMALLEST_KL) for _, scores in self._gradients(at, sampler, batch)]
+        tasks = [
+            (sampler, batch)
             for sampler, batches in zip(self.samplers, validation, strict=True)
             for batch in batches
-            for at in (first, last)
         ]
-        before, after = (
-            np.nan_to_num(np.concatenate(sum(logs[i::2], [])), nan=_FAILED, posinf=_FAILED)
-            for i in (0, 1)
-        )
+
+        def log_kls(parameters: Parameters) -> np.ndarray:
+            kls = [scores[1] for task in tasks for _, scores in self._gradients(parameters, *task)]
+            return np.log(np.fmin(np.concatenate(kls), _USELESS_KL) + _SMALLEST_KL)
+
+        before, after = log_kls(first), log_kls(last)
         return bool((before - after).mean() > 2 * (before - after).std() / np.sqrt(len(before)))
 
     def _steps_from(self, first: int) -> int:

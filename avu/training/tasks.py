@@ -228,7 +228,8 @@ class Sampler:
     def _plan(self, rng: np.random.Generator, tables: Sequence[FittedTable], chosen: int) -> _Plan:
         table = tables[chosen]
         n, links = len(table.candidates.influence), self.shape.links
-        absent, spared, fraction = table.rows.weight[:n] == 0, np.zeros(n, bool), self.max_fraction
+        absent = np.equal(table.rows.weight[:n], 0)
+        spared, fraction = np.zeros_like(absent), self.max_fraction
         if absent.any():  # then most requests only add, and the others do both
             spared, fraction = ~absent & (rng.random() < 0.7), min(fraction, 0.18)
         most = max(1, min(self.shape.erased, int(n * fraction / links)))

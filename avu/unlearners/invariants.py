@@ -25,7 +25,7 @@ def log_size(values: Array, lowest: float = 1e-5) -> Features:
     return jnp.log(jnp.clip(jnp.atleast_1d(values), lowest, 1e3)) / 3
 
 
-def geometry(stack: Array, scale: Scalar) -> Features:
+def geometry(stack: Array, scale: Scalar | float) -> Features:
     """The members' sizes relative to `scale`, and the cosine of each pair."""
     flat = stack.reshape(len(stack), -1)
     products = flat @ flat.T

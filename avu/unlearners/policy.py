@@ -268,7 +268,7 @@ def _objection(network: Weights | None, state: State, weight: PerRow) -> Code:
         Fallback.TOO_WIDE: size > on.max_parameters and not any_width,
         Fallback.FEW_ROWS: n_rows < 0.9 * on.min_rows,
         Fallback.UNDERDETERMINED: n_rows < size,
-        Fallback.TOO_MANY: abs(weight).sum() > 1.1 * on.max_fraction * n_rows,
+        Fallback.TOO_MANY: numerics().abs(weight).sum() > 1.1 * on.max_fraction * n_rows,
         Fallback.NOT_ERASING: (weight < 0).any() & (not on.adds_rows) | (weight == 0).all(),
     }
     first: Any = 0

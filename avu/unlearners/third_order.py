@@ -317,7 +317,8 @@ def correct_cubic(
     change += coupling[2] * capped(expansion.third_along(move), 1.0)
 
     # Without this, T would go stale over a chain of requests. A sketch is too coarse to gain.
-    higher, of_fourth = expansion.retained, jnp.zeros_like(change)
+    higher = expansion.retained
+    of_fourth: Matrix = jnp.zeros_like(change)
     if terms.tails:
         growth = jnp.trace(cubic.log_precision) / jnp.trace(expansion.data_share).clip(1)
         of_fourth = terms.tails.renewed(outputs, from_spread, cubic.log_precision, growth)
