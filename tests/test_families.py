@@ -112,7 +112,7 @@ def test_expected_derivatives_match_sampled_automatic_derivatives(case, float64)
     size = prior.mean.size
     root = 0.1 * rng.normal(size=(size, size)) / np.sqrt(size)
     mean, covariance = 0.2 * rng.normal(size=size), root @ root.T + 0.004 * np.eye(size)
-    draws = stats.qmc.MultivariateNormalQMC(mean, covariance, rng=0).random(1024)
+    draws = stats.qmc.MultivariateNormalQMC(mean, covariance, rng=0).random(8192)
 
     def total(w):
         beyond_gaussian = prior.log_density(w) - model.log_prior(prior, w)

@@ -17,7 +17,7 @@ from tests.conftest import ROOT
 from tests.problems import customers, simulate, textbook_kl
 
 LOGISTIC = F.model("logistic", 4)
-X, Y, _, _ = simulate(LOGISTIC.likelihood)
+X, Y, *_ = simulate(LOGISTIC.likelihood)
 REST = np.arange(200) >= 20
 
 
@@ -111,7 +111,7 @@ def test_a_stream_under_jit_vmap_and_scan_matches_plain_calls(dtype):
     with jax.enable_x64(dtype == np.float64):
         states, infos = jax.device_get(streams(x, y))
         assert {leaf.dtype for leaf in jax.tree.leaves(states)} == {np.dtype(dtype)}
-        assert not infos.status.any() and list(infos.fallback[:, 0] != 0) == [0, 1, 1, 1]
+        assert not infos.status.any() and list(infos.fallback[:, 0] != 0) == [0, 1, 0, 1]
         for i, own in enumerate(weights):
             state = F.learn(LOGISTIC, x, y)[0]
             for request in zip(*requests, own, strict=True):

@@ -36,7 +36,7 @@ def blobs(n=60, classes=3):
     rng = np.random.default_rng(0)
     y = rng.integers(classes, size=n)
     x = rng.normal(size=(n, 4)) + 2 * np.eye(4)[y]
-    return Rows(*(np.float32(part) for part in Rows.of(x, y)))
+    return Rows.of(x, y).each(np.float32)
 
 
 class Mixed(nnx.Module):

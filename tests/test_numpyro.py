@@ -33,7 +33,7 @@ def assert_exact(model, table, temperature=1.0):
     np.testing.assert_allclose(model.posterior.covariance, covariance, atol=1e-6)
 
 
-def test_a_logistic_function_matches_the_built_in_model_and_beats_newton_untrained():
+def test_a_logistic_function_matches_the_built_in_model_and_the_network_serves_it():
     table = customers().assign(age=lambda t: (t.age - 45) / 12, spend=lambda t: t.spend / 100)
     own = avu.fit(table, "y", "customer", avu.from_numpyro(programs.logistic, observed="y"))
     assert (
@@ -41,7 +41,7 @@ def test_a_logistic_function_matches_the_built_in_model_and_beats_newton_untrain
         < 1e-9
     )
     truth, kls = avu.fit(table[30:], "y", "customer", standardize=False), {}
-    for method in ("avu", "newton"):
+    for method in ("cubic", "newton"):
         model = own.copy()
         receipt = model.forget(table[:30], method)
         kls[receipt.method] = textbook_kl(model.posterior, truth.posterior)
@@ -49,7 +49,10 @@ def test_a_logistic_function_matches_the_built_in_model_and_beats_newton_untrain
         twin = avu.fit(table, "y", "customer", standardize=False)
         twin.forget(table[:30], receipt.method)
         assert textbook_kl(model.posterior, twin.posterior) < 1e-9
-    assert kls["newton"] > 20 * kls["cubic"]
+    model = own.copy()
+    receipt = model.forget(table[:30])
+    assert receipt.method == "avu" and "not calibrated for this model" in receipt.notes[0]
+    assert kls["newton"] / 20 > kls["cubic"] > 2 * textbook_kl(model.posterior, truth.posterior)
     np.testing.assert_allclose(
         model.predict(table[:5].drop(columns="y"))["mean"],
         truth.predict(table[:5]).probability,

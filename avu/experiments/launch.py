@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
@@ -22,6 +23,17 @@ from avu.runtime.user_code import install_hint
 
 # What must happen when `launch` ends. Hydra skips `on_multirun_end` if any job has failed.
 _AT_THE_END = ExitStack()
+
+# A file in conf/ would hide a user's own of the same name, such as an older conf/model/probit.yaml.
+# Hydra looks in its store last.
+for _name, _node in {
+    "probit": {"_target_": "avu.models.glm.Probit"},
+    "negative_binomial": {"_target_": "avu.models.families.NegativeBinomial"},
+    "gamma": {"_target_": "avu.models.families.Gamma"},
+    "student_t": {"_target_": "avu.models.families.StudentT", "degrees": 4.0},
+    "ordinal": {"_target_": "avu.models.families.Ordinal"},
+}.items():
+    ConfigStore.instance().store(_name, _node, group="model")
 
 
 class AblationTable(Callback):

@@ -24,6 +24,9 @@ CALIBRATION = SHIPPED / "calibration.json"
 # The mean cosine between the steps of a stream that drains one class or region is about this.
 # Stored estimates depend on it, and on the number of projections.
 _MOST_COHERENCE, N_PROJECTIONS = 0.4, 8
+# The network renews T at each step, so only this share of the net movement's error is left. Like
+# the half in the growth below, it was chosen on 33 streams from six public tables.
+_NET_SHARE = 0.3
 
 
 @functools.cache
@@ -81,8 +84,10 @@ class Drift(NamedTuple):
         xp, apart, aligned = numerics(), self.sum_of_errors, self.sum_of_roots**2
         error = (1 - _MOST_COHERENCE) * apart + _MOST_COHERENCE * aligned
         if self.heading is not None:
-            coherence = (self.heading**2).sum() / (self.distance**2 + tiny())
-            error = xp.minimum(error, apart + coherence * aligned)
+            # Below the noise's own size it says nothing, so a short chain's estimate ignores it.
+            net = xp.maximum((self.heading**2).sum(), N_PROJECTIONS)
+            coherence = net / (self.distance**2 + tiny())
+            error = xp.minimum(error, apart + _NET_SHARE * coherence * aligned)
         return xp.where(error >= 0, FIT_ERROR + error**2, np.inf)  # NaN counts as infinite
 
 
@@ -122,5 +127,5 @@ def _movement(old: "State", new: "State") -> tuple[Any, Vector]:
         from_prior = np.nan if failed else dposv(after, prior)[1].trace()
     thinning, worst = old.n_rows / new.n_rows, xp.maximum(1.0, losses[-1])
     drain = xp.log(losses.clip(1e-30)).sum() - (len(after) - from_prior) * xp.log(thinning)
-    growth = thinning * (1 + (worst - 1) ** 2 / worst) * xp.exp(xp.clip(drain, -0.05, 1.0))
+    growth = thinning * (1 + (worst - 1) ** 2 / worst) * xp.exp(xp.clip(drain, -0.05, 1.0) / 2)
     return growth, (new.mean - old.mean) @ factor

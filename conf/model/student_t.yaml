@@ -1,2 +1,0 @@
-_target_: avu.models.families.StudentT
-degrees: 4.0
