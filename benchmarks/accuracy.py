@@ -65,10 +65,12 @@ def measure(case: Case, standardize: bool, options: argparse.Namespace) -> np.nd
     frame, results = case.frame, []
     fit = partial(avu.fit, target=case.target, model=case.model, standardize=standardize)
     model = fit(frame, statistic=options.statistic, **case.options)
+    plain = fit(frame, statistic="gaussian", **case.options)
     size = STREAM if options.stream else len(frame) // 10
     for index in requests(case, options.kinds * options.count, size, options.seed):
-        refit = fit(frame.drop(index), statistic="gaussian", **case.options).posterior
-        whole = [frame.iloc[index]]
+        whole, refitted = [frame.iloc[index]], plain.copy()
+        refitted.forget(*whole, "retrain", retained=frame.drop(index))
+        refit = refitted.posterior
         shuffled = np.random.default_rng(options.seed).permutation(index)
         own = [frame.iloc[[i]] for i in shuffled] if options.stream else whole
         closed = "cubic" if options.statistic == "cubic" else "newton"
