@@ -202,7 +202,7 @@ def test_a_draw_and_a_summary_are_carried_through_a_request(x64):
 )
 def test_each_model_works_in_float32_without_an_intercept(name, options, size):
     model = F.model(name, 3, **options)
-    x, y, offset, _ = simulate(model.likelihood)
+    x, y, offset, *_ = simulate(model.likelihood)
     state, refit = (F.learn(model, x[:, 1:], y, w, offset=offset)[0] for w in (None, REST))
     new, info = F.unlearn(model, state, x[:20, 1:], y[:20], offset=offset[:20])
     assert (info.status, info.fallback, new.mean.size) == (0, 0, size)
@@ -224,7 +224,7 @@ def test_padding_may_hold_anything_and_other_bad_rows_are_a_status(x64):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: F.model("probit", 4), "unknown model"),
+        (lambda: F.model("tobit", 4), "unknown model"),
         (lambda: F.model("softmax", 4), "needs n_classes"),
         (lambda: F.model("logistic", 0), "n_columns"),
         (lambda: F.model("logistic", 4, -1), "prior_scale"),

@@ -160,7 +160,7 @@ def test_the_amortized_scrub_ignores_the_order_of_hidden_units_and_starts_with_n
 def test_the_risk_bound_is_above_the_population_risk_and_not_far_above():
     rng, model = np.random.default_rng(0), Classifier(Mlp, 1, 2)
     y = rng.integers(2, size=5000)
-    rows = Rows(*map(np.float32, Rows.of((2 * y - 1 + rng.normal(size=5000))[:, None], y)))
+    rows = Rows.of((2 * y - 1 + rng.normal(size=5000))[:, None], y).each(np.float32)
     weights = np.float32([0, 0, -1, 1])
     bound = risk_certificate("risk", "m", model, weights, 0 * weights, rows, rows, 0.95, rng)
     scale = bound.terms["noise"] * np.sqrt(2)
