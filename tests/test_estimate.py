@@ -55,8 +55,8 @@ def walk(steps, seed=0):
 
 def test_the_heading_tells_aligned_steps_from_unrelated_ones():
     unrelated = np.random.default_rng(0).normal(size=(200, 12))
-    assert 0.07 < walk(unrelated).kl / (200**2 * 1e-8) < 4
-    assert walk(np.ones((200, 12))).kl == pytest.approx((0.3 * 200**2) ** 2 * 1e-8, rel=0.1)
+    assert 1 < walk(unrelated).kl / (200**2 * 1e-8) < 4
+    assert walk(np.ones((200, 12))).kl == pytest.approx((200 + 0.2 * 200**2) ** 2 * 1e-8, rel=0.1)
 
 
 def test_a_request_moves_the_heading_by_no_more_than_its_noise():

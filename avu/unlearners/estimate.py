@@ -24,10 +24,9 @@ CALIBRATION = SHIPPED / "calibration.json"
 # The mean cosine between the steps of a stream that drains one class or region is about this.
 # Stored estimates depend on it, and on the number of projections.
 _MOST_COHERENCE, N_PROJECTIONS = 0.4, 8
-# These three were chosen on 33 streams from six public tables. The network renews T at each step,
-# so only a share of the net movement's error is left. Unrelated errors partly cancel, so m of them
-# count as m^(3/4). And they grow with a power of the precision that drains away.
-_NET_SHARE, _CANCELLATION, _DRAIN = 0.3, 0.25, 0.7
+# Both were chosen on 33 streams from six public tables. The network renews T at each step, so only
+# a share of the net movement's error is left. Errors grow with a power of the drained precision.
+_NET_SHARE, _DRAIN = 0.2, 0.7
 
 
 @functools.cache
@@ -47,7 +46,8 @@ class Drift(NamedTuple):
 
     Small KLs are squared distances, so the steps' errors e_k = sqrt(KL_k) are what adds up. An
     error also grows with the square of the net movement. If all steps pointed one way the whole
-    would be (sum sqrt(e_k))^2, and if they are unrelated it is below sum e_k.
+    would be (sum sqrt(e_k))^2, and if they are unrelated it is only sum e_k. It is
+    no less, since the errors of the covariance do not cancel where one region is drained.
 
     `heading` tells which: it sums a few random projections of each step, scaled to a length of at
     most 1, and `distance` sums those lengths. It starts as standard normal noise, so it holds under
@@ -88,8 +88,7 @@ class Drift(NamedTuple):
             # Below the noise's own size it says nothing, so a short chain's estimate ignores it.
             net = xp.maximum((self.heading**2).sum(), N_PROJECTIONS)
             coherence = net / (self.distance**2 + tiny())
-            cancelling = apart * (apart / (aligned + tiny())) ** _CANCELLATION
-            error = xp.minimum(error, cancelling + _NET_SHARE * coherence * aligned)
+            error = xp.minimum(error, apart + _NET_SHARE * coherence * aligned)
         return xp.where(error >= 0, FIT_ERROR + error**2, np.inf)  # NaN counts as infinite
 
 
