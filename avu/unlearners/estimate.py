@@ -72,7 +72,7 @@ class Drift(NamedTuple):
         growth, step = _movement(old, new)
         # A typical row's step has the length 1 here, and no request counts for more.
         length = xp.minimum(1.0, (new.n_rows * (step**2).mean()) ** 0.5)
-        projected = step @ _projections(step.size, N_PROJECTIONS)
+        projected = step @ _projections(step.size, N_PROJECTIONS).copy()
         return Drift(
             growth * self.sum_of_errors + step_kl**0.5,
             growth**0.5 * self.sum_of_roots + step_kl**0.25,
@@ -92,8 +92,9 @@ class Drift(NamedTuple):
         return xp.where(error >= 0, FIT_ERROR + error**2, np.inf)  # NaN counts as infinite
 
 
+@functools.cache
 def _projections(size: int, count: int) -> np.ndarray:
-    """Stored headings depend on them, and this generator is frozen."""
+    """Stored headings depend on them, and this generator is frozen. Traced code needs a copy."""
     return np.random.RandomState(0).standard_normal((size, count))
 
 
@@ -104,7 +105,7 @@ def _dither(posterior: Gaussian) -> Vector:
     """
     xp = numerics()
     values = xp.concatenate([posterior.mean, xp.log(xp.abs(posterior.precision.diagonal()))])
-    mantissas = xp.frexp(values @ _projections(values.size, 2 * N_PROJECTIONS))[0]
+    mantissas = xp.frexp(values @ _projections(values.size, 2 * N_PROJECTIONS).copy())[0]
     radius, angle = (mantissas * 2.0 ** (xp.finfo(values.dtype).nmant - 11) % 1).reshape(2, -1)
     return xp.sqrt(-2 * xp.log1p(-radius)) * xp.cos(2 * np.pi * angle)
 
