@@ -11,6 +11,7 @@ import avu
 from avu.training.simulation import simulate_columns, standardised
 from benchmarks.accuracy import kl, requests
 from benchmarks.speed.measuring import Results, in_own_process, simulated, timed
+from benchmarks.tables import Case
 
 _ROWS, _SIZE = 5000, 256
 _KINDS = ["uniform", "class", "region"]
@@ -55,7 +56,7 @@ def _ratios(statistic: str) -> list[list[float]]:
         table, ratios, margins = _table(name), [], []
         options: dict[str, Any] = {"model": "poisson" if name == "counts" else "logistic"}
         model = avu.fit(table, "y", "id", statistic=statistic, **options)
-        for index in requests(table.drop(columns="id"), _KINDS, 1):
+        for index in requests(Case(table.drop(columns="id")), _KINDS, _ROWS // 10, 1):
             refit = avu.fit(table.drop(index), "y", "id", statistic="gaussian", **options).posterior
             kls = [_kl_after(model.copy(), table.iloc[index], m, refit) for m in ("newton", "avu")]
             ratios.append(kls[0][0] / kls[1][0])
