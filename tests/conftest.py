@@ -24,12 +24,12 @@ os.environ.update(
 )
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """Each compiled kernel takes memory maps, and Linux ends a process that has about 65,000."""
     yield
     maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         sys.modules["jax"].clear_caches()
         gc.collect()
 
