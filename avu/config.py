@@ -183,6 +183,21 @@ class Head(Section):
     extractor: Count | None
 
 
+class Budget(Section):
+    epsilon: Positive
+    delta: Fraction
+    sigma: Positive
+    prior_scale: Positive
+
+
+class Wide(Section):
+    name: Literal["wide"]
+    head: Literal["logistic", "softmax"]
+    features: Count | None
+    sizes: Annotated[list[Count], Field(min_length=1)]
+    budget: Budget | None
+
+
 class Sgd(Section):
     epochs: Count
     batch: Count
@@ -222,6 +237,6 @@ class Config(Section):
     evaluation: Evaluation
     method: dict[str, Part | None] = {}
     tracking: Tracking
-    recipe: Plain | LambdaGrid | Renyi | Head | Scrubbing = Field(
+    recipe: Plain | LambdaGrid | Renyi | Head | Wide | Scrubbing = Field(
         Plain(name="amortized"), discriminator="name"
     )

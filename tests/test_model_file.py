@@ -148,7 +148,7 @@ def test_an_older_model_does_not_replace_a_later_fit(tmp_path):
 
 def test_a_file_whose_receipts_cannot_be_read_is_not_replaced(path):
     model, content = avu.load(path), path.read_bytes()
-    rewrite(path, lambda *_: None, version=5)
+    rewrite(path, lambda *_: None, version=6)
     for unreadable in (path.read_bytes(), content[:-50], b"customer,y\n"):
         path.write_bytes(unreadable)
         assert_refused(model, path, "not a model file.*overwrite=True")
@@ -245,7 +245,7 @@ def test_a_newer_or_malformed_file_is_refused_by_name(path):
         with pytest.raises(avu.AvuError):
             avu.load(path)
         path.write_bytes(content)
-    rewrite(path, lambda *_: None, version=5)
+    rewrite(path, lambda *_: None, version=6)
     with pytest.raises(avu.InputError, match="newer version"):
         avu.load(path)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
+import avu
 from avu.errors import InputError
 from avu.experiments.gathering import gather_sweep
 from avu.experiments.jobs import train_job
@@ -58,7 +59,6 @@ def test_the_lambda_grid_on_moons(tmp_path):
 
 
 def test_an_unlearner_trains_on_a_numpyro_prior_predictive(tmp_path):
-    import avu
 
     rng = np.random.default_rng(0)
     x = rng.normal(size=100)
@@ -170,3 +170,25 @@ def test_the_ablation_ends_with_its_table_even_if_a_job_fails(cli, tmp_path):
     kls = [methods[name]["kl_median"] for name in ("avu", "avu", "none", "newton", "cubic")]
     assert list(map(float, line.split()[-5:])) == pytest.approx(kls, rel=0.06)
     assert "conditional (5)" in (tmp_path / "ablation.tex").read_text()
+
+
+def test_the_wide_recipe_trains_a_network_and_compares_the_methods_and_their_budgets(cli, tmp_path):
+    small = "{model:logistic,parameters:8,rows:400,erased:40,batch:4}"
+    status, out, err = cli(
+        *("train", "experiment=wide", f"run_dir={tmp_path}", "data.path=digits"),
+        *("recipe.features=16", "recipe.sizes=[5,40]", "requests.count=2", "recipe.budget.sigma=1"),
+        *(f"tasks.shapes.{name}=null" for name in ("medium", "three", "six", "ten")),
+        *(f"tasks.shapes.wide={small}", "training.steps=3", "training.validation_batches=1"),
+    )
+    assert status == 0, err
+    report = json.loads((tmp_path / "report.json").read_text())
+    errors = {name: row["kl_median"] for name, row in report["methods"].items()}
+    assert errors["certified_removal"] == pytest.approx(errors["newton"], rel=1e-2)
+    assert errors["none"] > 100 * errors["avu"] and errors["polish"] < 1e-8
+    assert [row[0] for row in report["findings"]["tables"][1]["rows"]] == [
+        "certified_removal",
+        "avu",
+    ]
+    x = np.random.default_rng(0).normal(size=(99, 2))
+    model = avu.fit(x, x[:, 0] > 0, range(99), learner="mode")
+    assert model.forget((x[:1], x[:1, 0] > 0, [0]), unlearner=tmp_path).n_rows == 98

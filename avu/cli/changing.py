@@ -1,5 +1,6 @@
 """Commands that write a model file. They import what loads JAX only when they run."""
 
+import math
 import sys
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -10,10 +11,13 @@ from typer import Option
 import avu
 from avu.cli import options
 from avu.cli.options import Fitting, Function, Json, ModelFile, Reading, Retained, TableFile
-from avu.reports.text import dumps
+from avu.reports.text import dumps, rounded_up
 
 # For the help, which must not wait for JAX to read the policy's own list.
-_METHODS = "avu, cubic, newton, influence, eubo, reverse_kl, importance, none, retrain"
+_METHODS = (
+    "avu, cubic, newton, influence, eubo, reverse_kl, importance, none, retrain, polish, "
+    "certified_removal"
+)
 
 
 class OutputLostError(Exception):
@@ -27,8 +31,11 @@ def fit(
     fitting: Fitting,
     reading: Reading,
     learner: Annotated[
-        str, Option(help="variational (a Gaussian) or nuts (draws).")
+        str, Option(help="variational (a Gaussian), nuts (draws) or mode (a wide head's point).")
     ] = "variational",
+    noise: Annotated[
+        float | None, Option(help="For mode: the noise that `avu release` adds.")
+    ] = None,
     force: Annotated[bool, Option("--force", help="Replace --out, whatever it holds.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -43,7 +50,7 @@ def fit(
     with locked(out) if leads() else nullcontext():
         if leads():
             require_replaceable(out, (), force)
-        fitted = avu.fit(parts, target, learner=learner, **fitting.arguments(cells))
+        fitted = avu.fit(parts, target, learner=learner, noise=noise, **fitting.arguments(cells))
         if not leads():
             return
         fitted.save(out, overwrite=force)
@@ -112,9 +119,12 @@ def _receipt_text(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> str:
     if as_json:
         return dumps({**vars(receipt), "dry_run": dry_run})
     verb = "Would erase" if dry_run else "Erased"
+    kl, epsilon = map(rounded_up, (receipt.kl_bound, receipt.epsilon(1e-4)))
+    bound = f"Proved for one release: KL {kl:g}, and epsilon {epsilon:g} at delta 1e-4."
     lines = [
         f"{verb} {receipt.n_erased} rows by {receipt.method}, leaving {receipt.n_rows}.",
         f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.",
+        *([bound] if math.isfinite(receipt.kl_bound) else []),
         *(f"{name}: {value:.4g}" for name, value in receipt.diagnostics.items()),
     ]
     if not dry_run:

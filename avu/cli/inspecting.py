@@ -22,7 +22,7 @@ def show(path: ModelFile, as_json: Json = False) -> None:
     if as_json:
         facts = {name: getattr(model, name) for name in ("n_rows", "kl_estimate", "statistic")}
         facts |= {"modelled_class": label, "hash": model.receipts[-1].hash}
-        print(dumps(vars(posterior) | facts))
+        print(dumps(asdict(posterior) | facts))
         return
     if label:
         print(f"A model of P({frame.schema.target} = {label}).")
@@ -30,6 +30,16 @@ def show(path: ModelFile, as_json: Json = False) -> None:
     lines = zip(posterior.names, posterior.mean, posterior.covariance.diagonal(), strict=True)
     rows = [[name, f"{mean:.6g}", f"{variance**0.5:.3g}"] for name, mean, variance in lines]
     print(text_table(rows, ("parameter", "mean", "sd")))
+
+
+def release(path: ModelFile, as_json: Json = False) -> None:
+    """Print the point plus fresh noise, as CSV. The latest receipt's bound covers one such call."""
+    model = avu.load(path)
+    values = dict(zip(model.posterior.names, model.release().tolist(), strict=True))
+    if as_json:
+        print(dumps(values))
+    else:
+        write_csv(sys.stdout, [("parameter", "value"), *values.items()])
 
 
 def predict(
@@ -61,7 +71,7 @@ def certify(
     """Retrain on the remaining rows, and say how far the model is from that."""
     if html and html.resolve() in (path.resolve(), retained.resolve()):
         raise avu.InputError(f"--html would overwrite {html}; choose another name")
-    result = avu.load(path, function).certify(reading.table(retained))
+    result = avu.load(path, function).certify(reading.parts(retained))
     certificates = list(map(asdict, result.certificates))
     if html:
         result.save_html(html)

@@ -19,7 +19,7 @@ import typer
 
 from avu.cli import research
 from avu.cli.changing import OutputLostError, fit, forget, refit
-from avu.cli.inspecting import certify, compare, cv, export, log, predict, show, verify
+from avu.cli.inspecting import certify, compare, cv, export, log, predict, release, show, verify
 from avu.cli.options import ungrouped
 from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError
 from avu.version import __version__
@@ -27,7 +27,7 @@ from avu.version import __version__
 _STATUSES = {ToleranceError: 3, VerificationError: 3, OutputLostError: 4}
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "Change a model": [fit, forget, refit],
-    "Read a model": [show, predict, certify, export, verify, log],
+    "Read a model": [show, release, predict, certify, export, verify, log],
     "Cross-validate": [cv, compare],
 }
 

@@ -42,14 +42,22 @@ class Reading:
     decimal: Annotated[str | None, _hint(help="The decimal mark: . or ,")] = None
     encoding: Annotated[str | None, _hint(help="For text not in Unicode or Windows-1252.")] = None
     sheet: Annotated[str | None, _hint(help="The sheet of an Excel workbook.")] = None
+    vectors: Annotated[
+        list[Path] | None,
+        Option(help="An .npy matrix with a row for each of the table's. Repeat it for each table."),
+    ] = None
+
+    def _next(self) -> dict[str, Any]:
+        """Each table that is read takes the next of the matrices."""
+        return dict(vars(self), vectors=self.vectors.pop(0) if self.vectors else None)
 
     def table(self, path: Path) -> "Table":
-        return avu.read_table(path, **vars(self))
+        return avu.read_table(path, **self._next())
 
     def parts(self, path: Path) -> "Iterable[Table]":
         from avu.tables.reading import read_parts  # slow to import
 
-        return read_parts(path, **vars(self))
+        return read_parts(path, **self._next())
 
 
 @dataclass
@@ -62,7 +70,9 @@ class Fitting:
         list[str] | None, Option(help="A NumPyro model's likelihood sites. By default, the target.")
     ] = None
     prior_scale: Annotated[float, Option(help="The prior's standard deviation.")] = 1.0
-    standardize: Annotated[bool, Option(help="Set the prior on standardised columns.")] = True
+    standardize: Annotated[
+        bool | None, Option(help="Set the prior on standardised columns, as is the default.")
+    ] = None
     features: Annotated[list[str] | None, Option(help=f"Fit only these. {_LIST}")] = None
     categorical: Annotated[list[str] | None, Option(help=f"Read these as categories. {_LIST}")] = (
         None
@@ -86,6 +96,8 @@ class Fitting:
     def arguments(self, table: "Table") -> dict[str, Any]:
         """As `avu.fit` and `avu.cross_validate` take them."""
         given: dict[str, Any] = dict(vars(self), draws=number_or_name(self.draws))
+        if self.standardize is None:
+            del given["standardize"]
         if observed := given.pop("observed"):
             given["model"] = avu.from_numpyro(self.model, _listed(observed))
         given["features"] = _listed(self.features, table.columns) or None

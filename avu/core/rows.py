@@ -61,6 +61,10 @@ class Rows(NamedTuple):
     def take(self, index: Array | slice) -> "Rows":
         return self.each(lambda part: part[index])
 
+    def pieces(self, size: int) -> list["Rows"]:
+        """At least one, of at most `size` rows each."""
+        return [self.take(slice(start, start + size)) for start in range(0, len(self.y) or 1, size)]
+
     def without(self, index: Array | slice) -> "Rows":
         """The same shape with some rows masked, so that a refit reuses the compiled fit."""
         weight = np.array(self.weight)

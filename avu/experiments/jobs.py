@@ -29,6 +29,7 @@ _RECIPES = {
     "renyi": "published:RenyiRecipe",
     "scrubbing": "scrubbing:ScrubbingRecipe",
     "head": "head:HeadRecipe",
+    "wide": "wide:WideRecipe",
 }
 
 

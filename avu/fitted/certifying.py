@@ -1,26 +1,74 @@
 """A stored model against a refit on the rows that are in it."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 
-from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retraining
+from avu.certificates.certificate import (
+    EXACT_POSTERIOR,
+    RERUN,
+    Certificate,
+    Retraining,
+    attacker_limit,
+)
 from avu.certificates.pac_bayes import RiskBounds
 from avu.certificates.rerun import distance_certificates
 from avu.core.gaussian import compiled_kl
 from avu.core.rows import Rows
+from avu.fitted.at_mode import AtMode, objective_of
 from avu.fitted.draws import exact_draws, gaussian_like
 from avu.fitted.fitting import retrain
 from avu.fitted.frame import Snapshot
 from avu.fitted.ledger import Ledger
 from avu.fitted.readout import Certification, summary
-from avu.reports.report import Report, contour_data
+from avu.mode.point import polish
+from avu.reports.report import Contours, Report, contour_data
+from avu.tables.table import whole
 
 _CONFIDENCE = 0.95  # by convention
+_REFIT_ERROR = 1e-18  # nats
 
 
-def certification(ledger: Ledger, retained: Rows) -> Certification:
-    state, frame, q = ledger.state, ledger.state.frame, ledger.state.statistic.posterior
+def certification(ledger: Ledger, retained: Iterable[Rows]) -> Certification:
+    state, frame, erased = ledger.state, ledger.state.frame, sum(r.n_erased for r in ledger.log)
+    if isinstance(state, AtMode):
+        certificates, contours = _of_mode(state, retained), Contours()
+    else:
+        certificates, contours = _of_gaussian(state, whole(retained), erased)
+    page: Report = {
+        "certificates": list(certificates),
+        "subject": "this model",
+        "description": (
+            f"A {frame.model.name} model of {frame.schema.target}, with {frame.sums.n_rows} rows "
+            f"in it and {erased} erased. Its latest receipt is {ledger.log[-1].hash}."
+        ),
+        "contours": contours,
+    }
+    kl = certificates[0].value
+    assert kl is not None, "a refit that does not converge raises"
+    return Certification(kl, certificates, page)
+
+
+def _of_mode(state: AtMode, retained: Iterable[Rows]) -> tuple[Certificate, ...]:
+    mode, objective = state.statistic, objective_of(state.frame, retained)
+    refit = polish(replace(mode, proof=None), objective, _REFIT_ERROR)[0].w
+    half_square = "half the squared distance to the refit, in the refit's Hessian"
+    error = Certificate("error_of_point", "this model", "exact", RERUN, half_square)
+    certificates = [error.at(objective.error(mode.w, refit))]
+    if noise := state.frame.settings.noise:
+        kl = Certificate("kl_to_refit", "this model", "exact", RERUN, scope="one release")
+        kl = kl.at((((mode.w - refit) / noise) ** 2).sum() / 2)
+        bound = replace(kl, name="kl_bound", kind="bound", confidence=1.0, measured=kl.value)
+        certificates += [kl, attacker_limit(kl), bound.at(state.kl_bound)]
+    return tuple(certificates)
+
+
+def _of_gaussian(
+    state: Snapshot, retained: Rows, erased: int
+) -> tuple[tuple[Certificate, ...], Contours]:
+    frame, q, retraining = state.frame, state.statistic.posterior, retrain(state.frame, retained)
     subject, settings = "this model" if state.draws is None else "its Gaussian", frame.settings
-    retraining, erased = retrain(frame, retained), sum(receipt.n_erased for receipt in ledger.log)
     # Nothing says how the erased rows were chosen, so the bound on the risk assumes the worst.
     risk = RiskBounds(
         retraining, frame.scaling, settings.standardize, settings.prior_scale, erased, _CONFIDENCE
@@ -32,18 +80,7 @@ def certification(ledger: Ledger, retained: Rows) -> Certification:
     )
     if state.draws is not None:
         certificates = (_kl_of_draws(state, retraining), *certificates)
-    page: Report = {
-        "certificates": list(certificates),
-        "subject": "this model",
-        "description": (
-            f"A {frame.model.name} model of {frame.schema.target}, with {frame.sums.n_rows} rows "
-            f"in it and {erased} erased. Its latest receipt is {ledger.log[-1].hash}."
-        ),
-        "contours": contour_data(frame.names, None, q, retraining.fit.posterior),
-    }
-    kl = certificates[0].value
-    assert kl is not None, "retrain returns only fits that converged"
-    return Certification(kl, certificates, page)
+    return certificates, contour_data(frame.names, None, q, retraining.fit.posterior)
 
 
 def _kl_of_draws(state: Snapshot, retraining: Retraining) -> Certificate:

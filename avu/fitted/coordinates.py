@@ -47,7 +47,7 @@ class Change(NamedTuple):
             mean = matrix @ statistic.mean + shift
             statistic = _reset(_mapped(statistic, mean, backward.pull_back_derivative), self.new)
             draws = None if draws is None else draws @ matrix.T + shift
-        frame, kept = _without_empty_levels(self.new)
+        frame, kept = without_empty_levels(self.new)
         if kept is not None:
             statistic = replace(
                 statistic,
@@ -80,7 +80,7 @@ def _reset(statistic: State, frame: Frame) -> State:
     return replace(statistic, precision=statistic.precision + frame.prior.precision * idle)
 
 
-def _without_empty_levels(frame: Frame) -> tuple[Frame, Mask | None]:
+def without_empty_levels(frame: Frame) -> tuple[Frame, Mask | None]:
     """The frame, and the parameters that it keeps if any go.
 
     A NumPyro model's parameters are fixed, so there an empty level loses only its name.
@@ -108,6 +108,6 @@ def _without_empty_levels(frame: Frame) -> tuple[Frame, Mask | None]:
 
 def _parameters_of(frame: Frame, columns: Mask) -> Mask:
     """The parameters that multiply these columns of x."""
-    mask = np.zeros(frame.prior.mean.size, bool)
+    mask = np.zeros(frame.n_parameters, bool)
     mask[: frame.model.n_outputs * len(columns)] = np.tile(columns, frame.model.n_outputs)
     return mask

@@ -1,6 +1,7 @@
 """A full fit: from a table and the user's choices to a frame, a posterior and T(D)."""
 
 import numbers
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -11,14 +12,16 @@ from avu import functional as F
 from avu.certificates.certificate import Retraining
 from avu.core.arrays import require_ok
 from avu.core.gaussian import Gaussian
-from avu.core.rows import Rows
-from avu.errors import InputError
+from avu.core.rows import CHUNK, Rows
+from avu.errors import AvuWarning, InputError
+from avu.fitted.at_mode import AtMode
 from avu.fitted.draws import MAX_DRAWS, MIN_DRAWS, exact_draws, gaussian_like, import_draws
-from avu.fitted.frame import Frame, Settings, Snapshot, built_in
+from avu.fitted.frame import HEADS, Frame, Settings, Snapshot, built_in
 from avu.fitted.row_index import RowIndex
 from avu.learners.nuts import CHAINS
-from avu.learners.streaming import Blocks, Streaming
+from avu.learners.streaming import RESIDENT_CELLS, Blocks, Streaming
 from avu.learners.variational import FIT_ERROR, Fit, Variational
+from avu.mode import point
 from avu.models.autoregressive import Autoregressive
 from avu.models.catalogue import Custom, Likelihood, NumPyroModel, from_numpyro
 from avu.models.glm import GeneralisedLinear
@@ -27,7 +30,7 @@ from avu.runtime.progress import progress_bar
 from avu.runtime.user_code import instance_of, names_code
 from avu.tables.inference import Roles, infer_columns, infer_schema
 from avu.tables.schema import Schema
-from avu.tables.table import Table, check_limit, each_part, whole
+from avu.tables.table import MAX_CELLS, MAX_PARAMETERS, Table, check_limit, each_part, sliced, whole
 from avu.unlearners.sketch import MAX_ENTRIES, MAX_SKETCHED_PARAMETERS, largest_rank
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic
 
@@ -41,6 +44,9 @@ _AUTO_WORK = 10**12
 _AIM, _ROUGH = 1e-14, 1e-7
 # The rank that stands for the whole third derivative.
 _DENSE = -1
+# A fit at the mode takes its rows in parts of about 16 MB.
+_PART_CELLS = 2**21
+_NARROWER = "choose fewer columns with --features"
 
 
 class Sampling(NamedTuple):
@@ -52,8 +58,10 @@ class Sampling(NamedTuple):
 
     @classmethod
     def of(cls, learner: str, draws: Any, seed: int) -> Self:
-        if learner not in ("variational", "nuts"):
-            raise InputError(f"unknown learner {learner!r}; choose variational or nuts")
+        if learner not in ("variational", "nuts", "mode"):
+            raise InputError(f"unknown learner {learner!r}; choose variational, nuts or mode")
+        if learner == "mode" and draws is not None:
+            raise InputError("learner='mode' keeps a point, and no draws")
         if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
             raise InputError(f"seed must be a whole number from 0 to 2^31, not {seed!r}")
         if draws is None:
@@ -74,8 +82,19 @@ class Prepared(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Model) -> Self:
+        size = schema.sized(model).n_parameters(schema.n_columns)
+        _check_width(settings, size)
+        tables = in_parts(tables, schema) if settings.at_mode else tables
+        lengths = list(map(len, tables))
+        check_limit(max(lengths) * schema.n_columns, MAX_CELLS, "encoded cells", _NARROWER)
         raw = each_part(lambda table: schema.encode(table, schema.sized(model)), tables)
+        raw = resident(raw, sum(lengths) * schema.n_columns) if settings.at_mode else raw
         return cls(Frame.of(settings, schema, raw, None if model.packaged else model), tables, raw)
+
+    def fitted(self, sampling: Sampling) -> Snapshot | AtMode:
+        if self.frame.settings.at_mode:
+            return AtMode.fitted(self.frame, self.raw)
+        return fit_state(self.frame, self.raw, sampling)
 
     def indexed(self, key: bytes) -> RowIndex:
         with progress_bar("indexing", total=self.frame.sums.n_rows, unit=" rows") as bar:
@@ -86,6 +105,28 @@ class Prepared(NamedTuple):
                     bar.update(len(table))
 
             return RowIndex.of(key, self.frame.schema, parts())
+
+
+def _check_width(settings: Settings, size: int) -> None:
+    has_mode = settings.model in (*HEADS, "linear") and not settings.at_mode
+    hint = f"learner='mode' fits up to {point.MAX_PARAMETERS:,} and erases rows far quicker"
+    limit = point.MAX_PARAMETERS if settings.at_mode else MAX_PARAMETERS
+    check_limit(
+        size, limit, "parameters", f"{_NARROWER}, or note that {hint}" if has_mode else _NARROWER
+    )
+    if has_mode and size > MAX_SKETCHED_PARAMETERS:
+        message = f"a Gaussian posterior of {size:,} parameters is slow; {hint}"
+        warnings.warn(message, AvuWarning, stacklevel=2)
+
+
+def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:
+    return sliced(tables, max(CHUNK, _PART_CELLS // schema.n_columns))
+
+
+def resident(raw: Iterable[Rows], n_cells: int) -> Iterable[Rows]:
+    """A fit at the mode reads its rows many times, so they stay in memory if they are few."""
+    contiguous = each_part(lambda rows: rows.each(np.ascontiguousarray), raw)
+    return list(contiguous) if n_cells <= RESIDENT_CELLS else contiguous
 
 
 def resolved_model(model: Any) -> _Resolved:
@@ -127,18 +168,23 @@ def prepare(
     prior_scale: float,
     standardize: bool,
     statistic: str,
+    at_mode: bool = False,
+    noise: float | None = None,
 ) -> Prepared:
     """Work out what the columns mean, check them, and sum them."""
+    scale, noise = map(_as_float, (prior_scale, noise))
+    model = "ridge" if at_mode and model == "linear" else model
+    if at_mode and roles.trials:
+        raise InputError("learner='mode' takes no trials; give each trial a row")
     if isinstance(model, NumPyroModel):
         from avu.models.numpyro_binding import bind  # NumPyro is slow to import
 
-        settings = Settings(model.name, 1.0, False, statistic)
+        settings = Settings(model.name, 1.0, False, statistic, at_mode, noise)
         program, schema, table, raw = bind(model, whole(parts), roles)
         return Prepared(Frame.of(settings, schema, [raw], program), [table], [raw])
-    scale = float(prior_scale) if isinstance(prior_scale, numbers.Real) else prior_scale
     likelihood = model if isinstance(model, Custom) else built_in(model)
     name = model if isinstance(model, str) else model.name
-    settings = Settings(name, scale, bool(standardize), statistic)
+    settings = Settings(name, scale, bool(standardize), statistic, at_mode, noise)
     if not isinstance(likelihood, Autoregressive):
         return Prepared.of(settings, *infer_schema(parts, likelihood, roles), likelihood)
     table = whole(parts)
@@ -146,6 +192,10 @@ def prepare(
     raw = schema.encode(table, likelihood)
     _require_times(schema, table, raw)
     return Prepared(Frame.of(settings, schema, [raw]), [table], [raw])
+
+
+def _as_float(value: Any) -> Any:
+    return float(value) if isinstance(value, numbers.Real) else value
 
 
 def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:

@@ -18,6 +18,7 @@ from avu.errors import InputError
 from avu.learners.nuts import CHAINS
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
+from avu.models.linear import Ridge
 from avu.models.model import Model
 from avu.tables.schema import Schema
 from avu.tables.table import check_limit
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 Draws = Float[np.ndarray, "chain draw d"]
 Mask = Bool[np.ndarray, " k"]
 
+HEADS = ("logistic", "softmax", Ridge.name)
 STATISTICS = ("auto", "gaussian", "sketch", "cubic")
 # Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on both figures.
 _FRACTION_BITS, _SIGNIFICANT_BITS = 1130, 36
@@ -69,6 +71,14 @@ class ColumnSums:
             first += (_whole(digits.sum(2)) @ places) << up >> down
             second += (_whole(digits @ digits.mT) @ places @ places) << 2 * up >> 2 * down
         return cls(tuple(first), tuple(second))
+
+    @classmethod
+    def counting(cls, rows: Rows, indicators: Mask) -> "ColumnSums":
+        """Only of the columns of zeros and ones, which is all that fixed scales need."""
+        counts = np.zeros(len(indicators) + 1, int)
+        counts[:-1][indicators] = rows.x[:, indicators].sum(0)
+        first = tuple(count << _FRACTION_BITS for count in counts.tolist())
+        return cls(first, tuple(total << _FRACTION_BITS for total in first))
 
     def __add__(self, other: "ColumnSums") -> "ColumnSums":
         return self._combined(operator.add, other)
@@ -113,6 +123,8 @@ def _whole(values: np.ndarray) -> np.ndarray:
 def built_in(name: object) -> Model:
     if isinstance(name, str) and name in MODELS:
         return MODELS[name]
+    if name == Ridge.name:
+        return Ridge()
     if isinstance(name, str) and (match := re.fullmatch(r"ar([1-9]\d?)", name)):
         check_limit(int(match[1]), MAX_ORDER, "lags", "choose a lower order")
         return Autoregressive(int(match[1]))
@@ -130,6 +142,8 @@ class Settings:
     prior_scale: float
     standardize: bool
     statistic: str
+    at_mode: bool = False
+    noise: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.prior_scale, int | float) or not 1e-10 <= self.prior_scale <= 1e10:
@@ -140,6 +154,21 @@ class Settings:
             raise InputError(
                 f"unknown statistic {self.statistic!r}; choose from {', '.join(STATISTICS)}"
             )
+        if not self.at_mode:
+            if self.noise is not None or self.model == Ridge.name:
+                raise InputError("noise, and the ridge model, are for learner='mode'")
+        elif self.model not in HEADS:
+            raise InputError(f"learner='mode' fits {', '.join(HEADS)} models, not {self.model}")
+        elif self.standardize:
+            raise InputError(
+                "learner='mode' does not standardise: scales that come from the rows would cost "
+                "O(d^3) at each request, and void the proof. Leave standardize out, and divide the "
+                "columns by constants that were chosen without these rows"
+            )
+        elif self.statistic != "auto":
+            raise InputError("learner='mode' has a statistic of its own; leave statistic as auto")
+        if self.noise is not None and not (isinstance(self.noise, float) and 0 < self.noise < 1e50):
+            raise InputError(f"noise must be a positive standard deviation, not {self.noise!r}")
 
 
 @dataclass(frozen=True)
@@ -157,7 +186,8 @@ class Frame:
         cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Model | None = None
     ) -> "Frame":
         model = own_model or built_in(settings.model)
-        sums, counts = zip(*((_sums(model, r), _counts(schema, r)) for r in raw), strict=True)
+        each = ((_sums(settings, schema, model, rows), _counts(schema, rows)) for rows in raw)
+        sums, counts = zip(*each, strict=True)
         totals = functools.reduce(operator.add, sums), tuple(map(sum, zip(*counts, strict=True)))
         frame = cls(settings, schema, *totals, own_model)
         frame.require_fittable("the table has", "a fit needs every class")
@@ -166,7 +196,8 @@ class Frame:
     def without(self, raw: Rows) -> "Frame":
         """It still has a column for each level that has just lost its last row."""
         counts = tuple(map(operator.sub, self.class_counts, _counts(self.schema, raw)))
-        return replace(self, sums=self.sums - _sums(self.model, raw), class_counts=counts)
+        sums = self.sums - _sums(self.settings, self.schema, self.model, raw)
+        return replace(self, sums=sums, class_counts=counts)
 
     @functools.cached_property
     def model(self) -> Model:
@@ -185,6 +216,14 @@ class Frame:
     @property
     def n_columns(self) -> int:
         return len(self.sums.first) - 1
+
+    @property
+    def n_parameters(self) -> int:
+        return self.model.n_parameters(self.n_columns)
+
+    @property
+    def total_weight(self) -> float:
+        return float(self.sums.n_rows)
 
     @property
     def names(self) -> list[str]:
@@ -224,6 +263,8 @@ class Frame:
         return self.model.reparametrisation(self.scaling.inverse())
 
     def to_raw(self, parameters: Vectors) -> np.ndarray:
+        if self.settings.at_mode:
+            return np.asarray(parameters)
         matrix, shift = self.unscaling
         return np.asarray(parameters @ matrix.T + shift)
 
@@ -239,8 +280,10 @@ class Frame:
             )
 
 
-def _sums(model: Model, raw: Rows) -> ColumnSums:
+def _sums(settings: Settings, schema: Schema, model: Model, raw: Rows) -> ColumnSums:
     """What is standardised is the part of a target that its offset leaves."""
+    if settings.at_mode:
+        return ColumnSums.counting(raw, schema.indicators)
     if model.scales_target and raw.offset.any():
         raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
     return ColumnSums.of(raw)
@@ -262,6 +305,10 @@ class Snapshot:
     def draws_per_chain(self) -> int:
         """For a new run of NUTS that takes as many draws as there are now."""
         return 0 if self.draws is None else self.draws[..., 0].size // CHAINS
+
+    @property
+    def kl_bound(self) -> float:
+        return math.inf
 
     @functools.cached_property
     def kl_estimate(self) -> float:

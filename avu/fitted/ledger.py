@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from avu.errors import VerificationError
+from avu.fitted.at_mode import AtMode
 from avu.fitted.frame import ColumnSums, Frame, Settings, Snapshot
 from avu.fitted.row_index import DIGEST, Checksum, Digests, RowIndex
+from avu.mode.proof import gaussian_epsilon
 from avu.models.catalogue import Custom
 from avu.models.model import Higher, Model
 from avu.tables.schema import Schema
@@ -39,7 +42,12 @@ _RECEIPT = _keys(
 )
 _SETTINGS = _keys("model prior_scale standardize statistic")
 _SCHEMA = _keys("target features classes numeric_target id offset missing")
-_TRIALS = _keys("trials")
+# These are stored only where they are not at their defaults.
+_LATER = {
+    "receipt": _keys("kl_bound"),
+    "settings": _keys("at_mode noise"),
+    "schema": _keys("trials widths"),
+}
 _SUMS = _keys("first second")
 _LIKELIHOOD = _keys("target probe")
 _PROGRAM = _keys(
@@ -62,8 +70,9 @@ class Receipt:
     """One entry of the log. The first is the fit itself, with the method "fit".
 
     `kl_estimate` is an upper estimate, not a bound, of the KL to retraining that has built up
-    since the last full fit. `notes` say what to know or do next. `hash` covers every
-    logged field, and through `previous` every earlier entry.
+    since the last full fit. `kl_bound` is a proved bound on the KL between one `release` and that
+    of a retrain, for all requests so far, and is infinite where there is none. `notes` say what to
+    know or do next. `hash` covers every logged field, and through `previous` every earlier entry.
     """
 
     sequence: int
@@ -80,6 +89,11 @@ class Receipt:
     hash: str
     # They could confirm a guess at the erased rows, so the log does not keep them.
     diagnostics: Mapping[str, float] = field(default_factory=dict, compare=False)
+    kl_bound: float = math.inf
+
+    def epsilon(self, delta: float = 1e-4) -> float:
+        """By `kl_bound`, one release and a retrain's are (epsilon, delta)-indistinguishable."""
+        return gaussian_epsilon(self.kl_bound, delta)
 
 
 @dataclass(frozen=True)
@@ -88,7 +102,7 @@ class Ledger:
     update, so that an old hash in the log cannot confirm a guess at an erased row.
     """
 
-    state: Snapshot
+    state: Snapshot | AtMode
     index: RowIndex
     key: bytes
     weights: Weights | None
@@ -111,6 +125,7 @@ class Ledger:
             model_after=salted.model_hash(rows),
             previous=log[-1].hash if log else "",
             hash="",
+            kl_bound=float(self.state.kl_bound),
         )
         return replace(salted, log=(*log, replace(receipt, hash=_entry_hash(receipt))))
 
@@ -144,25 +159,29 @@ class Ledger:
 
     def parts(self) -> Parts:
         header, arrays = self._model_parts()
-        receipts = [_stored(receipt, _RECEIPT) for receipt in self.log]
+        receipts = [_stored(receipt, _RECEIPT, "receipt") for receipt in self.log]
         return header | {"receipts": receipts}, arrays | {"rows": self.index.digests}
 
     def _model_parts(self) -> Parts:
-        frame, statistic = self.state.frame, self.state.statistic
+        frame, drift = self.state.frame, self.state.statistic.drift
         network, weights = self.weights.parts() if self.weights else (None, {})
         header: dict[str, Any] = {
-            "settings": _stored(frame.settings, _SETTINGS),
-            "schema": _stored(frame.schema, _SCHEMA | (_TRIALS if frame.schema.trials else {})),
+            "settings": _stored(frame.settings, _SETTINGS, "settings"),
+            "schema": _stored(frame.schema, _SCHEMA, "schema"),
             "sums": {key: list(map(hex, sums)) for key, sums in _stored(frame.sums, _SUMS).items()},
             "class_counts": frame.class_counts,
-            "drift": list(map(float, _listed(statistic.drift, _DRIFT))),
+            "drift": list(map(float, _listed(drift, _DRIFT))),
             "key": self.key.hex(),
             "salt": self.salt,
             "weights": network,
         }
+        if drift and drift.heading is not None:
+            header["heading"] = [float(drift.distance), drift.heading.tolist()]
+        if isinstance(self.state, AtMode):
+            own, arrays = self.state.parts()
+            return header | own, arrays
+        statistic = self.state.statistic
         arrays = {"mean": statistic.mean, "precision": statistic.precision}
-        if statistic.drift and statistic.drift.heading is not None:
-            header["heading"] = [float(statistic.drift.distance), statistic.drift.heading.tolist()]
         if frame.program:
             header["program"] = program = _stored(frame.program.layout, _PROGRAM)
             for key, keys in _SITES.items():
@@ -183,27 +202,33 @@ class Ledger:
         """Raises a built-in exception if the parts do not fit together."""
         sums = ColumnSums(**_fields(header["sums"], _SUMS, lambda s: tuple(int(t, 16) for t in s)))
         frame = Frame(
-            Settings(**_fields(header["settings"], _SETTINGS)),
-            Schema(**_fields(header["schema"], _SCHEMA), trials=header["schema"].get("trials")),
+            Settings(**_fields(header["settings"], _SETTINGS, later="settings")),
+            Schema(**_fields(header["schema"], _SCHEMA, later="schema")),
             sums,
             tuple(header["class_counts"]),
             _without_code(header),
         )
-        state = Snapshot(frame, _statistic(frame, header, arrays), arrays.get("draws"))
-        _check_shapes(state, arrays["rows"])
+        _check_frame(frame, arrays["rows"])
+        read = AtMode.from_parts if frame.settings.at_mode else _snapshot
+        state = read(frame, _drift(header), header, arrays)
         own = {k.removeprefix(_WEIGHTS): v for k, v in arrays.items() if k.startswith(_WEIGHTS)}
         weights = Weights.from_parts(header["weights"], own) if header["weights"] else None
-        log = tuple(Receipt(**_fields(entry, _RECEIPT, _frozen)) for entry in header["receipts"])
+        log = tuple(Receipt(**_fields(e, _RECEIPT, _frozen, "receipt")) for e in header["receipts"])
         key = bytes.fromhex(header["key"])
         return cls(state, RowIndex(arrays["rows"]), key, weights, header["salt"], log)
 
 
 def _entry_hash(receipt: Receipt) -> str:
-    text = json.dumps({**_stored(receipt, _RECEIPT), "hash": ""}, sort_keys=True)
+    text = json.dumps({**_stored(receipt, _RECEIPT, "receipt"), "hash": ""}, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _stored(source: Any, keys: dict[str, str]) -> dict[str, Any]:
+def _stored(source: Any, keys: dict[str, str], later: str = "") -> dict[str, Any]:
+    def used(name: str) -> bool:
+        value = getattr(source, name)
+        return value != getattr(type(source), name, {})
+
+    keys = keys | {key: name for key, name in _LATER.get(later, {}).items() if used(name)}
     return {key: getattr(source, name) for key, name in keys.items()}
 
 
@@ -212,9 +237,13 @@ def _listed(source: Any, keys: dict[str, str]) -> list[Any]:
 
 
 def _fields(
-    stored: Any, keys: dict[str, str], read: Callable[[Any], Any] = lambda value: value
+    stored: Any,
+    keys: dict[str, str],
+    read: Callable[[Any], Any] = lambda value: value,
+    later: str = "",
 ) -> dict[str, Any]:
     """The inverse of `_stored` and `_listed`, with each value passed through `read`."""
+    keys = keys | {key: name for key, name in _LATER.get(later, {}).items() if key in stored}
     values = stored if isinstance(stored, list) else [stored[key] for key in keys]
     return dict(zip(keys.values(), map(read, values), strict=True))
 
@@ -223,19 +252,27 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _statistic(frame: Frame, header: dict[str, Any], arrays: dict[str, Any]) -> State:
+def _drift(header: dict[str, Any]) -> Drift:
+    drift = Drift(**_fields(header["drift"], _DRIFT, float))
+    if "heading" not in header:
+        return drift
+    distance, heading = header["heading"]
+    heading = np.array(heading, float).reshape(N_PROJECTIONS)
+    return drift._replace(distance=float(distance), heading=heading)
+
+
+def _snapshot(
+    frame: Frame, drift: Drift, header: dict[str, Any], arrays: dict[str, Any]
+) -> Snapshot:
     higher: Higher | Sketch | None = None
     if "slices" in arrays:
         higher = Sketch.unpacked(_fields(arrays, _SKETCH))
     elif "third" in arrays:
         higher = Higher(**_fields(arrays, _CUBIC))
-    n_rows = np.array(float(frame.sums.n_rows))
-    drift = Drift(**_fields(header["drift"], _DRIFT, float))
-    if "heading" in header:
-        distance, heading = header["heading"]
-        heading = np.array(heading, float).reshape(N_PROJECTIONS)
-        drift = drift._replace(distance=float(distance), heading=heading)
-    return State(n_rows, frame.prior, arrays["precision"], arrays["mean"], higher, 1.0, drift=drift)
+    stored = np.array(frame.total_weight), frame.prior, arrays["precision"], arrays["mean"], higher
+    state = Snapshot(frame, State(*stored, 1.0, drift=drift), arrays.get("draws"))
+    _check_shapes(state)
+    return state
 
 
 def _without_code(header: dict[str, Any]) -> Model | None:
@@ -254,9 +291,16 @@ def _without_code(header: dict[str, Any]) -> Model | None:
     return Program(None, Layout(**_fields(stored, _PROGRAM, _frozen)))
 
 
-def _check_shapes(state: Snapshot, digests: Digests) -> None:
-    frame, statistic, draws = state.frame, state.statistic, state.draws
-    size, n_rows = len(frame.names), frame.sums.n_rows
+def _check_frame(frame: Frame, digests: Digests) -> None:
+    found = digests.dtype, digests.shape, len(frame.names)
+    if found != (DIGEST, (frame.sums.n_rows,), frame.n_parameters):
+        raise ValueError("the sums do not match the rows")
+    frame.require_fittable("it has", "")
+    frame.sums.moments()
+
+
+def _check_shapes(state: Snapshot) -> None:
+    statistic, draws, size = state.statistic, state.draws, state.frame.n_parameters
     if draws is not None and (draws.shape[2:] != (size,) or not np.isfinite(draws).all()):
         raise ValueError("the draws have the wrong shape or values")
     parts, higher = [(statistic.mean, 1), (statistic.precision, 2)], statistic.higher
@@ -267,8 +311,4 @@ def _check_shapes(state: Snapshot, digests: Digests) -> None:
     for part, rank in parts:
         if part.shape != (size,) * rank or part.dtype != np.float64 or not np.isfinite(part).all():
             raise ValueError("an array has the wrong shape or values")
-    if (digests.dtype, digests.shape, frame.prior.mean.size) != (DIGEST, (n_rows,), size):
-        raise ValueError("the sums do not match the rows")
-    frame.require_fittable("it has", "")
     np.linalg.cholesky(statistic.precision)
-    frame.sums.moments()

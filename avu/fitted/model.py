@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from avu.errors import AvuWarning, InputError
 from avu.fitted import fitting, readout
+from avu.fitted.at_mode import AtMode, Choice
 from avu.fitted.draws import export_draws
 from avu.fitted.fitting import ModelLike
 from avu.fitted.ledger import Ledger, Receipt
@@ -38,6 +39,16 @@ PathLike: TypeAlias = str | os.PathLike[str]
 TableLike: TypeAlias = Any
 
 
+class _TrueByDefault(int):
+    """True, but not the `True` that a caller passes, so that a fit can tell if it was asked."""
+
+    def __repr__(self) -> str:
+        return "True"
+
+
+_WHERE_IT_CAN: Any = _TrueByDefault(1)
+
+
 class FittedModel:
     """A Bayesian model that can forget rows. Get one from `fit` or `load`.
 
@@ -49,7 +60,7 @@ class FittedModel:
 
     def __repr__(self) -> str:
         frame = self._ledger.state.frame
-        sizes = f"{self.n_rows} rows, {frame.prior.mean.size} parameters"
+        sizes = f"{self.n_rows} rows, {frame.n_parameters} parameters"
         return f"<avu {frame.model.name} model of {outcome(self)}: {sizes}>"
 
     @property
@@ -68,7 +79,7 @@ class FittedModel:
 
     @property
     def statistic(self) -> str:
-        """What is stored of the rows: "cubic", "sketch" or "gaussian"."""
+        """What is stored of the rows: "cubic", "sketch", "gaussian" or "mode"."""
         return self._ledger.state.statistic.kind
 
     @property
@@ -98,7 +109,8 @@ class FittedModel:
             rows: As they were fitted, ID and target included.
             method: A method's name, an `UpdateRule`, or a network from `functional.load_unlearner`.
             tolerance, retained: If `kl_estimate` would pass the tolerance, refit on the rows that
-                stay, or raise `ToleranceError` without them.
+                stay, or raise `ToleranceError` without them. A model at its mode is polished on
+                them instead, and also if its bound would be infinite.
             unlearner: A run folder, whose network replaces the shipped one.
             dry_run: Change nothing.
             neighbours: For an autoregression, the rows around the erased ones.
@@ -106,7 +118,7 @@ class FittedModel:
         Returns:
             The receipt.
         """
-        policy = self._policy(method, own_weights(unlearner))
+        policy = self._policy(method, unlearner)
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
             wanted = "a number of nats, at least zero"
             raise InputError(f"tolerance must be {wanted}, not {tolerance!r}")
@@ -129,7 +141,9 @@ class FittedModel:
         """
         with self._updating:
             ledger, raw = self._ledger, recognise_request(self._ledger, read_table(rows)).rows
-        return readout.preview_rows(ledger.state, raw, self._policy(method))
+        state, policy = ledger.state, self._policy(method)
+        show: Any = readout.preview_at_mode if isinstance(state, AtMode) else readout.preview_rows
+        return show(state, raw, policy)
 
     @double_precision()
     def refit(self, retained: TableLike) -> Receipt:
@@ -164,6 +178,16 @@ class FittedModel:
         """
         return readout.one_draw(self._ledger.state, np.random.default_rng(seed))
 
+    def release(self, seed: int | None = None) -> NDArray[np.float64]:
+        """The point plus the noise that was set at the fit, in the order of `posterior.names`.
+
+        It is what a receipt's `kl_bound` protects, while `seed` is secret. Each call costs that KL.
+        """
+        state = self._ledger.state
+        if not (isinstance(state, AtMode) and state.frame.settings.noise):
+            raise InputError("release needs a fit with learner='mode' and a noise; see also sample")
+        return np.random.default_rng(seed).normal(state.statistic.mean, state.frame.settings.noise)
+
     @double_precision()
     def to_arviz(self, seed: int | None = None) -> "xr.DataTree":
         """The stored draws as ArviZ data. A Gaussian posterior is sampled, with `seed`."""
@@ -182,7 +206,7 @@ class FittedModel:
         from avu.fitted.certifying import certification  # slow to import
 
         with self._updating:
-            ledger, rows = self._ledger, retained_rows(self._ledger, read_table(retained))
+            ledger, rows = self._ledger, retained_rows(self._ledger, read_parts(retained))
         return certification(ledger, rows)
 
     def verify(self, head: str | None = None) -> str:
@@ -218,13 +242,16 @@ class FittedModel:
         with self._updating:
             write_ledger(Path(path), self._ledger, overwrite)
 
-    def _policy(self, method: Any, given: Weights | None = None) -> Policy:
+    def _policy(self, method: Any, run: PathLike | None = None) -> Policy | Choice:
         """Weights that come with a request must suit the model. Its own did at the fit."""
+        if isinstance(state := self._ledger.state, AtMode):
+            return Choice.of(method, run)
+        given = own_weights(run)
         if isinstance(method, Weights):
             if given:
                 raise InputError("give a trained network as method or as unlearner, not as both")
             own_weights(method)
-        policy, state = Policy.of(method, given), self._ledger.state
+        policy = Policy.of(method, given)
         policy.check_weights(state.frame.model, state.statistic)
         return policy if policy.weights else replace(policy, weights=self._ledger.weights)
 
@@ -245,7 +272,7 @@ def fit(
     id: str | None = None,
     model: ModelLike = "logistic",
     prior_scale: float = 1.0,
-    standardize: bool = True,
+    standardize: bool = _WHERE_IT_CAN,
     *,
     features: Sequence[str] | None = None,
     offset: str | None = None,
@@ -257,12 +284,14 @@ def fit(
     draws: Any = None,
     seed: int = 0,
     trials: str | None = None,
+    noise: float | None = None,
 ) -> FittedModel:
     """Fit a regression, a classifier, an autoregression or a NumPyro model.
 
     Args:
-        table: A pandas or polars frame, a path, or what `read_table` returns.
-        target, id: The column to predict, and the one that says whose row it is.
+        table: A pandas or polars frame, a path, a dict of columns, or what `read_table` returns.
+        target, id: The column to predict, and the one that says whose row it is. If `table` is a
+            matrix, they are arrays, and later tables are (x, y) or (x, y, id).
         offset: A column that is added to the linear predictor, such as a log exposure.
         trials: A column of numbers of trials, for a logistic or probit model of counts.
         model: "logistic", "probit", "softmax", "ordinal", "linear", "student_t", "poisson",
@@ -277,10 +306,23 @@ def fit(
         unlearner: A run folder, whose network is stored in place of the shipped one.
         learner, draws, seed: "variational" fits a full-covariance Gaussian, and "nuts" takes 4,000
             draws. `draws` is another number of them, or your own, from NumPyro or ArviZ.
+            "mode" keeps the regularised point and its Hessian, for a wide "logistic", "softmax" or
+            "ridge" model. It does not standardise.
+        noise: For "mode": the standard deviation that `release` adds. Receipts then have a bound.
 
     Returns:
         The model, with the fit as its first receipt.
     """
+    at_mode = learner == "mode"
+    if at_mode and unlearner is not None:
+        raise InputError("a model at its mode stores no network, so give the run to each forget")
+    standardize = standardize and not (at_mode and standardize is _WHERE_IT_CAN)
+    if hasattr(target, "__len__") and not isinstance(target, str):
+        table, target, id = (
+            (table, target, id)[: 3 - (id is None)],
+            "y",
+            None if id is None else "id",
+        )
     own = own_weights(unlearner)
     if own and not own.self_contained:
         raise InputError("a model file holds no code, so give this network to each forget instead")
@@ -290,11 +332,14 @@ def fit(
     columns = id, offset, features, categorical, missing
     roles = Roles(fitting.target_of(target, resolved), *columns, trials=trials)
     parts = read_parts(table)
-    prepared = fitting.prepare(parts, roles, resolved, prior_scale, standardize, statistic)
+    prepared = fitting.prepare(
+        parts, roles, resolved, prior_scale, standardize, statistic, at_mode, noise
+    )
     key = secrets.token_bytes(32)
     index = prepared.indexed(key)
-    state = fitting.fit_state(prepared.frame, prepared.raw, sampling)
-    Policy(weights=own).check_weights(state.frame.model, state.statistic)
+    state = prepared.fitted(sampling)
+    if not isinstance(state, AtMode):
+        Policy(weights=own).check_weights(state.frame.model, state.statistic)
     if state.frame.schema.id is None:
         risk = "there is no ID column, so a repeated request could erase a duplicate row's twin"
         warnings.warn(f"{risk}; name one with --id", AvuWarning, stacklevel=3)

@@ -16,9 +16,9 @@ from avu.archive import read_archive, write_archive
 from avu.errors import InputError
 from avu.fitted.ledger import Ledger, Receipt
 
-# Version 2 added draws and NumPyro models, version 3 sketches and users' likelihoods, and version 4
-# more families, trials and the heading of a stream.
-_KIND, _VERSION = "model", 4
+# Version 2 added draws and NumPyro models, version 3 sketches and users' likelihoods, version 4
+# more families, trials and the heading of a stream, and version 5 vectors and models at their mode.
+_KIND, _VERSION = "model", 5
 # Chosen by hand, to outlast another process's refit.
 _LOCK_SECONDS = 600
 

@@ -22,9 +22,11 @@ from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vec
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Affine, Rows
 from avu.errors import AvuWarning, InputError
+from avu.fitted.at_mode import AtMode, Choice
 from avu.fitted.draws import gaussian_like, moments_of
 from avu.fitted.frame import Draws, Snapshot
 from avu.learners.nuts import CHAINS
+from avu.mode import point
 from avu.models.families import Dispersed
 from avu.models.model import Model
 from avu.models.prediction import Prediction, outcome_interval, predict
@@ -48,6 +50,17 @@ class Posterior:
     names: list[str]
     mean: NDArray[np.float64]
     covariance: NDArray[np.float64]
+
+
+class _PosteriorAtMode(Posterior):
+    """Its covariance can take gigabytes, so it is made when it is first read."""
+
+    def __init__(self, state: AtMode):
+        vars(self).update(names=state.frame.names, mean=state.statistic.mean, _mode=state.statistic)
+
+    @functools.cached_property
+    def covariance(self) -> NDArray[np.float64]:
+        return vars(self)["_mode"].covariance
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,28 +99,32 @@ class Certification:
             raise InputError(f"cannot write {path} ({error.strerror})") from error
 
 
-def _raw_root(state: Snapshot) -> tuple[np.ndarray, np.ndarray]:
+def _raw_root(state: Snapshot | AtMode) -> tuple[np.ndarray, np.ndarray]:
     """The Gaussian's mean in the raw columns' units, and a matrix R with R R' its covariance."""
+    if isinstance(state, AtMode):
+        return state.statistic.mean, np.linalg.cholesky(state.statistic.covariance)
     (matrix, shift), (mean, precision) = state.frame.unscaling, state.statistic.posterior
     root = matrix @ np.linalg.inv(np.linalg.cholesky(precision)).T
     return np.asarray(matrix @ mean + shift), np.asarray(root)
 
 
-def raw_posterior(state: Snapshot) -> Posterior:
+def raw_posterior(state: Snapshot | AtMode) -> Posterior:
+    if isinstance(state, AtMode):
+        return _PosteriorAtMode(state)
     if state.draws is not None:
         return Posterior(state.frame.names, *moments_of(state.frame.to_raw(state.draws)))
     mean, root = _raw_root(state)
     return Posterior(state.frame.names, mean, root @ root.T)
 
 
-def one_draw(state: Snapshot, rng: np.random.Generator) -> Float[np.ndarray, " d"]:
+def one_draw(state: Snapshot | AtMode, rng: np.random.Generator) -> Float[np.ndarray, " d"]:
     if state.draws is not None:
         return state.frame.to_raw(rng.choice(rng.choice(state.draws)))
     mean, root = _raw_root(state)
     return mean + root @ rng.standard_normal(len(mean))
 
 
-def all_draws(state: Snapshot, seed: int | None) -> Draws:
+def all_draws(state: Snapshot | AtMode, seed: int | None) -> Draws:
     """The stored ones, or fresh ones from the Gaussian."""
     if state.draws is not None:
         return state.draws
@@ -119,7 +136,7 @@ def summary(state: Snapshot) -> Gaussian:
     return state.statistic.posterior if state.draws is None else gaussian_like(state.draws)
 
 
-def predictions(state: Snapshot, table: Table, level: float) -> pd.DataFrame:
+def predictions(state: Snapshot | AtMode, table: Table, level: float) -> pd.DataFrame:
     if not 0 < level < 1:
         raise InputError(f"level must be between 0 and 1, not {level!r}")
     frame, schema = state.frame, state.frame.schema
@@ -139,7 +156,9 @@ def predictions(state: Snapshot, table: Table, level: float) -> pd.DataFrame:
     return result
 
 
-def _predicted_columns(state: Snapshot, table: Table, rows: Rows, level: float) -> dict[str, Array]:
+def _predicted_columns(
+    state: Snapshot | AtMode, table: Table, rows: Rows, level: float
+) -> dict[str, Array]:
     frame = state.frame
     if frame.program:
         from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
@@ -148,7 +167,10 @@ def _predicted_columns(state: Snapshot, table: Table, rows: Rows, level: float) 
         draws = np.concatenate(all_draws(state, 0))
         check_rows(frame.program, rows, table, draws[0], with_target=False)
         return predict_sites(frame.program, draws, rows, level)
-    result = predict(frame.model, summary(state), rows, level)
+    if isinstance(state, AtMode):
+        result = Prediction(*state.predicted(rows, level))
+    else:
+        result = predict(frame.model, summary(state), rows, level)
     columns = dict(zip(("probability", "lower", "upper"), result, strict=True))
     if frame.model.target == "binary" or frame.schema.trials:
         return columns
@@ -156,6 +178,8 @@ def _predicted_columns(state: Snapshot, table: Table, rows: Rows, level: float) 
         labels = enumerate(frame.schema.classes or [])
         return {f"{label}:{key}": columns[key][:, i] for i, label in labels for key in columns}
     names = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
+    if isinstance(state, AtMode):  # its noise is not fitted
+        return dict(zip(names, result, strict=False))
     outcomes: Any = ()
     if isinstance(frame.model, Dispersed):
         outcomes = outcome_interval(frame.model, summary(state), rows, level)
@@ -177,6 +201,21 @@ def _matched_interval(state: Snapshot, result: Prediction, level: float) -> tupl
     noise = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
     reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * noise)
     return result.mean - reach, result.mean + reach
+
+
+def preview_at_mode(state: AtMode, raw: Rows, choice: Choice) -> Preview:
+    """The influence is half the squared step, in the present Hessian."""
+    mode, size = state.statistic, state.frame.n_parameters
+    if choice.reads_retained:
+        raise InputError(f"preview has no retained rows, which the method {choice.name!r} needs")
+    check_limit(len(raw.y) * size**2, MAX_CELLS, "entries of covariances", "preview fewer rows")
+    means, covariances = np.empty((len(raw.y), size)), np.empty((len(raw.y), size, size))
+    influence, precision = np.empty(len(raw.y)), mode.inverse.inverse()
+    for row in range(len(raw.y)):
+        new = point.unlearn(mode, raw.take(slice(row, row + 1)), choice.name)
+        means[row], covariances[row] = new.mean, new.covariance
+        influence[row] = ((new.w - mode.w) * precision.times(new.w - mode.w)).sum() / 2
+    return Preview(state.frame.names, means, covariances, influence)
 
 
 def preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:

@@ -12,13 +12,14 @@ from avu import functional as F
 from avu.core.arrays import Positions, Status
 from avu.core.rows import Rows, request_size
 from avu.errors import InputError, ToleranceError
+from avu.fitted.at_mode import AtMode, Choice
 from avu.fitted.coordinates import Change
 from avu.fitted.draws import moved_draws, reweighted_draws
-from avu.fitted.fitting import Prepared, Sampling, fit_state
+from avu.fitted.fitting import Prepared, Sampling, in_parts, resident
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.ledger import Ledger
 from avu.fitted.row_index import DIGEST, NOT_IN_MODEL, Digests, checksum, id_digest, row_digests
-from avu.tables.table import Table, whole
+from avu.tables.table import Table, each_part, whole
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Fallback, Policy, advice
 
@@ -44,7 +45,7 @@ class Served(NamedTuple):
 class Downdate(NamedTuple):
     """`state` is None if the method failed."""
 
-    state: Snapshot | None
+    state: Snapshot | AtMode | None
     method: str
     notes: Sequence[str] = ()
     diagnostics: Mapping[str, float] = {}
@@ -53,7 +54,7 @@ class Downdate(NamedTuple):
 def serve(
     ledger: Ledger,
     table: Table,
-    policy: Policy,
+    policy: Policy | Choice,
     tolerance: float | None,
     retained: Iterable[Table] | None,
     neighbours: Table | None = None,
@@ -71,6 +72,9 @@ def serve(
     remedy = "give the retained rows to refit without it" if loses_class else "a fit needs two"
     remaining.require_fittable("the request would leave", remedy)
 
+    if isinstance(policy, Choice):
+        return _serve_at_mode(ledger, erased, remaining, policy, tolerance, retained, notes)
+    assert isinstance(ledger.state, Snapshot)
     if not (len(table) or policy.refits):
         result = Downdate(ledger.state, policy.name)
     elif frame.series:
@@ -88,9 +92,59 @@ def serve(
             raise ToleranceError(f"{cause}; nothing was changed. {remedy}")
         return refit(ledger, retained, erased, [*notes, f"refitted, because {cause}"])
 
-    notes = [*result.notes, *notes, *advice(result.state.kl_estimate)]
-    rest = ledger.index.checksum - checksum(erased.digests)
-    recorded = replace(ledger, state=result.state).recorded(result.method, len(table), notes, rest)
+    return _served(ledger, erased, result, [*notes, *advice(result.state.kl_estimate)])
+
+
+def _serve_at_mode(
+    ledger: Ledger,
+    erased: Recognised,
+    remaining: Frame,
+    choice: Choice,
+    tolerance: float | None,
+    retained: Iterable[Table] | None,
+    notes: list[str],
+) -> Served:
+    """Where a Gaussian is refitted, a mode is polished."""
+    assert isinstance(ledger.state, AtMode)
+    if choice.reads_retained and retained is None:
+        raise InputError(
+            f"the method {choice.name!r} needs the retained rows; give them with --retained"
+        )
+    state = (
+        ledger.state.without(remaining, erased.rows, choice) if len(erased.rows.y) else ledger.state
+    )
+    result = Downdate(state, choice.name)
+    short = state is None or tolerance is not None and state.kl_estimate > tolerance
+    if retained is None and short:
+        remedy = "Give the remaining rows with --retained to polish"
+        raise ToleranceError(f"{_shortfall(result, tolerance)}; nothing was changed. {remedy}")
+    if state is None:
+        assert retained is not None
+        return refit(ledger, retained, erased, [*notes, "refitted, because the update failed"])
+    if retained is not None and (short or state.unproved or choice.reads_retained):
+        parts = ledger.state.frame.schema.complete_parts(retained)
+        raw, kept = require_retained(ledger, parts, erased), state.frame.schema.terms
+        if len(kept) < len(terms := remaining.schema.terms):  # a level has gone
+            columns = [True, *map(set(kept).__contains__, terms)]
+            raw = each_part(lambda rows: rows._replace(x=rows.x[:, columns]), raw)
+            erased = erased._replace(rows=erased.rows._replace(x=erased.rows.x[:, columns]))
+        if choice.name == "certified_removal":
+            state, figures = state.removed(erased.rows, raw)
+            notes.append("certified_removal read the retained rows")
+            short = tolerance is not None and state.kl_estimate > tolerance
+            result = Downdate(state, choice.name, (), figures)
+        if short or choice.name != "certified_removal":
+            state, figures = state.polished(raw, tolerance)
+            result = Downdate(state, "polish", (), figures)
+    result = result._replace(diagnostics={**result.diagnostics, **state.diagnostics})
+    return _served(ledger, erased, result, notes + state.advice(bool(advice(state.kl_estimate))))
+
+
+def _served(ledger: Ledger, erased: Recognised, result: Downdate, notes: list[str]) -> Served:
+    assert result.state is not None
+    rest, count = ledger.index.checksum - checksum(erased.digests), len(erased.positions)
+    after = replace(ledger, state=result.state)
+    recorded = after.recorded(result.method, count, [*result.notes, *notes], rest)
     return Served(recorded, erased.positions, result.diagnostics)
 
 
@@ -144,15 +198,16 @@ def refit(
     schema = frame.schema if frame.program else frame.schema.with_levels_of(parts, frame.model)
     prepared = Prepared.of(frame.settings, schema, parts, frame.model)
     index = prepared.indexed(ledger.key)
-    state = fit_state(prepared.frame, prepared.raw, Sampling(ledger.state.draws_per_chain))
+    per_chain = 0 if isinstance(ledger.state, AtMode) else ledger.state.draws_per_chain
+    state = prepared.fitted(Sampling(per_chain))
     renewed = replace(ledger, state=state, index=index)
     count = len(erased.positions) if erased else 0
     return Served(renewed.recorded("retrain", count, notes, index.checksum), np.zeros(0, int))
 
 
-def recognise(ledger: Ledger, table: Table) -> Recognised:
+def recognise(ledger: Ledger, table: Table, rows: Rows | None = None) -> Recognised:
     frame = ledger.state.frame
-    rows = frame.schema.encode(table, frame.model, _UNKNOWN_LEVEL)
+    rows = rows or frame.schema.encode(table, frame.model, _UNKNOWN_LEVEL)
     digests = row_digests(ledger.key, frame.schema, table, rows)
     return Recognised(rows, digests, ledger.index.locate(digests, table, frame.schema.ids(table)))
 
@@ -172,10 +227,19 @@ def recognise_request(ledger: Ledger, table: Table) -> Recognised:
     return recognise(ledger, table)
 
 
-def require_retained(ledger: Ledger, parts: Iterable[Table], erased: Recognised | None) -> None:
+def require_retained(
+    ledger: Ledger, parts: Iterable[Table], erased: Recognised | None
+) -> Iterable[Rows]:
     """The table must be exactly the rows that stay, or a refit would be of some other data."""
-    leaving = erased.digests if erased else np.zeros(0, DIGEST)
-    digests = np.concatenate([leaving, *(recognise(ledger, table).digests for table in parts)])
+    frame = ledger.state.frame
+    leaving, parts = (
+        erased.digests if erased else np.zeros(0, DIGEST),
+        in_parts(parts, frame.schema),
+    )
+    raw = each_part(lambda table: frame.schema.encode(table, frame.model, _UNKNOWN_LEVEL), parts)
+    raw = resident(raw, frame.sums.n_rows * frame.n_columns) if frame.settings.at_mode else raw
+    each = (recognise(ledger, *part).digests for part in zip(parts, raw, strict=True))
+    digests = np.concatenate([leaving, *each])
     digests.sort()
     if not np.array_equal(digests, ledger.index.digests):
         staying, given = ledger.state.frame.sums.n_rows - len(leaving), len(digests) - len(leaving)
@@ -183,13 +247,11 @@ def require_retained(ledger: Ledger, parts: Iterable[Table], erased: Recognised 
             f"the retained table must hold exactly the {staying} rows that stay in the model; "
             f"it has {given}, and lacks some or includes erased ones"
         )
+    return raw
 
 
-def retained_rows(ledger: Ledger, table: Table) -> Rows:
-    frame = ledger.state.frame
-    table = frame.schema.complete_rows(table)
-    require_retained(ledger, [table], None)
-    return frame.schema.encode(table, frame.model)
+def retained_rows(ledger: Ledger, parts: Iterable[Table]) -> Iterable[Rows]:
+    return require_retained(ledger, ledger.state.frame.schema.complete_parts(parts), None)
 
 
 def _offered(ledger: Ledger, neighbours: Iterable[Table] | None) -> Rows | None:

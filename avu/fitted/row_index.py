@@ -37,20 +37,20 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests
     trials = [] if rows.known is None else [rows.known]
     numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *trials])).view("<u8")
     kept, start = [0, 1, *[-1] * len(trials)], 2
-    for levels in schema.features.values():
+    for name, levels in schema.features.items():
         if levels is not None:
             names = (id_digest(key, level.encode(errors="replace")) for level in levels)
             codes = np.frombuffer(b"".join(names), "<u8")
             numbers[:, start] = codes[rows.x[:, start - 1 : start - 1 + len(levels)].argmax(1)]
-        kept.append(start)
-        start += len(levels or [None])
-    content, width, ids = numbers[:, kept].tobytes(), 8 * len(kept), schema.ids(table)
+        kept.extend(range(start, start + schema.widths.get(name, 1)))
+        start += schema.widths.get(name) or len(levels or [None])
+    content, width, ids = numbers.take(kept, 1).tobytes(), 8 * len(kept), schema.ids(table)
     of_id, of_row = (hashlib.blake2b(key=key, digest_size=n).copy for n in (_ID_BYTES, _ROW_BYTES))
     digests = bytearray()
     for i, text in enumerate([""] * len(numbers) if ids is None else ids):
-        name, first, second = text.encode(errors="surrogatepass"), of_id(), of_row()
-        first.update(name)
-        second.update(content[i * width : (i + 1) * width] + name)
+        owner, first, second = text.encode(errors="surrogatepass"), of_id(), of_row()
+        first.update(owner)
+        second.update(content[i * width : (i + 1) * width] + owner)
         digests += first.digest() + second.digest()
     return np.frombuffer(digests, DIGEST)
 

@@ -31,7 +31,7 @@ from avu.runtime.devices import over_devices, resident
 # A block takes at most 16 MB.
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
 # A table of more than 512 MB is read again on every pass.
-_RESIDENT_CELLS = 2**26
+RESIDENT_CELLS = 2**26
 
 
 class Blocks:
@@ -42,7 +42,7 @@ class Blocks:
         self._parts, self._size = parts, min(longest, -(-padded_size(n_rows) // jax.device_count()))
         self.n_rows = np.array(float(n_rows))
         self._kept: list[Rows] | None = None
-        if n_rows * n_columns <= _RESIDENT_CELLS:
+        if n_rows * n_columns <= RESIDENT_CELLS:
             self._kept = list(itertools.starmap(resident, enumerate(self)))
 
     def __iter__(self) -> Iterator[Rows]:

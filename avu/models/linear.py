@@ -38,6 +38,13 @@ class KnownNoiseLinear(GeneralisedLinear):
 
 
 @dataclass(frozen=True)
+class Ridge(KnownNoiseLinear):
+    """The same under the name that a fit at the mode gives it."""
+
+    name = "ridge"
+
+
+@dataclass(frozen=True)
 class Linear(Model):
     """y ~ Normal(x.w, exp(s)). The log noise s is the last parameter."""
 

@@ -40,7 +40,7 @@ def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
     if isinstance(model, Classifies):
         draws = q.draws(matched_noise(np.random.default_rng(0), _DRAWS, q.mean.size))
         tails, parts = [(1 - level) / 2, (1 + level) / 2], []
-        for piece in _pieces(rows, _PIECE):
+        for piece in rows.pieces(_PIECE):
             chances = np.asarray(_probabilities(model, piece.padded(_PIECE), draws))
             parts.append(np.quantile(chances[:, : len(piece.y)], tails, axis=0))
         return Prediction(mean, *np.concatenate(parts, axis=1))
@@ -60,7 +60,7 @@ def outcome_interval(
     """
     nodes, weights = gauss_hermite(1, _NODES)
     tails, parts = np.array([1 - level, 1 + level])[:, None, None, None] / 2, []
-    for piece in _pieces(rows, CHUNK):
+    for piece in rows.pieces(CHUNK):
         given, shapes, by_shape = jax.device_get(model.conditioned(q.mean, q.covariance, piece.x))
         spread = np.sqrt(given.covariance.clip(0)) * nodes
         outcome = model.outcome(given.means + piece.offset[:, None, None] + spread, shapes)
@@ -92,17 +92,13 @@ def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
     return 0.5 * (excess - np.log1p(excess) + (mean - other_mean) ** 2 / other_variance)
 
 
-def _pieces(rows: Rows, size: int) -> list[Rows]:
-    return [rows.take(slice(start, start + size)) for start in range(0, len(rows.y) or 1, size)]
-
-
 def _predictor(q: Gaussian, rows: Rows) -> tuple[PerRow, PerRow]:
     d = rows.x.shape[1]
     return jax.device_get(predictor_moments(q.mean[:d], np.asarray(q.covariance)[:d, :d], rows))
 
 
 def _means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
-    pieces = _pieces(rows, CHUNK)
+    pieces = rows.pieces(CHUNK)
     return np.concatenate(
         [np.asarray(_chunk_means(model, q, piece.padded()))[: len(piece.y)] for piece in pieces]
     )

@@ -1,6 +1,5 @@
 """report.html: one page that needs no other file and no network, with its verdict."""
 
-import decimal
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -10,7 +9,14 @@ import jinja2
 from avu.certificates.certificate import Certificate
 from avu.reports.plots import report_plots
 from avu.reports.report import Findings, MethodRow, Report
-from avu.reports.text import cell_text, certificate_value, describe_setting, method_rows, number
+from avu.reports.text import (
+    cell_text,
+    certificate_value,
+    describe_setting,
+    method_rows,
+    number,
+    rounded_up,
+)
 
 
 def report_page(report: Report) -> str:
@@ -42,7 +48,7 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
         hedge, can = ("", "can") if kind == "exact" else ("an estimated ", "could then")
         yield (
             f"{opening} is {hedge}{number(kl)} nats from retraining. A test that sees one draw of "
-            f"its parameters {can} beat guessing by at most {_rounded_up(100 * advantage):g} "
+            f"its parameters {can} beat guessing by at most {rounded_up(100 * advantage):g} "
             "percentage points (true-positive rate less false-positive rate)."
         )
     futures = [(r.value, r) for r in own if r.name == "kl_future_request" and r.value is not None]
@@ -50,7 +56,7 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
         kl, worst = max(futures, key=lambda pair: pair[0])
         yield (
             f"With {worst.confidence:.0%} confidence, {worst.scope}, stay within "
-            f"{_rounded_up(kl):g} nats. That is the weakest such bound among the kinds of request "
+            f"{rounded_up(kl):g} nats. That is the weakest such bound among the kinds of request "
             "tried."
         )
     if vacuous := sorted({row.name for row in own if row.vacuous}):
@@ -77,8 +83,3 @@ def _ranking(methods: Mapping[str, MethodRow]) -> Iterator[str]:
         ratio = max(rivals[best], 1e-12) / max(kl, 1e-12)
         standing = f"is {ratio:.3g} times closer than" if ratio > 1 else "does not beat"
         yield f"The network {standing} the best baseline, {best} ({number(rivals[best])} nats)."
-
-
-def _rounded_up(value: float) -> float:
-    """To two digits, so that a bound stays a bound."""
-    return float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(value))

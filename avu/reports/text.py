@@ -1,6 +1,7 @@
 """Results as text: strict JSON, escaped cells, and tables for the terminal."""
 
 import csv
+import decimal
 import json
 import math
 import re
@@ -70,6 +71,11 @@ def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"
     return f"{value:.3g}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
+
+
+def rounded_up(value: float) -> float:
+    """To two digits, so that a bound stays a bound."""
+    return float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(value))
 
 
 def cell_text(cell: object) -> str:

@@ -113,15 +113,18 @@ def infer_columns(
             "or choose columns with --features"
         )
     textual = {*roles.categorical, *table.categorical}
+    widths = {name: width for name in columns if (width := table.width(name))}
     kinds: dict[str, list[str] | None] = {
-        name: [] if name in textual or not is_numeric(table.column(name)) else None
+        name: None
+        if name not in textual and (name in widths or is_numeric(table.column(name)))
+        else []
         for name in columns
     }
     numeric_target = target not in roles.categorical and is_numeric(table.column(target))
     declared = table.declared_order(target)
     order = [as_text(x) for x in (parse_numbers(declared, ".") if numeric_target else declared)]
     named = roles.id, roles.offset, roles.missing, roles.trials
-    schema = Schema(target, kinds, order, numeric_target, *named)
+    schema = Schema(target, kinds, order, numeric_target, *named, widths)
     parts = schema.complete_parts(parts)
     check_totals(parts, schema)
     schema = schema.with_levels_of(parts, model)
@@ -130,7 +133,7 @@ def infer_columns(
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
             _require_categories(parts, name, levels, may_be_unique=model is None)
-        elif levels is None and name not in roles.taken:
+        elif levels is None and name not in (*roles.taken, *widths):
             check_codes(table, name)
     if schema.offset and model and not schema.trials and model.target in ("count", "positive"):
         check_offset(next(filter(len, parts)), schema)
@@ -179,6 +182,7 @@ def _require_categories(
 def check_totals(parts: Iterable[Table], schema: Schema) -> None:
     """Refuse a first or last row with a total's label and value. Either alone may be chance."""
     names = [name for name, levels in schema.features.items() if levels is None]
+    names = [name for name in names if name not in schema.widths]
     names += [schema.target] if schema.numeric_target else []
     sums, squares, ends = 0.0, 0.0, list[tuple[Table, int, np.ndarray]]()
     for table in filter(len, parts):
@@ -193,7 +197,8 @@ def check_totals(parts: Iterable[Table], schema: Schema) -> None:
         signs = [
             f"is labelled {cells[row]!r}"
             for name, cells in table.columns.items()
-            if _SUMMARY.fullmatch(str(cells[row]))
+            if cells.dtype == object
+            and _SUMMARY.fullmatch(str(cells[row]))
             and (name == schema.id or np.count_nonzero(cells == cells[row]) == 1)
         ][:1]
         # The ratio of the squares counts the terms. A labelled row needs no such evidence.

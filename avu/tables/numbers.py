@@ -52,10 +52,12 @@ def read_numbers(table: Table, name: str) -> Column:
     values = np.asarray(cells, np.float64) if cells.dtype != object else _parse_column(table, name)
     if np.count_nonzero(usable := np.abs(values) < MAX_MAGNITUDE) < len(values):
         row = int(usable.argmin())
-        raise InputError(
-            f"{table.where(row, name)}: {cells[row]} is not a number below {MAX_MAGNITUDE:g}"
-        )
+        raise too_large(table.where(row, name), cells[row])
     return values
+
+
+def too_large(place: str, cell: object) -> InputError:
+    return InputError(f"{place}: {cell} is not a number below {MAX_MAGNITUDE:g}")
 
 
 def _parse_column(table: Table, name: str) -> Column:

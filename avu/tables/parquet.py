@@ -20,14 +20,14 @@ PART_ROWS, _PART_CELLS = 2**17, 2**23
 
 def read_parquet(path: Path) -> Table:
     with _opened(path) as file:
-        check_shape(file.metadata.num_rows, file.metadata.num_columns)
+        check_shape(*_shape(file.metadata))
         return _as_table(file.read(), path, file.metadata.num_rows)
 
 
 def parquet_parts(path: Path) -> Iterable[Table]:
     """A fit reads a long file many times, so it must not change meanwhile."""
     with _opened(path) as file:
-        n_rows, n_columns = file.metadata.num_rows, file.metadata.num_columns
+        n_rows, n_columns = _shape(file.metadata)
     check_limit(n_rows, MAX_STREAMED_ROWS, "rows", "fit a part of the table")
     size, stamp = min(PART_ROWS, max(2**13, _PART_CELLS // max(1, n_columns))), _stamp(path)
     if n_rows <= size:
@@ -43,6 +43,15 @@ def parquet_parts(path: Path) -> Iterable[Table]:
                 start += len(batch)
 
     return Reread(produce, lambda: read_parquet(path))
+
+
+def _shape(metadata: Any) -> tuple[int, int]:
+    """A column of lists counts for as many as a list holds."""
+    groups = map(metadata.row_group, range(min(1, metadata.num_row_groups)))
+    counts = [
+        g.column(i).num_values / (g.num_rows or 1) for g in groups for i in range(g.num_columns)
+    ]
+    return metadata.num_rows, max(metadata.num_columns, round(sum(counts)))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +31,7 @@ from avu.tables.table import (
     check_limit,
     each_part,
     if_damaged,
+    read_columns,
     read_frame,
     text_column,
     unique_names,
@@ -42,6 +43,8 @@ Record = tuple[int, Sequence[Any]]
 # How many lines show the separator and the header. Chosen by hand.
 _SAMPLE = 200
 _QUOTED_CELL = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*+"(?![^\s;|,])')
+_PARQUET, _NPY = b"PAR1", b"\x93NUMPY"
+_ARRAYS = ("x", "y", "id")
 _TOO_LONG = "fit a part of the table"
 
 
@@ -51,18 +54,26 @@ def read_table(
     decimal: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    vectors: Any = None,
 ) -> Table:
     """Read a table, with options that settle a file which is ambiguous without them.
 
     Args:
         source: A pandas or polars frame, or the path of a Parquet, Excel or (gzipped) text file.
+            Or a dict of columns; or arrays, as x, (x, y) or (x, y, id), which get those names.
         decimal, encoding: The decimal mark, "." or ",", and the encoding of text.
         sheet: The name of a workbook's sheet.
+        vectors: A matrix or an .npy file, whose rows are the table's. It becomes the column "x".
 
     Returns:
         An object to pass wherever a table is expected.
     """
     _check_decimal(decimal)
+    if vectors is not None:
+        table = read_table(source, decimal=decimal, encoding=encoding, sheet=sheet)
+        unique_names([*table.columns, _ARRAYS[0]], remedy="the table's")
+        joined = read_columns({"the table": table.places, _ARRAYS[0]: vectors})
+        return replace(table, columns={**table.columns, _ARRAYS[0]: joined.columns[_ARRAYS[0]]})
     if isinstance(source, Table):
         return source
     if _is_parts(source):
@@ -71,17 +82,26 @@ def read_table(
         table = _read_file(Path(source), encoding, sheet)
     elif hasattr(source, "columns") and hasattr(source, "shape"):
         table = read_frame(source)
+    elif isinstance(source, Mapping) and source:
+        table = read_columns(source)
+    elif isinstance(source, tuple) and 0 < len(source) <= len(_ARRAYS):
+        table = read_columns(dict(zip(_ARRAYS, source, strict=False)))
+    elif len(getattr(source, "shape", ())) == 2:
+        table = read_columns({_ARRAYS[0]: source})
     else:
         kind = type(source).__name__
-        raise InputError(f"a table is a pandas or polars frame, or a path, not a {kind}")
+        raise InputError(
+            f"a table is a pandas or polars frame, a dict, a matrix or a path, not a {kind}"
+        )
     return replace(table, decimal=decimal)
 
 
-def read_parts(source: Any, decimal: str | None = None, **options: str | None) -> Iterable[Table]:
+def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Iterable[Table]:
     """Like `read_table`, but a long Parquet file stays on disk."""
     if _is_parts(source):
         return source
-    if not (isinstance(source, str | os.PathLike) and _is_parquet(Path(source))):
+    on_disk = isinstance(source, str | os.PathLike) and _starts_with(Path(source), _PARQUET)
+    if not on_disk or options.get("vectors") is not None:
         return [read_table(source, decimal=decimal, **options)]
     from avu.tables.parquet import parquet_parts  # slow to import
 
@@ -99,16 +119,18 @@ def _is_parts(source: Any) -> bool:
     return in_memory or isinstance(source, Reread)
 
 
-def _is_parquet(path: Path) -> bool:
+def _starts_with(path: Path, mark: bytes) -> bool:
     with suppress(OSError):
         if path.is_file():  # a pipe can be read only once
             with path.open("rb") as file:
-                return file.read(4) == b"PAR1"
+                return file.read(len(mark)) == mark
     return False
 
 
 def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
-    if _is_parquet(path):
+    if _starts_with(path, _NPY):
+        return read_columns({_ARRAYS[0]: path})
+    if _starts_with(path, _PARQUET):
         from avu.tables.parquet import read_parquet  # slow to import
 
         return read_parquet(path)

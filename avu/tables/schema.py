@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from avu.core.rows import ABSENT, Rows
 from avu.errors import AvuWarning, InputError
-from avu.tables.numbers import missing_cells, read_numbers
+from avu.tables.numbers import missing_cells, read_numbers, too_large
 from avu.tables.table import (
-    MAX_CELLS,
     MAX_CLASSES,
     MAX_LEVELS,
-    MAX_PARAMETERS,
+    MAX_MAGNITUDE,
     Column,
     Table,
     check_limit,
@@ -35,7 +35,10 @@ _UNKNOWN = "is not a level that the model has"
 
 @dataclass(frozen=True)
 class Schema:
-    """`features` maps a column to its sorted levels, or to None if it is numeric."""
+    """`features` maps a column to its sorted levels, or to None if it is numeric.
+
+    `widths` has the numeric features that hold a vector in each row.
+    """
 
     target: str
     features: dict[str, list[str] | None]
@@ -45,14 +48,27 @@ class Schema:
     offset: str | None = None
     missing: str = "refuse"
     trials: str | None = None
+    widths: dict[str, int] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def terms(self) -> list[tuple[str, str | None]]:
         """The column and level behind each column of the design matrix, after the intercept."""
         terms: list[tuple[str, str | None]] = []
         for name, levels in self.features.items():
-            terms += [(name, None)] if levels is None else [(name, level) for level in levels]
+            if name in self.widths:
+                terms += [(f"{name}[{i}]", None) for i in range(self.widths[name])]
+            else:
+                terms += [(name, None)] if levels is None else [(name, level) for level in levels]
         return terms
+
+    @property
+    def n_columns(self) -> int:
+        return 1 + len(self.terms)
+
+    @functools.cached_property
+    def indicators(self) -> Column:
+        """Which columns of the design matrix are the intercept or a level."""
+        return np.array([True, *(level is not None for _, level in self.terms)])
 
     def parameter_names(self, model: Model) -> list[str]:
         names = [name if level is None else f"{name}={level}" for name, level in self.terms]
@@ -102,15 +118,24 @@ class Schema:
 
     def design(self, table: Table, unknown: str = _UNKNOWN) -> Rows:
         """Features and offsets in raw units. The targets are left at zero."""
-        columns = [np.ones(len(table))]
+        x = np.empty((len(table), self.n_columns), order="C" if self.widths else "F")
+        x[:, 0], start = 1.0, 1
         for name, levels in self.features.items():
-            if levels is None:
-                columns.append(self.numbers(table, name))
-            else:
+            if name in self.widths:
+                block = table.vectors(name, self.widths[name])
+            elif levels is not None:
                 codes = _codes(table, name, levels_of(table, name), levels, unknown)
-                columns.extend(codes == np.arange(len(levels))[:, None])
+                block = codes[:, None] == np.arange(len(levels))
+            elif (cells := table.column(name)).dtype == object or self.missing == "keep":
+                block = self.numbers(table, name)[:, None]
+            else:
+                block = cells[:, None]
+            x[:, start : (start := start + block.shape[1])] = block
+        if len(x) and not max(x.max(), -x.min()) < MAX_MAGNITUDE:
+            row, column = np.argwhere(~(np.abs(x) < MAX_MAGNITUDE))[0]
+            raise too_large(table.where(row, self.terms[column - 1][0]), x[row, column])
         offset = read_numbers(table, self.offset) if self.offset else None
-        return Rows.of(np.array(columns).T, np.zeros(len(table)), offset)
+        return Rows.of(x, np.zeros(len(table)), offset)
 
     def encode(self, table: Table, model: Model, unknown: str = _UNKNOWN) -> Rows:
         rows = self.design(table, unknown)
@@ -164,26 +189,22 @@ class Schema:
         """
         found = {name: set[str]() for name, levels in self.features.items() if levels is not None}
         classified = model.target in ("binary", "classes") if model else not self.numeric_target
-        labels, longest = set[str](), 0
+        labels, n_rows = set[str](), 0
         for table in parts:
-            longest = max(longest, len(table))
+            n_rows += len(table)
             for name, seen in found.items():
                 seen.update(levels_of(table, name))
                 remedy = "name it with --id, or leave it out"
                 check_limit(len(seen), MAX_LEVELS, f"levels in column {name!r}", remedy)
             if classified and len(labels) <= MAX_CLASSES:
                 labels.update(self._labels(table)[0])
-        if not longest:
+        if not n_rows:
             raise InputError("the table has no rows to fit")
         schema = replace(
             self,
             features=self.features | {name: sorted(map(str, found[name])) for name in found},
             classes=self._classes(labels, model) if classified else None,
         )
-        n_columns, remedy = 1 + len(schema.terms), "choose fewer columns with --features"
-        size = schema.sized(model).n_parameters(n_columns) if model else 0
-        check_limit(size, MAX_PARAMETERS, "parameters", remedy)
-        check_limit(longest * n_columns, MAX_CELLS, "encoded cells", remedy)
         names = schema.parameter_names(schema.sized(model)) if model else []
         unique_names(names, "parameters would be", "that column")
         return schema
@@ -201,7 +222,12 @@ class Schema:
             names = [name for name in names if name == self.target and not self.numeric_target]
         if self.missing == "level":
             names = [name for name in names if self.features.get(name) is None]
-        return {name: missing_cells(table.column(name)) for name in names}
+        return {
+            name: np.isnan(table.vectors(name, self.widths[name])).any(1)
+            if name in self.widths
+            else missing_cells(table.column(name))
+            for name in names
+        }
 
     def _labels(self, table: Table) -> tuple[Column, Any]:
         """Labels as text, and which of them each row has. Each number is spelt only once."""

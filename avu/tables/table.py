@@ -3,10 +3,11 @@
 import difflib
 import functools
 import math
+import os
 import unicodedata
 from collections import Counter, UserDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
@@ -21,9 +22,10 @@ MAX_ROWS, MAX_CELLS, MAX_FILE_BYTES = 20_000_000, 500_000_000, 2 * 2**30
 MAX_PARAMETERS, MAX_LEVELS, MAX_CLASSES = 5000, 1000, 32
 # Chosen by hand. Its sixth power is still a finite float64.
 MAX_MAGNITUDE = 1e50
+_IN_MEMORY = "row # (counting from 0)"
 
-# Numbers, or text as objects.
-Column = Shaped[np.ndarray, " n"]
+# Numbers, text as objects, or a vector of numbers for each row.
+Column = Shaped[np.ndarray, "n ..."]
 _Part = TypeVar("_Part")
 _Result = TypeVar("_Result")
 
@@ -85,7 +87,32 @@ class Table:
         raise InputError(f"the table has no column {name!r}; {hint}")
 
     def column(self, name: str) -> Column:
-        return self.columns[name if name in self.columns else self.resolve(name)]
+        cells = self.columns[name if name in self.columns else self.resolve(name)]
+        if cells.ndim > 1:
+            raise InputError(
+                f"column {name!r} holds a list of numbers in each row, where one value is needed"
+            )
+        return cells
+
+    def width(self, name: str) -> int | None:
+        """The length of the lists that a column holds, if it holds lists of numbers."""
+        cells = self.columns[self.resolve(name)]
+        return cells.shape[1] if cells.ndim > 1 else None
+
+    def vectors(self, name: str, width: int) -> Shaped[np.ndarray, "n width"]:
+        cells = self.columns[self.resolve(name)]
+        if not len(cells):
+            return np.zeros((0, width))
+        if cells.shape[1:] != (width,):
+            found = f"lists of {cells.shape[1]}" if cells.ndim > 1 else "no lists of"
+            raise InputError(f"column {name!r} holds {found} numbers, but the model has {width}")
+        if np.ma.is_masked(cells) and (lengths := cells.count(1)).min() < lengths.max():  # type: ignore[attr-defined]
+            row = int((lengths != np.bincount(lengths).argmax()).argmax())
+            raise InputError(
+                f"{self.where(row, name)}: its list of {lengths[row]} numbers is not as long as "
+                "the other rows'"
+            )
+        return np.asarray(cells)
 
     def text(self, name: str) -> Column:
         values = self.column(name)
@@ -99,7 +126,7 @@ class Table:
         ordered = getattr(dtype, "ordered", type(dtype).__name__ == "Enum")
         return cell_column(dtype.categories.to_list() if ordered else [])
 
-    def take(self, rows: Column) -> "Table":
+    def take(self, rows: Column | slice) -> "Table":
         columns = {name: values[rows] for name, values in self.columns.items()}
         return replace(self, columns=columns, places=self.places[rows], kept=self.positions[rows])
 
@@ -165,7 +192,7 @@ def read_frame(frame: Any, lazily: bool = False) -> Table:
         else {name: column(name) for name in names}
     )
     categorical = {name: of.dtype for name, (_, of) in found.items() if _is_categorical(of.dtype)}
-    return Table(columns, np.arange(frame.shape[0]), "row # (counting from 0)", categorical)
+    return Table(columns, np.arange(frame.shape[0]), _IN_MEMORY, categorical)
 
 
 def check_shape(n_rows: int, n_columns: int) -> None:
@@ -191,7 +218,60 @@ def _cells(series: Any) -> Column:
     if values.dtype.kind in "biuf":
         return np.asarray(values)
     null = np.asarray(series.isna() if hasattr(series, "isna") else series.is_null())
+    if not null.all() and isinstance(values[null.argmin()], list | np.ndarray):
+        with suppress(TypeError, ValueError):  # lists of anything else are text
+            return _stacked(values, null)
     return np.where(null, "", cell_column(series.to_list()))
+
+
+def _stacked(lists: Column, null: Column) -> Column:
+    """A row with no list is all NaN. The mask marks what a short one lacks, until that matters."""
+    lengths = np.array([0 if gap else len(cell) for cell, gap in zip(lists, null, strict=True)])
+    first, width = np.asarray(lists[null.argmin()]), lengths.max()
+    if first.dtype.kind in "SU" or not width:
+        raise ValueError("they are not numbers")
+    check_shape(len(lists), width)
+    values = np.full((len(lists), width), np.nan, np.float32 if first.dtype == "f4" else float)
+    for row in np.flatnonzero(~null):
+        values[row, : lengths[row]] = lists[row]
+    short = (lengths < width) & ~null
+    if not short.any():
+        return values
+    return np.ma.array(values, mask=short[:, None] & (np.arange(width) >= lengths[:, None]))
+
+
+def read_columns(given: Mapping[Any, Any]) -> Table:
+    """Named arrays, lists or single values. A matrix or an .npy file has a vector for each row."""
+    names = unique_names([as_text(name) for name in given])
+    columns = {name: _array(name, cells) for name, cells in zip(names, given.values(), strict=True)}
+    lengths = {name: len(cells) for name, cells in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise InputError(f"a table needs columns of one length, but their lengths are {lengths}")
+    declared = {
+        name: getattr(c, "dtype", None) for name, c in zip(names, given.values(), strict=True)
+    }
+    categorical = {name: dtype for name, dtype in declared.items() if _is_categorical(dtype)}
+    return Table(columns, np.arange(max(lengths.values())), _IN_MEMORY, categorical)
+
+
+def _array(name: str, cells: Any) -> Column:
+    if isinstance(cells, os.PathLike) or isinstance(cells, str) and cells.endswith(".npy"):
+        with if_damaged(f"{cells} is not a readable .npy file of numbers"):
+            cells = np.lib.format.open_memmap(cells, "r")
+    if len(getattr(cells, "shape", ())) > 1:
+        cells = np.asarray(cells)
+        if cells.ndim > 2 or cells.dtype.kind not in "biuf" or not cells.shape[1]:
+            raise InputError(
+                f"column {name!r} must hold a vector of numbers for each row, but it has the "
+                f"shape {cells.shape} and the type {cells.dtype}"
+            )
+        return cells
+    if isinstance(cells, np.ndarray) and cells.ndim and cells.dtype.kind in "biuf":
+        return cells
+    import pandas as pd  # slow to import
+
+    single = cells is None or np.isscalar(cells) or getattr(cells, "shape", None) == ()
+    return _cells(cells if hasattr(cells, "to_list") else pd.Series([cells] if single else cells))
 
 
 @dataclass(frozen=True)
@@ -213,6 +293,17 @@ def each_part(function: Callable[[_Part], _Result], parts: Iterable[_Part]) -> I
     if isinstance(parts, Reread):
         return Reread(lambda: map(function, parts), lambda: function(parts.whole()))
     return list(map(function, parts))
+
+
+def sliced(parts: Iterable[Table], size: int) -> Iterable[Table]:
+    """The same rows, at most `size` at a time."""
+
+    def produce() -> Iterator[Table]:
+        for table in parts:
+            for start in range(0, len(table) or 1, size):
+                yield table if len(table) <= size else table.take(slice(start, start + size))
+
+    return Reread(produce, lambda: whole(parts))
 
 
 def whole(parts: Iterable[_Part]) -> _Part:

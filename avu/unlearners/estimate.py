@@ -65,13 +65,18 @@ class Drift(NamedTuple):
 
     def after(self, step_kl: Any, old: "State", new: "State") -> "Drift":
         """With one more request, which took the model from `old` to `new`."""
-        xp, distance, heading = numerics(), self.distance, self.heading
-        if heading is None:  # its earlier steps count as aligned
+        drift = self
+        if self.heading is None:  # its earlier steps count as aligned
             distance = self.sum_of_roots**2 / (self.sum_of_errors + tiny())
             heading = _dither(old.posterior) + distance * (_MOST_COHERENCE / N_PROJECTIONS) ** 0.5
-        growth, step = _movement(old, new)
+            drift = self._replace(distance=distance, heading=heading)
+        return drift.moved(step_kl, *_movement(old, new), new.n_rows)
+
+    def moved(self, step_kl: Any, growth: Any, step: Vector, n_rows: Any) -> "Drift":
+        """The same, given the whitened step, and how many times more the old errors now count."""
+        xp, distance, heading = numerics(), self.distance, self.heading
         # A typical row's step has the length 1 here, and no request counts for more.
-        length = xp.minimum(1.0, (new.n_rows * (step**2).mean()) ** 0.5)
+        length = xp.minimum(1.0, (n_rows * (step**2).mean()) ** 0.5)
         projected = step @ _projections(step.size, N_PROJECTIONS).copy()
         return Drift(
             growth * self.sum_of_errors + step_kl**0.5,

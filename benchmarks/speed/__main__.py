@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 import avu
-from benchmarks.speed import fitting, requests, shell, training, updates, wide
+from benchmarks.speed import fitting, heads, requests, shell, training, updates, wide
 from benchmarks.speed.measuring import Results
 
 # `requests` reads the training time, for the point at which training pays for itself.
@@ -20,7 +20,7 @@ SECTIONS = {
     "shell": shell.measure,
     "fitting": fitting.measure,
     "wide": wide.measure,
-    "widest": wide.measure_widest,
+    "heads": heads.measure,
 }
 
 

@@ -1,4 +1,4 @@
-"""Wide models: the sketch at 256 parameters, and the Gaussian statistic at 4,096."""
+"""Wide models: the sketch at 256 parameters."""
 
 import tempfile
 from pathlib import Path
@@ -81,22 +81,3 @@ def _costs(statistic: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder) / "m.avu")
         return path.stat().st_size / 1e6, float(np.median(times))
-
-
-def measure_widest(results: Results) -> None:
-    figures, peak = in_own_process(_widest)
-    results.say(
-        "4,096 parameters and 6,000 rows: the fit takes {:.0f} s, and a 32-row request {:.0f} s. "
-        "It moves the posterior by {:.3g} nats, and estimates its own error at {:.3g}. ".format(
-            *figures
-        )
-        + f"The peak is {peak:.1f} GB."
-    )
-
-
-def _widest() -> tuple[float, ...]:
-    table = simulated(6000, 4096)
-    model, fitting = timed(lambda: avu.fit(table, "y", "id", prior_scale=0.05))
-    before = model.posterior
-    receipt, forgetting = timed(lambda: model.forget(table[:32]))
-    return fitting, forgetting, kl(before, model.posterior), receipt.kl_estimate

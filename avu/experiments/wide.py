@@ -1,0 +1,235 @@
+"""A wide head at its mode: each method against the refit, and how many removals fit in a budget."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from avu.config import Budget, Config, Wide
+from avu.core.arrays import Design, Positions
+from avu.core.rows import CHUNK, Rows
+from avu.errors import InputError
+from avu.experiments.jobs import Recipe
+from avu.experiments.run_folder import RunFolder, TrainingRun
+from avu.experiments.settings import mlp_size
+from avu.experiments.tracking import Tracker
+from avu.mode import correction, point
+from avu.mode.certified_removal import CertifiedRemoval, budget
+from avu.mode.descent import Objective
+from avu.mode.heads import Classifier, Coefficients
+from avu.mode.point import Mode
+from avu.mode.proof import FIT_AIM, gaussian_epsilon
+from avu.reports.report import Findings, Line, MethodRow, Plot, Report, Table, kl_summary
+from avu.runtime.progress import progress_bar
+from avu.tables.arrays import read_labelled, with_test_rows
+from avu.tables.table import check_limit
+from avu.training.heads import HeadObjective, HeadSampler
+from avu.training.tasks import Split
+from avu.unlearners.invariants import Parameters
+
+_POLISHED, _REFIT = 1e-8, 1e-16  # nats
+# How many draws of its noise a method's accuracy is averaged over.
+_DRAWS = 8
+
+
+def embedded(train: Design, others: Design, width: int | None) -> Design:
+    """Random ReLU features of the centred inputs, or with no `width` the inputs themselves."""
+    if width is None:
+        return others
+    weights = np.random.default_rng(0).normal(size=(train.shape[1], width)) / train.shape[1] ** 0.5
+    return np.maximum((others - train.mean(0)) @ weights.astype(np.float32), 0)
+
+
+class _Problem(NamedTuple):
+    head: Classifier
+    ridge: float
+    rows: Rows
+    test: Rows
+
+    def objective(self, rows: Rows) -> Objective:
+        return Objective(self.head, self.ridge, rows.pieces(CHUNK))
+
+    def accuracy(self, w: Coefficients) -> float:
+        chosen = self.head.log_probabilities(self.head.predictors(w, self.test)).argmax(0)
+        return float((chosen == self.test.y).mean())
+
+
+class _Outcome(NamedTuple):
+    error: float
+    seconds: float
+    accuracy: float
+
+
+class WideRecipe(Recipe):
+    """With no training steps, `avu` is the shipped network."""
+
+    plug_ins = ("optimizer",)
+
+    def __init__(self, config: Config):
+        super().__init__(config)
+        assert isinstance(config.recipe, Wide)
+        self._settings, self._network = config.recipe, None
+        data = read_labelled(str(config.data.path or config.data.name))
+        self._name, self._rng = data.name, Split.EVALUATION.rng(config.requests.seed, 0)
+        parts = with_test_rows(data, config.data.test_fraction, self._rng)
+        binary = self._settings.head == "logistic"
+        head, features = Classifier(None if binary else data.n_classes), self._settings.features
+        size = len(head.outputs) * (1 + (features or parts[0].x.shape[1]))
+        check_limit(size, point.MAX_PARAMETERS, "parameters", "use fewer recipe.features")
+        if max(self._settings.sizes) >= len(parts[0].y):
+            raise InputError(f"recipe.sizes must be below the {len(parts[0].y)} rows")
+        rows, test = (
+            Rows.of(
+                np.column_stack([np.ones(len(part.y)), embedded(parts[0].x, part.x, features)]),
+                part.y % 2 if binary else part.y,
+            )
+            for part in parts
+        )
+        self._problem = _Problem(head, config.data.prior_scale**-2, rows, test)
+
+    def prepare(self, folder: RunFolder) -> None:
+        config = self.config
+        if config.training.steps:
+            samplers = [
+                HeadSampler(
+                    Classifier(shape.classes if shape.model == "softmax" else None),
+                    *(shape.parameters, shape.rows, shape.erased, shape.batch, shape.every),
+                )
+                for shape in filter(None, config.tasks.shapes.values())
+            ]
+            untrained = correction.untrained(*mlp_size(config), config.seed)
+            self._run = TrainingRun(config, samplers, HeadObjective(), untrained, folder)
+
+    def train(self, folder: RunFolder, tracker: Tracker) -> None:
+        trained = self._run.finish(tracker) if self.config.training.steps else None
+        correction.save_network(folder.weights, trained or correction.shipped_network())
+        tracker.log_weights(folder.weights)
+        self.restore(folder.path)
+
+    def restore(self, run: Path) -> None:
+        self._network = correction.load_network(RunFolder(run).weights)  # type: ignore[assignment]
+
+    def report(self) -> Report:
+        problem, settings, count = self._problem, self._settings, self.config.requests.count
+        (n, c), outcomes = problem.rows.x.shape, dict[str, dict[int, list[_Outcome]]]()
+        mode = point.learn(problem.objective(problem.rows), c, proved=False)
+        point.unlearn(mode, problem.rows.take(slice(1)), network=self._network)  # it compiles
+        for size in progress_bar("evaluating", iterable=list(settings.sizes) * count):
+            index = self._rng.choice(n, size, replace=False)
+            for name, outcome in _compared(problem, mode, index, self._network).items():
+                outcomes.setdefault(name, {}).setdefault(size, []).append(outcome)
+        methods: dict[str, MethodRow] = {}
+        lines, plotted = list[list[object]](), []
+        for name, by_size in outcomes.items():
+            medians = {size: np.median(some, axis=0).tolist() for size, some in by_size.items()}
+            reads = "retained rows" if name in ("certified_removal", "polish") else "erased rows"
+            lines += [[name, reads, size, e, s, f"{a:.4f}"] for size, (e, s, a) in medians.items()]
+            plotted.append(Line(name, list(medians), [m[0] for m in medians.values()]))
+            errors, seconds, accuracies = np.concatenate(list(by_size.values())).T
+            methods[name] = kl_summary(errors) | {
+                "seconds": float(np.median(seconds)),
+                "error_test": 1 - float(np.median(accuracies)),
+                "reads": reads,
+            }
+        meaning = "half the squared distance to the refit, in the refit's Hessian"
+        headers = ["method", "reads", "erased", "error", "seconds", "test accuracy"]
+        tables = [Table(f"Medians of {count} requests. The error is {meaning}.", headers, lines)]
+        verdict = [f"The head has {mode.mean.size} parameters. Its features are not unlearnt."]
+        if settings.budget and settings.head == "logistic":
+            tables.append(_budget_table(problem, settings.budget, self._network, self._rng))
+        plot = Plot("The error of the point.", "rows erased", "nats", plotted, True, True)
+        described = f"{self._name}: a {settings.head} head at its mode, on {n} rows."
+        findings = Findings(described, verdict, tables, [plot])
+        return {"methods": methods, "certificates": [], "findings": findings}
+
+
+def _compared(
+    problem: _Problem, mode: Mode, index: Positions, network: Parameters | None
+) -> dict[str, _Outcome]:
+    erased, retained = problem.rows.take(index), problem.objective(problem.rows.without(index))
+
+    def unlearnt(method: str = "avu") -> Mode:
+        return point.unlearn(mode, erased, method, network)
+
+    work: dict[str, Callable[[], Coefficients]] = {
+        name: lambda name=name: unlearnt(name).w  # type: ignore[misc]
+        for name in reversed(point.METHODS)
+    }
+    work["certified_removal"] = lambda: CertifiedRemoval(mode.w, 0).without(erased, retained).w
+    work["polish"] = lambda: point.polish(unlearnt(), retained, _POLISHED)[0].w
+    refit, outcomes = point.polish(unlearnt(), retained, _REFIT)[0].w, {}
+    for name, run in work.items():
+        start = time.perf_counter()
+        w, seconds = run(), time.perf_counter() - start
+        error = np.nan_to_num(retained.error(w, refit), nan=np.inf)
+        outcomes[name] = _Outcome(error, seconds, problem.accuracy(w))
+    return outcomes
+
+
+def _budget_table(
+    problem: _Problem, settings: Budget, network: Parameters | None, rng: np.random.Generator
+) -> Table:
+    """Single rows go until the baseline's budget is spent. Then avu has as long as that took."""
+    rows, test = (
+        part._replace(x=part.x / np.linalg.norm(part.x, axis=1, keepdims=True))
+        for part in (problem.rows, problem.test)
+    )
+    problem = _Problem(problem.head, settings.prior_scale**-2, rows, test)
+    order = rng.permutation(len(rows.y))[: len(rows.y) // 2]
+    objective = problem.objective(rows)
+    mode = point.learn(objective, rows.x.shape[1], proved=True)
+    noises = rng.normal(size=(_DRAWS, *mode.w.shape))
+    perturbed = [
+        replace(objective, tilt=settings.sigma * noise).minimum(mode.w, FIT_AIM).w
+        for noise in noises
+    ]
+    theirs = np.mean(list(map(problem.accuracy, perturbed)))
+
+    def accuracy(w: Coefficients, noise: float) -> float:
+        return float(np.mean([problem.accuracy(w + noise * draw) for draw in noises]))
+
+    ladder = 2 ** np.arange(2, -20, -0.25)
+    noise = next((s for s in ladder if accuracy(mode.w, s) >= theirs), ladder[-1])
+
+    def stream(remove: Callable[[Rows, Objective], bool], seconds: float) -> tuple[int, float]:
+        staying = rows._replace(weight=np.ones(len(rows.y)))
+        retained, start, count = problem.objective(staying), time.perf_counter(), 0
+        for row in progress_bar("removing", iterable=order):
+            staying.weight[row] = 0.0  # type: ignore[index]
+            if not remove(rows.take([row]), retained) or time.perf_counter() - start > seconds:  # type: ignore[arg-type]
+                break
+            count += 1
+        return count, time.perf_counter() - start
+
+    removal, ours, n_polishes = CertifiedRemoval.of(objective, perturbed[0]), mode, 0
+
+    def by_baseline(row: Rows, retained: Objective) -> bool:
+        nonlocal removal
+        removal = removal.without(row, retained)
+        return removal.residual <= budget(settings.sigma, settings.epsilon, settings.delta)
+
+    def by_avu(row: Rows, retained: Objective) -> bool:
+        nonlocal ours, n_polishes
+        ours = point.unlearn(ours, row, network=network)
+        if gaussian_epsilon(ours.kl_bound(noise), settings.delta) > settings.epsilon:
+            ours, n_polishes = point.polish(ours, retained, _POLISHED)[0], n_polishes + 1
+        return gaussian_epsilon(ours.kl_bound(noise), settings.delta) <= settings.epsilon
+
+    baseline = stream(by_baseline, math.inf)
+    own = stream(by_avu, baseline[1])
+    before, after = (f"{accuracy(state.w, noise):.4f}" for state in (mode, ours))
+    last = f"{problem.accuracy(removal.w):.4f}"
+    return Table(
+        f"Removals within epsilon = {settings.epsilon:g} and delta = {settings.delta:g}, on rows "
+        "of length 1, up to half of them. The baseline reads the retained rows for each removal, "
+        "and avu for each polish. Its noise is the most that leaves it as accurate at the start.",
+        ["method", "removals", "seconds", "noise", "accuracy before", "after", "polishes"],
+        [
+            ["certified_removal", *baseline, settings.sigma, f"{theirs:.4f}", last, "-"],
+            ["avu", *own, float(noise), before, after, n_polishes],
+        ],
+    )

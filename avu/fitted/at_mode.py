@@ -1,0 +1,177 @@
+"""A stored model at its mode: its fit, its requests, what it hands back, and its part of a file."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy.special import expit, ndtri
+
+from avu.core.arrays import Array
+from avu.core.rows import CHUNK, Rows
+from avu.errors import InputError
+from avu.fitted.coordinates import without_empty_levels
+from avu.fitted.frame import Frame
+from avu.mode import point
+from avu.mode.certified_removal import CertifiedRemoval
+from avu.mode.correction import Skew, load_network
+from avu.mode.curvature import Symmetric
+from avu.mode.descent import Objective
+from avu.mode.heads import Classifier, Head
+from avu.mode.point import Mode
+from avu.mode.proof import Proof
+from avu.runtime.progress import progress_bar
+from avu.unlearners.amortized import FILE_NAME
+from avu.unlearners.estimate import Drift
+from avu.unlearners.invariants import Parameters
+
+_READ_RETAINED = ("polish", "certified_removal", "retrain")
+# Where a polish ends if no tolerance is given, in nats.
+_POLISHED = 1e-8
+# The file's keys, in their order.
+_PROOF = "gradient plain_gradient slack plain_slack reach plain_reach bend widest stiffest".split()  # noqa: SIM905
+_SKEW = ("trace", "stretch", "sizes")
+
+
+class Choice(NamedTuple):
+    """A request's method, and a network in place of the shipped one."""
+
+    name: str
+    network: Parameters | None = None
+
+    @classmethod
+    def of(cls, method: Any, run: Any = None) -> Self:
+        if not (isinstance(method, str) and method in point.METHODS + _READ_RETAINED):
+            known = ", ".join(point.METHODS + _READ_RETAINED)
+            raise InputError(f"a model at its mode has the methods {known}, and not {method!r}")
+        return cls(method, None if run is None else load_network(Path(run) / FILE_NAME))
+
+    @property
+    def refits(self) -> bool:
+        return self.name == "retrain"
+
+    @property
+    def reads_retained(self) -> bool:
+        return self.name in _READ_RETAINED
+
+
+def _head(frame: Frame) -> Head:
+    if frame.settings.model == "ridge":
+        return Head()
+    return Classifier(frame.model.n_outputs if frame.settings.model == "softmax" else None)
+
+
+def objective_of(frame: Frame, raw: Iterable[Rows]) -> Objective:
+    return Objective(_head(frame), frame.settings.prior_scale**-2, raw)
+
+
+@dataclass(frozen=True)
+class AtMode:
+    """What `Snapshot` is to a Gaussian posterior."""
+
+    frame: Frame
+    statistic: Mode
+
+    draws = None
+
+    @classmethod
+    def fitted(cls, frame: Frame, raw: Iterable[Rows]) -> Self:
+        with progress_bar("fitting", unit=" passes") as bar:
+            objective = replace(objective_of(frame, raw), on_pass=bar.update)
+            return cls(frame, point.learn(objective, frame.n_columns, bool(frame.settings.noise)))
+
+    @functools.cached_property
+    def kl_estimate(self) -> float:
+        return float(self.statistic.drift.kl)
+
+    @functools.cached_property
+    def kl_bound(self) -> float:
+        return self.statistic.kl_bound(self.frame.settings.noise)
+
+    @property
+    def unproved(self) -> bool:
+        return bool(self.frame.settings.noise) and math.isinf(self.kl_bound)
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        proof = self.statistic.proof
+        return {"distance_bound": proof.distance} if proof else {}
+
+    def advice(self, large: bool) -> list[str]:
+        trouble = "the proof's condition fails, so the bound is infinite" if self.unproved else ""
+        trouble = trouble or large * f"the estimate of {self.kl_estimate:.3g} nats is large"
+        return [f"{trouble}; give the retained rows and the method polish"] if trouble else []
+
+    def without(self, remaining: Frame, rows: Rows, choice: Choice) -> Self | None:
+        """None if the update is not finite. A method that reads the retained rows comes after."""
+        name = {"polish": "avu", "certified_removal": "none"}.get(choice.name, choice.name)
+        try:
+            with np.errstate(all="ignore"):
+                mode = point.unlearn(self.statistic, rows, name, choice.network)
+        except np.linalg.LinAlgError:
+            return None
+        frame, kept = without_empty_levels(remaining)
+        mode = mode if kept is None else mode.select(kept[: remaining.n_columns])
+        return replace(self, frame=frame, statistic=mode) if np.isfinite(mode.w).all() else None
+
+    def polished(
+        self, raw: Iterable[Rows], tolerance: float | None
+    ) -> tuple[Self, Mapping[str, float]]:
+        aim = _POLISHED if tolerance is None else tolerance
+        mode, n_passes, renewed = point.polish(self.statistic, objective_of(self.frame, raw), aim)
+        return replace(self, statistic=mode), {"n_passes": n_passes, "renewed_hessian": renewed}
+
+    def removed(self, erased: Rows, raw: Iterable[Rows]) -> tuple[Self, Mapping[str, float]]:
+        """The baseline's step. Its guarantee needs a perturbed fit, so only ours is recorded."""
+        objective = objective_of(self.frame, raw)
+        removal = CertifiedRemoval.of(objective, self.statistic.w).without(erased, objective)
+        mode = point.moved_to(self.statistic, objective, removal.w)
+        return replace(self, statistic=mode), {"residual_bound": removal.residual}
+
+    def predicted(self, rows: Rows, level: float) -> tuple[Array, Array, Array]:
+        """At the point. The intervals are Laplace's, on the scale of each class's log odds."""
+        head, inverse = self.statistic.head, self.statistic.inverse
+        t, z = head.predictors(self.statistic.w, rows), ndtri((1 + level) / 2)
+        covariances = np.concatenate([inverse.of_rows(piece.x) for piece in rows.pieces(CHUNK)])
+        if not isinstance(head, Classifier):
+            reach = z * covariances[:, 0, 0].clip(0) ** 0.5
+            return t[:, 0], t[:, 0] - reach, t[:, 0] + reach
+        log_p, odds, reach = head.log_probabilities(t).T, [], []
+        for k, own in enumerate(head.logits):
+            others = np.delete(log_p, k, 1)
+            rest = np.logaddexp.reduce(others, 1)
+            slope = own - np.exp(others - rest[:, None]) @ np.delete(head.logits, k, 0)
+            odds.append(log_p[:, k] - rest)
+            reach.append(z * np.vecdot(np.matvec(covariances, slope), slope).clip(0) ** 0.5)
+        ends = (expit(np.array(odds) + sign * np.array(reach)) for sign in (0, -1, 1))
+        return tuple(end.T if head.n_classes else end[1] for end in ends)
+
+    def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        mode = self.statistic
+        proof = mode.proof and {key: float(getattr(mode.proof, key)) for key in _PROOF}
+        arrays = {key: getattr(mode.skew, key) for key in _SKEW}
+        return {"proof": proof}, {"point": mode.w, "inverse": mode.inverse.blocks, **arrays}
+
+    @classmethod
+    def from_parts(
+        cls, frame: Frame, drift: Drift, header: dict[str, Any], arrays: dict[str, Any]
+    ) -> Self:
+        head, c = _head(frame), frame.n_columns
+        j, r = head.pairs.shape
+        shapes = {"point": (r, c), "inverse": (r * (r + 1) // 2, c, c)}
+        shapes |= dict(zip(_SKEW, ((j, r, c), (j, c), (4, j)), strict=True))
+        for key, shape in shapes.items():
+            part = arrays[key]
+            if part.shape != shape or part.dtype != np.float64 or not np.isfinite(part).all():
+                raise ValueError("an array has the wrong shape or values")
+        proof = header["proof"] and Proof(**{key: float(header["proof"][key]) for key in _PROOF})
+        stored = (
+            arrays["point"],
+            Symmetric(arrays["inverse"]),
+            Skew(*(arrays[key] for key in _SKEW)),
+        )
+        ridge = frame.settings.prior_scale**-2
+        return cls(frame, Mode(head, ridge, frame.total_weight, *stored, proof, drift))

@@ -1,0 +1,122 @@
+"""The three convex heads: a loss of r linear predictors t = W x for each row.
+
+Each row's Hessian in t is sum_j h_j D_j D_j', over fixed directions D_j. For a classifier these are
+the differences between two classes' logits, and h_j is the product of their probabilities.
+In the shapes, r counts predictors, j those pairs, and k classes.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Float
+from scipy.linalg import helmert
+
+from avu.core.arrays import PerRow
+from avu.core.rows import Rows
+
+Coefficients: TypeAlias = Float[np.ndarray, "r c"]
+Predictors: TypeAlias = Float[np.ndarray, "n r"]
+PerPair: TypeAlias = Float[np.ndarray, "n j"]
+
+
+@dataclass(frozen=True)
+class Head:
+    """Ridge regression: the loss (y - t)^2 / 2, for noise with a variance of 1."""
+
+    quadratic = True
+
+    @property
+    def outputs(self) -> Float[np.ndarray, "k r"]:
+        """The user's blocks of parameters in terms of W's. Its columns are orthonormal."""
+        return np.ones((1, 1))
+
+    @property
+    def pairs(self) -> Float[np.ndarray, "j r"]:
+        return np.ones((1, 1))
+
+    def predictors(self, w: Coefficients, rows: Rows) -> Predictors:
+        return np.asarray(rows.x @ w.T + rows.offset[:, None])
+
+    def loss(self, t: Predictors, rows: Rows) -> tuple[float, Predictors]:
+        """The weighted sum of the losses, and its slope in each predictor."""
+        residuals = t[:, 0] - rows.y
+        slopes = np.asarray(rows.weight * residuals)
+        return float((slopes * residuals).sum() / 2), slopes[:, None]
+
+    def curvatures(self, t: Predictors) -> PerPair:
+        return np.ones_like(t)
+
+    def tilts(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
+        """q_j = d log h_j / dt. So the third derivative is l'''[u, v, v] = sum h (q.u) (D.v)^2."""
+        return np.zeros((len(t), 1, 1))
+
+    def pair_slopes(self, t: Predictors, y: PerRow) -> PerPair:
+        """s_j, with which the slope of the loss is sum_j s_j D_j."""
+        return np.asarray(t - y[:, None])
+
+    def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
+        """The variance of each q_j.t, given that of each D_j.t."""
+        return np.zeros_like(variances)
+
+
+@dataclass(frozen=True)
+class Classifier(Head):
+    """Softmax regression, or logistic if `n_classes` is None.
+
+    Softmax ignores a shift of all its logits, so under an isotropic prior its mode lies among the
+    k - 1 orthonormal contrasts. Only those are kept.
+    """
+
+    n_classes: int | None = None
+
+    quadratic = False
+
+    @functools.cached_property
+    def logits(self) -> Float[np.ndarray, "k r"]:
+        return helmert(self.n_classes).T if self.n_classes else np.array([[0.0], [1.0]])
+
+    @property
+    def outputs(self) -> Float[np.ndarray, "k r"]:
+        return self.logits if self.n_classes else super().outputs
+
+    @functools.cached_property
+    def _ends(self) -> tuple[np.ndarray, ...]:
+        return np.tril_indices(len(self.logits), -1)
+
+    @property
+    def pairs(self) -> Float[np.ndarray, "j r"]:
+        return self.logits[self._ends[0]] - self.logits[self._ends[1]]
+
+    def log_probabilities(self, t: Predictors) -> Float[np.ndarray, "k n"]:
+        logits = self.logits @ t.T
+        logits -= logits.max(0)
+        return logits - np.log(np.exp(logits).sum(0))
+
+    def loss(self, t: Predictors, rows: Rows) -> tuple[float, Predictors]:
+        log_p, own = self.log_probabilities(t), (rows.y.astype(int), np.arange(len(t)))
+        slopes = np.exp(log_p)
+        slopes[own] = np.expm1(log_p[own])
+        return -float((rows.weight * log_p[own]).sum()), (slopes * rows.weight).T @ self.logits
+
+    def curvatures(self, t: Predictors) -> PerPair:
+        p = np.exp(self.log_probabilities(t))
+        return (p[self._ends[0]] * p[self._ends[1]]).T
+
+    def tilts(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
+        centre = np.exp(self.log_probabilities(t)).T @ self.logits
+        return self.logits[self._ends[0]] + self.logits[self._ends[1]] - 2 * centre[:, None]
+
+    def pair_slopes(self, t: Predictors, y: PerRow) -> PerPair:
+        p, (first, second) = np.exp(self.log_probabilities(t)).T, self._ends
+        return (y[:, None] == second) * p[:, first] - (y[:, None] == first) * p[:, second]
+
+    def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
+        """A contrast q has the variance -q' V q / 2, where V holds those of the differences."""
+        p, (first, second) = np.exp(self.log_probabilities(t)).T, self._ends
+        table = np.zeros((*p.shape, p.shape[1]))
+        table[:, first, second] = table[:, second, first] = variances
+        means = np.vecdot(table, p[:, None])
+        overall = np.vecdot(means, p)[:, None]
+        return (2 * (means[:, first] + means[:, second] - overall) - variances).clip(0)

@@ -1,0 +1,229 @@
+"""A proved bound on the distance from the stored point to the retained rows' mode.
+
+docs/wide-models.md has the derivation. F is the retained rows' objective, g and H its gradient and
+Hessian at the stored point, and P = S^-1 the stored Hessian. |v| is sqrt(v' P v) for a move, and
+sqrt(v' S v) for a gradient. No function here but `measured` reads a retained row.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.linalg import eigvalsh
+from scipy.special import log_ndtr
+
+from avu.core.rows import CHUNK, Rows
+from avu.errors import InputError
+from avu.mode.curvature import Change, Symmetric, hessian, pair_variances
+from avu.mode.descent import Objective
+from avu.mode.heads import Coefficients, PerPair
+
+# A fit ends within so many nats of its mode, unless rounding stops it first.
+FIT_AIM = 1e-20
+# The relative error allowed for one step of arithmetic.
+_ROUNDING = 16 * np.finfo(float).eps
+# A fourth cumulant of (u, v, v, z) is at most this times range(u) range(z) Var(v).
+_FOURTH = 7 / 4
+# The widths up to which fourth moments are worth their time; and an eigenvalue, at each request
+# and at a fit.
+_NARROW, _QUICK, _AFFORDABLE = 32, 128, 2000
+_SAFE = 1 + 1e-6  # for the rounding of an eigenvalue
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Upper bounds that every request keeps true.
+
+    Attributes:
+        gradient, plain_gradient: On |g|, and on its Euclidean length.
+        slack, plain_slack: H - P lies between -slack P and slack P; and on its spectral norm.
+        reach, plain_reach: A move v changes no difference between a row's logits by more than
+            reach |v|; and the same for v's Euclidean length.
+        bend: The rows' third derivatives have sum_i |T_i[u, v, v]| <= bend |u| |v|^2.
+        widest, stiffest: On the largest eigenvalue of S, and of P.
+    """
+
+    gradient: float
+    plain_gradient: float
+    slack: float
+    plain_slack: float
+    reach: float
+    plain_reach: float
+    bend: float
+    widest: float
+    stiffest: float
+
+    @classmethod
+    def measured(
+        cls, objective: Objective, w: Coefficients, exact: Symmetric, inverse: Symmetric
+    ) -> Self:
+        """From the rows, for their `exact` Hessian at w. The gradient is not yet known."""
+        head, small = objective.head, w.size <= _AFFORDABLE
+        widest = _largest(inverse) if small else 1 / objective.ridge
+        stiffest = _coarse(math.sqrt(2) * float(np.linalg.norm(exact.blocks)))
+        variances, peaks = pair_variances(head, inverse), np.zeros(2)
+
+        def bending(rows: Rows) -> PerPair:
+            t = head.predictors(w, rows)
+            spread = variances(rows, np.ones((len(t), len(head.pairs)), bool))
+            lengths = np.vecdot(rows.x, rows.x) * (head.pairs[0] @ head.pairs[0])
+            np.maximum(peaks, [spread.max(initial=0), lengths.max(initial=0)], out=peaks)
+            return small * objective.curvatures(w, rows) * head.tilt_variances(t, spread) ** 0.5
+
+        bent = None if head.quadratic else hessian(head, objective.parts, bending)
+        reach, plain_reach = (_coarse(peak**0.5) for peak in peaks)
+        bend = eigvalsh(bent.dense(), exact.dense())[-1] * _SAFE if bent and small else reach
+        if bent and len(w) == 1 and w.size <= _NARROW:
+            bend = min(bend, _bend_by_moments(objective, w, inverse))
+        blank = cls(math.inf, math.inf, 0, 0, reach, plain_reach, bend, _coarse(widest), stiffest)
+        return blank._slackened(_ROUNDING * blank.widest * stiffest)
+
+    def rounding(self, w: Coefficients) -> float:
+        """What rounding the point, and sums at it, may add to |g|."""
+        return _ROUNDING * (self.stiffest**0.5 * float(np.linalg.norm(w)) + w.size**0.5)
+
+    def knowing(self, gradient: Coefficients, error: float, w: Coefficients) -> Self:
+        """After a pass over the rows has measured g, and `error` = |g|^2 / 2."""
+        lengths = abs(2 * error) ** 0.5, float(np.linalg.norm(gradient))
+        exact = replace(self, gradient=lengths[0], plain_gradient=lengths[1])
+        return exact._loosened(self.rounding(w))
+
+    def downdated(self, change: Change, inverse: Symmetric, ridge: float) -> Self:
+        """Once the rows' Hessian has left P and H, with g now less the rows' known gradient.
+
+        Each bound in P's norm grows by a power of the inflation. Its Euclidean twin does not,
+        which keeps a long stream from compounding it without limit.
+        """
+        old = self._slackened(change.excess + _ROUNDING * self.widest * self.stiffest)
+        growth = change.inflation
+        widest = min(old.widest * growth, old.widest + change.rise)
+        if math.prod(inverse.shape) <= _QUICK:
+            widest = min(widest, _largest(inverse))
+        slack = min(old.slack * growth, old.plain_slack * widest)
+        widest = min(widest, (1 + slack) / ridge)
+        reach = min(
+            old.reach * growth**0.5,
+            math.hypot(old.reach, old.plain_reach * change.rise**0.5),
+            old.plain_reach * widest**0.5,
+        )
+        gradient = min(old.gradient * growth**0.5, old.plain_gradient * widest**0.5)
+        bend = min(old.bend * growth * growth**0.5, reach * (1 + slack))
+        return replace(old, gradient=gradient, slack=slack, reach=reach, bend=bend, widest=widest)
+
+    def stepped(self, w: Coefficients, step: Coefficients, length: float, leftover: float) -> Self:
+        """After any step to w, of this length in P. `leftover` is |P step - the rows' gradient|.
+
+        With a the largest change in a difference of logits, each row's Hessian changes by a factor
+        of at most exp(a) along the step (Bach 2010), and its third derivative by at most _FOURTH
+        (exp(a) - 1) times that Hessian. Taylor's theorem then bounds the new g and H - P.
+        """
+        a = min(self.reach * length, self.plain_reach * float(np.linalg.norm(step)))
+        if not (a < 50 and self.slack < math.inf):
+            return self.voided()
+        ceiling = self.reach * (1 + self.slack)
+        bend = min(self.bend + _FOURTH * ceiling * math.expm1(a), ceiling * math.exp(a))
+        lost = leftover + (self.slack + bend * length / 2) * length + self.rounding(w)
+        return replace(self, bend=bend)._loosened(lost)._slackened(bend * length)
+
+    def narrowed(self) -> Self:
+        """Without parameters that no row reads, whose part of S is dropped."""
+        if not self.slack < 1:
+            return self.voided()
+        # The others' P is now a Schur complement, which is smaller by at most this factor.
+        growth = (1 + self.slack) / (1 - self.slack)
+        gradient = self.gradient * growth**0.5
+        bend, plain_slack = self.bend * growth**1.5, self.slack * self.stiffest
+        return replace(self, gradient=gradient, bend=bend, plain_slack=plain_slack)
+
+    def voided(self) -> Self:
+        """Nothing is known until the rows are read again."""
+        unknown = ("gradient", "plain_gradient", "slack", "plain_slack")
+        return replace(self, **dict.fromkeys(unknown, math.inf))
+
+    @property
+    def distance(self) -> float:
+        """|w - w*| <= -log(1 - reach gradient / (1 - slack)) / reach, or infinity if that fails.
+
+        Along a ray F's curvature is at least (1 - slack) exp(-reach t), and its slope must reach 0.
+        """
+        if not (self.slack < 1 and self.reach * self.gradient < 1 - self.slack):
+            return math.inf
+        linear = self.gradient / (1 - self.slack)
+        return -math.log1p(-self.reach * linear) / self.reach if self.reach else linear
+
+    def kl(self, w: Coefficients, ridge: float, noise: float) -> float:
+        """KL(N(w, noise^2 I) || the same about a retrain's point) <= b^2 / (2 noise^2).
+
+        b is the smaller of two bounds on the Euclidean distance to the mode, from `distance` and
+        from strong convexity, plus the distance at which a retrain may stop.
+        """
+        if math.isinf(self.distance):
+            return math.inf
+        to_mode = min(self.distance * self.widest**0.5, self.plain_gradient / ridge)
+        retrain = 2 * max((2 * FIT_AIM) ** 0.5, self.rounding(w)) / ridge**0.5
+        return ((to_mode + retrain) / noise) ** 2 / 2
+
+    def _loosened(self, more: float) -> Self:
+        plain = self.plain_gradient + more * self.stiffest**0.5
+        return replace(self, gradient=self.gradient + more, plain_gradient=plain)
+
+    def _slackened(self, more: float) -> Self:
+        plain = self.plain_slack + more * self.stiffest
+        return replace(self, slack=self.slack + more, plain_slack=plain)
+
+
+def gaussian_epsilon(kl: float, delta: float) -> float:
+    """The least epsilon with Phi(m/2 - epsilon/m) - exp(epsilon) Phi(-m/2 - epsilon/m) <= delta.
+
+    Here m = sqrt(2 KL) is the distance between two Gaussians, in standard deviations (Balle and
+    Wang 2018, Theorem 8). Bisection ends on the safe side.
+    """
+    if not (isinstance(delta, float) and 0 < delta < 1):
+        raise InputError(f"delta must be a number between 0 and 1, not {delta!r}")
+    m = math.sqrt(2 * kl)
+
+    def holds(epsilon: float) -> bool:
+        near, far = log_ndtr(m / 2 - epsilon / m), log_ndtr(-m / 2 - epsilon / m)
+        return math.exp(near) * -math.expm1(min(epsilon + far - near, 0.0)) <= delta
+
+    low, high = 0.0, kl + m * math.sqrt(-2 * math.log(delta))
+    if not 0 < m < 1e6:  # beyond this the two logs cancel, and the tail bound `high` is as good
+        return high
+    if holds(low):
+        return low
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high
+
+
+def _bend_by_moments(objective: Objective, w: Coefficients, inverse: Symmetric) -> float:
+    """For one predictor, sum_i |t_i| |z.u| (z.v)^2 <= sqrt(sum |t| (z.u)^2 sum |t| (z.v)^4).
+
+    Here t is the loss's third derivative, and z a whitened row. The last sum is a quadratic form M
+    in v v'. That has a trace and a norm of 1, so M may be replaced by M + k (Id - I I') for any k.
+    """
+    root, (first, second) = np.linalg.cholesky(inverse.dense()), np.triu_indices(w.size)
+    identity, squares, fourths = 1.0 * (first == second), 0.0, 0.0
+    for rows in (piece for part in objective.parts for piece in part.pieces(CHUNK)):
+        tilts = objective.head.tilts(objective.head.predictors(w, rows))[:, 0]
+        z, weights = rows.x @ root, np.abs(objective.curvatures(w, rows) * tilts)
+        products = z[:, first] * z[:, second] * (2 - identity) ** 0.5
+        squares, fourths = (
+            squares + (weights * z).T @ z,
+            fourths + (weights * products).T @ products,
+        )
+    shift = np.eye(len(first)) - np.outer(identity, identity)
+    ks = np.linspace(0, 2, 9) * (identity @ fourths @ identity) / w.size**2
+    least = min(np.linalg.eigvalsh(fourths + k * shift)[-1] for k in ks)
+    return float(np.linalg.eigvalsh(squares)[-1] * least) ** 0.5 * _SAFE
+
+
+def _largest(matrix: Symmetric) -> float:
+    return float(np.linalg.eigvalsh(matrix.dense())[-1]) * _SAFE
+
+
+def _coarse(value: float) -> float:
+    """Up to a power of 2^(1/4), since such a figure can come from a single row."""
+    return 2 ** (math.ceil(4 * math.log2(value) + 1e-6) / 4) if value > 0 else 0.0

@@ -1,0 +1,398 @@
+"""Heads at their mode, against scikit-learn, automatic derivatives and dense algebra."""
+
+import json
+import math
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from scipy.integrate import quad
+from scipy.special import softmax
+from scipy.stats import norm
+from sklearn.linear_model import LogisticRegression, Ridge
+
+import avu
+from avu.core.rows import Rows
+from avu.mode import point
+from avu.mode.certified_removal import CertifiedRemoval
+from avu.mode.curvature import downdated, pair_variances
+from avu.mode.descent import Objective
+from avu.mode.heads import Classifier, Head
+from avu.mode.proof import gaussian_epsilon
+
+pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+HEADS = {"logistic": Classifier(), "softmax": Classifier(3), "ridge": Head()}
+
+
+def arrays(model, n=600, c=5, seed=0, tails=0.0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, c)) * np.exp(tails * rng.normal(size=(n, 1)))
+    scores = 1.5 * x @ rng.normal(size=(c, 3)) / c**0.5 + rng.gumbel(size=(n, 3))
+    y = {"logistic": scores[:, 0] > scores[:, 1], "softmax": scores.argmax(1)}.get(model)
+    return x, scores[:, 0] if y is None else y.astype(int), np.arange(n)
+
+
+def part(table, rows):
+    return tuple(column[rows] for column in table)
+
+
+def designed(table):
+    return Rows.of(np.c_[np.ones(len(table[0])), table[0]], table[1])
+
+
+def by_scikit_learn(model, table, prior_scale=1.0):
+    rows, options = designed(table), {"fit_intercept": False}
+    if model == "ridge":
+        return Ridge(prior_scale**-2, **options).fit(rows.x, rows.y).coef_
+    peer = LogisticRegression(C=prior_scale**2, solver="newton-cholesky", tol=1e-13, **options)
+    return peer.fit(rows.x, rows.y).coef_.ravel()
+
+
+def derivatives(head, rows, ridge, w):
+    """The gradient and Hessian of the objective, from the textbook formulas."""
+    t = rows.x @ w.T
+    if head.quadratic:
+        slopes, blocks = t - rows.y[:, None], np.ones((len(t), 1, 1))
+    else:
+        p, basis = softmax(t @ head.logits.T, 1), head.logits
+        slopes = (p - np.eye(len(basis))[rows.y.astype(int)]) @ basis
+        blocks = basis.T @ (p[:, :, None] * (np.eye(len(basis)) - p[:, None])) @ basis
+    outer = (rows.weight[:, None] * rows.x)[:, :, None] * rows.x[:, None]
+    hessian = np.tensordot(blocks, outer, (0, 0)).transpose(0, 2, 1, 3).reshape(w.size, -1)
+    return ((slopes.T * rows.weight) @ rows.x + ridge * w).ravel(), hessian + ridge * np.eye(w.size)
+
+
+def newton_refit(head, rows, ridge, w):
+    for _ in range(30):
+        gradient, hessian = derivatives(head, rows, ridge, w)
+        step = np.linalg.solve(hessian, gradient)
+        w = w - step.reshape(w.shape) / max(1, (step @ gradient) ** 0.5)
+        if step @ gradient < 1e-16:
+            return w
+    raise AssertionError("the reference did not converge")
+
+
+@pytest.mark.parametrize("model", HEADS)
+def test_the_fit_is_scikit_learns_and_its_covariance_laplaces(model):
+    table = arrays(model)
+    fitted = avu.fit(*table, model=model, prior_scale=0.7, learner="mode")
+    mean, rows = fitted.posterior.mean, designed(table)
+    np.testing.assert_allclose(mean, by_scikit_learn(model, table, 0.7), atol=1e-9)
+    likelihood = fitted._ledger.state.frame.model
+    with jax.enable_x64(True):
+        hessian = jax.hessian(lambda w: likelihood.losses(w, rows).sum())(jnp.array(mean))
+        expected = np.linalg.inv(np.array(hessian) + np.eye(mean.size) / 0.49)
+    np.testing.assert_allclose(fitted.posterior.covariance, expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("n_classes", [None, 4])
+def test_the_third_derivative_and_its_variances_are_the_automatic_ones(n_classes):
+    head, rng = Classifier(n_classes), np.random.default_rng(0)
+    t, v, root = (rng.normal(size=(k, head.pairs.shape[1])) for k in (1, 1, 5))
+    with jax.enable_x64(True):
+        third = jax.jacfwd(jax.hessian(lambda t: jax.nn.logsumexp(head.logits @ t)))(t[0])
+        expected = np.array(third @ v[0] @ v[0])
+    tilts = head.tilts(t)[0]
+    np.testing.assert_allclose(head.curvatures(t)[0] * (head.pairs @ v[0]) ** 2 @ tilts, expected)
+    variances = head.tilt_variances(t, ((root @ head.pairs.T) ** 2).sum(0)[None])
+    np.testing.assert_allclose(variances[0], ((root @ tilts.T) ** 2).sum(0))
+
+
+@pytest.mark.parametrize("model", HEADS)
+@pytest.mark.parametrize("m", [1, 4, 100])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_downdate_is_the_inverse_of_the_new_hessian(model, m, sign):
+    head, rows = HEADS[model], designed(arrays(model))
+    mode = point.learn(Objective(head, 2.0, [rows]), 6, proved=False)
+    some = rows.take(slice(m))._replace(weight=np.full(m, float(sign)))
+    curvatures = head.curvatures(head.predictors(mode.w, some))
+    new, change = downdated(mode.inverse, head, some, curvatures, 2.0)
+    old = np.linalg.inv(mode.inverse.dense())
+    expected = np.linalg.inv(old - derivatives(head, some, 0.0, mode.w)[1])
+    np.testing.assert_allclose(new.dense(), expected, atol=1e-12)
+    assert change.inflation == pytest.approx(max(1, np.linalg.eigvals(expected @ old).real.max()))
+    assert change.rise >= np.linalg.eigvalsh(expected - mode.inverse.dense())[-1] - 1e-12
+    spread = pair_variances(head, new)(some, np.ones(curvatures.shape, bool))
+    np.testing.assert_allclose(spread, np.vecdot(head.pairs @ new.of_rows(some.x), head.pairs))
+
+
+def test_ten_thousand_requests_leave_a_ridge_at_its_refit_with_a_small_bound():
+    rows, noise = designed(arrays("ridge", 10_500, 20, tails=0.5)), 1e-3
+    mode = point.learn(Objective(Head(), 1.0, [rows]), 21, proved=True)
+    for row in range(10_000):
+        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))
+    rest = rows.take(slice(10_000, None))
+    inverse = np.linalg.inv(rest.x.T @ rest.x + np.eye(21))
+    np.testing.assert_allclose(mode.inverse.dense(), inverse, atol=1e-13)
+    kl = (((mode.w - inverse @ (rest.y @ rest.x)) / noise) ** 2).sum() / 2
+    assert kl < 1e-15 and kl < mode.kl_bound(noise) < 1e-2
+
+
+def test_a_stale_curvature_cannot_take_more_than_the_hessian_holds():
+    """Each of the first rows has a column to itself, and the point moves far before they go."""
+    x, y, _ = arrays("logistic", 300)
+    rows = designed((np.c_[x, 30 * np.eye(300, 10)], y))
+    mode = point.learn(Objective(Classifier(), 1.0, [rows]), 16, proved=False)
+    for row in [*range(10, 250), *range(10)]:
+        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))
+    values = np.linalg.eigvalsh(mode.inverse.dense())
+    assert values[0] > 0 and values[-1] < 3  # the prior's variance is 1
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax"])
+def test_the_network_and_its_closed_form_beat_newton_and_the_estimate_is_above_the_error(model):
+    table = arrays(model, 6000, 40)
+    fitted, errors, short = avu.fit(*table, model=model, learner="mode"), {}, 0
+    for method in ("none", "influence", "newton", "cubic", "avu"):
+        errors[method] = []
+        for index in np.arange(4 * 100).reshape(4, -1):
+            after = fitted.copy()
+            estimate = after.forget(part(table, index), method).kl_estimate
+            errors[method].append(after.certify(part(table, ~np.isin(table[2], index))).kl)
+            short += estimate < errors[method][-1] * 0.9
+    none, influence, newton, cubic, network = np.exp(np.log(list(errors.values())).mean(1))
+    assert none > 1000 * network and influence > newton > 3 * network and newton > 1.5 * cubic
+    assert short <= 1
+
+
+@pytest.mark.parametrize("model", HEADS)
+def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_its_parts(model):
+    head, rng, finite = HEADS[model], np.random.default_rng(0), 0
+    for seed in range(24):
+        n, c = int(rng.choice([150, 500, 1500])), int(rng.integers(1, 5))
+        rows = designed(arrays(model, n, c, seed, tails=rng.choice([0, 0, 0.6])))
+        ridge = rng.choice([0.1, 1, 10])
+        mode = point.learn(Objective(head, ridge, [rows]), c + 1, proved=True)
+        slopes = head.loss(head.predictors(mode.w, rows), rows)[1]
+        influence = np.vecdot(slopes, np.matvec(mode.inverse.of_rows(rows.x), slopes))
+        order = np.argsort([rng.random(n), -influence, rows.x[:, 1]][seed % 3])
+        for index in order[: 40 * (size := 1 + seed % 2)].reshape(-1, size):
+            method = rng.choice(point.METHODS, p=[0.6, 0.1, 0.2, 0.08, 0.02])
+            mode, rows = point.unlearn(mode, rows.take(index), method), rows.without(index)
+            if math.isinf(mode.proof.distance):
+                mode = point.polish(mode, Objective(head, ridge, [rows]), 1e-8)[0]
+            else:
+                finite += 1
+            proof, root = mode.proof, np.linalg.cholesky(mode.inverse.dense())
+            gradient, hessian = derivatives(head, rows, ridge, mode.w)
+            gap = (mode.w - newton_refit(head, rows, ridge, mode.w)).ravel()
+            assert np.linalg.norm(gradient @ root) <= proof.gradient
+            assert np.linalg.norm(gradient) <= proof.plain_gradient
+            assert np.abs(np.linalg.eigvalsh(root.T @ hessian @ root) - 1).max() <= proof.slack
+            assert np.linalg.norm(root, 2) ** 2 <= proof.widest
+            assert np.linalg.norm(np.linalg.solve(root, gap)) <= proof.distance + 1e-13
+            assert gap @ gap / 2 <= mode.kl_bound(1.0)
+            if not head.quadratic:
+                spread = np.vecdot(head.pairs @ mode.inverse.of_rows(rows.x), head.pairs)
+                assert spread[rows.weight > 0].max() <= proof.reach**2
+                t, v = head.predictors(mode.w, rows), root @ rng.normal(size=mode.w.size)
+                v = mode.w if seed % 2 else v.reshape(mode.w.shape)
+                moves = rows.x @ v.T / np.linalg.norm(np.linalg.solve(root, v.ravel()))
+                cubes = np.matvec(head.tilts(t), moves) * (moves @ head.pairs.T) ** 2
+                assert rows.weight @ np.abs(np.vecdot(head.curvatures(t), cubes)) <= proof.bend
+    assert finite > 450
+
+
+def test_the_bound_is_tight_on_a_long_table():
+    table = arrays("logistic", 100_000, 15)
+    fitted, rows, ratios = avu.fit(*table, learner="mode", noise=0.01), designed(table), []
+    for index in np.arange(5 * 32).reshape(5, -1):
+        after, rest = fitted.copy(), rows.without(index)
+        receipt, w = after.forget(part(table, index)), after.posterior.mean[None]
+        gap = (w - newton_refit(Classifier(), rest, 1.0, w))[0]
+        distance = (gap @ derivatives(Classifier(), rest, 1.0, w)[1] @ gap) ** 0.5
+        ratios.append(receipt.diagnostics["distance_bound"] / distance)
+        assert 1 < receipt.kl_bound / (gap @ gap / 2e-4) < 300**2
+    assert min(ratios) > 1 and np.median(ratios) < 30
+
+
+@pytest.mark.parametrize("kl", [1e-6, 0.05, 3, 200])
+def test_epsilon_is_where_the_hockey_stick_divergence_is_delta(kl):
+    epsilon, m = gaussian_epsilon(kl, 1e-4), (2 * kl) ** 0.5
+    start = epsilon / m + m / 2
+    excess = quad(lambda z: norm.pdf(z, m) * -np.expm1(epsilon + kl - m * z), start, start + 20)[0]
+    assert excess == pytest.approx(1e-4, rel=1e-5)
+    assert (gaussian_epsilon(0.0, 0.1), gaussian_epsilon(math.inf, 0.1)) == (0, math.inf)
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax"])
+def test_a_failed_proof_advises_a_polish_which_renews_it(model):
+    table = arrays(model)
+    fitted = avu.fit(*table, model=model, learner="mode", noise=0.05)
+    receipt, rest = fitted.forget(part(table, slice(400))), part(table, slice(401, None))
+    assert receipt.kl_bound == receipt.epsilon(1e-4) == math.inf and "polish" in receipt.notes[0]
+    with pytest.raises(avu.ToleranceError, match="to polish"):
+        fitted.forget(part(table, [400]), tolerance=1e-8)
+    with pytest.raises(avu.InputError, match="exactly the 199 rows"):
+        fitted.forget(part(table, [400]), tolerance=1e-8, retained=part(rest, slice(1, None)))
+    receipt = fitted.forget(part(table, [400]), tolerance=1e-8, retained=rest)
+    assert receipt.method == "polish" and receipt.diagnostics["renewed_hessian"]
+    assert receipt.epsilon(delta=1e-4) < 0.01 and receipt.kl_estimate < 1e-8
+    np.testing.assert_allclose(fitted.posterior.mean, by_scikit_learn(model, rest), atol=1e-6)
+
+
+def test_a_polish_keeps_the_hessian_and_takes_few_passes_and_a_refit_renews_all():
+    table = arrays("softmax", 6000, 40)
+    fitted, rest = avu.fit(*table, model="softmax", learner="mode"), part(table, slice(100, None))
+    assert fitted.forget(part(table, slice(100)), "avu", 1.0, rest, dry_run=True).method == "avu"
+    receipt = fitted.forget(part(table, slice(100)), tolerance=1e-8, retained=rest)
+    assert receipt.diagnostics["n_passes"] <= 5 and not receipt.diagnostics["renewed_hessian"]
+    assert fitted.certify(rest).kl < 1e-8 and receipt.kl_bound == math.inf
+    fitted.refit(rest)
+    fresh = avu.fit(*rest, model="softmax", learner="mode").posterior
+    np.testing.assert_array_equal(fitted.posterior.covariance, fresh.covariance)
+
+
+def test_certified_removal_is_newtons_step_and_its_bound_holds():
+    rows = designed(arrays("logistic"))
+    tilt = np.random.default_rng(0).normal(size=(1, 6))
+    whole = Objective(Classifier(), 1.0, [rows], tilt)
+    removal = CertifiedRemoval.of(whole, whole.minimum(0 * tilt, 1e-20).w)
+    for row in range(20):
+        rest = rows.take(slice(row + 1, None))
+        removal = removal.without(rows.take([row]), Objective(Classifier(), 1.0, [rest], tilt))
+        gradient = derivatives(Classifier(), rest, 1.0, removal.w)[0] + tilt
+        assert 0 < np.linalg.norm(gradient) < min(removal.residual, 0.1)
+    table = arrays("logistic")
+    ours, theirs = (avu.fit(*table, learner="mode", noise=0.1) for _ in range(2))
+    ours.forget(part(table, slice(9)), "newton")
+    with pytest.raises(avu.InputError, match="needs the retained rows"):
+        theirs.forget(part(table, slice(9)), "certified_removal")
+    receipt = theirs.forget(
+        part(table, slice(9)), "certified_removal", None, part(table, slice(9, None))
+    )
+    np.testing.assert_allclose(theirs.posterior.mean, ours.posterior.mean, atol=1e-7)
+    assert "read the retained rows" in receipt.notes[0] and receipt.kl_bound < math.inf
+
+
+def test_a_release_is_the_point_plus_the_noise_and_predictions_are_at_the_point():
+    table = arrays("softmax")
+    fitted = avu.fit(*table, model="softmax", learner="mode", noise=0.2)
+    noises = np.array([fitted.release(seed) - fitted.posterior.mean for seed in range(300)])
+    assert abs(noises.std() - 0.2) < 0.01 and abs(noises.mean()) < 0.02
+    assert (fitted.release() != fitted.release()).all()
+    x, posterior = designed(table).x[:3], fitted.posterior
+    predicted = fitted.predict(table[0][:3], 0.9)
+    np.testing.assert_allclose(
+        predicted.iloc[:, ::3], softmax(x @ posterior.mean.reshape(3, 6).T, 1)
+    )
+    draws = np.random.default_rng(0).multivariate_normal(posterior.mean, posterior.covariance, 9000)
+    lower = np.quantile(softmax(x @ draws.reshape(-1, 3, 6).mT, 2), 0.05, axis=0)
+    np.testing.assert_allclose(predicted.iloc[:, 1::3], lower, atol=0.01)
+    assert fitted.sample(0).shape == (18,) and len(fitted.to_arviz()["posterior"].data_vars) == 18
+    preview, after = fitted.preview(part(table, slice(2))), fitted.copy()
+    after.forget(part(table, [1]))
+    np.testing.assert_allclose(preview.mean[1], after.posterior.mean)
+    with pytest.raises(avu.InputError, match="and a noise"):
+        avu.fit(*table, model="softmax", learner="mode").release()
+
+
+@pytest.mark.parametrize("polish", [False, True])
+def test_a_level_goes_with_its_last_row_and_the_bound_still_holds(polish, tmp_path):
+    x, y, ids = arrays("logistic", 3000)
+    table = pd.DataFrame(
+        {"x": list(x), "plan": np.where(ids, np.array(["a", "b"])[ids % 2], "rare")}
+    )
+    table = table.assign(y=y, id=ids)
+    fitted = avu.fit(table, "y", "id", prior_scale=0.1, learner="mode", noise=0.1)
+    receipt = fitted.forget(table[:1], *(("polish", None, table[1:]) if polish else ()))
+    fresh = avu.fit(table[1:], "y", "id", prior_scale=0.1, learner="mode").posterior
+    assert fitted.posterior.names == fresh.names
+    assert ((fitted.posterior.mean - fresh.mean) ** 2).sum() / 0.02 < receipt.kl_bound < 1
+    fitted.save(tmp_path / "m.avu")
+    assert b"rare" not in (tmp_path / "m.avu").read_bytes()
+
+
+def test_features_as_columns_lists_arrays_and_files_give_one_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("avu.tables.parquet.PART_ROWS", 256)
+    x, y, ids = arrays("logistic")
+    x, labels = x.astype(np.float32), pd.DataFrame({"y": y, "id": ids})
+    np.save("x.npy", np.asfortranarray(x))
+    labels.assign(x=list(x)).to_parquet("lists.parquet")
+    pl.DataFrame({"x": x, "y": y, "id": ids}).write_parquet("fixed.parquet")
+    tables = [
+        (x, y, ids),
+        {"x": "x.npy", **labels},
+        avu.read_table(labels, vectors="x.npy"),
+        labels.assign(x=x.tolist()),
+        pl.DataFrame({"x": x.tolist(), "y": y, "id": ids}),
+        pl.DataFrame({"x": x, "y": y, "id": ids}),
+        "lists.parquet",
+        "fixed.parquet",
+    ]
+    expected = avu.fit(pd.DataFrame(x).assign(**labels), "y", "id", learner="mode").posterior.mean
+    for table in tables:
+        fitted = avu.fit(table, "y", "id", learner="mode")
+        np.testing.assert_allclose(fitted.posterior.mean, expected, atol=1e-9)
+        assert fitted.forget((x[:2], y[:2], ids[:2])).n_rows == 598
+    assert fitted.predict("x.npy").shape == (600, 3) and fitted.posterior.names[1] == "x[0]"
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({}, {"standardize": True}, "does not standardise.*divide the columns"),
+        ({}, {"model": "poisson"}, "fits logistic, softmax, ridge"),
+        ({}, {"noise": 0}, "positive standard deviation"),
+        ({}, {"noise": "0.1"}, "positive standard deviation"),
+        ({}, {"noise": 0.1, "learner": "variational"}, "are for learner='mode'"),
+        ({}, {"draws": 400}, "no draws"),
+        ({}, {"statistic": "cubic"}, "leave statistic as auto"),
+        ({"x": [[1, 2], [3, 4], [5], [6, 7]]}, {}, "row 2.*'x': its list of 1 numbers"),
+        ({"x": [[1, 2], None, [5, 0], [6, 7]]}, {}, "row 1.*'x': the value is missing"),
+        ({"x": np.diag([1, 1, 1, np.inf])}, {}, r"row 3.*'x\[3\]': inf is not a number"),
+        ({"x": np.ones((3, 2))}, {}, "columns of one length"),
+        ({"x": np.ones((4, 2, 2))}, {}, r"shape \(4, 2, 2\)"),
+        ({"x": "absent.npy"}, {}, "not a readable .npy file"),
+        ({"y": np.eye(4)}, {}, "'y' holds a list"),
+        ({"x": np.eye(4, 10_000)}, {}, "10,001 parameters is past the limit of 10,000"),
+        ({"x": np.eye(4, 5000)}, {"learner": "variational"}, "learner='mode' fits up to 10,000"),
+    ],
+)
+def test_bad_input_names_its_cause(change, options, message):
+    table = {"x": np.eye(4), "y": [0, 1, 0, 1], "id": list("abcd")} | change
+    with pytest.raises(avu.InputError, match=message):
+        avu.fit(table, "y", "id", **{"learner": "mode"} | options)
+
+
+def test_a_wide_table_under_another_learner_is_told_before_the_fit():
+    with (
+        warnings.catch_warnings(action="error"),
+        pytest.raises(avu.AvuWarning, match="601 parameters is slow; learner='mode'"),
+    ):
+        avu.fit(np.eye(4, 600), [0, 1, 0, 1], range(4))
+
+
+def test_the_shell_fits_erases_polishes_and_releases(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = arrays("logistic", 3000)
+    for name, rows in {"all": slice(None), "rows": slice(5), "rest": slice(5, None)}.items():
+        np.save(name, table[0][rows])
+        pd.DataFrame({"y": table[1], "id": table[2]})[rows].to_csv(name + ".csv", index=False)
+
+    def run(line):
+        status, out, err = cli(*line.split())
+        assert status == 0, err
+        return out
+
+    run("fit all.csv --vectors all.npy --target y --id id --learner mode --noise 0.1 --out m.avu")
+    request, rest = (
+        "forget m.avu rows.csv --vectors rows.npy",
+        "--retained rest.csv --vectors rest.npy",
+    )
+    assert "Proved for one release" in run(f"{request} --dry-run")
+    receipt = json.loads(run(f"{request} {rest} --method polish --json"))
+    assert avu.load("m.avu").receipts[-1].kl_bound == receipt["kl_bound"] < 1e-6
+    _, exact, _, bound = json.loads(run(f"certify m.avu {rest} --json --html r.html"))[
+        "certificates"
+    ]
+    assert (bound["kind"], exact["kind"]) == ("bound", "exact") and exact["value"] < bound["value"]
+    assert (
+        list(json.loads(run("release m.avu --json")))
+        == json.loads(run("show m.avu --json"))["names"]
+    )
