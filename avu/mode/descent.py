@@ -23,7 +23,8 @@ _Both: TypeAlias = Float[np.ndarray, "2 r c"]
 class Reached(NamedTuple):
     """A point with its measured gradient g, and the length in P of the way there from the start.
 
-    `error` is g' S g / 2, in nats.
+    `error` is g' S g / 2, in nats. `ahead` is the step that would come next, as u and S u, and
+    `rate` the largest share of the error that a step has left.
     """
 
     w: Coefficients
@@ -31,6 +32,8 @@ class Reached(NamedTuple):
     error: float
     moved: float
     n_passes: int
+    ahead: _Both | None = None
+    rate: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,17 @@ class Objective:
         return hessian(self.head, self.parts, drawn, self.ridge)
 
     def descend(
-        self, w: Coefficients, inverse: Symmetric, aim: float, max_passes: int = _PATIENCE
+        self,
+        w: Coefficients,
+        inverse: Symmetric,
+        aim: float,
+        max_passes: int = _PATIENCE,
+        trusting: bool = False,
     ) -> Reached:
-        """L-BFGS that starts from the given inverse Hessian (Nocedal and Wright 2006, 7.2)."""
+        """L-BFGS that starts from the given inverse Hessian (Nocedal and Wright 2006, 7.2).
+
+        If `trusting`, it stops one step short of the aim, once two steps have shown their rate.
+        """
 
         def measured(point: Coefficients) -> tuple[float, _Both]:
             value, gradient = self.at(point)
@@ -93,17 +104,22 @@ class Objective:
 
         (value, slope), n_passes, length = measured(w), 1, 1.0
         way, history = np.zeros_like(slope), deque[tuple[_Both, _Both]](maxlen=_MEMORY)
+        rates = list[float]()
         while (error := _dot(slope, slope) / 2) > aim and n_passes < max_passes:
+            if trusting and len(rates) > 1 and error * max(rates) < aim:
+                break
             step = -length * _two_loops(history, slope)
             (lower, turned), n_passes = measured(w + step[1]), n_passes + 1
             before, after = _dot(slope, step), _dot(turned, step)
+            rates.append(_dot(turned, turned) / 2 / error)
             # Near the mode rounding swamps the fall in F, but not the slopes.
             if lower < value or abs(after) < -before / 2 and error < 1e-3:
                 history.extend([(step, turned - slope)] * int(after > before))
                 w, way, value, slope, length = w + step[1], way + step, lower, turned, 1.0
             else:
                 length *= min(max(before / (before - after), 0.05), 0.5) if after > before else 0.05
-        return Reached(w, slope[0], error, abs(_dot(way, way)) ** 0.5, n_passes)
+        moved, ahead = abs(_dot(way, way)) ** 0.5, -_two_loops(history, slope)
+        return Reached(w, slope[0], error, moved, n_passes, ahead, max(rates, default=1.0))
 
     def minimum(self, start: Coefficients, aim: float) -> Reached:
         """Descend with rough Hessians, which cost a small part of the exact one."""

@@ -88,9 +88,11 @@ def polish(mode: Mode, objective: Objective, tolerance: float) -> tuple[Mode, in
     """
     # The error is measured with the stored Hessian, which may be somewhat off.
     aim = max(tolerance / 2, FIT_AIM)
-    reached = objective.descend(mode.w, mode.inverse, aim, _SLOW)
-    new = _arrived(mode, reached)
-    if reached.error <= aim and not (new.proof and _stale(new.proof)):
+    reached = objective.descend(mode.w, mode.inverse, aim, _SLOW, trusting=True)
+    new, error = _arrived(mode, reached), reached.error
+    if error * reached.rate < aim < error:
+        new, error = _one_further(new, reached), error * reached.rate
+    if error <= aim and not (new.proof and _stale(new.proof)):
         return new, reached.n_passes, False
     new, n_passes = _converged(objective, reached.w, bool(mode.proof))
     return new, reached.n_passes + n_passes, True
@@ -137,8 +139,24 @@ def _measured(objective: Objective, w: Coefficients, proved: bool) -> Mode:
 def _arrived(mode: Mode, end: Reached) -> Mode:
     proof = mode.proof and mode.proof.stepped(end.w, end.w - mode.w, end.moved, 0.0)
     proof = proof and proof.knowing(end.gradient, end.error, end.w)
-    drift = Drift.of_fit(Gaussian(end.w.ravel(), np.eye(1)), max(2 * end.error - FIT_ERROR, 0.0))
-    return replace(mode, w=end.w, proof=proof, drift=drift)
+    return replace(mode, w=end.w, proof=proof, drift=_drift(end, end.error))
+
+
+def _one_further(mode: Mode, end: Reached) -> Mode:
+    """A last step needs no pass of its own, since the proof covers any step."""
+    assert end.ahead is not None
+    (dual, step), proof = end.ahead, mode.proof
+    if proof:
+        left = dual + end.gradient
+        leftover = abs((left * mode.inverse.times(left)).sum()) ** 0.5
+        # What the proof still has to bound is the measured gradient's own rounding.
+        known = proof.knowing(0 * step, 0.0, mode.w)
+        proof = known.stepped(mode.w + step, step, abs((dual * step).sum()) ** 0.5, leftover)
+    return replace(mode, w=mode.w + step, proof=proof, drift=_drift(end, end.error * end.rate))
+
+
+def _drift(end: Reached, error: float) -> Drift:
+    return Drift.of_fit(Gaussian(end.w.ravel(), np.eye(1)), max(2 * error - FIT_ERROR, 0.0))
 
 
 def _stale(proof: Proof) -> bool:
