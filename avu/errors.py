@@ -1,7 +1,37 @@
-"""The exceptions that avu raises on purpose. Each message is one line and names the cause."""
+"""The exceptions that avu raises on purpose. Each message is one line and names the cause.
+
+A message is written with the command line's flags. It reads with Python's arguments in their place,
+and the command line prints it as it was written.
+"""
+
+import re
+
+_OF_READING = ("decimal", "encoding", "sheet")
+_FLAG = re.compile(
+    r"(?<![\w'-])--(target|id|features|categorical|observed|retained|neighbours|source|force"
+    r"|allow-changes|decimal|encoding|sheet|(?:missing|model|unknown)(?: [\w.:]*\w)?)(?![\w'-])"
+)
 
 
-class AvuError(Exception):
+class _InPython:
+    args: tuple[object, ...]
+
+    def __str__(self) -> str:
+        def argument(flag: re.Match[str]) -> str:
+            name, _, value = flag[1].replace("-", "_").partition(" ")
+            if name in _OF_READING:
+                return f"avu.read_table(..., {name}=...)"
+            special = {"force": "overwrite=True", "allow_changes": "allow_changes=True"}
+            return special.get(name, f"{name}={value!r}" if value else f"{name}=...")
+
+        return _FLAG.sub(argument, as_written(self))
+
+
+def as_written(problem: object) -> str:
+    return str(problem.args[0]) if isinstance(problem, _InPython) and problem.args else str(problem)
+
+
+class AvuError(_InPython, Exception):
     """Base class of every error that avu raises on purpose."""
 
 
@@ -21,5 +51,5 @@ class VerificationError(AvuError):
     """A log of receipts does not match its hashes or its model."""
 
 
-class AvuWarning(UserWarning):
+class AvuWarning(_InPython, UserWarning):
     """The work was done, but there is something that the user should know."""

@@ -99,11 +99,9 @@ def test_folds_that_still_fail_are_refitted_or_flagged(loo, monkeypatch):
 
 def test_a_bridge_without_overlap_does_not_pass():
     noise = np.random.default_rng(0).normal(size=(2, 4000))
-    assert from_bridge(noise[0] - 0.5, noise[1] + 0.5, True).log_predictive == pytest.approx(
-        0, abs=0.04
-    )
-    assert not from_bridge(9 * noise[0] - 40, 9 * noise[1] + 40, True).passed
-    assert not from_bridge(noise[0] * np.nan, noise[1], True).passed
+    assert from_bridge(noise[0] - 0.5, noise[1] + 0.5).log_predictive == pytest.approx(0, abs=0.04)
+    assert not from_bridge(9 * noise[0] - 40, 9 * noise[1] + 40).passed
+    assert not from_bridge(noise[0] * np.nan, noise[1]).passed
 
 
 def test_random_intercepts_by_group_give_the_closed_form():

@@ -217,7 +217,7 @@ def test_a_row_is_recognised_whichever_way_it_was_read(tmp_path):
 
 def test_past_the_tolerance_it_refits_or_changes_nothing():
     model = fit()
-    with pytest.raises(avu.ToleranceError, match="--retained"):
+    with pytest.raises(avu.ToleranceError, match="retained="):
         model.forget(TABLE[:30], tolerance=1e-12)
     with pytest.raises(avu.InputError, match="exactly the 270 rows"):
         model.forget(TABLE[:30], tolerance=1e-12, retained=TABLE[:270])

@@ -109,7 +109,7 @@ def test_utf8_is_utf8_unless_another_encoding_is_named(saved, cell, written, nam
     ("written", "named"), [("cp1252", "utf-8"), ("utf-8", "klingon"), ("utf-16-le", None)]
 )
 def test_text_that_is_not_in_its_encoding_is_refused(saved, written, named):
-    with pytest.raises(avu.InputError, match="is not text in .*--encoding"):
+    with pytest.raises(avu.InputError, match="is not text in .*encoding="):
         avu.read_table(saved(CLEAN, written), encoding=named)
 
 
@@ -293,7 +293,7 @@ def test_a_workbook_with_two_sheets_needs_one_named(tmp_path):
     book = openpyxl.load_workbook(tmp_path / "t.xlsx")
     book.create_sheet("notes").append(["read me"])
     book.save(tmp_path / "t.xlsx")
-    with pytest.raises(avu.InputError, match="--sheet"):
+    with pytest.raises(avu.InputError, match=r"read_table\(..., sheet="):
         encoded(tmp_path / "t.xlsx")
     assert encoded(avu.read_table(tmp_path / "t.xlsx", sheet="data")) == EXPECTED
 
@@ -324,7 +324,7 @@ def test_a_bad_table_is_refused_by_place(saved, old, new, message):
 
 def test_an_ambiguous_number_needs_evidence_or_an_option(saved):
     path = saved("id;size;y\na;1,234;0\nb;5,678;1\n")
-    with pytest.raises(avu.InputError, match="line 2 .*1234 or 1.234.*--decimal"):
+    with pytest.raises(avu.InputError, match="line 2 .*1234 or 1.234.*decimal="):
         encoded(path)
     assert encoded(avu.read_table(path, decimal=","))[2] == [[1, 1.234], [1, 5.678]]
     assert encoded(saved("id;size;rate;y\na;1.234;0,5;0\nb;5.678;2,25;1\n"))[2] == [

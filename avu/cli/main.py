@@ -21,7 +21,7 @@ from avu.cli import research
 from avu.cli.changing import OutputLostError, fit, forget, refit
 from avu.cli.inspecting import certify, compare, cv, export, log, predict, release, show, verify
 from avu.cli.options import ungrouped
-from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError
+from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError, as_written
 from avu.version import __version__
 
 _STATUSES = {ToleranceError: 3, VerificationError: 3, OutputLostError: 4}
@@ -67,11 +67,11 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", AvuWarning)
-        warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {as_written(message)}")
         try:
             app(prog_name="avu")
         except (AvuError, OSError, OutputLostError) as error:
-            _tell(f"error: {error}")
+            _tell(f"error: {as_written(error)}")
             raise SystemExit(_STATUSES.get(type(error), 2)) from error
 
 

@@ -103,3 +103,19 @@ def each_capped(stack: Array, limit: Scalar | float) -> Array:
 
 def symmetric(matrix: Matrix) -> Matrices:
     return (matrix + matrix.mT) / 2
+
+
+def small_root(precisions: Matrices) -> Matrices:
+    """An upper triangular R with R R' the inverse, for many tiny matrices, where LAPACK is slow.
+
+    A negative pivot counts by its size, so that a Newton step built on R always goes downhill.
+    """
+    size = precisions.shape[-1]
+    columns = [jnp.broadcast_to(axis, precisions.shape[:-1]) for axis in jnp.eye(size)]
+    for a in range(size):  # Gram-Schmidt, in the matrix's own inner product
+        pushed = (precisions * columns[a][..., None, :]).sum(-1)
+        square = (pushed * columns[a]).sum(-1, keepdims=True) + tiny()
+        for later in range(a + 1, size):
+            columns[later] -= columns[a] * (pushed * columns[later]).sum(-1, keepdims=True) / square
+        columns[a] = columns[a] * jax.lax.rsqrt(jnp.abs(square))
+    return jnp.stack(columns, -1)

@@ -15,7 +15,8 @@ from avu.core.arrays import PerDraw
 MAX_PARETO_K = 0.7
 # Chosen by hand. The tail's shape says nothing when the largest weight is so close to the mean, or
 # all are so close to one another.
-_MIN_EFFECTIVE, _HARMLESS_RATIO, _NEARLY_CONSTANT = 50, 2.5, 0.05
+MIN_EFFECTIVE, _HARMLESS_RATIO, _NEARLY_CONSTANT = 50, 2.5, 0.05
+_BATCHES = 40  # of a chain; chosen by hand
 
 
 class Rule(NamedTuple):
@@ -90,7 +91,15 @@ class Smoothed:
     def reliable(self) -> bool:
         """False if any diagnostic is NaN."""
         tame = self.pareto_k <= MAX_PARETO_K or self.ratios.max() < _HARMLESS_RATIO
-        return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= _MIN_EFFECTIVE)
+        return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= MIN_EFFECTIVE)
+
+
+def chain_error(values: Float[np.ndarray, "draw ..."]) -> np.ndarray:
+    """The standard error of a mean along a Markov chain, by batch means, and at least as if the
+    draws were independent."""
+    count = len(values)
+    means = values[: count // _BATCHES * _BATCHES].reshape(_BATCHES, -1, *values.shape[1:]).mean(1)
+    return np.sqrt(np.maximum(means.var(0, ddof=1) / _BATCHES, values.var(0) / count))
 
 
 def log_of_mean(logs: PerDraw) -> float:

@@ -13,7 +13,7 @@ from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.fitted.frame import Frame
 from avu.models.autoregressive import Autoregressive
-from avu.tables.numbers import is_numeric, missing_cells, read_numbers
+from avu.tables.numbers import grouped_rows, is_numeric, labels_of, read_numbers
 from avu.tables.table import Table, check_limit
 
 # Limits chosen by hand, since the work can be quadratic in either.
@@ -58,11 +58,7 @@ def one_row_each(labels: Any) -> Folds:
 
 def by_group(table: Table, column: str) -> Folds:
     """In the order in which the groups first appear."""
-    values = _labels(table, column)
-    _, first, codes = np.unique(values, return_index=True, return_inverse=True)
-    order = np.argsort(first)
-    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-    return Folds.disjoint("leave-group-out", values[first[order]], [members[i] for i in order])
+    return Folds.disjoint("leave-group-out", *grouped_rows(table, column))
 
 
 def at_random(count: int, n_rows: int, groups: Folds | None, seed: int) -> Folds:
@@ -79,7 +75,7 @@ def at_random(count: int, n_rows: int, groups: Folds | None, seed: int) -> Folds
 
 def into_the_future(table: Table, column: str, min_train: int, horizon: int) -> Folds:
     """Rows with equal times form one step. Each fold predicts `horizon` steps from all before."""
-    labels = _labels(table, column)
+    labels = labels_of(table, column)
     _, first, steps = np.unique(_times(table, column), return_index=True, return_inverse=True)
     check_limit(len(first), MAX_STEPS, "time steps", "group them into longer ones")
     if not all(isinstance(count, numbers.Integral) and count > 0 for count in (min_train, horizon)):
@@ -99,14 +95,6 @@ def into_the_future(table: Table, column: str, min_train: int, horizon: int) -> 
         starts - min_train,
         np.where(ends < len(first), ends - min_train, -1),
     )
-
-
-def _labels(table: Table, column: str) -> np.ndarray:
-    values = table.column(column)
-    if len(bad := np.flatnonzero(missing_cells(values))):
-        place = table.where(bad[0], column)
-        raise InputError(f"{place}: the label is missing; every row needs one")
-    return values
 
 
 def _times(table: Table, column: str) -> Array:

@@ -29,6 +29,7 @@ class CrossValidation:
         folds: A line for each fold, in input order under the user's labels. Its columns:
             elpd, mc_error: log p(the fold's rows | the rest), and its Monte Carlo standard error.
             method, passed: How it was found, and whether its diagnostics pass. A NaN never does.
+            reason: Why they do not, or an empty text.
             pareto_k, effective_draws: Of the weights used. k is -1 if they agree to within 5%.
             pareto_k_before, n_rows: k for plain importance sampling, and the fold's size.
             influence, p: The mean log likelihood of its rows in the full posterior, and the log of

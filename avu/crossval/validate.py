@@ -78,7 +78,7 @@ def cross_validate(
     Returns:
         The total and a line for each fold. Folds that fail stay in the total, and raise a warning.
     """
-    if learner == "variational":
+    if learner in ("variational", "mode"):
         raise InputError("cross-validation is of the exact posterior; leave learner as 'nuts'")
     if (time is not None and (group, folds) != (None, None)) or (group and isinstance(folds, str)):
         raise InputError(
@@ -111,10 +111,10 @@ def cross_validate(
     method = policy.proposing(state.statistic)
     result = _scored(state, raw, scheme, method, seed if refit else None, progress)
     if result.n_failed:
-        first = result.folds.index[~result.folds["passed"]][0]
+        first, reason = next(result.folds["reason"][~result.folds["passed"]].items())
         message = (
             f"{result.n_failed} folds, the first of them {first!r}, fail their diagnostics, so "
-            "elpd is unreliable; see the result's folds, and take more draws"
+            f"elpd is unreliable. There {reason}; see the result's folds, and take more draws"
         )
         warnings.warn(message, AvuWarning, stacklevel=3)
     return result
@@ -159,6 +159,7 @@ def _scored(
             "n_rows": size,
             "influence": screenings[fold].mean_log_likelihood - elpd,
             "p": screenings[fold].log_mean_likelihood - elpd,
+            "reason": whole.reason or part.reason,
         }
         lines.append(line)
     return CrossValidation(

@@ -5,11 +5,12 @@ E w = p(D_r) / p(D), so log p(D_e | D_r) = -log E w. If f unlearns D_e, w is nea
 Averaging the likelihood under those weights instead can be far too low with no warning from k.
 
     importance   the optimal deletion rule on the draws as they are
-    unlearned    the draws moved by the unlearner's update
+    unlearned    the draws moved by the unlearner's update, or a hierarchy's effects by their own
     refined      the same after fitting a Gaussian to the retained rows, and bent if need be
     refit        new NUTS draws, bridged to the old ones
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,14 +20,15 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit
 
-from avu.core.arrays import Positions, Vectors
-from avu.core.averages import MAX_PARETO_K, log_of_mean, smooth
+from avu.core.arrays import Array, Matrix, Positions, Vector, Vectors
+from avu.core.averages import MAX_PARETO_K, MIN_EFFECTIVE, chain_error, log_of_mean, smooth
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.crossval import moves
 from avu.crossval.folds import Deletions
-from avu.crossval.moves import Move, Own
+from avu.crossval.moves import Move
 from avu.fitted.frame import Snapshot
+from avu.learners.hierarchical import fit_groups, slopes_of
 from avu.learners.nuts import CHAINS, sample_posterior
 from avu.learners.variational import Variational
 from avu.models.model import PerDraw, log_joints
@@ -41,8 +43,11 @@ _AS_IT_IS, _ENOUGH, _TOLERABLE, _MAX_ERROR = 0.002, 0.005, 0.015, 0.03
 _SAFE_K = 0.5
 # Bending costs d^3 a draw, which in a wider model is as much as a refit.
 _MAX_BENT_PARAMETERS = 48
-# Chosen by hand: the draws and the deletions in one compiled call, and the batches of a chain.
-_BLOCK, _MAX_BATCH, _BATCHES = 256, 32, 40
+# Chosen by hand: the draws and the deletions in one compiled call.
+_BLOCK, _MAX_BATCH = 256, 32
+# A move reads every row. So that the work stays linear, only so many deletions that are good
+# enough already are moved: those with the largest errors.
+_MAX_IMPROVED = 128
 # Loose by choice, since the weights correct what the fit leaves.
 _REFINER = Variational(1e-4, 200)
 
@@ -54,6 +59,7 @@ class Estimate(NamedTuple):
     effective_draws: float
     reliable: bool
     method: str
+    problem: str | None = None
 
     def within(self, error: float, pareto_k: float = np.inf) -> bool:
         """False if anything is NaN."""
@@ -63,6 +69,30 @@ class Estimate(NamedTuple):
     def passed(self) -> bool:
         highest_k = np.inf if self.method == "refit" else _SAFE_K
         return self.within(_MAX_ERROR, highest_k) or self.within(_MAX_ERROR / 3)
+
+    @property
+    def reason(self) -> str:
+        """Why it does not pass, or nothing."""
+        if self.passed or self.problem:
+            return self.problem or ""
+        if not np.isfinite(self.log_predictive):
+            return "the density is not finite at some draws"
+        if not self.effective_draws >= MIN_EFFECTIVE:
+            return f"only {self.effective_draws:.0f} draws are effective"
+        tail = f", and the weights have a heavy tail (Pareto k {self.pareto_k:.2f})"
+        return f"the Monte Carlo error is {self.error:.2g}" + tail * (not self.pareto_k <= _SAFE_K)
+
+    def beside(self, other: "Estimate") -> "Estimate":
+        """The better of two. Unless it is far better, a gap between them counts as its error."""
+        best, worse = sorted([self, other], key=attrgetter("rank"))
+        gap = abs(best.log_predictive - worse.log_predictive)
+        if (
+            worse.passed
+            and worse.error < 3 * best.error
+            and gap > 3 * np.hypot(best.error, worse.error)
+        ):
+            return best._replace(error=max(best.error, gap / 2))
+        return best
 
     @property
     def good(self) -> bool:
@@ -84,13 +114,18 @@ def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Est
     weights = smooth(log_weights)
     error = weights.standard_error
     if in_chain_order:
-        error = float(np.maximum(error, _batch_error(weights.ratios)))
+        error = float(chain_error(weights.ratios))
+    if method != "importance":
+        # A map that throws some draws far out leaves as much of the target bare, and the weights
+        # show that only by being very small.
+        spread = np.maximum(weights.log_weights - weights.log_mean, -30).std()
+        error = float(np.maximum(error, spread / np.sqrt(len(log_weights))))
     return Estimate(
         -weights.log_mean, error, weights.pareto_k, weights.effective_size, weights.reliable, method
     )
 
 
-def from_bridge(full: PerDraw, retained: PerDraw, converged: bool) -> Estimate:
+def from_bridge(full: PerDraw, retained: PerDraw, problem: str | None = None) -> Estimate:
     """The optimal bridge (Bennett 1976; Meng and Wong 1996), given log w at draws of p(W | D)
     and at draws of p(W | D_r) mapped back. With equally many of each, c = log E w solves
 
@@ -105,16 +140,11 @@ def from_bridge(full: PerDraw, retained: PerDraw, converged: bool) -> Estimate:
     ends = finite.min() - 50, finite.max() + 50
     root = brentq(lambda c: expit(full - c).mean() - expit(c - retained).mean(), *ends)
     sides = expit(full - root), expit(root - retained)
-    error = float(np.hypot(*(_batch_error(side) / side.mean() for side in sides)))
+    error = float(np.hypot(*(chain_error(side) / side.mean() for side in sides)))
     terms = smooth(-np.logaddexp(0, root - full))
-    reliable = converged and terms.effective_size > 50 and not np.isnan(terms.pareto_k)
-    return Estimate(-root, error, terms.pareto_k, terms.effective_size, bool(reliable), "refit")
-
-
-def _batch_error(values: PerDraw) -> float:
-    """The standard error of a mean along a Markov chain, by batch means."""
-    means = values[: len(values) // _BATCHES * _BATCHES].reshape(_BATCHES, -1).mean(1)
-    return float(means.std(ddof=1) / np.sqrt(_BATCHES))
+    reliable = not problem and terms.effective_size > MIN_EFFECTIVE and not np.isnan(terms.pareto_k)
+    diagnostics = terms.pareto_k, terms.effective_size, bool(reliable)
+    return Estimate(-root, error, *diagnostics, "refit", problem)
 
 
 class Screening(NamedTuple):
@@ -125,6 +155,10 @@ class Screening(NamedTuple):
     log_mean_likelihood: float
 
 
+# A deletion, its estimate, and the Gaussian that steered it, if one did.
+_Attempt = tuple[int, Estimate, Gaussian | None]
+
+
 class Weigher:
     """Without a `seed` for refits, there are none."""
 
@@ -132,32 +166,64 @@ class Weigher:
         assert state.draws is not None
         self.model, self.old, self.deletions = state.frame.model, state.statistic, deletions
         self.draws, self.seed = np.concatenate(state.draws), seed
-        self._base = self._log_joints(deletions.terms, self.draws)
         # Each block takes every so many draws, so that the first few are nearly independent.
         count = len(self.draws)
         self._order = np.argsort(np.arange(count) % -(-count // _BLOCK), kind="stable")
         self._batch = int(np.clip(2**22 // self.old.precision.size, 1, _MAX_BATCH))
 
+    @functools.cached_property
+    def _base(self) -> PerDraw:
+        return self._log_joints(self.deletions.terms, self.draws)
+
     def estimate_all(
-        self, unlearner: Unlearner, on_done: Callable[[], Any]
+        self, unlearner: Unlearner, on_done: Callable[[int], Any]
     ) -> tuple[list[Screening], list[Estimate]]:
-        screenings, waiting = [], []
-        for i, screening in enumerate(self.unmoved(self.deletions)):
-            screenings.append(screening)
-            if screening.plain.within(_AS_IT_IS, _SAFE_K):
-                on_done()
-            else:
-                waiting.append(i)
+        screenings = list(self.unmoved(self.deletions))
         estimates = [screening.plain for screening in screenings]
-        own = moves.find_own_effects(self.model, self.deletions, self.draws[0])
-        for slots, count in self._batches(np.array(waiting, int)):
-            batch = self.deletions.changes(slots), own[slots], count
-            guesses, maps = jax.device_get(moves.unlearned(self.model, unlearner, self.old, *batch))
-            for slot, found in enumerate(self._moved("unlearned", slots[:count], maps)):
-                i, guess = int(slots[slot]), Gaussian(*(part[slot] for part in guesses))
-                estimates[i] = found if found.good else self._rescued(i, own[i], found, guess)
-                on_done()
+        worst = np.argsort([-plain.error * plain.good for plain in estimates])[:_MAX_IMPROVED]
+        wanted = np.array([not plain.good for plain in estimates])
+        wanted[worst] |= [not estimates[i].within(_AS_IT_IS, _SAFE_K) for i in worst]
+        on_done(int((~wanted).sum()))
+        grouped = getattr(self.model, "groups", None)
+        attempts = (self._by_groups if grouped else self._by_unlearning)(unlearner, wanted)
+        for i, found, guess in attempts if wanted.any() else ():
+            found = found.beside(estimates[i])
+            estimates[i] = found if found.good else self._rescued(i, found, guess)
+            on_done(1)
         return screenings, estimates
+
+    def _by_unlearning(self, unlearner: Unlearner, wanted: Array) -> Iterator[_Attempt]:
+        for slots, count in self._batches(np.flatnonzero(wanted)):
+            guesses, maps = self._unlearned(unlearner, slots, count)
+            for slot, found in enumerate(self._moved("unlearned", slots[:count], maps)):
+                yield int(slots[slot]), found, Gaussian(*(part[slot] for part in guesses))
+
+    def _by_groups(self, unlearner: Unlearner, wanted: Array) -> Iterator[_Attempt]:
+        from avu.crossval.effects import GroupWeights  # NumPyro is slow to import
+
+        model: Any = self.model
+        weights, shared = GroupWeights(model, self.deletions, self.draws), model.groups.shared
+        # A round costs the same for any number of groups, so whole groups all take part.
+        touched = (
+            np.unique(model.group_of(self.deletions.terms.take(r))) for r in self.deletions.removed
+        )
+        whole = sum(map(len, touched)) <= len(model.groups.own)
+        for i, log_weights in weights.in_place(np.flatnonzero(wanted | whole)):
+            found, guess, first = from_weights("unlearned", log_weights, True), None, None
+            if not (found.good or model.sparse):
+                guesses = self._unlearned(unlearner, np.resize(i, self._batch), 1)[0]
+                guess = Gaussian(*(part[0] for part in guesses))
+                pair = (_marginal(q, shared) for q in (self.old.posterior, guess))
+                first = jax.device_get(moves.move_between(*pair))[:2]
+            if not found.good:
+                found = from_weights("refined", weights.moved(i, log_weights, first), True).beside(
+                    found
+                )
+            yield i, found, guess
+
+    def _unlearned(self, unlearner: Unlearner, slots: Positions, count: int) -> Any:
+        changes = self.deletions.changes(slots)
+        return jax.device_get(moves.unlearned(self.model, unlearner, self.old, changes, count))
 
     def unmoved(self, deletions: Deletions) -> Iterator[Screening]:
         for slots, count in self._batches(np.arange(len(deletions))):
@@ -178,9 +244,8 @@ class Weigher:
         while count := len(active):
             slots, goal = np.resize(active, self._batch), min(total, max(_BLOCK, 4 * used))
             weights = np.stack([self.deletions.retained(i).weight for i in chosen[slots]])
-            changes = self.deletions.changes(chosen[slots])
-            batch = weights, changes, Move(*(part[slots] for part in maps))
-            fixed = jax.device_put((self.old.lowered("gaussian"), self.deletions.terms, batch))
+            batch = weights, Move(*(part[slots] for part in maps))
+            fixed = jax.device_put((self.old.prior, self.deletions.terms, batch))
             for start in range(used, goal, _BLOCK):
                 block = np.resize(self._order[start : start + _BLOCK], _BLOCK)
                 joints = moves.moved_log_joints(self.model, *fixed, self.draws[block], count)
@@ -192,14 +257,24 @@ class Weigher:
             active = active[[used < total and results[int(i)].needs_more_draws for i in active]]
         return [results[slot] for slot in range(len(chosen))]
 
-    def _rescued(self, i: int, own: Own, estimate: Estimate, guess: Gaussian) -> Estimate:
-        old, retained, rank = self.old, self.deletions.retained(i), attrgetter("rank")
-        start = guess if estimate.reliable else old.posterior
-        new = jax.device_get(_REFINER.fit(self.model, old.prior, retained, start).posterior)
-        maps = jax.tree.map(lambda x: np.array([x]), moves.move_between(old.posterior, new, own))
-        estimate = min(*self._moved("refined", np.array([i]), maps), estimate, key=rank)
-        if not estimate.good and len(new.mean) <= _MAX_BENT_PARAMETERS:
-            estimate = min(self._bent(i, retained, new), estimate, key=rank)
+    def _rescued(self, i: int, estimate: Estimate, guess: Gaussian | None) -> Estimate:
+        old, retained, groups = (
+            self.old,
+            self.deletions.retained(i),
+            getattr(self.model, "sparse", None),
+        )
+        if groups and (estimate.passed or self.seed is None):
+            return estimate
+        if groups:
+            slopes = slopes_of(self.model, retained.padded())
+            new = fit_groups(groups, slopes, old.posterior, _REFINER.tolerance, float).posterior
+        else:
+            start = guess if guess and np.isfinite(guess.mean).all() else old.posterior
+            new = jax.device_get(_REFINER.fit(self.model, old.prior, retained, start).posterior)
+            maps = jax.tree.map(lambda x: np.array([x]), moves.move_between(old.posterior, new))
+            estimate = self._moved("refined", np.array([i]), maps)[0].beside(estimate)
+            if not estimate.good and len(new.mean) <= _MAX_BENT_PARAMETERS:
+                estimate = self._bent(i, retained, new).beside(estimate)
         if estimate.passed or self.seed is None:
             return estimate
         return self._bridged(retained, new, self.seed + 1 + i)
@@ -218,15 +293,26 @@ class Weigher:
         if chains.problem:  # longer chains, thinned to the same length
             chains = sample_posterior(self.model, old.prior, retained, new, 3 * per_chain, seed)
             chains = chains._replace(draws=chains.draws[:, ::3])
-        move = moves.move_between(old.posterior, new, np.zeros(0, int))
-        matrix, shift, log_det, _ = jax.device_get(move)
         fresh, terms = np.concatenate(chains.draws), self.deletions.terms
-        own, back = self.draws[: len(fresh)], np.linalg.solve(matrix.T, (fresh - shift).T).T
-        sides = (
-            self._log_joints(retained, after) + log_det - self._log_joints(terms, before)
-            for before, after in ((own, own @ matrix + shift), (back, fresh))
+        own = self.draws[: len(fresh)]
+
+        def bridge(matrix: Matrix, shift: Vector, log_det: Any) -> Estimate:
+            back = np.linalg.solve(matrix.T, (fresh - shift).T).T
+            sides = (
+                self._log_joints(retained, after) + log_det - self._log_joints(terms, before)
+                for before, after in ((own, own @ matrix + shift), (back, fresh))
+            )
+            return from_bridge(next(sides), next(sides), chains.problem)
+
+        # In a funnel the draws overlap better where they are.
+        moved = bridge(*jax.device_get(moves.move_between(old.posterior, new)))
+        return (
+            moved if moved.good else moved.beside(bridge(np.eye(own.shape[1]), 0 * new.mean, 0.0))
         )
-        return from_bridge(next(sides), next(sides), chains.problem is None)
 
     def _log_joints(self, rows: Rows, draws: Vectors) -> PerDraw:
         return np.asarray(log_joints(self.model, self.old.prior, rows, draws))
+
+
+def _marginal(q: Gaussian, kept: Positions) -> Gaussian:
+    return Gaussian(q.mean[kept], np.linalg.inv(np.linalg.inv(q.precision)[np.ix_(kept, kept)]))

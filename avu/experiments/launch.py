@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from avu.errors import AvuError, InputError
+from avu.errors import AvuError, InputError, as_written
 from avu.runtime.user_code import install_hint
 
 # What must happen when `launch` ends. Hydra skips `on_multirun_end` if any job has failed.
@@ -153,7 +153,7 @@ def _one_line(error: BaseException) -> str:
             choices += f". joblib and submitit need the sweeps extra; {install_hint('sweeps')}"
         return f"unknown {group} {name!r}; choose from {choices}"
     # The messages about tables name the flags of `avu fit`.
-    text = re.sub(r"--(missing|categorical|features|id)\b", r"data.\1", str(error))
+    text = re.sub(r"--(missing|categorical|features|id)\b", r"data.\1", as_written(error))
     text = re.sub(r"(?:(data\.missing)|--(model)) ", r"\1\2=", text)
     lines = text.strip().splitlines() or [type(error).__name__]
     if lines[0].startswith("Could not override"):

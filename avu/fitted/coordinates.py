@@ -85,10 +85,12 @@ def without_empty_levels(frame: Frame) -> tuple[Frame, Mask | None]:
 
     A NumPyro model's parameters are fixed, so there an empty level loses only its name.
     """
-    if all(totals := frame.sums.first[1:-1]):
-        return frame, None
-    terms = frame.schema.terms
-    gone = {term for term, n in zip(terms, totals, strict=True) if term[1] is not None and not n}
+    terms, totals = frame.schema.terms, frame.sums.first[1:-1]
+    gone = {term for term, n in zip(terms, totals, strict=True) if not n and term[1] is not None}
+    for name in frame.schema.coded:
+        counts = frame.tallies.get(str(frame.schema.spans[name][0]), ())
+        levels = zip(frame.schema.features[name] or [], counts, strict=False)
+        gone |= {(name, level) for level, n in levels if not n}
     if not gone:
         return frame, None
     features = dict(frame.schema.features)

@@ -1,28 +1,24 @@
-"""A stored model's draws of the exact posterior: taken, exchanged with ArviZ, and unlearnt."""
+"""A stored model's draws of the exact posterior: taken, and exchanged with ArviZ."""
 
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Scalar, Vectors
+from avu.core.arrays import Array, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import AvuWarning, InputError
-from avu.fitted.frame import Draws, Frame, Snapshot
+from avu.fitted.frame import Draws, Frame
+from avu.learners.hierarchical import slopes_of
 from avu.learners.nuts import sample_posterior
 from avu.models.model import log_joint_gradients
 from avu.runtime.user_code import require_extra
 from avu.tables.table import check_limit, if_damaged
-from avu.unlearners.draw_map import DrawMap
-from avu.unlearners.expansion import Request
-from avu.unlearners.per_request import deletion_weights
-from avu.unlearners.state import State
 
 # Chosen by hand: fewer draws say little of a tail, and each request rewrites them all.
 MIN_DRAWS, MAX_DRAWS = 200, 100_000
@@ -46,50 +42,6 @@ def moments_of(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
 def gaussian_like(draws: Draws) -> Gaussian:
     mean, covariance = moments_of(draws)
     return Gaussian(mean, np.linalg.inv(covariance))
-
-
-def moved_draws(
-    state: Snapshot, new: State, request: Request, draw_map: DrawMap | None
-) -> Snapshot | None:
-    """The model with the `new` statistic, and its draws mapped to it. None is a failure."""
-    assert state.draws is not None
-    if draw_map is None:
-        return replace(state, statistic=new)
-    model, flat = state.frame.model, state.draws.reshape(-1, state.draws.shape[-1])
-    moved = np.asarray(draw_map.move(model, state.statistic, new, request, flat))
-    if not np.isfinite(moved).all():
-        return None
-    return Snapshot(state.frame, new, moved.reshape(state.draws.shape))
-
-
-def reweighted_draws(
-    state: Snapshot, new: State, request: Request, step_kl: Scalar | float
-) -> tuple[Snapshot | None, dict[str, float]]:
-    """The same by the optimal deletion rule, with its diagnostics. `step_kl` is `new`'s error.
-
-    The draws are resampled, since weights would record the rows.
-    """
-    assert state.draws is not None and state.statistic.drift is not None
-    frame, flat = state.frame, state.draws.reshape(-1, state.draws.shape[-1])
-    weights = deletion_weights(frame.model, frame.prior, request, flat)
-    plain = deletion_weights(frame.model, frame.prior, request._replace(prior=frame.prior), flat)
-    shares = weights.ratios / len(flat)
-    # Copies of one draw, from an earlier request, count once.
-    merged = np.bincount(np.unique(flat[:, 0], return_inverse=True)[1], shares)
-    units = request.rows.weight.sum() * np.log(frame.scaling.scale[-1])
-    diagnostics = {
-        "pareto_k": weights.pareto_k,
-        "effective_draws": float(1 / (merged @ merged)),
-        "log_predictive": float(-plain.log_mean - units),
-    }
-    if not weights.reliable:
-        return None, diagnostics
-    chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
-    # The KL that the Monte Carlo error of a mean alone amounts to.
-    error = flat.shape[1] / (2 * diagnostics["effective_draws"])
-    drift = state.statistic.drift.after(step_kl + error, state.statistic, new)
-    resampled = flat[chosen].reshape(state.draws.shape)
-    return Snapshot(frame, replace(new, drift=drift), resampled), diagnostics
 
 
 def import_draws(source: Any, frame: Frame, rows: Rows) -> Draws:
@@ -130,7 +82,33 @@ def export_draws(frame: Frame, draws: Draws) -> Any:
     from arviz_base import from_dict  # slow to import
 
     variables = _named(frame, frame.to_raw(draws))
-    return from_dict({"posterior": {_legal(name): part for name, part in variables.items()}})
+    dims, coords = _labelled(frame, variables)
+    posterior = {_legal(name): part for name, part in variables.items()}
+    return from_dict({"posterior": posterior}, dims=dims, coords=coords)
+
+
+def _labelled(frame: Frame, variables: Mapping[str, Array]) -> tuple[Any, Any]:
+    """Name a variable's axis after the column whose levels it runs along, where only one fits."""
+    if not frame.program:
+        return None, None
+    layout, schema = frame.program.layout, frame.schema
+    indexing = {part.start for part in layout.arguments if part.kind in ("code", "level")}
+    labels: dict[str, Any] = {}
+    for name, (start, _) in schema.spans.items():
+        if start in indexing:
+            labels[name] = [level.strip() for level in schema.features[name] or []]
+        elif layout.grouping[:1] == (start,):
+            labels[name] = layout.grouping[1] + np.arange(len(layout.own))
+    labels = {f"{name}_" if name in variables else _legal(name): v for name, v in labels.items()}
+    dims = {}
+    for name, values in variables.items():
+        shape = values.shape[2:]
+        fits = [[key for key, part in labels.items() if len(part) == size] for size in shape]
+        dims[_legal(name)] = [
+            keys[0] if len(keys) == shape.count(size) == 1 else f"{_legal(name)}_dim_{axis}"
+            for axis, (size, keys) in enumerate(zip(shape, fits, strict=True))
+        ]
+    return dims, labels
 
 
 def _named(frame: Frame, draws: Float[np.ndarray, "*stack d"]) -> Mapping[str, Array]:
@@ -182,7 +160,10 @@ def _read(path: Path) -> Any:
 def _require_posterior(frame: Frame, rows: Rows, draws: Vectors) -> None:
     """Under the right posterior the gradient of the log density has mean zero."""
     sample = draws[:: -(-len(draws) // 1000)]
-    slopes = np.asarray(log_joint_gradients(frame.model, frame.prior, rows, sample))
+    if frame.program:  # the fit needs this program anyway
+        slopes = slopes_of(frame.program, rows)(sample)[1]
+    else:
+        slopes = np.asarray(log_joint_gradients(frame.model, frame.prior, rows, sample))
     with np.errstate(all="ignore"):
         shifts = np.nan_to_num(np.abs(slopes.mean(0)) / slopes.std(0), nan=np.inf)
     if shifts.max() > max(_MAX_SHIFT, 8 / np.sqrt(len(sample))):

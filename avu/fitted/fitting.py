@@ -10,7 +10,7 @@ import numpy as np
 
 from avu import functional as F
 from avu.certificates.certificate import Retraining
-from avu.core.arrays import require_ok
+from avu.core.arrays import Status, require_ok
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows
 from avu.errors import AvuWarning, InputError
@@ -18,6 +18,7 @@ from avu.fitted.at_mode import AtMode
 from avu.fitted.draws import MAX_DRAWS, MIN_DRAWS, exact_draws, gaussian_like, import_draws
 from avu.fitted.frame import HEADS, Frame, Settings, Snapshot, built_in
 from avu.fitted.row_index import RowIndex
+from avu.learners.hierarchical import fit_groups, like_draws, mean_field_start, slopes_of
 from avu.learners.nuts import CHAINS
 from avu.learners.streaming import RESIDENT_CELLS, Blocks, Streaming
 from avu.learners.variational import FIT_ERROR, Fit, Variational
@@ -31,6 +32,7 @@ from avu.runtime.user_code import instance_of, names_code
 from avu.tables.inference import Roles, infer_columns, infer_schema
 from avu.tables.schema import Schema
 from avu.tables.table import MAX_CELLS, MAX_PARAMETERS, Table, check_limit, each_part, sliced, whole
+from avu.unlearners.hierarchical import grouped_state
 from avu.unlearners.sketch import MAX_ENTRIES, MAX_SKETCHED_PARAMETERS, largest_rank
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic
 
@@ -157,7 +159,7 @@ def target_of(target: str | None, model: _Resolved) -> str:
     if target is None and isinstance(model, NumPyroModel) and model.observed:
         return model.observed[0]
     if target is None:
-        raise InputError("name the column to predict, as target= or with --target")
+        raise InputError("name the column to predict, with --target")
     return target
 
 
@@ -231,9 +233,14 @@ def fit_state(
         rows = frame.scaled(whole(raw)).padded()
     if given is not None:
         draws = import_draws(given, frame, rows)
-        start = gaussian_like(draws) if draws[..., 0].size >= 10 * draws.shape[-1] else None
+        if frame.program and frame.program.sparse:
+            start = like_draws(frame.program.sparse, np.concatenate(draws))
+        elif draws[..., 0].size >= 10 * draws.shape[-1]:
+            start = gaussian_like(draws)
     statistic = Statistic("cubic" if rank else "gaussian", rank=max(rank, 0))
-    state, _ = _learned(frame, raw, statistic, start, _ROUGH if as_guide else _AIM)
+    state, fit = _learned(frame, raw, statistic, start, _ROUGH if as_guide else _AIM)
+    if fit.status != Status.NOT_CONVERGED or not as_guide:
+        require_ok(fit.status, "the fit")
     if per_chain:
         draws = exact_draws(frame, rows, state.posterior, per_chain, seed)
     return Snapshot(frame, state, draws)
@@ -249,6 +256,10 @@ def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
     sketches = isinstance(frame.model, GeneralisedLinear) and not as_guide
     if wanted == "gaussian":
         return 0
+    if frame.program and frame.program.sparse and wanted in ("auto", "cubic"):
+        n_cells = n_rows * (len(frame.schema.features) + 1 + sum(frame.schema.widths.values()))
+        few = frame.program.n_nonzero_third_sums(whole(raw)) <= n_cells
+        return _DENSE if few or as_guide or wanted == "cubic" else 0
     if wanted == "cubic":
         limit = int(MAX_ENTRIES ** (1 / 3)) if sketches else MAX_CUBIC_PARAMETERS
         check_limit(size, limit, "parameters with the cubic statistic", "leave it as auto")
@@ -274,23 +285,29 @@ def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
 
 def retrain(frame: Frame, raw: Rows) -> Retraining:
     _, fit = _learned(frame, [raw], Statistic("gaussian"), None, _AIM)
+    require_ok(fit.status, "the fit")
     return Retraining(frame.model, Variational(), frame.prior, frame.scaled(raw).padded(), fit)
 
 
 def _learned(
     frame: Frame, raw: Iterable[Rows], statistic: Statistic, start: Gaussian | None, aim: float
 ) -> tuple[State, Fit]:
-    blocks = Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)
+    model, prior = frame.model, frame.prior
     with progress_bar("fitting", unit=" passes") as bar:
 
         def on_pass(norm: float) -> None:
             bar.set_postfix(gradient=f"{norm:.0e}", refresh=False)
             bar.update()
 
+        if frame.program:
+            slopes = slopes_of(model, whole(raw).padded())
+            start = start or mean_field_start(slopes, prior.mean)
+            if groups := frame.program.sparse:
+                fit = fit_groups(groups, slopes, start, aim, on_pass)
+                n_rows = np.array(frame.total_weight)
+                return grouped_state(groups, slopes, fit, prior, n_rows, statistic.rung), fit
+        blocks = Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)
         learner = Streaming(aim, acceptable=FIT_ERROR, on_pass=on_pass)
-        model, prior = frame.model, frame.prior
-        state, fit = F.learn(
+        return F.learn(
             model, blocks, prior=prior, learner=learner, start=start, statistic=statistic
         )
-    require_ok(fit.status, "the fit")
-    return state, fit

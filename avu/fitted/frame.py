@@ -5,7 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -21,7 +21,7 @@ from avu.models.catalogue import MODELS
 from avu.models.linear import Ridge
 from avu.models.model import Model
 from avu.tables.schema import Schema
-from avu.tables.table import check_limit
+from avu.tables.table import check_limit, whole
 from avu.unlearners.state import State
 
 if TYPE_CHECKING:
@@ -180,6 +180,8 @@ class Frame:
     sums: ColumnSums
     class_counts: tuple[int, ...]
     own_model: Model | None = None
+    # For a NumPyro model: how many rows have each code, by the position of each column of codes.
+    tallies: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -190,6 +192,9 @@ class Frame:
         sums, counts = zip(*each, strict=True)
         totals = functools.reduce(operator.add, sums), tuple(map(sum, zip(*counts, strict=True)))
         frame = cls(settings, schema, *totals, own_model)
+        frame = (
+            replace(frame, tallies=frame.program.tallies(whole(raw))) if frame.program else frame
+        )
         frame.require_fittable("the table has", "a fit needs every class")
         return frame
 
@@ -197,7 +202,16 @@ class Frame:
         """It still has a column for each level that has just lost its last row."""
         counts = tuple(map(operator.sub, self.class_counts, _counts(self.schema, raw)))
         sums = self.sums - _sums(self.settings, self.schema, self.model, raw)
-        return replace(self, sums=sums, class_counts=counts)
+        leaving = self.program.tallies(raw) if self.program else {}
+        tallies = {
+            k: tuple(map(operator.sub, self.tallies[k], gone)) for k, gone in leaving.items()
+        }
+        return replace(self, sums=sums, class_counts=counts, tallies=tallies)
+
+    @property
+    def empty_groups(self) -> Mask:
+        grouping = self.program.layout.grouping if self.program else ()
+        return np.equal(self.tallies[str(grouping[0])] if grouping else [], 0)
 
     @functools.cached_property
     def model(self) -> Model:

@@ -17,6 +17,7 @@ from avu.fitted.frame import ColumnSums, Frame, Settings, Snapshot
 from avu.fitted.row_index import DIGEST, Checksum, Digests, RowIndex
 from avu.mode.proof import gaussian_epsilon
 from avu.models.catalogue import Custom
+from avu.models.groups import Arrow, GroupedThird
 from avu.models.model import Higher, Model
 from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
@@ -46,7 +47,8 @@ _SCHEMA = _keys("target features classes numeric_target id offset missing")
 _LATER = {
     "receipt": _keys("kl_bound"),
     "settings": _keys("at_mode noise"),
-    "schema": _keys("trials widths"),
+    "schema": _keys("trials widths coded"),
+    "program": _keys("row_plates integrated ranges grouping own"),
 }
 _SUMS = _keys("first second")
 _LIKELIHOOD = _keys("target probe")
@@ -62,6 +64,7 @@ _SITES = {"arguments": _ARGUMENT, "conditioned": _ARGUMENT, "latents": _LATENT}
 # These are arrays.
 _CUBIC = _keys("third fourth_trace")
 _SKETCH = _keys("order slices scale trace fourth_trace")
+_GROUPED = ("shared_third", "own_third", "shared_fourth", "own_fourth")
 _WEIGHTS = "weights/"
 
 
@@ -183,7 +186,8 @@ class Ledger:
         statistic = self.state.statistic
         arrays = {"mean": statistic.mean, "precision": statistic.precision}
         if frame.program:
-            header["program"] = program = _stored(frame.program.layout, _PROGRAM)
+            header["program"] = program = _stored(frame.program.layout, _PROGRAM, "program")
+            header |= {"tallies": frame.tallies} if frame.tallies else {}
             for key, keys in _SITES.items():
                 program[key] = [_listed(site, keys) for site in program[key]]
         if isinstance(frame.model, Custom):
@@ -193,6 +197,10 @@ class Ledger:
         if isinstance(statistic.higher, Sketch):
             packed = statistic.higher.packed()
             arrays |= {key: packed[name] for key, name in _SKETCH.items()}
+        elif isinstance(statistic.higher, GroupedThird):
+            arrays |= dict(
+                zip(_GROUPED, (*statistic.higher.third, *statistic.higher.fourth), strict=True)
+            )
         elif statistic.higher:
             arrays |= _stored(statistic.higher, _CUBIC)
         return header, arrays | {_WEIGHTS + name: array for name, array in weights.items()}
@@ -207,6 +215,7 @@ class Ledger:
             sums,
             tuple(header["class_counts"]),
             _without_code(header),
+            {key: tuple(counts) for key, counts in header.get("tallies", {}).items()},
         )
         _check_frame(frame, arrays["rows"])
         read = AtMode.from_parts if frame.settings.at_mode else _snapshot
@@ -225,8 +234,8 @@ def _entry_hash(receipt: Receipt) -> str:
 
 def _stored(source: Any, keys: dict[str, str], later: str = "") -> dict[str, Any]:
     def used(name: str) -> bool:
-        value = getattr(source, name)
-        return value != getattr(type(source), name, {})
+        defaults = getattr(source, "_field_defaults", vars(type(source)))
+        return getattr(source, name) != defaults.get(name, {})
 
     keys = keys | {key: name for key, name in _LATER.get(later, {}).items() if used(name)}
     return {key: getattr(source, name) for key, name in keys.items()}
@@ -264,15 +273,26 @@ def _drift(header: dict[str, Any]) -> Drift:
 def _snapshot(
     frame: Frame, drift: Drift, header: dict[str, Any], arrays: dict[str, Any]
 ) -> Snapshot:
-    higher: Higher | Sketch | None = None
+    higher: Higher | Sketch | GroupedThird | None = None
     if "slices" in arrays:
         higher = Sketch.unpacked(_fields(arrays, _SKETCH))
+    elif _GROUPED[0] in arrays:
+        higher = _grouped(frame, [arrays[key] for key in _GROUPED])
     elif "third" in arrays:
         higher = Higher(**_fields(arrays, _CUBIC))
     stored = np.array(frame.total_weight), frame.prior, arrays["precision"], arrays["mean"], higher
     state = Snapshot(frame, State(*stored, 1.0, drift=drift), arrays.get("draws"))
     _check_shapes(state)
     return state
+
+
+def _grouped(frame: Frame, parts: list[np.ndarray]) -> GroupedThird:
+    if not (frame.program and (groups := frame.program.sparse)):
+        raise ValueError("the model has no groups")
+    (k, b), g = groups.own.shape, len(groups.shared)
+    if [part.shape for part in parts] != [(g, g, g), (k, b, g + b, g + b), (g, g), (k, b, g + b)]:
+        raise ValueError("an array has the wrong shape")
+    return GroupedThird(groups, Arrow(*parts[:2]), Arrow(*parts[2:]))
 
 
 def _without_code(header: dict[str, Any]) -> Model | None:
@@ -288,7 +308,7 @@ def _without_code(header: dict[str, Any]) -> Model | None:
     for key, keys in _SITES.items():
         kind = Latent if keys is _LATENT else Argument
         stored[key] = [kind(**_fields(site, keys, _frozen)) for site in stored[key]]
-    return Program(None, Layout(**_fields(stored, _PROGRAM, _frozen)))
+    return Program(None, Layout(**_fields(stored, _PROGRAM, _frozen, "program")))
 
 
 def _check_frame(frame: Frame, digests: Digests) -> None:

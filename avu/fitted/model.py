@@ -130,20 +130,22 @@ class FittedModel:
             return self._commit(served, dry_run)
 
     @double_precision()
-    def preview(self, rows: TableLike, method: str | UpdateRule | Weights = "avu") -> Preview:
+    def preview(
+        self, rows: TableLike, method: str | UpdateRule | Weights = "avu", *, by: str | None = None
+    ) -> Preview:
         """The posterior without each row in turn, under the same prior. Nothing changes.
 
         Args:
             rows, method: As for `forget`.
+            by: A column of `rows`. Each of its groups is left out in turn, as they first appear.
 
         Returns:
             Each row's posterior, and its influence.
         """
+        table = read_table(rows)
         with self._updating:
-            ledger, raw = self._ledger, recognise_request(self._ledger, read_table(rows)).rows
-        state, policy = ledger.state, self._policy(method)
-        show: Any = readout.preview_at_mode if isinstance(state, AtMode) else readout.preview_rows
-        return show(state, raw, policy)
+            ledger, raw = self._ledger, recognise_request(self._ledger, table).rows
+        return readout.preview(ledger.state, table, raw, self._policy(method), by)
 
     @double_precision()
     def refit(self, retained: TableLike) -> Receipt:

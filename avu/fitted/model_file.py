@@ -74,7 +74,7 @@ def require_replaceable(path: Path, log: Sequence[Receipt], overwrite: bool) -> 
     """Refuse to bring erased rows back, or leave them behind. An empty `log` is a fit to come."""
     if not path.exists():
         return
-    status, remedy = path.stat(), "choose another path, or pass overwrite=True (--force to avu fit)"
+    status, remedy = path.stat(), "choose another path, or pass --force"
     if not path.is_file():
         raise InputError(f"{path} is not a regular file; choose another path")
     # A rename would get past both of these. The superuser has access whatever the mode says.

@@ -3,8 +3,9 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from avu import functional as F
 from avu.certificates.certificate import Certificate
 from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
-from avu.core.rows import Affine, Rows
+from avu.core.rows import Affine, Rows, request_size
 from avu.errors import AvuWarning, InputError
 from avu.fitted.at_mode import AtMode, Choice
 from avu.fitted.draws import gaussian_like, moments_of
@@ -32,7 +33,10 @@ from avu.models.model import Model
 from avu.models.prediction import Prediction, outcome_interval, predict
 from avu.reports.report import Report
 from avu.runtime.compilation import compiled, double_precision
+from avu.runtime.progress import progress_bar
+from avu.tables.numbers import grouped_rows
 from avu.tables.table import MAX_CELLS, Table, check_limit
+from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
@@ -65,16 +69,29 @@ class _PosteriorAtMode(Posterior):
 
 @dataclass(frozen=True, eq=False)
 class Preview:
-    """The posterior without each row in turn. The arrays' first axis is the row.
+    """The posterior without each row, or each group of rows, in turn. That is the arrays' first axis.
 
     `influence` is KL(the posterior now || that one). Where the method failed it is infinite, and
-    the mean and covariance are NaN.
+    the mean and covariance are NaN. `labels` has the groups, or else the IDs or the rows' positions.
+    For groups, `covariance` is empty if it would be past the limit on a table's cells.
     """
 
     names: list[str]
     mean: NDArray[np.float64]
     covariance: NDArray[np.float64]
     influence: NDArray[np.float64]
+    labels: list[Any] = field(default_factory=list)
+
+    def save_plot(self, path: str | os.PathLike[str], count: int = 30) -> None:
+        """The `count` largest influences, as PNG, SVG or PDF. A failure comes first, with no bar."""
+        from avu.reports.plots import save_ranking  # slow to import
+
+        top = np.argsort(-self.influence, kind="stable")[:count]
+        bars = {i: (str(self.labels[i]), float(self.influence[i])) for i in top}
+        try:
+            save_ranking(Path(path), list(bars.values()), "KL to the posterior without it (nats)")
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot write {path} ({error})") from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +159,10 @@ def predictions(state: Snapshot | AtMode, table: Table, level: float) -> pd.Data
     frame, schema = state.frame, state.frame.schema
     if frame.series:
         raise InputError("an autoregression does not forecast; read its posterior instead")
-    rows = frame.scaling.apply(schema.design(schema.complete_rows(table, with_target=False)))
+    complete = schema.complete_rows(table, with_target=False)
+    rows = frame.scaling.apply(
+        schema.design(complete, None) if frame.program else schema.design(complete)
+    )
     result = pd.DataFrame(_predicted_columns(state, table, rows, level))
     if schema.id and schema.id in table.columns:
         name = f"{schema.id}_id" if schema.id in result else schema.id
@@ -162,11 +182,19 @@ def _predicted_columns(
     frame = state.frame
     if frame.program:
         from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
-        from avu.models.numpyro_program import predict_sites
+        from avu.models.numpyro_prediction import predict_sites, with_stand_ins
 
-        draws = np.concatenate(all_draws(state, 0))
+        draws, (rows, unseen) = (
+            np.concatenate(all_draws(state, 0)),
+            with_stand_ins(frame.program, rows),
+        )
+        for part, mask in unseen.items():
+            message = (
+                f"{mask.sum()} rows have a new {part.name!r}, whose effect comes from the prior"
+            )
+            warnings.warn(message, AvuWarning, stacklevel=5)
         check_rows(frame.program, rows, table, draws[0], with_target=False)
-        return predict_sites(frame.program, draws, rows, level)
+        return predict_sites(frame.program, draws, rows, unseen, level)
     if isinstance(state, AtMode):
         result = Prediction(*state.predicted(rows, level))
     else:
@@ -203,27 +231,67 @@ def _matched_interval(state: Snapshot, result: Prediction, level: float) -> tupl
     return result.mean - reach, result.mean + reach
 
 
-def preview_at_mode(state: AtMode, raw: Rows, choice: Choice) -> Preview:
-    """The influence is half the squared step, in the present Hessian."""
-    mode, size = state.statistic, state.frame.n_parameters
-    if choice.reads_retained:
-        raise InputError(f"preview has no retained rows, which the method {choice.name!r} needs")
-    check_limit(len(raw.y) * size**2, MAX_CELLS, "entries of covariances", "preview fewer rows")
-    means, covariances = np.empty((len(raw.y), size)), np.empty((len(raw.y), size, size))
-    influence, precision = np.empty(len(raw.y)), mode.inverse.inverse()
-    for row in range(len(raw.y)):
-        new = point.unlearn(mode, raw.take(slice(row, row + 1)), choice.name)
-        means[row], covariances[row] = new.mean, new.covariance
-        influence[row] = ((new.w - mode.w) * precision.times(new.w - mode.w)).sum() / 2
-    return Preview(state.frame.names, means, covariances, influence)
-
-
-def preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
+def preview(
+    state: Snapshot | AtMode, table: Table, raw: Rows, policy: Any, by: str | None
+) -> Preview:
     """The prior stays as it is, so a standardised column keeps its scale."""
+    frame, size = state.frame, state.frame.n_parameters
+    if (
+        state.draws is not None
+        or frame.series
+        or policy.refits
+        or getattr(policy, "reads_retained", 0)
+    ):
+        raise InputError(
+            "preview needs a Gaussian posterior, independent rows and a method that needs no "
+            "retained rows; for draws, cross_validate gives each fold's influence"
+        )
+    ids = frame.schema.ids(table)
+    labels = (table.positions if ids is None else ids).tolist()
+    members = list(np.arange(len(table))[:, None])
+    if by is None:
+        check_limit(len(raw.y) * size**2, MAX_CELLS, "entries of covariances", "preview fewer rows")
+    else:
+        found, members = grouped_rows(table, by)
+        labels = found.tolist()
+    if isinstance(state, Snapshot) and by is None and not (frame.program and frame.program.sparse):
+        return replace(_preview_rows(state, raw, policy), labels=labels)
+    each = _without_at_mode(state, policy) if isinstance(state, AtMode) else _without(state, policy)
+    kept = len(members) * (len(members) * size**2 <= MAX_CELLS)
+    arrays = np.full((len(members), size), np.nan), np.full((kept, size, size), np.nan)
+    result = Preview(frame.names, *arrays, np.full(len(members), np.inf), labels)
+    for i, rows in enumerate(progress_bar("previewing", iterable=members)):
+        if found := each(raw.take(rows)):
+            posterior, result.influence[i] = raw_posterior(found[0]), found[1]
+            result.mean[i], result.covariance[i : i + 1] = posterior.mean, posterior.covariance
+    return result
+
+
+def _without_at_mode(state: AtMode, choice: Choice) -> Callable[[Rows], Any]:
+    """The influence is half the squared step, in the present Hessian."""
+    mode, precision = state.statistic, state.statistic.inverse.inverse()
+
+    def without(rows: Rows) -> tuple[AtMode, float]:
+        new = point.unlearn(mode, rows, choice.name)
+        step = new.w - mode.w
+        return replace(state, statistic=new), (step * precision.times(step)).sum() / 2
+
+    return without
+
+
+def _without(state: Snapshot, policy: Policy) -> Callable[[Rows], Any]:
+    frame, old = state.frame, state.statistic
+
+    def without(raw: Rows) -> tuple[Snapshot, float] | None:
+        request = Request(frame.scaled(raw).padded(request_size(len(raw.y))), frame.prior)
+        new, info, *_ = policy.served(frame.model, old, request, frame.without(raw).empty_groups)
+        return None if info.status else (Snapshot(frame, new), float(F.kl(old, new)))
+
+    return without
+
+
+def _preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     frame, statistic, size = state.frame, state.statistic, state.statistic.mean.size
-    if state.draws is not None or frame.series or policy.refits:
-        raise InputError("preview needs a Gaussian posterior, independent rows and no refit")
-    check_limit(len(raw.y) * size**2, MAX_CELLS, "entries of covariances", "preview fewer rows")
     fallback = policy.objection(frame.model, statistic, np.ones(1))
     unlearner = policy.serving(frame.model, statistic, fallback)
     for note in policy.notes(frame.model, statistic, fallback):

@@ -6,22 +6,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from avu import functional as F
 from avu.core.arrays import Positions, Status
 from avu.core.rows import Rows, request_size
 from avu.errors import InputError, ToleranceError
 from avu.fitted.at_mode import AtMode, Choice
 from avu.fitted.coordinates import Change
-from avu.fitted.draws import moved_draws, reweighted_draws
 from avu.fitted.fitting import Prepared, Sampling, in_parts, resident
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.ledger import Ledger
+from avu.fitted.moving import Deletion
 from avu.fitted.row_index import DIGEST, NOT_IN_MODEL, Digests, checksum, id_digest, row_digests
 from avu.tables.table import Table, each_part, whole
 from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Fallback, Policy, advice
+from avu.unlearners.policy import Policy, advice
+from avu.unlearners.unlearner import Unchanged
 
 _UNKNOWN_LEVEL = f"is not a level that the model has, so this row is {NOT_IN_MODEL}"
 
@@ -153,28 +154,33 @@ def downdate(state: Snapshot, remaining: Frame, terms: Rows, policy: Policy) -> 
 
     The loss of `terms`, which are in the fit's coordinates, is -log p(D_e | W, D_r).
     """
-    model, before = state.frame.model, state.statistic
-    change = Change.between(state.frame, remaining)
+    frame, model, before = state.frame, state.frame.model, state.statistic
+    change = Change.between(frame, remaining)
     request = Request(terms.padded(request_size(len(terms.y))), change.refit_prior)
     # Where draws are reweighted, another policy serves the Gaussian that is kept beside them.
     beside = None if state.draws is None else policy.reweighting()
-    after, info = F.unlearn(
-        model, before, request.rows, unlearner=beside or policy, prior=request.prior
+    after, info, name, notes = (beside or policy).served(
+        model, before, request, remaining.empty_groups
     )
+    usable = info.status == Status.OK and math.isfinite(info.kl_estimate)
+    if state.draws is None:
+        return Downdate(change.carry(Snapshot(frame, after)) if usable else None, name, notes)
 
-    fallback, diagnostics = Fallback.NONE if beside else info.fallback, dict[str, float]()
-    if info.status != Status.OK or not math.isfinite(info.kl_estimate):
-        new = None
-    elif state.draws is None:
-        new = Snapshot(state.frame, after)
-    elif beside:
-        new, diagnostics = reweighted_draws(state, after, request, info.step_kl_estimate)
+    deletion = Deletion(state, request, remaining.empty_groups & ~frame.empty_groups)
+    if beside:
+        name, notes = policy.name, policy.doubts(model, before, request.rows.weight)
+    if usable and not beside:
+        draw_map = policy.draw_map(model, before, info.fallback)
+        outcome = deletion.moved(after, draw_map, may_reweight=policy.name == "avu")
+    elif usable:
+        outcome = deletion.reweighted(after, info.step_kl_estimate)
+    elif beside or policy.name == "avu":  # the weights need no Gaussian, so the old one stays
+        after = jax.device_get(Unchanged().unlearn(model, before, request)[0])
+        name, outcome = "importance", deletion.reweighted(after, 0.0)
     else:
-        new = moved_draws(state, after, request, policy.draw_map(model, before, fallback))
-
-    used, notes = policy.serving(model, before, fallback), policy.notes(model, before, fallback)
-    notes += policy.doubts(model, before, request.rows.weight)
-    return Downdate(new and change.carry(new), used.name, notes, diagnostics)
+        return Downdate(None, name)
+    new, notes = outcome.state and change.carry(outcome.state), [*notes, *outcome.notes]
+    return Downdate(new, outcome.method or name, notes, outcome.diagnostics)
 
 
 def _shortfall(result: Downdate, tolerance: float | None) -> str:

@@ -36,14 +36,15 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests
     # A level is hashed by its name, since its column moves when another level disappears.
     trials = [] if rows.known is None else [rows.known]
     numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *trials])).view("<u8")
-    kept, start = [0, 1, *[-1] * len(trials)], 2
-    for name, levels in schema.features.items():
-        if levels is not None:
-            names = (id_digest(key, level.encode(errors="replace")) for level in levels)
-            codes = np.frombuffer(b"".join(names), "<u8")
-            numbers[:, start] = codes[rows.x[:, start - 1 : start - 1 + len(levels)].argmax(1)]
-        kept.extend(range(start, start + schema.widths.get(name, 1)))
-        start += schema.widths.get(name) or len(levels or [None])
+    kept = [0, 1, *[-1] * len(trials)]
+    for name, (start, stop) in schema.spans.items():
+        if (levels := schema.features[name]) is not None:
+            block = rows.x[:, start:stop]
+            codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
+            used, places = np.unique(codes, return_inverse=True)
+            names = (id_digest(key, levels[code].encode(errors="replace")) for code in used)
+            numbers[:, start + 1], stop = np.frombuffer(b"".join(names), "<u8")[places], start + 1
+        kept.extend(range(start + 1, stop + 1))
     content, width, ids = numbers.take(kept, 1).tobytes(), 8 * len(kept), schema.ids(table)
     of_id, of_row = (hashlib.blake2b(key=key, digest_size=n).copy for n in (_ID_BYTES, _ROW_BYTES))
     digests = bytearray()

@@ -54,7 +54,7 @@ class Expected(NamedTuple):
 def expected_terms(terms: Terms, mean: Vector, covariance: Matrix) -> Expected:
     if terms.rank is None:
         return expected_whole(lambda at: _total(terms, at), mean, covariance)
-    rank, root = terms.rank, _root(covariance)
+    rank, root = terms.rank, root_of(covariance)
     fixed = np.random.default_rng(0)
     probes = jax.lax.stop_gradient(mean) + fixed.standard_normal((rank, mean.size)) @ root.T
 
@@ -81,7 +81,7 @@ def expected_terms(terms: Terms, mean: Vector, covariance: Matrix) -> Expected:
 
 def expected_whole(loss: Callable[[Vector], Scalar], mean: Vector, covariance: Matrix) -> Expected:
     """Integrate over every direction. Above `MAX_RANK` of them, T is taken at the mean."""
-    root, size = _root(covariance), mean.size
+    root, size = root_of(covariance), mean.size
     rule = rule_for(size)
     values, gradients = jax.lax.map(
         jax.value_and_grad(lambda z: loss(mean + root @ z)), rule.nodes, batch_size=64
@@ -152,7 +152,7 @@ def _lifted(local: Expected, duals: Float[Array, "n r d"]) -> Expected:
     return Expected(moments, Higher(slices, matrix(fourth)))
 
 
-def _root(covariance: Matrix) -> Matrix:
+def root_of(covariance: Matrix) -> Matrix:
     floor = jnp.where(jnp.trace(covariance) > 0, 0.0, _STEP**2)
     return jnp.linalg.cholesky(covariance + floor * jnp.eye(len(covariance)))
 

@@ -88,7 +88,7 @@ class Custom(GeneralisedLinear):
         if self.likelihood is None:
             raise InputError(
                 f"this is a {self.name} model, and its file holds no code; name the class with "
-                "--model file.py:Class, or with avu.load(path, model=...)"
+                "--model file.py:Class, when you load it"
             )
         return self.likelihood.value
 

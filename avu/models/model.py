@@ -32,6 +32,8 @@ from avu.core.rows import CHUNK, Affine, Rows, Scaling
 from avu.errors import InputError
 from avu.runtime.compilation import compiled
 
+POINTS = 16
+
 
 @dataclass(frozen=True)
 class Model(abc.ABC):
@@ -82,6 +84,11 @@ class Model(abc.ABC):
     def lineage(self) -> str:
         """Trained weights carry over between models that agree in this."""
         return self.name
+
+    @property
+    def ungrouped(self) -> Model:
+        """The same densities, without what was found out about them, so that code is shared."""
+        return self
 
     # How its parameters relate to a table.
 
@@ -284,7 +291,7 @@ def total_loss(model: Model, rows: Rows, parameters: Vector) -> Scalar:
     return rows.weight @ jnp.where(rows.weight != 0, model.losses(parameters, rows), 0.0)
 
 
-def log_joint(model: Model, prior: Gaussian, rows: Rows, parameters: Vector) -> Scalar:
+def log_joint(model: Model, prior: Any, rows: Rows, parameters: Vector) -> Scalar:
     """log p(W, rows): the posterior density, before it is normalised."""
     return model.log_prior(prior, parameters) - total_loss(model, rows, parameters)
 
@@ -302,6 +309,17 @@ def log_joints(model: Model, prior: Gaussian, rows: Rows, draws: Vectors) -> Per
 @compiled(0)
 def log_joint_gradients(model: Model, prior: Gaussian, rows: Rows, draws: Vectors) -> Vectors:
     return _each_draw(jax.grad(partial(log_joint, model, prior, rows)), rows, draws)
+
+
+def energy_slopes(model: Model, prior: Any, rows: Rows, points: Vectors) -> tuple[PerDraw, Vectors]:
+    """-log p(W, rows) and its gradient. Callers pass `POINTS` at a time, and share the program."""
+    return _energy_slopes(model.ungrouped, prior, rows, points)
+
+
+@compiled(0)
+def _energy_slopes(model: Model, prior: Any, rows: Rows, points: Vectors) -> Any:
+    energy = jax.value_and_grad(lambda point: -log_joint(model, prior, rows, point))
+    return jax.lax.map(energy, points) if len(rows.y) > 1024 else jax.vmap(energy)(points)
 
 
 def _each_draw(function: Callable[[Vector], Array], rows: Rows, draws: Vectors) -> Array:

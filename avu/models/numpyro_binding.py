@@ -1,6 +1,7 @@
 """From a NumPyro function and a table to a model: its arguments, then its sites."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -16,13 +17,13 @@ from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.catalogue import NumPyroModel
 from avu.models.numpyro_checks import measured
-from avu.models.numpyro_program import Program
+from avu.models.numpyro_program import NODES_FOR_A_ROW, Program
 from avu.models.numpyro_tracing import Argument, Latent, Layout
 from avu.tables.inference import Roles, infer_columns
 from avu.tables.schema import Schema
 from avu.tables.table import MAX_PARAMETERS, Table, check_limit
 
-# An argument of this name, if no column has it, receives the features as a matrix.
+# An argument of this name, or else the first that no column matches, gets the features' matrix.
 _MATRIX = "features"
 # An argument named with this before a text column's name receives its number of levels.
 _COUNT = "n_"
@@ -42,95 +43,121 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
                 f"a NumPyro model takes its {role} as an argument, named like the column"
             )
     roles = roles.resolved(table)
-    named, matrix = _columns(source, table, roles)
+    sources, matrix = _columns(source, table, roles)
     if roles.target in matrix:
         raise InputError(f"column {roles.target!r} can be only one of target and feature")
+    named = [*sources.values(), *(site for site in source.observed if site in table.columns)]
     # The matrix's columns come last, so that they are side by side.
-    columns = [name for name in dict.fromkeys(named) if name not in (roles.target, *matrix)]
-    schema, (table,) = infer_columns([table], None, roles, [*columns, *matrix])
+    columns = [name for name in dict.fromkeys(named) if name not in (None, roles.target, *matrix)]
+    schema, (table,) = infer_columns([table], None, roles, [*columns, *matrix], coded=columns)  # type: ignore[list-item, arg-type]
     blank = Program(source.function, Layout(0, (), (), (), 1.0))
     rows = schema.encode(table, blank)
-    layout = _match_arguments(source, schema, table, rows, matrix)
-    layout, n_channels = _with_sites(source.function, layout, len(table))
+    layout = _match_arguments(source, schema, table, rows, sources, matrix)
+    try:
+        layout, n_channels = _with_sites(source, layout, rows)
+    except InputError as error:
+        guessed = [name for name, column in sources.items() if column is None and name != _MATRIX]
+        hint = (
+            f". The table has no column {guessed[0]!r}, so that got the matrix of {matrix[:5]}"
+            if guessed
+            else ""
+        )
+        raise InputError(error.args[0] + hint) from error
     model = replace(blank, layout=layout)
     check_limit(model.n_parameters(0), MAX_PARAMETERS, "parameters", "use a smaller model")
-    return measured(model, rows, table, n_channels), schema, table, rows
+    by = next((name for name, column in sources.items() if column in roles.reserved), None)
+    return measured(model, rows, table, n_channels, by), schema, table, rows
 
 
-def _columns(source: NumPyroModel, table: Table, roles: Roles) -> tuple[list[str], list[str]]:
-    """The columns that the function names, and those of its matrix."""
-    named, has_matrix = [], False
-    for name, required in _parameters(source).items():
+def _columns(
+    source: NumPyroModel, table: Table, roles: Roles
+) -> tuple[dict[str, str | None], list[str]]:
+    """The column behind each argument that gets one, with None for the matrix; and the matrix's."""
+    sources, unknown, parameters = dict[str, str | None](), {}, _parameters(source)
+    for name, default in parameters.items():
+        required = default is inspect.Parameter.empty
         if name in table.columns:
-            named.append(name)
+            sources[name] = name
         elif name == _MATRIX:
-            has_matrix = True
+            sources[name] = None
         elif required and name.removeprefix(_COUNT) in table.columns:
-            named.append(name.removeprefix(_COUNT))
-        elif required:
+            sources[name] = name.removeprefix(_COUNT)
+        elif required or default is None and name.casefold() == roles.target.casefold():
             try:
-                named.append(table.resolve(name))
+                sources[name] = table.resolve(name)
             except InputError as error:
-                raise InputError(f"{source.label} has an argument {name!r}, but {error}") from error
-    named += [site for site in source.observed if site in table.columns]
-    if roles.features is None:
-        rest = [name for name in table.columns if name not in (*named, *roles.taken)]
-        return named, rest if has_matrix else []
-    if not has_matrix:
+                unknown[name] = error
+    named = (*sources.values(), *source.observed, *roles.taken)
+    rest = [name for name in table.columns if name not in named]
+    matrix = rest if roles.features is None else list(map(table.resolve, roles.features))
+    spare = [
+        name for name, default in parameters.items() if default is None and name not in sources
+    ]
+    if matrix and None not in sources.values():
+        asked = spare[:1] if roles.features else []
+        sources |= dict.fromkeys(list(unknown)[:1] or asked)
+    for name in unknown.keys() - sources.keys():
         raise InputError(
-            f"{source.label} has no argument {_MATRIX!r}; it gets the columns that it names"
+            f"{source.label} has an argument {name!r}, but {unknown[name]}. "
+            "Give a size or a constant with functools.partial"
         )
-    return named, list(map(table.resolve, roles.features))
+    if None in sources.values():
+        return sources, matrix
+    if roles.features is not None:
+        raise InputError(
+            f"{source.label} has no argument for a matrix; it gets the columns it names"
+        )
+    return sources, []
 
 
-def _parameters(source: NumPyroModel) -> dict[str, bool]:
-    """Whether each of the function's named parameters needs a value."""
+def _parameters(source: NumPyroModel) -> dict[str, Any]:
+    """The default of each of the function's named parameters."""
     return {
-        name: parameter.default is parameter.empty
+        name: parameter.default
         for name, parameter in inspect.signature(source.function).parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 
 
 def _match_arguments(
-    source: NumPyroModel, schema: Schema, table: Table, rows: Rows, matrix: list[str]
+    source: NumPyroModel,
+    schema: Schema,
+    table: Table,
+    rows: Rows,
+    sources: dict[str, str | None],
+    matrix: list[str],
 ) -> Layout:
     """Whole numbers start as integers, so that they can index. Text becomes codes from zero."""
-    cells, spans, start = np.column_stack([rows.x, rows.y]), {}, 1
-    for name, levels in {**schema.features, schema.target: None}.items():
-        spans[name] = start, (start := start + len(levels or [None]))
+    cells = np.column_stack([rows.x, rows.y])
+    spans = schema.spans | {schema.target: (schema.n_columns, schema.n_columns + 1)}
 
-    def argument(name: str, column: str) -> Argument:
-        if schema.features.get(column):
-            return Argument(name, "level", *spans[column])
-        return Argument(name, _kind(table, column, cells[:, spans[column][0]]), *spans[column])
-
-    arguments = []
-    for name, required in _parameters(source).items():
-        counted = name.removeprefix(_COUNT)
-        if name == _MATRIX and name not in table.columns:
-            inside = [spans[column] for column in matrix] or [(1, 1)]
-            arguments.append(Argument(name, "matrix", min(inside)[0], max(inside)[1]))
-        elif name in spans:
-            arguments.append(argument(name, name))
-        elif not required:
-            continue
-        elif counted in spans:
-            if not schema.features.get(counted):
+    def argument(name: str, column: str | None) -> Argument:
+        if column is None:
+            inside = [spans[part] for part in matrix] or [(1, 1)]
+            return Argument(name, "matrix", min(inside)[0], max(inside)[1])
+        (start, stop), levels = spans[column], schema.features.get(column)
+        if name == _COUNT + column:
+            if not levels:
                 raise InputError(
-                    f"the argument {name!r} counts the levels of a text column, but {counted!r} "
+                    f"the argument {name!r} counts the levels of a text column, but {column!r} "
                     "is numeric; name it with --categorical"
                 )
-            arguments.append(Argument(name, "levels", *spans[counted]))
-        else:
-            arguments.append(argument(name, table.resolve(name)))
+            return Argument(name, "levels", start, start + len(levels))
+        if levels:
+            return Argument(
+                name, "code" if column in schema.coded else "level", start, start + len(levels)
+            )
+        kind = "matrix" if column in schema.widths else _kind(table, column, cells[:, start])
+        return Argument(name, kind, start, stop)
+
     observed = source.observed or (schema.target,)
     conditioned = tuple(
         argument(site, site if site in spans else schema.target)
         for site in observed
         if site in spans or len(observed) == 1
     )
-    return Layout(cells.shape[1], tuple(arguments), conditioned, observed, source.temperature)
+    arguments = tuple(itertools.starmap(argument, sources.items()))
+    return Layout(cells.shape[1], arguments, conditioned, observed, source.temperature)
 
 
 def _kind(table: Table, name: str, values: PerRow) -> str:
@@ -143,50 +170,95 @@ def _kind(table: Table, name: str, values: PerRow) -> str:
 
 class Survey(NamedTuple):
     latents: tuple[Latent, ...]
-    with_data: dict[str, int]  # the number of log probabilities at each site that has data
+    counts: dict[str, int]  # the number of log probabilities at each site
     deterministic: list[tuple[str, tuple[int, ...]]]  # each such site's name and shape
     n_channels: int
+    plates: dict[str, int]
 
 
-def _with_sites(function: Callable[..., Any], layout: Layout, n_rows: int) -> tuple[Layout, int]:
-    """The layout with its sites, and how many numbers a row's distributions hold."""
+class _ReadsValuesError(InputError):
+    pass
+
+
+class _NoSuchSiteError(InputError):
+    """Its second argument lists the sites that have data."""
+
+
+def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layout, int]:
+    """The layout with its sites, and how many numbers a row's distributions hold.
+
+    Each accommodation is made only if the function does not run without it.
+    """
+    function, n_rows = source.function, len(rows.y)
+    try:
+        _survey(function, layout._replace(observed=()), n_rows)
+    except _ReadsValuesError:
+        layout = layout._replace(ranges=_ranges(layout, rows))
+    if not source.observed:
+        layout = _with_only_site(function, layout, n_rows)
     layout = _with_own_data(function, layout, n_rows)
     whole = _survey(function, layout, n_rows)
-    if not whole.latents:
-        raise InputError("the function has no latent site, so there is nothing to learn")
-    by_row = [latent.name for latent in whole.latents if n_rows in latent.shape]
     try:
-        single = _survey(function, layout, 1)
-    except InputError as error:
-        if by_row:
-            raise _per_row(by_row[0]) from error
-        raise InputError(
-            f"the site {layout.observed[0]!r} must work on one row at a time, so take sizes from "
-            f"the columns, as in plate('rows', len(y)). On one row, {error}"
-        ) from error
-    for latent in whole.latents:
-        if latent not in single.latents:
-            raise _per_row(latent.name)
-    for name in layout.observed:
-        if whole.with_data[name] == n_rows * single.with_data[name]:
-            continue
-        if by_row and whole.with_data[name] == single.with_data[name]:
-            raise _per_row(by_row[0])
-        raise InputError(
-            f"the site {name!r} has {whole.with_data[name]} log probabilities for {n_rows} rows "
-            f"and {single.with_data[name]} for one. Size its plate by len() of a column, and "
-            "check that no (n, 1) array broadcasts against it"
-        )
+        layout, single = _by_row(function, layout, whole, n_rows)
+    except InputError:
+        if not (fixed := tuple(name for name, size in whole.plates.items() if size == n_rows)):
+            raise
+        layout, single = _by_row(function, layout._replace(row_plates=fixed), whole, n_rows)
+    if not single.latents:
+        raise InputError("the function has no latent site, so there is nothing to learn")
     derived = tuple(site[0] for site in whole.deterministic if site in single.deterministic)
-    layout = layout._replace(latents=whole.latents, derived=derived)
+    layout = layout._replace(latents=single.latents, derived=derived)
     return _relaxed(function, layout), single.n_channels
 
 
-def _per_row(name: str) -> InputError:
-    return InputError(
-        f"the site {name!r} has a latent variable for each row; integrate it out, or give it a "
-        "fixed size and index it by a column, as in theta[group]"
-    )
+def _ranges(layout: Layout, rows: Rows) -> tuple[tuple[int, ...], ...]:
+    """Of each column that holds codes: whole numbers from near zero, with few left out."""
+    cells, found = np.column_stack([rows.x, rows.y]), []
+    for column in {part.start for part in layout.arguments if part.kind in ("code", "whole")}:
+        values = np.unique(cells[:, column]).astype(int).tolist()
+        if values[0] >= 0 and values[-1] < 2 * len(values):
+            found.append((column, values[0], values[-1], len(values)))
+    return tuple(sorted(found))
+
+
+def _with_only_site(function: Callable[..., Any], layout: Layout, n_rows: int) -> Layout:
+    """If no site is named like the target, the likelihood is the one site that has data."""
+    try:
+        _survey(function, layout, n_rows)
+    except _NoSuchSiteError as error:
+        if len(sites := error.args[1]) == 1:
+            return layout._replace(observed=tuple(sites), conditioned=())
+    return layout
+
+
+def _by_row(
+    function: Callable[..., Any], layout: Layout, whole: Survey, n_rows: int
+) -> tuple[Layout, Survey]:
+    """Run it on one row. The latent sites that then shrink are the rows' own."""
+    remedy = "Put the rows in a plate, or take sizes from a column, as in len(y)"
+    try:
+        single = _survey(function, layout, 1)
+    except InputError as error:
+        raise InputError(
+            f"the site {layout.observed[0]!r} must work on one row at a time, so no row may need "
+            f"another. {remedy}. On one row, {error.args[0]}"
+        ) from error
+    own = [latent for latent in single.latents if latent not in whole.latents]
+    names = [latent.name for latent in own]
+    for name in (*layout.observed, *names):
+        if whole.counts[name] != n_rows * single.counts[name]:
+            raise InputError(
+                f"the site {name!r} has {whole.counts[name]} log probabilities for {n_rows} rows "
+                f"and {single.counts[name]} for one, so it joins the rows, as a random walk does, "
+                f"or an (n, 1) array broadcasts against it. {remedy}"
+            )
+    if sum(latent.size for latent in own) > max(NODES_FOR_A_ROW):
+        raise InputError(
+            f"each row has more than {max(NODES_FOR_A_ROW)} latent variables, at the sites {names}; "
+            "integrate them out, or give them a fixed size and index them by a column"
+        )
+    layout = layout._replace(integrated=tuple(names))
+    return layout, _survey(function, layout, 1) if own else single
 
 
 def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) -> Layout:
@@ -219,27 +291,27 @@ def _survey(function: Callable[..., Any], layout: Layout, n_rows: int) -> Survey
     def record(cells: tracing.Cells) -> None:
         trace = tracing.run(function, layout, cells)
         observed = [name for name, site in trace.of_type("sample").items() if site["is_observed"]]
-        with_data = {name: jnp.size(trace.log_probability(name)) for name in observed}
-        if absent := [name for name in layout.observed if name not in with_data]:
-            raise InputError(
-                f"the function has no observed site {absent[0]!r}; name one of "
-                f"{observed} with --observed"
+        if absent := [name for name in layout.observed if name not in observed]:
+            remedy = f"name one of {observed} with --observed"
+            raise _NoSuchSiteError(
+                f"the function has no observed site {absent[0]!r}; {remedy}", observed
             )
+        counts = {name: jnp.size(trace.log_probability(name)) for name in trace.of_type("sample")}
+        plates = {name: site["args"][0] for name, site in trace.of_type("plate").items()}
         derived = trace.of_type("deterministic")
         deterministic = [(name, jnp.shape(site["value"])) for name, site in derived.items()]
-        found.append(Survey(trace.latents(), with_data, deterministic, trace.channels().size))
+        found.append(Survey(trace.latents(), counts, deterministic, trace.channels().size, plates))
 
     try:
         jax.eval_shape(record, jax.ShapeDtypeStruct((n_rows, layout.width), jnp.float64))
     except InputError:
         raise
-    except _READS_VALUES as error:
-        raise InputError(
-            "the function reads a column's values in Python or NumPy, as in np.log(x) or "
-            "len(np.unique(group)). Use jax.numpy, and write a number of groups as a constant, "
-            "or take it from an argument n_group for a text column named group"
-        ) from error
     except Exception as error:  # the user's own code can raise anything
+        if isinstance(error, _READS_VALUES) or "unhashable" in str(error):
+            raise _ReadsValuesError(
+                "the function reads a column's values in Python or NumPy, as an `if` or np.mean "
+                "does. Use jax.numpy, such as jnp.where, and write a mean or a scale as a constant"
+            ) from error
         cause = (str(error).splitlines() or [""])[0]
         raise InputError(f"the function failed with {type(error).__name__}: {cause}") from error
     return found[0]

@@ -15,6 +15,7 @@ from avu.errors import AvuWarning, InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import MAX_RANK, measure_rank
 from avu.models.numpyro_program import Program, nearby
+from avu.models.numpyro_structure import with_groups
 from avu.models.numpyro_tracing import cells_of, floats_of
 from avu.runtime.compilation import compiled
 from avu.tables.table import Table
@@ -27,35 +28,45 @@ _SAMPLE, _ROUNDING = 2048, 1e-7
 _N_VALUES = 6
 
 
-def measured(model: Program, rows: Rows, table: Table, n_channels: int) -> Program:
-    """The model with its layout complete, if it passes."""
-    centre, curvature, prior_rank, is_gaussian, fingerprint = jax.device_get(_describe_prior(model))
+def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str | None) -> Program:
+    """The model with its layout complete, if it passes. It is grouped `by` that argument if it can be."""
+    centre, curvature, is_gaussian, fingerprint = jax.device_get(_describe_prior(model))
     if not np.isfinite([centre, curvature]).all():
         raise InputError("the prior's density is not finite at its centre; check its parameters")
-    layout = model.layout._replace(
-        centre=tuple(centre.tolist()),
-        curvature=tuple(curvature.tolist()),
-        prior_rank=0 if is_gaussian else _rank_or_none(prior_rank),
-        fingerprint=tuple(np.nan_to_num(fingerprint).tolist()),
-    )
     point = nearby(centre, 1)
     check_rows(model, rows, table, point)
     sample = rows.take(np.linspace(0, len(rows.y) - 1, min(len(rows.y), _SAMPLE)).astype(int))
-    gaps, rank = jax.device_get(_compare(model, n_channels <= _MAX_CHANNELS, sample, point))
+    gaps, layout = jax.device_get(_compare(model, sample, point)), model.layout
     differing = [name for name, gap in gaps.items() if not gap < _ROUNDING]
     for name in differing:
-        if name in layout.observed:
+        if name in (*layout.observed, *layout.integrated):
             raise InputError(
-                f"the site {name!r} is not a sum of one term for each row: the function "
-                "standardises a column or couples its rows. Do that in the table instead"
+                f"the site {name!r} is not a sum of one term for each row. Standardising inside "
+                "the function, as (x - x.mean()) / x.std() does, couples the rows, and so does "
+                "a lag or a sum over them. Write constants, as in (x - 50) / 10, or prepare the "
+                "column in the table"
             )
         if name not in layout.derived:
             raise InputError(
                 f"the site {name!r} depends on the rows. Name it in observed if it is part of "
-                "their likelihood; a prior must not be set from the data"
+                "their likelihood; a prior must not be set from the data, so write its scale as a constant"
             )
     derived = tuple(name for name in layout.derived if name not in differing)
-    return replace(model, layout=layout._replace(derived=derived, row_rank=_rank_or_none(rank)))
+    layout = layout._replace(
+        derived=derived,
+        centre=tuple(centre.tolist()),
+        curvature=tuple(curvature.tolist()),
+        fingerprint=tuple(np.nan_to_num(fingerprint).tolist()),
+    )
+    model = with_groups(replace(model, layout=layout), rows, by)
+    if model.sparse:
+        return model
+    ranks = _ranks(
+        model.ungrouped, n_channels <= _MAX_CHANNELS, not is_gaussian, sample, point, centre
+    )
+    row_rank, prior_rank = map(_rank_or_none, ranks)
+    ranked = model.layout._replace(row_rank=row_rank, prior_rank=0 if is_gaussian else prior_rank)
+    return replace(model, layout=ranked)
 
 
 def check_rows(
@@ -67,7 +78,7 @@ def check_rows(
         values = cells[:, min(part.start, layout.width - 1)]
         if part.kind in ("whole", "flag") and len(bad := np.flatnonzero(values != np.rint(values))):
             raise InputError(f"{table.where(bad[0])}: {part.name!r} must be a whole number")
-    errors, possible = _inspect_rows(model, rows.padded(), point)
+    errors, possible = _inspect_rows(model.ungrouped, rows.padded(), point)
     if any(np.any(leaf) for leaf in jax.tree.leaves(errors) if leaf.dtype == bool):
         row = min(map(int, re.findall(r"mapped index (\d+)", errors.get())), default=0)
         raise InputError(
@@ -127,24 +138,27 @@ def _fingerprint(model: Program) -> Vector:
 
 
 @compiled(0)
-def _describe_prior(model: Program) -> tuple[Vector, Vector, Code, Flag, Vector]:
-    """Its centre, the curvature there, its rank, whether it is Gaussian, and the fingerprint."""
+def _describe_prior(model: Program) -> tuple[Vector, Vector, Flag, Vector]:
+    """Its centre, the curvature there, whether it is Gaussian, and the fingerprint."""
     free = tracing.run(model.code, model.layout, model.layout.made_up_row()).free
     centre = jnp.concatenate([value.ravel() for value in free.values()])
     slope = jax.grad(lambda at: -model.log_prior(None, at))
     curvature = jnp.clip(jnp.diagonal(jax.jacfwd(slope)(centre)), 1e-12)
     moves = np.random.default_rng(0).standard_normal((8, centre.size)) * 2 / jnp.sqrt(curvature)
     misses = (jax.vmap(slope)(centre + moves) - curvature * moves) / jnp.sqrt(curvature)
-    rank = measure_rank(model.prior_terms(), centre)
-    return centre, curvature, rank, jnp.abs(misses).max() < 1e-9, _fingerprint(model)
+    return centre, curvature, jnp.abs(misses).max() < 1e-9, _fingerprint(model)
 
 
 @compiled(0)
 def _inspect_rows(
     model: Program, rows: Rows, point: Vector
 ) -> tuple[checkify.Error, dict[str, Flag]]:
+    # Outside the checks, since the transforms of matrices index out of range on purpose.
+    prior = model.trace(point)
+    values = {name: prior.sites[name]["value"] for name in prior.free}
+
     def possible(row: Array) -> dict[str, Flag]:
-        trace = model.trace(point, row[None])
+        trace = tracing.run(model.code, model.layout, row[None], prior.free, values)
         return {
             name: trace.in_support(name) & ~jnp.isnan(trace.log_probability(name).sum())
             for name in model.layout.observed
@@ -153,10 +167,18 @@ def _inspect_rows(
     return jax.vmap(checkify.checkify(possible, checkify.index_checks))(cells_of(rows))
 
 
-@compiled(0, 1)
-def _compare(
-    model: Program, with_rank: bool, rows: Rows, point: Vector
-) -> tuple[dict[str, Scalar], Code]:
+@compiled(0, 1, 2)
+def _ranks(
+    model: Program, of_rows: bool, of_prior: bool, rows: Rows, point: Vector, centre: Vector
+) -> tuple[Code, Code]:
+    return (
+        measure_rank(model.row_terms(rows), point) if of_rows else MAX_RANK + 1,
+        measure_rank(model.prior_terms(), centre) if of_prior else MAX_RANK + 1,
+    )
+
+
+@compiled(0)
+def _compare(model: Program, rows: Rows, point: Vector) -> dict[str, Scalar]:
     """How far each site on the whole table is from its value row by row, or without any row."""
     cells, layout = cells_of(rows), model.layout
     whole, blank = model.trace(point, cells), model.trace(point)
@@ -166,11 +188,13 @@ def _compare(
 
     def by_row(row: Array) -> dict[str, Scalar]:
         trace = model.trace(point, row[None])
-        return {name: trace.log_probability(name).sum() for name in layout.observed}
+        return {
+            name: trace.log_probability(name).sum() for name in (*layout.observed, *trace.local)
+        }
 
     apart = {name: parts.sum() for name, parts in jax.vmap(by_row)(cells).items()}
     apart |= {name: blank.log_probability(name).sum() for name in whole.prior_sites()}
     gaps = {name: gap(whole.log_probability(name).sum(), apart[name]) for name in apart}
     for name in layout.derived:
         gaps[name] = gap(whole.sites[name]["value"], blank.sites[name]["value"])
-    return gaps, measure_rank(model.row_terms(rows), point) if with_rank else MAX_RANK + 1
+    return gaps

@@ -1,6 +1,7 @@
-"""A NumPyro function as a `Model`, and what it predicts."""
+"""A NumPyro function as a `Model`."""
 
-from collections import defaultdict
+import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,21 +9,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Matrix, PerRow, Scalar, Vector, Vectors
+from avu.core.arrays import (
+    Array,
+    Matrix,
+    PerDraw,
+    PerRow,
+    Positions,
+    Scalar,
+    Vector,
+    Vectors,
+    small_root,
+)
+from avu.core.averages import gauss_hermite
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
 from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
-from avu.models.automatic import Expected, Terms, expected_terms, expected_whole
-from avu.models.model import Higher, Model, Moments, parameters_read, sum_over_chunks
+from avu.models.automatic import Expected, Terms, expected_terms, expected_whole, root_of
+from avu.models.groups import MAX_LOCAL, Groups, Slopes
+from avu.models.model import Higher, Model, Moments, parameters_read, sum_over_chunks, total_loss
 from avu.models.numpyro_tracing import Cells, Layout, cells_of
 from avu.runtime.compilation import compiled
 
-# Rows predicted at a time, chosen by hand: each holds a mean and an outcome for every draw.
-_PIECE = 512
-_PREDICTED = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
+# Chosen by hand: the width from which a hierarchy is sparse, the steps to the mode of a row's own
+# latent variables, and the nodes for each of them if it has so many.
+_SPARSE_ABOVE, _NEWTON_STEPS, NODES_FOR_A_ROW = 24, 8, {1: 15, 2: 7, 3: 5}
+# The parts of a layout that are measured, and do not change what the function computes.
+_FOUND = ("centre", "curvature", "row_rank", "prior_rank", "fingerprint", "grouping", "own")
 
 
 @dataclass(frozen=True)
@@ -43,7 +59,7 @@ class Program(Model):
         if self.function is None:
             raise InputError(
                 "this is a NumPyro model, and its file holds no code; name the function with "
-                "--model file.py:function, or with avu.load(path, model=...)"
+                "--model file.py:function, when you load it"
             )
         return self.function
 
@@ -51,18 +67,91 @@ class Program(Model):
     def lineage(self) -> str:
         return f"numpyro({', '.join(latent.name for latent in self.layout.latents)})"
 
+    @functools.cached_property
+    def ungrouped(self) -> "Program":
+        found = {key: Layout._field_defaults[key] for key in _FOUND}
+        return Program(self.function, self.layout._replace(**found))
+
+    @functools.cached_property
+    def groups(self) -> Groups | None:
+        return Groups.of(self.layout.own, self.n_parameters(0)) if self.layout.own else None
+
+    @property
+    def sparse(self) -> Groups | None:
+        """The groups, if there are enough of them that the derivatives should be kept sparse."""
+        groups = self.groups
+        n_local = len(groups.shared) + groups.own.shape[1] if groups else 0
+        many = self.n_parameters(0) > max(_SPARSE_ABOVE, 2 * n_local)
+        return groups if many and n_local <= MAX_LOCAL else None
+
+    def group_of(self, rows: Rows) -> Positions:
+        """Padding counts as the first group."""
+        column, first = self.layout.grouping
+        return np.where(rows.weight != 0, rows.x[:, column] - first, 0).astype(int)
+
+    def tallies(self, rows: Rows) -> dict[str, tuple[int, ...]]:
+        """How many rows have each code, by the position of each column of codes."""
+        spans = {a.start: (0, a.size) for a in self.layout.arguments if a.kind == "code"}
+        if self.layout.grouping:
+            spans[self.layout.grouping[0]] = self.layout.grouping[1], len(self.layout.own)
+        return {
+            str(column): tuple(
+                np.bincount(rows.x[:, column].astype(int) - first, None, count).tolist()
+            )
+            for column, (first, count) in spans.items()
+        }
+
     def trace(self, parameters: Vector, cells: Cells | None = None) -> tracing.Trace:
         cells = self.layout.made_up_row() if cells is None else cells
         return tracing.run(self.code, self.layout, cells, self.layout.split(parameters))
 
     def row_terms(self, rows: Rows) -> Terms:
         def loss(at: Vector, row: Array) -> Scalar:
+            if self.layout.integrated:
+                return self._integrated_loss(at, row)
             return -self.layout.temperature * self.trace(at, row[None]).log_likelihood()
 
         def channels(at: Vector, row: Array) -> Vector:
-            return self.trace(at, row[None]).channels()
+            trace = self.trace(at, row[None])
+            if not trace.local:
+                return trace.channels()
+            # The integral also depends on how the channels change with the row's own variables.
+            others = self.layout.split(at) | {name: own + 1 for name, own in trace.local.items()}
+            moved = tracing.run(self.code, self.layout, row[None], others)
+            return jnp.concatenate([trace.channels(), moved.channels()])
 
         return Terms(loss, channels, cells_of(rows), rows.weight, self.layout.row_rank)
+
+    def _integrated_loss(self, parameters: Vector, row: Array) -> Scalar:
+        """-log of the integral over the row's own latent variables, by Gauss-Hermite quadrature
+        about their mode (Liu and Pierce 1994)."""
+
+        def energy(at: Vector, own: Vector) -> Scalar:
+            values = self.layout.split(at) | unravel(own)
+            trace = tracing.run(self.code, self.layout, row[None], values)
+            return -self.layout.temperature * trace.log_likelihood() - trace.log_local_prior()
+
+        def step(own: Vector, _: None) -> tuple[Vector, Matrix]:
+            slope = jax.grad(held)
+            hessian, gradient = jax.jacfwd(lambda at: (slope(at),) * 2, has_aux=True)(own)
+            root = small_root(hessian)
+            trials = own - np.r_[0.25 ** np.arange(6), 0][:, None] * (root @ (gradient @ root))
+            return trials[jnp.nanargmin(jax.vmap(held)(trials))], root
+
+        fixed = jax.lax.stop_gradient(parameters)
+        start, unravel = ravel_pytree(self.trace(fixed, row[None]).local)
+        held = functools.partial(energy, fixed)
+        mode, roots = jax.lax.scan(step, start, None, _NEWTON_STEPS)
+        nodes, weights = gauss_hermite(start.size, NODES_FOR_A_ROW[start.size])
+        values = jax.vmap(functools.partial(energy, parameters))(mode + nodes @ roots[-1].T)
+        masses = np.log(weights) + (nodes**2 + np.log(2 * np.pi)).sum(1) / 2
+        return -jax.nn.logsumexp(masses - values) - jnp.log(jnp.diagonal(roots[-1])).sum()
+
+    def row_slopes(self, rows: Rows, points: Vectors) -> tuple[PerDraw, Vectors]:
+        return _slopes(self.ungrouped, rows, points)
+
+    def prior_slopes(self, points: Vectors) -> tuple[PerDraw, Vectors]:
+        return _slopes(self.ungrouped, None, points)
 
     def prior_terms(self) -> Terms:
         def term(at: Vector, i: int | slice) -> Array:
@@ -79,10 +168,23 @@ class Program(Model):
         return self.moments(mean, covariance, rows).value
 
     def moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
+        if self.sparse:
+            return self._sparsely(functools.partial(self.row_slopes, rows), mean, covariance, False)
         return self._expected(lambda found: found.moments, mean, covariance, rows)
 
-    def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> Higher:
+    def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> Any:
+        if self.sparse:
+            return self._sparsely(functools.partial(self.row_slopes, rows), mean, covariance, True)
         return self._expected(lambda found: found.higher, mean, covariance, rows)
+
+    def _sparsely(self, slopes: Slopes, mean: Vector, covariance: Matrix, higher: bool) -> Any:
+        groups = self.sparse
+        assert groups
+        root = jax.vmap(root_of)(groups.blocks(jnp.asarray(covariance)))
+        if higher:
+            return groups.higher(slopes, mean, root)
+        value, gradient, hessian, _ = groups.expected(slopes, mean, root, False)
+        return Moments(value, gradient, groups.dense(hessian))
 
     def _expected(
         self, part: Callable[[Expected], Any], mean: Vector, covariance: Matrix, rows: Rows
@@ -103,7 +205,14 @@ class Program(Model):
         if self.layout.prior_rank == 0:  # the Gaussian part is all of it, up to a constant
             constant = self.prior().log_normaliser - self.log_prior(None, self.prior().mean)
             return data if isinstance(data, Higher) else data._replace(value=data.value + constant)
-        if self.layout.prior_rank is None:
+        if self.sparse:
+            found = self._sparsely(
+                self.prior_slopes, mean, covariance, not isinstance(data, Moments)
+            )
+            if not isinstance(data, Moments):
+                return data.plus(found)
+            own = Expected(found, found)
+        elif self.layout.prior_rank is None:
             own = expected_whole(lambda at: -self.log_prior(None, at), mean, covariance)
         else:
             own = expected_terms(self.prior_terms(), mean, covariance)
@@ -121,6 +230,9 @@ class Program(Model):
 
     def n_nonzero_third_sums(self, rows: Rows) -> int:
         """Three parameters have a sum only if some row reads them all."""
+        if groups := self.sparse:
+            (k, b), g = groups.own.shape, len(groups.shared)
+            return k * math.comb(g + b + 2, 3) - (k - 1) * math.comb(g + 2, 3)
         point = nearby(np.array(self.layout.centre), 0)
         reads = np.unique(parameters_read(self, rows.padded(), point), axis=0)
         laters = (reads[reads[:, first], first:] * 1.0 for first in range(reads.shape[1]))
@@ -128,8 +240,16 @@ class Program(Model):
 
     def discrete_sites(self) -> list[bool]:
         """Whether each observed site gives a probability. A `factor` is left out, as unknown."""
-        sites = map(self.trace(jnp.array(self.layout.centre)).sites.get, self.layout.observed)
-        return [site["fn"].is_discrete for site in sites if site and jnp.size(site["value"])]
+        found = list[bool]()
+
+        def look(point: Vector) -> None:
+            sites = map(self.trace(point).sites.get, self.layout.observed)
+            found.extend(
+                site["fn"].is_discrete for site in sites if site and jnp.size(site["value"])
+            )
+
+        jax.eval_shape(look, np.array(self.layout.centre))
+        return found
 
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return [name for latent in self.layout.latents for name in latent.names]
@@ -147,12 +267,14 @@ class Program(Model):
         return Affine(np.eye(self.n_parameters(0)), np.zeros(self.n_parameters(0)))
 
     def named(self, parameters: Vectors) -> dict[str, Array]:
-        values = jax.device_get(_constrained(self, parameters.reshape(-1, parameters.shape[-1])))
+        values = jax.device_get(
+            _constrained(self.ungrouped, parameters.reshape(-1, parameters.shape[-1]))
+        )
         order, stack = [*self.variable_shapes(), *self.layout.derived], parameters.shape[:-1]
         return {name: values[name].reshape(stack + values[name].shape[1:]) for name in order}
 
     def flattened(self, variables: Mapping[str, Array]) -> Vectors:
-        return np.asarray(_unconstrained(self, dict(variables)))
+        return np.asarray(_unconstrained(self.ungrouped, dict(variables)))
 
     def variable_shapes(self) -> dict[str, tuple[int, ...]]:
         return {latent.name: latent.shape for latent in self.layout.latents}
@@ -161,6 +283,17 @@ class Program(Model):
 def nearby(centre: Vector, seed: int) -> Vector:
     """A point at which nothing cancels by chance."""
     return centre + 0.01 * np.random.default_rng(seed).standard_normal(len(centre))
+
+
+@compiled(0)
+def _slopes(model: Program, rows: Rows | None, points: Vectors) -> tuple[PerDraw, Vectors]:
+    """Of the rows' loss, or with no rows of the prior's."""
+
+    def loss(point: Vector) -> Scalar:
+        return -model.log_prior(None, point) if rows is None else total_loss(model, rows, point)
+
+    size = len(points) if rows is None else max(1, 2**16 // len(rows.y))
+    return jax.lax.map(jax.value_and_grad(loss), points, batch_size=size)
 
 
 @compiled(0)
@@ -179,36 +312,3 @@ def _unconstrained(model: Program, variables: dict[str, Array]) -> Vectors:
         return jnp.concatenate([free.ravel() for free in trace.free.values()])
 
     return jax.vmap(jax.vmap(of))(variables)
-
-
-def predict_sites(model: Program, draws: Vectors, rows: Rows, level: float) -> dict[str, Array]:
-    """For each observed site, its mean with an interval, and an interval for a new outcome."""
-    tails, columns = [(1 - level) / 2, (1 + level) / 2], defaultdict(list)
-    for start in range(0, max(1, len(rows.y)), _PIECE):
-        piece = rows.take(slice(start, start + _PIECE))
-        try:
-            sites = jax.device_get(_means_and_outcomes(model, piece.padded(), draws))
-        except (NotImplementedError, TypeError) as error:
-            raise InputError(
-                "predict needs observed sites that can be sampled, with one value for each row"
-            ) from error
-        for site, (means, outcomes) in sites.items():
-            of_mean = np.quantile(means, tails, axis=0)
-            of_outcome = np.quantile(outcomes, tails, axis=0, method="inverted_cdf")
-            for name, part in zip(_PREDICTED, (means.mean(0), *of_mean, *of_outcome), strict=True):
-                columns[f"{site}:{name}" if len(sites) > 1 else name].append(part[: len(piece.y)])
-    return {name: np.concatenate(parts) for name, parts in columns.items()}
-
-
-@compiled(0)
-def _means_and_outcomes(model: Program, rows: Rows, draws: Vectors) -> dict[str, list[Array]]:
-    cells = cells_of(rows)
-
-    def of(draw: Vector, key: jax.Array) -> dict[str, list[Array]]:
-        trace = model.trace(draw)
-        values = {name: trace.sites[name]["value"] for name in trace.free}
-        sites = tracing.simulate(model.code, model.layout, cells, key, values)
-        pairs = {name: [sites[name]["fn"].mean, sites[name]["value"]] for name in trace.observed}
-        return jax.tree.map(lambda part: jnp.reshape(part, len(cells)).astype(float), pairs)
-
-    return jax.vmap(of)(draws, jax.random.split(jax.random.key(0), len(draws)))

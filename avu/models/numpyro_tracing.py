@@ -27,8 +27,9 @@ Site: TypeAlias = dict[str, Any]
 class Argument(NamedTuple):
     """`start` and `stop` are columns of the cells.
 
-    The kinds are `real`, `whole` and `flag` for a numeric column, `level` for the code of a text
-    column, `levels` for their number, and `matrix` for several columns.
+    The kinds are `real`, `whole` and `flag` for a numeric column, `code` for a text column's codes,
+    `levels` for their number, and `matrix` for several columns. The span of the last but one, and
+    of a `code`, is as long as there are levels. `level` reads a code from indicators.
     """
 
     name: str
@@ -36,16 +37,20 @@ class Argument(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
     def value(self, cells: Cells) -> Any:
         block = cells[:, self.start : self.stop]
         if self.kind == "levels":
-            return self.stop - self.start
+            return self.size
         if self.kind == "level":
             return (block @ np.arange(float(block.shape[1]))).astype(int)
         if self.kind in ("real", "matrix"):
             block = jnp.where(block == ABSENT, jnp.nan, block)
             return block if self.kind == "matrix" else block[:, 0]
-        return block[:, 0].astype(int if self.kind == "whole" else bool)
+        return block[:, 0].astype(bool if self.kind == "flag" else int)
 
 
 class Latent(NamedTuple):
@@ -73,6 +78,11 @@ class Layout(NamedTuple):
 
     `centre` and `curvature` describe a Gaussian near the prior. `derived` are the deterministic
     sites that do not depend on the rows. The ranks are as in `avu.models.automatic`.
+
+    `row_plates` were given a fixed size, and get that of the rows at hand. `integrated` are the
+    latent sites of one row. `ranges` has the column, the least and greatest value and the number of
+    values of each column of codes that the function reads in NumPy. `grouping` is the column and
+    the first code of the groups, and `own` lists each one's parameters.
     """
 
     width: int
@@ -87,6 +97,11 @@ class Layout(NamedTuple):
     row_rank: int | None = None
     prior_rank: int | None = None
     fingerprint: tuple[float, ...] = ()
+    row_plates: tuple[str, ...] = ()
+    integrated: tuple[str, ...] = ()
+    ranges: tuple[tuple[int, ...], ...] | None = None
+    grouping: tuple[int, ...] = ()
+    own: tuple[tuple[int, ...], ...] = ()
 
     def split(self, parameters: Vector) -> dict[str, Array]:
         ends = np.cumsum([latent.size for latent in self.latents])
@@ -99,7 +114,7 @@ class Layout(NamedTuple):
         """Cells for evaluating the prior, which must not need anyone's row."""
         cells = np.ones((1, self.width))
         for argument in (*self.arguments, *self.conditioned):
-            if argument.kind == "whole":
+            if argument.kind in ("whole", "code"):
                 cells[:, argument.start] = 0.0
             elif argument.kind == "level":
                 cells[:, argument.start + 1 : argument.stop] = 0.0
@@ -113,11 +128,13 @@ def cells_of(rows: Rows) -> Cells:
 
 
 class Trace(NamedTuple):
-    """One run of the function. `free` holds the unconstrained value of each latent site."""
+    """One run of the function. `free` holds the unconstrained value of each latent site, and
+    `local` that of each that belongs to the rows."""
 
     sites: dict[str, Site]
     free: dict[str, Array]
     observed: tuple[str, ...]
+    local: dict[str, Array]
 
     def log_probability(self, name: str) -> Array:
         """Element by element where it factorises, with the site's mask and scale applied."""
@@ -131,19 +148,28 @@ class Trace(NamedTuple):
     def log_likelihood(self) -> Scalar:
         return jnp.asarray(sum(self.log_probability(name).sum() for name in self.observed))
 
+    def log_local_prior(self) -> Scalar:
+        return jnp.asarray(sum(term.sum() for term in self._terms(list(self.local), self.local)))
+
     def of_type(self, kind: str) -> dict[str, Site]:
         return {name: site for name, site in self.sites.items() if site["type"] == kind}
 
     def prior_sites(self) -> list[str]:
-        return [name for name in self.of_type("sample") if name not in self.observed]
+        return [
+            name for name in self.of_type("sample") if name not in (*self.observed, *self.local)
+        ]
 
     def prior_terms(self) -> Vector:
         """Terms that sum to the log prior of the unconstrained parameters."""
-        terms = [self.log_probability(name) for name in self.prior_sites()]
-        for name, free in self.free.items():
+        return jnp.concatenate(list(map(jnp.ravel, self._terms(self.prior_sites(), self.free))))
+
+    def _terms(self, names: list[str], values: dict[str, Array]) -> list[Array]:
+        terms = list(map(self.log_probability, names))
+        for name, free in values.items():
             if _prefix(transform := biject_to(self.sites[name]["fn"].support)):
-                terms.append(transform.log_abs_det_jacobian(free, self.sites[name]["value"]))
-        return jnp.concatenate([jnp.ravel(term) for term in terms])
+                elementwise = getattr(transform, "base_transform", transform)
+                terms.append(elementwise.log_abs_det_jacobian(free, self.sites[name]["value"]))
+        return terms
 
     def channels(self) -> Vector:
         """Everything through which the parameters can reach the likelihood."""
@@ -151,9 +177,8 @@ class Trace(NamedTuple):
 
     def declared(self) -> list[Any]:
         """The leaves of the observed sites, where a distribution should keep its parameters."""
-        return jax.tree.leaves(
-            [[self.sites[name][key] for key in ("fn", "value", "scale")] for name in self.observed]
-        )
+        sites = (self.sites[name] for name in (*self.observed, *self.local))
+        return jax.tree.leaves([[site[key] for key in ("fn", "value", "scale")] for site in sites])
 
     def undeclared(self) -> list[Any]:
         """Any other traced value that the likelihood reads: an attribute, a closure, a global."""
@@ -188,8 +213,13 @@ def run(
     cells: Cells,
     free: Mapping[str, Array] | None = None,
     constrained: Mapping[str, Array] | None = None,
+    fresh: tuple[Mapping[str, Array], jax.Array] | None = None,
 ) -> Trace:
-    """At the unconstrained values `free`, at the sites' own values, or at the prior's centre."""
+    """At the unconstrained values `free`, at the sites' own values, or at the prior's centre.
+
+    `fresh` has masks of the values to draw from their prior instead, and a key for that. A site of
+    the rows that is given no value gets one that differs from row to row.
+    """
     used: dict[str, Array] = {}
 
     def value_of(site: Site) -> Array | None:
@@ -197,15 +227,25 @@ def run(
         if site["type"] != "sample" or site["is_observed"]:
             return None
         name, transform = site["name"], biject_to(site["fn"].support)
-        if constrained is not None:
-            used[name] = transform.inv(constrained[name])
+        if constrained is not None and name in constrained:
+            used[name] = free[name] if free else transform.inv(constrained[name])
             return constrained[name]
-        used[name] = _centre(site, transform) if free is None else free[name]
+        used[name] = free[name] if free and name in free else _centre(site, transform)
+        if name in layout.integrated and not (free and name in free):
+            axis = used[name].shape.index(len(cells))
+            varied = 0.4 + jnp.sin(jax.lax.stop_gradient(cells).sum(1)) / 4
+            used[name] += varied.reshape(-1, *[1] * (used[name].ndim - axis - 1))
+        if fresh and name in fresh[0]:
+            key = jax.random.fold_in(fresh[1], len(used))
+            drawn = transform.inv(site["fn"].sample(key, site["kwargs"]["sample_shape"]))
+            used[name] = jnp.where(fresh[0][name], drawn, used[name])
         return transform(used[name])
 
     data = {argument.name: argument.value(cells) for argument in layout.conditioned}
     model = handlers.substitute(handlers.condition(function, data), substitute_fn=value_of)
-    return Trace(_sites(model, layout, cells, jax.random.key(0)), used, layout.observed)
+    sites = _sites(model, layout, cells, jax.random.key(0))
+    local = {name: used.pop(name) for name in layout.integrated}
+    return Trace(sites, used, layout.observed, local)
 
 
 def simulate(
@@ -228,23 +268,74 @@ def simulate(
     return _sites(handlers.substitute(Unobserve(function), values or {}), layout, cells, key)
 
 
+class _WholePlates(numpyro.primitives.Messenger):
+    """No plate subsamples, and those of the rows are as long as the rows at hand."""
+
+    def __init__(self, function: Any, row_plates: tuple[str, ...], n_rows: int):
+        super().__init__(function)
+        self.row_plates, self.n_rows, self.sizes = row_plates, n_rows, dict[str, int]()
+
+    def process_message(self, site: Site) -> None:
+        if site["type"] == "plate":
+            size = self.sizes[site["name"]] = site["args"][0]
+            length = self.n_rows if site["name"] in self.row_plates else size
+            site.update(args=(size, None), value=jnp.arange(length))
+        elif site["type"] == "subsample":
+            site["kwargs"]["event_dim"] = None
+        elif site["type"] == "sample":  # a short plate has scaled it up
+            frames = site["cond_indep_stack"]
+            if (share := math.prod(f.size / self.sizes[f.name] for f in frames)) != 1:
+                site["scale"] = site["scale"] * share
+
+
 def _sites(model: Any, layout: Layout, cells: Cells, key: jax.Array) -> dict[str, Site]:
     arguments = {argument.name: argument.value(cells) for argument in layout.arguments}
+    if layout.ranges is not None:
+        ranges = {column: rest for column, *rest in layout.ranges}
+        for part in layout.arguments:
+            _open_to_numpy(arguments[part.name], ranges.get(part.start))
+    model = _WholePlates(model, layout.row_plates, len(cells))
     with numpyro.validation_enabled(False):
         return handlers.trace(handlers.seed(model, key)).get_trace(**arguments)
 
 
+def _open_to_numpy(column: Any, codes: list[int] | None) -> None:
+    """Let a traced column through NumPy's elementwise functions. If it holds codes, whatever asks
+    for its values gets each code once, so that sizes are the whole table's on any row.
+
+    JAX accepts only its own tracers as indices, so the tracer's class is changed, and not wrapped.
+    """
+
+    def elementwise(_: Any, function: np.ufunc, method: str, *parts: Any, **options: Any) -> Any:
+        twin = getattr(jnp, function.__name__, None) if method == "__call__" else None
+        return twin(*parts, **options) if twin else NotImplemented
+
+    members: dict[str, Any] = {"__slots__": (), "__array_ufunc__": elementwise}
+    if codes:
+        least, greatest, count = codes
+        values = np.r_[least + np.arange(count - 1), greatest]
+        for name in ("__array__", "__iter__", "tolist", "max", "min"):
+            members[name] = staticmethod(getattr(values, name))
+    if isinstance(column, Tracer):
+        column.__class__ = type("Column", (type(column),), members)
+
+
 def _require_supported(site: Site, observed: tuple[str, ...]) -> None:
     name = site.get("name")
-    if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-        raise InputError(f"the plate {name!r} subsamples its rows; remove subsample_size")
+    if site["type"] == "control_flow":
+        raise InputError(
+            "scan and cond are not supported: a recursion couples the rows. Put the earlier values "
+            "that a row needs in columns of its own"
+        )
     if site["type"] in ("param", "mutable"):
         raise InputError(f"the site {name!r} is a {site['type']}; give it a prior with sample")
     if site["type"] == "sample" and not site["is_observed"]:
         if name in observed:
             raise InputError(f"the site {name!r} has no data; pass it a column as obs=")
         if site["fn"].is_discrete:
-            raise InputError(f"the site {name!r} is a discrete latent variable; sum it out")
+            raise InputError(
+                f"the site {name!r} is a discrete latent variable; sum it out, as MixtureSameFamily does"
+            )
 
 
 def _prefix(transform: Any) -> str:

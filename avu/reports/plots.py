@@ -64,6 +64,19 @@ def save_plot(path: Path, plot: Plot) -> None:
     path.write_bytes(_render(partial(_lines, plot), path.suffix[1:].lower() or "png"))
 
 
+def save_ranking(path: Path, bars: Sequence[tuple[str, float]], label: str) -> None:
+    """The labels are users' text, so none is read as mathematics."""
+
+    def draw(axes: Axes) -> None:
+        names = [name[:30] + (" (failed)" if np.isinf(size) else "") for name, size in bars]
+        sizes = np.nan_to_num([size for _, size in bars], posinf=0.0)
+        axes.barh(range(len(bars)), sizes, color=_COLOURS["avu"])
+        axes.set_yticks(range(len(bars)), names, parse_math=False, fontsize=7)
+        axes.set(xlabel=label, ylim=(len(bars) - 0.4, -0.6))
+
+    path.write_bytes(_render(draw, path.suffix[1:].lower() or "png"))
+
+
 def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
     """Panels that have the same lines, titled by their captions, with one legend."""
     with matplotlib.rc_context(_STYLE):

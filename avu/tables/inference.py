@@ -103,7 +103,11 @@ def infer_schema(
 
 
 def infer_columns(
-    parts: Iterable[Table], model: Model | None, roles: Roles, columns: list[str]
+    parts: Iterable[Table],
+    model: Model | None,
+    roles: Roles,
+    columns: list[str],
+    coded: Sequence[str] = (),
 ) -> tuple[Schema, Iterable[Table]]:
     """With no `model`, a function has named the columns, and a text target has classes."""
     target, table = roles.target, next(iter(parts))
@@ -124,7 +128,8 @@ def infer_columns(
     declared = table.declared_order(target)
     order = [as_text(x) for x in (parse_numbers(declared, ".") if numeric_target else declared)]
     named = roles.id, roles.offset, roles.missing, roles.trials
-    schema = Schema(target, kinds, order, numeric_target, *named, widths)
+    as_codes = tuple(name for name in coded if kinds[name] is not None)
+    schema = Schema(target, kinds, order, numeric_target, *named, widths, as_codes)
     parts = schema.complete_parts(parts)
     check_totals(parts, schema)
     schema = schema.with_levels_of(parts, model)

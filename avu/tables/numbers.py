@@ -33,6 +33,24 @@ def missing_cells(values: Column) -> Column:
     return np.fromiter(map(_MISSING.__contains__, values), bool, len(values))
 
 
+def labels_of(table: Table, column: str) -> Column:
+    values = table.column(column)
+    if len(bad := np.flatnonzero(missing_cells(values))):
+        raise InputError(
+            f"{table.where(bad[0], column)}: the label is missing; every row needs one"
+        )
+    return values
+
+
+def grouped_rows(table: Table, column: str) -> tuple[Column, list[Column]]:
+    """A column's labels as they first appear, and the positions of each one's rows."""
+    values = labels_of(table, column)
+    _, first, codes = np.unique(values, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    members = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
+    return values[first[order]], [members[i] for i in order]
+
+
 def looks_numeric(cell: str) -> bool:
     return bool(_NUMBER_LIKE.fullmatch(cell.translate(_SIGNS))) or cell.lower() in _TRUTH
 

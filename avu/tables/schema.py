@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from avu.tables.table import (
     MAX_CLASSES,
     MAX_LEVELS,
     MAX_MAGNITUDE,
+    MAX_PARAMETERS,
     Column,
     Table,
     check_limit,
@@ -37,7 +38,8 @@ _UNKNOWN = "is not a level that the model has"
 class Schema:
     """`features` maps a column to its sorted levels, or to None if it is numeric.
 
-    `widths` has the numeric features that hold a vector in each row.
+    `widths` has the numeric features that hold a vector in each row. Those in `coded` get one
+    column of codes, in place of an indicator for each level.
     """
 
     target: str
@@ -49,6 +51,7 @@ class Schema:
     missing: str = "refuse"
     trials: str | None = None
     widths: dict[str, int] = field(default_factory=dict)
+    coded: Sequence[str] = ()
 
     @functools.cached_property
     def terms(self) -> list[tuple[str, str | None]]:
@@ -57,9 +60,20 @@ class Schema:
         for name, levels in self.features.items():
             if name in self.widths:
                 terms += [(f"{name}[{i}]", None) for i in range(self.widths[name])]
+            elif levels is None or name in self.coded:
+                terms.append((name, None))
             else:
-                terms += [(name, None)] if levels is None else [(name, level) for level in levels]
+                terms += [(name, level) for level in levels]
         return terms
+
+    @functools.cached_property
+    def spans(self) -> dict[str, tuple[int, int]]:
+        """Where each feature starts and stops in the design matrix."""
+        spans, start = {}, 1
+        for name, levels in self.features.items():
+            width = 1 if levels is None or name in self.coded else len(levels)
+            spans[name] = start, (start := start + self.widths.get(name, width))
+        return spans
 
     @property
     def n_columns(self) -> int:
@@ -116,8 +130,11 @@ class Schema:
         warnings.warn(message, AvuWarning, stacklevel=2)
         return each_part(lambda table: table.take(np.flatnonzero(~incomplete(table))), parts)
 
-    def design(self, table: Table, unknown: str = _UNKNOWN) -> Rows:
-        """Features and offsets in raw units. The targets are left at zero."""
+    def design(self, table: Table, unknown: str | None = _UNKNOWN) -> Rows:
+        """Features and offsets in raw units. The targets are left at zero.
+
+        `unknown` ends the error for a level that is not known. With None, it has the code -1.
+        """
         x = np.empty((len(table), self.n_columns), order="C" if self.widths else "F")
         x[:, 0], start = 1.0, 1
         for name, levels in self.features.items():
@@ -125,7 +142,11 @@ class Schema:
                 block = table.vectors(name, self.widths[name])
             elif levels is not None:
                 codes = _codes(table, name, levels_of(table, name), levels, unknown)
-                block = codes[:, None] == np.arange(len(levels))
+                block = (
+                    codes[:, None]
+                    if name in self.coded
+                    else codes[:, None] == np.arange(len(levels))
+                )
             elif (cells := table.column(name)).dtype == object or self.missing == "keep":
                 block = self.numbers(table, name)[:, None]
             else:
@@ -195,7 +216,8 @@ class Schema:
             for name, seen in found.items():
                 seen.update(levels_of(table, name))
                 remedy = "name it with --id, or leave it out"
-                check_limit(len(seen), MAX_LEVELS, f"levels in column {name!r}", remedy)
+                most = MAX_PARAMETERS if name in self.coded else MAX_LEVELS
+                check_limit(len(seen), most, f"levels in column {name!r}", remedy)
             if classified and len(labels) <= MAX_CLASSES:
                 labels.update(self._labels(table)[0])
         if not n_rows:
@@ -266,11 +288,11 @@ def _codes(
     name: str,
     cells: Column,
     known: list[str],
-    unknown: str,
+    unknown: str | None,
     places: Any = slice(None),
 ) -> Column:
     position = {level: i for i, level in enumerate(known)}
     codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))[places]
-    if len(bad := np.flatnonzero(codes < 0)):
+    if unknown and len(bad := np.flatnonzero(codes < 0)):
         raise InputError(f"{table.where(bad[0], name)}: {cells[places][bad[0]][:40]!r} {unknown}")
     return codes

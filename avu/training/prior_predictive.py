@@ -66,7 +66,7 @@ class PriorPredictive(Source):
             if part.kind == "level":
                 count = part.stop - part.start
                 cells[:, part.start : part.stop] = np.eye(count)[_uneven(rng, count, n)]
-            elif part.kind == "whole" and not coins[part.start]:
+            elif part.kind in ("whole", "code") and not coins[part.start]:
                 count = int(greatest[part.start] - least[part.start]) + 1
                 cells[:, part.start] = least[part.start] + _uneven(rng, count, n)
         return cells

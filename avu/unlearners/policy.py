@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from flax import nnx, struct
+from jaxtyping import Bool
 
 from avu.core.arrays import Code, Flag, PerRow, Scalar, cast
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
@@ -27,9 +28,10 @@ from avu.unlearners.amortized import (
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.expansion import Request
+from avu.unlearners.hierarchical import unlearn_groups
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
 from avu.unlearners.sketch import MAX_SKETCHED_PARAMETERS, Sketch
-from avu.unlearners.state import State, holds_mean, rung_height
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, holds_mean, rung_height
 from avu.unlearners.unlearner import Cubic, Influence, Info, Newton, Unchanged, Unlearner
 
 _KINDS = (Cubic, Newton, Influence, PerRequestEubo, ReverseKl, Importance, Unchanged)
@@ -54,6 +56,7 @@ class Fallback(enum.IntEnum):
     UNSURE = 7
 
 
+_UNCALIBRATED = "the estimate is not calibrated for {case}; `avu certify` gives the exact KL"
 _REASONS = {
     Fallback.NO_NETWORK: "no network has been trained for this learner and statistic",
     Fallback.TOO_WIDE: "the network was trained on at most {on.max_parameters} parameters",
@@ -174,7 +177,24 @@ class Policy(struct.PyTreeNode):
             case = "this model, only for simulated ones"
         else:
             return []
-        return [f"the estimate is not calibrated for {case}; `avu certify` gives the exact KL"]
+        return [_UNCALIBRATED.format(case=case)]
+
+    def served(
+        self, model: Any, state: State, request: Request, emptied: Bool[np.ndarray, " k"]
+    ) -> tuple[State, Info, str, list[str]]:
+        """On the host: `unlearn`, with the method that served and the notes on that.
+
+        A hierarchy too wide for the network has a closed form of its own. `emptied` marks its groups that have no rows.
+        """
+        grouped = self.name == "avu" and not self.weights and getattr(model, "sparse", None)
+        grouped = grouped and state.mean.size > MAX_CUBIC_PARAMETERS
+        if grouped and (solved := unlearn_groups(model, state, request.rows, emptied)):
+            return *solved, self.name, [_UNCALIBRATED.format(case="a hierarchy")]
+        new, info = self.unlearn(model, state, request)
+        notes = self.notes(model, state, info.fallback) + self.doubts(
+            model, state, request.rows.weight
+        )
+        return new, info, self.serving(model, state, info.fallback).name, notes
 
     def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
         """Serve a request, and estimate the error.

@@ -1,0 +1,130 @@
+"""What a NumPyro function predicts, also for a group that it has not seen."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool
+
+from avu.core.arrays import Array, Vector, Vectors
+from avu.core.rows import Rows
+from avu.errors import InputError
+from avu.models import numpyro_tracing as tracing
+from avu.models.numpyro_program import Program, nearby
+from avu.models.numpyro_tracing import Argument, cells_of
+from avu.runtime.compilation import compiled
+
+# Rows predicted at a time, chosen by hand: each holds a mean and an outcome for every draw.
+_PIECE = 512
+_PREDICTED = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
+Unseen = Mapping[Argument, Bool[np.ndarray, " n"]]
+
+
+def with_stand_ins(model: Program, rows: Rows) -> tuple[Rows, Unseen]:
+    """A group that is not known takes the first one's place. The masks say for which rows."""
+    x, unseen = np.array(rows.x), {}
+    for part in model.layout.arguments:
+        if part.kind == "level":
+            unseen[part] = ~x[:, part.start : part.stop].any(1)
+            x[:, part.start] += unseen[part]
+        elif part.kind == "code" or model.layout.grouping[:1] == (part.start,):
+            first, count = (0, part.size) if part.kind == "code" else _span(model)
+            unseen[part] = (x[:, part.start] < first) | (x[:, part.start] >= first + count)
+            x[unseen[part], part.start] = first
+    return rows._replace(x=x), {part: mask for part, mask in unseen.items() if mask.any()}
+
+
+def predict_sites(
+    model: Program, draws: Vectors, rows: Rows, unseen: Unseen, level: float
+) -> dict[str, Array]:
+    """For each observed site, its mean with an interval, and an interval for a new outcome."""
+    tails = [(1 - level) / 2, (1 + level) / 2]
+    columns: dict[str, Any] = defaultdict(lambda: np.empty(len(rows.y)))
+    cases = np.column_stack([np.zeros(len(rows.y), bool), *unseen.values()])
+    for case in np.unique(cases, axis=0) if len(cases) else [[False]]:
+        fresh = _effects_of(
+            model, [part for part, new in zip(unseen, case[1:], strict=False) if new]
+        )
+        chosen = np.flatnonzero((cases == case).all(1))
+        for some in np.split(chosen, range(_PIECE, len(chosen), _PIECE)):
+            try:
+                sites = _means_and_outcomes(model.ungrouped, rows.take(some).padded(), draws, fresh)
+            except (NotImplementedError, TypeError) as error:
+                raise InputError(
+                    "predict needs observed sites that can be sampled, with one value for each row"
+                ) from error
+            for site, (means, outcomes) in jax.device_get(sites).items():
+                of_mean = np.quantile(means, tails, axis=0)
+                of_outcome = np.quantile(outcomes, tails, axis=0, method="inverted_cdf")
+                parts = means.mean(0), *of_mean, *of_outcome
+                for name, part in zip(_PREDICTED, parts, strict=True):
+                    columns[f"{site}:{name}" if len(sites) > 1 else name][some] = part[: len(some)]
+    return dict(columns)
+
+
+def _span(model: Program) -> tuple[int, int]:
+    return model.layout.grouping[1], len(model.layout.own)
+
+
+def _effects_of(model: Program, parts: list[Argument]) -> dict[str, Array]:
+    """By site, the parameters that a row reads only if it has the first code of these columns."""
+    mask = np.zeros(model.n_parameters(0), bool)
+    for part in parts:
+        cells = np.repeat(np.array(model.layout.made_up_row()), 2, axis=0)
+        for other in model.layout.arguments:
+            if other.kind in ("real", "matrix") and other.stop < model.layout.width:
+                cells[:, other.start : other.stop] = 0.7  # so that neither x nor 1 - x is zero
+        if part.kind == "level":
+            cells[:, part.start : part.stop] = np.eye(2, part.size)
+        else:
+            cells[:, part.start] = np.arange(2) + (0 if part.kind == "code" else _span(model)[0])
+        first, second = np.asarray(
+            _read(model.ungrouped, nearby(np.array(model.layout.centre), 0), cells)
+        )
+        if not (first & ~second).any():
+            raise InputError(
+                f"{part.name!r} has a level that the model does not, and the function gives a "
+                "level no parameters of its own, so there is no prior to predict it from"
+            )
+        mask |= first & ~second
+    return {name: part for name, part in model.layout.split(mask).items() if part.any()}
+
+
+@compiled(0)
+def _read(model: Program, point: Vector, cells: Array) -> Bool[Array, "n d"]:
+    slopes = jax.vmap(
+        lambda row: jax.jacrev(lambda at: model.trace(at, row[None]).channels())(point)
+    )
+    return (slopes(cells) != 0).any(1)
+
+
+@compiled(0)
+def _means_and_outcomes(
+    model: Program, rows: Rows, draws: Vectors, fresh: dict[str, Array]
+) -> dict[str, list[Array]]:
+    cells, layout = cells_of(rows), model.layout
+
+    def of(draw: Vector, keys: jax.Array) -> dict[str, list[Array]]:
+        row, free = layout.made_up_row(), layout.split(draw)
+        trace = tracing.run(model.code, layout, row, free, fresh=(fresh, keys[0]))
+        values = {name: trace.sites[name]["value"] for name in trace.free}
+        sites = tracing.simulate(model.code, layout, cells, keys[1], values)
+        pairs = {name: [_mean(sites[name]), sites[name]["value"]] for name in trace.observed}
+        return jax.tree.map(lambda part: jnp.reshape(part, len(cells)).astype(float), pairs)
+
+    return jax.vmap(of)(draws, jax.random.split(jax.random.key(0), (len(draws), 2)))
+
+
+def _mean(site: tracing.Site) -> Array:
+    """NumPyro gives NaN for the mean of classes, so there it is that of their numbers."""
+    distribution = site["fn"]
+    if distribution.has_enumerate_support:
+        with suppress(NotImplementedError, jax.errors.ConcretizationTypeError):
+            values = distribution.enumerate_support()
+            counted = (values * jnp.exp(distribution.log_prob(values))).sum(0)
+            return jnp.where(jnp.isnan(distribution.mean), counted, distribution.mean)
+    return distribution.mean

@@ -1,0 +1,94 @@
+"""Finding a program's groups: the parameters that only the rows with one code read."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jaxtyping import Integer
+
+from avu.core.arrays import Array, Vectors
+from avu.core.rows import Rows
+from avu.models.conditionals import Hierarchy
+from avu.models.groups import Groups
+from avu.models.model import POINTS, energy_slopes
+from avu.models.numpyro_program import Program, nearby
+from avu.models.numpyro_tracing import Argument
+from avu.runtime.compilation import compiled
+from avu.tables.table import MAX_PARAMETERS
+
+# Chosen by hand: the most parameters of one group, and how often the codes are dealt out afresh,
+# which shows a parameter that its own group's rows happen to multiply by zero.
+_MAX_OWN, _DEALS = 8, 4
+
+
+def with_groups(model: Program, rows: Rows, preferred: str | None = None) -> Program:
+    """Grouped by the `preferred` argument if that works, and otherwise by the one that owns most."""
+    found = {}
+    for part in model.layout.arguments:
+        if part.kind in ("code", "whole") and part.start < model.layout.width - 1:
+            found[part.name] = _grouped_by(model, rows, part)
+    options = {name: option for name, option in found.items() if option}
+    best = max(options.values(), key=lambda option: np.size(option.layout.own), default=model)
+    return options.get(str(preferred), best)
+
+
+def hierarchy_of(model: Program, rows: Rows) -> Hierarchy:
+    assert model.groups
+    terms = _groups_of_terms(model, model.groups)
+    assert terms is not None
+    return Hierarchy(model.groups, model.group_of(rows), terms)
+
+
+def _grouped_by(model: Program, rows: Rows, part: Argument) -> Program | None:
+    """The gradient is linear in the rows' weights. So weighting them by their codes multiplies
+    a parameter's slope by a whole number exactly if the rows of that one code read it.
+    """
+    codes, rng, n = rows.x[:, part.start], np.random.default_rng(0), len(rows.y)
+    first = 0 if part.kind == "code" else int(codes.min())
+    count = part.size if part.kind == "code" else int(codes.max()) - first + 1
+    if not 2 <= count <= min(MAX_PARAMETERS, model.n_parameters(0)):
+        return None
+    points = np.tile(nearby(np.array(model.layout.centre), 4), (POINTS, 1))
+
+    def slope(x: Array, weight: Array) -> np.ndarray:
+        dealt = rows._replace(x=x, weight=weight).padded()
+        return np.asarray(energy_slopes(model, None, dealt, points)[1][0])
+
+    of_prior, owners = slope(rows.x, np.zeros(n)), []
+    for deal in range(1 + _DEALS):
+        x, weight = np.array(rows.x), rng.uniform(0.5, 1.5, n)
+        x[:, part.start] = first + rng.permutation(max(n, count))[:n] % count if deal else codes
+        plain, by_code = (
+            slope(x, weight * k) - of_prior for k in (1, x[:, part.start] - first + 1)
+        )
+        with np.errstate(all="ignore"):
+            owners.append(np.ma.array(by_code / plain - 1, mask=plain == 0))
+    ratios = np.ma.array(owners)
+    owner = np.rint(ratios.mean(0))
+    local = (np.abs(ratios - owner).max(0) < 1e-4).filled(False)
+    sizes = np.bincount(owner[local].astype(int).clip(0), minlength=count)
+    if not (0 < sizes[0] <= _MAX_OWN and (sizes == sizes[0]).all() and not local.all()):
+        return None
+    own = np.flatnonzero(local)[np.argsort(owner[local], kind="stable")].reshape(count, -1)
+    grouping = {"grouping": (part.start, first), "own": tuple(map(tuple, own.tolist()))}
+    grouped = replace(model, layout=model.layout._replace(**grouping))  # type: ignore[arg-type]
+    return None if _groups_of_terms(model, Groups.of(own, len(local))) is None else grouped
+
+
+def _groups_of_terms(model: Program, groups: Groups) -> Integer[np.ndarray, " term"] | None:
+    """None if a term of the prior joins two groups. Moving half of them shows one bit of each code."""
+    k, point = len(groups.own), nearby(np.array(model.layout.centre), 5)
+    bits = (np.arange(k) >> np.arange((k - 1).bit_length())[:, None] & 1).astype(bool)
+    halves = np.concatenate([np.zeros((1, k), bool), bits, ~bits])
+    points = np.tile(point, (len(halves), 1))
+    points[:, groups.own] += halves[:, :, None] * nearby(0 * point, 6)[groups.own]
+    unmoved, *moved = np.asarray(_prior_terms(model.ungrouped, points))
+    ones, zeros = np.split(np.abs(moved - unmoved) > 1e-14 * np.abs(unmoved), 2)
+    if (ones & zeros).any():
+        return None
+    return np.where((ones | zeros).any(0), 2 ** np.arange(len(bits)) @ ones, k)
+
+
+@compiled(0)
+def _prior_terms(model: Program, points: Vectors) -> Array:
+    return jax.vmap(lambda point: model.trace(point).prior_terms())(points)
