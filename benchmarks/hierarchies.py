@@ -101,7 +101,9 @@ def _folds(model: Callable[..., None], job: str) -> str:
 def folds() -> None:
     for model in (intercepts, centred, logistic_intercepts):
         for job in ("fit", "folds"):  # apart, so that each pays for its own compilation
-            print(f"300 groups, {model.__name__}:", in_own_process(_folds, model, job)[0], flush=True)
+            print(
+                f"300 groups, {model.__name__}:", in_own_process(_folds, model, job)[0], flush=True
+            )
 
 
 def _erasures(model: avu.FittedModel, table: pd.DataFrame, parts: list[Any]) -> str:
@@ -130,7 +132,9 @@ def erase() -> None:
     for model in (intercepts, centred, logistic_intercepts):
         text, peak = in_own_process(_erase, model)
         refit = timed(lambda: [nuts(model, grouped(1000, model).query("group < 999"))])[1]  # noqa: B023
-        print(f"1,000 groups, {model.__name__}: {text}; {peak:.2f} GB; NUTS {refit:.0f} s", flush=True)
+        print(
+            f"1,000 groups, {model.__name__}: {text}; {peak:.2f} GB; NUTS {refit:.0f} s", flush=True
+        )
 
 
 def rows() -> None:

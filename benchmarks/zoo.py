@@ -62,20 +62,29 @@ def kidiq_interaction(mom_iq, mom_hs, kid_score=None):
 @program("earn", height=67 + 4 * X[:, 0], earn=np.exp(10 + REAL))
 def log_earnings(height, earn):
     a, b = sample("a", dist.Normal(0, 20)), sample("b", dist.Normal(0, 10))
-    sample("earn", dist.LogNormal(a + b * np.log(height), sample("s", dist.HalfNormal(2))), obs=earn)
+    sample(
+        "earn", dist.LogNormal(a + b * np.log(height), sample("s", dist.HalfNormal(2))), obs=earn
+    )
 
 
 @program("labels", labels=BINARY, **COLUMNS)
 def subsampled_logistic(data, labels):
     coefs = sample("coefs", dist.Normal(jnp.zeros(data.shape[-1]), 1).to_event(1))
     with plate("N", data.shape[0], subsample_size=50):
-        batch, outcomes = numpyro.subsample(data, event_dim=1), numpyro.subsample(labels, event_dim=0)
+        batch, outcomes = (
+            numpyro.subsample(data, event_dim=1),
+            numpyro.subsample(labels, event_dim=0),
+        )
         sample("obs", dist.Bernoulli(logits=batch @ coefs), obs=outcomes)
 
 
 @program("y", x=X[:, 0], y=REAL + rng.standard_t(2, N))
 def robust(x, y=None):
-    a, b, nu = sample("a", dist.Normal(0, 5)), sample("b", dist.Normal(0, 5)), sample("nu", dist.Gamma(2, 0.1))
+    a, b, nu = (
+        sample("a", dist.Normal(0, 5)),
+        sample("b", dist.Normal(0, 5)),
+        sample("nu", dist.Gamma(2, 0.1)),
+    )
     sigma = sample("sigma", dist.HalfCauchy(1))
     with plate("data", N):
         sample("y", dist.StudentT(nu, a + b * x, sigma), obs=y)
@@ -85,7 +94,9 @@ def robust(x, y=None):
 def horseshoe(X, y=None):
     tau = sample("tau", dist.HalfCauchy(1))
     with plate("features", X.shape[1]):
-        beta = deterministic("beta", tau * sample("lam", dist.HalfCauchy(1)) * sample("z", dist.Normal()))
+        beta = deterministic(
+            "beta", tau * sample("lam", dist.HalfCauchy(1)) * sample("z", dist.Normal())
+        )
     sample("y", dist.Normal(X @ beta, sample("sigma", dist.HalfNormal(1))), obs=y)
 
 
@@ -139,7 +150,9 @@ def survival(x, censored, time):
 
 @program("y", y=np.where(BINARY, 3, -3) + X[:, 2])
 def mixture(y):
-    spaced = dist.TransformedDistribution(dist.Normal(0, 3).expand([2]), dist.transforms.OrderedTransform())
+    spaced = dist.TransformedDistribution(
+        dist.Normal(0, 3).expand([2]), dist.transforms.OrderedTransform()
+    )
     parts = dist.Normal(sample("mu", spaced), sample("sigma", dist.HalfNormal(2).expand([2])))
     weights = dist.Categorical(sample("w", dist.Dirichlet(jnp.ones(2))))
     sample("y", dist.MixtureSameFamily(weights, parts), obs=y)
@@ -149,20 +162,30 @@ def mixture(y):
 def schools(sigma, y=None, J=16):
     mu, tau = sample("mu", dist.Normal(0, 5)), sample("tau", dist.HalfCauchy(5))
     with plate("J", J), numpyro.handlers.reparam(config={"theta": TransformReparam()}):
-        shifted = dist.TransformedDistribution(dist.Normal(), dist.transforms.AffineTransform(mu, tau))
+        shifted = dist.TransformedDistribution(
+            dist.Normal(), dist.transforms.AffineTransform(mu, tau)
+        )
         sample("obs", dist.Normal(sample("theta", shifted), sigma), obs=y)
 
 
 @program("y", x=X[:, 0], y=COUNT)
 def poisson_lognormal(x, y=None):
-    a, b, s = sample("a", dist.Normal(0, 3)), sample("b", dist.Normal()), sample("s", dist.HalfNormal())
+    a, b, s = (
+        sample("a", dist.Normal(0, 3)),
+        sample("b", dist.Normal()),
+        sample("s", dist.HalfNormal()),
+    )
     with plate("rows", len(x)):
         sample("y", dist.Poisson(jnp.exp(a + b * x + s * sample("eps", dist.Normal()))), obs=y)
 
 
 @program("y", x_seen=X[:, 0] + 0.3 * X[:, 2], y=REAL)
 def measurement_error(x_seen, y=None):
-    a, b, s = sample("a", dist.Normal(0, 3)), sample("b", dist.Normal()), sample("s", dist.HalfNormal())
+    a, b, s = (
+        sample("a", dist.Normal(0, 3)),
+        sample("b", dist.Normal()),
+        sample("s", dist.HalfNormal()),
+    )
     sample("y", dist.Normal(a + b * sample("x", dist.Normal(x_seen, 0.3)), s), obs=y)
 
 
@@ -171,7 +194,10 @@ def centred_intercepts(county, floor, log_radon=None):
     mu, tau = sample("mu", dist.Normal(0, 5)), sample("tau", dist.HalfNormal(5))
     with plate("counties", len(np.unique(county))):
         alpha = sample("alpha", dist.Normal(mu, tau))
-    mean, sigma = alpha[county] + sample("b", dist.Normal(0, 5)) * floor, sample("sigma", dist.HalfNormal(5))
+    mean, sigma = (
+        alpha[county] + sample("b", dist.Normal(0, 5)) * floor,
+        sample("sigma", dist.HalfNormal(5)),
+    )
     with plate("data", len(county)):
         sample("obs", dist.Normal(mean, sigma), obs=log_radon)
 
@@ -179,11 +205,18 @@ def centred_intercepts(county, floor, log_radon=None):
 @program("reaction", subject=[f"s{g}" for g in G], days=DAYS, reaction=SLEEP + 25 * X[:, 2])
 def correlated_slopes(subject, days, reaction=None):
     b = sample("b", dist.Normal(jnp.array([250.0, 0.0]), jnp.array([100.0, 20.0])))
-    tau, sigma = sample("tau", dist.HalfNormal(50).expand([2])), sample("sigma", dist.HalfNormal(50))
+    tau, sigma = (
+        sample("tau", dist.HalfNormal(50).expand([2])),
+        sample("sigma", dist.HalfNormal(50)),
+    )
     root = tau[:, None] * sample("L", dist.LKJCholesky(2, 2.0))
     z = sample("z", dist.Normal().expand([2, len(set(subject))]))
     u = deterministic("u", (root @ z).T)
-    sample("reaction", dist.Normal(b[0] + u[subject, 0] + (b[1] + u[subject, 1]) * days, sigma), obs=reaction)
+    sample(
+        "reaction",
+        dist.Normal(b[0] + u[subject, 0] + (b[1] + u[subject, 1]) * days, sigma),
+        obs=reaction,
+    )
 
 
 @program("reaction", subject=G, days=DAYS, reaction=SLEEP + 25 * X[:, 2])
@@ -195,12 +228,20 @@ def centred_slopes(subject, days, reaction=None):
     sample("reaction", dist.Normal(u[subject, 0] + u[subject, 1] * days, sigma), obs=reaction)
 
 
-@program("admit", dept=G + 1, male=BINARY, n=TRIALS, admit=rng.binomial(TRIALS, 1 / (1 + np.exp(-SIGNAL))))
+@program(
+    "admit",
+    dept=G + 1,
+    male=BINARY,
+    n=TRIALS,
+    admit=rng.binomial(TRIALS, 1 / (1 + np.exp(-SIGNAL))),
+)
 def binomial_glmm(dept, male, n, admit=None):
     a, tau = sample("a", dist.Normal(0, 2)), sample("tau", dist.Exponential(1))
     with plate("depts", GROUPS), numpyro.handlers.reparam(config={"v": LocScaleReparam(0)}):
         v = sample("v", dist.Normal(a, tau))
-    sample("admit", dist.Binomial(n, logits=v[dept - 1] + sample("b", dist.Normal()) * male), obs=admit)
+    sample(
+        "admit", dist.Binomial(n, logits=v[dept - 1] + sample("b", dist.Normal()) * male), obs=admit
+    )
 
 
 @program("hits", at_bats=TRIALS, hits=rng.binomial(TRIALS, rng.beta(8, 20, N)))

@@ -180,20 +180,8 @@ def discrete(y):
     observe(numpyro.sample("cluster", dist.Bernoulli(0.5)) * normal(), y)
 
 
-def per_row(y):
-    with numpyro.plate("rows", len(y)):
-        observe(normal("noise"), y)
-
-
-def per_row_fixed(y):
-    with numpyro.plate("rows", 12):
-        observe(normal("theta"), y)
-
-
-def subsampled(y):
-    w = normal()
-    with numpyro.plate("batch", len(y), subsample_size=4) as index:
-        observe(w, y[index])
+def random_walk(y):
+    observe(numpyro.sample("level", dist.GaussianRandomWalk(jnp.exp(normal()), len(y))), y)
 
 
 def stray_site(x, y):
@@ -206,15 +194,18 @@ def stray_site(x, y):
     ("function", "message"),
     [
         (discrete, "'cluster' is a discrete"),
-        (per_row, "'noise' has a latent variable for each row"),
-        (per_row_fixed, "'theta' has a latent variable for each row"),
-        (subsampled, "'batch' subsamples"),
+        (random_walk, "'level' .* joins the rows"),
         (stray_site, "'extra' depends on the rows"),
         (lambda y: observe(numpyro.param("free", 0.0) + normal(), y), "'free' is a param"),
-        (lambda x, y: observe(normal() * (x - x.mean()), y), "'y' is not a sum"),
+        (
+            lambda x, y: observe(normal() * (x - x.mean()), y),
+            r"'y' is not a sum.*Standardising.*\(x - 50\) / 10",
+        ),
         (lambda x, y: observe(normal() * x[:, None], y), "broadcasts"),
-        (lambda x, y: observe(normal() * np.log(x), y), "jax.numpy"),
-        (lambda z, y: observe(normal() * z, y), "no column 'z'"),
+        (lambda x, y: observe(normal() * (x if x[0] else 0), y), "jax.numpy"),
+        (lambda z, y: observe(normal() * z, y), "no column 'z', so that got the matrix"),
+        (lambda z, n, y: observe(normal() * z, y), "argument 'n'.*functools.partial"),
+        (lambda k, n_k, y: observe(normal(), y), r"name it with categorical=\.\.\."),
         (lambda k, y: observe((normal() * jnp.ones(3))[k], y), "row 2 .* past the end"),
         (lambda y: numpyro.sample("y", dist.Poisson(jnp.exp(normal())), obs=y), "support"),
         (

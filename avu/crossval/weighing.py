@@ -118,7 +118,7 @@ def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Est
     if method != "importance":
         # A map that throws some draws far out leaves as much of the target bare, and the weights
         # show that only by being very small.
-        spread = np.maximum(weights.log_weights - weights.log_mean, -30).std()
+        spread = np.maximum(weights.log_weights - weights.log_mean, -5).std()
         error = float(np.maximum(error, spread / np.sqrt(len(log_weights))))
     return Estimate(
         -weights.log_mean, error, weights.pareto_k, weights.effective_size, weights.reliable, method

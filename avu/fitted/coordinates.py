@@ -36,7 +36,8 @@ class Change(NamedTuple):
     @property
     def refit_prior(self) -> Gaussian:
         """In the old coordinates."""
-        return self.forward.pull_back(self.old.prior)
+        prior = self.old.prior
+        return self.forward.pull_back(prior) if self.old.settings.standardize else prior
 
     def carry(self, state: Snapshot) -> Snapshot:
         """From the old coordinates to the new."""

@@ -80,7 +80,7 @@ def _finite_near(slopes: Slopes, centre: Vector) -> np.ndarray:
     points = centre + np.random.default_rng(0).uniform(-2, 2, (4 * POINTS, len(centre)))
     points[0] = centre
     values, gradients = slopes(points)
-    values = np.where(np.isfinite(values + gradients.sum(1)), values, np.inf)
+    values = np.where(np.isfinite(values) & np.isfinite(gradients).all(1), values, np.inf)
     return points[0 if values[0] < np.inf else values.argmin()]
 
 

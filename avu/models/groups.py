@@ -166,7 +166,9 @@ class Groups(NamedTuple):
             moments = (gradients - gradient).T @ (weights[:, None] * nodes)
             rows = moments[self.own] @ inverse
             # A shared node moves the groups too, and the groups' own rows say what that added.
-            block = moments[self.shared, :g] @ top - xp.tensordot(rows[..., :g], tilt, ((0, 1), (0, 1)))
+            block = moments[self.shared, :g] @ top - xp.tensordot(
+                rows[..., :g], tilt, ((0, 1), (0, 1))
+            )
             rows = xp.concatenate([rows[..., :g], (rows[..., g:] + rows[..., g:].mT) / 2], 2)
             return Derivatives(weights @ values, gradient, Arrow((block + block.T) / 2, rows), None)
 

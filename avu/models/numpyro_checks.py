@@ -34,7 +34,6 @@ def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str 
     if not np.isfinite([centre, curvature]).all():
         raise InputError("the prior's density is not finite at its centre; check its parameters")
     point = nearby(centre, 1)
-    check_rows(model, rows, table, point)
     sample = rows.take(np.linspace(0, len(rows.y) - 1, min(len(rows.y), _SAMPLE)).astype(int))
     gaps, layout = jax.device_get(_compare(model, sample, point)), model.layout
     differing = [name for name, gap in gaps.items() if not gap < _ROUNDING]
@@ -51,6 +50,7 @@ def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str 
                 f"the site {name!r} depends on the rows. Name it in observed if it is part of "
                 "their likelihood; a prior must not be set from the data, so write its scale as a constant"
             )
+    check_rows(model, rows, table, point)
     derived = tuple(name for name in layout.derived if name not in differing)
     layout = layout._replace(
         derived=derived,
@@ -184,7 +184,8 @@ def _compare(model: Program, rows: Rows, point: Vector) -> dict[str, Scalar]:
     whole, blank = model.trace(point, cells), model.trace(point)
 
     def gap(first: Array, second: Array) -> Scalar:
-        return jnp.where(first == second, 0.0, jnp.abs(first - second) / (1 + jnp.abs(first))).max()
+        # An impossible value has a message of its own.
+        return jnp.where(~jnp.isfinite(first), 0.0, jnp.abs(first - second) / (1 + jnp.abs(first))).max()
 
     def by_row(row: Array) -> dict[str, Scalar]:
         trace = model.trace(point, row[None])

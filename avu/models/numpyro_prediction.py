@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
+from numpyro.distributions import CategoricalLogits, CategoricalProbs, ExpandedDistribution, MaskedDistribution
 
 from avu.core.arrays import Array, Vector, Vectors
 from avu.core.rows import Rows
@@ -121,10 +121,10 @@ def _means_and_outcomes(
 
 def _mean(site: tracing.Site) -> Array:
     """NumPyro gives NaN for the mean of classes, so there it is that of their numbers."""
-    distribution = site["fn"]
-    if distribution.has_enumerate_support:
-        with suppress(NotImplementedError, jax.errors.ConcretizationTypeError):
-            values = distribution.enumerate_support()
-            counted = (values * jnp.exp(distribution.log_prob(values))).sum(0)
-            return jnp.where(jnp.isnan(distribution.mean), counted, distribution.mean)
-    return distribution.mean
+    distribution = plain = site["fn"]
+    while isinstance(plain, ExpandedDistribution | MaskedDistribution):
+        plain = plain.base_dist
+    if not isinstance(plain, CategoricalLogits | CategoricalProbs):
+        return distribution.mean
+    probabilities = jnp.asarray(plain.probs)
+    return jnp.broadcast_to(probabilities @ np.arange(probabilities.shape[-1]), distribution.batch_shape)
