@@ -88,7 +88,7 @@ def _folds(model: Callable[..., None], job: str) -> str:
     sampler, sampling = timed(lambda: [nuts(model, table)])
     options = {"model": model, "draws": sampler[0]}
     if job == "fit":
-        seconds = timed(lambda: [avu.fit(table, "y", "id", **options)] and None)[1]
+        seconds = timed(lambda: [avu.fit(table, "y", "id", **options).n_rows])[1]
         return f"NUTS {sampling:.1f} s, fit {seconds:.1f} s"
     results, seconds = timed(lambda: [avu.cross_validate(table, "y", group="group", **options)])
     text = f"NUTS {sampling:.1f} s, all folds {seconds:.1f} s, {results[0]}"

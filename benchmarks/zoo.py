@@ -289,7 +289,8 @@ def attempt(name: str) -> str:
         finite = np.isfinite(model.predict(table[:3]).drop(columns="id")).all(axis=None)
     except avu.InputError as error:
         finite = f"refused ({error})"
-    return f"runs: {receipt.method}, KL {kl:.1e}, estimate {receipt.kl_estimate:.1e}, predicts {finite}"
+    errors = f"KL {kl:.1e}, estimate {receipt.kl_estimate:.1e}"
+    return f"runs: {receipt.method}, {errors}, predicts {finite}"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Unlearning a model's draws: moving them, and checking the move against the erased rows.
 
-Weighting the draws by 1 / p(D_e | W) is exact but noisy. A move is smooth, but steered by a Gaussian,
+Weighting the draws by 1 / p(D_e | W) is exact but noisy. A move is smooth but follows a Gaussian,
 so in a funnel it can be far off. Each is the other's check, on the user's own draws.
 """
 
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 
 
 class Deletion:
-    """The draws with their weights. The effects of a group that goes whole return to their prior."""
+    """The draws with their weights. A group that goes whole has its prior effects again."""
 
     def __init__(self, state: Snapshot, request: Request, emptied: Bool[np.ndarray, " k"]):
         assert state.draws is not None
@@ -68,7 +68,7 @@ class Deletion:
         return np.asarray(total_losses(self.state.frame.model, self.others, draws))
 
     def moved(self, new: State, draw_map: DrawMap | None, may_reweight: bool) -> Outcome:
-        """The estimate gains whatever the check finds left. `new` has counted the request already."""
+        """The estimate gains whatever the check finds left. `new` counts the request already."""
         state, frame, old = self.state, self.state.frame, self.state.statistic
         assert state.draws is not None and new.drift is not None
         moved = flat = state.draws.reshape(self.draws.shape)
@@ -91,7 +91,7 @@ class Deletion:
         return Outcome(Snapshot(frame, new, np.reshape(moved, state.draws.shape)), notes)
 
     def reweighted(self, new: State, step_kl: Scalar | float, lenient: bool = False) -> Outcome:
-        """By the optimal deletion rule. The draws are resampled, since weights would record the rows.
+        """By the optimal deletion rule. Draws are resampled, as weights would record the rows.
 
         `step_kl` is the error of `new`. If `lenient`, a heavy tail is only reported.
         """
@@ -120,7 +120,7 @@ class Deletion:
         return Outcome(Snapshot(frame, replace(new, drift=drift), resampled), notes, diagnostics)
 
     def _checked(self, moved: Vectors, new: State) -> tuple[float, bool]:
-        """An estimate of the KL that the move leaves, and whether that is clearly more than noise."""
+        """An estimate of the KL that the move leaves, and whether it is clearly above noise."""
         weights, losses = smooth(self.log_weights), self.losses(moved)
         if weights.reliable:
             return _gap(self._moments(self.draws), weights, self._moments(moved), moved.shape[1])
@@ -135,7 +135,7 @@ class Deletion:
         return _gap(self._moments(moved), back, self._moments(self.draws), moved.shape[1])[0], False
 
     def _moments(self, draws: Vectors) -> Float[np.ndarray, "draw quantity"]:
-        """The parameters, then whatever the user's function derives from them, and the rows' loss."""
+        """The parameters, then what the user's function derives from them, and the rows' loss."""
         program, parts = self.state.frame.program, [draws]
         if program and program.layout.derived:
             named = program.named(draws)

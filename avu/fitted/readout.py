@@ -69,10 +69,10 @@ class _PosteriorAtMode(Posterior):
 
 @dataclass(frozen=True, eq=False)
 class Preview:
-    """The posterior without each row, or each group of rows, in turn. That is the arrays' first axis.
+    """The posterior without each row, or each group, in turn. That is the arrays' first axis.
 
     `influence` is KL(the posterior now || that one). Where the method failed it is infinite, and
-    the mean and covariance are NaN. `labels` has the groups, or else the IDs or the rows' positions.
+    the mean and covariance are NaN. `labels` has the groups, the IDs or the rows' positions.
     For groups, `covariance` is empty if it would be past the limit on a table's cells.
     """
 
@@ -83,7 +83,7 @@ class Preview:
     labels: list[Any] = field(default_factory=list)
 
     def save_plot(self, path: str | os.PathLike[str], count: int = 30) -> None:
-        """The `count` largest influences, as PNG, SVG or PDF. A failure comes first, with no bar."""
+        """The `count` largest influences, as PNG, SVG or PDF. Failures come first, with no bar."""
         from avu.reports.plots import save_ranking  # slow to import
 
         top = np.argsort(-self.influence, kind="stable")[:count]

@@ -73,7 +73,7 @@ class Derivatives(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """The parameters' positions. `order` takes the shared ones and then the groups' back to them."""
+    """The parameters' positions. `order` takes the shared ones, then the groups', back there."""
 
     shared: Integer[Array, " g"]
     own: Integer[Array, "k b"]

@@ -254,7 +254,7 @@ def _by_row(
             )
     if sum(latent.size for latent in own) > max(NODES_FOR_A_ROW):
         raise InputError(
-            f"each row has more than {max(NODES_FOR_A_ROW)} latent variables, at the sites {names}; "
+            f"each row has more than {max(NODES_FOR_A_ROW)} latent variables, at sites {names}; "
             "integrate them out, or give them a fixed size and index them by a column"
         )
     layout = layout._replace(integrated=tuple(names))

@@ -29,7 +29,7 @@ _N_VALUES = 6
 
 
 def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str | None) -> Program:
-    """The model with its layout complete, if it passes. It is grouped `by` that argument if it can be."""
+    """The model with its whole layout, if it passes. It is grouped `by` that, if it can be."""
     centre, curvature, is_gaussian, fingerprint = jax.device_get(_describe_prior(model))
     if not np.isfinite([centre, curvature]).all():
         raise InputError("the prior's density is not finite at its centre; check its parameters")
@@ -48,7 +48,8 @@ def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str 
         if name not in layout.derived:
             raise InputError(
                 f"the site {name!r} depends on the rows. Name it in observed if it is part of "
-                "their likelihood; a prior must not be set from the data, so write its scale as a constant"
+                "their likelihood; a prior must not be set from the data, "
+                "so write its scale as a constant"
             )
     check_rows(model, rows, table, point)
     derived = tuple(name for name in layout.derived if name not in differing)
@@ -185,7 +186,9 @@ def _compare(model: Program, rows: Rows, point: Vector) -> dict[str, Scalar]:
 
     def gap(first: Array, second: Array) -> Scalar:
         # An impossible value has a message of its own.
-        return jnp.where(~jnp.isfinite(first), 0.0, jnp.abs(first - second) / (1 + jnp.abs(first))).max()
+        return jnp.where(
+            ~jnp.isfinite(first), 0.0, jnp.abs(first - second) / (1 + jnp.abs(first))
+        ).max()
 
     def by_row(row: Array) -> dict[str, Scalar]:
         trace = model.trace(point, row[None])

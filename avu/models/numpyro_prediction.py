@@ -8,7 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
-from numpyro.distributions import CategoricalLogits, CategoricalProbs, ExpandedDistribution, MaskedDistribution
+from numpyro.distributions import (
+    CategoricalLogits,
+    CategoricalProbs,
+    ExpandedDistribution,
+    MaskedDistribution,
+)
 
 from avu.core.arrays import Array, Vector, Vectors
 from avu.core.rows import Rows
@@ -127,4 +132,6 @@ def _mean(site: tracing.Site) -> Array:
     if not isinstance(plain, CategoricalLogits | CategoricalProbs):
         return distribution.mean
     probabilities = jnp.asarray(plain.probs)
-    return jnp.broadcast_to(probabilities @ np.arange(probabilities.shape[-1]), distribution.batch_shape)
+    return jnp.broadcast_to(
+        probabilities @ np.arange(probabilities.shape[-1]), distribution.batch_shape
+    )

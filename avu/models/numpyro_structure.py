@@ -22,7 +22,7 @@ _MAX_OWN, _DEALS = 8, 4
 
 
 def with_groups(model: Program, rows: Rows, preferred: str | None = None) -> Program:
-    """Grouped by the `preferred` argument if that works, and otherwise by the one that owns most."""
+    """Grouped by the `preferred` argument if that works, or else by the one that owns most."""
     found = {}
     for part in model.layout.arguments:
         if part.kind in ("code", "whole") and part.start < model.layout.width - 1:
@@ -76,7 +76,7 @@ def _grouped_by(model: Program, rows: Rows, part: Argument) -> Program | None:
 
 
 def _groups_of_terms(model: Program, groups: Groups) -> Integer[np.ndarray, " term"] | None:
-    """None if a term of the prior joins two groups. Moving half of them shows one bit of each code."""
+    """None if a prior term joins two groups. Moving half of them shows one bit of each code."""
     k, point = len(groups.own), nearby(np.array(model.layout.centre), 5)
     bits = (np.arange(k) >> np.arange((k - 1).bit_length())[:, None] & 1).astype(bool)
     halves = np.concatenate([np.zeros((1, k), bool), bits, ~bits])

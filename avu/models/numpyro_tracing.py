@@ -334,7 +334,8 @@ def _require_supported(site: Site, observed: tuple[str, ...]) -> None:
             raise InputError(f"the site {name!r} has no data; pass it a column as obs=")
         if site["fn"].is_discrete:
             raise InputError(
-                f"the site {name!r} is a discrete latent variable; sum it out, as MixtureSameFamily does"
+                f"the site {name!r} is a discrete latent variable; "
+                "sum it out, as MixtureSameFamily does"
             )
 
 

@@ -44,7 +44,11 @@ def grouped_state(
 def unlearn_groups(
     model: "Program", state: State, rows: Rows, emptied: Bool[np.ndarray, " k"]
 ) -> tuple[State, Info] | None:
-    """None if the series has no solution. The estimate is the whole change that follows Newton's step."""
+    """None if the series has no solution.
+
+    The estimate is the series' last term: the change after Newton's step or, with no third
+    derivative, the whole change.
+    """
     groups, higher, origin = model.sparse, state.higher, state.mean
     assert groups is not None and state.drift is not None
     precision = groups.arrow(state.precision)
@@ -92,7 +96,8 @@ def unlearn_groups(
     if third and isinstance(higher, GroupedThird):
         renewed: Any = of_prior(end.mean, end.root, True).third
         higher = GroupedThird(groups, third.plus(renewed), higher.fourth.without(emptied))
-    error, n_rows = _kl(groups, (end.mean, end.root), newton), state.n_rows - rows.n_rows
+    error = _kl(groups, (end.mean, end.root), newton if cubic else (origin, precision))
+    n_rows = state.n_rows - rows.n_rows
     step = np.concatenate(
         groups.whitened(end.root, groups.times(end.precision, end.mean - origin)), axis=None
     )
@@ -118,5 +123,5 @@ def _kl(groups: Groups, q: tuple[Vector, Local], p: tuple[Vector, Arrow]) -> flo
 def transported(groups: Groups, old: Gaussian, new: Gaussian, draws: Vectors) -> Vectors:
     """The triangular map between two such Gaussians: the shared parameters, then each group's."""
     before, after = (groups.arrow(q.precision).root() for q in (old, new))
-    maps, g, offsets = after @ np.linalg.inv(before), len(groups.shared), draws - old.mean
+    maps, offsets = after @ np.linalg.inv(before), draws - old.mean
     return new.mean + groups.coloured(maps, offsets[:, groups.shared], offsets[:, groups.own])

@@ -184,10 +184,11 @@ class Policy(struct.PyTreeNode):
     ) -> tuple[State, Info, str, list[str]]:
         """On the host: `unlearn`, with the method that served and the notes on that.
 
-        A hierarchy too wide for the network has a closed form of its own. `emptied` marks its groups that have no rows.
+        A hierarchy has a closed form of its own, for when it is too wide for the network, or keeps
+        no third derivative for the network to weigh. `emptied` marks its groups that have no rows.
         """
         grouped = self.name == "avu" and not self.weights and getattr(model, "sparse", None)
-        grouped = grouped and state.mean.size > MAX_CUBIC_PARAMETERS
+        grouped = grouped and (state.mean.size > MAX_CUBIC_PARAMETERS or not state.higher)
         if grouped and (solved := unlearn_groups(model, state, request.rows, emptied)):
             return *solved, self.name, [_UNCALIBRATED.format(case="a hierarchy")]
         new, info = self.unlearn(model, state, request)
