@@ -1,6 +1,6 @@
 """Remove rows from a fitted Bayesian model, without the remaining data.
 
-The names in `__init__.pyi` are the public interface. Every submodule but `functional` is private.
+The names in `__init__.pyi` are the public interface. Every other submodule is private.
 """
 
 import importlib.util

@@ -1,3 +1,4 @@
+from . import estimators as estimators
 from . import functional as functional
 from .certificates.certificate import Certificate as Certificate
 from .crossval.result import CrossValidation as CrossValidation

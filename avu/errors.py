@@ -5,10 +5,12 @@ and the command line prints it as it was written.
 """
 
 import re
+from collections.abc import Iterable
 
 _OF_READING = ("decimal", "encoding", "sheet")
 _FLAG = re.compile(
     r"(?<![\w'-])--(target|id|features|categorical|observed|retained|neighbours|source|force"
+    r"|positive|ids|formula|record"
     r"|allow-changes|decimal|encoding|sheet|(?:missing|model|unknown)(?: [\w.:]*\w)?)(?![\w'-])"
 )
 
@@ -21,7 +23,11 @@ class _InPython:
             name, _, value = flag[1].replace("-", "_").partition(" ")
             if name in _OF_READING:
                 return f"avu.read_table(..., {name}=...)"
-            special = {"force": "overwrite=True", "allow_changes": "allow_changes=True"}
+            special = {
+                "force": "overwrite=True",
+                "allow_changes": "allow_changes=True",
+                "record": "record=True",
+            }
             return special.get(name, f"{name}={value!r}" if value else f"{name}=...")
 
         return _FLAG.sub(argument, as_written(self))
@@ -37,6 +43,14 @@ class AvuError(_InPython, Exception):
 
 class InputError(AvuError, ValueError):
     """A table, request, setting or stored file cannot be used. Nothing was changed."""
+
+
+class RowsError(InputError):
+    """A request has rows that the model does not hold. Each list has IDs, or else places."""
+
+    def __init__(self, message: str, unknown: Iterable[str] = (), edited: Iterable[str] = ()):
+        super().__init__(message)
+        self.unknown, self.edited = list(unknown), list(edited)
 
 
 class ConvergenceError(AvuError):

@@ -193,7 +193,8 @@ def series_log_likelihood(table, parameters):
 
 @pytest.mark.parametrize("erased", [[20], [0], [59], [20, 22, 23, 40]])
 def test_the_dependent_rule_is_right_where_the_naive_one_is_wrong(series, erased):
-    from avu.fitted.requests import changed_terms, recognise
+    from avu.fitted.recognition import recognise
+    from avu.fitted.requests import changed_terms
 
     table = series.drop(index=25)
     ledger = avu.fit(table, "y", "year", "ar2", standardize=False)._ledger

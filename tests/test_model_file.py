@@ -23,9 +23,9 @@ from avu.archive import SHIPPED, read_archive, write_archive
 from avu.core.rows import Rows
 from avu.experiments.launch import composed
 from avu.fitted import ledger
-from avu.fitted.frame import ColumnSums, canonical
 from avu.fitted.model_file import locked
 from avu.fitted.row_index import RowIndex
+from avu.fitted.sums import ColumnSums, canonical
 from avu.models.catalogue import MODELS
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.estimate import margins

@@ -2,11 +2,12 @@
 
 import math
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import avu
 from avu.cli import options
@@ -19,6 +20,10 @@ _METHODS = (
     "certified_removal"
 )
 
+Method = Annotated[str, Option(help=f"{_METHODS} or file.py:Class.")]
+Tolerance = Annotated[float | None, Option(help="The largest KL estimate to accept.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Report, and change nothing.")]
+
 
 class OutputLostError(Exception):
     """The model file was written, but the report of that could not be."""
@@ -26,10 +31,11 @@ class OutputLostError(Exception):
 
 def fit(
     table: TableFile,
-    target: options.Target,
     out: Annotated[Path, Option(help="The model file to write.")],
     fitting: Fitting,
     reading: Reading,
+    weights: Annotated[str | None, Option(help="How many times each row counts.")] = None,
+    positive: Annotated[str | None, Option(help="The class whose probability is modelled.")] = None,
     learner: Annotated[
         str, Option(help="variational (a Gaussian), nuts (draws) or mode (a wide head's point).")
     ] = "variational",
@@ -50,7 +56,14 @@ def fit(
     with locked(out) if leads() else nullcontext():
         if leads():
             require_replaceable(out, (), force)
-        fitted = avu.fit(parts, target, learner=learner, noise=noise, **fitting.arguments(cells))
+        fitted = avu.fit(
+            parts,
+            learner=learner,
+            noise=noise,
+            weights=weights,
+            positive=positive,
+            **fitting.arguments(cells),
+        )
         if not leads():
             return
         fitted.save(out, overwrite=force)
@@ -61,19 +74,23 @@ def fit(
         f"keeping the {fitted.statistic} statistic. It models {outcome(fitted)}.\n"
         f"To erase rows: avu forget {out} ROWS.csv{code}"
     )
-    _report(dumps(facts) if as_json else text, out)
+    report(dumps(facts) if as_json else text, out)
 
 
 def forget(
     path: ModelFile,
-    table: TableFile,
     reading: Reading,
-    method: Annotated[str, Option(help=f"{_METHODS} or file.py:Class.")] = "avu",
-    tolerance: Annotated[float | None, Option(help="The largest KL estimate to accept.")] = None,
+    table: Annotated[Path | None, Argument(metavar="[TABLE]", help="The rows to erase.")] = None,
+    ids: Annotated[Path | None, Option(help="Or a file of their IDs, one on each line.")] = None,
+    source: Annotated[Path | None, Option(help="The table in which to look the IDs up.")] = None,
+    unknown: Annotated[str, Option(help="refuse or skip what is not in the model.")] = "refuse",
+    reference: options.Reference = None,
+    method: Method = "avu",
+    tolerance: Tolerance = None,
     retained: Annotated[
         Path | None, Option(help="The rows that stay, to refit past the tolerance.")
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Report, and change nothing.")] = False,
+    dry_run: DryRun = False,
     neighbours: Annotated[
         Path | None, Option(help="For an autoregression, the rows around the erased ones.")
     ] = None,
@@ -81,48 +98,108 @@ def forget(
     unlearner: options.Unlearner = None,
     as_json: Json = False,
 ) -> None:
-    """Erase the rows of a table from a model."""
-    from avu.fitted.model_file import is_model_file, locked
+    """Erase the rows of a table, or those of some IDs, from a model."""
+    from avu.fitted.recognition import id_column
+    from avu.tables.reading import read_ids
 
-    if is_model_file(table):
-        raise avu.InputError(
-            f"{table} is a model file, not a table, so the arguments look swapped; "
-            "the order is: avu forget MODEL TABLE"
+    _check_order(table, "forget")
+    files = table, source, retained, neighbours
+    rows, found_in, rest, near = (file and reading.parts(file) for file in files)
+
+    def request(model: "avu.FittedModel") -> "avu.Receipt":
+        wanted = ids and read_ids(ids, id_column(model._ledger), encoding=reading.encoding)
+        by_id = {"ids": wanted, "source": found_in, "unknown": unknown, "reference": reference}
+        return model.forget(
+            rows, method, tolerance, rest, unlearner=unlearner, neighbours=near, **by_id
         )
-    rows, rest, near = (file and reading.parts(file) for file in (table, retained, neighbours))
-    with locked(path):
-        model = avu.load(path, function)
-        receipt = model.forget(rows, method, tolerance, rest, unlearner=unlearner, neighbours=near)
-        if not dry_run:
-            model.save(path)
-    _report(_receipt_text(receipt, as_json, dry_run), None if dry_run else path)
+
+    _serve(request, path, function, as_json, dry_run)
+
+
+def learn(
+    path: ModelFile,
+    table: TableFile,
+    reading: Reading,
+    reference: options.Reference = None,
+    method: Method = "avu",
+    tolerance: Tolerance = None,
+    dry_run: DryRun = False,
+    function: Function = None,
+    unlearner: options.Unlearner = None,
+    as_json: Json = False,
+) -> None:
+    """Add the rows of a table to a model."""
+    _check_order(table, "learn")
+    rows = reading.table(table)
+
+    def request(model: "avu.FittedModel") -> "avu.Receipt":
+        return model.learn(rows, method, tolerance, unlearner=unlearner, reference=reference)
+
+    _serve(request, path, function, as_json, dry_run)
 
 
 def refit(
     path: ModelFile,
     retained: Retained,
     reading: Reading,
+    allow_changes: Annotated[
+        bool, Option("--allow-changes", help="Accept the table as it stands, even a stale one.")
+    ] = False,
+    reference: options.Reference = None,
     function: Function = None,
     as_json: Json = False,
 ) -> None:
     """Fit again to the rows that remain, and keep the log."""
+
+    def request(model: "avu.FittedModel") -> "avu.Receipt":
+        return model.refit(
+            reading.parts(retained), allow_changes=allow_changes, reference=reference
+        )
+
+    _serve(request, path, function, as_json)
+
+
+def _check_order(table: Path | None, command: str) -> None:
+    from avu.fitted.model_file import is_model_file
+
+    if table and is_model_file(table):
+        raise avu.InputError(
+            f"{table} is a model file, not a table, so the arguments look swapped; "
+            f"the order is: avu {command} MODEL TABLE"
+        )
+
+
+def _serve(
+    request: Callable[["avu.FittedModel"], "avu.Receipt"],
+    path: Path,
+    function: str | None,
+    as_json: bool,
+    dry_run: bool = False,
+) -> None:
     from avu.fitted.model_file import locked
 
     with locked(path):
         model = avu.load(path, function)
-        receipt = model.refit(reading.parts(retained))
-        model.save(path)
-    _report(_receipt_text(receipt, as_json, dry_run=False), path)
+        receipt = request(model)
+        if not dry_run:
+            model.save(path)
+    report(_receipt_text(receipt, as_json, dry_run), None if dry_run else path)
 
 
 def _receipt_text(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> str:
     if as_json:
         return dumps({**vars(receipt), "dry_run": dry_run})
-    verb = "Would erase" if dry_run else "Erased"
+    verb, count = ("Would erase" if dry_run else "Erased"), receipt.n_erased
+    if receipt.n_added and receipt.method != "retrain":
+        verb, count = ("Would add" if dry_run else "Added"), receipt.n_added
+    skipped = "".join(f" {name}" for name in receipt.skipped)
     kl, epsilon = map(rounded_up, (receipt.kl_bound, receipt.epsilon(1e-4)))
     bound = f"Proved for one release: KL {kl:g}, and epsilon {epsilon:g} at delta 1e-4."
     lines = [
-        f"{verb} {receipt.n_erased} rows by {receipt.method}, leaving {receipt.n_rows}.",
+        f"{verb} {count} rows by {receipt.method}, leaving {receipt.n_rows}.",
+        *[f"Skipped {receipt.n_skipped} that are not in the model.{skipped}"]
+        * bool(receipt.n_skipped),
+        *(f"Gone from {name}: {', '.join(own)}." for name, own in receipt.lost_levels.items()),
         f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.",
         *([bound] if math.isfinite(receipt.kl_bound) else []),
         *(f"{name}: {value:.4g}" for name, value in receipt.diagnostics.items()),
@@ -132,7 +209,7 @@ def _receipt_text(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> str:
     return "\n".join(lines)
 
 
-def _report(text: str, written: Path | None) -> None:
+def report(text: str, written: Path | None) -> None:
     try:
         print(text, flush=True)
     except OSError as error:

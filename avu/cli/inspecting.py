@@ -1,6 +1,7 @@
-"""Commands that change nothing: they read a model file, or cross-validate."""
+"""Commands that change no posterior: they read a model file, or cross-validate."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +10,7 @@ from typer import Argument, Option
 
 import avu
 from avu.cli import options
+from avu.cli.changing import report
 from avu.cli.options import Fitting, Function, Json, ModelFile, Reading, Retained, TableFile
 from avu.reports.text import cell_text, certificates_table, dumps, number, text_table, write_csv
 from avu.runtime.user_code import require_extra
@@ -65,23 +67,43 @@ def certify(
     retained: Retained,
     reading: Reading,
     html: Annotated[Path | None, Option(help="Also write the report to this page.")] = None,
+    record: Annotated[bool, Option("--record", help="Add the KL to the model's log.")] = False,
+    reference: options.Reference = None,
     function: Function = None,
     as_json: Json = False,
 ) -> None:
     """Retrain on the remaining rows, and say how far the model is from that."""
+    from avu.fitted.model_file import locked
+
     if html and html.resolve() in (path.resolve(), retained.resolve()):
         raise avu.InputError(f"--html would overwrite {html}; choose another name")
-    result = avu.load(path, function).certify(reading.parts(retained))
-    certificates = list(map(asdict, result.certificates))
-    if html:
-        result.save_html(html)
-    if as_json:
-        print(dumps({"kl": result.kl, "certificates": certificates}))
-    else:
-        label = "KL" if certificates[0]["kind"] == "exact" else "Estimated KL"
-        print(f"{label} to retraining: {result.kl:.3g} nats.\n\n{certificates_table(certificates)}")
-        covered = "one draw of the parameters, not their mean or predictions"
-        print(f"\nThe limit on an attacker covers {covered}.")
+    with locked(path) if record else nullcontext():
+        model = avu.load(path, function)
+        result = model.certify(reading.parts(retained), record=record, reference=reference)
+        if html:
+            result.save_html(html)
+        if record:
+            model.save(path)
+    certificates, head = list(map(asdict, result.certificates)), model.receipts[-1].hash
+    label = "KL" if certificates[0]["kind"] == "exact" else "Estimated KL"
+    paragraphs = [
+        f"{label} to retraining: {result.kl:.3g} nats.",
+        certificates_table(certificates),
+        "The limit on an attacker covers one draw of the parameters, not their mean or predictions.",
+        *[f"Keep this hash for `avu verify --head`: {head}"] * record,
+    ]
+    facts = {"kl": result.kl, "certificates": certificates} | ({"hash": head} if record else {})
+    report(dumps(facts) if as_json else "\n\n".join(paragraphs), path if record else None)
+
+
+def contains(
+    path: ModelFile, ids: Annotated[list[str], Argument(metavar="ID...")], as_json: Json = False
+) -> None:
+    """Say whether the model holds any row with each of these IDs."""
+    model = avu.load(path)
+    found = {id: id in model for id in ids}
+    lines = (f"{id} is {'' if held else 'not '}in the model." for id, held in found.items())
+    print(dumps(found) if as_json else "\n".join(lines))
 
 
 def export(
@@ -131,15 +153,16 @@ def log(path: ModelFile, as_json: Json = False) -> None:
         print(dumps(list(map(vars, receipts))))
         return
     rows = [
-        [r.sequence, r.time, r.method, r.n_erased, r.n_rows, number(r.kl_estimate), r.hash]
+        [r.sequence, r.time, r.method, r.n_erased, r.n_added, r.n_rows, number(r.kl_estimate)]
+        + ["" if r.certified_kl is None else number(r.certified_kl), r.reference or "", r.hash]
         for r in receipts
     ]
-    print(text_table(rows, ("entry", "time", "method", "erased", "rows", "KL estimate", "hash")))
+    counts, figures = ("erased", "added", "rows"), ("KL estimate", "certified")
+    print(text_table(rows, ("entry", "time", "method", *counts, *figures, "reference", "hash")))
 
 
 def cv(
     table: TableFile,
-    target: options.Target,
     fitting: Fitting,
     reading: Reading,
     group: Annotated[str | None, Option(help="Leave out each value of this column.")] = None,
@@ -164,7 +187,7 @@ def cv(
     arguments = fitting.arguments(cells)
     arguments.update(group=group, folds=options.number_or_name(folds), time=time)
     result = avu.cross_validate(
-        cells, target, min_train=min_train, horizon=horizon, refit=refit, **arguments
+        cells, min_train=min_train, horizon=horizon, refit=refit, **arguments
     )
     print(dumps(to_record(result)) if as_json else _summary(result))
     if plot:

@@ -18,16 +18,27 @@ from typing import Annotated
 import typer
 
 from avu.cli import research
-from avu.cli.changing import OutputLostError, fit, forget, refit
-from avu.cli.inspecting import certify, compare, cv, export, log, predict, release, show, verify
+from avu.cli.changing import OutputLostError, fit, forget, learn, refit
+from avu.cli.inspecting import (
+    certify,
+    compare,
+    contains,
+    cv,
+    export,
+    log,
+    predict,
+    release,
+    show,
+    verify,
+)
 from avu.cli.options import ungrouped
 from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError, as_written
 from avu.version import __version__
 
 _STATUSES = {ToleranceError: 3, VerificationError: 3, OutputLostError: 4}
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "Change a model": [fit, forget, refit],
-    "Read a model": [show, release, predict, certify, export, verify, log],
+    "Change a model": [fit, forget, learn, refit],
+    "Read a model": [show, contains, release, predict, certify, export, verify, log],
     "Cross-validate": [cv, compare],
 }
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file from `avu fit`.")]
 TableFile = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, Parquet or Excel file.")]
-Target = Annotated[str, Option(help="The column to predict.")]
+Reference = Annotated[str | None, Option(help="Your own, such as a ticket's number, for the log.")]
 Retained = Annotated[Path, Option(help="The table of exactly the rows that are in the model.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Unlearner = Annotated[
@@ -64,6 +64,10 @@ class Reading:
 class Fitting:
     """The options that `fit` and `cv` share."""
 
+    target: Annotated[str | None, Option(help="The column to predict.")] = None
+    formula: Annotated[
+        str | None, Option(help="In place of --target and --features: y ~ age * plan")
+    ] = None
     id: Annotated[str | None, Option(help="The column that says whose row it is.")] = None
     model: Annotated[str, Option(help=_MODELS)] = "logistic"
     observed: Annotated[
@@ -82,7 +86,8 @@ class Fitting:
     )
     trials: Annotated[str | None, Option(help="Makes logistic and probit binomial.")] = None
     missing: Annotated[
-        str, Option(help="refuse, drop (the row), level (for text) or keep (as NaN, for NumPyro).")
+        str,
+        Option(help="refuse, drop (the row), indicator, level (for text) or keep (for NumPyro)."),
     ] = "refuse"
     draws: Annotated[
         str | None, Option(help="How many NUTS draws to take, or a .nc or .npz file of your own.")

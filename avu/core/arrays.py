@@ -119,3 +119,10 @@ def small_root(precisions: Matrices) -> Matrices:
             columns[later] -= columns[a] * (pushed * columns[later]).sum(-1, keepdims=True) / square
         columns[a] = columns[a] * jax.lax.rsqrt(jnp.abs(square))
     return jnp.stack(columns, -1)
+
+
+def selected(array: Array, sources: Positions, n_axes: int | None = None) -> np.ndarray:
+    """These entries along the last `n_axes` axes, or all of them. The source -1 gives zeros."""
+    n_axes = n_axes or array.ndim
+    padded = np.pad(array, [(0, 0)] * (array.ndim - n_axes) + [(0, 1)] * n_axes)
+    return np.ascontiguousarray(padded[..., *np.ix_(*[sources] * n_axes)])

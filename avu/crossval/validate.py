@@ -22,8 +22,9 @@ from avu.fitted.fitting import (
     resolved_model,
     target_of,
 )
-from avu.fitted.frame import Frame, Snapshot, built_in, canonical
+from avu.fitted.frame import Frame, Snapshot, built_in
 from avu.fitted.model import PathLike, TableLike, own_weights
+from avu.fitted.sums import canonical
 from avu.models.autoregressive import Autoregressive
 from avu.runtime.compilation import double_precision
 from avu.runtime.progress import progress_bar
@@ -59,6 +60,7 @@ def cross_validate(
     draws: Any = None,
     seed: int = 0,
     trials: str | None = None,
+    formula: str | None = None,
 ) -> CrossValidation:
     """The expected log predictive density of the exact posterior, leaving out each row in turn.
 
@@ -71,7 +73,7 @@ def cross_validate(
             earlier ones, starting after `min_train`.
         refit: Whether to sample afresh for a fold that fails its diagnostics, or only to flag it.
         progress: Whether to show a progress bar.
-        features, offset, trials, categorical, missing: As for `fit`.
+        features, offset, trials, categorical, missing, formula: As for `fit`.
         statistic, unlearner, draws, seed: As for `fit`.
         learner: "nuts". A variational fit is refused.
 
@@ -87,7 +89,7 @@ def cross_validate(
     resolved, sampling = resolved_model(model), Sampling.of(learner, draws, seed)
     reserved = [name for name in (group, time, folds) if isinstance(name, str)]
     columns = id, offset, features, categorical, missing, reserved, trials
-    roles = Roles(target_of(target, resolved), *columns)
+    roles = Roles(target_of(target, resolved, formula), *columns, formula=formula)
     if id is None and isinstance(resolved, str) and isinstance(built_in(resolved), Autoregressive):
         roles = replace(roles, id=time)
     policy = Policy(weights=own_weights(unlearner))

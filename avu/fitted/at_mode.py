@@ -13,8 +13,8 @@ from scipy.special import expit, ndtri
 from avu.core.arrays import Array
 from avu.core.rows import CHUNK, Rows
 from avu.errors import InputError
-from avu.fitted.coordinates import without_empty_levels
-from avu.fitted.frame import Frame
+from avu.fitted.coordinates import relaid, without_empty_levels
+from avu.fitted.frame import Frame, Snapshot
 from avu.mode import point
 from avu.mode.certified_removal import CertifiedRemoval
 from avu.mode.correction import Skew, load_network
@@ -24,6 +24,7 @@ from avu.mode.heads import Classifier, Head
 from avu.mode.point import Mode
 from avu.mode.proof import Proof
 from avu.runtime.progress import progress_bar
+from avu.tables.schema import Schema
 from avu.unlearners.amortized import FILE_NAME
 from avu.unlearners.estimate import Drift
 from avu.unlearners.invariants import Parameters
@@ -62,6 +63,12 @@ def _head(frame: Frame) -> Head:
     if frame.settings.model == "ridge":
         return Head()
     return Classifier(frame.model.n_outputs if frame.settings.model == "softmax" else None)
+
+
+def with_columns_of(schema: Schema, state: "Snapshot | AtMode") -> "Snapshot | AtMode":
+    """Either kind of state under a schema with more levels, whose parameters have their prior."""
+    frame = state.frame.relaid(schema)
+    return state.relaid(frame) if isinstance(state, AtMode) else relaid(state, frame)
 
 
 def objective_of(frame: Frame, raw: Iterable[Rows]) -> Objective:
@@ -113,9 +120,14 @@ class AtMode:
                 mode = point.unlearn(self.statistic, rows, name, choice.network)
         except np.linalg.LinAlgError:
             return None
-        frame, kept = without_empty_levels(remaining)
-        mode = mode if kept is None else mode.select(kept[: remaining.n_columns])
-        return replace(self, frame=frame, statistic=mode) if np.isfinite(mode.w).all() else None
+        new = replace(self, frame=remaining, statistic=replace(mode, n_rows=remaining.total_weight))
+        return new.relaid(without_empty_levels(remaining)) if np.isfinite(mode.w).all() else None
+
+    def relaid(self, frame: Frame) -> Self:
+        if frame.n_columns == self.frame.n_columns:
+            return replace(self, frame=frame)
+        mode = self.statistic.select(self.frame.columns_for(frame.schema))
+        return replace(self, frame=frame, statistic=mode)
 
     def polished(
         self, raw: Iterable[Rows], tolerance: float | None

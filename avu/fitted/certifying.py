@@ -31,7 +31,8 @@ _REFIT_ERROR = 1e-18  # nats
 
 
 def certification(ledger: Ledger, retained: Iterable[Rows]) -> Certification:
-    state, frame, erased = ledger.state, ledger.state.frame, sum(r.n_erased for r in ledger.log)
+    state, frame = ledger.state, ledger.state.frame
+    erased = sum(receipt.n_erased + receipt.n_changed for receipt in ledger.log)
     if isinstance(state, AtMode):
         certificates, contours = _of_mode(state, retained), Contours()
     else:
@@ -69,15 +70,14 @@ def _of_gaussian(
 ) -> tuple[tuple[Certificate, ...], Contours]:
     frame, q, retraining = state.frame, state.statistic.posterior, retrain(state.frame, retained)
     subject, settings = "this model" if state.draws is None else "its Gaussian", frame.settings
-    # Nothing says how the erased rows were chosen, so the bound on the risk assumes the worst.
-    risk = RiskBounds(
-        retraining, frame.scaling, settings.standardize, settings.prior_scale, erased, _CONFIDENCE
-    )
-    certificates = (
-        *distance_certificates(subject, q, retraining, np.random.default_rng(0), _CONFIDENCE),
-        risk.data_free(subject, q),
-        *risk.learnt(subject, q),
-    )
+    rng = np.random.default_rng(0)
+    certificates = tuple(distance_certificates(subject, q, retraining, rng, _CONFIDENCE))
+    # Those bounds need rows of equal weight, and a prior that they can free of the rows' means.
+    if not (frame.schema.weights or frame.fills):
+        # Nothing says how the erased rows were chosen, so the bound on the risk assumes the worst.
+        prior = frame.scaling, settings.standardize, settings.prior_scale
+        risk = RiskBounds(retraining, *prior, erased, _CONFIDENCE)
+        certificates += (risk.data_free(subject, q), *risk.learnt(subject, q))
     if state.draws is not None:
         certificates = (_kl_of_draws(state, retraining), *certificates)
     return certificates, contour_data(frame.names, None, q, retraining.fit.posterior)

@@ -1,63 +1,112 @@
 """The change of coordinates that follows a request.
 
-A fit's scales and levels follow from its rows, so erasing rows changes them. The update runs in
-the old coordinates, under the prior that a refit would have. Its result is then carried over.
+A fit's scales, fill values and levels follow from its rows, so a request changes them. The update
+runs in the old coordinates, under the prior that a refit would have. Its result is then carried over.
 """
 
+import functools
 from collections.abc import Callable
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
-from avu.core.arrays import Array, Vector
+from avu import functional as F
+from avu.core.arrays import Array, Matrix, Positions, Vector, selected
 from avu.core.gaussian import Gaussian
-from avu.core.rows import Affine, Scaling
-from avu.fitted.frame import Frame, Mask, Snapshot
-from avu.unlearners.state import State
+from avu.core.rows import Affine, Rows
+from avu.fitted.frame import NAMELESS, Frame, Mask, Snapshot
+from avu.models.model import Higher
+from avu.unlearners.sketch import Sketch
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic
 
 
-class Change(NamedTuple):
-    """From the coordinates of `old` to those of `new`: `scaling` for rows, `forward` for W."""
+@dataclass(frozen=True)
+class Change:
+    """From the coordinates of `old` to those of `new`, which has the same columns."""
 
     old: Frame
     new: Frame
-    scaling: Scaling
-    forward: Affine
 
-    @classmethod
-    def between(cls, old: Frame, new: Frame) -> "Change":
+    @property
+    def moves(self) -> bool:
+        return self.old.settings.standardize or bool(self.old.fills)
+
+    @functools.cached_property
+    def maps(self) -> tuple[Affine, Affine]:
+        """For the parameters: forward, and back."""
+        old, new = self.old, self.new
         scaling = new.scaling.relative_to(old.scaling)
         # A column that turns constant no longer meets the data, so its scale is free. Keeping the
         # old one makes the change of prior small. Its coefficient is then reset to the prior.
         scaling.scale[:-1][new.flat] = 1.0
-        return cls(old, new, scaling, old.model.reparametrisation(scaling))
+        forward, back = map(old.model.reparametrisation, (scaling, scaling.inverse()))
+        if not old.fills:
+            return forward, back
+        return (
+            forward._replace(matrix=forward.matrix @ self._refilling(1)),
+            Affine(self._refilling(-1) @ back.matrix, back.shift),
+        )
 
-    @property
+    def _refilling(self, sign: int) -> Matrix:
+        """When a fill value moves, the coefficient of its indicator makes up for that."""
+        old, matrix = self.old, np.eye(self.old.n_parameters)
+        moves = {
+            name: sign * float(fill - self.new.fills[name]) for name, fill in old.fills.items()
+        }
+        starts = np.arange(old.model.n_outputs) * old.n_columns
+        for source, column, factor in old.schema.filling(moves):
+            matrix[starts + source, starts + column] = factor
+        return old.model.reparametrisation(old.scaling).matrix @ matrix @ old.unscaling.matrix
+
+    @functools.cached_property
     def refit_prior(self) -> Gaussian:
         """In the old coordinates."""
-        prior = self.old.prior
-        return self.forward.pull_back(prior) if self.old.settings.standardize else prior
+        return self.maps[0].pull_back(self.old.prior) if self.moves else self.old.prior
+
+    def terms(self, raw: Rows) -> Rows:
+        """Rows that leave or join, in the old coordinates."""
+        return self.old.scaled(raw, self.old.flat & self.new.flat)
+
+    def woken(self, statistic: State, added: Rows) -> State:
+        """Start the parameters that only `added` reads near their end, which no series would reach.
+
+        Their prior is swapped for their conditional distribution in a fit to those rows. No other
+        row reads them, so the statistic stays exact, and the request swaps the prior back.
+        """
+        own = _parameters_of(self.old, self.old.unread & ~self.new.unread)
+        if not own.any():
+            return statistic
+        prior, plain = statistic.prior, Statistic("gaussian")
+        start = _swapped(statistic.posterior, prior, self.refit_prior)
+        fit = jax.device_get(F.learn(self.old.model, added.padded(), prior=start, statistic=plain))[
+            0
+        ]
+        coupling = fit.precision[own]
+        conditional = coupling.T @ np.linalg.solve(coupling[:, own], coupling)
+        factors = Gaussian(prior.mean, prior.precision * own), Gaussian(fit.mean, conditional)
+        q = _swapped(statistic.posterior, *factors)
+        higher = statistic.higher and statistic.higher.opened(statistic.precision, prior).settled(q)
+        woken = replace(statistic, mean=q.mean, precision=q.precision, higher=higher)
+        return jax.device_get(replace(woken, prior=_swapped(prior, *factors)))
 
     def carry(self, state: Snapshot) -> Snapshot:
         """From the old coordinates to the new."""
         statistic, draws = state.statistic, state.draws
-        if self.old.settings.standardize:
-            matrix, shift = self.forward
-            backward = self.old.model.reparametrisation(self.scaling.inverse())
+        if self.moves:
+            (matrix, shift), back = self.maps
             mean = matrix @ statistic.mean + shift
-            statistic = _reset(_mapped(statistic, mean, backward.pull_back_derivative), self.new)
+            statistic = _reset(_mapped(statistic, mean, back.pull_back_derivative), self.new)
             draws = None if draws is None else draws @ matrix.T + shift
-        frame, kept = without_empty_levels(self.new)
-        if kept is not None:
-            statistic = replace(
-                statistic,
-                mean=statistic.mean[kept],
-                precision=statistic.precision[np.ix_(kept, kept)],
-                higher=statistic.higher and statistic.higher.select(kept),
-            )
-            draws = None if draws is None else draws[..., kept]
-        return Snapshot(frame, replace(statistic, prior=frame.prior), draws)
+        statistic = replace(statistic, prior=self.new.prior, n_rows=np.array(self.new.total_weight))
+        return relaid(Snapshot(self.new, statistic, draws), without_empty_levels(self.new))
+
+
+def _swapped(q: Gaussian, old: Gaussian, new: Gaussian) -> Gaussian:
+    """q x new / old. The two factors may be improper."""
+    precision = q.precision - old.precision + new.precision
+    pull = new.precision @ (new.mean - q.mean) - old.precision @ (old.mean - q.mean)
+    return Gaussian(q.mean + np.linalg.solve(precision, pull), precision)
 
 
 def _mapped(statistic: State, mean: Vector, transform: Callable[[Array], Array]) -> State:
@@ -81,32 +130,54 @@ def _reset(statistic: State, frame: Frame) -> State:
     return replace(statistic, precision=statistic.precision + frame.prior.precision * idle)
 
 
-def without_empty_levels(frame: Frame) -> tuple[Frame, Mask | None]:
-    """The frame, and the parameters that it keeps if any go.
+def without_empty_levels(frame: Frame) -> Frame:
+    """A NumPyro model's parameters are fixed, so there an empty level loses only its name."""
+    if not (gone := frame.empty_levels):
+        return frame
+    schema = frame.schema
+    if not frame.program:
+        left = {
+            name: own - {b for a, b in gone if a == name} for name, own in schema.levels.items()
+        }
+        return frame.relaid(schema.with_levels(left))
+    features = {
+        name: levels
+        and [f"{NAMELESS}{i}" if (name, level) in gone else level for i, level in enumerate(levels)]
+        for name, levels in schema.features.items()
+    }
+    return replace(frame, schema=replace(schema, features=features))
 
-    A NumPyro model's parameters are fixed, so there an empty level loses only its name.
+
+def relaid(state: Snapshot, frame: Frame) -> Snapshot:
+    """In the columns of `frame`. A new parameter has its prior, and one that goes is set to zero.
+
+    What goes is either read by no row, or has become a formula's reference level.
     """
-    terms, totals = frame.schema.terms, frame.sums.first[1:-1]
-    gone = {term for term, n in zip(terms, totals, strict=True) if not n and term[1] is not None}
-    for name in frame.schema.coded:
-        counts = frame.tallies.get(str(frame.schema.spans[name][0]), ())
-        levels = zip(frame.schema.features[name] or [], counts, strict=False)
-        gone |= {(name, level) for level, n in levels if not n}
-    if not gone:
-        return frame, None
-    features = dict(frame.schema.features)
-    for name in {name for name, _ in gone}:
-        features[name] = [
-            f" erased {code}" if (name, level) in gone else level  # no cell starts with a space
-            for code, level in enumerate(features[name] or [])
-            if frame.program or (name, level) not in gone
-        ]
-    schema = replace(frame.schema, features=features)
-    if frame.program:
-        return replace(frame, schema=schema), None
-    empty = np.array([False, *(term in gone for term in terms)])
-    narrower = replace(frame, schema=schema, sums=frame.sums.select(~empty))
-    return narrower, ~_parameters_of(frame, empty)
+    old, statistic, draws = state.frame, state.statistic, state.draws
+    if frame.n_columns == old.n_columns:
+        return replace(state, frame=frame)
+    sources = _parameters_for(old, frame)
+    gone = np.isin(np.arange(old.n_parameters), sources, invert=True)
+    precision = selected(statistic.precision, sources) + frame.prior.precision * (sources < 0)
+    slopes = np.linalg.solve(precision, selected(statistic.precision[gone], sources, 1).T)
+
+    def moved(points: Array) -> np.ndarray:
+        return selected(points, sources, 1) + points[..., gone] @ slopes.T
+
+    higher = statistic.higher
+    too_wide = isinstance(higher, Higher) and len(sources) > MAX_CUBIC_PARAMETERS
+    was_read = isinstance(higher, Sketch) and (gone & ~_parameters_of(old, old.unread)).any()
+    higher = higher.select(sources) if higher and not (too_wide or was_read) else None
+    statistic = replace(statistic, mean=moved(statistic.mean), precision=precision, higher=higher)
+    statistic = replace(statistic, prior=frame.prior)
+    return Snapshot(frame, statistic, None if draws is None else moved(draws))
+
+
+def _parameters_for(old: Frame, new: Frame) -> Positions:
+    """Where each of the new parameters is among the old, or -1."""
+    columns, width, n_outputs = old.columns_for(new.schema), old.n_columns, old.model.n_outputs
+    blocks = [np.where(columns < 0, -1, columns + k * width) for k in range(n_outputs)]
+    return np.concatenate([*blocks, np.arange(n_outputs * width, old.n_parameters)])
 
 
 def _parameters_of(frame: Frame, columns: Mask) -> Mask:

@@ -29,7 +29,13 @@ from avu.models.glm import GeneralisedLinear
 from avu.models.model import Model
 from avu.runtime.progress import progress_bar
 from avu.runtime.user_code import instance_of, names_code
-from avu.tables.inference import Roles, infer_columns, infer_schema
+from avu.tables.inference import (
+    Roles,
+    check_totals,
+    infer_columns,
+    infer_schema,
+    require_one_spelling,
+)
 from avu.tables.schema import Schema
 from avu.tables.table import MAX_CELLS, MAX_PARAMETERS, Table, check_limit, each_part, sliced, whole
 from avu.unlearners.hierarchical import grouped_state
@@ -155,11 +161,13 @@ def with_code(frame: Frame, model: _Resolved) -> Frame:
     return replace(frame, own_model=program)
 
 
-def target_of(target: str | None, model: _Resolved) -> str:
+def target_of(target: str | None, model: _Resolved, formula: str | None = None) -> str:
+    if formula is not None:
+        return target or ""
     if target is None and isinstance(model, NumPyroModel) and model.observed:
         return model.observed[0]
     if target is None:
-        raise InputError("name the column to predict, with --target")
+        raise InputError("name the column to predict, with --target or --formula")
     return target
 
 
@@ -178,7 +186,10 @@ def prepare(
     model = "ridge" if at_mode and model == "linear" else model
     if at_mode and roles.trials:
         raise InputError("learner='mode' takes no trials; give each trial a row")
+    if at_mode and roles.formula is not None:
+        raise InputError("learner='mode' takes no formula; put its terms in the table")
     if isinstance(model, NumPyroModel):
+        _require_plain(roles, "a NumPyro model")
         from avu.models.numpyro_binding import bind  # NumPyro is slow to import
 
         settings = Settings(model.name, 1.0, False, statistic, at_mode, noise)
@@ -196,11 +207,77 @@ def prepare(
     return Prepared(Frame.of(settings, schema, [raw]), [table], [raw])
 
 
+def prepare_again(frame: Frame, parts: Iterable[Table]) -> Prepared:
+    """For a table that may have other rows, levels and classes than the model."""
+    schema, settings = frame.schema, frame.settings
+    if not (frame.program or frame.series):
+        parts = _screened(schema, parts)
+        found = schema.with_levels_of(parts, frame.model)
+        _require_old_spellings(parts, found, schema)
+        if frame.model.ordered and not set(found.classes or ()) <= set(schema.classes or ()):
+            raise InputError("the table has a new class, whose order is not known; fit afresh")
+        return Prepared.of(settings, found, parts, frame.model)
+    model: _Resolved = settings.model
+    roles = Roles(schema.target, schema.id, missing=schema.missing)
+    if frame.program:
+        layout, spans = frame.program.layout, schema.spans.items()
+        model = NumPyroModel(frame.program.code, layout.observed, layout.temperature)
+        shared = [a for a in layout.arguments if a.kind == "matrix" and a.name not in schema.widths]
+        features = [name for a in shared for name, (at, _) in spans if a.start <= at < a.stop]
+        text = [name for name, levels in schema.features.items() if levels is not None]
+        roles = replace(roles, features=features if shared else None, categorical=text)
+    choices = settings.prior_scale, settings.standardize, settings.statistic
+    return prepare(parts, roles, model, *choices)
+
+
+def admitted(state: Snapshot | AtMode, table: Table) -> tuple[Schema, Table, Rows]:
+    """New rows, checked as a fit checks them, with a schema that has their levels too."""
+    frame, schema = state.frame, state.frame.schema
+    (table,) = _screened(schema, [table])
+    if state.draws is None and not frame.program:
+        schema = schema.with_levels(schema.levels_in(table, schema.levels))
+        _require_old_spellings([table], schema, frame.schema)
+        limit = point.MAX_PARAMETERS if frame.settings.at_mode else MAX_PARAMETERS
+        check_limit(frame.model.n_parameters(schema.n_columns), limit, "parameters", _NARROWER)
+    check_limit(len(table) * schema.n_columns, MAX_CELLS, "encoded cells", "add fewer at once")
+    unknown = "is new to this model, so refit on the whole table with --allow-changes"
+    raw = schema.encode(table, frame.model, unknown)
+    if frame.program and len(table):
+        from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
+
+        check_rows(frame.program, raw, table, state.statistic.mean)
+    return schema, table, raw
+
+
+def _screened(schema: Schema, parts: Iterable[Table]) -> Iterable[Table]:
+    parts = schema.complete_parts(each_part(schema.with_factors, parts))
+    check_totals(parts, schema)
+    return parts
+
+
+def _require_old_spellings(parts: Iterable[Table], new: Schema, old: Schema) -> None:
+    remedy = "fit afresh with --categorical"
+    for name, levels in new.features.items():
+        require_one_spelling(parts, name, levels or [], remedy, old.features[name] or [])
+
+
+def _require_plain(roles: Roles, model: str) -> None:
+    """These shape a design matrix or weigh its rows, and such a model has none."""
+    given = {
+        "formula": roles.formula is not None,
+        "weights": roles.weights is not None,
+        "indicator of gaps": roles.missing == "indicator",
+    }
+    if unsuited := [name for name, used in given.items() if used]:
+        raise InputError(f"{model} takes no {unsuited[0]}")
+
+
 def _as_float(value: Any) -> Any:
     return float(value) if isinstance(value, numbers.Real) else value
 
 
 def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:
+    _require_plain(roles, "an autoregression")
     roles = roles.resolved(table)
     if roles.id is None or roles.id == roles.target:
         raise InputError("an autoregression needs the column of time steps as its ID")
@@ -243,7 +320,7 @@ def fit_state(
         require_ok(fit.status, "the fit")
     if per_chain:
         draws = exact_draws(frame, rows, state.posterior, per_chain, seed)
-    return Snapshot(frame, state, draws)
+    return Snapshot(frame, replace(state, n_rows=np.array(frame.total_weight)), draws)
 
 
 def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
@@ -252,7 +329,7 @@ def chosen_rank(frame: Frame, raw: Iterable[Rows], as_guide: bool) -> int:
     Third derivatives that outnumber the table's own cells might determine its rows.
     """
     size, wanted = frame.prior.mean.size, frame.settings.statistic
-    n_rows, n_cells = frame.sums.n_rows, frame.sums.n_rows * frame.n_columns
+    n_rows, n_cells = frame.sums.n_rows, frame.sums.n_rows * (len(frame.schema.terms) + 1)
     sketches = isinstance(frame.model, GeneralisedLinear) and not as_guide
     if wanted == "gaussian":
         return 0

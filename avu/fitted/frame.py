@@ -2,25 +2,26 @@
 
 import functools
 import math
-import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from avu.core.arrays import Array, Vectors
+from avu.core.arrays import Positions, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Affine, Rows, Scaling
 from avu.errors import InputError
+from avu.fitted.sums import ColumnSums, canonical
 from avu.learners.nuts import CHAINS
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
 from avu.models.linear import Ridge
 from avu.models.model import Model
-from avu.tables.schema import Schema
+from avu.tables.schema import Schema, Term
 from avu.tables.table import check_limit, whole
 from avu.unlearners.state import State
 
@@ -32,92 +33,8 @@ Mask = Bool[np.ndarray, " k"]
 
 HEADS = ("logistic", "softmax", Ridge.name)
 STATISTICS = ("auto", "gaussian", "sketch", "cubic")
-# Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on both figures.
-_FRACTION_BITS, _SIGNIFICANT_BITS = 1130, 36
-# With these, a sum of products of two digits stays within the 53 bits of a float.
-_DIGIT_BITS, _BLOCK = 20, 2**13
-
-
-def canonical(values: Array) -> np.ndarray:
-    """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
-    mantissa, exponent = np.frexp(values)
-    rounded = np.ldexp(np.rint(np.ldexp(mantissa, _SIGNIFICANT_BITS)), exponent - _SIGNIFICANT_BITS)
-    return np.where(values == np.rint(values), values, rounded) + 0.0
-
-
-@dataclass(frozen=True)
-class ColumnSums:
-    """Sums and sums of squares of each column of x and, last, of the target, as exact integers.
-
-    Subtracting a row from an exact sum leaves no rounding residue of it. It also gives the right
-    scale after a huge outlier has gone, and a variance of exactly zero for a constant column.
-    """
-
-    first: tuple[int, ...]
-    second: tuple[int, ...]
-
-    @classmethod
-    def of(cls, rows: Rows) -> "ColumnSums":
-        values = np.vstack([rows.x.T, rows.y])
-        first, second = np.zeros((2, len(values)), object)
-        for start in range(0, len(rows.y), _BLOCK):
-            digits, exponents = _digits(canonical(values[:, start : start + _BLOCK]))
-            places = np.array([1 << _DIGIT_BITS * k for k in range(digits.shape[1])][::-1], object)
-            # A column that needs fewer digits than the others ends in zeros, which may be cut.
-            up, down = (
-                np.maximum(sign * (exponents + _FRACTION_BITS), 0).astype(object)
-                for sign in (1, -1)
-            )
-            first += (_whole(digits.sum(2)) @ places) << up >> down
-            second += (_whole(digits @ digits.mT) @ places @ places) << 2 * up >> 2 * down
-        return cls(tuple(first), tuple(second))
-
-    @classmethod
-    def counting(cls, rows: Rows, indicators: Mask) -> "ColumnSums":
-        """Only of the columns of zeros and ones, which is all that fixed scales need."""
-        counts = np.zeros(len(indicators) + 1, int)
-        counts[:-1][indicators] = rows.x[:, indicators].sum(0)
-        first = tuple(count << _FRACTION_BITS for count in counts.tolist())
-        return cls(first, tuple(total << _FRACTION_BITS for total in first))
-
-    def __add__(self, other: "ColumnSums") -> "ColumnSums":
-        return self._combined(operator.add, other)
-
-    def __sub__(self, other: "ColumnSums") -> "ColumnSums":
-        return self._combined(operator.sub, other)
-
-    def _combined(self, operation: Callable[[int, int], int], other: "ColumnSums") -> "ColumnSums":
-        first = map(operation, self.first, other.first)
-        return ColumnSums(tuple(first), tuple(map(operation, self.second, other.second)))
-
-    def select(self, columns: Mask) -> "ColumnSums":
-        kept = [*np.flatnonzero(columns), -1]
-        return ColumnSums(tuple(self.first[i] for i in kept), tuple(self.second[i] for i in kept))
-
-    @property
-    def n_rows(self) -> int:
-        return self.first[0] >> _FRACTION_BITS
-
-    def moments(self) -> Scaling:
-        """Means and population standard deviations. A constant column has a scale of zero."""
-        n, unit = self.n_rows, self.first[0]
-        squared_unit, pairs = unit**2, zip(self.first, self.second, strict=True)
-        scales = [math.sqrt((n * square - total**2) / squared_unit) for total, square in pairs]
-        return Scaling(np.array([total / unit for total in self.first]), np.array(scales))
-
-
-def _digits(values: Float[np.ndarray, "column row"]) -> tuple[np.ndarray, np.ndarray]:
-    """Each column as whole digits, shaped (column, digit, row), and its last digit's exponent."""
-    exponents, digits = np.frexp(np.abs(values).max(1, keepdims=True))[1], list[np.ndarray]()
-    while not digits or values.any():
-        exponents = exponents - _DIGIT_BITS
-        digits.append(np.rint(np.ldexp(values, -exponents)))
-        values = values - np.ldexp(digits[-1], exponents)
-    return np.stack(digits, 1), exponents[:, 0]
-
-
-def _whole(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.int64).astype(object)
+# Starts the name of a level that has no rows. No cell starts with a space.
+NAMELESS = " erased "
 
 
 def built_in(name: object) -> Model:
@@ -182,31 +99,71 @@ class Frame:
     own_model: Model | None = None
     # For a NumPyro model: how many rows have each code, by the position of each column of codes.
     tallies: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # Under a formula: of the design matrix. Like `sums`, they have zeros in place of gaps.
+    product_sums: ColumnSums | None = None
 
     @classmethod
     def of(
         cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Model | None = None
     ) -> "Frame":
-        model = own_model or built_in(settings.model)
-        each = ((_sums(settings, schema, model, rows), _counts(schema, rows)) for rows in raw)
-        sums, counts = zip(*each, strict=True)
-        totals = functools.reduce(operator.add, sums), tuple(map(sum, zip(*counts, strict=True)))
-        frame = cls(settings, schema, *totals, own_model)
-        frame = (
-            replace(frame, tallies=frame.program.tallies(whole(raw))) if frame.program else frame
+        blank = cls(settings, schema, ColumnSums((), (), 0), (), own_model)
+        frame = functools.reduce(
+            cls._plus, map(blank._over, [whole(raw)] if blank.program else raw)
         )
         frame.require_fittable("the table has", "a fit needs every class")
         return frame
 
     def without(self, raw: Rows) -> "Frame":
         """It still has a column for each level that has just lost its last row."""
-        counts = tuple(map(operator.sub, self.class_counts, _counts(self.schema, raw)))
-        sums = self.sums - _sums(self.settings, self.schema, self.model, raw)
-        leaving = self.program.tallies(raw) if self.program else {}
-        tallies = {
-            k: tuple(map(operator.sub, self.tallies[k], gone)) for k, gone in leaving.items()
-        }
-        return replace(self, sums=sums, class_counts=counts, tallies=tallies)
+        return self._plus(self._over(raw), -1)
+
+    def including(self, raw: Rows) -> "Frame":
+        return self._plus(self._over(raw))
+
+    def _over(self, raw: Rows) -> "Frame":
+        """Of these rows alone. What is standardised is the part of a target that its offset leaves."""
+        schema, tallies = self.schema, self.program.tallies(raw) if self.program else {}
+        counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
+        if self.model.scales_target and raw.offset.any():
+            raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
+        at_mode = self.settings.at_mode
+        sums = ColumnSums.counting(raw, schema.indicators) if at_mode else ColumnSums.of(raw)
+        products = None if schema.formula is None else ColumnSums.of(schema.multiplied(raw))
+        return Frame(self.settings, schema, sums, counts, self.own_model, tallies, products)
+
+    def _plus(self, other: "Frame", sign: int = 1) -> "Frame":
+        def combined(own: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(a + sign * b for a, b in zip(own, others, strict=False))
+
+        products = other.product_sums
+        return replace(
+            self,
+            sums=self.sums.plus(other.sums, sign),
+            class_counts=combined(self.class_counts, other.class_counts),
+            tallies={key: combined(own, other.tallies[key]) for key, own in self.tallies.items()},
+            product_sums=products and self._design_sums.plus(products, sign),
+        )
+
+    def relaid(self, schema: Schema) -> "Frame":
+        """The same rows under a schema with other levels."""
+        sums = self.sums.select(_sources([None, *self.schema.terms], [None, *schema.terms]))
+        products = self.product_sums and self.product_sums.select(self.columns_for(schema))
+        return replace(self, schema=schema, sums=sums, product_sums=products)
+
+    def columns_for(self, schema: Schema) -> Positions:
+        """Where each of that schema's columns is in this design matrix, or -1."""
+        return _sources(self.schema.products, schema.products)
+
+    @functools.cached_property
+    def empty_levels(self) -> list[Term]:
+        """Those that have a name but no row."""
+        schema = self.schema
+        counts = dict(zip(schema.terms, self.sums.first[1:], strict=False))
+        for name in schema.coded:
+            tally = self.tallies.get(str(schema.spans[name][0]), ())
+            levels = zip(schema.features[name] or [], tally, strict=False)
+            counts |= {(name, level): n for level, n in levels if not level.startswith(NAMELESS)}
+        return [term for term, count in counts.items() if not count and term[1] is not None]
 
     @property
     def empty_groups(self) -> Mask:
@@ -229,7 +186,11 @@ class Frame:
 
     @property
     def n_columns(self) -> int:
-        return len(self.sums.first) - 1
+        return len(self._design_sums.first) - 1
+
+    @property
+    def _design_sums(self) -> ColumnSums:
+        return self.product_sums or self.sums
 
     @property
     def n_parameters(self) -> int:
@@ -237,7 +198,7 @@ class Frame:
 
     @property
     def total_weight(self) -> float:
-        return float(self.sums.n_rows)
+        return self.sums.total_weight
 
     @property
     def names(self) -> list[str]:
@@ -248,8 +209,17 @@ class Frame:
         return self.model.prior(self.n_columns, self.settings.prior_scale)
 
     @functools.cached_property
+    def fills(self) -> dict[str, Fraction]:
+        """What stands in each column's gaps: the mean of its numbers. At a mode, zeros stay."""
+        first, spans = self.sums.first, self.schema.spans
+        return {
+            name: Fraction(first[spans[name][0]], first[0] - first[spans[name][0] + 1] or 1)
+            for name in self.schema.gappy
+        }
+
+    @functools.cached_property
     def moments(self) -> Scaling:
-        return self.sums.moments()
+        return self._design_sums.with_added(self.schema.filling(self.fills)).moments()
 
     @functools.cached_property
     def flat(self) -> Mask:
@@ -258,17 +228,31 @@ class Frame:
         constant[0] = False
         return constant & self.settings.standardize
 
+    @property
+    def unread(self) -> Mask:
+        """The columns of x that are all zeros in the fit's coordinates."""
+        centre, scale = self.moments
+        return self.flat | ((centre == 0) & (scale == 0))[:-1]
+
     @functools.cached_property
     def scaling(self) -> Scaling:
-        scaled = np.full(len(self.sums.first), self.settings.standardize)
+        scaled = np.full(self.n_columns + 1, self.settings.standardize)
         scaled[0], scaled[-1] = False, scaled[-1] and self.model.scales_target
         centre, scale = self.moments
         return Scaling(np.where(scaled, centre, 0.0), np.where(scaled & (scale > 0), scale, 1.0))
 
-    def scaled(self, raw: Rows) -> Rows:
-        """Rows that are in the fit, in its coordinates."""
-        rows = self.scaling.apply(raw)
-        rows.x[:, self.flat] = 0.0
+    def design(self, raw: Rows) -> Rows:
+        """Any encoded rows, in the fit's coordinates."""
+        raw = raw._replace(x=np.array(raw.x)) if self.fills else raw
+        for name, fill in self.fills.items():
+            start = self.schema.spans[name][0]
+            raw.x[:, start] += float(fill) * raw.x[:, start + 1]
+        return self.scaling.apply(self.schema.multiplied(raw))
+
+    def scaled(self, raw: Rows, flat: Mask | None = None) -> Rows:
+        """The same for rows that are in the fit, with no rounding left in a constant column."""
+        rows = self.design(raw)
+        rows.x[:, self.flat if flat is None else flat] = 0.0
         return self.series.arranged(rows, raw) if self.series else rows
 
     @property
@@ -294,17 +278,9 @@ class Frame:
             )
 
 
-def _sums(settings: Settings, schema: Schema, model: Model, raw: Rows) -> ColumnSums:
-    """What is standardised is the part of a target that its offset leaves."""
-    if settings.at_mode:
-        return ColumnSums.counting(raw, schema.indicators)
-    if model.scales_target and raw.offset.any():
-        raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
-    return ColumnSums.of(raw)
-
-
-def _counts(schema: Schema, raw: Rows) -> tuple[int, ...]:
-    return tuple(int(np.count_nonzero(raw.y == code)) for code in range(len(schema.classes or [])))
+def _sources(old: Iterable[Hashable], new: Iterable[Hashable]) -> Positions:
+    places = {key: i for i, key in enumerate(old)}
+    return np.array([places.get(key, -1) for key in new])
 
 
 @dataclass(frozen=True)

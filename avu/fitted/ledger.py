@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -13,8 +13,9 @@ import numpy as np
 
 from avu.errors import VerificationError
 from avu.fitted.at_mode import AtMode
-from avu.fitted.frame import ColumnSums, Frame, Settings, Snapshot
+from avu.fitted.frame import Frame, Settings, Snapshot
 from avu.fitted.row_index import DIGEST, Checksum, Digests, RowIndex
+from avu.fitted.sums import UNIT, ColumnSums
 from avu.mode.proof import gaussian_epsilon
 from avu.models.catalogue import Custom
 from avu.models.groups import Arrow, GroupedThird
@@ -45,9 +46,9 @@ _SETTINGS = _keys("model prior_scale standardize statistic")
 _SCHEMA = _keys("target features classes numeric_target id offset missing")
 # These are stored only where they are not at their defaults.
 _LATER = {
-    "receipt": _keys("kl_bound"),
+    "receipt": _keys("kl_bound reference n_skipped n_added n_changed certified_kl"),
     "settings": _keys("at_mode noise"),
-    "schema": _keys("trials widths coded"),
+    "schema": _keys("trials widths coded weights gappy formula computed"),
     "program": _keys("row_plates integrated ranges grouping own"),
 }
 _SUMS = _keys("first second")
@@ -76,6 +77,11 @@ class Receipt:
     since the last full fit. `kl_bound` is a proved bound on the KL between one `release` and that
     of a retrain, for all requests so far, and is infinite where there is none. `notes` say what to
     know or do next. `hash` covers every logged field, and through `previous` every earlier entry.
+
+    `reference` is the caller's own. `n_skipped` counts what was asked for but left out. A refit that
+    allows changes counts the rows that are gone as erased. `certified_kl` is what `certify` found.
+    The log does not keep `diagnostics`, the IDs in `skipped`, or `lost_levels`, the categories that
+    went with their last rows: they could confirm a guess at the erased rows.
     """
 
     sequence: int
@@ -90,9 +96,15 @@ class Receipt:
     model_after: str
     previous: str
     hash: str
-    # They could confirm a guess at the erased rows, so the log does not keep them.
     diagnostics: Mapping[str, float] = field(default_factory=dict, compare=False)
     kl_bound: float = math.inf
+    reference: str | None = None
+    n_skipped: int = 0
+    n_added: int = 0
+    n_changed: int = 0
+    certified_kl: float | None = None
+    skipped: tuple[str, ...] = field(default=(), compare=False)
+    lost_levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
 
     def epsilon(self, delta: float = 1e-4) -> float:
         """By `kl_bound`, one release and a retrain's are (epsilon, delta)-indistinguishable."""
@@ -112,8 +124,18 @@ class Ledger:
     salt: str = ""
     log: tuple[Receipt, ...] = ()
 
-    def recorded(self, method: str, n_erased: int, notes: list[str], rows: Checksum) -> "Ledger":
-        """This ledger with a receipt for its state, given the checksum of that state's rows."""
+    def recorded(
+        self,
+        rows: Checksum,
+        method: str,
+        notes: Sequence[str] = (),
+        n_erased: int = 0,
+        **facts: Any,
+    ) -> tuple["Ledger", Receipt]:
+        """This ledger with a receipt for its state, given the checksum of that state's rows.
+
+        The receipt beside it also has the facts that are not logged.
+        """
         salted, log = replace(self, salt=secrets.token_hex(16)), self.log
         receipt = Receipt(
             sequence=len(log),
@@ -129,8 +151,11 @@ class Ledger:
             previous=log[-1].hash if log else "",
             hash="",
             kl_bound=float(self.state.kl_bound),
+            **facts,
         )
-        return replace(salted, log=(*log, replace(receipt, hash=_entry_hash(receipt))))
+        receipt = replace(receipt, hash=_entry_hash(receipt))
+        logged = Receipt(**_stored(receipt, _RECEIPT, "receipt"))
+        return replace(salted, log=(*log, logged)), receipt
 
     def verify(self, head: str | None = None) -> str:
         """The latest hash. Whoever can write the file can rebuild the chain, but not `head`."""
@@ -171,13 +196,15 @@ class Ledger:
         header: dict[str, Any] = {
             "settings": _stored(frame.settings, _SETTINGS, "settings"),
             "schema": _stored(frame.schema, _SCHEMA, "schema"),
-            "sums": {key: list(map(hex, sums)) for key, sums in _stored(frame.sums, _SUMS).items()},
+            "sums": _in_hex(frame.sums),
             "class_counts": frame.class_counts,
             "drift": list(map(float, _listed(drift, _DRIFT))),
             "key": self.key.hex(),
             "salt": self.salt,
             "weights": network,
         }
+        if frame.product_sums:
+            header["product_sums"] = _in_hex(frame.product_sums)
         if drift and drift.heading is not None:
             header["heading"] = [float(drift.distance), drift.heading.tolist()]
         if isinstance(self.state, AtMode):
@@ -208,7 +235,14 @@ class Ledger:
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Ledger":
         """Raises a built-in exception if the parts do not fit together."""
-        sums = ColumnSums(**_fields(header["sums"], _SUMS, lambda s: tuple(int(t, 16) for t in s)))
+        sums, products = (
+            ColumnSums(n_rows=len(arrays["rows"]), **_fields(header[key], _SUMS, _from_hex))
+            if key in header
+            else None
+            for key in ("sums", "product_sums")
+        )
+        if sums is None:
+            raise KeyError("sums")
         frame = Frame(
             Settings(**_fields(header["settings"], _SETTINGS, later="settings")),
             Schema(**_fields(header["schema"], _SCHEMA, later="schema")),
@@ -216,6 +250,7 @@ class Ledger:
             tuple(header["class_counts"]),
             _without_code(header),
             {key: tuple(counts) for key, counts in header.get("tallies", {}).items()},
+            products,
         )
         _check_frame(frame, arrays["rows"])
         read = AtMode.from_parts if frame.settings.at_mode else _snapshot
@@ -225,6 +260,14 @@ class Ledger:
         log = tuple(Receipt(**_fields(e, _RECEIPT, _frozen, "receipt")) for e in header["receipts"])
         key = bytes.fromhex(header["key"])
         return cls(state, RowIndex(arrays["rows"]), key, weights, header["salt"], log)
+
+
+def _in_hex(sums: ColumnSums) -> dict[str, list[str]]:
+    return {key: list(map(hex, totals)) for key, totals in _stored(sums, _SUMS).items()}
+
+
+def _from_hex(totals: list[str]) -> tuple[int, ...]:
+    return tuple(int(total, 16) for total in totals)
 
 
 def _entry_hash(receipt: Receipt) -> str:
@@ -313,7 +356,8 @@ def _without_code(header: dict[str, Any]) -> Model | None:
 
 def _check_frame(frame: Frame, digests: Digests) -> None:
     found = digests.dtype, digests.shape, len(frame.names)
-    if found != (DIGEST, (frame.sums.n_rows,), frame.n_parameters):
+    counted = frame.schema.weights or frame.sums.first[0] == len(digests) * UNIT
+    if not counted or found != (DIGEST, (frame.sums.n_rows,), frame.n_parameters):
         raise ValueError("the sums do not match the rows")
     frame.require_fittable("it has", "")
     frame.sums.moments()

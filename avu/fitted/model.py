@@ -2,10 +2,11 @@
 
 import numbers
 import os
+import re
 import secrets
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -22,11 +23,13 @@ from avu.fitted.fitting import ModelLike
 from avu.fitted.ledger import Ledger, Receipt
 from avu.fitted.model_file import read_ledger, write_ledger
 from avu.fitted.readout import Certification, Posterior, Preview
-from avu.fitted.requests import Served, recognise_request, refit, retained_rows, serve
-from avu.fitted.row_index import RowIndex
+from avu.fitted.recognition import id_column, recognise, recognise_ids, require_retained
+from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
+from avu.fitted.row_index import RowIndex, checksum, id_digests
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
-from avu.tables.reading import read_parts, read_table
+from avu.tables.reading import read_ids, read_parts, read_table
+from avu.tables.table import check_limit
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.erasure import UpdateRule
 from avu.unlearners.policy import Policy
@@ -47,6 +50,8 @@ class _TrueByDefault(int):
 
 
 _WHERE_IT_CAN: Any = _TrueByDefault(1)
+# A reference's length, and that of an ID which is unlikely to be in it by chance. Chosen by hand.
+_LONGEST_REFERENCE, _TELLING_ID = 1000, 4
 
 
 class FittedModel:
@@ -62,6 +67,12 @@ class FittedModel:
         frame = self._ledger.state.frame
         sizes = f"{self.n_rows} rows, {frame.n_parameters} parameters"
         return f"<avu {frame.model.name} model of {outcome(self)}: {sizes}>"
+
+    def __contains__(self, id: object) -> bool:
+        """Whether the model holds any row with this ID."""
+        with self._updating:
+            owner = id_digests(self._ledger.key, read_ids([id], id_column(self._ledger)))
+            return bool(self._ledger.index.counts_under(owner))
 
     @property
     def classes(self) -> list[str] | None:
@@ -94,7 +105,7 @@ class FittedModel:
     @double_precision()
     def forget(
         self,
-        rows: TableLike,
+        rows: TableLike = None,
         method: str | UpdateRule | Weights = "avu",
         tolerance: float | None = None,
         retained: TableLike | None = None,
@@ -102,6 +113,10 @@ class FittedModel:
         unlearner: PathLike | None = None,
         dry_run: bool = False,
         neighbours: TableLike | None = None,
+        ids: Any = None,
+        source: TableLike | None = None,
+        unknown: str = "refuse",
+        reference: str | None = None,
     ) -> Receipt:
         """Erase rows, in place.
 
@@ -114,20 +129,66 @@ class FittedModel:
             unlearner: A run folder, whose network replaces the shipped one.
             dry_run: Change nothing.
             neighbours: For an autoregression, the rows around the erased ones.
+            ids, source: In place of `rows`: all the rows of these IDs, looked up in a table. `ids` is
+                one, a collection, or the `Path` of a file with one on each line.
+            unknown: "refuse" the request if part of it is not in the model, or "skip" that part.
+                A row that was edited since it was learnt is never skipped.
+            reference: Your own, such as a ticket's number. The log keeps it for good.
 
         Returns:
             The receipt.
         """
-        policy = self._policy(method, unlearner)
-        if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
-            wanted = "a number of nats, at least zero"
-            raise InputError(f"tolerance must be {wanted}, not {tolerance!r}")
-        table = read_table(rows)
+        policy, skip = self._policy(method, unlearner), unknown == "skip"
+        _check_tolerance(tolerance)
+        if unknown not in ("refuse", "skip"):
+            raise InputError(f"unknown must be 'refuse' or 'skip', not {unknown!r}")
+        if (rows is None) == (ids is None) or (ids is None and source is not None):
+            raise InputError("give either the rows to erase, or --ids and --source")
+        if ids is not None and source is None:
+            raise InputError(
+                "erasing a row takes its values, and the model keeps no copy of them, only hashes; "
+                "name the table that still holds them with --source"
+            )
+        wanted = read_table(rows) if ids is None else read_ids(ids, id_column(self._ledger))
         rest = None if retained is None else read_parts(retained)
         near = None if neighbours is None else read_table(neighbours)
         with self._updating:
-            served = serve(self._ledger, table, policy, tolerance, rest, near)
-            return self._commit(served, dry_run)
+            if isinstance(wanted, list):
+                erased = recognise_ids(self._ledger, wanted, source, skip)
+            else:
+                erased = recognise(self._ledger, wanted, skip)
+            if reference is not None and (column := self._ledger.state.frame.schema.id):
+                _check_names_no_id(
+                    reference, wanted if isinstance(wanted, list) else wanted.text(column)
+                )
+            served = erase(self._ledger, erased, policy, tolerance, rest, near)
+            return self._commit(served, reference, dry_run)
+
+    @double_precision()
+    def learn(
+        self,
+        rows: TableLike,
+        method: str | UpdateRule | Weights = "avu",
+        tolerance: float | None = None,
+        *,
+        unlearner: PathLike | None = None,
+        dry_run: bool = False,
+        reference: str | None = None,
+    ) -> Receipt:
+        """Add rows, in place, by the update of `forget` with the opposite sign.
+
+        Args:
+            rows: With the columns of the fit. They may have new categories, but no new class.
+            method, unlearner, dry_run, reference: As for `forget`.
+            tolerance: Raise `ToleranceError` if `kl_estimate` would pass it.
+
+        Returns:
+            The receipt.
+        """
+        policy, table = self._policy(method, unlearner), read_table(rows)
+        _check_tolerance(tolerance)
+        with self._updating:
+            return self._commit(add(self._ledger, table, policy, tolerance), reference, dry_run)
 
     @double_precision()
     def preview(
@@ -144,21 +205,27 @@ class FittedModel:
         """
         table = read_table(rows)
         with self._updating:
-            ledger, raw = self._ledger, recognise_request(self._ledger, table).rows
+            ledger, raw = self._ledger, recognise(self._ledger, table, remedy="").rows
         return readout.preview(ledger.state, table, raw, self._policy(method), by)
 
     @double_precision()
-    def refit(self, retained: TableLike) -> Receipt:
+    def refit(
+        self, retained: TableLike, *, allow_changes: bool = False, reference: str | None = None
+    ) -> Receipt:
         """Fit again, which resets the estimate and keeps the log.
 
         Args:
             retained: Exactly the rows that are in the model.
+            allow_changes: Accept the table as it stands, and count the rows added, changed and gone.
+                A stale table then brings erased rows back, and the model cannot tell.
+            reference: As for `forget`.
 
         Returns:
             The receipt.
         """
         with self._updating:
-            return self._commit(refit(self._ledger, read_parts(retained), None, []))
+            again = refit_as_it_stands if allow_changes else refit
+            return self._commit(again(self._ledger, read_parts(retained)), reference)
 
     @double_precision()
     def predict(self, rows: TableLike, level: float = 0.95) -> pd.DataFrame:
@@ -169,7 +236,8 @@ class FittedModel:
             level: The probability inside each interval.
 
         Returns:
-            A frame with one line for each row.
+            A line for each row, under a pandas frame's own index. A category that the model lacks
+            is scored from the prior, and a gap that it cannot fill gives NaN. Both warn.
         """
         return readout.predictions(self._ledger.state, read_table(rows), level)
 
@@ -196,20 +264,33 @@ class FittedModel:
         return export_draws(self._ledger.state.frame, readout.all_draws(self._ledger.state, seed))
 
     @double_precision()
-    def certify(self, retained: TableLike) -> Certification:
-        """Retrain, and compare. Nothing changes.
+    def certify(
+        self, retained: TableLike, *, record: bool = False, reference: str | None = None
+    ) -> Certification:
+        """Retrain, and compare. The posterior does not change.
 
         Args:
             retained: Exactly the rows that are in the model.
+            record, reference: Add the KL to the log, as a receipt with this reference.
 
         Returns:
             The KL to retraining, and the certificates.
         """
         from avu.fitted.certifying import certification  # slow to import
 
+        if reference is not None and not record:
+            raise InputError("a reference goes on a receipt, so it needs --record")
         with self._updating:
-            ledger, rows = self._ledger, retained_rows(self._ledger, read_parts(retained))
-        return certification(ledger, rows)
+            ledger = self._ledger
+            result = certification(ledger, require_retained(ledger, read_parts(retained))[1])
+            if record:
+                notes = ["certified_kl is an estimate, from moments"] * (
+                    ledger.state.draws is not None
+                )
+                self._commit(
+                    Served(ledger, "certify", notes, {"certified_kl": result.kl}), reference
+                )
+            return result
 
     def verify(self, head: str | None = None) -> str:
         """Check the log against itself and the model, or raise `VerificationError`.
@@ -257,14 +338,19 @@ class FittedModel:
         policy.check_weights(state.frame.model, state.statistic)
         return policy if policy.weights else replace(policy, weights=self._ledger.weights)
 
-    def _commit(self, served: Served, dry_run: bool = False) -> Receipt:
-        receipt = served.ledger.log[-1]
-        for note in receipt.notes:  # first, since a warning can be made to raise
+    def _commit(self, served: Served, reference: object, dry_run: bool = False) -> Receipt:
+        ledger, method, notes, facts, leaving = served
+        text = None if reference is None else str(reference)
+        check_limit(len(text or ""), _LONGEST_REFERENCE, "characters in a reference", "shorten it")
+        rows = ledger.index.checksum - (checksum(leaving.digests) if leaving else 0)
+        ledger, receipt = ledger.recorded(rows, method, notes, reference=text, **facts)
+        for note in notes:  # first, since a warning can be made to raise
             warnings.warn(note, AvuWarning, stacklevel=4)
         if not dry_run:
-            served.ledger.index.remove(served.to_remove)
-            self._ledger = served.ledger
-        return replace(receipt, diagnostics=dict(served.diagnostics))
+            if leaving:
+                ledger.index.remove(leaving.positions)
+            self._ledger = ledger
+        return receipt
 
 
 @double_precision()
@@ -287,6 +373,9 @@ def fit(
     seed: int = 0,
     trials: str | None = None,
     noise: float | None = None,
+    formula: str | None = None,
+    weights: str | None = None,
+    positive: Any = None,
 ) -> FittedModel:
     """Fit a regression, a classifier, an autoregression or a NumPyro model.
 
@@ -303,7 +392,11 @@ def fit(
             standardised columns if `standardize`.
         features: The columns to use. By default, all others.
         categorical: Columns that get one indicator for each level, as text columns do.
-        missing: "refuse", "drop" (the row), "level" (for text) or "keep" (as NaN, for NumPyro).
+        missing: "refuse", "drop" (the row), "indicator" (a number's gap is filled with the mean and
+            marked), "level" (for text alone) or "keep" (as NaN, for NumPyro).
+        formula: In place of `target` and `features`, such as "y ~ age * plan + np.log(income)".
+        weights: A column that says how many times each row counts.
+        positive: The class whose probability a logistic or probit model gives.
         statistic: What to keep of the rows: "auto", "gaussian", "sketch" or "cubic".
         unlearner: A run folder, whose network is stored in place of the shipped one.
         learner, draws, seed: "variational" fits a full-covariance Gaussian, and "nuts" takes 4,000
@@ -332,7 +425,8 @@ def fit(
         statistic = "gaussian"
     resolved, sampling = fitting.resolved_model(model), fitting.Sampling.of(learner, draws, seed)
     columns = id, offset, features, categorical, missing
-    roles = Roles(fitting.target_of(target, resolved), *columns, trials=trials)
+    target = fitting.target_of(target, resolved, formula)
+    roles = Roles(target, *columns, (), trials, weights, positive, formula)
     parts = read_parts(table)
     prepared = fitting.prepare(
         parts, roles, resolved, prior_scale, standardize, statistic, at_mode, noise
@@ -345,7 +439,7 @@ def fit(
     if state.frame.schema.id is None:
         risk = "there is no ID column, so a repeated request could erase a duplicate row's twin"
         warnings.warn(f"{risk}; name one with --id", AvuWarning, stacklevel=3)
-    return FittedModel(Ledger(state, index, key, own).recorded("fit", 0, [], index.checksum))
+    return FittedModel(Ledger(state, index, key, own).recorded(index.checksum, "fit")[0])
 
 
 @double_precision()
@@ -372,6 +466,21 @@ def outcome(model: FittedModel) -> str:
     frame = model._ledger.state.frame
     modelled = frame.schema.modelled_class(frame.model)
     return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
+
+
+def _check_tolerance(tolerance: object) -> None:
+    if tolerance is not None and not (
+        isinstance(tolerance, numbers.Real) and float(tolerance) >= 0
+    ):
+        raise InputError(f"tolerance must be a number of nats, at least zero, not {tolerance!r}")
+
+
+def _check_names_no_id(reference: object, ids: Iterable[str]) -> None:
+    for id in ids:
+        if len(id) >= _TELLING_ID and id in str(reference):
+            if re.search(rf"(?<![^\W_]){re.escape(id)}(?![^\W_])", str(reference)):
+                risk = "the reference holds an erased ID, and the log keeps it for good"
+                return warnings.warn(risk, AvuWarning, stacklevel=4)
 
 
 def own_weights(given: PathLike | Weights | None) -> Weights | None:

@@ -23,7 +23,7 @@ from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vec
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Affine, Rows, request_size
 from avu.errors import AvuWarning, InputError
-from avu.fitted.at_mode import AtMode, Choice
+from avu.fitted.at_mode import AtMode, Choice, with_columns_of
 from avu.fitted.draws import gaussian_like, moments_of
 from avu.fitted.frame import Draws, Snapshot
 from avu.learners.nuts import CHAINS
@@ -159,11 +159,22 @@ def predictions(state: Snapshot | AtMode, table: Table, level: float) -> pd.Data
     frame, schema = state.frame, state.frame.schema
     if frame.series:
         raise InputError("an autoregression does not forecast; read its posterior instead")
-    complete = schema.complete_rows(table, with_target=False)
-    rows = frame.scaling.apply(
-        schema.design(complete, None) if frame.program else schema.design(complete)
-    )
-    result = pd.DataFrame(_predicted_columns(state, table, rows, level))
+    table = schema.with_factors(table, with_target=False)
+    scored = np.flatnonzero(~schema.incomplete(table, with_target=False))
+    complete = table.take(scored) if len(scored) < len(table) else table
+    if complete is not table:
+        gaps = schema.gaps(table, with_target=False)
+        first = table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
+        message = (
+            f"{len(table) - len(scored)} rows have a missing value, so their predictions are NaN; "
+            f"the first is {first}. A fit with --missing indicator scores such rows"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=4)
+    state, complete = (state, complete) if frame.program else _with_unseen(state, complete)
+    rows = state.frame.design(state.frame.schema.design(complete, None))
+    result = pd.DataFrame(_predicted_columns(state, complete, rows, level), scored)
+    result = result.reindex(pd.RangeIndex(len(table)))
+    result.index = result.index if table.index is None else table.index
     if schema.id and schema.id in table.columns:
         name = f"{schema.id}_id" if schema.id in result else schema.id
         if name != schema.id:
@@ -174,6 +185,32 @@ def predictions(state: Snapshot | AtMode, table: Table, level: float) -> pd.Data
         result.attrs["modelled_class"] = label
         result.columns.name = f"P({schema.target} = {label})"
     return result
+
+
+def _with_unseen(state: Snapshot | AtMode, table: Table) -> tuple[Snapshot | AtMode, Table]:
+    """One more level, whose parameters have their prior, stands for all of a column's new ones."""
+    schema, columns = state.frame.schema, {}
+    levels = schema.levels
+    for name, known in schema.levels.items():
+        cells = schema.level_of_each(table, name)
+        if len(new := np.flatnonzero(np.isin(cells, ["", *known], invert=True))):
+            message = (
+                f"{len(new)} rows have a level that the model lacks, whose effect comes from the "
+                f"prior; the first is {cells[new[0]][:40]!r}, at {table.where(new[0], name)}"
+            )
+            warnings.warn(message, AvuWarning, stacklevel=5)
+            levels[name].add(cells[new[0]])
+            if schema.features[name] is not None:
+                cells[new] = cells[new[0]]
+                columns[name] = cells
+    if levels == schema.levels:
+        return state, table
+    if isinstance(state, Snapshot):
+        q = summary(state)
+        plain = replace(state.statistic, mean=q.mean, precision=q.precision, higher=None)
+        state = Snapshot(state.frame, plain)
+    table = replace(table, columns={**table.columns, **columns})
+    return with_columns_of(schema.with_levels(levels), state), table
 
 
 def _predicted_columns(

@@ -1,46 +1,39 @@
-"""Serving a request: recognise the rows, downdate, and refit if that is not close enough."""
+"""Serving a request: one signed update for rows that leave or join, or a refit."""
 
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from avu.core.arrays import Positions, Status
+from avu.core.arrays import Status
 from avu.core.rows import Rows, request_size
 from avu.errors import InputError, ToleranceError
-from avu.fitted.at_mode import AtMode, Choice
+from avu.fitted.at_mode import AtMode, Choice, with_columns_of
 from avu.fitted.coordinates import Change
-from avu.fitted.fitting import Prepared, Sampling, in_parts, resident
+from avu.fitted.fitting import Prepared, Sampling, admitted, prepare_again
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.ledger import Ledger
 from avu.fitted.moving import Deletion
-from avu.fitted.row_index import DIGEST, NOT_IN_MODEL, Digests, checksum, id_digest, row_digests
+from avu.fitted.recognition import Recognised, recognise, require_retained
+from avu.fitted.row_index import RowIndex, id_digests, row_digests
 from avu.tables.table import Table, each_part, whole
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy, advice
 from avu.unlearners.unlearner import Unchanged
 
-_UNKNOWN_LEVEL = f"is not a level that the model has, so this row is {NOT_IN_MODEL}"
-
-
-class Recognised(NamedTuple):
-    """Rows in raw units, with their hashes and their places in the index."""
-
-    rows: Rows
-    digests: Digests
-    positions: Positions
-
 
 class Served(NamedTuple):
-    """The next ledger. Its index still holds the rows at `to_remove`, until it is committed."""
+    """The next ledger, and fields for its receipt. Its index still holds the rows `leaving`."""
 
     ledger: Ledger
-    to_remove: Positions
-    diagnostics: Mapping[str, float] = {}
+    method: str
+    notes: Sequence[str] = ()
+    facts: Mapping[str, Any] = {}
+    leaving: Recognised | None = None
 
 
 class Downdate(NamedTuple):
@@ -52,60 +45,81 @@ class Downdate(NamedTuple):
     diagnostics: Mapping[str, float] = {}
 
 
-def serve(
+def erase(
     ledger: Ledger,
-    table: Table,
+    erased: Recognised,
     policy: Policy | Choice,
     tolerance: float | None,
     retained: Iterable[Table] | None,
     neighbours: Table | None = None,
 ) -> Served:
-    """What the ledger would be without the rows of `table`. It changes nothing."""
-    frame, erased, notes = ledger.state.frame, recognise_request(ledger, table), []
+    """What the ledger would be without these rows. It changes nothing."""
+    frame, notes = ledger.state.frame, []
     if frame.schema.id and (others := ledger.index.others_with_same_id(erased.positions)):
         notes.append(f"{others} other rows with the same IDs are still in the model")
 
     remaining = frame.without(erased.rows)
-    counts = remaining.class_counts
+    lost = dict[str, tuple[str, ...]]()
+    for name, level in remaining.empty_levels:
+        lost[name] = (*lost.get(name, ()), str(level))
+    notes += [f"a category of column {name!r} went with its last row" for name in lost]
+    served = _without(ledger, erased, remaining, policy, tolerance, retained, neighbours)
+    facts = {"n_erased": len(erased.positions), "n_skipped": len(erased.skipped)}
+    unlogged = {"skipped": tuple(erased.skipped), "lost_levels": lost}
+    return served._replace(
+        notes=[*notes, *served.notes], facts={**served.facts, **facts, **unlogged}
+    )
+
+
+def _without(
+    ledger: Ledger,
+    erased: Recognised,
+    remaining: Frame,
+    policy: Policy | Choice,
+    tolerance: float | None,
+    retained: Iterable[Table] | None,
+    neighbours: Table | None,
+) -> Served:
+    frame, counts, notes = ledger.state.frame, remaining.class_counts, []
     loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not remaining.program
     if retained is not None and (policy.refits or loses_class):
-        return refit(ledger, retained, erased, notes)
+        return refit(ledger, retained, erased)
     remedy = "give the retained rows to refit without it" if loses_class else "a fit needs two"
     remaining.require_fittable("the request would leave", remedy)
 
     if isinstance(policy, Choice):
-        return _serve_at_mode(ledger, erased, remaining, policy, tolerance, retained, notes)
+        return _without_at_mode(ledger, erased, remaining, policy, tolerance, retained)
     assert isinstance(ledger.state, Snapshot)
-    if not (len(table) or policy.refits):
+    change = Change(frame, remaining)
+    if not (len(erased.positions) or policy.refits):
         result = Downdate(ledger.state, policy.name)
     elif frame.series:
         offered = _offered(ledger, retained if neighbours is None else [neighbours])
         terms, note = changed_terms(ledger, erased.rows, offered)
         notes.append(note)
-        result = downdate(ledger.state, remaining, terms, policy)
+        result = downdate(ledger.state, change, terms, policy)
     else:
-        result = downdate(ledger.state, remaining, frame.scaled(erased.rows), policy)
+        result = downdate(ledger.state, change, change.terms(erased.rows), policy)
 
-    if result.state is None or (tolerance is not None and result.state.kl_estimate > tolerance):
-        cause = _shortfall(result, tolerance)
+    if cause := _shortfall(result, tolerance):
         if retained is None:
             remedy = "Give the remaining rows with --retained to refit"
             raise ToleranceError(f"{cause}; nothing was changed. {remedy}")
         return refit(ledger, retained, erased, [*notes, f"refitted, because {cause}"])
 
-    return _served(ledger, erased, result, [*notes, *advice(result.state.kl_estimate)])
+    return _served(ledger, result, notes, erased)
 
 
-def _serve_at_mode(
+def _without_at_mode(
     ledger: Ledger,
     erased: Recognised,
     remaining: Frame,
     choice: Choice,
     tolerance: float | None,
     retained: Iterable[Table] | None,
-    notes: list[str],
 ) -> Served:
     """Where a Gaussian is refitted, a mode is polished."""
+    notes = []
     assert isinstance(ledger.state, AtMode)
     if choice.reads_retained and retained is None:
         raise InputError(
@@ -115,18 +129,17 @@ def _serve_at_mode(
         ledger.state.without(remaining, erased.rows, choice) if len(erased.rows.y) else ledger.state
     )
     result = Downdate(state, choice.name)
-    short = state is None or tolerance is not None and state.kl_estimate > tolerance
+    short = bool(_shortfall(result, tolerance))
     if retained is None and short:
         remedy = "Give the remaining rows with --retained to polish"
         raise ToleranceError(f"{_shortfall(result, tolerance)}; nothing was changed. {remedy}")
     if state is None:
         assert retained is not None
-        return refit(ledger, retained, erased, [*notes, "refitted, because the update failed"])
+        return refit(ledger, retained, erased, ["refitted, because the update failed"])
     if retained is not None and (short or state.unproved or choice.reads_retained):
-        parts = ledger.state.frame.schema.complete_parts(retained)
-        raw, kept = require_retained(ledger, parts, erased), state.frame.schema.terms
-        if len(kept) < len(terms := remaining.schema.terms):  # a level has gone
-            columns = [True, *map(set(kept).__contains__, terms)]
+        raw = require_retained(ledger, retained, erased)[1]
+        if remaining.empty_levels:
+            columns = remaining.columns_for(state.frame.schema)
             raw = each_part(lambda rows: rows._replace(x=rows.x[:, columns]), raw)
             erased = erased._replace(rows=erased.rows._replace(x=erased.rows.x[:, columns]))
         if choice.name == "certified_removal":
@@ -137,25 +150,73 @@ def _serve_at_mode(
         if short or choice.name != "certified_removal":
             state, figures = state.polished(raw, tolerance)
             result = Downdate(state, "polish", (), figures)
-    result = result._replace(diagnostics={**result.diagnostics, **state.diagnostics})
-    return _served(ledger, erased, result, notes + state.advice(bool(advice(state.kl_estimate))))
+    return _served(ledger, result, notes, erased)
 
 
-def _served(ledger: Ledger, erased: Recognised, result: Downdate, notes: list[str]) -> Served:
-    assert result.state is not None
-    rest, count = ledger.index.checksum - checksum(erased.digests), len(erased.positions)
-    after = replace(ledger, state=result.state)
-    recorded = after.recorded(result.method, count, [*result.notes, *notes], rest)
-    return Served(recorded, erased.positions, result.diagnostics)
+def add(ledger: Ledger, table: Table, policy: Policy | Choice, tolerance: float | None) -> Served:
+    """What the ledger would be with the rows of `table`. It changes nothing."""
+    anew = "refit on the whole table with --allow-changes"
+    if ledger.state.frame.series:
+        raise InputError(f"the rows of a series depend on one another; to add some, {anew}")
+    if policy.refits or isinstance(policy, Choice) and policy.reads_retained:
+        raise InputError(f"the method {policy.name!r} needs all the rows, so {anew}")
+    schema, complete, raw = admitted(ledger.state, table)
+    digests, notes = row_digests(ledger.key, schema, complete, raw), []
+    if (ids := schema.ids(complete)) is not None:
+        if len(held := np.flatnonzero(ledger.index.locate(digests) >= 0)):
+            raise InputError(
+                f"{len(held)} of the rows are in the model already, the first {complete.where(held[0])}"
+                f" (ID {ids[held[0]]!r}); nothing was changed. If an ID truly has two equal rows, "
+                "erase it and add them together"
+            )
+        if count := np.count_nonzero(ledger.index.counts_under(digests)):
+            notes.append(
+                f"{count} rows have IDs that the model had; a correction erases the old row"
+            )
+    state = with_columns_of(schema, ledger.state)
+    change = Change(state.frame, state.frame.including(raw))
+    if not len(complete):
+        result = Downdate(state, policy.name)
+    elif isinstance(policy, Choice):
+        assert isinstance(state, AtMode)
+        result = Downdate(state.without(change.new, _negated(raw), policy), policy.name)
+    else:
+        assert isinstance(state, Snapshot)
+        terms = change.terms(raw)
+        if state.draws is None and not state.frame.program:
+            state = replace(state, statistic=change.woken(state.statistic, terms))
+        result = downdate(state, change, _negated(terms), policy)
+    if cause := _shortfall(result, tolerance):
+        raise ToleranceError(f"{cause}; nothing was changed. Instead, {anew}")
+    index = RowIndex(np.concatenate([ledger.index.digests, digests]))
+    served = _served(replace(ledger, index=index), result, notes)
+    counts = {"n_added": len(complete), "n_skipped": len(table) - len(complete)}
+    return served._replace(facts={**served.facts, **counts})
 
 
-def downdate(state: Snapshot, remaining: Frame, terms: Rows, policy: Policy) -> Downdate:
-    """Update the Gaussian, take any draws along, and change to the coordinates of `remaining`.
+def _negated(rows: Rows) -> Rows:
+    return rows._replace(weight=-rows.weight)
+
+
+def _served(
+    ledger: Ledger, result: Downdate, notes: list[str], leaving: Recognised | None = None
+) -> Served:
+    state, diagnostics = result.state, dict(result.diagnostics)
+    assert state is not None
+    advised = advice(state.kl_estimate)
+    if isinstance(state, AtMode):
+        advised, diagnostics = state.advice(bool(advised)), diagnostics | state.diagnostics
+    notes, facts = [*result.notes, *notes, *advised], {"diagnostics": diagnostics}
+    return Served(replace(ledger, state=state), result.method, notes, facts, leaving)
+
+
+def downdate(state: Snapshot, change: Change, terms: Rows, policy: Policy) -> Downdate:
+    """Update the Gaussian, take any draws along, and change to the new coordinates.
 
     The loss of `terms`, which are in the fit's coordinates, is -log p(D_e | W, D_r).
     """
     frame, model, before = state.frame, state.frame.model, state.statistic
-    change = Change.between(frame, remaining)
+    remaining = change.new
     request = Request(terms.padded(request_size(len(terms.y))), change.refit_prior)
     # Where draws are reweighted, another policy serves the Gaussian that is kept beside them.
     beside = None if state.draws is None else policy.reweighting()
@@ -183,9 +244,10 @@ def downdate(state: Snapshot, remaining: Frame, terms: Rows, policy: Policy) -> 
     return Downdate(new, outcome.method or name, notes, outcome.diagnostics)
 
 
-def _shortfall(result: Downdate, tolerance: float | None) -> str:
+def _shortfall(result: Downdate, tolerance: float | None) -> str | None:
     if result.state is not None:
-        estimate = result.state.kl_estimate
+        if tolerance is None or (estimate := result.state.kl_estimate) <= tolerance:
+            return None
         return f"the estimate of {estimate:.3g} nats is past the tolerance of {tolerance:g}"
     figures = " (Pareto k {pareto_k:.2f}, {effective_draws:.0f} effective draws)"
     details = figures.format_map(result.diagnostics) if result.diagnostics else ""
@@ -193,77 +255,41 @@ def _shortfall(result: Downdate, tolerance: float | None) -> str:
 
 
 def refit(
-    ledger: Ledger, retained: Iterable[Table], erased: Recognised | None, notes: list[str]
+    ledger: Ledger,
+    retained: Iterable[Table],
+    erased: Recognised | None = None,
+    notes: Sequence[str] = (),
 ) -> Served:
     """A full fit to the rows that stay. It renews the statistic and resets the estimate."""
     frame = ledger.state.frame
-    if frame.program or frame.series:
-        retained = [whole(retained)]
-    parts = frame.schema.complete_parts(retained)
-    require_retained(ledger, parts, erased)
+    retained = [whole(retained)] if frame.program or frame.series else retained
+    parts = require_retained(ledger, retained, erased)[0]
     schema = frame.schema if frame.program else frame.schema.with_levels_of(parts, frame.model)
     prepared = Prepared.of(frame.settings, schema, parts, frame.model)
+    return Served(_refitted(ledger, prepared), "retrain", notes)
+
+
+def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Served:
+    """A full fit to any table with the model's columns."""
+    new = _refitted(ledger, prepare_again(ledger.state.frame, parts))
+    added, changed, gone = ledger.index.changes_to(new.index, bool(new.state.frame.schema.id))
+    notes = [f"accepted the table as it stands: {added} rows added, {changed} changed, {gone} gone"]
+    if added and any(receipt.n_erased for receipt in ledger.log):
+        notes.append("a model cannot know its erased rows again, so check that none was added")
+    return Served(new, "retrain", notes, {"n_added": added, "n_changed": changed, "n_erased": gone})
+
+
+def _refitted(ledger: Ledger, prepared: Prepared) -> Ledger:
     index = prepared.indexed(ledger.key)
     per_chain = 0 if isinstance(ledger.state, AtMode) else ledger.state.draws_per_chain
-    state = prepared.fitted(Sampling(per_chain))
-    renewed = replace(ledger, state=state, index=index)
-    count = len(erased.positions) if erased else 0
-    return Served(renewed.recorded("retrain", count, notes, index.checksum), np.zeros(0, int))
-
-
-def recognise(ledger: Ledger, table: Table, rows: Rows | None = None) -> Recognised:
-    frame = ledger.state.frame
-    rows = rows or frame.schema.encode(table, frame.model, _UNKNOWN_LEVEL)
-    digests = row_digests(ledger.key, frame.schema, table, rows)
-    return Recognised(rows, digests, ledger.index.locate(digests, table, frame.schema.ids(table)))
-
-
-def recognise_request(ledger: Ledger, table: Table) -> Recognised:
-    try:
-        gap = ledger.state.frame.schema.first_gap(table)
-    except InputError as error:
-        raise InputError(
-            f"{error}. A request needs whole rows, since the model keeps no copy of them"
-        ) from error
-    if gap:
-        raise InputError(
-            f"{gap}: the value is missing, so this row is {NOT_IN_MODEL}; "
-            "leave it out of the request"
-        )
-    return recognise(ledger, table)
-
-
-def require_retained(
-    ledger: Ledger, parts: Iterable[Table], erased: Recognised | None
-) -> Iterable[Rows]:
-    """The table must be exactly the rows that stay, or a refit would be of some other data."""
-    frame = ledger.state.frame
-    leaving, parts = (
-        erased.digests if erased else np.zeros(0, DIGEST),
-        in_parts(parts, frame.schema),
-    )
-    raw = each_part(lambda table: frame.schema.encode(table, frame.model, _UNKNOWN_LEVEL), parts)
-    raw = resident(raw, frame.sums.n_rows * frame.n_columns) if frame.settings.at_mode else raw
-    each = (recognise(ledger, *part).digests for part in zip(parts, raw, strict=True))
-    digests = np.concatenate([leaving, *each])
-    digests.sort()
-    if not np.array_equal(digests, ledger.index.digests):
-        staying, given = ledger.state.frame.sums.n_rows - len(leaving), len(digests) - len(leaving)
-        raise InputError(
-            f"the retained table must hold exactly the {staying} rows that stay in the model; "
-            f"it has {given}, and lacks some or includes erased ones"
-        )
-    return raw
-
-
-def retained_rows(ledger: Ledger, parts: Iterable[Table]) -> Iterable[Rows]:
-    return require_retained(ledger, ledger.state.frame.schema.complete_parts(parts), None)
+    return replace(ledger, state=prepared.fitted(Sampling(per_chain)), index=index)
 
 
 def _offered(ledger: Ledger, neighbours: Iterable[Table] | None) -> Rows | None:
     if neighbours is None:
         return None
-    return recognise(ledger, ledger.state.frame.schema.complete_rows(whole(neighbours))).rows
+    (table,) = ledger.state.frame.schema.complete_parts([whole(neighbours)])
+    return recognise(ledger, table, remedy="").rows
 
 
 def changed_terms(ledger: Ledger, erased: Rows, neighbours: Rows | None) -> tuple[Rows, str]:
@@ -274,7 +300,7 @@ def changed_terms(ledger: Ledger, erased: Rows, neighbours: Rows | None) -> tupl
 
     @functools.cache
     def present(time: int) -> bool:
-        return ledger.index.holds_id(id_digest(ledger.key, str(time).encode()))
+        return bool(ledger.index.counts_under(id_digests(ledger.key, [str(time)])))
 
     leaving = model.series(frame.scaling.apply(erased), erased)
     offered = model.series(frame.scaling.apply(neighbours), neighbours) if neighbours else {}

@@ -8,11 +8,10 @@ import numpy as np
 from jaxtyping import Shaped, UInt64
 
 from avu.core.arrays import Positions
-from avu.core.rows import Rows
-from avu.errors import InputError
-from avu.fitted.frame import canonical
+from avu.core.rows import ABSENT, Rows
+from avu.fitted.sums import canonical
 from avu.tables.schema import Schema
-from avu.tables.table import Column, Table
+from avu.tables.table import Table
 
 Digests = Shaped[np.ndarray, " n"]
 Checksum = UInt64[np.ndarray, "3"]
@@ -20,30 +19,34 @@ Checksum = UInt64[np.ndarray, "3"]
 # Part of the file's format. The ID's hash groups rows, and the longer one tells them apart.
 _ID_BYTES, _ROW_BYTES = 8, 16
 DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
-NOT_IN_MODEL = "not in the model"
-_FLOAT32 = (
-    "A float32 value changes on its way through a CSV file, so give each column the type that it "
-    "was fitted with, in a frame or a Parquet file"
-)
+_OWNER = np.dtype(f"S{_ID_BYTES}")
 
 
-def id_digest(key: bytes, name: bytes) -> bytes:
+def _id_digest(key: bytes, name: bytes) -> bytes:
     return hashlib.blake2b(name, key=key, digest_size=_ID_BYTES).digest()
+
+
+def id_digests(key: bytes, ids: Iterable[str]) -> Digests:
+    """What the hashes of these IDs' rows start with."""
+    each = (_id_digest(key, text.encode(errors="surrogatepass")) for text in ids)
+    return np.frombuffer(b"".join(each), _OWNER)
 
 
 def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests:
     """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
     # A level is hashed by its name, since its column moves when another level disappears.
-    trials = [] if rows.known is None else [rows.known]
-    numbers = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *trials])).view("<u8")
-    kept = [0, 1, *[-1] * len(trials)]
+    others = [rows.known] * (rows.known is not None) + [rows.weight] * bool(schema.weights)
+    values = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *others]))
+    numbers, kept = values.view("<u8"), [0, 1, *range(-len(others), 0)]
     for name, (start, stop) in schema.spans.items():
         if (levels := schema.features[name]) is not None:
             block = rows.x[:, start:stop]
             codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
             used, places = np.unique(codes, return_inverse=True)
-            names = (id_digest(key, levels[code].encode(errors="replace")) for code in used)
+            names = (_id_digest(key, levels[code].encode(errors="replace")) for code in used)
             numbers[:, start + 1], stop = np.frombuffer(b"".join(names), "<u8")[places], start + 1
+        elif name in schema.gappy:  # and an indicator of gaps comes and goes
+            values[rows.x[:, start + 1] != 0, start + 1], stop = ABSENT, start + 1
         kept.extend(range(start + 1, stop + 1))
     content, width, ids = numbers.take(kept, 1).tobytes(), 8 * len(kept), schema.ids(table)
     of_id, of_row = (hashlib.blake2b(key=key, digest_size=n).copy for n in (_ID_BYTES, _ROW_BYTES))
@@ -81,8 +84,8 @@ class RowIndex:
         """What is stored. It is the same whether or not an erased row was ever there."""
         return self._digests if self._present.all() else self._digests[self._present]
 
-    def locate(self, digests: Digests, table: Table, ids: Column | None) -> Positions:
-        """A distinct position for each row, or a refusal of the whole request."""
+    def locate(self, digests: Digests) -> Positions:
+        """A distinct position for each row, or -1 if the model has no more copies of it."""
         starts = self._digests.searchsorted(digests)
         firsts = np.minimum(starts, len(self._digests) - 1)
         found = (self._digests[firsts] == digests) & self._present[firsts]
@@ -90,19 +93,12 @@ class RowIndex:
             return firsts
         ends = self._digests.searchsorted(digests, "right")
         used: Counter[int] = Counter()
-        positions = np.empty(len(digests), int)
-        for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
-            copies = np.flatnonzero(self._present[start:end])
-            if used[start] >= len(copies):
-                who = table.where(row) + ("" if ids is None else f" (ID {ids[row]!r})")
-                cause = "it was never there, is already erased, or differs from the fitted row"
-                if len(copies):
-                    cause = "the table repeats it more often than the model holds it"
-                elif self.holds_id(digests[row][:_ID_BYTES]):
-                    cause += f". {_FLOAT32}"
-                raise InputError(f"{who} is {NOT_IN_MODEL}: {cause}. Nothing was changed")
-            positions[row] = start + copies[used[start]]
-            used[start] += 1
+        positions = np.full(len(digests), -1)
+        for row in np.flatnonzero(starts < ends):
+            copies = np.flatnonzero(self._present[(start := starts[row]) : ends[row]])
+            if used[start] < len(copies):
+                positions[row] = start + copies[used[start]]
+                used[start] += 1
         return positions
 
     def others_with_same_id(self, positions: Positions) -> int:
@@ -110,17 +106,27 @@ class RowIndex:
         ids = self._digests.view("<u8")[:: DIGEST.itemsize // 8]
         if not (ids[(positions + [[-1], [1]]) % len(ids)] == ids[positions]).any():
             return 0
-        prefixes = np.unique(self._digests[positions].astype(f"S{_ID_BYTES}"))
-        return self._count_under(prefixes) - len(positions)
+        owners = np.unique(self._digests[positions].astype(_OWNER))
+        return int(self.counts_under(owners, positions).sum())
 
-    def holds_id(self, digest: bytes) -> bool:
-        return self._count_under(np.array([digest], f"S{_ID_BYTES}")) > 0
-
-    def _count_under(self, prefixes: Digests) -> int:
-        tops = [prefix.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for prefix in prefixes]
-        starts = self._digests.searchsorted(prefixes.astype(DIGEST))
+    def counts_under(self, owners: Digests, leaving: Positions | None = None) -> Positions:
+        """How many rows each of these `id_digests` has, but for those that are `leaving`."""
+        owners = owners.astype(_OWNER)
+        tops = [owner.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for owner in owners]
+        starts = self._digests.searchsorted(owners.astype(DIGEST))
         ends = self._digests.searchsorted(np.array(tops, DIGEST), "right")
-        return sum(int(self._present[a:b].sum()) for a, b in zip(starts, ends, strict=True))
+        counts = np.array(
+            [self._present[a:b].sum() for a, b in zip(starts, ends, strict=True)], int
+        )
+        gone = np.sort([] if leaving is None else leaving)
+        return counts - (gone.searchsorted(ends) - gone.searchsorted(starts))
+
+    def changes_to(self, other: "RowIndex", by_id: bool) -> tuple[int, int, int]:
+        """How many rows `other` has added, changed and lost. A changed row kept its ID."""
+        pairs = (self, other.digests), (other, self.digests)
+        new, gone = (Counter(own[index.locate(own) < 0].astype(_OWNER)) for index, own in pairs)
+        changed = (new & gone).total() * by_id
+        return new.total() - changed, changed, gone.total() - changed
 
     def remove(self, positions: Positions) -> None:
         self.checksum = self.checksum - checksum(self._digests[positions])

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from scipy.linalg import eigh
 from scipy.linalg.lapack import dpotrf, dpotri
 
-from avu.core.arrays import Design
+from avu.core.arrays import Design, Positions, selected
 from avu.core.rows import Rows
 from avu.mode.heads import Head, PerPair
 
@@ -94,8 +94,12 @@ class Symmetric:
             result[:, a, b] = result[:, b, a] = np.vecdot(x @ block, x)
         return result
 
-    def select(self, columns: Bool[np.ndarray, " c"]) -> "Symmetric":
-        return Symmetric(np.ascontiguousarray(self.blocks[:, columns][:, :, columns]))
+    def select(self, sources: Positions, diagonal: float) -> "Symmetric":
+        """For these columns. A new one, whose source is -1, has only `diagonal`."""
+        result, new = Symmetric(selected(self.blocks, sources, 2)), np.flatnonzero(sources < 0)
+        for a, b, block in result:
+            block[new, new] = diagonal * (a == b)
+        return result
 
 
 def hessian(

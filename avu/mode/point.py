@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from avu.core.arrays import Positions, selected
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError
@@ -68,12 +69,12 @@ class Mode:
     def kl_bound(self, noise: float | None) -> float:
         return self.proof.kl(self.w, self.ridge, noise) if self.proof and noise else math.inf
 
-    def select(self, columns: Bool[np.ndarray, " c"]) -> "Mode":
-        """Without the columns that no row reads any more."""
-        trace, stretch, sizes = self.skew
-        skew = Skew(trace[..., columns], stretch[:, columns], sizes)
-        narrower = replace(self, w=self.w[:, columns], inverse=self.inverse.select(columns))
-        return replace(narrower, skew=skew, proof=self.proof and self.proof.narrowed())
+    def select(self, sources: Positions) -> "Mode":
+        """For these columns. No row reads those that go, or a new one, whose source is -1."""
+        w, trace, stretch = (selected(part, sources, 1) for part in (self.w, *self.skew[:2]))
+        new = replace(self, w=w, inverse=self.inverse.select(sources, 1 / self.ridge))
+        skew = Skew(trace, stretch, self.skew.sizes)
+        return replace(new, skew=skew, proof=self.proof and self.proof.narrowed())
 
 
 def learn(objective: Objective, n_columns: int, proved: bool) -> Mode:

@@ -20,7 +20,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
-from avu.core.arrays import Array, Matrices, Matrix, PerDraw, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Matrices, Matrix, PerDraw, Positions, Scalar, Vector, Vectors
 from avu.core.averages import Rule, gauss_hermite
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
@@ -232,7 +232,7 @@ class GroupedThird(NamedTuple):
     def transformed(self, transform: Callable[[Array], Array]) -> "GroupedThird":
         raise NotImplementedError("a hierarchy's columns are never rescaled")
 
-    def select(self, kept: Bool[np.ndarray, " d"]) -> "GroupedThird":
+    def select(self, sources: Positions) -> "GroupedThird":
         raise NotImplementedError("a hierarchy's parameters are fixed")
 
 

@@ -26,6 +26,7 @@ from avu.core.arrays import (
     Tensor,
     Vector,
     Vectors,
+    selected,
 )
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
@@ -224,8 +225,8 @@ class Higher(NamedTuple):
     def transformed(self, transform: Callable[[Array], Array]) -> Higher:
         return Higher(*map(transform, self))
 
-    def select(self, kept: Bool[np.ndarray, " d"] | Positions) -> Higher:
-        return self.transformed(lambda part: part[np.ix_(*[kept] * part.ndim)])
+    def select(self, sources: Positions) -> Higher:
+        return self.transformed(lambda part: selected(part, sources))
 
 
 @runtime_checkable

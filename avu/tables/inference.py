@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from avu.core.rows import ABSENT
 from avu.errors import AvuWarning, InputError
-from avu.tables.numbers import is_numeric, missing_cells, parse_numbers
+from avu.tables.formula import Formula, reference_of, with_factors
+from avu.tables.numbers import is_numeric, missing_cells, parse_numbers, read_numbers
 from avu.tables.schema import Schema, levels_of
-from avu.tables.table import Table, TypedNumber, as_text
+from avu.tables.table import Table, TypedNumber, as_text, each_part, text_column
 
 if TYPE_CHECKING:
     from avu.models.model import Model
 
-MISSING_POLICIES = ("refuse", "drop", "level", "keep")
+MISSING_POLICIES = ("refuse", "drop", "indicator", "level", "keep")
 # Chosen by hand: so many levels such as "39 mm", or so many that hardly repeat, raise no doubt.
 _FEW_WITH_UNITS, _FEW_UNIQUE = 5, 20
 _WITH_UNIT = re.compile(r"[-+]?\d[\d.,]*\s*[^\d\s]+")
@@ -48,6 +49,9 @@ class Roles:
     missing: str = "refuse"
     reserved: Sequence[str] = ()
     trials: str | None = None
+    weights: str | None = None
+    positive: Any = None
+    formula: str | None = None
 
     def __post_init__(self) -> None:
         if self.missing not in MISSING_POLICIES:
@@ -60,7 +64,7 @@ class Roles:
 
     @property
     def taken(self) -> list[str]:
-        roles = (self.target, self.id, self.offset, self.trials, *self.reserved)
+        roles = (self.target, self.id, self.offset, self.trials, self.weights, *self.reserved)
         return [name for name in roles if name is not None]
 
     def resolved(self, table: Table) -> Roles:
@@ -69,15 +73,14 @@ class Roles:
         def spelt(name: str) -> str:
             return table.resolve(as_text(name))
 
-        return Roles(
-            spelt(self.target),
-            None if self.id is None else spelt(self.id),
-            None if self.offset is None else spelt(self.offset),
-            None if self.features is None else list(map(spelt, self.features)),
-            list(map(spelt, self.categorical)),
-            self.missing,
-            list(map(spelt, self.reserved)),
-            None if self.trials is None else spelt(self.trials),
+        single = {role: getattr(self, role) for role in ("id", "offset", "trials", "weights")}
+        return replace(
+            self,
+            target=spelt(self.target),
+            features=None if self.features is None else list(map(spelt, self.features)),
+            categorical=list(map(spelt, self.categorical)),
+            reserved=list(map(spelt, self.reserved)),
+            **{role: spelt(name) for role, name in single.items() if name is not None},
         )
 
 
@@ -90,16 +93,25 @@ def infer_schema(
     model = model if roles.trials is None else model.with_trials()
     if roles.missing == "keep":
         raise InputError("only a NumPyro model, which can mask them, can keep missing cells")
-    table = next(iter(parts))
+    table, formula = next(iter(parts)), None
+    if roles.formula is not None:
+        if roles.target or roles.features is not None:
+            raise InputError("a formula names the target and the features, so leave those out")
+        others = [table.resolve(as_text(name)) for name in roles.taken[1:]]
+        formula = Formula.of(roles.formula, table, others)
+        parts = each_part(functools.partial(with_factors, expressions=formula.computed), parts)
+        table = next(iter(parts))
+        roles = replace(roles, target=formula.target, features=formula.factors)
     roles = roles.resolved(table)
     single = replace(roles, reserved=()).taken
     chosen = [name for name in table.columns if name not in roles.taken]
     chosen = chosen if roles.features is None else list(roles.features)
     if clash := [name for name in single if (single + chosen).count(name) > 1]:
         raise InputError(
-            f"column {clash[0]!r} can be only one of target, ID, offset, trials and feature"
+            f"column {clash[0]!r} can be only one of target, ID, offset, trials, weights and feature"
         )
-    return infer_columns(parts, model, roles, [name for name in table.columns if name in chosen])
+    columns = [name for name in table.columns if name in chosen]
+    return infer_columns(parts, model, roles, columns, formula=formula)
 
 
 def infer_columns(
@@ -108,6 +120,7 @@ def infer_columns(
     roles: Roles,
     columns: list[str],
     coded: Sequence[str] = (),
+    formula: Formula | None = None,
 ) -> tuple[Schema, Iterable[Table]]:
     """With no `model`, a function has named the columns, and a text target has classes."""
     target, table = roles.target, next(iter(parts))
@@ -129,12 +142,20 @@ def infer_columns(
     order = [as_text(x) for x in (parse_numbers(declared, ".") if numeric_target else declared)]
     named = roles.id, roles.offset, roles.missing, roles.trials
     as_codes = tuple(name for name in coded if kinds[name] is not None)
-    schema = Schema(target, kinds, order, numeric_target, *named, widths, as_codes)
+    schema = Schema(target, kinds, order, numeric_target, *named, widths, as_codes, roles.weights)
+    schema = _under(formula, schema, table) if formula else schema
     parts = schema.complete_parts(parts)
     check_totals(parts, schema)
     schema = schema.with_levels_of(parts, model)
     if model and model.ordered and not (numeric_target or order):
         schema = _by_number(schema)
+    if roles.positive is not None:
+        schema = _with_positive(schema, roles.positive, model)
+    for name in schema.computed:
+        if (level := reference_of(name)) and level not in (
+            levels := schema.features.get(name) or []
+        ):
+            raise InputError(f"the formula's {name} names no level; they start {levels[:5]}")
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
             _require_categories(parts, name, levels, may_be_unique=model is None)
@@ -143,6 +164,32 @@ def infer_columns(
     if schema.offset and model and not schema.trials and model.target in ("count", "positive"):
         check_offset(next(filter(len, parts)), schema)
     return schema, parts
+
+
+def _under(formula: Formula, schema: Schema, table: Table) -> Schema:
+    """Each categorical factor starts with the levels that should be its reference, best first."""
+    if vectors := list(schema.widths):
+        raise InputError(f"a formula cannot use the lists of numbers in column {vectors[0]!r}")
+    flags = [name for name in schema.features if table.column(name).dtype == bool]
+    names = [name for name, levels in schema.features.items() if levels is not None] + flags
+    chosen = {name: reference_of(name) for name in formula.computed}
+    features = schema.features | {
+        name: list(filter(None, [chosen.get(name), *table.declared_order(name, strictly=False)]))
+        for name in names
+    }
+    computed = tuple(formula.computed)
+    return replace(schema, features=features, formula=formula.coded(names), computed=computed)
+
+
+def _with_positive(schema: Schema, positive: Any, model: Model | None) -> Schema:
+    if not (model and model.target == "binary" and schema.classes):
+        raise InputError("--positive chooses one of two classes, for a logistic or probit model")
+    label = as_text(positive)
+    if schema.numeric_target and label not in schema.classes:
+        label = as_text(parse_numbers(text_column([label]), ".")[0])
+    if label not in schema.classes:
+        raise InputError(f"the positive class must be one of {schema.classes}, not {positive!r}")
+    return replace(schema, classes=sorted(schema.classes, key=label.__eq__))
 
 
 def _by_number(schema: Schema) -> Schema:
@@ -172,15 +219,22 @@ def _require_categories(
             f"{len(levels)} categories; remove the unit, or confirm that with --categorical"
         )
         warnings.warn(message, AvuWarning, stacklevel=2)
+    require_one_spelling(parts, name, levels, "keep them apart with --categorical")
+
+
+def require_one_spelling(
+    parts: Iterable[Table], name: str, levels: Sequence[str], remedy: str, known: Sequence[str] = ()
+) -> None:
+    """Refuse one of `levels` that is nearly another, or nearly one that is `known`."""
     spellings: dict[str, str] = {}
-    for level in levels:
+    for level in (*known, *levels):
         plain = "".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
-        if (other := spellings.setdefault(plain, level)) != level:
+        if (other := spellings.setdefault(plain, level)) != level and level not in known:
             table = next(part for part in parts if level in levels_of(part, name))
             row = int((levels_of(table, name) == level).argmax())
             raise InputError(
                 f"{table.where(row, name)}: {level!r} is nearly {other!r}; spell them alike, "
-                "or keep them apart with --categorical"
+                f"or {remedy}"
             )
 
 
@@ -191,8 +245,8 @@ def check_totals(parts: Iterable[Table], schema: Schema) -> None:
     names += [schema.target] if schema.numeric_target else []
     sums, squares, ends = 0.0, 0.0, list[tuple[Table, int, np.ndarray]]()
     for table in filter(len, parts):
-        values = np.array([schema.numbers(table, name) for name in names]).reshape(-1, len(table))
-        values[values == ABSENT] = 0
+        columns = [read_numbers(table, name, missing_cells(table.column(name))) for name in names]
+        values = np.array(columns).reshape(-1, len(table))
         sums, squares = sums + values.sum(1), squares + (values**2).sum(1)
         rows = [0, *range(len(table))[-_FOOTER_ROWS:]]
         found = [(table, row, values[:, row]) for row in rows]

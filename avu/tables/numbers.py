@@ -1,6 +1,7 @@
 """Reading cells as numbers, without guessing where a guess could be wrong."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -64,9 +65,13 @@ def is_numeric(values: Column) -> bool:
     return 2 * sum(map(looks_numeric, sample)) >= len(sample)
 
 
-def read_numbers(table: Table, name: str) -> Column:
-    """A column that has no missing cells, as finite float64."""
+def read_numbers(table: Table, name: str, gaps: Column | None = None, fill: float = 0) -> Column:
+    """A column as finite float64. It may have missing cells only at `gaps`, which get `fill`."""
     cells = table.column(name)
+    if gaps is not None and gaps.any():
+        values = np.full(len(table), fill, np.float64)
+        values[~gaps] = read_numbers(table.take(np.flatnonzero(~gaps)), name)
+        return values
     values = np.asarray(cells, np.float64) if cells.dtype != object else _parse_column(table, name)
     if np.count_nonzero(usable := np.abs(values) < MAX_MAGNITUDE) < len(values):
         row = int(usable.argmin())
@@ -118,6 +123,12 @@ def parse_numbers(cells: Column, decimal: str) -> Column:
         return float(re.sub(rf"[^-+\deE{mark}]", "", plain).replace(mark, "."))
 
     return np.fromiter(map(number, cells), np.float64, len(cells))
+
+
+def with_its_decimal(table: Table) -> Table:
+    """So that a few of its rows are read as they would be among the rest."""
+    marks = set() if table.decimal else _marks_in_use(table)
+    return replace(table, decimal=marks.pop()) if len(marks) == 1 else table
 
 
 def _marks_in_use(table: Table) -> set[str]:

@@ -1,5 +1,6 @@
-"""Parquet files, whole or a part at a time."""
+"""Parquet files and folders of them, whole or a part at a time."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +11,16 @@ import pyarrow
 import pyarrow.parquet
 
 from avu.errors import InputError
-from avu.tables.table import Reread, Table, check_limit, check_shape, if_damaged, read_frame
+from avu.tables.table import (
+    Reread,
+    Table,
+    cell_column,
+    check_limit,
+    check_shape,
+    if_damaged,
+    joined,
+    read_frame,
+)
 
 # Chosen by hand. Each row takes 24 bytes in a model, so this many take 4.8 GB.
 MAX_STREAMED_ROWS = 200_000_000
@@ -45,6 +55,37 @@ def parquet_parts(path: Path) -> Iterable[Table]:
     return Reread(produce, lambda: read_parquet(path))
 
 
+def folder_parts(folder: Path) -> Iterable[Table]:
+    """Its files in order, but those that start with . or _. A folder key=value gives a column."""
+    import pyarrow.dataset  # slow to import
+
+    with if_damaged(f"{folder} is not a folder of readable Parquet files, and nothing else"):
+        dataset = pyarrow.dataset.dataset(folder, format="parquet", partitioning="hive")
+        files = {
+            Path(file.path): pyarrow.dataset.get_partition_keys(file.partition_expression)
+            for file in dataset.get_fragments()
+        }
+    if not files:
+        raise InputError(f"{folder} holds no Parquet files")
+
+    def produce() -> Iterator[Table]:
+        for path, keys in sorted(files.items()):
+            for part in parquet_parts(path):
+                added = {key: cell_column([value]).repeat(len(part)) for key, value in keys.items()}
+                yield replace(part, columns=ChainMap(added, part.columns))  # type: ignore[arg-type]
+
+    def whole() -> Table:
+        check_shape(n_rows, len(dataset.schema))
+        return joined(list(produce()))
+
+    n_rows = 0
+    for path in files:
+        with _opened(path) as file:
+            n_rows += file.metadata.num_rows
+    check_limit(n_rows, MAX_STREAMED_ROWS, "rows", "fit a part of the table")
+    return [whole()] if n_rows <= PART_ROWS else Reread(lambda: filter(len, produce()), whole)
+
+
 def _shape(metadata: Any) -> tuple[int, int]:
     """A column of lists counts for as many as a list holds."""
     groups = map(metadata.row_group, range(min(1, metadata.num_row_groups)))
@@ -77,7 +118,9 @@ def _as_table(content: Any, path: Path, n_rows: int, start: int = 0) -> Table:
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     table = read_frame(frame, lazily=partial)
-    return replace(table, places=table.places + start + 1, place_format=f"row # of {path}")
+    return replace(
+        table, places=table.places + start + 1, place_format=f"row # of {path}", index=None
+    )
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

@@ -10,7 +10,7 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +19,12 @@ from typing import Any
 import numpy as np
 
 from avu.errors import AvuWarning, InputError
-from avu.tables.numbers import looks_numeric, missing_cells
+from avu.tables.numbers import looks_numeric, missing_cells, with_its_decimal
 from avu.tables.table import (
     MAX_FILE_BYTES,
     MAX_PARAMETERS,
     MAX_ROWS,
+    Column,
     Reread,
     Table,
     as_text,
@@ -31,6 +32,7 @@ from avu.tables.table import (
     check_limit,
     each_part,
     if_damaged,
+    joined,
     read_columns,
     read_frame,
     text_column,
@@ -60,7 +62,8 @@ def read_table(
 
     Args:
         source: A pandas or polars frame, or the path of a Parquet, Excel or (gzipped) text file.
-            Or a dict of columns; or arrays, as x, (x, y) or (x, y, id), which get those names.
+            Or a folder of Parquet files, a dict of columns, a list of dicts, or arrays, as x,
+            (x, y) or (x, y, id), which get those names.
         decimal, encoding: The decimal mark, "." or ",", and the encoding of text.
         sheet: The name of a workbook's sheet.
         vectors: A matrix or an .npy file, whose rows are the table's. It becomes the column "x".
@@ -84,6 +87,9 @@ def read_table(
         table = read_frame(source)
     elif isinstance(source, Mapping) and source:
         table = read_columns(source)
+    elif isinstance(source, list) and source and all(isinstance(r, Mapping) for r in source):
+        names = dict.fromkeys(name for record in source for name in record)
+        table = read_columns({name: [record.get(name) for record in source] for name in names})
     elif isinstance(source, tuple) and 0 < len(source) <= len(_ARRAYS):
         table = read_columns(dict(zip(_ARRAYS, source, strict=False)))
     elif len(getattr(source, "shape", ())) == 2:
@@ -100,13 +106,66 @@ def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Itera
     """Like `read_table`, but a long Parquet file stays on disk."""
     if _is_parts(source):
         return source
-    on_disk = isinstance(source, str | os.PathLike) and _starts_with(Path(source), _PARQUET)
-    if not on_disk or options.get("vectors") is not None:
+    if not _is_parquet(source) or options.get("vectors") is not None:
         return [read_table(source, decimal=decimal, **options)]
-    from avu.tables.parquet import parquet_parts  # slow to import
+    from avu.tables.parquet import folder_parts, parquet_parts  # slow to import
 
     _check_decimal(decimal)
-    return each_part(lambda part: replace(part, decimal=decimal), parquet_parts(Path(source)))
+    parts = (folder_parts if Path(source).is_dir() else parquet_parts)(Path(source))
+    return each_part(lambda part: replace(part, decimal=decimal), parts)
+
+
+def read_rows_of(source: Any, column: str, wanted: Collection[str]) -> Table:
+    """The rows whose `column` holds one of these texts. A frame's others are never converted."""
+
+    def matches(table: Table) -> Column:
+        return np.flatnonzero(np.fromiter(map(wanted.__contains__, table.text(column)), bool))
+
+    if hasattr(source, "iloc"):
+        rows = matches(read_frame(source, lazily=True))
+        return replace(read_frame(source.iloc[rows]), places=rows)
+    found = ((part, matches(part)) for part in read_parts(source))
+    return joined([with_its_decimal(part).take(rows) for part, rows in found])
+
+
+def read_ids(ids: Any, column: str, **options: Any) -> list[str]:
+    """Distinct IDs, from one, a collection, or a file with one on each line or with that `column`."""
+    if isinstance(ids, os.PathLike):
+        ids = _ids_in_file(Path(ids), column, **options)
+    elif hasattr(ids, "columns"):
+        ids = read_table(ids).text(column)
+    elif isinstance(ids, str) or not isinstance(ids, Iterable):
+        ids = [ids]
+    texts = dict.fromkeys(as_text(id.item() if isinstance(id, np.generic) else id) for id in ids)
+    if "" in texts:
+        raise InputError("one of the IDs is empty")
+    return list(texts)
+
+
+def _ids_in_file(
+    path: Path, column: str, encoding: str | None = None, sheet: str | None = None
+) -> Any:
+    if _is_parquet(path):
+        return read_table(path).text(column)
+    records, unit = _records_in(path, encoding, sheet)
+    lines = list(records)
+    filled = [(line, [text for text in map(as_text, cells) if text]) for line, cells in lines]
+    if any(column.casefold() in map(str.casefold, cells) for _, cells in filled[:_SAMPLE]):
+        if max(len(cells) for _, cells in filled) > 1:
+            return _tabulate(lines, path, unit).text(column)
+        filled = filled[[cells[0].casefold() for _, cells in filled].index(column.casefold()) + 1 :]
+    for line, cells in filled:
+        if len(cells) > 1:
+            raise InputError(
+                f"{unit} {line} of {path} has {len(cells)} cells; write one ID on each line, in "
+                f"quotes if it holds a separator, or add a header that names {column!r}"
+            )
+    return [cells[0] for _, cells in filled]
+
+
+def _is_parquet(source: Any) -> bool:
+    is_path = isinstance(source, str | os.PathLike)
+    return is_path and (Path(source).is_dir() or _starts_with(Path(source), _PARQUET))
 
 
 def _check_decimal(decimal: str | None) -> None:
@@ -130,10 +189,16 @@ def _starts_with(path: Path, mark: bytes) -> bool:
 def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
     if _starts_with(path, _NPY):
         return read_columns({_ARRAYS[0]: path})
-    if _starts_with(path, _PARQUET):
-        from avu.tables.parquet import read_parquet  # slow to import
+    if _is_parquet(path):
+        return whole(read_parts(path))
+    records, unit = _records_in(path, encoding, sheet)
+    return replace(_tabulate(records, path, unit), typed=unit == "row")
 
-        return read_parquet(path)
+
+def _records_in(
+    path: Path, encoding: str | None, sheet: str | None
+) -> tuple[Iterable[Record], str]:
+    """Those of a workbook or of text, and what one is called there."""
     try:
         check_limit(path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", _TOO_LONG)
         content = path.read_bytes()
@@ -147,12 +212,11 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
     if not content:
         raise InputError(f"{path} is empty")
     if content.startswith(b"PK\x03\x04"):
-        return _read_excel(content, path, sheet)
+        return _read_excel(content, path, sheet), "row"
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old Excel file; save it as .csv or .xlsx")
     check_limit(content.count(b"\n"), 2 * MAX_ROWS, f"lines in {path}", _TOO_LONG)
-    records = _split(_decode(content, path, encoding), path)
-    return replace(_tabulate(records, path, "line"), typed=False)
+    return _split(_decode(content, path, encoding), path), "line"
 
 
 def _decode(content: bytes, path: Path, encoding: str | None) -> str:
@@ -168,7 +232,7 @@ def _decode(content: bytes, path: Path, encoding: str | None) -> str:
     return text
 
 
-def _read_excel(content: bytes, path: Path, sheet: str | None) -> Table:
+def _read_excel(content: bytes, path: Path, sheet: str | None) -> list[Record]:
     import openpyxl  # slow to import
 
     damaged = f"{path} is not a readable Excel workbook; save it again as .xlsx"
@@ -182,7 +246,7 @@ def _read_excel(content: bytes, path: Path, sheet: str | None) -> Table:
         raise InputError(
             f"{path} has the sheets {book.sheetnames}; name one that holds the table with --sheet"
         )
-    return _tabulate(filled[0], path, "row")
+    return filled[0]
 
 
 def _records(page: Any) -> list[Record]:

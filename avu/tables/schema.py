@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
+import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +16,7 @@ import numpy as np
 
 from avu.core.rows import ABSENT, Rows
 from avu.errors import AvuWarning, InputError
+from avu.tables.formula import Terms, with_factors
 from avu.tables.numbers import missing_cells, read_numbers, too_large
 from avu.tables.table import (
     MAX_CLASSES,
@@ -32,6 +36,8 @@ if TYPE_CHECKING:
 
 MISSING_LEVEL = "(missing)"
 _UNKNOWN = "is not a level that the model has"
+# A column of a table, and one of its levels, or None for its numbers.
+Term = tuple[str, str | None]
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,11 @@ class Schema:
     """`features` maps a column to its sorted levels, or to None if it is numeric.
 
     `widths` has the numeric features that hold a vector in each row. Those in `coded` get one
-    column of codes, in place of an indicator for each level.
+    column of codes, in place of an indicator for each level. Those in `gappy` are numeric and have
+    gaps, which become zeros beside an indicator.
+
+    That gives the encoded rows. Under a `formula`, whose factors are the features, the design matrix
+    has products of their columns, and each factor's reference level comes first.
     """
 
     target: str
@@ -52,106 +62,178 @@ class Schema:
     trials: str | None = None
     widths: dict[str, int] = field(default_factory=dict)
     coded: Sequence[str] = ()
+    weights: str | None = None
+    gappy: Sequence[str] = ()
+    formula: Terms | None = None
+    computed: Sequence[str] = ()
 
     @functools.cached_property
-    def terms(self) -> list[tuple[str, str | None]]:
-        """The column and level behind each column of the design matrix, after the intercept."""
-        terms: list[tuple[str, str | None]] = []
+    def terms(self) -> list[Term]:
+        """What is behind each column of the encoded rows, after the intercept."""
+        terms: list[Term] = []
         for name, levels in self.features.items():
             if name in self.widths:
                 terms += [(f"{name}[{i}]", None) for i in range(self.widths[name])]
             elif levels is None or name in self.coded:
-                terms.append((name, None))
+                terms += [(name, None), (name, MISSING_LEVEL)][: 1 + (name in self.gappy)]
             else:
                 terms += [(name, level) for level in levels]
         return terms
 
     @functools.cached_property
     def spans(self) -> dict[str, tuple[int, int]]:
-        """Where each feature starts and stops in the design matrix."""
+        """Where each feature starts and stops in the encoded rows."""
         spans, start = {}, 1
         for name, levels in self.features.items():
-            width = 1 if levels is None or name in self.coded else len(levels)
+            width = (
+                1 + (name in self.gappy) if levels is None or name in self.coded else len(levels)
+            )
             spans[name] = start, (start := start + self.widths.get(name, width))
         return spans
 
+    @functools.cached_property
+    def products(self) -> dict[tuple[Term, ...], str]:
+        """The terms that each column of the design matrix multiplies, and its name."""
+        if self.formula is None:
+            named = {(t,): t[0] if t[1] is None else f"{t[0]}={t[1]}" for t in self.terms}
+            return {(): "intercept", **named}
+
+        def columns(name: str, reduced: bool) -> list[tuple[Term, str]]:
+            start, stop = self.spans[name]
+            return [
+                (term, name if term[1] is None else f"{name}[{'T.' * reduced}{term[1]}]")
+                for term in self.terms[start - 1 + reduced : stop - 1]
+            ]
+
+        products: dict[tuple[Term, ...], str] = {(): "Intercept"}
+        for factors in self.formula:
+            each = [columns(*factor) for factor in reversed(factors)]
+            remedy = "leave out an interaction"
+            check_limit(math.prod(map(len, each)), MAX_PARAMETERS, "columns in a term", remedy)
+            for chosen in itertools.product(*each):
+                terms, names = zip(*reversed(chosen), strict=True)
+                products[terms] = ":".join(names)
+        return products
+
     @property
     def n_columns(self) -> int:
-        return 1 + len(self.terms)
+        """Of the design matrix."""
+        return len(self.products)
 
     @functools.cached_property
     def indicators(self) -> Column:
-        """Which columns of the design matrix are the intercept or a level."""
+        """Which columns of the encoded rows are the intercept or a level."""
         return np.array([True, *(level is not None for _, level in self.terms)])
 
+    @property
+    def levels(self) -> dict[str, set[str]]:
+        """Each feature's. A numeric one has the missing level, or none."""
+        gaps = {name: {MISSING_LEVEL} for name in self.gappy}
+        return {name: set(own or ()) for name, own in self.features.items()} | gaps
+
     def parameter_names(self, model: Model) -> list[str]:
-        names = [name if level is None else f"{name}={level}" for name, level in self.terms]
-        return model.parameter_names(["intercept", *names], self.classes or [])
+        return model.parameter_names(list(self.products.values()), self.classes or [])
+
+    def with_factors(self, table: Table, with_target: bool = True) -> Table:
+        """With the columns that the formula computes. Every other method expects them."""
+        needed = [name for name in self.computed if with_target or name != self.target]
+        return with_factors(table, needed) if needed else table
+
+    def multiplied(self, rows: Rows) -> Rows:
+        """From encoded rows to the design matrix."""
+        if self.formula is None:
+            return rows
+        places = {term: i for i, term in enumerate(self.terms, 1)}
+        x = np.ones((len(rows.x), self.n_columns), order="F")
+        for column, terms in enumerate(self.products):
+            for term in terms:
+                x[:, column] *= rows.x[:, places[term]]
+        return rows._replace(x=x)
+
+    def filling(self, fills: Mapping[str, Any]) -> Iterator[tuple[int, int, Any]]:
+        """Filling gaps adds factor x source to a column of the design: (source, column, factor)."""
+        places = {terms: i for i, terms in enumerate(self.products)} if fills else {}
+        for terms, column in places.items():
+            choices = [
+                [(term, 1), ((term[0], MISSING_LEVEL), fills.get(term[0]))][
+                    : 1 + (term[1] is None and term[0] in fills)
+                ]
+                for term in terms
+            ]
+            for chosen in itertools.islice(itertools.product(*choices), 1, None):
+                source, factors = zip(*chosen, strict=True)
+                yield places[source], column, math.prod(factors)
 
     def modelled_class(self, model: Model) -> str | None:
         """The class whose probability is modelled, unless each class has its own."""
         classes = self.classes or []
         return classes[1] if len(classes) == 2 and model.target != "classes" else None
 
-    def first_gap(self, table: Table, with_target: bool = True) -> str | None:
+    def first_gap(self, table: Table) -> str | None:
         """Where the first missing cell is, of those that the model needs."""
-        gaps = self._gaps(table, with_target)
+        gaps = self.gaps(table)
         if not any(map(np.count_nonzero, gaps.values())):
             return None
         return table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
 
-    def complete_rows(self, table: Table, with_target: bool = True) -> Table:
+    def complete_parts(self, parts: Iterable[Table]) -> Iterable[Table]:
         """Apply the policy for missing cells. Rows are dropped only on request, and counted."""
-        (complete,) = self.complete_parts([table], with_target)
-        return complete
-
-    def complete_parts(self, parts: Iterable[Table], with_target: bool = True) -> Iterable[Table]:
-        if not (place := next(filter(None, (self.first_gap(t, with_target) for t in parts)), None)):
-            return parts
-        if self.missing != "drop" or not with_target:
-            raise InputError(
-                f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, remove the row "
-                "if it holds totals or units, leave the column out with --features, or fit with "
-                "--missing drop, or with --missing level for a text column"
+        if place := next(filter(None, map(self.first_gap, parts)), None):
+            if self.missing != "drop":
+                raise InputError(
+                    f"{place}: the value is missing (empty, NaN, NA or ?); fill it in, remove the "
+                    "row if it holds totals or units, leave the column out with --features, or fit "
+                    "with --missing drop, or with --missing indicator for a feature's gaps"
+                )
+            by_column = Counter[str]()
+            for table in parts:
+                by_column.update({name: int(at.sum()) for name, at in self.gaps(table).items()})
+            ((worst, most),) = by_column.most_common(1)
+            cause = (
+                f"missing cells; the first is {place}. Column {worst!r} has the most gaps, {most}"
             )
+            parts = _without(parts, self.incomplete, cause)
+        if self.weights:
+            parts = _without(parts, lambda table: self._weights(table) == 0, "a weight of zero")
+        return parts
 
-        def incomplete(table: Table) -> Column:
-            return np.any(list(self._gaps(table, with_target).values()), axis=0)
+    def incomplete(self, table: Table, with_target: bool = True) -> Column:
+        return np.any([np.zeros(len(table), bool), *self.gaps(table, with_target).values()], axis=0)
 
-        count, by_column = 0, Counter[str]()
-        for table in parts:
-            count += int(incomplete(table).sum())
-            by_column.update({k: int(at.sum()) for k, at in self._gaps(table, with_target).items()})
-        ((worst, most),) = by_column.most_common(1)
-        message = (
-            f"left out {count} rows with missing cells; the first is {place}. "
-            f"Column {worst!r} has the most gaps, {most}"
-        )
-        warnings.warn(message, AvuWarning, stacklevel=2)
-        return each_part(lambda table: table.take(np.flatnonzero(~incomplete(table))), parts)
+    def encodable(self, table: Table) -> Column:
+        """The rows that could be in the model, as far as their gaps, levels and weights show."""
+        usable = ~self.incomplete(table)
+        for name, levels in self.levels.items():
+            usable &= np.isin(self.level_of_each(table, name), ["", *levels])
+        complete = table.take(rows := np.flatnonzero(usable))
+        if self.classes is not None:
+            labels, places = self._labels(complete)
+            usable[rows] = np.isin(labels, self.classes)[places]
+        if self.weights:
+            usable[rows] &= self._weights(complete) > 0
+        return usable
 
     def design(self, table: Table, unknown: str | None = _UNKNOWN) -> Rows:
         """Features and offsets in raw units. The targets are left at zero.
 
         `unknown` ends the error for a level that is not known. With None, it has the code -1.
         """
-        x = np.empty((len(table), self.n_columns), order="C" if self.widths else "F")
-        x[:, 0], start = 1.0, 1
+        x = np.empty((len(table), 1 + len(self.terms)), order="C" if self.widths else "F")
+        x[:, 0] = 1.0
         for name, levels in self.features.items():
+            start, stop = self.spans[name]
             if name in self.widths:
-                block = table.vectors(name, self.widths[name])
+                x[:, start:stop] = table.vectors(name, self.widths[name])
             elif levels is not None:
-                codes = _codes(table, name, levels_of(table, name), levels, unknown)
-                block = (
-                    codes[:, None]
-                    if name in self.coded
-                    else codes[:, None] == np.arange(len(levels))
-                )
+                codes = _codes(table, name, levels_of(table, name), levels, unknown)[:, None]
+                x[:, start:stop] = codes if name in self.coded else codes == np.arange(len(levels))
+            elif name in self.gappy:
+                x[:, start + 1] = gaps = missing_cells(table.column(name))
+                x[:, start] = read_numbers(table, name, gaps)
             elif (cells := table.column(name)).dtype == object or self.missing == "keep":
-                block = self.numbers(table, name)[:, None]
+                x[:, start] = self.numbers(table, name)
             else:
-                block = cells[:, None]
-            x[:, start : (start := start + block.shape[1])] = block
+                x[:, start] = cells
         if len(x) and not max(x.max(), -x.min()) < MAX_MAGNITUDE:
             row, column = np.argwhere(~(np.abs(x) < MAX_MAGNITUDE))[0]
             raise too_large(table.where(row, self.terms[column - 1][0]), x[row, column])
@@ -160,6 +242,7 @@ class Schema:
 
     def encode(self, table: Table, model: Model, unknown: str = _UNKNOWN) -> Rows:
         rows = self.design(table, unknown)
+        rows = rows._replace(weight=self._weights(table)) if self.weights else rows
         if self.classes is not None:
             labels, places = self._labels(table)
             y = _codes(table, self.target, labels, self.classes, unknown, places)
@@ -182,12 +265,15 @@ class Schema:
         return rows._replace(y=y, known=trials)
 
     def numbers(self, table: Table, name: str) -> Column:
-        if self.missing != "keep":
-            return read_numbers(table, name)
-        values = np.full(len(table), ABSENT)
-        present = np.flatnonzero(~missing_cells(table.column(name)))
-        values[present] = read_numbers(table.take(present), name)
-        return values
+        gaps = missing_cells(table.column(name)) if self.missing == "keep" else None
+        return read_numbers(table, name, gaps, ABSENT)
+
+    def _weights(self, table: Table) -> Column:
+        weights = read_numbers(table, str(self.weights))
+        if len(bad := np.flatnonzero(weights < 0)):
+            place = table.where(bad[0], self.weights)
+            raise InputError(f"{place}: a weight cannot be negative, as {weights[bad[0]]:g} is")
+        return weights
 
     def ids(self, table: Table) -> Column | None:
         """IDs are text, so that 007, 7 and NA stay distinct."""
@@ -208,28 +294,55 @@ class Schema:
         Classes that the schema already lists keep their order.
         `model` is None for a NumPyro function, whose parameters do not follow from the columns.
         """
-        found = {name: set[str]() for name, levels in self.features.items() if levels is not None}
+        found = {name: set[str]() for name in self.features}
         classified = model.target in ("binary", "classes") if model else not self.numeric_target
         labels, n_rows = set[str](), 0
         for table in parts:
-            n_rows += len(table)
-            for name, seen in found.items():
-                seen.update(levels_of(table, name))
-                remedy = "name it with --id, or leave it out"
-                most = MAX_PARAMETERS if name in self.coded else MAX_LEVELS
-                check_limit(len(seen), most, f"levels in column {name!r}", remedy)
+            n_rows, found = n_rows + len(table), self.levels_in(table, found)
             if classified and len(labels) <= MAX_CLASSES:
                 labels.update(self._labels(table)[0])
         if not n_rows:
             raise InputError("the table has no rows to fit")
-        schema = replace(
-            self,
-            features=self.features | {name: sorted(map(str, found[name])) for name in found},
-            classes=self._classes(labels, model) if classified else None,
-        )
+        classes = self._classes(labels, model) if classified else None
+        schema = replace(self.with_levels(found), classes=classes)
         names = schema.parameter_names(schema.sized(model)) if model else []
         unique_names(names, "parameters would be", "that column")
         return schema
+
+    def levels_in(self, table: Table, known: Mapping[str, set[str]]) -> dict[str, set[str]]:
+        """Each feature's levels in this table, and those `known` already."""
+        found = dict(known)
+        for name, levels in self.features.items():
+            if levels is not None or self.missing == "indicator":
+                found[name] = found[name].union(self.level_of_each(table, name)) - {""}
+                most = MAX_PARAMETERS if name in self.coded else MAX_LEVELS
+                remedy = "name it with --id, or leave it out"
+                check_limit(len(found[name]), most, f"levels in column {name!r}", remedy)
+        return found
+
+    def with_levels(self, found: Mapping[str, set[str]]) -> Schema:
+        """Levels are sorted. But a formula keeps a reference level for as long as it has rows."""
+
+        def ordered(before: list[str], levels: set[str]) -> list[str]:
+            if self.formula is None:
+                return sorted(map(str, levels))
+            reference = [level for level in before if level in levels][:1]
+            return reference + sorted(map(str, levels.difference(reference)), key=_as_in_a_formula)
+
+        features = {
+            name: None if before is None else ordered(before, found[name])
+            for name, before in self.features.items()
+        }
+        gappy = tuple(name for name, levels in features.items() if levels is None and found[name])
+        return replace(self, features=features, gappy=gappy)
+
+    def level_of_each(self, table: Table, name: str) -> Column:
+        """Each row's level of a feature. A number has the level ""."""
+        if self.features[name] is not None:
+            return levels_of(table, name)
+        indicated = self.missing == "indicator" and name not in self.widths
+        gaps = missing_cells(table.column(name)) if indicated else np.zeros(len(table), bool)
+        return np.array(["", MISSING_LEVEL], object)[gaps.astype(int)]
 
     def sized(self, model: Model) -> Model:
         """The model for these classes, or for these trials."""
@@ -237,13 +350,16 @@ class Schema:
             return model.with_trials()
         return model.with_classes(len(self.classes)) if self.classes else model
 
-    def _gaps(self, table: Table, with_target: bool) -> dict[str, Column]:
-        outcome = (self.target, self.trials) if with_target else ()
+    def gaps(self, table: Table, with_target: bool = True) -> dict[str, Column]:
+        """Each column's missing cells, where the policy gives them no meaning."""
+        outcome = (self.target, self.trials, self.weights) if with_target else ()
         names = [*self.features, *filter(None, [self.offset, *outcome])]
         if self.missing == "keep":
             names = [name for name in names if name == self.target and not self.numeric_target]
         if self.missing == "level":
             names = [name for name in names if self.features.get(name) is None]
+        if self.missing == "indicator":
+            names = [name for name in names if name in self.widths or name not in self.features]
         return {
             name: np.isnan(table.vectors(name, self.widths[name])).any(1)
             if name in self.widths
@@ -276,6 +392,21 @@ class Schema:
         remedy = "for a numeric target choose linear or poisson"
         check_limit(len(classes), MAX_CLASSES, "classes", remedy)
         return classes
+
+
+def _without(
+    parts: Iterable[Table], unwanted: Callable[[Table], Column], cause: str
+) -> Iterable[Table]:
+    if not (count := sum(int(unwanted(table).sum()) for table in parts)):
+        return parts
+    warnings.warn(f"left out {count} rows with {cause}", AvuWarning, stacklevel=3)
+    return each_part(lambda table: table.take(np.flatnonzero(~unwanted(table))), parts)
+
+
+def _as_in_a_formula(level: str) -> tuple[bool, float, str]:
+    """Numbers by value, as statsmodels has them, and the missing level last."""
+    number = float(level) if re.fullmatch(r"-?\d+(\.\d+)?", level) else math.inf
+    return level == MISSING_LEVEL, number, level
 
 
 def levels_of(table: Table, name: str) -> Column:

@@ -61,6 +61,7 @@ class Table:
     decimal: str | None = None
     kept: Column | None = None
     typed: bool = True
+    index: Any = None  # a pandas frame's
 
     def __len__(self) -> int:
         return len(self.places)
@@ -120,15 +121,37 @@ class Table:
             return np.fromiter(map(str, values.tolist()), object, len(values))
         return values if values.dtype == object else text_column(values.tolist())
 
-    def declared_order(self, name: str) -> Column:
-        """The levels of an ordered pandas Categorical or a polars Enum, and otherwise none."""
+    def declared_order(self, name: str, strictly: bool = True) -> Column:
+        """The levels of a polars Enum, or a pandas Categorical, which is ordered if `strictly`."""
         dtype: Any = self.categorical.get(name)
         ordered = getattr(dtype, "ordered", type(dtype).__name__ == "Enum")
+        ordered = ordered or not strictly and hasattr(dtype, "ordered")
         return cell_column(dtype.categories.to_list() if ordered else [])
 
     def take(self, rows: Column | slice) -> "Table":
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return replace(self, columns=columns, places=self.places[rows], kept=self.positions[rows])
+        places, kept = self.places[rows], self.positions[rows]
+        return replace(self, columns=columns, places=places, kept=kept, index=None)
+
+
+def joined(tables: list[Table]) -> Table:
+    """One after another, with the columns that all of them have."""
+    first, *others = tables = [table for table in tables if len(table)] or tables[:1]
+    if not others:
+        return first
+
+    def column(name: str) -> Column:
+        pieces = [table.columns[name] for table in tables]
+        if len({piece.shape[1:] for piece in pieces}) > 1:
+            raise InputError(f"column {name!r} holds lists of different lengths in different files")
+        if len({piece.dtype.kind for piece in pieces}) > 1 and pieces[0].ndim == 1:
+            pieces = [cell_column(piece.tolist()) for piece in pieces]
+        return np.concatenate(pieces)
+
+    shared = [name for name in first.columns if all(name in table.columns for table in others)]
+    places = np.array([table.where(row) for table in tables for row in range(len(table))], object)
+    whole = Table({name: column(name) for name in shared}, places, "#", first.categorical)
+    return replace(whole, decimal=first.decimal)
 
 
 def as_text(cell: Any) -> str:
@@ -192,7 +215,8 @@ def read_frame(frame: Any, lazily: bool = False) -> Table:
         else {name: column(name) for name in names}
     )
     categorical = {name: of.dtype for name, (_, of) in found.items() if _is_categorical(of.dtype)}
-    return Table(columns, np.arange(frame.shape[0]), _IN_MEMORY, categorical)
+    index = getattr(frame, "index", None)
+    return Table(columns, np.arange(frame.shape[0]), _IN_MEMORY, categorical, index=index)
 
 
 def check_shape(n_rows: int, n_columns: int) -> None:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Matrices, Matrix, Positions, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Matrices, Matrix, Positions, Scalar, Vector, Vectors, selected
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows, Summable
 from avu.models.glm import GeneralisedLinear
@@ -58,11 +58,14 @@ class Sketch(NamedTuple):
         """The rest of it is whitened, and no change of scale moves that."""
         return self._replace(fourth_trace=transform(self.fourth_trace))
 
-    def select(self, kept: Array) -> "Sketch":
-        inner, places = kept[self.order], np.cumsum(kept) - 1
-        slices = self.slices[np.ix_(inner[: len(self.slices)], inner, inner)]
-        fourth = self.fourth_trace[np.ix_(kept, kept)]
-        return Sketch(places[self.order[inner]], slices, self.scale, self.trace[inner], fourth)
+    def select(self, sources: Positions) -> "Sketch":
+        """New parameters are whitened last, which leaves the others as they were."""
+        places = np.where(sources < 0, -1, np.argsort(self.order)[sources])
+        order = np.argsort(np.where(sources < 0, len(self.order), places), kind="stable")
+        inner, rank = places[order], len(self.slices)
+        slices = selected(self.slices[inner[(inner >= 0) & (inner < rank)]], inner, 2)
+        traces = selected(self.trace, inner), selected(self.fourth_trace, sources)
+        return Sketch(order, slices, self.scale, *traces)
 
     def packed(self) -> dict[str, Array]:
         """Its arrays, with each distinct entry of the slices once."""

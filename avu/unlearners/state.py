@@ -7,11 +7,10 @@ from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-from avu.core.arrays import Array, Matrices, Matrix, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Matrices, Matrix, Positions, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Summable
 from avu.errors import InputError
@@ -60,8 +59,8 @@ class ThirdDerivative(Protocol):
     def transformed(self, transform: Callable[[Array], Array]) -> Self:
         """After a change of the columns' scales, which maps any derivative by `transform`."""
 
-    def select(self, kept: Bool[np.ndarray, " d"]) -> Self:
-        """Without the parameters that no row reads any more."""
+    def select(self, sources: Positions) -> Self:
+        """For these parameters. No row reads those that go, or a new one, whose source is -1."""
 
 
 class OpenDerivative(Protocol):

@@ -1,0 +1,132 @@
+"""scikit-learn estimators that can forget. Earlier steps of a pipeline do not."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from avu.errors import AvuWarning, InputError
+from avu.fitted.ledger import Ledger
+from avu.fitted.model import FittedModel, fit
+
+__all__ = ["Classifier", "Regressor"]
+
+
+class _Estimator(BaseEstimator):
+    model: str
+    prior_scale: float
+    standardize: bool
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
+        """Fit `model_`, a `FittedModel`, whose columns are x0, x1 and so on."""
+        table = self._table(X, y, sample_weight, reset=True)
+        self._weighted = sample_weight is not None
+        choices = self._family(), self.prior_scale, self.standardize
+        with warnings.catch_warnings():
+            for known in ("there is no ID column", "left out .* a weight of zero"):
+                warnings.filterwarnings("ignore", known, AvuWarning)
+            self.model_ = fit(table, "y", None, *choices, weights="w" if self._weighted else None)
+        return self
+
+    def forget(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
+        """Erase rows, given as they were fitted. The receipt is the last of `model_.receipts`."""
+        check_is_fitted(self)
+        if self._weighted != (sample_weight is not None):
+            raise InputError("give the rows' sample_weight if the fit had it, and only then")
+        self.model_.forget(self._table(X, y, sample_weight, reset=False))
+        return self
+
+    def _table(self, x: Any, y: Any, weights: Any, reset: bool) -> dict[str, Any]:
+        x, y = validate_data(
+            self, x, y, reset=reset, ensure_min_samples=1 + reset, dtype=np.float64
+        )
+        table = _columns(x)
+        if weights is not None:
+            table["w"] = check_array(weights, ensure_2d=False, input_name="sample_weight")
+            check_consistent_length(y, table["w"])
+            if table["w"].ndim != 1 or not table["w"].any():
+                raise InputError(
+                    "sample_weight needs one weight for each row, not all of them zero"
+                )
+            table, y = (
+                {name: own[table["w"] != 0] for name, own in table.items()},
+                y[table["w"] != 0],
+            )
+        return table | {"y": self._target(y, reset)}
+
+    def _family(self) -> str:
+        return self.model
+
+    def _target(self, y: NDArray[Any], reset: bool) -> NDArray[Any]:
+        return y.astype(np.float64)
+
+    def _predictions(self, x: Any) -> Any:
+        check_is_fitted(self)
+        return self.model_.predict(_columns(validate_data(self, x, reset=False, dtype=np.float64)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For the workers of a parallel search. To store a model, use `model_.save`."""
+        state = dict(super().__getstate__())
+        return state | ({"model_": self.model_._ledger.parts()} if "model_" in state else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "model_" in state:
+            self.model_ = FittedModel(Ledger.from_parts(*state["model_"]))
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """A Bayesian classifier with `forget`.
+
+    Args:
+        model: "logistic", which is softmax for more than two classes, "probit" or "ordinal".
+        prior_scale, standardize: As for `avu.fit`.
+    """
+
+    def __init__(self, model: str = "logistic", prior_scale: float = 1.0, standardize: bool = True):
+        self.model, self.prior_scale, self.standardize = model, prior_scale, standardize
+
+    def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
+        """Averaged over the posterior, in the order of `classes_`."""
+        chances = self._predictions(X).filter(like="probability").to_numpy(copy=True)
+        return np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
+
+    def predict(self, X: ArrayLike) -> NDArray[Any]:  # noqa: N803
+        """The likeliest class."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def _family(self) -> str:
+        return "softmax" if self.model == "logistic" and len(self.classes_) > 2 else self.model
+
+    def _target(self, y: NDArray[Any], reset: bool) -> NDArray[Any]:
+        if reset:
+            check_classification_targets(y)
+            self.classes_ = np.unique(y)
+        codes = {label: code for code, label in enumerate(self.classes_.tolist())}
+        return np.array([codes.get(label, -1) for label in y.tolist()])
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """A Bayesian regression with `forget`.
+
+    Args:
+        model: "linear", "student_t", "poisson", "negative_binomial" or "gamma".
+        prior_scale, standardize: As for `avu.fit`.
+    """
+
+    def __init__(self, model: str = "linear", prior_scale: float = 1.0, standardize: bool = True):
+        self.model, self.prior_scale, self.standardize = model, prior_scale, standardize
+
+    def predict(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
+        """The posterior mean of the target."""
+        return self._predictions(X)["mean"].to_numpy(copy=True)
+
+
+def _columns(x: NDArray[np.float64]) -> dict[str, Any]:
+    return {f"x{i}": column for i, column in enumerate(x.T)}

@@ -1,0 +1,182 @@
+"""Which of a model's rows a table, or a list of IDs, stands for. The model keeps only hashes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from avu.core.arrays import Positions
+from avu.core.rows import Rows
+from avu.errors import InputError, RowsError
+from avu.fitted.fitting import in_parts, resident
+from avu.fitted.ledger import Ledger
+from avu.fitted.row_index import DIGEST, Digests, id_digests, row_digests
+from avu.tables.reading import read_rows_of
+from avu.tables.table import Table, each_part
+
+_NOT_IN_MODEL = "not in the model"
+_UNKNOWN_LEVEL = "is not a level that the model has"
+_EDITED = (
+    "the model holds other values under the same ID, so the row was edited since it was learnt. "
+    "Give it as it was, or accept the table as it stands by a refit with --allow-changes. "
+    "A float32 value also changes on its way through a CSV file, so give each column the type that "
+    "it was fitted with, in a frame or a Parquet file"
+)
+_SKIP = "To serve the rest of the request without those, pass --unknown skip"
+# A message names this many rows. Its exception has all of them.
+_MOST_NAMED = 1000
+
+
+class Recognised(NamedTuple):
+    """Rows in raw units, with their hashes and their places in the index.
+
+    `skipped` has the IDs, or else the places, of what was asked for but is not in the model.
+    """
+
+    rows: Rows
+    digests: Digests
+    positions: Positions
+    skipped: Sequence[str] = ()
+
+
+def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _SKIP) -> Recognised:
+    """A row that may be an edited one is never skipped, or its owner would stay unnoticed."""
+    found, absent = _located(ledger, table)
+    if not len(absent):
+        return found
+    schema = ledger.state.frame.schema
+    table = schema.with_factors(table.take(absent))
+    ids = schema.ids(table)
+    labels = (
+        np.array([table.where(row) for row in range(len(table))], object) if ids is None else ids
+    )
+    edited = np.zeros(len(table), bool)
+    if ids is not None:
+        edited = ledger.index.counts_under(id_digests(ledger.key, ids), found.positions) > 0
+    if skip and not edited.any():
+        return found._replace(skipped=tuple(labels))
+    named = np.flatnonzero(edited | (not skip))
+    groups = defaultdict[str, list[str]](list)
+    for row in named[:_MOST_NAMED]:
+        who, cause = _described(ledger, table.take(slice(row, row + 1)), edited[row])
+        groups[cause].append(who)
+    clauses = [f"{_listed(rows)} {_NOT_IN_MODEL}: {cause}" for cause, rows in groups.items()]
+    clauses += [f"Nor are {len(named) - _MOST_NAMED:,} more"] * (len(named) > _MOST_NAMED)
+    clauses += ["Nothing was changed", *[remedy] * (not edited[named].all() and bool(remedy))]
+    raise RowsError(". ".join(clauses), labels[~edited], labels[edited])
+
+
+def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -> Recognised:
+    """Every row that the model has under these IDs. Their other rows in `source` do not matter."""
+    column, labels = id_column(ledger), np.array(ids, object)
+    owners = id_digests(ledger.key, ids)
+    known = ledger.index.counts_under(owners) > 0
+    table = read_rows_of(source, column, set(labels[known]))
+    found = _located(ledger, table)[0]
+    short = ledger.index.counts_under(owners, found.positions) > 0
+    offered = np.fromiter(map(set(table.text(column)).__contains__, ids), bool, len(ids))
+    problems = {
+        f"{_NOT_IN_MODEL}: never learnt, or erased already. {_SKIP}": ~known & (not skip),
+        "in the model, but not in the source. Erase rows before they are deleted there, or refit "
+        "on the table as it stands with --allow-changes": short & ~offered,
+        f"not in the source as learnt: a row is gone, or {_EDITED}": short & offered,
+    }
+    clauses = [
+        f"{_listed([f'ID {id!r}' for id in labels[mask]])} {cause}"
+        for cause, mask in problems.items()
+        if mask.any()
+    ]
+    if clauses:
+        raise RowsError(". ".join([*clauses, "Nothing was changed"]), labels[~known], labels[short])
+    return found._replace(skipped=tuple(labels[~known]))
+
+
+def id_column(ledger: Ledger) -> str:
+    if ledger.state.frame.schema.id is None:
+        raise InputError("this model knows no IDs, since it was fitted without --id")
+    return ledger.state.frame.schema.id
+
+
+def require_retained(
+    ledger: Ledger, parts: Iterable[Table], erased: Recognised | None = None
+) -> tuple[Iterable[Table], Iterable[Rows]]:
+    """The table must be exactly the rows that stay, or a refit would be of some other data."""
+    frame, schema = ledger.state.frame, ledger.state.frame.schema
+    leaving = erased.digests if erased else np.zeros(0, DIGEST)
+    complete = schema.complete_parts(each_part(schema.with_factors, parts))
+    parts = in_parts(complete, schema)
+    raw = each_part(lambda table: schema.encode(table, frame.model), parts)
+    with suppress(InputError):  # the rows are named below
+        raw = resident(raw, frame.sums.n_rows * frame.n_columns) if frame.settings.at_mode else raw
+        each = (row_digests(ledger.key, schema, *part) for part in zip(parts, raw, strict=True))
+        digests = np.concatenate([leaving, *each])
+        digests.sort()
+        if np.array_equal(digests, ledger.index.digests):
+            return complete, raw
+    remedy = "If the table has rightly changed, accept it by a refit with --allow-changes"
+    given = sum(len(recognise(ledger, table, remedy=remedy).positions) for table in parts)
+    raise InputError(
+        f"the retained table must hold exactly the {frame.sums.n_rows - len(leaving)} rows that stay "
+        f"in the model; it has {given}, and lacks some or includes erased ones. {remedy}"
+    )
+
+
+def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:
+    """The rows that are in the model, and where in the table the others are."""
+    frame, schema, usable = ledger.state.frame, ledger.state.frame.schema, np.arange(len(table))
+    try:
+        part = table = schema.with_factors(table)
+        rows = schema.encode(table, frame.model)
+    except InputError:  # finding the rows that cannot be in the model would slow every request
+        needed = [schema.target, *schema.features, schema.offset, schema.trials, schema.weights]
+        for name in filter(None, needed):
+            _require_column(table, name, schema.computed)
+        table = schema.with_factors(table)
+        part = table.take(usable := np.flatnonzero(schema.encodable(table)))
+        rows = schema.encode(part, frame.model)
+    digests = row_digests(ledger.key, schema, part, rows)
+    positions = ledger.index.locate(digests)
+    if len(part) == len(table) and (positions >= 0).all():
+        return Recognised(rows, digests, positions), usable[:0]
+    at = positions >= 0
+    absent = np.setdiff1d(np.arange(len(table)), usable[at])
+    return Recognised(rows.take(at), digests[at], positions[at]), absent
+
+
+def _require_column(table: Table, name: str, computed: Sequence[str]) -> None:
+    try:
+        if name not in computed:
+            table.resolve(name)
+    except InputError as error:
+        raise InputError(
+            f"{error}. A request needs whole rows, since the model keeps no copy of them; "
+            "to erase by ID, give --ids and --source"
+        ) from error
+
+
+def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
+    """One row that was not found, and why."""
+    frame, schema = ledger.state.frame, ledger.state.frame.schema
+    facts = [f"ID {id!r}" for id in (() if (ids := schema.ids(row)) is None else ids)]
+    who, cause = (
+        row.where(0),
+        "it was never there, is already erased, or differs from the fitted row",
+    )
+    cause = "it was never there, or is already erased" if facts else cause
+    try:
+        if gap := schema.first_gap(row):
+            who, facts = gap, [*facts, "where the value is missing"]
+        elif not len(_located(ledger, row)[1]):
+            cause, edited = "the table repeats it more often than the model holds it", False
+        else:
+            schema.encode(row, frame.model, _UNKNOWN_LEVEL)
+    except InputError as error:
+        facts.append(str(error).removeprefix(who).lstrip(",: "))
+    return who + f" ({', '.join(facts)})" * bool(facts), _EDITED if edited else cause
+
+
+def _listed(names: list[str]) -> str:
+    more = [f"and {len(names) - _MOST_NAMED:,} more"] * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MOST_NAMED] + more) + (" is" if len(names) == 1 else " are")

@@ -1,0 +1,126 @@
+"""Sums over rows as exact integers, so that taking a row out leaves no residue of it."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from avu.core.arrays import Array
+from avu.core.rows import Rows, Scaling
+
+# Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on these figures.
+# A weight's bits and a value's fill a float, so their product is exact.
+_FRACTION_BITS, _SIGNIFICANT_BITS, _WEIGHT_BITS = 1130, 36, 17
+UNIT = 1 << _FRACTION_BITS
+# With these, a sum of products of two digits stays within the 53 bits of a float.
+_DIGIT_BITS, _BLOCK = 20, 2**13
+
+
+def canonical(values: Array) -> np.ndarray:
+    """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
+    return np.where(values == np.rint(values), values, _rounded(values, _SIGNIFICANT_BITS)) + 0.0
+
+
+def _rounded(values: Array, bits: int) -> np.ndarray:
+    mantissa, exponent = np.frexp(values)
+    return np.ldexp(np.rint(np.ldexp(mantissa, bits)), exponent - bits)
+
+
+@dataclass(frozen=True)
+class ColumnSums:
+    """Weighted sums and sums of squares of each column of x and, last, of the target.
+
+    Being exact, they give the right scale after a huge outlier has gone, and a variance of exactly
+    zero for a constant column.
+    """
+
+    first: tuple[int, ...]
+    second: tuple[int, ...]
+    n_rows: int
+
+    @classmethod
+    def of(cls, rows: Rows) -> "ColumnSums":
+        values = np.vstack([rows.x.T, rows.y])
+        first, second = np.zeros((2, len(values)), object)
+        for start in range(0, len(rows.y), _BLOCK):
+            block = canonical(values[:, start : start + _BLOCK])
+            plain, places, shift = weighted = _digits(block)
+            if ((weight := rows.weight[start : start + _BLOCK]) != 1).any():
+                weighted = _digits(block * _rounded(canonical(weight), _WEIGHT_BITS))
+            digits, own_places, own_shift = weighted
+            first += _shifted(_whole(digits.sum(2)) @ own_places, own_shift)
+            second += _shifted(_whole(digits @ plain.mT) @ places @ own_places, shift + own_shift)
+        return cls(tuple(first), tuple(second), len(rows.y))
+
+    @classmethod
+    def counting(cls, rows: Rows, indicators: Bool[np.ndarray, " c"]) -> "ColumnSums":
+        """Only of the columns of zeros and ones, which is all that fixed scales need."""
+        narrow = cls.of(rows._replace(x=rows.x[:, indicators], y=0 * rows.y))
+        return narrow.select(np.where(indicators, np.cumsum(indicators) - 1, -1))
+
+    def __add__(self, other: "ColumnSums") -> "ColumnSums":
+        return self.plus(other, 1)
+
+    def __sub__(self, other: "ColumnSums") -> "ColumnSums":
+        return self.plus(other, -1)
+
+    def plus(self, other: "ColumnSums", sign: int) -> "ColumnSums":
+        combine = operator.add if sign > 0 else operator.sub
+        return ColumnSums(
+            tuple(map(combine, self.first, other.first)),
+            tuple(map(combine, self.second, other.second)),
+            combine(self.n_rows, other.n_rows),
+        )
+
+    def select(self, sources: Iterable[int]) -> "ColumnSums":
+        """With these columns of x. One from the source -1 is all zeros."""
+        first, second = (
+            (*(0 if i < 0 else sums[i] for i in sources), sums[-1])
+            for sums in (self.first, self.second)
+        )
+        return ColumnSums(first, second, self.n_rows)
+
+    def with_added(self, additions: Iterable[tuple[int, int, Fraction]]) -> "ColumnSums":
+        """After each (source, column, factor) has filled zeros of a column with source x factor."""
+        first, second = list[Any](self.first), list[Any](self.second)
+        for source, column, factor in additions:
+            first[column] += factor * self.first[source]
+            second[column] += factor**2 * self.second[source]
+        return replace(self, first=tuple(first), second=tuple(second))
+
+    @property
+    def total_weight(self) -> float:
+        return self.first[0] / UNIT
+
+    def moments(self) -> Scaling:
+        """Means and population standard deviations. A constant column has a scale of zero."""
+        total = self.first[0]
+        n, unit = Fraction(total, UNIT).as_integer_ratio()
+        divisor, pairs = unit * total**2, zip(self.first, self.second, strict=True)
+        scales = [math.sqrt(max(n * square - unit * one**2, 0) / divisor) for one, square in pairs]
+        return Scaling(np.array([one / total for one in self.first], float), np.array(scales))
+
+
+def _digits(values: Float[np.ndarray, "column row"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Whole digits, shaped (column, digit, row), their places, and each column's shift to units."""
+    exponents, digits = np.frexp(np.abs(values).max(1, keepdims=True))[1], list[np.ndarray]()
+    while not digits or values.any():
+        exponents = exponents - _DIGIT_BITS
+        digits.append(np.rint(np.ldexp(values, -exponents)))
+        values = values - np.ldexp(digits[-1], exponents)
+    places = np.array([1 << _DIGIT_BITS * k for k in range(len(digits))][::-1], object)
+    return np.stack(digits, 1), places, exponents[:, 0] + _FRACTION_BITS
+
+
+def _shifted(totals: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    """A column that needs fewer digits than the others ends in zeros, which may be cut."""
+    return totals << np.maximum(bits, 0).astype(object) >> np.maximum(-bits, 0).astype(object)
+
+
+def _whole(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.int64).astype(object)
