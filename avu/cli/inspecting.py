@@ -89,7 +89,8 @@ def certify(
     paragraphs = [
         f"{label} to retraining: {result.kl:.3g} nats.",
         certificates_table(certificates),
-        "The limit on an attacker covers one draw of the parameters, not their mean or predictions.",
+        "The limit on an attacker covers one draw of the parameters, "
+        "not their mean or predictions.",
         *[f"Keep this hash for `avu verify --head`: {head}"] * record,
     ]
     facts = {"kl": result.kl, "certificates": certificates} | ({"hash": head} if record else {})

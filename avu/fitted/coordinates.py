@@ -1,7 +1,7 @@
 """The change of coordinates that follows a request.
 
 A fit's scales, fill values and levels follow from its rows, so a request changes them. The update
-runs in the old coordinates, under the prior that a refit would have. Its result is then carried over.
+runs in the old coordinates, under the prior that a refit would have. Its result is carried over.
 """
 
 import functools

@@ -121,7 +121,7 @@ class Frame:
         return self._plus(self._over(raw))
 
     def _over(self, raw: Rows) -> "Frame":
-        """Of these rows alone. What is standardised is the part of a target that its offset leaves."""
+        """Of these rows alone. What is summed of a scaled target is what its offset leaves."""
         schema, tallies = self.schema, self.program.tallies(raw) if self.program else {}
         counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
         if self.model.scales_target and raw.offset.any():

@@ -78,8 +78,8 @@ class Receipt:
     of a retrain, for all requests so far, and is infinite where there is none. `notes` say what to
     know or do next. `hash` covers every logged field, and through `previous` every earlier entry.
 
-    `reference` is the caller's own. `n_skipped` counts what was asked for but left out. A refit that
-    allows changes counts the rows that are gone as erased. `certified_kl` is what `certify` found.
+    `reference` is the caller's own. `n_skipped` counts what was asked for but left out. A refit
+    that allows changes counts rows that are gone as erased. `certified_kl` is what `certify` found.
     The log does not keep `diagnostics`, the IDs in `skipped`, or `lost_levels`, the categories that
     went with their last rows: they could confirm a guess at the erased rows.
     """

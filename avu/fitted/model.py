@@ -129,8 +129,8 @@ class FittedModel:
             unlearner: A run folder, whose network replaces the shipped one.
             dry_run: Change nothing.
             neighbours: For an autoregression, the rows around the erased ones.
-            ids, source: In place of `rows`: all the rows of these IDs, looked up in a table. `ids` is
-                one, a collection, or the `Path` of a file with one on each line.
+            ids, source: In place of `rows`: all the rows of these IDs, looked up in a table.
+                `ids` is one, a collection, or the `Path` of a file with one on each line.
             unknown: "refuse" the request if part of it is not in the model, or "skip" that part.
                 A row that was edited since it was learnt is never skipped.
             reference: Your own, such as a ticket's number. The log keeps it for good.
@@ -216,7 +216,7 @@ class FittedModel:
 
         Args:
             retained: Exactly the rows that are in the model.
-            allow_changes: Accept the table as it stands, and count the rows added, changed and gone.
+            allow_changes: Accept the table as it stands, and count rows added, changed and gone.
                 A stale table then brings erased rows back, and the model cannot tell.
             reference: As for `forget`.
 
@@ -476,11 +476,11 @@ def _check_tolerance(tolerance: object) -> None:
 
 
 def _check_names_no_id(reference: object, ids: Iterable[str]) -> None:
-    for id in ids:
-        if len(id) >= _TELLING_ID and id in str(reference):
-            if re.search(rf"(?<![^\W_]){re.escape(id)}(?![^\W_])", str(reference)):
-                risk = "the reference holds an erased ID, and the log keeps it for good"
-                return warnings.warn(risk, AvuWarning, stacklevel=4)
+    text = str(reference)
+    words = (re.escape(id) for id in ids if len(id) >= _TELLING_ID and id in text)
+    if any(re.search(rf"(?<![^\W_]){word}(?![^\W_])", text) for word in words):
+        risk = "the reference holds an erased ID, and the log keeps it for good"
+        warnings.warn(risk, AvuWarning, stacklevel=4)
 
 
 def own_weights(given: PathLike | Weights | None) -> Weights | None:

@@ -118,8 +118,8 @@ def require_retained(
     remedy = "If the table has rightly changed, accept it by a refit with --allow-changes"
     given = sum(len(recognise(ledger, table, remedy=remedy).positions) for table in parts)
     raise InputError(
-        f"the retained table must hold exactly the {frame.sums.n_rows - len(leaving)} rows that stay "
-        f"in the model; it has {given}, and lacks some or includes erased ones. {remedy}"
+        f"the retained table must hold exactly the {frame.sums.n_rows - len(leaving)} rows that "
+        f"stay in the model; it has {given}, and lacks some or includes erased ones. {remedy}"
     )
 
 
@@ -159,7 +159,7 @@ def _require_column(table: Table, name: str, computed: Sequence[str]) -> None:
 def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
     """One row that was not found, and why."""
     frame, schema = ledger.state.frame, ledger.state.frame.schema
-    facts = [f"ID {id!r}" for id in (() if (ids := schema.ids(row)) is None else ids)]
+    facts = [f"ID {row.text(schema.id)[0]!r}"] if schema.id else []
     who, cause = (
         row.where(0),
         "it was never there, is already erased, or differs from the fitted row",

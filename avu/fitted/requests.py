@@ -165,9 +165,9 @@ def add(ledger: Ledger, table: Table, policy: Policy | Choice, tolerance: float 
     if (ids := schema.ids(complete)) is not None:
         if len(held := np.flatnonzero(ledger.index.locate(digests) >= 0)):
             raise InputError(
-                f"{len(held)} of the rows are in the model already, the first {complete.where(held[0])}"
-                f" (ID {ids[held[0]]!r}); nothing was changed. If an ID truly has two equal rows, "
-                "erase it and add them together"
+                f"{len(held)} of the rows are in the model already, the first "
+                f"{complete.where(held[0])} (ID {ids[held[0]]!r}); nothing was changed. "
+                "If an ID truly has two equal rows, erase it and add them together"
             )
         if count := np.count_nonzero(ledger.index.counts_under(digests)):
             notes.append(

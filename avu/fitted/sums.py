@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float
 from avu.core.arrays import Array
 from avu.core.rows import Rows, Scaling
 
-# Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on these figures.
+# Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on all three.
 # A weight's bits and a value's fill a float, so their product is exact.
 _FRACTION_BITS, _SIGNIFICANT_BITS, _WEIGHT_BITS = 1130, 36, 17
 UNIT = 1 << _FRACTION_BITS

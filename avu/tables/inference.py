@@ -108,7 +108,8 @@ def infer_schema(
     chosen = chosen if roles.features is None else list(roles.features)
     if clash := [name for name in single if (single + chosen).count(name) > 1]:
         raise InputError(
-            f"column {clash[0]!r} can be only one of target, ID, offset, trials, weights and feature"
+            f"column {clash[0]!r} can be only one of target, ID, offset, trials, weights "
+            "and feature"
         )
     columns = [name for name in table.columns if name in chosen]
     return infer_columns(parts, model, roles, columns, formula=formula)

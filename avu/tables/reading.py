@@ -129,7 +129,7 @@ def read_rows_of(source: Any, column: str, wanted: Collection[str]) -> Table:
 
 
 def read_ids(ids: Any, column: str, **options: Any) -> list[str]:
-    """Distinct IDs, from one, a collection, or a file with one on each line or with that `column`."""
+    """Distinct IDs, from one, a collection, or a file with one on each line or that `column`."""
     if isinstance(ids, os.PathLike):
         ids = _ids_in_file(Path(ids), column, **options)
     elif hasattr(ids, "columns"):

@@ -48,8 +48,8 @@ class Schema:
     column of codes, in place of an indicator for each level. Those in `gappy` are numeric and have
     gaps, which become zeros beside an indicator.
 
-    That gives the encoded rows. Under a `formula`, whose factors are the features, the design matrix
-    has products of their columns, and each factor's reference level comes first.
+    That gives the encoded rows. Under a `formula`, whose factors are the features, the design
+    matrix has products of their columns, and each factor's reference level comes first.
     """
 
     target: str
