@@ -10,7 +10,7 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from avu.errors import AvuWarning, InputError
+from avu.errors import AvuWarning, ConvergenceError, InputError
 from avu.fitted.ledger import Ledger
 from avu.fitted.model import FittedModel, fit
 
@@ -26,11 +26,10 @@ class _Estimator(BaseEstimator):
         """Fit `model_`, a `FittedModel`, whose columns are x0, x1 and so on."""
         table = self._table(X, y, sample_weight, reset=True)
         self._weighted = sample_weight is not None
-        choices = self._family(), self.prior_scale, self.standardize
         with warnings.catch_warnings():
             for known in ("there is no ID column", "left out .* a weight of zero"):
                 warnings.filterwarnings("ignore", known, AvuWarning)
-            self.model_ = fit(table, "y", None, *choices, weights="w" if self._weighted else None)
+            self.model_ = self._fitted(table, self.model)
         return self
 
     def forget(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
@@ -59,8 +58,13 @@ class _Estimator(BaseEstimator):
             )
         return table | {"y": self._target(y, reset)}
 
-    def _family(self) -> str:
-        return self.model
+    def _fitted(self, table: dict[str, Any], family: str) -> FittedModel:
+        weights = "w" if self._weighted else None
+        options: dict[str, Any] = {"learner": "mode"} if family == "ridge" else {}
+        standardize = self.standardize and not options
+        return fit(
+            table, "y", None, family, self.prior_scale, standardize, weights=weights, **options
+        )
 
     def _target(self, y: NDArray[Any], reset: bool) -> NDArray[Any]:
         return y.astype(np.float64)
@@ -101,8 +105,9 @@ class Classifier(ClassifierMixin, _Estimator):
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
-    def _family(self) -> str:
-        return "softmax" if self.model == "logistic" and len(self.classes_) > 2 else self.model
+    def _fitted(self, table: dict[str, Any], family: str) -> FittedModel:
+        several = family == "logistic" and len(self.classes_) > 2
+        return super()._fitted(table, "softmax" if several else family)
 
     def _target(self, y: NDArray[Any], reset: bool) -> NDArray[Any]:
         if reset:
@@ -116,7 +121,8 @@ class Regressor(RegressorMixin, _Estimator):
     """A Bayesian regression with `forget`.
 
     Args:
-        model: "linear", "student_t", "poisson", "negative_binomial" or "gamma".
+        model: "linear", "student_t", "poisson", "negative_binomial", "gamma" or "ridge". Ridge
+            is fitted at its mode, and does not standardise.
         prior_scale, standardize: As for `avu.fit`.
     """
 
@@ -126,6 +132,16 @@ class Regressor(RegressorMixin, _Estimator):
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
         """The posterior mean of the target."""
         return self._predictions(X)["mean"].to_numpy(copy=True)
+
+    def _fitted(self, table: dict[str, Any], family: str) -> FittedModel:
+        try:
+            return super()._fitted(table, family)
+        except ConvergenceError:
+            if family != "linear":
+                raise
+        cause = "the noise cannot be estimated, as when the columns give the target exactly"
+        warnings.warn(f"{cause}; fitted 'ridge', whose noise is 1", AvuWarning, stacklevel=3)
+        return super()._fitted(table, "ridge")
 
 
 def _columns(x: NDArray[np.float64]) -> dict[str, Any]:

@@ -294,6 +294,12 @@ def test_the_estimators_pass_scikit_learns_checks(estimator):
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
 
 
+def test_a_target_without_noise_is_fitted_by_ridge():
+    x = np.random.default_rng(0).normal(size=(200, 30))
+    with pytest.warns(avu.AvuWarning, match="fitted 'ridge'"):
+        assert Regressor().fit(x, x.sum(1)).score(x, x.sum(1)) > 0.999
+
+
 def test_an_estimator_forgets_behind_a_pipeline():
     x, y = TABLE[["age", "spend"]], TABLE["y"]
     scaler, estimator = (pipeline := make_pipeline(StandardScaler(), Classifier()).fit(x, y))
@@ -330,9 +336,14 @@ def test_the_command_line_runs_a_service(cli, tmp_path, monkeypatch):
     assert "ticket 1" in cli("log", "m.avu")[1]
 
 
-def test_a_year_of_service_ends_at_a_fresh_fit(tmp_path):
-    """The RAND Health Insurance Experiment, whose people have up to five rows each."""
-    features = ["logc", "idp", "xage", "female", "disea", "ghindx", "educdec", "site"]
+@pytest.mark.parametrize(("more", "limit"), [([], 1e-3), (["educdec"], 0.05)], ids=str)
+def test_a_year_of_service_ends_at_a_fresh_fit(more, limit, tmp_path):
+    """The RAND Health Insurance Experiment, whose people have up to five rows each.
+
+    A quarter of the rows lack `ghindx`. Only four lack `educdec`, so the posterior of that gap's
+    coefficient is far from Gaussian, which the estimate must notice.
+    """
+    features = ["logc", "idp", "xage", "female", "disea", "ghindx", "site", *more]
     whole = pd.read_csv(Path(sm.datasets.randhie.__file__).parent / "src" / "randhie.csv")
     whole = whole[["zper", "binexp", *features]].astype({"site": str})
     rng, path = np.random.default_rng(0), tmp_path / "m.avu"
@@ -357,6 +368,5 @@ def test_a_year_of_service_ends_at_a_fresh_fit(tmp_path):
             model.save(path)
             model = avu.load(path)
     distance = kl(model, avu.fit(table, "binexp", **options))
-    print(distance, model.kl_estimate)
-    assert distance < min(1e-3, model.kl_estimate)
+    assert distance < min(limit, model.kl_estimate)
     assert (model.n_rows, model.verify()) == (len(table), model.receipts[-1].hash)

@@ -369,7 +369,7 @@ def test_labels_sort_as_numbers_and_codes_can_be_categories():
 )
 def test_limits(extra, message):
     with pytest.raises(avu.InputError, match=message):
-        encoded(pd.DataFrame({"id": range(1200), "y": [0, 1] * 600, **extra(1200)}))
+        avu.fit(pd.DataFrame({"id": range(1200), "y": [0, 1] * 600, **extra(1200)}), "y", "id")
 
 
 def mutations(content):

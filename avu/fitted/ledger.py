@@ -277,8 +277,9 @@ def _entry_hash(receipt: Receipt) -> str:
 
 def _stored(source: Any, keys: dict[str, str], later: str = "") -> dict[str, Any]:
     def used(name: str) -> bool:
-        defaults = getattr(source, "_field_defaults", vars(type(source)))
-        return getattr(source, name) != defaults.get(name, {})
+        defaults = getattr(source, "_field_defaults", None)
+        default = defaults.get(name) if defaults else getattr(type(source), name, {})
+        return getattr(source, name) != default
 
     keys = keys | {key: name for key, name in _LATER.get(later, {}).items() if used(name)}
     return {key: getattr(source, name) for key, name in keys.items()}
