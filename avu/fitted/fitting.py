@@ -3,6 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -20,7 +21,7 @@ from avu.fitted.frame import HEADS, Frame, Settings, Snapshot, built_in
 from avu.fitted.row_index import RowIndex
 from avu.learners.hierarchical import fit_groups, like_draws, mean_field_start, slopes_of
 from avu.learners.nuts import CHAINS
-from avu.learners.streaming import RESIDENT_CELLS, Blocks, Streaming
+from avu.learners.streaming import Blocks, Streaming
 from avu.learners.variational import FIT_ERROR, Fit, Variational
 from avu.mode import point
 from avu.models.autoregressive import Autoregressive
@@ -52,8 +53,8 @@ _AUTO_WORK = 10**12
 _AIM, _ROUGH = 1e-14, 1e-7
 # The rank that stands for the whole third derivative.
 _DENSE = -1
-# A fit at the mode takes its rows in parts of about 16 MB.
-_PART_CELLS = 2**21
+# A fit at the mode takes its rows in parts of about 16 MB, and holds up to 512 MB of them.
+_PART_CELLS, _RESIDENT_CELLS = 2**21, 2**26
 _NARROWER = "choose fewer columns with --features"
 
 
@@ -104,6 +105,14 @@ class Prepared(NamedTuple):
             return AtMode.fitted(self.frame, self.raw)
         return fit_state(self.frame, self.raw, sampling)
 
+    def fitted_and_indexed(
+        self, sampling: Sampling, key: bytes
+    ) -> tuple[Snapshot | AtMode, RowIndex]:
+        """Hashing needs only Python, and a fit mostly waits for XLA, so they run side by side."""
+        with ThreadPoolExecutor(1) as pool:
+            index = pool.submit(self.indexed, key)
+            return self.fitted(sampling), index.result()
+
     def indexed(self, key: bytes) -> RowIndex:
         with progress_bar("indexing", total=self.frame.sums.n_rows, unit=" rows") as bar:
 
@@ -134,7 +143,7 @@ def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:
 def resident(raw: Iterable[Rows], n_cells: int) -> Iterable[Rows]:
     """A fit at the mode reads its rows many times, so they stay in memory if they are few."""
     contiguous = each_part(lambda rows: rows.each(np.ascontiguousarray), raw)
-    return list(contiguous) if n_cells <= RESIDENT_CELLS else contiguous
+    return list(contiguous) if n_cells <= _RESIDENT_CELLS else contiguous
 
 
 def resolved_model(model: Any) -> _Resolved:

@@ -432,8 +432,7 @@ def fit(
         parts, roles, resolved, prior_scale, standardize, statistic, at_mode, noise
     )
     key = secrets.token_bytes(32)
-    index = prepared.indexed(key)
-    state = prepared.fitted(sampling)
+    state, index = prepared.fitted_and_indexed(sampling, key)
     if not isinstance(state, AtMode):
         Policy(weights=own).check_weights(state.frame.model, state.statistic)
     if state.frame.schema.id is None:

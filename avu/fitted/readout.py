@@ -4,7 +4,6 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -27,24 +26,25 @@ from avu.fitted.at_mode import AtMode, Choice, with_columns_of
 from avu.fitted.draws import gaussian_like, moments_of
 from avu.fitted.frame import Draws, Snapshot
 from avu.learners.nuts import CHAINS
+from avu.learners.variational import FIT_ERROR
 from avu.mode import point
 from avu.models.families import Dispersed
-from avu.models.model import Model
+from avu.models.model import Higher, Model
 from avu.models.prediction import Prediction, outcome_interval, predict
 from avu.reports.report import Report
-from avu.runtime.compilation import compiled, double_precision
+from avu.runtime.compilation import compiled
+from avu.runtime.devices import side_by_side
 from avu.runtime.progress import progress_bar
 from avu.tables.numbers import grouped_rows
 from avu.tables.table import MAX_CELLS, Table, check_limit
-from avu.unlearners.expansion import Request
+from avu.unlearners.expansion import Request, cubic_remainder, expand
 from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
-from avu.unlearners.unlearner import Unlearner
+from avu.unlearners.unlearner import Cubic, Unlearner
 
-# Chosen by hand for previews: a batch's matrices should stay in the cache, and small products keep
-# only one core busy, so batches run side by side.
-_BATCH_ENTRIES, _MAX_BATCH, _THREADS = 2**15, 128, 2
+# Chosen by hand for previews: a batch's matrices should stay in the cache.
+_BATCH_ENTRIES, _MAX_BATCH = 2**15, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -333,28 +333,39 @@ def _preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     unlearner = policy.serving(frame.model, statistic, fallback)
     for note in policy.notes(frame.model, statistic, fallback):
         warnings.warn(note, AvuWarning, stacklevel=4)
-    n, batch = len(raw.y), np.clip(_BATCH_ENTRIES // size**2, 1, _MAX_BATCH)
+    batch = int(np.clip(_BATCH_ENTRIES // size**2, 1, _MAX_BATCH))
     batch = 1 if isinstance(statistic.higher, Sketch) else batch
-    rows = frame.scaled(raw).padded(max(1, -(-n // batch)) * batch)
-    batches = (rows.take(slice(start, start + batch)) for start in range(0, len(rows.y), batch))
-    shared = jax.device_put((statistic, frame.unscaling))
-    run = functools.partial(_each, frame.model, unlearner, *shared)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        results = pool.map(double_precision()(lambda part: jax.device_get(run(part))), batches)
-        parts = [np.concatenate(part)[:n] for part in zip(*results, strict=True)]
+    rows, shared = frame.scaled(raw), jax.device_put((statistic, frame.unscaling))
+
+    def served(method: Unlearner, rows: Rows) -> list[np.ndarray]:
+        calls = ((frame.model, method, *shared, part.padded(batch)) for part in rows.pieces(batch))
+        results = zip(*side_by_side(_each, calls), strict=True)
+        return [np.concatenate(part)[: len(rows.y)] for part in results]
+
+    if policy.weights or unlearner.name != "avu" or not isinstance(statistic.higher, Higher):
+        return Preview(frame.names, *served(unlearner, rows)[:3])
+    # The network runs only where it may move the cubic step by more than a fit's own error.
+    *parts, remainder = served(Cubic(), rows)
+    if len(hard := np.flatnonzero(~(remainder < FIT_ERROR))):
+        for part, finer in zip(parts, served(unlearner, rows.take(hard)), strict=False):
+            part[hard] = finer
     return Preview(frame.names, *parts)
 
 
 @compiled(0)
 def _each(
     model: Model, unlearner: Unlearner, statistic: State, to_raw: Affine, rows: Rows
-) -> tuple[Vectors, Matrices, PerRow]:
-    def of(row: Rows) -> tuple[Vector, Matrix, Scalar]:
+) -> tuple[Vectors, Matrices, PerRow, PerRow]:
+    def of(row: Rows) -> tuple[Vector, Matrix, Scalar, Scalar | float]:
         erased = jax.tree.map(lambda part: part[None], row)
         _, info = F.unlearn(model, statistic, erased, unlearner=unlearner)
         q, (matrix, shift) = info.posterior, to_raw
         kl = jnp.where(info.converged, F.kl(statistic, q), jnp.inf)
         failed = jnp.where(jnp.isfinite(kl), 0.0, jnp.nan)
-        return matrix @ q.mean + shift + failed, matrix @ q.covariance @ matrix.T + failed, kl
+        mean, covariance = matrix @ q.mean + shift, matrix @ q.covariance @ matrix.T
+        remainder: Scalar | float = np.inf
+        if isinstance(unlearner, Cubic):
+            remainder = cubic_remainder(expand(model, statistic, Request(erased, statistic.prior)))
+        return mean + failed, covariance + failed, kl, remainder + failed
 
     return jax.vmap(of)(rows)

@@ -280,9 +280,9 @@ def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Served:
 
 
 def _refitted(ledger: Ledger, prepared: Prepared) -> Ledger:
-    index = prepared.indexed(ledger.key)
     per_chain = 0 if isinstance(ledger.state, AtMode) else ledger.state.draws_per_chain
-    return replace(ledger, state=prepared.fitted(Sampling(per_chain)), index=index)
+    state, index = prepared.fitted_and_indexed(Sampling(per_chain), ledger.key)
+    return replace(ledger, state=state, index=index)
 
 
 def _offered(ledger: Ledger, neighbours: Iterable[Table] | None) -> Rows | None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
+from itertools import repeat
 
 import numpy as np
 from jaxtyping import Shaped, UInt64
@@ -48,14 +49,15 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests
         elif name in schema.gappy:  # and an indicator of gaps comes and goes
             values[rows.x[:, start + 1] != 0, start + 1], stop = ABSENT, start + 1
         kept.extend(range(start + 1, stop + 1))
-    content, width, ids = numbers.take(kept, 1).tobytes(), 8 * len(kept), schema.ids(table)
+    contents, ids = numbers.take(kept, 1).view(f"V{8 * len(kept)}").ravel(), schema.ids(table)
     of_id, of_row = (hashlib.blake2b(key=key, digest_size=n).copy for n in (_ID_BYTES, _ROW_BYTES))
     digests = bytearray()
-    for i, text in enumerate([""] * len(numbers) if ids is None else ids):
-        owner, first, second = text.encode(errors="surrogatepass"), of_id(), of_row()
+    for content, text in zip(contents.tolist(), repeat("") if ids is None else ids, strict=False):
+        owner, first, second = text.encode("utf-8", "surrogatepass"), of_id(), of_row()
         first.update(owner)
-        second.update(content[i * width : (i + 1) * width] + owner)
-        digests += first.digest() + second.digest()
+        second.update(content + owner)
+        digests += first.digest()
+        digests += second.digest()
     return np.frombuffer(digests, DIGEST)
 
 
@@ -69,14 +71,18 @@ class RowIndex:
     """A sorted array of hashes, one for each row, so that a request takes logarithmic time."""
 
     def __init__(self, digests: Digests):
-        self._digests = np.sort(digests, kind="stable")
+        in_order = (digests[:-1] <= digests[1:]).all()
+        self._digests = digests if in_order else np.sort(digests, kind="stable")
         self._present = np.ones(len(digests), bool)
         self.checksum = checksum(digests)
 
     @classmethod
     def of(cls, key: bytes, schema: Schema, parts: Iterable[tuple[Table, Rows]]) -> "RowIndex":
-        digests = np.concatenate([row_digests(key, schema, *part) for part in parts])
-        digests.sort()  # in place, and quicker than the stable sort, which suits sorted input
+        content = bytearray()  # it grows and is sorted in place, so no hash is ever held twice
+        for part in parts:
+            content += row_digests(key, schema, *part).tobytes()
+        digests = np.frombuffer(content, DIGEST)
+        digests.sort()
         return cls(digests)
 
     @property

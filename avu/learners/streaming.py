@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,12 +25,12 @@ from avu.learners.variational import (
 )
 from avu.models.model import Model, Moments
 from avu.runtime.compilation import compiled
-from avu.runtime.devices import over_devices, resident
+from avu.runtime.devices import resident, side_by_side
 
 # A block takes at most 16 MB.
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
-# A table of more than 512 MB is read again on every pass.
-RESIDENT_CELLS = 2**26
+# A table of more than 128 MB is read again on every pass.
+_RESIDENT_CELLS = 2**24
 
 
 class Blocks:
@@ -42,7 +41,7 @@ class Blocks:
         self._parts, self._size = parts, min(longest, -(-padded_size(n_rows) // jax.device_count()))
         self.n_rows = np.array(float(n_rows))
         self._kept: list[Rows] | None = None
-        if n_rows * n_columns <= RESIDENT_CELLS:
+        if n_rows * n_columns <= _RESIDENT_CELLS:
             self._kept = list(itertools.starmap(resident, enumerate(self)))
 
     def __iter__(self) -> Iterator[Rows]:
@@ -56,18 +55,8 @@ class Blocks:
 
     def total(self, function: Any, *arguments: Any) -> Any:
         """The sum of the compiled `function(*arguments, block)`, in one pass."""
-        results = over_devices(function, ((*arguments, block) for block in self))
-        add = functools.partial(jax.tree.map, np.add)
-        return functools.reduce(add, map(jax.device_get, _one_ahead(results)))
-
-
-def _one_ahead(results: Iterator[Any]) -> Iterator[Any]:
-    """Start the next block before waiting for this one."""
-    started = deque(itertools.islice(results, 1))
-    for result in results:
-        started.append(result)
-        yield started.popleft()
-    yield from started
+        results = side_by_side(function, ((*arguments, block) for block in self))
+        return functools.reduce(functools.partial(jax.tree.map, np.add), results)
 
 
 class Streaming(Variational):

@@ -61,16 +61,26 @@ class GeneralisedLinear(Model):
 
     def chunk_third(self, mean: Vector, covariance: Matrix, rows: Rows) -> Tensor:
         scaled = self.weighted(mean, covariance, rows)[3][:, None] * rows.x
-        return jnp.tensordot(scaled, rows.x[:, :, None] * rows.x[:, None, :], (0, 0))
+        return summed_cubes(scaled, rows.x)
 
-    def weighted(self, mean: Vector, covariance: Matrix, rows: Rows) -> Float[Array, "4 n"]:
+    def weighted(self, mean: Vector, covariance: Matrix, rows: Rows) -> list[PerRow]:
         """`link_derivatives` of each row, times its weight."""
         # A masked row must not overflow: zero times infinity is NaN.
         centre, variance = (
             jnp.where(rows.weight != 0, part, part.clip(-SAFE_EXPONENT, SAFE_EXPONENT))
             for part in predictor_moments(mean, covariance, rows)
         )
-        return jnp.stack(self.link_derivatives(self.targets(rows), centre, variance)) * rows.weight
+        derivatives = self.link_derivatives(self.targets(rows), centre, variance)
+        return [part * rows.weight for part in derivatives]
+
+
+def summed_cubes(scaled: Design, x: Design) -> Tensor:
+    """sum_i scaled_i (x) x_i (x) x_i, from the distinct half of the pairs of columns."""
+    first, second = np.triu_indices(x.shape[1])
+    places = np.empty((x.shape[1],) * 2, int)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    columns = jnp.asarray(x).T
+    return ((columns[first] * columns[second]) @ scaled)[places]
 
 
 def averaged(function: Callable[[Array], Array], mean: PerRow, variance: PerRow) -> PerRow:
@@ -110,7 +120,7 @@ class Logistic(GeneralisedLinear):
         inverse_width = jax.lax.rsqrt(variance + 1 / slopes[:, None] ** 2)
         z = mean * inverse_width
         density = jnp.exp(-0.5 * z**2) / np.sqrt(2 * np.pi)
-        slope = weights @ (0.5 * jax.lax.erf(z / np.sqrt(2))) + 0.5 - y
+        slope = weights @ jax.lax.erfc(-z / np.sqrt(2)) / 2 - y  # XLA vectorises erfc, but not erf
         return (
             mean * slope + weights @ (density / inverse_width),
             slope,

@@ -7,7 +7,9 @@ each process gets every result, so all of them take the same decisions.
 import functools
 import itertools
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,9 +17,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from avu.errors import InputError
-from avu.runtime.compilation import compiled
+from avu.runtime.compilation import compiled, double_precision
 
-_AXIS = "calls"
+_AXIS, _THREADS = "calls", 2
 _SPLIT = PartitionSpec(_AXIS)
 
 
@@ -70,6 +72,25 @@ def over_devices(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[An
     waiting = iter(calls)
     while wave := list(itertools.islice(waiting, jax.device_count())):
         yield from _run_wave(function, wave)
+
+
+def side_by_side(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+    """The same in double precision, as NumPy arrays.
+
+    A program of small products keeps only one core busy, so one device runs a few at a time.
+    """
+    if jax.device_count() > 1:
+        yield from over_devices(function, calls)
+        return
+    run = double_precision()(lambda call: jax.device_get(function(*call)))
+    waiting, started = iter(calls), deque[Future[Any]]()
+    yield from map(run, itertools.islice(waiting, 1))  # alone, since it compiles
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for call in waiting:
+            started.append(pool.submit(run, call))
+            if len(started) > _THREADS:
+                yield started.popleft().result()
+        yield from (future.result() for future in started)
 
 
 def _run_wave(function: Any, wave: list[tuple[Any, ...]]) -> list[Any]:

@@ -25,6 +25,7 @@ from avu.unlearners.invariants import (
     landmarks,
     log_size,
 )
+from avu.unlearners.rowwise import whole_tensor
 from avu.unlearners.state import State
 
 _KIND, _VERSION = "draw map", 1
@@ -157,8 +158,7 @@ def _beyond_cubic(
 
 
 def _whitened(higher: object, root: Matrix) -> Tensor:
-    assert isinstance(higher, Higher)
-    tensor = higher.third
+    tensor = whole_tensor(higher).third
     for _ in range(3):
         tensor = jnp.tensordot(tensor, root, (0, 0))
     return tensor

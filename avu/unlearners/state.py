@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,10 @@ class ThirdDerivative(Protocol):
         """The share of T's distinct entries that it holds."""
 
     def opened(self, precision: Matrix, prior: Gaussian) -> "OpenDerivative":
-        """Ready for a request, given the posterior that it was stored beside."""
+        """Ready for a request, given the posterior that it was stored beside.
+
+        The result also has `of_rows`, the same sums over other rows, and `plus`.
+        """
 
     def transformed(self, transform: Callable[[Array], Array]) -> Self:
         """After a change of the columns' scales, which maps any derivative by `transform`."""
@@ -68,11 +71,6 @@ class OpenDerivative(Protocol):
 
     @property
     def fourth_trace(self) -> Matrix: ...
-
-    def of_rows(self, model: Any, mean: Vector, covariance: Matrix, rows: Rows) -> Self:
-        """The same sums over other rows."""
-
-    def plus(self, other: Self, sign: float) -> Self: ...
 
     def along(self, vectors: Vectors) -> Matrices:
         """T[v], a matrix for each vector."""

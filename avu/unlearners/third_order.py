@@ -44,6 +44,7 @@ from avu.unlearners.invariants import (
     landmarks,
     log_size,
 )
+from avu.unlearners.rowwise import whole_tensor
 
 # How many terms of each kind there are. They, their order and their scales are the weights' format.
 N_FACTORS, N_PARTNERS, N_MATRICES, N_VECTORS = 12, 3, 18, 11
@@ -323,10 +324,9 @@ def correct_cubic(
         growth = jnp.trace(cubic.log_precision) / jnp.trace(expansion.data_share).clip(1)
         of_fourth = terms.tails.renewed(outputs, from_spread, cubic.log_precision, growth)
         of_fourth = congruent(expansion.factor, capped(of_fourth, norm(terms.tails.fourth) / 2))
-    if isinstance(higher, Higher):
-        higher = higher.plus(
-            Higher(for_third.along_step(expansion, cubic, higher.third), of_fourth)
-        )
+    if isinstance(expansion.state.higher, Higher):
+        dense = whole_tensor(higher)
+        higher = dense.plus(Higher(for_third.along_step(expansion, cubic, dense.third), of_fourth))
     log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.last()
     return Correction(u + move, cubic.log_precision + change, higher, log_kl)
 
