@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit, ndtri
+import scipy
 
 from avu.core.arrays import Array
 from avu.core.rows import CHUNK, Rows
@@ -146,7 +146,7 @@ class AtMode:
     def predicted(self, rows: Rows, level: float) -> tuple[Array, Array, Array]:
         """At the point. The intervals are Laplace's, on the scale of each class's log odds."""
         head, inverse = self.statistic.head, self.statistic.inverse
-        t, z = head.predictors(self.statistic.w, rows), ndtri((1 + level) / 2)
+        t, z = head.predictors(self.statistic.w, rows), scipy.special.ndtri((1 + level) / 2)
         covariances = np.concatenate([inverse.of_rows(piece.x) for piece in rows.pieces(CHUNK)])
         if not isinstance(head, Classifier):
             reach = z * covariances[:, 0, 0].clip(0) ** 0.5
@@ -158,7 +158,7 @@ class AtMode:
             slope = own - np.exp(others - rest[:, None]) @ np.delete(head.logits, k, 0)
             odds.append(log_p[:, k] - rest)
             reach.append(z * np.vecdot(np.matvec(covariances, slope), slope).clip(0) ** 0.5)
-        ends = (expit(np.array(odds) + sign * np.array(reach)) for sign in (0, -1, 1))
+        ends = (scipy.special.expit(np.array(odds) + sign * np.array(reach)) for sign in (0, -1, 1))
         return tuple(end.T if head.n_classes else end[1] for end in ends)
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from avu.errors import AvuWarning, InputError
@@ -35,6 +34,7 @@ from avu.unlearners.erasure import UpdateRule
 from avu.unlearners.policy import Policy
 
 if TYPE_CHECKING:
+    import pandas as pd
     import xarray as xr
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -228,7 +228,7 @@ class FittedModel:
             return self._commit(again(self._ledger, read_parts(retained)), reference)
 
     @double_precision()
-    def predict(self, rows: TableLike, level: float = 0.95) -> pd.DataFrame:
+    def predict(self, rows: TableLike, level: float = 0.95) -> "pd.DataFrame":
         """Probabilities or means, with central credible intervals.
 
         Args:

@@ -6,15 +6,14 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
+import scipy
 from jaxtyping import Float
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from avu import functional as F
 from avu.certificates.certificate import Certificate
@@ -42,6 +41,9 @@ from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.unlearners.unlearner import Cubic, Unlearner
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Chosen by hand for previews: a batch's matrices should stay in the cache.
 _BATCH_ENTRIES, _MAX_BATCH = 2**15, 128
@@ -153,7 +155,9 @@ def summary(state: Snapshot) -> Gaussian:
     return state.statistic.posterior if state.draws is None else gaussian_like(state.draws)
 
 
-def predictions(state: Snapshot | AtMode, table: Table, level: float) -> pd.DataFrame:
+def predictions(state: Snapshot | AtMode, table: Table, level: float) -> "pd.DataFrame":
+    import pandas as pd  # slow to import
+
     if not 0 < level < 1:
         raise InputError(f"level must be between 0 and 1, not {level!r}")
     frame, schema = state.frame, state.frame.schema
@@ -258,7 +262,7 @@ def _matched_interval(state: Snapshot, result: Prediction, level: float) -> tupl
     """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
     from scipy.stats import nbinom  # slow to import
 
-    z = ndtri((1 + level) / 2)
+    z = scipy.special.ndtri((1 + level) / 2)
     if state.frame.model.target == "count":
         size = 1 / np.expm1((np.log(result.upper / result.lower) / (2 * z)) ** 2).clip(1e-9)
         return nbinom.ppf([[(1 - level) / 2], [(1 + level) / 2]], size, size / (size + result.mean))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.optimize import minimize
+import scipy
 
 from avu.core.arrays import PerDraw, Status, Vector, Vectors
 from avu.core.gaussian import Gaussian
@@ -60,7 +60,7 @@ def mean_field_start(slopes: Slopes, centre: Vector) -> Gaussian:
 
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):
-            found = minimize(
+            found = scipy.optimize.minimize(
                 energy,
                 np.zeros(2 * len(mean)),
                 jac=True,

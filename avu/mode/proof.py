@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import scipy
 from scipy.linalg import eigvalsh
-from scipy.special import log_ndtr
 
 from avu.core.rows import CHUNK, Rows
 from avu.errors import InputError
@@ -184,7 +184,10 @@ def gaussian_epsilon(kl: float, delta: float) -> float:
     m = math.sqrt(2 * kl)
 
     def holds(epsilon: float) -> bool:
-        near, far = log_ndtr(m / 2 - epsilon / m), log_ndtr(-m / 2 - epsilon / m)
+        near, far = (
+            scipy.special.log_ndtr(m / 2 - epsilon / m),
+            scipy.special.log_ndtr(-m / 2 - epsilon / m),
+        )
         return math.exp(near) * -math.expm1(min(epsilon + far - near, 0.0)) <= delta
 
     low, high = 0.0, kl + m * math.sqrt(-2 * math.log(delta))

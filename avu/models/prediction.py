@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Float
-from scipy.special import ndtri, rel_entr
 
 from avu.core.arrays import Array, PerRow, Vectors
 from avu.core.averages import gauss_hermite
@@ -45,7 +45,7 @@ def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
             parts.append(np.quantile(chances[:, : len(piece.y)], tails, axis=0))
         return Prediction(mean, *np.concatenate(parts, axis=1))
     centre, variance = _predictor(q, rows)
-    reach = ndtri((1 + level) / 2) * np.sqrt(variance)
+    reach = scipy.special.ndtri((1 + level) / 2) * np.sqrt(variance)
     ends = np.stack([centre - reach, centre + reach])
     ends = np.asarray(model.response(ends)) if isinstance(model, Responds) else ends
     return Prediction(mean, ends.min(0), ends.max(0))
@@ -86,7 +86,7 @@ def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
         first, second = (_means(model, posterior, rows) for posterior in (q, p))
         if model.target == "binary":
             first, second = (np.column_stack([1 - one, one]).clip(1e-15) for one in (first, second))
-        return rel_entr(first, second).sum(1).clip(0)
+        return scipy.special.rel_entr(first, second).sum(1).clip(0)
     (mean, variance), (other_mean, other_variance) = _predictor(q, rows), _predictor(p, rows)
     excess = variance / other_variance - 1
     return 0.5 * (excess - np.log1p(excess) + (mean - other_mean) ** 2 / other_variance)

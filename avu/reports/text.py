@@ -11,8 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
-from tabulate import tabulate
-
 if TYPE_CHECKING:  # they import JAX, which the command line should not wait for
     from avu.certificates.certificate import Certificate
     from avu.reports.report import Report, Setting
@@ -82,7 +80,9 @@ def cell_text(cell: object) -> str:
     return number(cell) if cell is None or isinstance(cell, float) else str(cell)
 
 
-def text_table(rows: Sequence[Sequence[Any]], headers: Sequence[str]) -> str:
+def text_table(rows: Sequence[Any], headers: Sequence[str]) -> str:
+    from tabulate import tabulate  # slow to import
+
     return tabulate(rows, headers, disable_numparse=True)
 
 
@@ -96,7 +96,7 @@ def report_text(report: "Report") -> str:
         parts += findings.verdict
     else:
         setting = f"{wrapped(describe_setting(report['setting']))}\nKL to retraining, in nats:"
-        parts = [setting, tabulate(method_rows(report), "keys", disable_numparse=True)]
+        parts = [setting, text_table(method_rows(report), "keys")]
     if report["certificates"]:
         parts.append(certificates_by_method(report["certificates"]))
     return "\n\n".join(parts)

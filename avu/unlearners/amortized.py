@@ -4,24 +4,31 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx, struct
+from flax import struct
 
 from avu.archive import SHIPPED, read_archive, write_archive
 from avu.core.arrays import cast
+from avu.core.gaussian import Gaussian
 from avu.errors import InputError
 from avu.models.model import Model
+from avu.runtime.programs import remembered
 from avu.runtime.user_code import build
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import answer
 from avu.unlearners.expansion import Request
-from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of, structure
-from avu.unlearners.networks import Structured, Universal
+from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of
 from avu.unlearners.state import State, holds_mean
-from avu.unlearners.unlearner import Unlearner, Update
+from avu.unlearners.unlearner import Info, Unlearner, Update
+
+# It is slow to import, and a request whose program is on disk never builds its network.
+if TYPE_CHECKING:
+    from flax import nnx
+
+_STRUCTURED = "avu.unlearners.networks.Structured", "avu.unlearners.networks.Universal"
 
 
 class Amortized(Unlearner):
@@ -29,11 +36,12 @@ class Amortized(Unlearner):
 
     It reads one `rung` of T(D), or whatever there is if that is None. If `marginal`, it was trained
     on (4), and its output is W_l moved by a deterministic map. `constants` are not trained.
+    A structured network needs no `structure`, since the shapes of its parameters give it.
     """
 
     parameters: Parameters
-    structure: nnx.GraphDef[Any] = struct.field(pytree_node=False)
-    kind: type = struct.field(pytree_node=False)
+    structure: "nnx.GraphDef[Any] | None" = struct.field(pytree_node=False)
+    kind: str = struct.field(pytree_node=False)
     rung: str | None = struct.field(pytree_node=False)
     marginal: bool = struct.field(pytree_node=False, default=False)
     with_draw: bool = struct.field(pytree_node=False, default=True)
@@ -42,27 +50,30 @@ class Amortized(Unlearner):
 
     @classmethod
     def of(cls, module: Any, rung: str | None = None, **options: Any) -> "Amortized":
+        from flax import nnx
+
         if not (isinstance(module, nnx.Module) and callable(module)):
             raise InputError(
                 f"a network must be a flax.nnx.Module with a __call__, and {type(module).__name__} "
                 "is not; flax.nnx.bridge can wrap a Linen module"
             )
         trained, fixed = map(nnx.to_pure_dict, nnx.state(module, nnx.Param, ...))
-        return cls(trained, nnx.graphdef(module), type(module), rung, constants=fixed, **options)
+        kind = f"{type(module).__module__}.{type(module).__name__}"
+        return cls(trained, nnx.graphdef(module), kind, rung, constants=fixed, **options)
 
     @classmethod
     def structured(
-        cls, parameters: Parameters, rung: str, marginal: bool = False, kind: type = Structured
+        cls, parameters: Parameters, rung: str, marginal: bool = False, universal: bool = False
     ) -> "Amortized":
-        return cls(parameters, _graph(kind, parameters, rung, None), kind, rung, marginal)
+        return cls(parameters, None, _STRUCTURED[universal], rung, marginal)
 
     @property
     def is_structured(self) -> bool:
-        return self.kind in (Structured, Universal)
+        return self.kind in _STRUCTURED
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return "avu" if self.is_structured else f"custom:{self.kind.__name__}"
+        return "avu" if self.is_structured else f"custom:{self.kind.rpartition('.')[2]}"
 
     @property
     def needs(self) -> str:
@@ -73,7 +84,28 @@ class Amortized(Unlearner):
 
     def clipping(self, limit: float) -> "Amortized":
         """The structured network as it is trained."""
-        return replace(self, structure=_graph(self.kind, self.parameters, self.needs, limit))
+        return replace(self, structure=self._graph(limit))
+
+    def module(self) -> Any:
+        from flax import nnx
+
+        graph = self._graph(None) if self.structure is None else self.structure
+        return nnx.merge(graph, self.parameters, self.constants)
+
+    def _graph(self, limit: float | None) -> "nnx.GraphDef[Any]":
+        from avu.unlearners.networks import Structured, Universal, structure
+
+        kind = (Structured, Universal)[_STRUCTURED.index(self.kind)]
+        n_inputs, _, width, depth = sizes_of(self.parameters)
+        return structure(kind, self.needs, n_inputs, width, depth, limit)
+
+    def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
+        """Tracing the network takes a second, so a program of avu's own code is kept on disk."""
+        plain = state.rung == self.rung and state.draw is None and state.summariser is None
+        if not (plain and model.packaged and self.structure is None):
+            return super().unlearn(model, state, request)
+        like = state, Info(Gaussian(0, 0), True, True, log_kl_guess=0)  # type: ignore[arg-type]
+        return remembered(_unlearn, model, (self, state, request), like)
 
     def update(self, model: Model, state: State, request: Request) -> Update:
         state = state.lowered(self.rung or state.rung)
@@ -84,13 +116,13 @@ class Amortized(Unlearner):
         # A map of draws around a Gaussian update already moves W_l, and may not read it too.
         if not self.with_draw or self.marginal and holds_mean(state.rung):
             state = replace(state, draw=None if holds_mean(state.rung) else state.prior.mean)
-        network = nnx.merge(self.structure, self.parameters, self.constants)
-        return answer(network, self.name, model, state, request)
+        return answer(self.module(), self.name, model, state, request)
 
 
-def _graph(kind: type, parameters: Parameters, rung: str, limit: float | None) -> nnx.GraphDef[Any]:
-    n_inputs, _, width, depth = sizes_of(parameters)
-    return structure(kind, rung, n_inputs, width, depth, limit)
+def _unlearn(
+    model: Model, network: Amortized, state: State, request: Request
+) -> tuple[State, Info]:
+    return Unlearner.unlearn(network, model, state, request)
 
 
 @jax.tree_util.register_static
@@ -137,17 +169,16 @@ class Weights(NamedTuple):
             "marginal": network.marginal,
             "provenance": {key: getattr(self.provenance, key) for key in _PROVENANCE},
         }
-        optional = {"universal": network.kind is Universal, "adds_rows": self.provenance.adds_rows}
+        optional = {
+            "universal": network.kind == _STRUCTURED[True],
+            "adds_rows": self.provenance.adds_rows,
+        }
         header |= {key: True for key, holds in optional.items() if holds}
         return header, as_arrays(network.parameters)
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
-        options = (
-            header["rung"],
-            header["marginal"],
-            Universal if "universal" in header else Structured,
-        )
+        options = header["rung"], header["marginal"], "universal" in header
         return cls(Amortized.structured(from_arrays(arrays), *options), _provenance(header))
 
     def save(self, path: Path, blueprint: Mapping[str, Any] | None = None) -> None:
@@ -167,6 +198,8 @@ def untrained(
     node: Mapping[str, Any], seed: int, rung: str, marginal: bool, **offered: Any
 ) -> Amortized:
     """The network that a config's `network` section names."""
+    from flax import nnx
+
     settings = dict(node)
     with_draw = settings.pop("with_draw", True)
     module = build(settings, rngs=nnx.Rngs(seed), rung=rung, **offered)
@@ -216,12 +249,12 @@ def _shipped(name: str, rung: str, dtype: str) -> Weights | None:
 
 def pretrained(
     rung: str, model: str, max_parameters: int, n_summaries: int | None, path: str | None = None
-) -> nnx.Module:
+) -> "nnx.Module":
     """A trained network, to be trained further."""
     weights = load_weights(Path(path)) if path else shipped_weights(model, rung, max_parameters)
     if weights is None or weights.unlearner.rung != rung or n_summaries != 0:
         raise InputError(f"{path or 'avu'} has no weights for this statistic to start from")
-    return nnx.merge(weights.unlearner.structure, weights.unlearner.parameters)
+    return weights.unlearner.module()
 
 
 @functools.cache

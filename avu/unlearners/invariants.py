@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from flax.traverse_util import unflatten_dict
 
 from avu.core.arrays import Array, Features, Matrix, Scalar, Vector, norm, tiny, unit
@@ -101,35 +100,23 @@ class Coefficients:
         return jnp.tensordot(self.take(len(stack)), stack, 1)
 
 
-class CoefficientNetwork(nnx.Module):
-    """A residual MLP whose last layer starts at zero, so that it starts at the closed form."""
-
-    def __init__(self, n_inputs: int, n_outputs: int, width: int, depth: int, rngs: nnx.Rngs):
-        self.first = nnx.Linear(n_inputs, width, rngs=rngs)
-        self.hidden = nnx.Dict(
-            {f"layer{i}": nnx.Linear(width, width, rngs=rngs) for i in range(depth - 1)}
-        )
-        self.last = nnx.Linear(width, n_outputs, kernel_init=nnx.initializers.zeros, rngs=rngs)
-
-    def coefficients(self, invariants: Features) -> Features:
-        """In the weights' own precision: the corrections are small, so float32 is enough."""
-        # A failed request is NaN whatever they are, and must not spoil its batch's gradient.
-        inputs = jnp.nan_to_num(invariants, posinf=0.0, neginf=0.0)
-        state = nnx.silu(self.first(inputs.astype(self.first.kernel[...].dtype)))
-        for name in sorted(self.hidden):
-            state = state + nnx.silu(self.hidden[name](state))
-        return self.last(state).astype(invariants.dtype)
-
-
 def initial_parameters(
     n_inputs: int, n_outputs: int, width: int, depth: int, seed: int
 ) -> Parameters:
+    from flax import nnx  # slow to import
+
+    from avu.unlearners.networks import CoefficientNetwork
+
     network = CoefficientNetwork(n_inputs, n_outputs, width, depth, nnx.Rngs(seed))
     return nnx.to_pure_dict(nnx.state(network))
 
 
 def as_function(parameters: Parameters) -> Network:
     """The network with these weights. Plain dictionaries cross `jit` much faster than modules."""
+    from flax import nnx
+
+    from avu.unlearners.networks import CoefficientNetwork, structure
+
     return nnx.merge(structure(CoefficientNetwork, *sizes_of(parameters)), parameters).coefficients
 
 
@@ -137,11 +124,6 @@ def sizes_of(parameters: Parameters) -> tuple[int, int, int, int]:
     """The number of inputs and of outputs, the width and the depth."""
     n_inputs, width = parameters["first"]["kernel"].shape
     return n_inputs, parameters["last"]["bias"].size, width, len(parameters["hidden"]) + 1
-
-
-@functools.cache
-def structure(kind: Callable[..., nnx.Module], *arguments: Any) -> nnx.GraphDef[Any]:
-    return nnx.graphdef(nnx.eval_shape(lambda: kind(*arguments, nnx.Rngs(0))))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

@@ -17,7 +17,7 @@ from avu.errors import InputError
 from avu.models.glm import Logistic
 from avu.unlearners.erasure import Erasure
 from avu.unlearners.expansion import Request, expand, matrix_exponential
-from avu.unlearners.invariants import CoefficientNetwork, Correction, clip_backwards
+from avu.unlearners.invariants import Correction, clip_backwards
 from avu.unlearners.second_order import (
     N_DRAW_OUTPUTS,
     N_NEWTON_OUTPUTS,
@@ -30,6 +30,31 @@ from avu.unlearners.unlearner import Update
 
 # Chosen by hand. The plain network changes the log precision by a diagonal and so many products.
 _RANK = 4
+
+
+class CoefficientNetwork(nnx.Module):
+    """A residual MLP whose last layer starts at zero, so that it starts at the closed form."""
+
+    def __init__(self, n_inputs: int, n_outputs: int, width: int, depth: int, rngs: nnx.Rngs):
+        self.first = nnx.Linear(n_inputs, width, rngs=rngs)
+        self.hidden = nnx.Dict(
+            {f"layer{i}": nnx.Linear(width, width, rngs=rngs) for i in range(depth - 1)}
+        )
+        self.last = nnx.Linear(width, n_outputs, kernel_init=nnx.initializers.zeros, rngs=rngs)
+
+    def coefficients(self, invariants: Features) -> Features:
+        """In the weights' own precision: the corrections are small, so float32 is enough."""
+        # A failed request is NaN whatever they are, and must not spoil its batch's gradient.
+        inputs = jnp.nan_to_num(invariants, posinf=0.0, neginf=0.0)
+        state = nnx.silu(self.first(inputs.astype(self.first.kernel[...].dtype)))
+        for name in sorted(self.hidden):
+            state = state + nnx.silu(self.hidden[name](state))
+        return self.last(state).astype(invariants.dtype)
+
+
+@functools.cache
+def structure(kind: Callable[..., nnx.Module], *arguments: Any) -> nnx.GraphDef[Any]:
+    return nnx.graphdef(nnx.eval_shape(lambda: kind(*arguments, nnx.Rngs(0))))
 
 
 class Structured(CoefficientNetwork):

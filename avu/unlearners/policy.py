@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from flax import nnx, struct
+from flax import struct
 from jaxtyping import Bool
 
 from avu.core.arrays import Code, Flag, PerRow, Scalar, cast
@@ -88,6 +88,8 @@ class Policy(struct.PyTreeNode):
             return cls(method, _BASELINES.get(method), weights)
         if isinstance(method, Weights):
             return cls(weights=method)
+        from flax import nnx  # slow to import
+
         if isinstance(method, nnx.Module):
             return cls(f"custom:{type(method).__name__}", Amortized.of(method))
         if rule := instance_of(UpdateRule, method):

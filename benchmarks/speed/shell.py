@@ -33,11 +33,11 @@ def measure(results: Results) -> None:
 
         first = timed(forget)[1]
         commands = {
-            'python -c "import jax"': functools.partial(python, "-c", "import jax"),
+            "import jax, pandas": functools.partial(python, "-c", "import jax, pandas"),
             "avu --help": functools.partial(python, "-m", "avu", "--help"),
             "avu forget, repeated": forget,
         }
         times = medians(commands, _ROUNDS, 1) | {"avu forget, the first time": first}
     bare = next(iter(times.values()))
     rows = [[command, seconds, seconds / bare] for command, seconds in times.items()]
-    results.table(("command", "seconds", "times import jax"), rows)
+    results.table(("command", "seconds", "times the imports"), rows)
