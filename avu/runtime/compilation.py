@@ -1,6 +1,7 @@
 """How avu runs JAX: in which precision, with which options, and on the host or under a trace."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     # Handing a small product to another thread takes longer than the product.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # The higher levels compile a third longer, for programs that run no quicker.
+    "xla_backend_optimization_level": 1,
 }
 # Two threads that differentiate the same library function at once can corrupt its shared trace.
 _TRACING = threading.RLock()
@@ -81,7 +84,11 @@ def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 
 @functools.cache
 def _options() -> dict[str, Any]:
-    """Those of the options that this release of XLA knows."""
+    """Those of the options that this release of XLA knows, and that the user has not set."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    wanted = {name: value for name, value in _CPU_OPTIONS.items() if name not in flags}
+    if jax.default_backend() != "cpu":
+        return {}
 
     def accepted(options: dict[str, Any]) -> bool:
         try:
@@ -90,6 +97,6 @@ def _options() -> dict[str, Any]:
             return False
         return True
 
-    if accepted(_CPU_OPTIONS):
-        return _CPU_OPTIONS
-    return {name: value for name, value in _CPU_OPTIONS.items() if accepted({name: value})}
+    if accepted(wanted):
+        return wanted
+    return {name: value for name, value in wanted.items() if accepted({name: value})}
