@@ -210,6 +210,26 @@ def test_an_id_that_looks_like_a_formula_stays_text(cli):
     assert [row[0] for row in rows] == ["customer", "'=1+1", 'a,"b"']
 
 
+STORED_PROGRAM = """
+import sys, avu
+print(avu.load("m.avu").forget("rows.csv").kl_estimate, "flax.nnx" in sys.modules)
+"""
+
+
+def test_a_stored_program_serves_a_new_process_and_a_damaged_one_is_replaced(python, monkeypatch):
+    def served():
+        estimate, built = python("-c", STORED_PROGRAM, cwd=Path.cwd()).stdout.split()
+        return pytest.approx(float(estimate)), built
+
+    Path("cache").mkdir()
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "cache")
+    expected = avu.load("m.avu").forget("rows.csv").kl_estimate
+    assert [served(), served()] == [(expected, "True"), (expected, "False")]
+    (program,) = Path("cache").glob("*.traced")
+    program.write_bytes(program.read_bytes()[:-9])
+    assert served() == (expected, "True")
+
+
 QUIET_LIBRARY = """
 import os, sys
 events, environment = [], dict(os.environ)

@@ -276,6 +276,18 @@ def test_a_preview_gives_each_row_its_own_request_and_changes_nothing():
         model.preview(TABLE[:1].assign(age=0))
 
 
+def test_a_preview_that_spares_the_network_is_as_close_to_a_refit():
+    table = customers(6000)
+    model = avu.fit(table, "y", "customer", standardize=False)
+    quick, cubic = (model.preview(table[:64], method) for method in ("avu", "cubic"))
+    spared = np.flatnonzero((quick.mean == cubic.mean).all(1))
+    assert len(spared) > 32
+    row = spared[quick.influence[spared].argmax()]
+    truth = avu.fit(table.drop(row), "y", "customer", standardize=False).posterior
+    gap = quick.mean[row] - truth.mean
+    assert gap @ np.linalg.solve(truth.covariance, gap) / 2 < 2e-10
+
+
 def test_requests_of_mixed_sizes_share_a_few_shapes():
     assert {request_size(n) for n in range(1, 100_000)} == {4, 32, 256, 2048, 16384, 131072}
 

@@ -20,7 +20,7 @@ from avu.reports.study import Case, Study
 from avu.runtime.compilation import compiled
 from avu.runtime.devices import over_devices
 from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Method
+from avu.unlearners.policy import Method, Policy
 from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Info
 
@@ -48,6 +48,8 @@ class OverDraws(NamedTuple):
 
 
 def serve(model: Model, method: Method, state: State, request: Request) -> tuple[State, Info]:
+    if not isinstance(method, Policy):  # it keeps no estimate, so one program serves every state
+        state = replace(state, drift=None)
     return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
 
 

@@ -109,7 +109,8 @@ class Study:
 
     def request(self, rows: Rows) -> Request:
         """Padded like the study's own requests where possible, to reuse compiled code."""
-        size = padded_size(max(len(rows.y), self.request_size))
+        count = max(len(rows.y), self.request_size)
+        size = 128 if 8 < count <= 128 else padded_size(count)
         return Request(rows.padded(size), self.full.prior)
 
     def cases(
