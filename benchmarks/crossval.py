@@ -30,6 +30,7 @@ from avu.learners.variational import Laplace
 from avu.models.model import log_joints, row_losses, total_losses
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
+from avu.tables.reading import read_parts
 from benchmarks import brute_force, models
 
 # Each method gives every fold's elpd, and how many folds its own diagnostic flags.
@@ -45,7 +46,7 @@ class Peers:
         fitted = avu.fit(table, target, learner="nuts", **options)
         self.data, state = fitted.to_arviz(), fitted._ledger.state
         roles, model = Roles(target, offset=options.get("offset")), resolved_model(options["model"])
-        self.rows = prepare(avu.read_table(table), roles, model, 1.0, False, "auto").raw
+        (self.rows,) = prepare(read_parts(table), roles, model, 1.0, False, "auto").raw
         self.model, self.prior, self.draws = state.frame.model, state.frame.prior, state.draws
         self.gaussian = state.statistic.posterior
         self.folds = [np.flatnonzero(labels == label) for label in labels.unique()]

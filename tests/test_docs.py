@@ -36,20 +36,16 @@ def test_the_python_examples_run(page, capsys):
     if page == "README.md":
         assert capsys.readouterr().out == blocks(page, "text")[0]
     if "model" in names:
-        assert names["model"].receipts[-1].n_erased > 0
+        assert any(receipt.n_erased for receipt in names["model"].receipts)
     if "result" in names:
         assert names["result"].n_failed == 0
 
 
 def test_the_shell_example_of_erasing_runs(cli):
     table = customers()
-    for name, part in {
-        "data": table,
-        "rows": table[:20],
-        "rest": table[20:],
-        "new": table[:2],
-    }.items():
+    for name, part in {"data": table[:-2], "rest": table[20:-2], "new": table[-2:]}.items():
         part.to_csv(f"{name}.csv", index=False)
+    table["customer"][:20].to_csv("ids.txt", index=False, header=False)
     for line in blocks("erasing.md", "sh")[0].splitlines():
         if "HASH" in line:
             line = line.replace("HASH", avu.load("m.avu").receipts[-1].hash)

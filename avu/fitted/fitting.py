@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -114,14 +114,7 @@ class Prepared(NamedTuple):
             return self.fitted(sampling), index.result()
 
     def indexed(self, key: bytes) -> RowIndex:
-        with progress_bar("indexing", total=self.frame.sums.n_rows, unit=" rows") as bar:
-
-            def parts() -> Iterator[tuple[Table, Rows]]:
-                for table, rows in zip(self.tables, self.raw, strict=True):
-                    yield table, rows
-                    bar.update(len(table))
-
-            return RowIndex.of(key, self.frame.schema, parts())
+        return RowIndex.of(key, self.frame.schema, zip(self.tables, self.raw, strict=True))
 
 
 def _check_width(settings: Settings, size: int) -> None:

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Mapping
 import jinja2
 
 from avu.certificates.certificate import Certificate
+from avu.reports.glossary import METHODS, title
 from avu.reports.plots import report_plots
 from avu.reports.report import Findings, MethodRow, Report
 from avu.reports.text import (
-    cell_text,
+    cell_texts,
     certificate_value,
     describe_setting,
+    is_rate,
     method_rows,
+    nats,
     number,
     rounded_up,
 )
@@ -22,7 +25,8 @@ from avu.reports.text import (
 def report_page(report: Report) -> str:
     loader = jinja2.PackageLoader("avu.reports", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    environment.filters |= {"number": number, "cell_text": cell_text}
+    environment.filters |= {"number": number, "nats": nats, "texts": cell_texts, "in_words": title}
+    environment.filters["unit"] = lambda row: "" if is_rate(row.name) else "nats"
     environment.filters["certificate_value"] = lambda row: certificate_value(vars(row))
     subject, by_method = report.get("subject", "avu"), defaultdict(list)
     for row in sorted(report["certificates"], key=lambda row: row.method != subject):
@@ -33,8 +37,11 @@ def report_page(report: Report) -> str:
         findings = Findings(description, list(_verdict(report, by_method.get(subject, []))), [], [])
         more = {"method_rows": method_rows(report), "audits": report.get("audits")}
     template = environment.get_template("page.html")
+    cells = {cell for table in findings.tables for row in table.rows for cell in row[:3]}
+    named = {*report.get("methods", ()), *cells}
+    meanings = {method: meaning for method, meaning in METHODS.items() if method in named}
     return template.render(
-        vars(findings) | more, plots=report_plots(report), certificates=by_method
+        vars(findings) | more, plots=report_plots(report), certificates=by_method, meanings=meanings
     )
 
 
@@ -47,39 +54,44 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
         opening = "On the first request the model" if "methods" in report else "The model"
         hedge, can = ("", "can") if kind == "exact" else ("an estimated ", "could then")
         yield (
-            f"{opening} is {hedge}{number(kl)} nats from retraining. A test that sees one draw of "
+            f"{opening} is {hedge}{nats(kl)} nats from retraining. A test that sees one draw of "
             f"its parameters {can} beat guessing by at most {rounded_up(100 * advantage):g} "
             "percentage points (true-positive rate less false-positive rate)."
+        )
+    if "kl_bound" in figures and math.isfinite(proved := figures["kl_bound"][0]):
+        yield (
+            f"Without the retained rows, it is proved that one noisy release is within "
+            f"{nats(rounded_up(proved))} nats of a retrain's."
         )
     futures = [(r.value, r) for r in own if r.name == "kl_future_request" and r.value is not None]
     if futures:
         kl, worst = max(futures, key=lambda pair: pair[0])
         yield (
             f"With {worst.confidence:.0%} confidence, {worst.scope}, stay within "
-            f"{rounded_up(kl):g} nats. That is the weakest such bound among the kinds of request "
-            "tried."
+            f"{nats(rounded_up(kl))} nats. That is the weakest such bound among the kinds of "
+            "request tried."
         )
-    if vacuous := sorted({row.name for row in own if row.vacuous}):
-        yield f"These figures are vacuous here, and say nothing: {', '.join(vacuous)}."
+    if vacuous := sorted({title(row) for row in own if row.vacuous}):
+        yield f"These figures are vacuous here, and say nothing: {'; '.join(vacuous)}."
     if audits := report.get("audits"):
         tried = {"membership attack": audits["membership"], "planted-poison test": audits["poison"]}
-        for title, audit in tried.items():
+        for test, audit in tried.items():
             if audit["has_power"]:
                 said = audit["methods"]["avu"]["verdict"]
-                yield f"In the {title}, which catches doing nothing, the result for avu is: {said}."
+                yield f"In the {test}, which catches doing nothing, the result for avu is: {said}."
             else:
-                yield f"The {title} has no power here: {audit['reason']}."
+                yield f"The {test} has no power here: {audit['reason']}."
 
 
 def _ranking(methods: Mapping[str, MethodRow]) -> Iterator[str]:
     own, kl = methods["avu"], methods["avu"]["kl_median"]
     yield (
-        f"Over {own['requests']} requests, the network's median KL to retraining is {number(kl)} "
-        f"nats and its worst is {number(own['kl_max'])}. It failed on {own['failed']}."
+        f"Over {own['requests']} requests, the network's median KL to retraining is {nats(kl)} "
+        f"nats and its worst is {nats(own['kl_max'])}. It failed on {own['failed']}."
     )
     rivals = {m: row["kl_median"] for m, row in methods.items() if m not in ("avu", "retrain")}
     if rivals and math.isfinite(kl):
         best = min(rivals, key=lambda name: rivals[name])
         ratio = max(rivals[best], 1e-12) / max(kl, 1e-12)
         standing = f"is {ratio:.3g} times closer than" if ratio > 1 else "does not beat"
-        yield f"The network {standing} the best baseline, {best} ({number(rivals[best])} nats)."
+        yield f"The network {standing} the best baseline, {best} ({nats(rivals[best])} nats)."

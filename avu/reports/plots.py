@@ -16,8 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from avu.certificates.certificate import Certificate
+from avu.reports.glossary import title
 from avu.reports.report import Contours, Line, Plot, Report
-from avu.reports.text import figure_name
+from avu.reports.text import figure_name, is_rate
 
 KL_LABEL = "median KL to retraining (nats)"
 # Mostly Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -26,7 +27,8 @@ _COLOURS = {
     "eubo": "#e69f00", "none": "#777777", "retrain": "#000000", "over_eager": "#56b4e9",
     "reverse_kl": "#9467bd", "importance": "#8c564b", "amortized_scrub": "#d55e00",
     "fisher_scrub": "#0072b2", "newton_scrub": "#009e73", "guessing": "#999999",
-    "before": "#777777", "after": "#d55e00", "retrained": "#000000",
+    "before": "#777777", "after": "#d55e00", "retrained": "#000000", "polish": "#e69f00",
+    "certified_removal": "#9467bd", "amortized_repair": "#e69f00",
 }  # fmt: skip
 _SPARE_COLOURS = ("#17becf", "#8c564b", "#9467bd", "#bcbd22", "#0072b2", "#e377c2")
 _STYLE: Any = {
@@ -50,9 +52,10 @@ def report_plots(report: Report) -> list[tuple[str, str]]:
         if row.method == report.get("subject", "avu")
         and all(value and 0 < value < math.inf for value in (row.value, row.measured))
     ]
-    if comparable and "findings" not in report:
-        caption = "Each bound and estimate beside a direct measurement."
-        drawings[caption] = partial(_bounds, comparable[::-1])
+    for unit in ("nats", "error rate") * ("findings" not in report):
+        if rows := [row for row in comparable[::-1] if is_rate(row.name) == (unit != "nats")]:
+            caption = f"Each bound and estimate beside a direct measurement ({unit})."
+            drawings[caption] = partial(_bounds, rows, unit)
     return [
         (caption, "data:image/svg+xml;base64," + base64.b64encode(_render(draw, "svg")).decode())
         for caption, draw in drawings.items()
@@ -165,16 +168,16 @@ def _lines(plot: Plot, axes: Axes) -> None:
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 
 
-def _bounds(rows: Sequence[Certificate], axes: Axes) -> None:
+def _bounds(rows: Sequence[Certificate], unit: str, axes: Axes) -> None:
     places = np.arange(len(rows))
     measured, values = np.array([(r.measured, r.value) for r in rows]).T
     axes.hlines(places, measured, values, color="#cccccc", zorder=0)
     for kind, marker in (("bound", "<"), ("estimate", "s")):
-        own = [row.kind == kind for row in rows]
-        axes.semilogx(values[own], places[own], marker, color=_COLOURS["avu"], label=kind)
-    axes.semilogx(measured, places, "k|", markersize=11, label="measured")
-    axes.set_yticks(places, list(map(figure_name, rows)))
-    axes.set(xlabel="nats, or error rate")
+        if any(own := [row.kind == kind for row in rows]):
+            axes.plot(values[own], places[own], marker, color=_COLOURS["avu"], label=kind)
+    axes.plot(measured, places, "k|", markersize=11, label="measured")
+    axes.set_yticks(places, [figure_name(row, title(row)) for row in rows])
+    axes.set(xlabel=unit, xscale="log" if unit == "nats" else "linear")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
 
 

@@ -68,7 +68,23 @@ def markdown(text: str) -> str:
 def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"
-    return f"{value:.3g}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.2e}"
+    if not _is_plain(value):
+        return nats(value)
+    return f"{value:g}" if float(value).is_integer() else f"{value:#.3g}".rstrip(".")
+
+
+def _is_plain(value: float) -> bool:
+    return value == 0 or not math.isfinite(value) or 0.001 <= abs(value) < 999.5
+
+
+def nats(value: float | None) -> str:
+    """KLs span many powers of ten, so each has its exponent."""
+    return "-" if value is None or math.isnan(value) else f"{value:.2e}"
+
+
+def is_rate(figure: str) -> bool:
+    """Every other figure is in nats."""
+    return figure.startswith(("risk", "attacker"))
 
 
 def rounded_up(value: float) -> float:
@@ -78,6 +94,16 @@ def rounded_up(value: float) -> float:
 
 def cell_text(cell: object) -> str:
     return number(cell) if cell is None or isinstance(cell, float) else str(cell)
+
+
+def cell_texts(rows: Iterable[Sequence[object]]) -> list[tuple[str, ...]]:
+    """If one number in a column needs an exponent, all of them get one."""
+
+    def texts(column: Sequence[object]) -> list[str]:
+        plain = all(_is_plain(cell) for cell in column if isinstance(cell, float))
+        return [nats(c) if isinstance(c, float) and not plain else cell_text(c) for c in column]
+
+    return list(zip(*map(texts, zip(*rows, strict=True)), strict=True))
 
 
 def text_table(rows: Sequence[Any], headers: Sequence[str]) -> str:
@@ -91,8 +117,7 @@ def report_text(report: "Report") -> str:
     if findings := report.get("findings"):
         parts = [findings.description]
         for table in findings.tables:
-            rows = [list(map(cell_text, row)) for row in table.rows]
-            parts += [table.caption, text_table(rows, table.headers)]
+            parts += [table.caption, text_table(cell_texts(table.rows), table.headers)]
         parts += findings.verdict
     else:
         setting = f"{wrapped(describe_setting(report['setting']))}\nKL to retraining, in nats:"
@@ -116,14 +141,14 @@ def method_rows(report: "Report") -> list[dict[str, str]]:
     return [
         {
             "method": name,
-            "KL median": number(row["kl_median"]),
-            "mean": number(row["kl_mean"]),
-            "95th": number(row["kl_p95"]),
-            "worst": number(row["kl_max"]),
+            "KL median": nats(row["kl_median"]),
+            "mean": nats(row["kl_mean"]),
+            "95th": nats(row["kl_p95"]),
+            "worst": nats(row["kl_max"]),
             "failed": f"{row['failed']}/{row['requests']}",
-            "marginal (4)": number(row["marginal"]["median"]),
-            "conditional (5)": number(row["conditional"]["median"]),
-            "test loss": "-" if row["test_loss"] is None else f"{row['test_loss']:.4f}",
+            "marginal (4)": nats(row["marginal"]["median"]),
+            "conditional (5)": nats(row["conditional"]["median"]),
+            "test loss": nats(row["test_loss"]),
             "ms": number(1000 * row["seconds"]),
             "reads": row["reads"],
         }
@@ -131,10 +156,10 @@ def method_rows(report: "Report") -> list[dict[str, str]]:
     ]
 
 
-def figure_name(certificate: "Certificate") -> str:
+def figure_name(certificate: "Certificate", name: str) -> str:
     """With the request, or the kind of request, where its scope names one."""
     which = re.search(r"request \d+|\w+(?= requests of)", certificate.scope)
-    return f"{certificate.name}: {which[0]}" if which else certificate.name
+    return f"{name}: {which[0]}" if which else name
 
 
 def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
@@ -143,7 +168,7 @@ def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
     marks: dict[str, str] = {}
     sections: dict[str, dict[tuple[str, str], dict[str, str]]] = defaultdict(dict)
     for figure in sorted(certificates, key=lambda figure: figure.reference != "learner rerun"):
-        kind, cell = str(figure.kind), number(figure.value)
+        kind, cell = str(figure.kind), (number if is_rate(figure.name) else nats)(figure.value)
         if kind == "bound" and figure.confidence:
             kind += f" {100 * figure.confidence:g}%"
         if figure.value is None:
@@ -152,7 +177,7 @@ def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
             reason = "Vacuous: it is so large that it says nothing."
             cell += " " + marks.setdefault(reason, f"[{len(marks) + 1}]")
         section = sections[_SECTIONS.get(figure.reference, "PAC-Bayes and hold-out")]
-        section.setdefault((figure_name(figure), kind), {})[figure.method] = cell
+        section.setdefault((figure_name(figure, figure.name), kind), {})[figure.method] = cell
     rows = []
     for title, lines in sections.items():
         rows.append([f"{title}:"])
@@ -168,9 +193,10 @@ def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
 def certificate_value(certificate: Mapping[str, Any]) -> str:
     if certificate["value"] is None:
         return f"no number: {certificate['withheld']}"
-    text = number(certificate["value"])
+    written = number if is_rate(certificate["name"]) else nats
+    text = written(certificate["value"])
     if certificate["standard_error"]:
-        text += f" ± {number(certificate['standard_error'])}"
+        text += f" ± {written(certificate['standard_error'])}"
     return f"{text} (vacuous)" if certificate["vacuous"] else text
 
 

@@ -1,0 +1,53 @@
+"""What a report calls each figure and each method, in words."""
+
+from avu.certificates.certificate import Certificate
+
+_FIGURES = {
+    "kl_to_refit": "KL to retraining",
+    "attacker_advantage": "An attacker's advantage",
+    "kl_one_pass": "KL, from one pass over the rows",
+    "kl_8_passes": "KL, from eight passes over the rows",
+    "kl_future_request": "KL of a future request",
+    "kl_bound": "Proved KL of one noisy release",
+    "error_of_point": "Error of the point",
+    "kl_bracket_lower": "KL to exact Bayes, lower end",
+    "kl_bracket_upper": "KL to exact Bayes, upper end",
+    "kl_of_moments": "KL to fresh draws, by moments",
+    "kl_log_concave": "KL to exact Bayes, by log-concavity",
+    "information_loss": "Information lost by the deletion",
+    "irm_objective_7": "Information risk",
+    "pac_bayes_11": "Test loss, by the EUBO",
+    "pac_bayes_13": "Test loss, by the forgetting Lagrangian",
+    "risk_learnt_prior": "Error rate, with a learnt prior",
+    "risk_data_free_prior": "Error rate, with a data-free prior",
+    "risk_holdout": "Error rate, from test rows",
+    "risk_holdout_of_prior": "Error rate of the learnt prior itself",
+    "all_others": "All other figures",
+}
+METHODS = {
+    "avu": "the network's correction of a closed form",
+    "shipped": "the network that comes with avu",
+    "none": "doing nothing",
+    "influence": "a step with the old curvature",
+    "newton": "a Newton step",
+    "cubic": "a closed form that uses third derivatives",
+    "eubo": "the EUBO, minimised for each request",
+    "reverse_kl": "the moments of reweighted draws",
+    "importance": "reweighted draws",
+    "polish": "further steps on the retained rows",
+    "certified_removal": "a Newton step with the retained rows' own Hessian",
+    "amortized_scrub": "learnt steps that read no retained rows",
+    "amortized_repair": "learnt steps that read the retained rows",
+    "gradient_ascent": "steps up the erased rows' loss",
+    "fisher_scrub": "noise shaped by the Fisher information",
+    "newton_scrub": "a Newton step with factored curvature",
+    "ssd": "selective synaptic dampening",
+    "fine_tuning": "more training on the retained rows",
+    "neggrad_plus": "descent on the retained rows with ascent on the erased",
+    "scrub_kd": "distillation towards the old network, and away from it on erased rows",
+    "retrain": "a fit from scratch to the retained rows",
+}
+
+
+def title(figure: Certificate) -> str:
+    return _FIGURES.get(figure.name, figure.name.replace("_", " ").capitalize())
