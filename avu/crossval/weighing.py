@@ -210,12 +210,14 @@ class Weigher:
         whole = sum(map(len, touched)) <= len(model.groups.own)
         for i, log_weights in weights.in_place(np.flatnonzero(wanted | whole)):
             found, guess, first = from_weights("unlearned", log_weights, True), None, None
-            if not (found.good or model.sparse):
+            # In a small model a move costs little, so it is held to more.
+            done = found.good and (model.sparse or found.within(_AS_IT_IS))
+            if not (done or model.sparse):
                 guesses = self._unlearned(unlearner, np.resize(i, self._batch), 1)[0]
                 guess = Gaussian(*(part[0] for part in guesses))
                 pair = (_marginal(q, shared) for q in (self.old.posterior, guess))
                 first = jax.device_get(moves.move_between(*pair))[:2]
-            if not found.good:
+            if not done:
                 found = from_weights("refined", weights.moved(i, log_weights, first), True).beside(
                     found
                 )
