@@ -2,14 +2,19 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import nbclient
 import nbformat
+import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
 import avu
 from avu.cli.main import app
+from avu.experiments.launch import composed
+from avu.experiments.settings import checked
 from tests.conftest import ROOT
 from tests.problems import customers
 
@@ -21,6 +26,11 @@ PAGES = {
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return list(filter(None, (shlex.split(line, comments=True) for line in lines)))
 
 
 @pytest.fixture(autouse=True)
@@ -46,11 +56,45 @@ def test_the_shell_example_of_erasing_runs(cli):
     for name, part in {"data": table[:-2], "rest": table[20:-2], "new": table[-2:]}.items():
         part.to_csv(f"{name}.csv", index=False)
     table["customer"][:20].to_csv("ids.txt", index=False, header=False)
-    for line in blocks("erasing.md", "sh")[0].splitlines():
-        if "HASH" in line:
-            line = line.replace("HASH", avu.load("m.avu").receipts[-1].hash)
-        status, _, err = cli(*shlex.split(line, comments=True)[1:])
+    for line in commands("erasing.md"):
+        if line[-1] == "HASH":
+            line[-1] = avu.load("m.avu").receipts[-1].hash
+        status, _, err = cli(*line[1:])
         assert status == 0, err
+
+
+@pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+@pytest.mark.parametrize("page", ["cross-validation.md", "own-model.md", "wide-models.md"])
+def test_the_other_shell_examples_run(page, cli):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"id": range(60), "clinic": list("abc") * 20, "y": rng.integers(2, size=60)}
+    )
+    series = pd.DataFrame({"year": range(40), "level": rng.normal(size=40)})
+    tables = {"data": table, "rows": table[:3], "labels": table[["id", "y"]], "series": series}
+    for name, part in (tables | {"erased": series[9:10], "around": series.drop(9)}).items():
+        part.to_csv(f"{name}.csv", index=False)
+    np.save("x.npy", x := rng.normal(size=(60, 4)))
+    np.save("rows.npy", x[:3])
+    Path("models.py").write_text(blocks("own-model.md", "python")[0].split("\nrng =")[0])
+    for line in commands(page):
+        if line[0] == "avu" and "--unlearner" not in line:  # that needs a training run
+            out = line[-1] if ">" in line else None
+            status, printed, err = cli(*line[1 : -2 if out else None])
+            assert status == 0, err
+            Path(out or "printed").write_text(printed)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "train.py" in "".join(blocks(page, "sh"))]
+)
+def test_the_training_commands_name_settings_that_exist(page):
+    """They take minutes each, so other tests run their presets at a small size."""
+    for line in commands(page):
+        if line[1] == "train.py":
+            given = (word for word in line[2:] if "=" in word and not word.startswith("hydra"))
+            first = [word if "[" in word else word.split(",")[0] for word in given]
+            checked(composed(first), first)  # it raises on an unknown key or a bad value
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)

@@ -55,9 +55,9 @@ def test_no_released_name_argument_flag_or_key_has_gone():
     released = json.loads((ROOT / "tests" / "fixtures" / "interface.json").read_text())
     now = signatures()
     for name, parameters in released["python"].items():
+        # A parameter that had no default may gain one.
+        found = [p.split("=")[0] if p.split("=")[0] in parameters else p for p in now[name]]
         positional = [parameter for parameter in parameters if not parameter.startswith("*")]
-        assert now[name][: len(positional)] == positional and set(parameters) <= set(now[name]), (
-            name
-        )
+        assert found[: len(positional)] == positional and set(parameters) <= set(found), name
     assert set(released["flags"]) <= set(flags())
     assert set(released["config"]) <= set(config_keys())

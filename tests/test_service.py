@@ -15,6 +15,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import avu
 from avu.estimators import Classifier, Regressor
+from tests import programs
 from tests.problems import customers
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -145,6 +146,37 @@ def test_a_new_category_and_a_first_gap_get_parameters(options, tmp_path):
     model.save(tmp_path / "m.avu")
     limit = 0.3 if "learner" in options else 0.02  # a mode takes one step from zero
     assert kl(avu.load(tmp_path / "m.avu"), fit(table, **options)) < limit
+
+
+def test_rows_join_a_model_of_draws():
+    table = TABLE[["customer", "age", "y"]][:100]
+    model, whole = fit(table[:70], learner="nuts", seed=1), fit(table, learner="nuts", seed=2)
+    before = kl(model, whole)
+    model.learn(table[70:])
+    assert kl(model, whole) < before / 4
+
+
+def test_a_numpyro_model_takes_rows_and_a_changed_table():
+    table, own = programs.clinics_table(), avu.from_numpyro(programs.clinics, ["y", "second"])
+    options = {"id": "id", "model": own, "missing": "keep"}
+    model, whole = avu.fit(table[4:], **options), avu.fit(table, **options)
+    model.learn(table[:4])
+    assert kl(model, whole) < 1e-8  # it is conjugate
+    today = table[1:].assign(clinic=table["clinic"].replace("lone", "new"))
+    with pytest.raises(avu.InputError, match="'new' is new"):
+        model.learn(today[-1:])
+    receipt = model.refit(today, allow_changes=True)
+    assert (receipt.n_changed, receipt.n_erased) == (1, 1)
+    assert kl(model, avu.fit(today, **options)) < 1e-8
+
+
+def test_a_series_gains_rows_only_by_a_refit():
+    series = pd.DataFrame({"t": range(40), "y": np.random.default_rng(0).normal(size=40)})
+    model = avu.fit(series[:30], "y", "t", "ar2")
+    with pytest.raises(avu.InputError, match="allow_changes=True"):
+        model.learn(series[30:])
+    assert model.refit(series, allow_changes=True).n_added == 10
+    assert kl(model, avu.fit(series, "y", "t", "ar2")) < 1e-9
 
 
 def test_a_constant_column_can_start_to_vary():
