@@ -1,6 +1,9 @@
 """Tasks of your own: heavy-tailed tables, and requests that come from their outliers.
 
 python train.py experiment=smoke tasks._target_=examples/tasks.py:Outliers +tasks.freedom=3
+
+`tasks.shapes` sets the sizes, and a yaml inherits them with `defaults: [simulated, _self_]`. The
+constructor is also given `n_classes` and the group's own keys, like `max_rows`, if it names them.
 """
 
 

@@ -69,8 +69,8 @@ def cross_validate(
             standardising, stays as it is on the whole table.
         group: A column. Each of its groups is left out in turn.
         folds: A number of random folds, which keep any groups whole, or a column that names them.
-        time, min_train, horizon: A column of times. Each fold predicts `horizon` steps from all
-            earlier ones, starting after `min_train`.
+        time, min_train, horizon: A column of numbers or ISO dates. Each fold predicts `horizon`
+            steps from all earlier ones, starting after `min_train`.
         refit: Whether to sample afresh for a fold that fails its diagnostics, or only to flag it.
         progress: Whether to show a progress bar.
         features, offset, trials, categorical, missing, formula: As for `fit`.
@@ -79,6 +79,8 @@ def cross_validate(
 
     Returns:
         The total and a line for each fold. Folds that fail stay in the total, and raise a warning.
+        A fold's label is its ID, index, position, group or first time. A category that occurs in
+        one fold only is predicted from its prior.
     """
     if learner in ("variational", "mode"):
         raise InputError("cross-validation is of the exact posterior; leave learner as 'nuts'")

@@ -196,6 +196,9 @@ class FittedModel:
     ) -> Preview:
         """The posterior without each row in turn, under the same prior. Nothing changes.
 
+        For single rows the network runs only where the "cubic" step's estimated error is above
+        1e-10 nats.
+
         Args:
             rows, method: As for `forget`.
             by: A column of `rows`. Each of its groups is left out in turn, as they first appear.
@@ -238,6 +241,10 @@ class FittedModel:
         Returns:
             A line for each row, under a pandas frame's own index. A category that the model lacks
             is scored from the prior, and a gap that it cannot fill gives NaN. Both warn.
+            Two classes give `probability`, `lower` and `upper`, for the class in
+            `attrs["modelled_class"]`, and more give `class:probability` and so on. Numbers give
+            `mean`, and `outcome_lower` and `outcome_upper` too, which for "linear" and "poisson"
+            match two moments. An ID column named like an output becomes `lower_id`, and so on.
         """
         return readout.predictions(self._ledger.state, read_table(rows), level)
 

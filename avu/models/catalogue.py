@@ -30,6 +30,9 @@ class Likelihood(abc.ABC):
     Pass an instance as the `model` of `fit`, `load` or `cross_validate`. In each method, `y` holds
     targets and `predictor` holds x.w + offset, and the result has the shape of `predictor`.
 
+    Expectations use 97 fixed nodes, a sixth of the predictor's posterior standard deviation apart,
+    and miss any bend in the loss that is narrower. A "real" target is not standardised.
+
     Attributes:
         name: Letters, digits and underscores. Model files and trained weights record it.
         target: "binary" (y is 0 or 1), "count" or "real".

@@ -66,7 +66,19 @@ class Setting(TypedDict):
 
 
 class MethodRow(TypedDict, total=False):
-    """Every recipe gives the first four. A spread has `median`, `mean`, `p95` and `max`."""
+    """One method's figures in `report.json`. Every recipe gives the first four.
+
+    Attributes:
+        kl_median, kl_mean, kl_max, kl_p95: The KL to the refit over all requests: the conditional
+            (5), or the marginal (4) for a method that moves draws.
+        failed: Requests on which the method or the refit failed. Each counts as infinite.
+        kl_kind: "exact", or "estimate" where the output depends on W_l.
+        marginal, conditional, by_kind: The `median`, `mean`, `p95` and `max` of (4), of (5) over
+            requests and draws, and for each kind of request, with its own `failed`.
+        test_loss: The median expected log loss on the test rows, with standardised targets.
+        seconds: The median time of a request, without compilation.
+        reads: What the method is given.
+    """
 
     kl_median: float
     kl_mean: float

@@ -124,7 +124,11 @@ def answer(
 
 
 class UpdateRule(abc.ABC):
-    """Subclass this for an unlearner of your own, and give it a `name`."""
+    """Subclass this for an unlearner of your own, and give it a `name`.
+
+    Compiled code is shared between objects whose attributes are equal. As with `jax.jit`, a later
+    change to a global variable is not seen.
+    """
 
     name: ClassVar[str]
 
