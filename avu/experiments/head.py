@@ -20,7 +20,8 @@ from avu.experiments.settings import instantiate
 from avu.learners.variational import Variational
 from avu.models.softmax import Softmax
 from avu.reports.report import Findings, MethodRow, Report, Table, kl_summary
-from avu.scrubbing.classifier import Classifier, Mlp, Sgd
+from avu.scrubbing.classifier import Classifier, Sgd
+from avu.scrubbing.networks import Mlp
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.tables.table import check_limit
 from avu.training.tasks import Split

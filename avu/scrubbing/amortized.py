@@ -1,20 +1,18 @@
-"""The amortized scrub, and the forgetting Lagrangian that trains it (Jose and Simeone 2021).
+"""The amortized scrub and repair, and the forgetting Lagrangian that trains them.
 
-One small network, applied to every weight, gives a shift and a noise level. Like the main network
-it outputs coefficients, not coordinates. They weight a few closed-form directions, so the same
-parameters serve any width and any order of the hidden units.
+Both are one learnt descent. The scrub runs it on stand-ins that are drawn from T(D), and the
+repair on the retained rows themselves.
 """
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jax.flatten_util import ravel_pytree
 
-from avu.archive import read_archive, write_archive
 from avu.certificates.certificate import Certificate
 from avu.certificates.exact_posterior import log_mean_exp
 from avu.certificates.pac_bayes import general_bound, loss_estimate
@@ -22,145 +20,54 @@ from avu.core.arrays import Array, Code, Scalar, Vector
 from avu.core.rows import Rows
 from avu.models.model import PerDraw
 from avu.runtime.compilation import compiled
-from avu.scrubbing.classifier import Classifier, Sgd
-from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, times_fisher
-from avu.unlearners.invariants import (
-    Parameters,
-    as_arrays,
-    as_function,
-    from_arrays,
-    initial_parameters,
-)
+from avu.scrubbing.classifier import Classifier, Logits, Sgd
+from avu.scrubbing.descent import Budget, Descent, Start, descend, start_of
+from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, information
+from avu.unlearners.invariants import Parameters, clipped
 
-_KIND, _VERSION = "scrubber", 1
-# What `describe` gives. Its order and its scales, chosen by hand, are part of the stored format.
-_N_DIRECTIONS, _N_INPUTS = 12, 38
-# Chosen by hand: a guard against division by zero, and the excess over retraining below which a
-# task's weight stops growing.
-_TINY, _EXCESS_FLOOR = 1e-12, 0.01
-
-
-class Description(NamedTuple):
-    """A line for each weight. `width` is the noise that lambda = 1 would call for, untrained."""
-
-    weights: Vector
-    directions: Float[Array, "d direction"]
-    inputs: Float[jax.Array, "d input"]
-    width: Vector
+# Chosen by hand: the weights of the two terms that watch the erased rows, a KL too small to be
+# worth lowering, and the largest gradient that one task may have.
+_SPREAD, _EXPOSURE, _SMALL_KL, _MAX_GRADIENT = 0.5, 1.0, 1e-4, 5.0
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AmortizedScrub(Scrub):
     parameters: Parameters
+    budget: Budget = field(metadata={"static": True})
 
-    name = "amortized_scrub"
-
-    @classmethod
-    def untrained(cls, width: int, depth: int, seed: int) -> "AmortizedScrub":
-        return cls(initial_parameters(_N_INPUTS, _N_DIRECTIONS + 1, width, depth, seed))
-
-    @classmethod
-    def load(cls, path: Path) -> "AmortizedScrub":
-        return cls(from_arrays(read_archive(path, _KIND, _VERSION)[1]))
-
-    def save(self, path: Path) -> None:
-        write_archive(path, _KIND, _VERSION, {}, as_arrays(self.parameters))
+    name, source, keys = "amortized_scrub", "replayed", ("lambda",)
 
     def scrub(self, learner: Sgd, known: Knowledge, rows: Rows, settings: Settings) -> Scrubbed:
-        return self.apply(describe(learner, known, rows), settings["lambda"])
-
-    def apply(self, description: Description, weight: Scalar | float) -> Scrubbed:
-        """`weight` is the Lagrangian's lambda."""
-        inputs = description.inputs.at[:, 0].set(_log(1e7 * weight))
-        outputs = as_function(self.parameters)(inputs)
-        shift = 0.2 * (outputs[:, 1:] * description.directions).sum(1)
-        noise = weight**0.25 * description.width * jnp.exp(3 * jnp.tanh(outputs[:, 0] / 6))
-        return Scrubbed(description.weights + shift, Spectrum(noise, []))
+        descent = descend(learner, self.budget, self.parameters, start_of(learner, known), rows)
+        return _noised(descent, settings.get("lambda", 0.0))
 
 
-def describe(learner: Sgd, known: Knowledge, erased: Rows) -> Description:
-    model, decay, n = learner.model, learner.decay, known.retained.n_rows
-    learnt, fisher = known.weights - known.origin, jnp.maximum(known.retained.fisher / n, 0)
-    share = known.erased.fisher / (known.stored.fisher + 0.01 * n * decay)
-    by_input, by_output, is_bias, is_last = _by_unit(model, known, share)
-    own = jax.nn.one_hot(erased.y.astype(int), model.n_outputs, dtype=bool)
-
-    def solve(vector: Vector, damping: float) -> Vector:
-        return known.curvature.solve(model, vector, damping * decay)
-
-    def margins(at: Vector) -> Scalar:
-        logits = model.logits(at, erased.x)
-        return erased.weight @ ((logits * own).sum(1) - jax.nn.logsumexp(logits, 1, where=~own))
-
-    # Rows that are fitted well have no gradient left, but their margin still has one.
-    pull, push = known.erased.gradient / n, -0.02 * jax.grad(margins)(known.weights) / n
-    explained = -times_fisher(model, known.erased, learnt) / n
-    raw = [
-        *(solve(pull, damping) for damping in (1, 10)),
-        -solve(known.retained_gradient(decay), 2),
-        pull / (fisher + decay),
-        *(solve(part, damping) for part in (push, explained) for damping in (1, 10)),
-        *(-part * learnt for part in (share, by_input, by_output, known.erased.n_rows / n)),
-    ]
-    size = _layer_size(model, learnt)
-    sizes = [_layer_size(model, direction) / size for direction in raw]
-    directions = [part / jnp.hypot(1, 2 * ratio) for part, ratio in zip(raw, sizes, strict=True)]
-    counts = erased.weight @ own.astype(learnt.dtype)
-    m = jnp.maximum(known.erased.n_rows, _TINY)
-    request = [
-        _log(10 * m / n),
-        ((counts / m) ** 2).sum(),
-        _log(10 * erased.weight @ model.losses(known.weights, erased) / m),
-        _log(n * known.erased.fisher.sum() / (m * known.stored.fisher.sum())),
-    ]
-    inputs = [
-        0.0,  # for lambda
-        *request,
-        *(jnp.arcsinh(part / size) for part in (learnt, known.origin)),
-        *(jnp.arcsinh(5 * part * jnp.sign(learnt) / size) for part in directions),
-        *(_log(5 * ratio) for ratio in sizes),
-        *(_log(part) for part in (fisher / decay, 10 * share, 10 * by_input, 10 * by_output)),
-        2 * by_output,
-        is_bias,
-        is_last,
-    ]
-    stacked = jnp.stack([jnp.broadcast_to(part, learnt.shape) for part in inputs], 1)
-    width = jnp.sqrt(0.2 * size) * (fisher + decay) ** -0.25
-    return Description(known.weights, jnp.stack(directions, 1), stacked.astype(learnt.dtype), width)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class AmortizedRepair(AmortizedScrub):
+    name, source, keys = "amortized_repair", "retained", ()
+    reads = "W_l, T(D), D_e, retained rows"
 
 
-def _by_unit(model: Classifier, known: Knowledge, share: Vector) -> tuple[Vector, ...]:
-    """The erased rows' share of the Fisher of each weight's input unit and of its output unit."""
-    shares, is_bias, is_last = [jnp.asarray(share)] * 2, *np.zeros((2, model.size), np.float32)
-    for layer in model.dense:
-        part, whole = known.erased.fisher[layer.places], known.stored.fisher[layer.places]
-        for side, axis in enumerate((1, 0)):
-            ratio = part.sum(axis, keepdims=True) / (whole.sum(axis, keepdims=True) + _TINY)
-            shares[side] = shares[side].at[layer.places].set(ratio)
-        is_bias[layer.places[-1]] = layer.has_bias
-        is_last[layer.places] = layer.places.shape[1] == model.n_outputs
-    return *shares, is_bias, is_last
-
-
-def _layer_size(model: Classifier, vector: Vector) -> Vector:
-    """For each weight, the root mean square over its layer."""
-    counts = np.bincount(model.groups)
-    squares = jax.ops.segment_sum(vector**2, model.groups, len(counts), indices_are_sorted=True)
-    return jnp.sqrt(squares / counts.astype(np.float32) + _TINY)[model.groups]
-
-
-def _log(values: Array | float) -> Array:
-    return jnp.log(jnp.clip(values, 1e-4, 1e4)) / 3
+def _noised(descent: Descent, weight: Scalar | float) -> Scrubbed:
+    """`weight` is the Lagrangian's lambda."""
+    noise = jnp.hypot(descent.spread, weight**0.25 * descent.cover)
+    return Scrubbed(descent.mean, Spectrum(noise, []), descent.cost)
 
 
 class ScrubTask(NamedTuple):
-    """Only the loss reads `retained`, and `retrained`, which is from the same seed."""
+    """`sources` has the rows that each descent runs on. Only the loss reads the other fields.
 
-    description: Description
-    origin: Vector
+    `watched` are rows of the table and from outside it. `twins` are like the erased rows, and
+    were never learnt. `retrained` is from the same seed as W_l.
+    """
+
+    start: Start
+    sources: Mapping[str, Rows]
     retrained: Vector
-    retained: Rows
+    watched: Rows
+    twins: Rows
     weight: Scalar | float = 0.0
     noise_seed: Code = 0
 
@@ -170,43 +77,88 @@ class ScrubScores(NamedTuple):
     information: Scalar
 
 
-def information(model: Classifier, scrubbed: Scrubbed, retrained: Vector) -> Scalar:
-    """KL(N(scrubbed, S) || N(retrained, S)) = |S^(-1/2) (scrubbed - retrained)|^2 / 2.
-
-    With both from the same seed, its mean over seeds is at least the KL in (12), between the two
-    mixtures (Golatkar, Achille and Soatto 2020). It is infinite for a method that adds no noise.
-    """
-    gap = scrubbed.noise.into(model, scrubbed.mean - retrained)
-    return (jnp.where(gap == 0, 0.0, gap / scrubbed.noise.values) ** 2).sum() / 2
-
-
 @dataclass(frozen=True)
 class Lagrangian:
     """(12): FL(U, lambda) = E_U Lhat(W | D_r) + lambda KL(E_{W_l} U || Ptilde_r).
 
-    Ptilde_r is the retrained network under the scrub's own noise. Each task is weighted by the
-    inverse of its excess over retraining, so that every lambda and request counts.
+    (Jose and Simeone 2021.) Between weights that KL is mostly about directions that no row
+    sees, so (12) itself sets only the noise that lambda adds. The steps are trained on the same
+    two aims, measured on predictions: `mismatch` and `exposure`.
     """
+
+    budgets: tuple[tuple[type[AmortizedScrub], Budget], ...]
 
     @compiled(0, 1)
     def gradient(
         self, learner: Sgd, parameters: Parameters, tasks: ScrubTask
     ) -> tuple[Parameters, ScrubScores]:
-        def loss(parameters: Parameters, task: ScrubTask) -> tuple[Scalar, ScrubScores]:
-            scrubbed = AmortizedScrub(parameters).apply(task.description, task.weight)
-            deviation = scrubbed.deviation(learner.model, jax.random.key(task.noise_seed))
-            points = scrubbed.mean + deviation, scrubbed.mean - deviation, task.retrained
-            up, down, best = (learner.objective(at, task.origin, task.retained) for at in points)
-            kl = information(learner.model, scrubbed, task.retrained)
-            value = (up + down) / 2 + task.weight * kl
-            excess = jax.lax.stop_gradient(jnp.maximum(value - best, 0) + _EXCESS_FLOOR)
-            return value / excess, ScrubScores(value, kl)
-
         def add(total: Parameters, task: ScrubTask) -> tuple[Parameters, ScrubScores]:
-            gradient, scores = jax.grad(loss, has_aux=True)(parameters, task)
-            return jax.tree.map(jnp.add, total, gradient), scores
+            total, scores = dict(total), []
+            for kind, budget in self.budgets:
+                given = parameters[kind.name], learner, budget, task, task.sources[kind.source]
+                gradient, score = jax.grad(_loss, has_aux=True)(*given)
+                total[kind.name] = jax.tree.map(jnp.add, total[kind.name], _capped(gradient))
+                scores.append(score)
+            return total, jax.tree.map(lambda *parts: jnp.stack(parts).mean(), *scores)
 
         return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), tasks)
+
+
+def _loss(
+    parameters: Parameters, learner: Sgd, budget: Budget, task: ScrubTask, rows: Rows
+) -> tuple[Scalar, ScrubScores]:
+    model, start = learner.model, task.start._replace(seed=task.noise_seed)
+    descent = descend(learner, budget, parameters, start, rows)
+    noise = _noised(descent, 0.0).deviation(model, jax.random.key(task.noise_seed))
+    points = jnp.stack([descent.mean + noise, descent.mean - noise, task.retrained])
+    on_watched, on_erased, on_twins = (
+        jnp.stack([model.logits(point, part.x) for point in points])
+        for part in (task.watched, start.erased, task.twins)
+    )
+    gaps = [
+        (margins[:2] - margins[2], part.weight)
+        for logits, part in ((on_erased, start.erased), (on_twins, task.twins))
+        for margins in [model.margins_of(logits, part.y)]
+    ]
+    value = jnp.log(mismatch(on_watched[:2], on_watched[2]) + _SMALL_KL) + exposure(*gaps)
+    # To second order, noise raises Lhat by half its variance times the curvature.
+    held = jax.lax.stop_gradient(descent)._replace(cover=descent.cover)
+    covered = _noised(held, task.weight)
+    curvature = jnp.concatenate([layer.fisher.ravel() for layer in start.layers]) + learner.decay
+    kl = information(model, covered, task.retrained)
+    value += 0.1 * jnp.log(curvature @ covered.noise.values**2 / 2 + task.weight * kl)
+    return value, ScrubScores(value, kl)
+
+
+def mismatch(draws: Logits, retrained: Logits) -> Scalar:
+    """The mean over rows of KL(the draws' mean prediction || the retrained prediction)."""
+    pooled = jax.nn.logsumexp(jax.nn.log_softmax(draws), 0) - jnp.log(len(draws))
+    return (jnp.exp(pooled) * (pooled - jax.nn.log_softmax(retrained))).sum(-1).mean()
+
+
+def exposure(erased: tuple[Array, Array], twins: tuple[Array, Array]) -> Scalar:
+    """How far the erased rows stand out. Each pair is two draws' margins less retraining's, and
+    the rows' weights.
+
+    The first term is the energy score E|X - y| - E|X - X'| / 2 (Gneiting and Raftery 2007), which
+    is least when the draws have retraining's spread as well as its mean. The second is what a
+    membership attack sees: a shift of the erased rows that rows never learnt do not share.
+    """
+
+    def mean(values: Array, weight: Array) -> Scalar:
+        return (values @ weight).mean() / jnp.maximum(weight.sum(), 1)
+
+    gaps, weight = erased
+    # The draws mirror each other, so they are sqrt(2) times as far apart as independent ones.
+    energy = mean(jnp.abs(gaps), weight) - mean(jnp.abs(gaps[0] - gaps[1]), weight) / 8**0.5
+    shift = (mean(*erased) - mean(*twins)) / jax.lax.stop_gradient(energy + 0.1)
+    return _SPREAD * jnp.log(energy + 0.01) + _EXPOSURE * (jnp.hypot(1, shift) - 1)
+
+
+def _capped(gradient: Parameters) -> Parameters:
+    """A task that failed teaches nothing. Its scores still show the failure."""
+    flat, unravel = ravel_pytree(gradient)
+    return unravel(clipped(flat, _MAX_GRADIENT))
 
 
 def lagrangian_bound(

@@ -21,23 +21,12 @@ from avu.runtime.compilation import compiled
 # Chosen by hand. A wider dense layer keeps only its diagonal, since its factors would be too large.
 _MAX_FACTOR = 2048
 # The customary value.
-_MOMENTUM = 0.9
+MOMENTUM = 0.9
 Logits: TypeAlias = Float[Array, "*stack n k"]
 Seeds: TypeAlias = Integer[Array, " member"]
 _Rate: TypeAlias = Scalar | float
 _Path: TypeAlias = tuple[Any, ...]
 _Nudges: TypeAlias = Sequence[Design | float]
-
-
-class Mlp(nnx.Module):
-    def __init__(self, n_inputs: int, n_classes: int, rngs: nnx.Rngs, hidden: Sequence[int] = ()):
-        sizes = itertools.pairwise([n_inputs, *hidden, n_classes])
-        self.layers = nnx.List([nnx.Linear(*pair, rngs=rngs) for pair in sizes])
-
-    def __call__(self, x: Float[jax.Array, "n c"]) -> Logits:
-        for layer in self.layers[:-1]:
-            x = nnx.relu(layer(x))
-        return self.layers[-1](x)
 
 
 class Dense(NamedTuple):
@@ -69,11 +58,12 @@ class Classifier:
     def initial(self, seed: Code) -> Vector:
         return ravel_pytree(nnx.state(self._build(seed), nnx.Param))[0]
 
-    def logits(self, weights: Vector, x: Design) -> Logits:
-        return self._module(weights)(x)
+    def logits(self, weights: Vector, x: Design, key: jax.Array | None = None) -> Logits:
+        """Dropout acts only if there is a `key`."""
+        return self._module(weights, key)(x)
 
-    def losses(self, parameters: Vector, rows: Rows) -> PerRow:
-        return self.losses_of(self.logits(parameters, rows.x), rows.y)
+    def losses(self, parameters: Vector, rows: Rows, key: jax.Array | None = None) -> PerRow:
+        return self.losses_of(self.logits(parameters, rows.x, key), rows.y)
 
     def losses_of(self, logits: Logits, y: PerRow) -> Float[Array, "*stack n"]:
         """The cross-entropy."""
@@ -82,6 +72,11 @@ class Classifier:
 
     def mean_loss(self, weights: Vector, rows: Rows) -> Scalar:
         return rows.weight @ self.losses(weights, rows) / rows.weight.sum()
+
+    def margins_of(self, logits: Logits, y: PerRow) -> Float[Array, "*stack n"]:
+        """log p / (1 - p) for each row's own label: what the membership attack reads."""
+        own = jax.nn.one_hot(y.astype(int), self.n_outputs, dtype=bool)
+        return (logits * own).sum(-1) - jax.nn.logsumexp(logits, -1, where=~own)
 
     def curvature_roots(self, logits: Logits) -> Float[Array, "k n k"]:
         """A vector for each class and row. Their outer products sum to the row's Hessian."""
@@ -122,24 +117,32 @@ class Classifier:
         numbers = [layers.index(path[:-1]) for path in self._places]
         return np.repeat(numbers, [index.size for index in self._places.values()])
 
+    @functools.cached_property
+    def spans(self) -> list[tuple[int, int]]:
+        """Where each layer starts and ends in W."""
+        edges = [0, *(np.flatnonzero(np.diff(self.groups)) + 1).tolist(), self.size]
+        return list(itertools.pairwise(edges))
+
     def _build(self, seed: Code) -> nnx.Module:
         return self.factory(self.n_inputs, self.n_outputs, nnx.Rngs(jax.random.key(seed)))
 
     @functools.cached_property
-    def _blank(self) -> tuple[Any, Any]:
+    def _blank(self) -> tuple[Any, Any, Any]:
         try:
             module = nnx.eval_shape(lambda: self._build(0))
-            structure, rest = nnx.graphdef(module), nnx.state(module, nnx.Not(nnx.Param))
+            structure, weights, streams, rest = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        except InputError:
+            raise
         except Exception as error:  # the user's own code can raise anything
             raise InputError(
                 f"the module must be NNX, built as Module(n_inputs, n_classes, rngs): {error}"
             ) from error
         for path, _ in nnx.to_flat_state(rest):
             raise InputError(
-                f"the module keeps state in {'.'.join(map(str, path))}, as batch norm and dropout "
-                "do; no scrub would erase that, so use only parameters"
+                f"the module keeps state in {'.'.join(map(str, path))}, as batch norm does; "
+                "no scrub would erase that, so use layer or group norm"
             )
-        return structure, nnx.to_pure_dict(nnx.state(module))
+        return structure, nnx.to_pure_dict(weights), nnx.to_pure_dict(streams)
 
     @functools.cached_property
     def _places(self) -> dict[_Path, np.ndarray]:
@@ -150,13 +153,24 @@ class Classifier:
             start += leaf.size
         return places
 
-    def _module(self, weights: Vector) -> Any:
-        structure, blank = self._blank
+    def _module(self, weights: Vector, key: jax.Array | None = None) -> Any:
+        structure, blank, streams = self._blank
         leaves = [
             weights[index.flat[0] : index.flat[-1] + 1].reshape(index.shape)
             for index in self._places.values()
         ]
-        return nnx.merge(structure, jax.tree.unflatten(jax.tree.structure(blank), leaves))
+        parts, layout = jax.tree.flatten(streams)
+        fresh = [
+            jax.random.fold_in(jax.random.key(0) if key is None else key, i)
+            if jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
+            else jnp.zeros(part.shape, part.dtype)
+            for i, part in enumerate(parts)
+        ]
+        parameters = jax.tree.unflatten(jax.tree.structure(blank), leaves)
+        module = nnx.merge(structure, parameters, jax.tree.unflatten(layout, fresh))
+        if key is None:
+            module.eval()
+        return module
 
     def _run_with_taps(
         self, weights: Vector, x: Design, nudges: dict[_Path, Design | float]
@@ -211,8 +225,8 @@ class Sgd:
         size = min(self.batch, n)
         steps, scale = -(-n // size), 1 / (size * rows.weight.mean())
 
-        def gradient(weights: Vector, batch: Rows) -> Vector:
-            data = jax.grad(lambda at: batch.weight @ self.model.losses(at, batch))(weights)
+        def gradient(weights: Vector, batch: Rows, dropping: jax.Array) -> Vector:
+            data = jax.grad(lambda w: batch.weight @ self.model.losses(w, batch, dropping))(weights)
             return scale * data + self.decay * (weights - origin)
 
         def epoch(number: Code, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
@@ -220,7 +234,8 @@ class Sgd:
             order = jnp.resize(shuffled, (steps, size))
 
             def step(i: Code, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-                velocity = _MOMENTUM * state[1] + gradient(state[0], rows.take(order[i]))
+                dropping = jax.random.fold_in(key, epochs + number * steps + i)
+                velocity = MOMENTUM * state[1] + gradient(state[0], rows.take(order[i]), dropping)
                 pace = rate * (1 + jnp.cos(jnp.pi * (number + i / steps) / epochs)) / 2
                 return state[0] - pace.astype(start.dtype) * velocity, velocity
 

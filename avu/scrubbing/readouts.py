@@ -13,9 +13,8 @@ from avu.certificates.pac_bayes import UNBIASED, blank_bound, maurer_bound, samp
 from avu.core.arrays import Array, Code, PerRow, Scalar, Vector, Vectors
 from avu.core.rows import Rows
 from avu.runtime.compilation import compiled
-from avu.scrubbing.amortized import information
 from avu.scrubbing.classifier import Classifier, Logits, Sgd
-from avu.scrubbing.scrubs import Scrubbed
+from avu.scrubbing.scrubs import Scrubbed, information
 
 # Chosen by hand: the most epochs of relearning, and how near the learned loss it must come.
 _RELEARNING_LIMIT, _RELEARNING_SLACK = 20, 0.05

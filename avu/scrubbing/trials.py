@@ -1,5 +1,6 @@
 """Requests against trained ensembles, with the retrained ensembles that they should match."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,15 +12,18 @@ from avu.core.arrays import Positions, Vectors
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError, InputError
 from avu.runtime.compilation import compiled
-from avu.scrubbing.amortized import Description, ScrubTask, describe
+from avu.scrubbing.stand_ins import Moments, moments_of, stand_ins
 from avu.scrubbing.classifier import Seeds, Sgd
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, knowledge_of, stored_sums
 from avu.training.tasks import stack
 
 KINDS = ("uniform", "mislabelled", "class")
+# Chosen by hand: enough that drawing them adds little error.
+_STAND_INS = 8000
 
 
-class Trial(NamedTuple):
+@dataclass(frozen=True)
+class Trial:
     """`known` and `retrained` have a first axis of seeds, which they share."""
 
     rows: Rows
@@ -28,13 +32,29 @@ class Trial(NamedTuple):
     known: Knowledge
     retrained: Vectors
     seeds: Seeds
+    statistic: str
+    n_classes: int
 
     @property
     def retained(self) -> Rows:
         return self.rows.without(self.request)
 
+    @functools.cached_property
+    def moments(self) -> Moments:
+        """The part of T(D) that does not depend on the weights."""
+        return moments_of(self.rows, self.n_classes, self.statistic)
+
+    @functools.cached_property
+    def stand_ins(self) -> Rows:
+        return self.new_stand_ins()
+
+    def new_stand_ins(self) -> Rows:
+        """For the retained rows, made from T(D) and the erased rows alone."""
+        left = self.moments.less(moments_of(self.erased, self.n_classes, self.statistic))
+        return stand_ins(left, _STAND_INS, self.seeds[0])
+
     def scrubbed(self, learner: Sgd, method: Scrub, settings: dict[str, float]) -> Scrubbed:
-        rows = self.retained if method.reads_retained else self.erased
+        rows = getattr(self, method.source)
         values = {name: self.retrained.dtype.type(value) for name, value in settings.items()}
         return method.each_member(learner, self.known, rows, values)
 
@@ -45,19 +65,23 @@ class Bench:
     statistic: str
     fraction: float
 
-    def request(self, rng: np.random.Generator, rows: Rows, kind: str) -> tuple[Rows, Positions]:
+    def request(
+        self, rng: np.random.Generator, rows: Rows, kind: str, scale: float = 1.0
+    ) -> tuple[Rows, Positions]:
         """The table to train on, which for `mislabelled` has those rows' labels changed."""
         if kind not in KINDS:
             raise InputError(f"unknown kind of request {kind!r}; choose from {', '.join(KINDS)}")
         if kind == "class":
             return rows, np.flatnonzero(rows.y == rng.choice(np.unique(rows.y)))
-        n, n_classes = len(rows.y), self.learner.model.n_outputs
-        count = int(np.clip(round(self.fraction * n), 1, n - 1))
+        n = len(rows.y)
+        count = int(np.clip(round(scale * self.fraction * n), 1, n - 1))
         index = np.sort(rng.choice(n, count, replace=False))
-        if kind == "mislabelled":
-            rows = rows._replace(y=rows.y.copy())
-            rows.y[index] = (rows.y[index] + rng.integers(1, n_classes, len(index))) % n_classes
-        return rows, index
+        return self.relabelled(rng, rows, index) if kind == "mislabelled" else rows, index
+
+    def relabelled(self, rng: np.random.Generator, rows: Rows, index: Positions) -> Rows:
+        y, n_classes = rows.y.copy(), self.learner.model.n_outputs
+        y[index] = (y[index] + rng.integers(1, n_classes, len(index))) % n_classes
+        return rows._replace(y=y)
 
     def trial(self, rows: Rows, index: Positions, seeds: Seeds) -> Trial:
         learner, model = self.learner, self.learner.model
@@ -68,7 +92,7 @@ class Bench:
         erased = rows.take(slots).without(slice(len(index), None))
         stored = stored_sums(model, self.statistic, learned, rows)
         known = knowledge_of(model, learned, learner.origins(seeds), stored, erased)
-        return Trial(rows, index, erased, known, retrained, seeds)
+        return Trial(rows, index, erased, known, retrained, seeds, self.statistic, model.n_outputs)
 
     def ensemble(self, rows: Rows, seeds: Seeds) -> Vectors:
         weights = np.asarray(self.learner.ensemble(rows, seeds))
@@ -83,41 +107,3 @@ def new_seeds(rng: np.random.Generator, count: int) -> Seeds:
     return rng.integers(2**31, size=count)
 
 
-@dataclass(frozen=True)
-class ScrubSampler:
-    """Training tasks: random tables from `pool`, each with a request, a seed and its retrain."""
-
-    bench: Bench
-    pool: Rows
-    n_rows: int
-    kinds: Sequence[str]
-    lambdas: Sequence[float]
-    batch_size: int
-    every: int = 1
-
-    @property
-    def model(self) -> Sgd:
-        return self.bench.learner
-
-    def table(self, rng: np.random.Generator) -> ScrubTask:
-        rows = self.pool.take(rng.choice(len(self.pool.y), self.n_rows, replace=False))
-        kind = str(rng.choice(self.kinds))
-        trial = self.bench.trial(*self.bench.request(rng, rows, kind), new_seeds(rng, 1))
-        description = jax.device_get(_describe_first(self.model, trial.known, trial.erased))
-        origin = np.asarray(trial.known.origin)[0]
-        return ScrubTask(description, origin, trial.retrained[0], trial.retained)
-
-    def batches(
-        self, rng: np.random.Generator, tables: Sequence[ScrubTask], count: int
-    ) -> Iterable[ScrubTask]:
-        """One at a time, since each holds several copies of a network's weights."""
-        size, low, high = self.batch_size, np.log(min(self.lambdas)), np.log(max(self.lambdas))
-        for _ in range(count):
-            lambdas = np.exp(rng.uniform(low, high, size), dtype=np.float32)
-            tasks = stack([tables[i] for i in rng.integers(len(tables), size=size)])
-            yield tasks._replace(weight=lambdas, noise_seed=new_seeds(rng, size))
-
-
-@compiled(0)
-def _describe_first(learner: Sgd, known: Knowledge, erased: Rows) -> Description:
-    return describe(learner, jax.tree.map(lambda part: part[0], known), erased)

@@ -18,12 +18,16 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 class Labelled(NamedTuple):
-    """Rows in float32, flattened, with bytes scaled to [0, 1] and classes numbered from zero."""
+    """Rows in float32, flattened, with bytes scaled to [0, 1] and classes numbered from zero.
+
+    `shape` is what each row had before that, such as an image's height and width.
+    """
 
     name: str
     train: Rows
     test: Rows | None
     n_classes: int
+    shape: tuple[int, ...]
 
 
 def read_labelled(source: str) -> Labelled:
@@ -32,7 +36,7 @@ def read_labelled(source: str) -> Labelled:
         from sklearn.datasets import load_digits
 
         images, labels = load_digits(return_X_y=True)
-        return _labelled(source, [images / 16, labels])
+        return _labelled(source, [images.reshape(-1, 8, 8) / 16, labels])
     path = Path(source)
     if not path.exists():
         raise InputError(f"there is no file or folder {path}")
@@ -111,4 +115,4 @@ def _labelled(name: str, arrays: list[np.ndarray]) -> Labelled:
             raise InputError(f"row {bad[0]} (counting from 0) of {name} is not finite")
         codes = np.searchsorted(classes, y.ravel()).astype(np.float32)
         parts.append(Rows(flat, codes, np.zeros_like(codes), np.ones_like(codes)))
-    return Labelled(name, parts[0], parts[1] if parts[1:] else None, len(classes))
+    return Labelled(name, parts[0], parts[1] if parts[1:] else None, len(classes), arrays[0].shape[1:])
