@@ -121,6 +121,16 @@ def sampled_error_bound(error: float, count: int, delta: float) -> tuple[float, 
     return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
 
 
+def bernstein_bound(samples: np.ndarray, delta: float) -> float:
+    """E X <= mean + sqrt(2 V log(2 / delta) / n) + 7 log(2 / delta) / (3 (n - 1)).
+
+    For independent samples in [0, 1], of sample variance V (Maurer and Pontil 2009).
+    """
+    n, budget = len(samples), np.log(2 / delta)
+    slack = np.sqrt(2 * samples.var(ddof=1) * budget / n) + 7 * budget / (3 * (n - 1))
+    return float(min(samples.mean() + slack, 1.0))
+
+
 def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str) -> Certificate:
     """For the error rate `of` some classifier on new rows, as yet without a value."""
     bound = Certificate(name, method, "bound", POPULATION, f"error rate of {of}", "new rows")

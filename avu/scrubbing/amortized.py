@@ -36,7 +36,7 @@ class AmortizedScrub(Scrub):
     parameters: Parameters
     budget: Budget = field(metadata={"static": True})
 
-    name, source, keys = "amortized_scrub", "replayed", ("lambda",)
+    name, source, keys = "amortized_scrub", "stand_ins", ("lambda",)
 
     def scrub(self, learner: Sgd, known: Knowledge, rows: Rows, settings: Settings) -> Scrubbed:
         descent = descend(learner, self.budget, self.parameters, start_of(learner, known), rows)

@@ -206,7 +206,7 @@ def descend(
     first, last = Coefficients(*plan[0].T), Coefficients(*plan[-1].T)
     starts = [
         layer.weights + share * (layer.origin - layer.weights)
-        for layer, share in zip(layers, jax.nn.sigmoid(2 * first.reset + R0), strict=True)
+        for layer, share in zip(layers, jax.nn.sigmoid(2 * first.reset - 3), strict=True)
     ]
     (ends, _), _ = jax.lax.scan(step, (starts, [0 * w for w in starts]), jnp.arange(steps))
     width = (_joined([layer.fisher for layer in layers]) + learner.decay) ** -0.25
@@ -217,10 +217,6 @@ def descend(
     )
     cost = (fixed + spent + steps * size) / (learner.epochs * n)
     return Descent(_joined(ends), spread, cover, cost)
-
-
-import os
-R0, T0 = float(os.environ.get("R0", -3)), float(os.environ.get("T0", 2))
 
 
 def _plan(parameters: Parameters, start: Start, steps: int) -> Float[Array, "step layer output"]:
@@ -237,7 +233,10 @@ def _plan(parameters: Parameters, start: Start, steps: int) -> Float[Array, "ste
     ]
     stacked = jnp.stack([jnp.broadcast_to(jnp.float32(x), (steps, count)) for x in inputs], -1)
     outputs = as_function(parameters)(stacked.reshape(-1, N_INPUTS))
-    return 5 * jnp.tanh(outputs / 5).reshape(steps, count, N_OUTPUTS)
+    plan = Coefficients(*5 * jnp.tanh(outputs.T / 5).reshape(N_OUTPUTS, steps, count))
+    # Training does not find its own way from editing W_l to leaving it, so memorised rows start there.
+    memorised = 4 * jax.nn.sigmoid(4 * (start.features[-1] - 1))
+    return jnp.stack(plan._replace(reset=plan.reset + memorised, trust=plan.trust - memorised), -1)
 
 
 def _candidates(rows: Rows, most: int, count: Scalar, key: jax.Array) -> Rows:
@@ -261,11 +260,10 @@ def _batches(
     Most of the gradient comes from the rows that W_l doubts, so those are drawn more often.
     """
     doubt = jnp.sqrt(_doubt(model, teacher, rows.y) + _TINY)
-    favour = (1 - IS) + IS * doubt * rows.weight.sum() / (rows.weight @ doubt)
+    favour = 0.3 + 0.7 * doubt * rows.weight.sum() / (rows.weight @ doubt)
     at = evenly_drawn(rows.weight * favour, shape, key, size)
     return at, (np.arange(shape[1]) < size) / (size * favour[at])
 
-IS = float(os.environ.get("IS", 0.7))
 
 def _doubt(model: Classifier, logits: Logits, y: PerRow) -> PerRow:
     return jax.nn.sigmoid(-model.margins_of(logits, y))
@@ -277,7 +275,7 @@ def _joined(parts: Sequence[Matrix]) -> Vector:
 
 def _trust(c: Coefficients) -> Scalar:
     """The share of a row's target that is W_l's prediction, and not its label."""
-    return jax.nn.sigmoid(T0 + 2 * c.trust)
+    return jax.nn.sigmoid(2 + 2 * c.trust)
 
 
 def _kept_slopes(c: Coefficients, logits: Logits, teacher: Logits, y: PerRow) -> Logits:

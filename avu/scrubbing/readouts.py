@@ -1,6 +1,5 @@
-"""What an ensemble of scrubbed networks does, and a PAC-Bayes bound on its error rate."""
+"""What an ensemble of scrubbed networks does."""
 
-from dataclasses import replace
 from typing import TypeAlias
 
 import jax
@@ -8,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
-from avu.certificates.certificate import Certificate
-from avu.certificates.pac_bayes import UNBIASED, blank_bound, maurer_bound, sampled_error_bound
-from avu.core.arrays import Array, Code, PerRow, Scalar, Vector, Vectors
+from avu.core.arrays import Array, PerRow, Scalar, Vector, Vectors
 from avu.core.rows import Rows
 from avu.runtime.compilation import compiled
 from avu.scrubbing.classifier import Classifier, Logits, Sgd
@@ -18,10 +15,6 @@ from avu.scrubbing.scrubs import Scrubbed, information
 
 # Chosen by hand: the most epochs of relearning, and how near the learned loss it must come.
 _RELEARNING_LIMIT, _RELEARNING_SLACK = 20, 0.05
-# Noise levels, chosen by hand before any row is seen. Choosing among G of them costs log G.
-_SCALES = tuple(np.geomspace(0.005, 0.32, 13))
-# Chosen by hand: a rough error picks the noise level, and a precise one enters the bound.
-_ROWS_PER_DRAW, _PILOT_DRAWS, _DRAWS = 32, 100, 6000
 _ByDraw: TypeAlias = Shaped[Array, "draw n"]
 
 
@@ -42,7 +35,7 @@ def behaviour(model: Classifier, draws: Vectors, rows: Rows) -> tuple[Logits, _B
     """The ensemble's log probabilities, and each draw's mistakes and losses, row by row."""
     logits = jax.lax.map(lambda weights: model.logits(weights, rows.x), draws)
     pooled = jax.nn.logsumexp(jax.nn.log_softmax(logits), 0) - np.log(len(draws))
-    return pooled, _wrong(logits, rows.y), model.losses_of(logits, rows.y)
+    return pooled, wrong(logits, rows.y), model.losses_of(logits, rows.y)
 
 
 def predictive_kl(unlearned: Logits, retrained: Logits) -> PerRow:
@@ -86,57 +79,5 @@ def relearning_epochs(
     return jax.lax.map(of, (starts, learned, origins))
 
 
-def risk_certificate(
-    name: str,
-    method: str,
-    model: Classifier,
-    weights: Vector,
-    centre: Vector,
-    scored: Rows,
-    test: Rows,
-    confidence: float,
-    rng: np.random.Generator,
-) -> Certificate:
-    """Maurer's bound for N(weights, s^2 I), with the prior N(centre, s^2 I).
-
-    `centre` must not have seen the `scored` rows. Each draw is scored on a few random rows. Those
-    means are independent and in [0, 1], so a fifth of delta bounds the error on all the rows.
-    """
-    n, delta = len(scored.y), 1 - confidence
-    distance = float(((np.float64(weights) - centre) ** 2).sum())
-
-    def error(rows: Rows, scale: float, count: int) -> float:
-        seed = rng.integers(2**31)
-        return float(_sampled_error(model, weights, rows, np.float32(scale), count, seed))
-
-    def kl(scale: float) -> float:
-        return distance / (2 * scale**2) + np.log(len(_SCALES))
-
-    pilots = [maurer_bound(error(scored, s, _PILOT_DRAWS), kl(s), n, delta) for s in _SCALES]
-    scale = _SCALES[np.argmin(pilots)]
-    sampled = error(scored, scale, _DRAWS)
-    upper, delta = sampled_error_bound(sampled, _DRAWS, delta)
-    bound = maurer_bound(upper, kl(scale), n, delta)
-    of = "the unlearned weights plus Gaussian noise"
-    unseen = "the module and the prior were chosen without the scored rows"
-    certificate = blank_bound(name, method, of, confidence, UNBIASED, unseen).at(
-        bound, 1 - 1 / model.n_outputs, error=sampled, kl=kl(scale), noise=scale, rows=n
-    )
-    return replace(certificate, measured=error(test, scale, _DRAWS // 6))
-
-
-@compiled(0)
-def _sampled_error(
-    model: Classifier, weights: Vector, rows: Rows, scale: Scalar, count: int, seed: int
-) -> Scalar:
-    def add(i: Code, total: Code) -> Code:
-        first, second = jax.random.split(jax.random.fold_in(jax.random.key(seed), i))
-        sample = rows.take(jax.random.randint(first, (_ROWS_PER_DRAW,), 0, len(rows.y)))
-        noise = scale * jax.random.normal(second, weights.shape, weights.dtype)
-        return total + _wrong(model.logits(weights + noise, sample.x), sample.y).sum()
-
-    return jax.lax.fori_loop(0, count, add, 0) / (count * _ROWS_PER_DRAW)
-
-
-def _wrong(logits: Logits, y: PerRow) -> Bool[Array, "*stack n"]:
+def wrong(logits: Logits, y: PerRow) -> Bool[Array, "*stack n"]:
     return (logits.argmax(-1) != y) | jnp.isnan(logits).any(-1)

@@ -48,7 +48,7 @@ class ScrubSampler:
             twins = twins.without(twins.y != trial.erased.y[0])
         elif kind == "mislabelled":
             twins = self.bench.relabelled(rng, twins, np.arange(len(twins.y)))
-        sources = {"replayed": trial.replayed, "retained": trial.retained}
+        sources = {"stand_ins": trial.stand_ins, "retained": trial.retained}
         start = jax.device_get(_of_first(start_of, self.model, trial.known))
         return ScrubTask(start, sources, trial.retrained[0], watched, twins)
 
