@@ -205,6 +205,12 @@ class Sgd(Section):
     decay: Annotated[float, Field(gt=0, lt=100)]
 
 
+class Descent(Section):
+    steps: Count
+    scrub_cost: Positive
+    repair_cost: Positive
+
+
 class Scrubbing(Section):
     name: Literal["scrubbing"]
     module: str | None
@@ -217,6 +223,10 @@ class Scrubbing(Section):
     batch: Count
     sweep: list[Positive]
     tuning: dict[str, dict[str, Any] | None]
+    # Runs from before these were settings used these values.
+    channels: list[Count] = []
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    descent: Descent | None = None
 
 
 class Config(Section):

@@ -1,13 +1,15 @@
-"""Train the amortized scrub on the forgetting Lagrangian, and compare it with retraining."""
+"""Train the amortized scrub and repair, and compare them with the baselines and with retraining."""
 
 import functools
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from avu.archive import read_archive, write_archive
 from avu.certificates.certificate import Certificate
 from avu.config import Config, Scrubbing
 from avu.errors import InputError
@@ -19,49 +21,70 @@ from avu.reports.audits import membership_audit
 from avu.reports.report import Audits, Report
 from avu.runtime.progress import progress_bar
 from avu.runtime.user_code import load_code
-from avu.scrubbing.amortized import AmortizedScrub, Lagrangian
-from avu.scrubbing.classifier import Classifier, Mlp, Sgd
+from avu.scrubbing import baselines
+from avu.scrubbing.amortized import AmortizedRepair, AmortizedScrub, Lagrangian
+from avu.scrubbing.classifier import Classifier, Sgd
 from avu.scrubbing.contest import (
+    AUDITS,
     Contest,
     NetworkLaboratory,
     Setting,
     scrub_findings,
     summarise_method,
 )
-from avu.scrubbing.readouts import risk_certificate
-from avu.scrubbing.scrubs import (
-    FineTuning,
-    FisherScrub,
-    GradientAscent,
-    NewtonScrub,
-    NoScrub,
-    Scrub,
-)
-from avu.scrubbing.trials import Bench, ScrubSampler
+from avu.scrubbing.descent import Budget, untrained_descent
+from avu.scrubbing.networks import ConvNet, Mlp
+from avu.scrubbing.per_weight import PerWeightLagrangian, PerWeightScrub
+from avu.scrubbing.risk import data_free_prior, learnt_prior, risk_certificate
+from avu.scrubbing.scrubs import Scrub
+from avu.scrubbing.tasks import PerWeightSampler, ScrubSampler
+from avu.scrubbing.trials import Bench
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.training.tasks import Split
+from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
 
 Chosen = dict[str, tuple[Scrub, Setting]]
-_BASELINES = (GradientAscent(), FineTuning(), FisherScrub(), NewtonScrub())
+# Version 1 holds the per-weight scrub. Version 2 holds a descent for the scrub and for the repair.
+_KIND, _VERSION = "scrubber", 2
 _MIN_ROWS = 50  # chosen by hand: the fewest that a network is trained on
+# A command that resizes the other grids may predate these, so they follow it.
+_FOLLOWERS = ("ssd", "neggrad_plus", "scrub_kd")
 
 
-def tuning_grids(recipe: Scrubbing) -> dict[str, list[Setting]]:
+def tuning_grids(recipe: Scrubbing, methods: list[Scrub]) -> dict[str, list[Setting]]:
     """Every combination of each method's values. All methods must have equally many."""
-    grids = {}
+    grids, keys = {}, {method.name: method.keys for method in methods if method.keys}
     for name, axes in recipe.tuning.items():
         lists = {key: v if isinstance(v, list) else [v] for key, v in (axes or {}).items()}
         if not all(isinstance(v, int | float) and v > 0 for v in itertools.chain(*lists.values())):
             raise InputError(f"the values under recipe.tuning.{name} must be positive numbers")
-        if lists:
-            combinations = itertools.product(*lists.values())
-            grids[name] = [dict(zip(lists, values, strict=True)) for values in combinations]
-    sizes = {name: len(grid) for name, grid in grids.items()}
-    if len(set(sizes.values())) != 1 or 0 in sizes.values():
+        if not lists:
+            continue
+        if name not in keys:
+            raise InputError(f"recipe.tuning names an unknown method, {name!r}")
+        if missing := [key for key in keys[name] if not lists.get(key)]:
+            raise InputError(f"recipe.tuning.{name} needs values of {missing[0]}")
+        combinations = itertools.product(*lists.values())
+        grids[name] = [dict(zip(lists, values, strict=True)) for values in combinations]
+    if AmortizedScrub.name not in grids:
+        raise InputError(f"recipe.tuning.{AmortizedScrub.name} needs values of lambda")
+    sizes, budget = {name: len(grid) for name, grid in grids.items()}, len(grids["amortized_scrub"])
+    if any(size != budget for name, size in sizes.items() if name not in _FOLLOWERS):
         raise InputError(
             f"each method must be tuned on the same number of settings, but they have {sizes}"
         )
+    for name, size in sizes.items():
+        spaced = np.unique((np.arange(budget) + 0.5) * size // budget).astype(int)
+        grids[name] = [grids[name][i] for i in spaced]
     return grids
+
+
+def _factory(recipe: Scrubbing, shape: tuple[int, ...]) -> Callable[..., Any]:
+    if recipe.module:
+        return load_code(recipe.module)
+    if not recipe.channels:
+        return functools.partial(Mlp, hidden=recipe.hidden)
+    return functools.partial(ConvNet, shape=shape, hidden=recipe.hidden, channels=recipe.channels, dropout=recipe.dropout)
 
 
 class ScrubbingRecipe(Recipe):
@@ -81,35 +104,53 @@ class ScrubbingRecipe(Recipe):
             )
         # The scrubs are trained and tuned on the pool, and evaluated on the other rows.
         self._pool, self._rows = rows.take(slice(count)), rows.take(slice(count, None))
-        mlp = functools.partial(Mlp, hidden=tuple(recipe.hidden))
-        factory = load_code(recipe.module) if recipe.module else mlp
-        model = Classifier(factory, rows.x.shape[1], data.n_classes)
+        model = Classifier(_factory(recipe, data.shape), rows.x.shape[1], data.n_classes)
         model.dense  # noqa: B018 - runs the module on shapes, so that a bad one is refused now
         learner = Sgd(model, **recipe.sgd.model_dump())
         self._bench = Bench(learner, recipe.statistic, config.requests.fraction)
-        self._name, self._recipe, self._grids = data.name, recipe, tuning_grids(recipe)
-        self._scrubber = AmortizedScrub.untrained(*mlp_size(config), config.seed)
-        if unknown := set(self._grids) - {method.name for method in (*_BASELINES, self._scrubber)}:
-            raise InputError(f"recipe.tuning names an unknown method, {unknown.pop()!r}")
-        if AmortizedScrub.name not in self._grids:
-            raise InputError(f"recipe.tuning.{AmortizedScrub.name} needs values of lambda")
+        self._name, self._recipe, size = data.name, recipe, mlp_size(config)
+        self._parameters: Parameters = (
+            {kind.name: untrained_descent(*size, config.seed) for kind, _ in self._budgets(0)}
+            if recipe.descent
+            else PerWeightScrub.untrained(*size, config.seed).parameters
+        )
+        self._version = _VERSION if recipe.descent else 1
+        self._grids = tuning_grids(recipe, self._methods(0))
         # Some of the pool stays out of each task, so that tasks differ and tuning has test rows.
         self._task_rows = min(len(self._rows.y), int(0.85 * len(self._pool.y)))
 
     def prepare(self, folder: RunFolder) -> None:
         config, recipe, bench, pool = self.config, self._recipe, self._bench, self._pool
         lambdas = [setting["lambda"] for setting in self._grids[AmortizedScrub.name]]
-        tasks = ScrubSampler(bench, pool, self._task_rows, recipe.kinds, lambdas, recipe.batch)
+        sampler = ScrubSampler if recipe.descent else PerWeightSampler
+        tasks = sampler(bench, pool, self._task_rows, recipe.kinds, lambdas, recipe.batch)
+        budgets = self._budgets(self._task_rows)
+        objective = Lagrangian(budgets) if budgets else PerWeightLagrangian()
         samplers = [tasks] * config.training.threads
-        self._run = TrainingRun(config, samplers, Lagrangian(), self._scrubber.parameters, folder)
+        self._run = TrainingRun(config, samplers, objective, self._parameters, folder)
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:
-        self._scrubber = AmortizedScrub(self._run.finish(tracker))
-        self._scrubber.save(folder.weights)
+        self._parameters = self._run.finish(tracker)
+        write_archive(folder.weights, _KIND, self._version, {}, as_arrays(self._parameters))
         tracker.log_weights(folder.weights)
 
     def restore(self, run: Path) -> None:
-        self._scrubber = AmortizedScrub.load(RunFolder(run).weights)
+        header, arrays = read_archive(path := RunFolder(run).weights, _KIND, _VERSION)
+        if header["version"] != self._version:
+            raise InputError(f"{path} was trained with another recipe.descent; train it again")
+        self._parameters = from_arrays(arrays)
+
+    def _budgets(self, n_rows: int) -> tuple[tuple[type[AmortizedScrub], Budget], ...]:
+        if not (descent := self._recipe.descent):
+            return ()
+        costs = (AmortizedScrub, descent.scrub_cost), (AmortizedRepair, descent.repair_cost)
+        return tuple((kind, Budget(descent.steps, cost, n_rows)) for kind, cost in costs)
+
+    def _methods(self, n_rows: int) -> list[Scrub]:
+        """For a table of so many rows."""
+        share = self._recipe.descent.repair_cost if self._recipe.descent else 0.1
+        own = [kind(self._parameters[kind.name], budget) for kind, budget in self._budgets(n_rows)]
+        return [*baselines.within(share), *(own or [PerWeightScrub(self._parameters)])]
 
     def report(self) -> Report:
         rows, settings, kinds = self._rows, self.config.evaluation, self._recipe.kinds
@@ -127,9 +168,11 @@ class ScrubbingRecipe(Recipe):
                     figures = self._certify(contest, chosen[kind], rng)
         audits: Audits = {}
         if trials := settings.audit_trials:
-            attacked = chosen.get("mislabelled", chosen[kinds[0]])
-            laboratory = NetworkLaboratory(self._bench, rows, attacked, rng)
-            audits["membership"] = membership_audit(laboratory, trials, settings.shadow_fits, rng)
+            for kind in dict.fromkeys(["mislabelled", *kinds]):
+                attacked = chosen.get(kind, chosen[kinds[0]])
+                laboratory = NetworkLaboratory(self._bench, rows, attacked, rng)
+                audit = membership_audit(laboratory, trials, settings.shadow_fits, rng, kind)
+                audits[AUDITS[kind]] = audit  # type: ignore[literal-required]
         reads = {name: method.reads for name, (method, _) in chosen[kinds[0]].items()}
         methods: dict[str, Any] = {name: summarise_method(row) for name, row in results.items()}
         for name, row in methods.items():
@@ -155,10 +198,15 @@ class ScrubbingRecipe(Recipe):
             def score(setting: Setting) -> float:
                 return contest.scores(contest.scrubbed(method, setting))["predictive_kl"]
 
-            return min(self._grids[method.name], key=score)
+            grid = self._grids.get(method.name, [{}])
+            return min(grid, key=score) if grid[1:] else grid[0]
 
-        methods = [method for method in (*_BASELINES, self._scrubber) if method.name in self._grids]
-        return {"none": (NoScrub(), {})} | {one.name: (one, best(one)) for one in methods}
+        pairs = zip(self._methods(self._task_rows), self._methods(len(self._rows.y)), strict=True)
+        return {
+            method.name: (method, best(tuned))
+            for tuned, method in pairs
+            if method.name in self._grids or not method.keys
+        }
 
     def _sweep(self, contest: Contest, chosen: Chosen) -> dict[str, dict[str, list[float]]]:
         lambdas, sweeps = self._recipe.sweep, {}
@@ -178,14 +226,12 @@ class ScrubbingRecipe(Recipe):
         bounds = [contest.bound(m, s, confidence) for m, s in chosen.values() if "lambda" in s]
         method, setting = chosen[AmortizedScrub.name]
         weights = np.asarray(contest.scrubbed(method, setting).mean)[0]
-        # The learnt prior is the same seed's run on half of the retained rows.
-        kept = np.flatnonzero(trial.retained.weight)
-        unseen = rng.permutation(kept)[: len(kept) // 2]
-        learnt = self._bench.ensemble(trial.retained.without(unseen), trial.seeds[:1])[0]
-        for name, centre, scored in (
-            ("risk_data_free_prior", np.asarray(trial.known.origin)[0], kept),
-            ("risk_learnt_prior", learnt, unseen),
+        origin, kept = np.asarray(trial.known.origin)[0], np.flatnonzero(trial.retained.weight)
+        learnt = learnt_prior(self._bench, trial.retained, self._pool, trial.seeds[:1], rng)
+        for name, prior in (
+            ("risk_data_free_prior", data_free_prior(origin, trial.rows.take(kept))),
+            ("risk_learnt_prior", learnt),
         ):
-            parts = contest.model, weights, centre, trial.rows.take(scored), contest.test
+            parts = contest.model, weights, prior, contest.test
             bounds.append(risk_certificate(name, method.name, *parts, confidence, rng))
         return bounds

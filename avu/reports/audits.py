@@ -184,7 +184,11 @@ def _trial(laboratory: Laboratory, rng: Generator) -> dict[str, float]:
 
 
 def membership_audit(
-    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: np.random.Generator
+    laboratory: Laboratory | NetworkLaboratory,
+    trials: int,
+    shadows: int,
+    rng: Generator,
+    kind: str = "mislabelled",
 ) -> Audit:
     """A per-example likelihood-ratio membership attack with shadow fits (Carlini et al. 2022).
 
@@ -192,13 +196,19 @@ def membership_audit(
     random half of each group joins the table, and the canaries that joined are then erased. From
     one released draw, the attack guesses which rows had joined. After retraining it can only guess
     at the canaries. An AUC below one half is as much a leak as one above it.
+
+    For the `kind` "uniform" the canaries keep their labels. For "class" they are of one class too,
+    and all of that class is erased with them.
     """
     if laboratory.n_rows < MIN_ROWS or trials < _MIN_TRIALS:
         return powerless(f"it needs {MIN_ROWS} rows and {_MIN_TRIALS} trials")
     try:
-        members, scores = _play(laboratory, trials, shadows, rng)
+        members, shifts, seen = _play(laboratory, trials, shadows, rng, kind)
     except ConvergenceError as error:
         return powerless(error)
+    # Centring each example on the method's own outputs uses no membership labels, and
+    # stops a shift that all canaries share from hiding their differences.
+    scores = {name: shifts * (x - x.mean(0)) / (x.var(0) + 1e-12) for name, x in seen.items()}
     # Rows within a trial share one draw, so the bootstrap resamples whole trials.
     resamples = rng.integers(trials, size=(_RESAMPLES, trials))
     canaries, probes = np.hsplit(members, 2)
@@ -216,6 +226,7 @@ def membership_audit(
         lower, upper = erased["auc_interval"]
         verdict = "passed" if lower <= 0.5 <= upper else "caught"
         methods[name] = {"verdict": verdict, "failed": 0, "erased": erased, "retained": retained}
+        methods[name] |= _informed(canaries, np.hsplit(seen[name], 2)[0], resamples)
     has_power = methods["none"]["verdict"] == "caught" and methods["retrain"]["verdict"] == "passed"
     for result in methods.values():
         if not has_power and result["verdict"] != "failed":
@@ -230,14 +241,43 @@ def membership_audit(
     }
 
 
+def _informed(members: _Members, seen: _Scores, resamples: _Resamples) -> Attack:
+    """The first half of the trials are shadows that ran the method itself, and the rest are scored.
+
+    So each row has its own direction, and one that was pushed too far cannot hide one that stayed.
+    The most exposed rows are the quarter that those shadows tell apart best.
+    """
+    half = len(members) // 2
+    pairs = [(seen[:half], mask, np.maximum(mask.sum(0), 1)) for mask in (members[:half], ~members[:half])]
+    inside, outside = ((x * mask).sum(0) / count for x, mask, count in pairs)
+    variance = (seen[:half] - np.where(members[:half], inside, outside)).var(0) + 1e-12
+    scores = (inside - outside) * (seen[half:] - (inside + outside) / 2) / variance
+    exposed = np.argsort((inside - outside) ** 2 / variance)[-(len(inside) // 4) :]
+    again = resamples[:, half:] * len(scores) // len(members)
+    return {
+        "informed": _scored(members[half:], scores, again),
+        "most_exposed": _scored(members[half:, exposed], scores[:, exposed], again),
+    }
+
+
 def _play(
-    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: np.random.Generator
-) -> tuple[_Members, dict[str, _Scores]]:
-    """Who joined, and each method's log likelihood ratios, shaped (trial, canaries then probes)."""
-    model = laboratory.model
+    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: Generator, kind: str
+) -> tuple[_Members, np.ndarray, dict[str, _Scores]]:
+    """Who joined, what joining does to a fit's confidence in a row, and each method's confidences.
+
+    The rows are the canaries, then the probes.
+    """
+    model, rows, others = laboratory.model, laboratory.rows, np.zeros(0, int)
     size = 2 * int(np.clip(0.015 * laboratory.n_rows, 4, 32))
     targets = rng.choice(laboratory.n_rows, 2 * size, replace=False)
-    rows = mislabelled(model, laboratory.rows, targets[:size])
+    if kind == "mislabelled":
+        rows = mislabelled(model, rows, targets[:size])
+    elif kind == "class":
+        inside = rows.y == rows.y[targets[0]]
+        own, rest = (rng.permutation(np.flatnonzero(mask)) for mask in (inside, ~inside))
+        if min(len(own), len(rest)) < size:
+            raise ConvergenceError(f"it needs {size} rows in the erased class, and outside it")
+        targets, others = np.concatenate([own[:size], rest[:size]]), own[size:]
     watched = rows.take(targets)
 
     def confidence(draws: list[Vector]) -> _Scores:
@@ -252,18 +292,12 @@ def _play(
     inside, outside = (np.average(shadow, axis=0, weights=mask) for mask in (joined, ~joined))
     halves = np.tile(np.arange(size) % 2 == 0, (trials, 1))
     members = np.hstack([rng.permuted(halves, axis=1) for _ in range(2)])
-    releases = [
-        laboratory.releases(rows.without(targets[~mask]), targets[:size][mask[:size]], rng)
-        for mask in members
-    ]
-    scores = {}
-    for name in releases[0]:
-        observed = confidence([release[name] for release in releases])
-        # Centring each example on the method's own outputs uses no membership labels, and
-        # stops a shift that all canaries share from hiding their differences.
-        centred = observed - observed.mean(0)
-        scores[name] = (inside - outside) * centred / (observed.var(0) + 1e-12)
-    return members, scores
+    releases = []
+    for mask in members:
+        erased = np.concatenate([targets[:size][mask[:size]], others])
+        releases.append(laboratory.releases(rows.without(targets[~mask]), erased, rng))
+    seen = {name: confidence([release[name] for release in releases]) for name in releases[0]}
+    return members, inside - outside, seen
 
 
 def _auc(members: _Members, scores: _Scores) -> float:

@@ -109,6 +109,8 @@ class Attack(TypedDict, total=False):
     failed: int
     erased: Guesses
     retained: Guesses
+    informed: Guesses
+    most_exposed: Guesses
     residual: float
     standard_error: float
 
@@ -124,6 +126,8 @@ class Audit(TypedDict, total=False):
 
 class Audits(TypedDict, total=False):
     membership: Audit
+    membership_uniform: Audit
+    membership_class: Audit
     poison: Audit
     predictive_kl: dict[str, dict[str, float]]
     one_draw: dict[str, dict[str, float]]

@@ -174,6 +174,12 @@ class ScrubKd(Scrub):
         return Scrubbed.exactly(weights, (read + FORWARD * jnp.minimum(read, n)) / retrain)
 
 
+def within(share: float) -> list[Scrub]:
+    """Every baseline. Those that stop at a budget get this share of a retrain's cost."""
+    blind = NoScrub(), GradientAscent(), FisherScrub(), NewtonScrub(), SynapticDampening()
+    return [*blind, FineTuning(), NegGradPlus(share), ScrubKd(share)]
+
+
 def _most(learner: Sgd, share: float, rows: Rows) -> int:
     """No more steps than this fit into the share."""
     return int(share * learner.epochs * len(rows.y) / learner.batch) + 1

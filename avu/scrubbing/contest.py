@@ -25,6 +25,7 @@ Setting: TypeAlias = dict[str, float]
 Scores: TypeAlias = dict[str, float]
 # Chosen by hand, to keep a read-out quick: pairs of draws from each member, and members relearnt.
 _PAIRS, _RELEARNERS = 2, 3
+AUDITS = {"mislabelled": "membership", "uniform": "membership_uniform", "class": "membership_class"}
 _COLUMNS = {
     "predictive_kl": "predictive KL",
     "error_erased": "error: erased",
@@ -71,7 +72,7 @@ class Contest:
     def scrubbed(self, method: Scrub | None, setting: Setting) -> Scrubbed:
         """With no method, the retrained ensemble."""
         if method is None:
-            return jax.vmap(Scrubbed.exactly)(self.trial.retrained)
+            return jax.vmap(Scrubbed.exactly, (0, None))(self.trial.retrained, 1.0)
         return self.trial.scrubbed(self.bench.learner, method, setting)
 
     def scores(self, scrubbed: Scrubbed) -> Scores:
@@ -80,6 +81,7 @@ class Contest:
         information = float(readouts.mean_information(self.model, scrubbed, self.trial.retrained))
         return {
             "predictive_kl": float(kls.mean()),
+            "cost": float(np.mean(scrubbed.cost)),
             "information": information if information >= 0 else np.inf,
             **{f"predictive_kl_{name}": float(kls[at].mean()) for name, at in self._groups.items()},
             **{f"error_{name}": float(wrong[:, at].mean()) for name, at in self._groups.items()},

@@ -16,7 +16,7 @@ from avu.core.arrays import Array, Code, Matrix, PerRow, Positions, Scalar, Vect
 from avu.core.rows import Rows
 from avu.scrubbing.classifier import MOMENTUM, Classifier, Logits, Sgd
 from avu.scrubbing.scrubs import FORWARD, Knowledge, evenly_drawn
-from avu.unlearners.invariants import Parameters, as_function
+from avu.unlearners.invariants import Parameters, as_function, initial_parameters
 
 # Chosen by hand: the most input directions of a layer that keep a curvature of their own, and
 # how many other rows a step reads for each erased one.
@@ -51,7 +51,7 @@ class Coefficients(NamedTuple):
     cover: Array
 
 
-N_INPUTS, N_OUTPUTS = 13, len(Coefficients._fields)
+_N_INPUTS, _N_OUTPUTS = 13, len(Coefficients._fields)
 
 
 class Layer(NamedTuple):
@@ -109,6 +109,10 @@ class Descent(NamedTuple):
     spread: Vector
     cover: Vector
     cost: Scalar
+
+
+def untrained_descent(width: int, depth: int, seed: int) -> Parameters:
+    return initial_parameters(_N_INPUTS, _N_OUTPUTS, width, depth, seed)
 
 
 def start_of(learner: Sgd, known: Knowledge) -> Start:
@@ -232,8 +236,8 @@ def _plan(parameters: Parameters, start: Start, steps: int) -> Float[Array, "ste
         1.0,
     ]
     stacked = jnp.stack([jnp.broadcast_to(jnp.float32(x), (steps, count)) for x in inputs], -1)
-    outputs = as_function(parameters)(stacked.reshape(-1, N_INPUTS))
-    plan = Coefficients(*5 * jnp.tanh(outputs.T / 5).reshape(N_OUTPUTS, steps, count))
+    outputs = as_function(parameters)(stacked.reshape(-1, _N_INPUTS))
+    plan = Coefficients(*5 * jnp.tanh(outputs.T / 5).reshape(_N_OUTPUTS, steps, count))
     # Training does not find its own way from editing W_l to leaving it, so memorised rows start there.
     memorised = 4 * jax.nn.sigmoid(4 * (start.features[-1] - 1))
     return jnp.stack(plan._replace(reset=plan.reset + memorised, trust=plan.trust - memorised), -1)

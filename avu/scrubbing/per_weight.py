@@ -5,7 +5,6 @@ closed-form directions. It is trained on the forgetting Lagrangian (Jose and Sim
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -13,24 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from avu.archive import read_archive, write_archive
-from avu.certificates.certificate import Certificate
-from avu.certificates.exact_posterior import log_mean_exp
-from avu.certificates.pac_bayes import general_bound, loss_estimate
 from avu.core.arrays import Array, Code, Scalar, Vector
 from avu.core.rows import Rows
-from avu.models.model import PerDraw
 from avu.runtime.compilation import compiled
 from avu.scrubbing.amortized import ScrubScores
 from avu.scrubbing.classifier import Classifier, Sgd
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, information, one_pass, shares_by_unit, times_fisher
-from avu.unlearners.invariants import (
-    Parameters,
-    as_arrays,
-    as_function,
-    from_arrays,
-    initial_parameters,
-)
+from avu.unlearners.invariants import Parameters, as_function, initial_parameters
 
 # What `describe` gives. Its order and its scales, chosen by hand, are part of the stored format.
 _N_DIRECTIONS, _N_INPUTS = 12, 38
