@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Float
 
 from avu.certificates.certificate import Certificate
 from avu.certificates.exact_posterior import log_mean_exp
 from avu.certificates.pac_bayes import general_bound, loss_estimate
-from avu.core.arrays import Array, Code, Scalar, Vector
+from avu.core.arrays import Array, Code, PerRow, Scalar, Vector
 from avu.core.rows import Rows
 from avu.models.model import PerDraw
 from avu.runtime.compilation import compiled
@@ -27,7 +28,8 @@ from avu.unlearners.invariants import Parameters, clipped
 
 # Chosen by hand: the weights of the two terms that watch the erased rows, a KL too small to be
 # worth lowering, and the largest gradient that one task may have.
-_SPREAD, _EXPOSURE, _SMALL_KL, _MAX_GRADIENT = 0.5, 1.0, 1e-4, 5.0
+_SPREAD, _EXPOSURE, _SMALL_KL, _MAX_GRADIENT = 0.5, 0.5, 1e-4, 5.0
+_SHARED, _HIDDEN = 4.0, 0.3
 
 
 @jax.tree_util.register_dataclass
@@ -57,17 +59,18 @@ def _noised(descent: Descent, weight: Scalar | float) -> Scrubbed:
 
 
 class ScrubTask(NamedTuple):
-    """`sources` has the rows that each descent runs on. Only the loss reads the other fields.
+    """Two tables with the same retained rows and seed, so `retrained` is the answer to both.
 
-    `watched` are rows of the table and from outside it. `twins` are like the erased rows, and
-    were never learnt. `retrained` is from the same seed as W_l.
+    `starts` has a first axis for the two. `sources` has the rows that each descent runs on. Only
+    the loss reads the rest: `watched` are rows of the table and from outside it, and `swapped`
+    are erased rows that only one of the two tables had.
     """
 
-    start: Start
+    starts: Start
     sources: Mapping[str, Rows]
     retrained: Vector
     watched: Rows
-    twins: Rows
+    swapped: Rows
     weight: Scalar | float = 0.0
     noise_seed: Code = 0
 
@@ -107,27 +110,28 @@ class Lagrangian:
 def _loss(
     parameters: Parameters, learner: Sgd, budget: Budget, task: ScrubTask, rows: Rows
 ) -> tuple[Scalar, ScrubScores]:
-    model, start = learner.model, task.start._replace(seed=task.noise_seed)
-    descent = descend(learner, budget, parameters, start, rows)
-    noise = _noised(descent, 0.0).deviation(model, jax.random.key(task.noise_seed))
-    points = jnp.stack([descent.mean + noise, descent.mean - noise, task.retrained])
-    on_watched, on_erased, on_twins = (
-        jnp.stack([model.logits(point, part.x) for point in points])
-        for part in (task.watched, start.erased, task.twins)
-    )
-    gaps = [
-        (margins[:2] - margins[2], part.weight)
-        for logits, part in ((on_erased, start.erased), (on_twins, task.twins))
-        for margins in [model.margins_of(logits, part.y)]
-    ]
-    value = jnp.log(mismatch(on_watched[:2], on_watched[2]) + _SMALL_KL) + exposure(*gaps)
-    # To second order, noise raises Lhat by half its variance times the curvature.
-    held = jax.lax.stop_gradient(descent)._replace(cover=descent.cover)
-    covered = _noised(held, task.weight)
-    curvature = jnp.concatenate([layer.fisher.ravel() for layer in start.layers]) + learner.decay
-    kl = information(model, covered, task.retrained)
-    value += 0.1 * jnp.log(curvature @ covered.noise.values**2 / 2 + task.weight * kl)
-    return value, ScrubScores(value, kl)
+    model, swapped = learner.model, task.swapped
+    goal = model.logits(task.retrained, task.watched.x)
+
+    def run(start: Start) -> tuple[Scalar, Scalar, Array]:
+        descent = descend(learner, budget, parameters, start._replace(seed=task.noise_seed), rows)
+        noise = _noised(descent, 0.0).deviation(model, jax.random.key(task.noise_seed))
+        on_watched, on_swapped = (
+            jnp.stack([model.logits(descent.mean + sign * noise, part.x) for sign in (1, -1)])
+            for part in (task.watched, swapped)
+        )
+        # To second order, noise raises Lhat by half its variance times the curvature.
+        covered = _noised(jax.lax.stop_gradient(descent)._replace(cover=descent.cover), task.weight)
+        curvature = jnp.concatenate([layer.fisher.ravel() for layer in start.layers]) + learner.decay
+        kl = information(model, covered, task.retrained)
+        of_noise = jnp.log(curvature @ covered.noise.values**2 / 2 + task.weight * kl)
+        value = jnp.log(mismatch(on_watched, goal) + _SMALL_KL) + 0.1 * of_noise
+        return value, kl, model.margins_of(on_swapped, swapped.y)
+
+    values, kls, margins = jax.lax.map(run, task.starts)
+    retrained = model.margins_of(model.logits(task.retrained, swapped.x), swapped.y)
+    value = values.mean() + exposure(margins - retrained, swapped.weight)
+    return value, ScrubScores(value, kls.mean())
 
 
 def mismatch(draws: Logits, retrained: Logits) -> Scalar:
@@ -136,23 +140,23 @@ def mismatch(draws: Logits, retrained: Logits) -> Scalar:
     return (jnp.exp(pooled) * (pooled - jax.nn.log_softmax(retrained))).sum(-1).mean()
 
 
-def exposure(erased: tuple[Array, Array], twins: tuple[Array, Array]) -> Scalar:
-    """How far the erased rows stand out. Each pair is two draws' margins less retraining's, and
-    the rows' weights.
+def exposure(gaps: Float[Array, "table draw n"], weight: PerRow) -> Scalar:
+    """How far erased rows stand out. `gaps` are their margins less retraining's, in two mirrored
+    draws from each of two tables. `weight` is 1 for a row of the first table, -1 for the second's.
 
     The first term is the energy score E|X - y| - E|X - X'| / 2 (Gneiting and Raftery 2007), which
     is least when the draws have retraining's spread as well as its mean. The second is what a
-    membership attack sees: a shift of the erased rows that rows never learnt do not share.
+    membership attack sees: how far a row's margin depends on whether its table had it.
     """
 
-    def mean(values: Array, weight: Array) -> Scalar:
-        return (values @ weight).mean() / jnp.maximum(weight.sum(), 1)
+    def mean(values: Array) -> Scalar:
+        return (values @ jnp.abs(weight)).mean() / jnp.maximum(jnp.abs(weight).sum(), 1)
 
-    gaps, weight = erased
     # The draws mirror each other, so they are sqrt(2) times as far apart as independent ones.
-    energy = mean(jnp.abs(gaps), weight) - mean(jnp.abs(gaps[0] - gaps[1]), weight) / 8**0.5
-    shift = (mean(*erased) - mean(*twins)) / jax.lax.stop_gradient(energy + 0.1)
-    return _SPREAD * jnp.log(energy + 0.01) + _EXPOSURE * (jnp.hypot(1, shift) - 1)
+    energy = mean(jnp.abs(gaps)) - mean(jnp.abs(gaps[:, 0] - gaps[:, 1])) / 8**0.5
+    shifts = (gaps[0] - gaps[1]).mean(0) * weight
+    leak = mean(shifts**2) + _SHARED * mean(shifts) ** 2
+    return _SPREAD * jnp.log(energy + 0.01) + _EXPOSURE * jnp.log1p(leak / _HIDDEN**2)
 
 
 def _capped(gradient: Parameters) -> Parameters:

@@ -5,7 +5,7 @@ coefficients, not coordinates, so the same parameters serve any width and any or
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from avu.unlearners.invariants import Parameters, as_function, initial_parameter
 # Chosen by hand: the most input directions of a layer that keep a curvature of their own, and
 # how many other rows a step reads for each erased one.
 _RANK, _PER_ERASED = 96, 12
+# Chosen by hand: the share of the reads that is spread evenly over the rows.
+_EVEN = 0.2
 _TINY = 1e-12
 
 
@@ -111,6 +113,39 @@ class Descent(NamedTuple):
     cost: Scalar
 
 
+class _Queue(NamedTuple):
+    """Which rows a step reads. Most of the gradient comes from those in doubt, so their turn comes
+    sooner. A row counts for the steps that it `waited`, so all count equally in the end.
+    """
+
+    doubt: PerRow
+    waited: PerRow
+
+    @classmethod
+    def of(cls, doubt: PerRow, weight: PerRow, size: Scalar, key: jax.Array) -> "_Queue":
+        favour = _favour(doubt, weight)
+        period = favour.sum() / (size * favour + _TINY)
+        return cls(doubt, 1 + (period - 1).clip(0) * jax.random.uniform(key, doubt.shape, doubt.dtype))
+
+    def next(self, weight: PerRow, most: int, size: Scalar) -> tuple[Positions, PerRow]:
+        """The rows, and their weights. Only the first `size` count."""
+        at = jax.lax.top_k(self.waited * _favour(self.doubt, weight), most)[1]
+        return at, (np.arange(most) < size) * (self.waited * weight / weight.sum())[at]
+
+    def after(self, at: Positions, read: Array, doubt: PerRow) -> "_Queue":
+        at = jnp.where(read, at, len(self.doubt))
+        doubt, waited = (jnp.asarray(old).at[at].set(new, mode="drop") for old, new in zip(self, (doubt, 0), strict=True))
+        return _Queue(doubt, waited + 1)
+
+
+_State: TypeAlias = tuple[list[Matrix], list[Matrix], _Queue]
+
+
+def _favour(doubt: PerRow, weight: PerRow) -> PerRow:
+    root = jnp.sqrt(doubt + _TINY)
+    return (weight > 0) * (_EVEN + (1 - _EVEN) * root * weight.sum() / (weight @ root))
+
+
 def untrained_descent(width: int, depth: int, seed: int) -> Parameters:
     return initial_parameters(_N_INPUTS, _N_OUTPUTS, width, depth, seed)
 
@@ -166,7 +201,7 @@ def descend(
     model, layers, steps, erased = learner.model, start.layers, budget.steps, start.erased
     plan, m, n = _plan(parameters, start, steps), erased.weight.sum(), start.n_retained
     keys = jax.random.split(jax.random.key(start.seed), 4)
-    most = budget.rows(learner) // steps
+    most = min(budget.rows(learner) // steps, len(rows.y))
     few = -(-most // _PER_ERASED)
     # The erased rows' sums are paid for, and so is one pass of the candidates through W_l.
     fixed = m + steps * few
@@ -175,7 +210,6 @@ def descend(
     spent = FORWARD * jnp.count_nonzero(rows.weight).astype(m.dtype)
     size = ((left - spent) // steps).clip(1, most)
     teacher = model.logits(_joined([layer.weights for layer in layers]), rows.x)
-    at, weight = _batches(model, rows, teacher, (steps, most), size, keys[1])
     gone = evenly_drawn(erased.weight, (steps, few), keys[2])
     own = rows.weight[:, None] * jax.nn.one_hot(rows.y.astype(int), model.n_outputs, dtype=m.dtype)
     centres = (own / (own.sum(0) + _TINY)).T @ rows.x
@@ -183,19 +217,25 @@ def descend(
     path = learner.learning_rate / (1 - MOMENTUM) * learner.epochs * n / learner.batch / 2
     least = learner.decay + 1 / path
 
-    def gradients(weights: list[Matrix], t: Code, c: Coefficients) -> list[Matrix]:
-        batch, pushed = rows.take(at[t]), erased.take(gone[t])
+    def gradients(
+        weights: list[Matrix], queue: _Queue, t: Code, c: Coefficients
+    ) -> tuple[list[Matrix], _Queue]:
+        at, weight = queue.next(rows.weight, most, size)
+        batch, pushed = rows.take(at), erased.take(gone[t])
         x = batch.x + 0.1 * c.contract * (centres[batch.y.astype(int)] - batch.x)
         x, dropping = jnp.concatenate([x, pushed.x]), jax.random.fold_in(keys[3], t)
         logits, pull_back = jax.vjp(lambda w: model.logits(_joined(w), x, dropping), weights)
-        kept = _kept_slopes(c, logits[:most], teacher[at[t]], batch.y) * weight[t][:, None]
+        kept = _kept_slopes(c, logits[:most], teacher[at], batch.y) * weight[:, None]
         away = _erased_slopes(c, logits[most:], start.learned[gone[t]], pushed.y)
-        return pull_back(jnp.concatenate([kept, away * m / (n * few)]))[0]
+        doubt = jax.lax.stop_gradient(_doubt(model, logits[:most], batch.y))
+        slopes = jnp.concatenate([kept, away * m / (n * few)])
+        return pull_back(slopes)[0], queue.after(at, weight > 0, doubt)
 
-    def step(state: tuple[list[Matrix], ...], t: Code) -> tuple[tuple[list[Matrix], ...], None]:
+    def step(state: _State, t: Code) -> tuple[_State, None]:
         now = [Coefficients(*part) for part in plan[t]]
         pace, trust, moved = (1 - t / steps).astype(m.dtype), _trust(now[-1]), []
-        for layer, c, w, v, g in zip(layers, now, *state, gradients(state[0], t, now[-1])):  # noqa: B905
+        slopes, queue = gradients(state[0], state[2], t, now[-1])
+        for layer, c, w, v, g in zip(layers, now, *state[:2], slopes, strict=True):
             g += (1 - trust) * learner.decay * jnp.exp(c.decay / 2) * (w - layer.origin)
             g += trust * learner.decay * jnp.exp(c.anchor) * (w - layer.weights)
             g += trust * (0.5 * c.polish * layer.residual - (1 + 0.5 * c.pull) * layer.pull)
@@ -205,14 +245,15 @@ def descend(
             v = jax.nn.sigmoid(0.5 + c.momentum) * v + move
             shrink = 0.3 / steps * c.shrink * (w - layer.origin)
             moved.append((w - pace * (0.2 * jnp.exp(c.rate) * v + shrink), v))
-        return tuple(map(list, zip(*moved, strict=True))), None
+        return ([w for w, _ in moved], [v for _, v in moved], queue), None
 
     first, last = Coefficients(*plan[0].T), Coefficients(*plan[-1].T)
     starts = [
         layer.weights + share * (layer.origin - layer.weights)
         for layer, share in zip(layers, jax.nn.sigmoid(2 * first.reset - 3), strict=True)
     ]
-    (ends, _), _ = jax.lax.scan(step, (starts, [0 * w for w in starts]), jnp.arange(steps))
+    queue = _Queue.of(_doubt(model, teacher, rows.y), rows.weight, size, keys[1])
+    (ends, _, _), _ = jax.lax.scan(step, (starts, [0 * w for w in starts], queue), jnp.arange(steps))
     width = (_joined([layer.fisher for layer in layers]) + learner.decay) ** -0.25
     sizes = np.diff(model.spans).ravel()
     spread, cover = (
@@ -249,24 +290,6 @@ def _candidates(rows: Rows, most: int, count: Scalar, key: jax.Array) -> Rows:
     if n > most:
         rows = rows.take((jax.random.randint(key, (), 0, n) + np.arange(most)) % n)
     return rows._replace(weight=rows.weight * (jnp.cumsum(rows.weight > 0) <= count))
-
-
-def _batches(
-    model: Classifier,
-    rows: Rows,
-    teacher: Logits,
-    shape: tuple[int, int],
-    size: Scalar,
-    key: jax.Array,
-) -> tuple[Positions, Float[Array, "step row"]]:
-    """Each step's rows, of which the first `size` count, and weights that keep it unbiased.
-
-    Most of the gradient comes from the rows that W_l doubts, so those are drawn more often.
-    """
-    doubt = jnp.sqrt(_doubt(model, teacher, rows.y) + _TINY)
-    favour = 0.3 + 0.7 * doubt * rows.weight.sum() / (rows.weight @ doubt)
-    at = evenly_drawn(rows.weight * favour, shape, key, size)
-    return at, (np.arange(shape[1]) < size) / (size * favour[at])
 
 
 def _doubt(model: Classifier, logits: Logits, y: PerRow) -> PerRow:

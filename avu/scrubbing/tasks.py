@@ -19,7 +19,7 @@ from avu.training.tasks import stack
 
 # Chosen by hand: the most rows that a task's loss reads of each sort, and the smallest request as
 # a share of the evaluated size.
-_WATCHED, _SMALLEST = 1024, 0.08
+_WATCHED, _SWAPPED, _SMALLEST = 1536, 128, 0.08
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,23 @@ class ScrubSampler:
         return self.bench.learner
 
     def table(self, rng: np.random.Generator) -> Any:
-        order, kind = rng.permutation(len(self.pool.y)), str(rng.choice(self.kinds))
-        rows, outside = map(self.pool.take, np.split(order, [self.n_rows]))
+        bench, kind = self.bench, str(rng.choice(self.kinds))
+        rows = self.pool.take(rng.choice(len(self.pool.y), self.n_rows, replace=False))
         # Half of the requests are smaller, since a few odd rows are the hardest to hide.
         scale = min(1.0, _SMALLEST ** rng.uniform(-1, 1))
-        trial = self.bench.trial(*self.bench.request(rng, rows, kind, scale), new_seeds(rng, 1))
-        watched = self.pool.take(rng.permutation(order)[: 2 * _WATCHED])
-        twins = outside.take(slice(_WATCHED))
-        if kind == "class":
-            twins = twins.without(twins.y != trial.erased.y[0])
-        elif kind == "mislabelled":
-            twins = self.bench.relabelled(rng, twins, np.arange(len(twins.y)))
-        sources = {"stand_ins": trial.stand_ins, "retained": trial.retained}
-        start = jax.device_get(_of_first(start_of, self.model, trial.known))
-        return ScrubTask(start, sources, trial.retrained[0], watched, twins)
+        rows, index = bench.request(rng, rows, kind, 2 * scale)
+        count = len(index) // (8 if kind == "class" else 2)
+        swapped, seeds = rng.permutation(index)[: 2 * count], new_seeds(rng, 1)
+        trials = [
+            bench.trial(rows.without(absent), np.setdiff1d(index, absent), seeds)
+            for absent in (swapped[1::2], swapped[::2])
+        ]
+        starts = stack([jax.device_get(_of_first(start_of, self.model, t.known)) for t in trials])
+        sources = {"stand_ins": trials[0].stand_ins, "retained": trials[0].retained}
+        watched = self.pool.take(rng.permutation(len(self.pool.y))[:_WATCHED])
+        signs = np.resize(np.float32([1, -1]), _SWAPPED) * (np.arange(_SWAPPED) < len(swapped))
+        pairs = rows.take(np.resize(swapped, _SWAPPED))._replace(weight=signs)
+        return ScrubTask(starts, sources, trials[0].retrained[0], watched, pairs)
 
     def batches(self, rng: np.random.Generator, tables: Sequence[Any], count: int) -> Iterable[Any]:
         """One at a time, since each holds several copies of a network's weights."""
