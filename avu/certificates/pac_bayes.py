@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
-from scipy.special import ndtr, rel_entr
+from scipy.special import expit, ndtr, rel_entr
 
 from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.exact_posterior import LogMean, log_mean_exp
@@ -21,6 +21,8 @@ from avu.runtime.compilation import compiled
 
 # Chosen by hand: the draws that estimate xi, and the requests that they are shared among.
 _DRAWS, _REQUESTS = 2000, 100
+# Fixed before any row is seen. Choosing among G stakes costs log G.
+STAKES = expit(np.linspace(-4, 3, 15))
 # Both were chosen by hand, before any row is seen. Choosing among G priors costs log G.
 _PRIOR_SCALES = tuple(10.0 ** np.arange(-3, 3.5, 0.5))
 _PRIOR_SHARE = 0.3
@@ -121,14 +123,19 @@ def sampled_error_bound(error: float, count: int, delta: float) -> tuple[float, 
     return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
 
 
-def bernstein_bound(samples: np.ndarray, delta: float) -> float:
-    """E X <= mean + sqrt(2 V log(2 / delta) / n) + 7 log(2 / delta) / (3 (n - 1)).
+def betting_bound(stake: float, loss: float, budget: float) -> float:
+    """E X <= (1 - exp(-loss - budget)) / s, where loss is the mean of -log(1 - s X) over n rows.
 
-    For independent samples in [0, 1], of sample variance V (Maurer and Pontil 2009).
+    For X <= 1 and a fixed stake s in (0, 1), prod(1 - s X) has mean (1 - s E X)^n. So (6) holds
+    with xi = 1, and budget = (KL + log(1 / delta)) / n. For X in {0, 1} it is Catoni's bound.
     """
-    n, budget = len(samples), np.log(2 / delta)
-    slack = np.sqrt(2 * samples.var(ddof=1) * budget / n) + 7 * budget / (3 * (n - 1))
-    return float(min(samples.mean() + slack, 1.0))
+    return float(-np.expm1(-loss - budget) / stake) if np.isfinite(loss + budget) else 1.0
+
+
+def mean_bound(samples: np.ndarray, delta: float) -> float:
+    """An upper bound on E X from independent samples of X <= 1. It is tight if they vary little."""
+    budget = np.log(len(STAKES) / delta) / len(samples)
+    return min(betting_bound(s, -np.log1p(-s * samples).mean(), budget) for s in STAKES)
 
 
 def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str) -> Certificate:

@@ -35,7 +35,7 @@ from avu.scrubbing.contest import (
 from avu.scrubbing.descent import Budget, untrained_descent
 from avu.scrubbing.networks import ConvNet, Mlp
 from avu.scrubbing.per_weight import PerWeightLagrangian, PerWeightScrub
-from avu.scrubbing.risk import data_free_prior, learnt_prior, risk_certificate
+from avu.scrubbing.risk import data_free_prior, holdout_certificate, learnt_prior, risk_certificate
 from avu.scrubbing.scrubs import Scrub
 from avu.scrubbing.tasks import PerWeightSampler, ScrubSampler
 from avu.scrubbing.trials import Bench
@@ -234,4 +234,4 @@ class ScrubbingRecipe(Recipe):
         ):
             parts = contest.model, weights, prior, contest.test
             bounds.append(risk_certificate(name, method.name, *parts, confidence, rng))
-        return bounds
+        return [*bounds, holdout_certificate(method.name, contest.model, weights, contest.test, confidence)]

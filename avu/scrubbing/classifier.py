@@ -212,10 +212,13 @@ class Sgd:
     @compiled(0)
     def ensemble(self, rows: Rows, seeds: Seeds) -> Vectors:
         def run(origin: Vector, seed: Code) -> Vector:
-            key = jax.random.fold_in(jax.random.key(seed), 1)
-            return self.descend(origin, origin, rows, key, self.epochs, self.learning_rate)
+            return self.descend(origin, origin, rows, _key(seed), self.epochs, self.learning_rate)
 
         return jax.vmap(run)(Sgd.origins(self, seeds), seeds)
+
+    def first_order(self, seed: Code, n: int) -> Positions:
+        """The order in which this seed's run first meets the rows."""
+        return np.asarray(_shuffled(_key(seed), 0, n))
 
     def descend(
         self, start: Vector, origin: Vector, rows: Rows, key: jax.Array, epochs: Code, rate: _Rate
@@ -230,8 +233,7 @@ class Sgd:
             return scale * data + self.decay * (weights - origin)
 
         def epoch(number: Code, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-            shuffled = jax.random.permutation(jax.random.fold_in(key, number), n)
-            order = jnp.resize(shuffled, (steps, size))
+            order = jnp.resize(_shuffled(key, number, n), (steps, size))
 
             def step(i: Code, state: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
                 dropping = jax.random.fold_in(key, epochs + number * steps + i)
@@ -242,3 +244,11 @@ class Sgd:
             return jax.lax.fori_loop(0, steps, step, state)
 
         return jax.lax.fori_loop(0, epochs, epoch, (start, jnp.zeros_like(start)))[0]
+
+
+def _key(seed: Code) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), 1)
+
+
+def _shuffled(key: jax.Array, epoch: Code, n: int) -> jax.Array:
+    return jax.random.permutation(jax.random.fold_in(key, epoch), n)
