@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -118,9 +119,13 @@ class ScrubbingRecipe(Recipe):
         self._grids = tuning_grids(recipe, self._methods(0))
         # Some of the pool stays out of each task, so that tasks differ and tuning has test rows.
         self._task_rows = min(len(self._rows.y), int(0.85 * len(self._pool.y)))
+        # A smaller table gets more epochs, so that its networks converge as far as the evaluated.
+        self._stretch = len(self._rows.y) / self._task_rows if recipe.descent else 1
+        longer = replace(learner, epochs=round(self._stretch * learner.epochs))
+        self._practice = replace(self._bench, learner=longer)
 
     def prepare(self, folder: RunFolder) -> None:
-        config, recipe, bench, pool = self.config, self._recipe, self._bench, self._pool
+        config, recipe, bench, pool = self.config, self._recipe, self._practice, self._pool
         lambdas = [setting["lambda"] for setting in self._grids[AmortizedScrub.name]]
         sampler = ScrubSampler if recipe.descent else PerWeightSampler
         tasks = sampler(bench, pool, self._task_rows, recipe.kinds, lambdas, recipe.batch)
@@ -192,10 +197,12 @@ class ScrubbingRecipe(Recipe):
         """The settings with the lowest predictive KL, on rows that the evaluation never uses."""
         rng, pool = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._pool
         parts = pool.take(slice(self._task_rows)), pool.take(slice(self._task_rows, None))
-        contest = Contest(self._bench, *parts, kind, self._recipe.members, rng)
+        contest = Contest(self._practice, *parts, kind, self._recipe.members, rng)
 
         def best(method: Scrub) -> Setting:
             def score(setting: Setting) -> float:
+                if "epochs" in setting:
+                    setting = setting | {"epochs": round(self._stretch * setting["epochs"])}
                 return contest.scores(contest.scrubbed(method, setting))["predictive_kl"]
 
             grid = self._grids.get(method.name, [{}])

@@ -20,7 +20,7 @@ from avu.unlearners.invariants import Parameters, as_function, initial_parameter
 
 # Chosen by hand: the most input directions of a layer that keep a curvature of their own, and
 # how many other rows a step reads for each erased one.
-_RANK, _PER_ERASED = 96, 12
+_RANK, _PER_ERASED = 96, 24
 # Chosen by hand: the share of the reads that is spread evenly over the rows.
 _EVEN = 0.2
 _TINY = 1e-12

@@ -27,7 +27,7 @@ _SCALES = np.geomspace(1 / 16, 4, 97)
 _SCORED, _RUNS, _GUESSES, _PLAIN_NOISE = 0.7, 16, 32, 0.08
 # Chosen by hand: the steps that learn a noise, their rate, the slope that stands in for an error,
 # the most draws that measure the error, and the rows that each step or draw reads.
-_STEPS, _RATE, _SLOPE, _DRAWS, _ROWS = 1000, 0.015, 1.5, 12_000, 256
+_STEPS, _RATE, _SLOPE, _DRAWS, _ROWS = 1000, 0.015, 3.0, 12_000, 256
 _Logs: TypeAlias = tuple[Vector, Scalar, Scalar]
 
 

@@ -44,16 +44,15 @@ class ScrubSampler:
         rows, index = bench.request(rng, rows, kind, 2 * scale)
         count = len(index) // (8 if kind == "class" else 2)
         swapped, seeds = rng.permutation(index)[: 2 * count], new_seeds(rng, 1)
-        trials = [
-            bench.trial(rows.without(absent), np.setdiff1d(index, absent), seeds)
-            for absent in (swapped[1::2], swapped[::2])
-        ]
-        starts = stack([jax.device_get(_of_first(start_of, self.model, t.known)) for t in trials])
-        sources = {"stand_ins": trials[0].stand_ins, "retained": trials[0].retained}
+        first, second = ((rows.without(gone), np.setdiff1d(index, gone), seeds) for gone in (swapped[1::2], swapped[::2]))
+        trial = bench.trial(*first)
+        both = trial.known, bench.known(*second)
+        starts = stack([jax.device_get(_of_first(start_of, self.model, known)) for known in both])
+        sources = {"stand_ins": trial.stand_ins, "retained": trial.retained}
         watched = self.pool.take(rng.permutation(len(self.pool.y))[:_WATCHED])
         signs = np.resize(np.float32([1, -1]), _SWAPPED) * (np.arange(_SWAPPED) < len(swapped))
         pairs = rows.take(np.resize(swapped, _SWAPPED))._replace(weight=signs)
-        return ScrubTask(starts, sources, trials[0].retrained[0], watched, pairs)
+        return ScrubTask(starts, sources, trial.retrained[0], watched, pairs)
 
     def batches(self, rng: np.random.Generator, tables: Sequence[Any], count: int) -> Iterable[Any]:
         """One at a time, since each holds several copies of a network's weights."""

@@ -19,7 +19,7 @@ from avu.training.tasks import stack
 
 KINDS = ("uniform", "mislabelled", "class")
 # Chosen by hand: enough that drawing them adds little error.
-_STAND_INS = 8000
+_STAND_INS = 6000
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,6 @@ class Trial:
 
     @functools.cached_property
     def stand_ins(self) -> Rows:
-        return self.new_stand_ins()
-
-    def new_stand_ins(self) -> Rows:
         """For the retained rows, made from T(D) and the erased rows alone."""
         left = self.moments.less(moments_of(self.erased, self.n_classes, self.statistic))
         return stand_ins(left, _STAND_INS, self.seeds[0])
@@ -84,15 +81,21 @@ class Bench:
         return rows._replace(y=y)
 
     def trial(self, rows: Rows, index: Positions, seeds: Seeds) -> Trial:
-        learner, model = self.learner, self.learner.model
-        learned, retrained = (self.ensemble(part, seeds) for part in (rows, rows.without(index)))
-        # One padded size serves most requests, so that they share compiled code.
-        step = max(32, int(1.5 * len(rows.y) * max(self.fraction, 1 / model.n_outputs)))
+        known, retrained = self.known(rows, index, seeds), self.ensemble(rows.without(index), seeds)
+        erased, n_classes = self._erased(rows, index), self.learner.model.n_outputs
+        return Trial(rows, index, erased, known, retrained, seeds, self.statistic, n_classes)
+
+    def known(self, rows: Rows, index: Positions, seeds: Seeds) -> Knowledge:
+        model, learned = self.learner.model, self.ensemble(rows, seeds)
+        stored, origins = stored_sums(model, self.statistic, learned, rows), self.learner.origins(seeds)
+        return knowledge_of(model, learned, origins, stored, self._erased(rows, index))
+
+    def _erased(self, rows: Rows, index: Positions) -> Rows:
+        """One padded size serves most requests, so that they share compiled code."""
+        share = max(self.fraction, 1 / self.learner.model.n_outputs)
+        step = max(32, int(1.5 * len(rows.y) * share))
         slots = np.resize(index, -(-len(index) // step) * step)
-        erased = rows.take(slots).without(slice(len(index), None))
-        stored = stored_sums(model, self.statistic, learned, rows)
-        known = knowledge_of(model, learned, learner.origins(seeds), stored, erased)
-        return Trial(rows, index, erased, known, retrained, seeds, self.statistic, model.n_outputs)
+        return rows.take(slots).without(slice(len(index), None))
 
     def ensemble(self, rows: Rows, seeds: Seeds) -> Vectors:
         weights = np.asarray(self.learner.ensemble(rows, seeds))

@@ -9,7 +9,7 @@ recipe:
   sgd: {epochs: 60, batch: 32, learning_rate: 0.1, decay: 0.001}
   statistic: kronecker # or diagonal
   kinds: [uniform, mislabelled, class]
-  descent: {steps: 32, scrub_cost: 0.2, repair_cost: 0.1} # costs are shares of a retrain's
+  descent: {steps: 64, scrub_cost: 0.2, repair_cost: 0.1} # costs are shares of a retrain's
   members: 12 # of each ensemble
   pool_fraction: 0.54 # of the rows, to train and tune the scrubs on
   batch: 4 # tasks a step, for each of training.threads
