@@ -72,6 +72,8 @@ def train_job(
             # It keeps its requests' seed, which earlier releases did not tie to `seed`.
             seed = folder.read_config()["requests"]["seed"]
             settings = {**settings, "requests": {**settings["requests"], "seed": seed}}
+        if resumes:
+            settings = {**settings, **folder.superseded(settings, overrides)}
         config = checked(settings, overrides)
         recipe = _recipe(config)
         recipe.prepare(folder)

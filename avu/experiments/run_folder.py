@@ -86,6 +86,17 @@ class RunFolder:
         del record["overrides"]
         return from_version_1(record) if record.pop("format_version") == 1 else record
 
+    def superseded(self, settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]:
+        """A run of the first scrub resumes with its own sections, since their presets moved on."""
+        sections, record = ("recipe", "training"), self.read_settings()
+        then, now = (
+            {typed for typed in line if typed.lstrip("+~").startswith(sections)}
+            for line in (self.read_config()["overrides"], overrides)
+        )
+        old, new = (each.get("recipe") or {} for each in (record, settings))
+        first = old.get("name") == "scrubbing" and new.get("descent") and not old.get("descent")
+        return {key: record[key] for key in sections} if first and then == now else {}
+
     def save_checkpoint(self, state: TrainState, config: Config) -> None:
         arrays = as_arrays(jax.device_get(_named(state)))
         if not all(np.isfinite(array).all() for array in arrays.values()):

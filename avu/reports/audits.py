@@ -10,13 +10,14 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 from numpy.random import Generator
+from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from avu.certificates.certificate import Retraining, advantage_limit
 from avu.core.arrays import Positions, Status, Vector
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
-from avu.errors import ConvergenceError
+from avu.errors import ConvergenceError, InputError
 from avu.models.model import Model, row_losses
 from avu.reports.outcomes import serve
 from avu.reports.report import Attack, Audit, Guesses
@@ -41,7 +42,7 @@ _Scores: TypeAlias = Float[np.ndarray, "trial row"]
 _Resamples: TypeAlias = Integer[np.ndarray, "resample trial"]
 
 # Chosen by hand. Several methods are judged at once, so each interval is wide.
-_LEVEL, _RESAMPLES, _MIN_TRIALS = 0.99, 600, 8
+_LEVEL, _RESAMPLES, _MIN_TRIALS, _MIN_INFORMED = 0.99, 600, 8, 32
 _LOW_FALSE_POSITIVE_RATE = 0.01  # Carlini et al. judge an attack where it is rarely wrong
 
 
@@ -204,7 +205,7 @@ def membership_audit(
         return powerless(f"it needs {MIN_ROWS} rows and {_MIN_TRIALS} trials")
     try:
         members, shifts, seen = _play(laboratory, trials, shadows, rng, kind)
-    except ConvergenceError as error:
+    except (ConvergenceError, InputError) as error:
         return powerless(error)
     # Centring each example on the method's own outputs uses no membership labels, and
     # stops a shift that all canaries share from hiding their differences.
@@ -226,7 +227,8 @@ def membership_audit(
         lower, upper = erased["auc_interval"]
         verdict = "passed" if lower <= 0.5 <= upper else "caught"
         methods[name] = {"verdict": verdict, "failed": 0, "erased": erased, "retained": retained}
-        methods[name] |= _informed(canaries, np.hsplit(seen[name], 2)[0], resamples)
+        if trials >= _MIN_INFORMED:
+            methods[name] |= _informed(canaries, np.hsplit(seen[name], 2)[0], resamples)
     has_power = methods["none"]["verdict"] == "caught" and methods["retrain"]["verdict"] == "passed"
     for result in methods.values():
         if not has_power and result["verdict"] != "failed":
@@ -248,16 +250,27 @@ def _informed(members: _Members, seen: _Scores, resamples: _Resamples) -> Attack
     The most exposed rows are the quarter that those shadows tell apart best.
     """
     half = len(members) // 2
-    pairs = [(seen[:half], mask, np.maximum(mask.sum(0), 1)) for mask in (members[:half], ~members[:half])]
-    inside, outside = ((x * mask).sum(0) / count for x, mask, count in pairs)
-    variance = (seen[:half] - np.where(members[:half], inside, outside)).var(0) + 1e-12
+    inside, outside, variance = _by_row(members[:half], seen[:half])
     scores = (inside - outside) * (seen[half:] - (inside + outside) / 2) / variance
     exposed = np.argsort((inside - outside) ** 2 / variance)[-(len(inside) // 4) :]
     again = resamples[:, half:] * len(scores) // len(members)
+    inside, outside, variance = _by_row(members, seen)
+    # Half of the trials have the row, so a difference of two means has a variance of 4 / trials.
+    clear = (inside - outside) / np.sqrt(4 * variance / len(members)) / ndtri((1 + _LEVEL) / 2)
     return {
         "informed": _scored(members[half:], scores, again),
         "most_exposed": _scored(members[half:, exposed], scores[:, exposed], again),
+        "shifts": list(inside - outside),
+        "stayed": int((clear > 1).sum()),
+        "overshot": int((clear < -1).sum()),
     }
+
+
+def _by_row(members: _Members, seen: _Scores) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's mean where it joined, its mean where it did not, and its variance about those."""
+    inside, outside = ((seen * m).sum(0) / np.maximum(m.sum(0), 1) for m in (members, ~members))
+    squares = ((seen - np.where(members, inside, outside)) ** 2).sum(0)
+    return inside, outside, squares / (len(seen) - 2) + 1e-12
 
 
 def _play(
@@ -276,7 +289,7 @@ def _play(
         inside = rows.y == rows.y[targets[0]]
         own, rest = (rng.permutation(np.flatnonzero(mask)) for mask in (inside, ~inside))
         if min(len(own), len(rest)) < size:
-            raise ConvergenceError(f"it needs {size} rows in the erased class, and outside it")
+            raise InputError(f"it needs {size} rows in the erased class, and outside it")
         targets, others = np.concatenate([own[:size], rest[:size]]), own[size:]
     watched = rows.take(targets)
 
@@ -322,6 +335,7 @@ def _interval(values: np.ndarray) -> list[float]:
 
 def _scored(members: _Members, scores: _Scores, resamples: _Resamples) -> Guesses:
     auc = _auc(members, scores)
+    resamples = resamples[members[resamples].any((1, 2)) & ~members[resamples].all((1, 2))]
     turned = scores if auc >= 0.5 else -scores
     rates = np.array([_hits(members[s], turned[s], _LOW_FALSE_POSITIVE_RATE) for s in resamples])
     grid = np.geomspace(1 / (~members).sum(), 1, 30)

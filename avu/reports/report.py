@@ -111,6 +111,9 @@ class Attack(TypedDict, total=False):
     retained: Guesses
     informed: Guesses
     most_exposed: Guesses
+    shifts: list[float]
+    stayed: int
+    overshot: int
     residual: float
     standard_error: float
 

@@ -27,7 +27,8 @@ from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum,
 from avu.unlearners.invariants import Parameters, clipped
 
 # Chosen by hand: the weights of the two terms that watch the erased rows, a KL too small to be
-# worth lowering, and the largest gradient that one task may have.
+# worth lowering, and the largest gradient that one task may have. Then the extra weight of a shift
+# that all erased rows share, and a shift in margin that retraining's own spread would hide.
 _SPREAD, _EXPOSURE, _SMALL_KL, _MAX_GRADIENT = 0.5, 0.5, 1e-4, 5.0
 _SHARED, _HIDDEN = 4.0, 0.3
 

@@ -16,7 +16,7 @@ from avu.reports.outcomes import spread
 from avu.reports.report import Findings, Line, Plot, Table
 from avu.reports.text import number
 from avu.scrubbing import readouts
-from avu.scrubbing.amortized import AmortizedScrub, lagrangian_bound
+from avu.scrubbing.amortized import AmortizedRepair, AmortizedScrub, lagrangian_bound
 from avu.scrubbing.classifier import Classifier
 from avu.scrubbing.scrubs import Scrub, Scrubbed, knowledge_of
 from avu.scrubbing.trials import Bench, new_seeds
@@ -33,9 +33,9 @@ _COLUMNS = {
     "error_test": "test",
     "relearning_epochs": "epochs to relearn",
     "information": "information",
+    "cost": "cost",
 }
-# Perez-Ortiz et al. (2021), fully connected, quoted second-hand.
-_PUBLISHED = {"risk_data_free_prior": 0.3155, "risk_learnt_prior": 0.0279}
+_ATTACKED = ("erased", "informed", "most_exposed", "retained")
 _MEANINGS = (
     "Predictive KL is the mean over erased, retained and test rows of KL(unlearned || retrained) "
     "between two ensembles' mean predictions. It can refute a claim of forgetting, and cannot "
@@ -43,6 +43,8 @@ _MEANINGS = (
     "Information is the KL between the weights of a scrubbed network and of its retrain from the "
     "same seed, both under the scrub's noise. Its mean over all seeds is an upper limit on the KL "
     "between the two distributions; this estimates that mean. It is infinite without noise.",
+    "Cost counts the gradients of single rows, as a share of a retrain's. It leaves out the linear "
+    "algebra on T(D), which the milliseconds include.",
 )
 
 
@@ -114,7 +116,10 @@ class Contest:
             stored = known.weights, known.origin, known.stored
             jax.block_until_ready(knowledge_of(self.model, *stored, self.trial.erased))
         jax.block_until_ready(self.scrubbed(method, setting))
-        return (time.perf_counter() - start) / len(known.weights)
+        seconds, start = (time.perf_counter() - start) / len(known.weights), time.perf_counter()
+        if method.source == "stand_ins":  # the members share them, but one alone would pay in full
+            jax.block_until_ready(self.trial.new_stand_ins())
+        return seconds + time.perf_counter() - start
 
     def _behaviour(self, scrubbed: Scrubbed, pairs: int = _PAIRS) -> tuple[np.ndarray, ...]:
         draws = readouts.draws_of(self.model, pairs, scrubbed, self._seed)
@@ -169,29 +174,26 @@ class NetworkLaboratory:
 
 
 def scrub_findings(description: str, report: Mapping[str, Any]) -> Findings:
-    methods, audit = report["methods"], report["audits"].get("membership", {})
-    overall = []
-    for name, row in methods.items():
-        attack = audit.get("methods", {}).get(name, {})
-        outcome = attack.get("erased", {}).get("auc"), attack.get("verdict", "-")
-        scores = row["predictive_kl"], row["error_test"], 1000 * row["seconds"]
-        overall.append([name, *scores, *outcome, row["reads"]])
-    headers = ["method", "predictive KL", "test error", "ms", "attack AUC", "attack", "reads"]
+    methods = report["methods"]
+    overall = [
+        [name, row["predictive_kl"], row["error_test"], row["cost"], 1000 * row["seconds"], row["reads"]]
+        for name, row in methods.items()
+    ]
+    headers = ["method", "predictive KL", "test error", "cost", "ms", "reads"]
     tables = [Table("Means over all requests.", headers, overall)]
     for kind in methods["retrain"]["by_kind"]:
         rows = [[name, *map(row["by_kind"][kind].get, _COLUMNS)] for name, row in methods.items()]
         tables.append(Table(f"Requests of the kind {kind}.", ["method", *_COLUMNS.values()], rows))
-    if risks := [row for row in report["certificates"] if row.name in _PUBLISHED]:
-        rows = [
-            [row.method, row.name, row.value, row.measured, _PUBLISHED[row.name]] for row in risks
-        ]
+    for kind, key in AUDITS.items():
+        if audit := report["audits"].get(key):
+            tables += _attack_tables(kind, audit)
+    if risks := [row for row in report["certificates"] if row.name.startswith("risk")]:
+        rows = [[row.method, row.name, row.value, row.measured] for row in risks]
         caption = (
-            "Bounds on the error rate of an unlearned network under weight noise. The published "
-            "ones (Perez-Ortiz et al. 2021) are for MNIST, and for networks trained on the bound "
-            "itself."
+            "Bounds on the error rate of an unlearned network. Those with a prior are for the "
+            "network under weight noise, and use no test rows."
         )
-        headers = ["method", "certificate", "bound", "test error", "published"]
-        tables.append(Table(caption, headers, rows))
+        tables.append(Table(caption, ["method", "certificate", "bound", "test error"], rows))
     plots, axes = [], ("information (nats)", "loss on the retained rows")
     for kind, sweeps in report["lambda_sweep"].items():
         caption = f"The sweep over lambda, on the first request of the kind {kind}."
@@ -200,14 +202,40 @@ def scrub_findings(description: str, report: Mapping[str, Any]) -> Findings:
     return Findings(description, [_standing(methods), *_MEANINGS], tables, plots)
 
 
-def _standing(methods: Mapping[str, Any]) -> str:
-    subject = AmortizedScrub.name
-    kls = {name: number(row["predictive_kl"]) for name, row in methods.items()}
-    rivals = [name for name in methods if name not in (subject, "retrain")]
-    best = min(rivals, key=lambda name: methods[name]["predictive_kl"])
-    own = f"{subject} has {kls[subject]}, " if subject in methods else ""
-    return (
-        f"In predictive KL, {own}doing nothing has {kls['none']} and the noise floor is "
-        f"{kls['retrain']}. The best baseline is {best} ({kls[best]}), "
-        f"which reads {methods[best]['reads']}."
+def _attack_tables(kind: str, audit: Mapping[str, Any]) -> list[Table]:
+    attacks, about = audit["methods"], f"The membership attack on requests of the kind {kind}"
+    if not attacks:
+        return [Table(f"{about} has no power: {audit['reason']}.", ["method"], [])]
+
+    def cells(attack: Mapping[str, Any], figure: str, interval: str) -> list[str]:
+        return [
+            "{:.2f} [{:.2f}, {:.2f}]".format(of[figure], *of[interval]) if of else "-"
+            for of in map(attack.get, _ATTACKED)
+        ]
+
+    aucs, hits = [], []
+    for name, attack in attacks.items():
+        aucs.append([name, attack["verdict"], *cells(attack, "auc", "auc_interval")])
+        by_row = attack.get("stayed"), attack.get("overshot")
+        hits.append([name, *cells(attack, "tpr_at_1_percent_fpr", "tpr_interval"), *by_row])
+    caption = (
+        "Its true-positive rate at 1% false positives, and how many of the "
+        f"{audit['canaries']} erased rows clearly stayed or were pushed too far."
     )
+    return [
+        Table(f"{about}: AUC, with 99% intervals.", ["method", "on erased", *_ATTACKED], aucs),
+        Table(caption, ["method", *_ATTACKED, "stayed", "overshot"], hits),
+    ]
+
+
+def _standing(methods: Mapping[str, Any]) -> str:
+    kls = {name: row["predictive_kl"] for name, row in methods.items()}
+    said = f"In predictive KL, doing nothing has {number(kls['none'])}, and the noise floor is {number(kls.pop('retrain'))}."
+    for own, reads in ((AmortizedScrub.name, False), (AmortizedRepair.name, True)):
+        rivals = [n for n in kls if n != own and ("retained" in methods[n]["reads"]) == reads]
+        if own in kls:
+            said += f" {own} reads {'some' if reads else 'no'} retained rows, and has {number(kls[own])}."
+        if own in kls and rivals:
+            best = min(rivals, key=kls.__getitem__)
+            said += f" Its best rival is {best} ({number(kls[best])})."
+    return said

@@ -46,6 +46,9 @@ class Trial:
 
     @functools.cached_property
     def stand_ins(self) -> Rows:
+        return self.new_stand_ins()
+
+    def new_stand_ins(self) -> Rows:
         """For the retained rows, made from T(D) and the erased rows alone."""
         left = self.moments.less(moments_of(self.erased, self.n_classes, self.statistic))
         return stand_ins(left, _STAND_INS, self.seeds[0])
