@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 from avu.certificates.certificate import Retraining
@@ -59,6 +60,49 @@ def test_an_audit_that_cannot_see_reports_no_power():
     """Under so tight a prior, no row moves the posterior."""
     audit = membership_audit(laboratory(1e-4), 16, 8, np.random.default_rng(0))
     assert not audit["has_power"] and set(verdicts(audit).values()) == {"no power"}
+
+
+class Leaky:
+    """A model with a weight for each row. Its method leaves two rows as they were, and pushes
+    two as far the other way.
+    """
+
+    model, n_rows = Logistic(), 400
+    rows = Rows.of(np.eye(400), np.arange(400) % 2)
+
+    def __init__(self):
+        self.erased, self.order = [], []
+
+    def centre(self, rows):
+        return 3 * rows.weight * (2 * rows.y - 1)
+
+    def releases(self, rows, erased, rng):
+        self.erased.append(erased)
+        noise, retrained = rng.normal(size=400), self.centre(rows.without(erased))
+        self.order += [row for row in erased if row not in self.order]
+        left = np.zeros(400)
+        left[self.order[:4]] = [1, 1, -1, -1]
+        leaky = retrained + left * (self.centre(rows) - retrained)
+        return {"none": self.centre(rows) + noise, "leaky": leaky + noise, "retrain": retrained + noise}
+
+
+def test_the_informed_attack_finds_leaks_that_cancel_on_average():
+    attack = membership_audit(Leaky(), 128, 8, np.random.default_rng(0), "uniform")["methods"]
+    leaky, exposed = attack["leaky"], attack["leaky"]["most_exposed"]
+    assert leaky["erased"]["auc"] == pytest.approx(0.5, abs=0.06)
+    assert leaky["informed"]["auc_interval"][0] > 0.6
+    assert sorted(leaky["shifts"]) == pytest.approx([-3] * 2 + [0] * 8 + [3] * 2, abs=0.9)
+    assert min(leaky["stayed"], leaky["overshot"]) >= 2
+    # Two unit normals that are 3 apart.
+    assert exposed["auc"] == pytest.approx(norm.cdf(3 / np.sqrt(2)), abs=0.04)
+    assert exposed["tpr_interval"][0] < exposed["tpr_at_1_percent_fpr"] > 0.3
+    assert attack["retrain"]["informed"]["auc"] == pytest.approx(0.5, abs=0.1)
+
+
+def test_the_audit_of_a_class_erases_all_of_it():
+    leaky = Leaky()
+    membership_audit(leaky, 8, 8, np.random.default_rng(0), "class")
+    assert {(len(rows), len(set(rows % 2))) for rows in leaky.erased} == {(200 - 6, 1)}
 
 
 def test_auc_matches_scikit_learn_with_ties():

@@ -10,23 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from scipy.optimize import minimize
+from scipy.special import log_softmax
 from scipy.stats import multivariate_normal, norm
 
+from avu.archive import read_archive
 from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.scrubbing.amortized import AmortizedScrub, information, lagrangian_bound
-from avu.scrubbing.classifier import Classifier, Mlp, Sgd
-from avu.scrubbing.readouts import predictive_kl, risk_certificate
-from avu.scrubbing.scrubs import (
-    FisherScrub,
-    NewtonScrub,
-    Scrubbed,
-    knowledge_of,
-    stored_sums,
-    sums_of,
-)
+from avu.scrubbing.amortized import AmortizedRepair, exposure, lagrangian_bound
+from avu.scrubbing.baselines import FisherScrub, NegGradPlus, NewtonScrub, ScrubKd, SynapticDampening
+from avu.scrubbing.classifier import Classifier, Sgd
+from avu.scrubbing.descent import Budget, untrained_descent
+from avu.scrubbing.networks import ConvNet, Mlp, _by_patches
+from avu.scrubbing.per_weight import PerWeightScrub
+from avu.scrubbing.readouts import predictive_kl
+from avu.scrubbing.risk import learnt_prior, risk_certificate
+from avu.scrubbing.scrubs import Scrubbed, information, knowledge_of, stored_sums, sums_of
+from avu.scrubbing.stand_ins import moments_of, stand_ins
 from avu.scrubbing.trials import Bench
 from avu.tables.arrays import read_labelled
+from avu.unlearners.invariants import from_arrays
 
 pytestmark = pytest.mark.usefixtures("float64")
 NOISE = {"lambda": 1e-4, "spread": 0.5, "damping": 0.0, "exponent": 0.5}
@@ -133,7 +136,7 @@ def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
         np.testing.assert_allclose(own, other, atol=1e-4)
 
 
-def test_the_amortized_scrub_ignores_the_order_of_hidden_units_and_starts_with_no_shift():
+def test_the_first_scrub_ignores_the_order_of_hidden_units_and_starts_with_no_shift():
     model, rows = Classifier(functools.partial(Mlp, hidden=(6,)), 4, 3), blobs()
     learner, rng = Sgd(model, 5, 20, 0.1, 0.01), np.random.default_rng(0)
     first, second = (layer.places for layer in model.dense)
@@ -147,27 +150,135 @@ def test_the_amortized_scrub_ignores_the_order_of_hidden_units_and_starts_with_n
     known = knowledge_of(
         model, weights, origins, stored_sums(model, "kronecker", weights, rows), erased
     )
-    untrained, settings = AmortizedScrub.untrained(32, 3, 0), {"lambda": np.float32(1e-6)}
+    untrained, settings = PerWeightScrub.untrained(32, 3, 0), {"lambda": np.float32(1e-6)}
     np.testing.assert_array_equal(
         untrained.each_member(learner, known, erased, settings).mean, weights
     )
-    trained = AmortizedScrub.load(Path(__file__).parent / "fixtures" / "scrubber-v1.npz")
+    path = Path(__file__).parent / "fixtures" / "scrubber-v1.npz"
+    trained = PerWeightScrub(from_arrays(read_archive(path, "scrubber", 1)[1]))
     shifts = np.asarray(trained.each_member(learner, known, erased, settings).mean) - weights
     assert np.abs(shifts).max() > 1e-3
     np.testing.assert_allclose(shifts[1], shifts[0][order], atol=1e-4)
 
 
-def test_the_risk_bound_is_above_the_population_risk_and_not_far_above():
+def test_dampening_follows_the_rows_own_gradients(quadratic):
+    learner, trial = quadratic
+    weights, rows = np.asarray(trial.known.weights[0]), blobs()
+    x = np.column_stack([np.ones(60), rows.x])
+    errors = x @ weights.reshape(5, 3) - np.eye(3)[rows.y.astype(int)]
+    squares = (x[:, :, None] * errors[:, None]).reshape(60, 15) ** 2
+    ratio = squares[:15].mean(0) / squares.mean(0)
+    assert 0 < (ratio > 1.1).sum() < 15
+    result = trial.scrubbed(learner, SynapticDampening(), {"selection": 1.1, "dampening": 0.5})
+    expected = np.where(ratio > 1.1, 0.5 / ratio, 1) * weights
+    np.testing.assert_allclose(result.mean[0], expected, rtol=1e-3)
+
+
+def test_neggrad_plus_ends_at_the_minimum_of_its_objective(quadratic):
+    learner, trial = quadratic
+    result = trial.scrubbed(learner, NegGradPlus(1.0), {"rate": 0.01, "ascent": 0.2})
+    x, labels = np.column_stack([np.ones(60), blobs().x]), np.eye(3)[blobs().y.astype(int)]
+    weighted = x.T * np.repeat([-0.2 / 15, 0.8 / 45], [15, 45])
+    pull = weighted @ labels + 0.05 * trial.known.origin[0].reshape(5, 3)
+    truth = np.linalg.solve(weighted @ x + 0.05 * np.eye(5), pull).ravel()
+    assert np.abs(result.mean[0] - truth).max() < np.abs(trial.retrained[0] - truth).max() / 5
+    assert 0.99 < result.cost[0] <= 1
+
+
+@pytest.fixture(scope="module")
+def poisoned(float64):
+    """A softmax regression with 15 wrong labels, and what minimises the other rows' objective."""
+    bench = Bench(Sgd(Classifier(Mlp, 4, 3), 300, 60, 0.1, 0.05), "kronecker", 0.25)
+    rows = bench.relabelled(np.random.default_rng(0), blobs(), np.arange(15))
+    trial = bench.trial(rows, np.arange(15), np.arange(1))
+    x, y = np.column_stack([np.ones(45), rows.x[15:]]), rows.y[15:].astype(int)
+    origin, learned = np.float64(trial.known.origin[0]), np.float64(trial.known.weights[0])
+
+    def minimum(distillation):
+        teacher = np.exp(log_softmax(x @ learned.reshape(5, 3) / 4, 1))
+
+        def objective(weights):
+            logits = x @ weights.reshape(5, 3)
+            taught = -16 * distillation * (teacher * log_softmax(logits / 4, 1)).sum(1)
+            losses = taught - log_softmax(logits, 1)[np.arange(45), y]
+            return losses.mean() + 0.025 * ((weights - origin) ** 2).sum()
+
+        return minimize(objective, origin).x
+
+    return bench, trial, minimum
+
+
+def test_scrub_kd_ends_at_the_minimum_of_its_objective(poisoned):
+    bench, trial, minimum = poisoned
+    settings = {"rate": 0.1, "distillation": 1.0, "ascents": 1}
+    result, truth = trial.scrubbed(bench.learner, ScrubKd(1.0), settings), minimum(1.0)
+    assert np.abs(result.mean[0] - truth).max() < np.abs(minimum(0.0) - truth).max() / 10
+    assert 0.99 < result.cost[0] <= 1
+
+
+def test_even_untrained_the_repair_nears_the_retained_minimum_within_its_budget(poisoned):
+    bench, trial, minimum = poisoned
+    repair = AmortizedRepair(untrained_descent(4, 2, 0), Budget(32, 0.1, 60))
+    result, truth = trial.scrubbed(bench.learner, repair, {}), minimum(0.0)
+    before, after = (np.linalg.norm(w[0] - truth) for w in (trial.known.weights, result.mean))
+    assert after < before / 4 and 0.09 < result.cost[0] <= 0.1
+
+
+def test_stand_ins_have_the_retained_moments_and_no_trace_of_the_erased_rows():
+    rows, kept = blobs(), blobs().take(slice(15, None))
+    rows.x[:15] *= 100
+    left = moments_of(rows, 3, "kronecker").less(moments_of(rows.take(slice(15)), 3, "kronecker"))
+    drawn = jax.device_get(stand_ins(left, 60_000, 0))
+    for k in range(3):
+        own, true = drawn.x[drawn.y == k], kept.x[kept.y == k]
+        np.testing.assert_allclose(own.mean(0), true.mean(0), atol=1e-3)
+        np.testing.assert_allclose(np.cov(own.T), np.cov(true.T, ddof=0), atol=0.15)
+        assert drawn.weight[drawn.y == k].sum() / 60_000 == pytest.approx(len(true) / 45, rel=1e-3)
+
+
+def test_a_row_pushed_too_far_is_as_exposed_as_one_that_stays():
+    """In each case the gaps to retraining are as large, so only the leak differs."""
+    signs, both = np.array([1.0, -1.0]), np.ones((2, 2, 2))
+    hidden = exposure(both, signs)
+    stays = np.array([[signs] * 2, [-signs] * 2])
+    assert exposure(stays, signs) == pytest.approx(exposure(-stays, signs))
+    assert exposure(stays * [1, -1], signs) > hidden + 1
+
+
+def test_the_convolution_is_xlas_and_dropout_acts_only_in_training():
+    rng = np.random.default_rng(0)
+    images, kernel = rng.normal(size=(2, 7, 6, 3)), rng.normal(size=(3, 3, 3, 4))
+    layout = "NHWC", "HWIO", "NHWC"
+    truth = jax.lax.conv_general_dilated(images, kernel, (2, 2), "SAME", dimension_numbers=layout)
+    own = jax.jit(lambda *pair: _by_patches(*pair, (2, 2), "SAME"))(images, kernel)
+    np.testing.assert_allclose(own, truth, atol=1e-9)
+    factory = functools.partial(ConvNet, shape=(2, 2), channels=(16,), dropout=0.5)
+    model = Classifier(factory, 4, 3)
+    logits = functools.partial(jax.jit(model.logits), rng.normal(size=model.size), blobs().x)
+    noisy = np.array([logits(key) for key in jax.random.split(jax.random.key(0), 400)])
+    assert noisy.std(0).mean() > 0.1
+    assert np.abs(noisy.mean(0) - logits()).mean() < noisy.std(0).mean() / 5
+    with pytest.raises(InputError, match="needs images"):
+        Classifier(functools.partial(ConvNet, shape=(4,)), 4, 3).dense  # noqa: B018
+
+
+def test_the_prior_sees_no_scored_or_erased_row_and_its_bound_is_valid_and_tight():
     rng, model = np.random.default_rng(0), Classifier(Mlp, 1, 2)
-    y = rng.integers(2, size=5000)
-    rows = Rows.of((2 * y - 1 + rng.normal(size=5000))[:, None], y).each(np.float32)
-    weights = np.float32([0, 0, -1, 1])
-    bound = risk_certificate("risk", "m", model, weights, 0 * weights, rows, rows, 0.95, rng)
-    scale = bound.terms["noise"] * np.sqrt(2)
-    slope, intercept = rng.normal([[2], [0]], scale, (2, 100_000))
-    risk = norm.cdf(-(slope + intercept) / np.abs(slope)).mean()
-    assert risk < bound.value < risk + 0.1
-    assert bound.terms["kl"] == pytest.approx(2 / scale**2 + np.log(13))
+    y = rng.integers(2, size=4000)
+    rows = Rows.of((2 * y - 1 + rng.normal(size=4000))[:, None], y).each(np.float32)
+    bench, spare = Bench(Sgd(model, 1, 100, 0.1, 0.01), "diagonal", 0.1), rows.take(slice(1))
+
+    def prior_of(table):
+        retained = table.without(slice(1, 100))
+        return learnt_prior(bench, retained, spare, np.arange(1), np.random.default_rng(0))
+
+    prior, weights = prior_of(rows), np.float32([0, 0, -1, 1])
+    hidden = np.isin(rows.x[:, 0], [*prior.scored.x[:, 0], *rows.x[1:100, 0]])
+    again = prior_of(rows._replace(x=np.where(hidden[:, None], np.float32(9), rows.x)))
+    jax.tree.map(np.testing.assert_array_equal, prior.gaussian, again.gaussian)
+    bound = risk_certificate("risk", "m", model, weights, prior, rows, 0.999, rng)
+    # No classifier of these two normal classes errs less than Phi(-1).
+    assert norm.cdf(-1) < bound.value < norm.cdf(-1) + 0.1 and bound.terms["kl"] > np.log(97)
 
 
 def test_bound_13_is_its_terms_and_only_an_estimate():

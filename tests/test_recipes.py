@@ -9,12 +9,12 @@ import pytest
 from omegaconf import OmegaConf
 
 import avu
+from avu.archive import read_archive
 from avu.errors import InputError
 from avu.experiments.gathering import gather_sweep
 from avu.experiments.jobs import train_job
 from avu.experiments.launch import composed, config_folder
 from avu.experiments.settings import checked
-from avu.scrubbing.amortized import AmortizedScrub
 from avu.unlearners.draw_map import DrawMap
 from tests import programs
 
@@ -117,6 +117,7 @@ def test_a_trained_scrub_removes_a_class(tmp_path):
         "recipe.members=3",
         "recipe.kinds=[class]",
         "recipe.sweep=[1e-8,1e-5]",
+        "recipe.descent.steps=12",
     )
     brief = "training.steps=60", "requests.count=1", "evaluation.audit_trials=0", *BRIEF
     report = train(tmp_path, "experiment=scrub_digits", *small, *brief)
@@ -127,7 +128,9 @@ def test_a_trained_scrub_removes_a_class(tmp_path):
     sweep = report["lambda_sweep"]["class"]["newton_scrub"]
     assert sweep["information"][0] > sweep["information"][1]
     assert sweep["loss_retained"][0] < sweep["loss_retained"][1]
-    assert AmortizedScrub.load(tmp_path / "weights.npz").parameters
+    assert kls["amortized_repair"] < kls["none"] / 2
+    assert report["methods"]["amortized_repair"]["cost"] <= 0.1
+    assert read_archive(tmp_path / "weights.npz", "scrubber", 2)[0]["version"] == 2
 
 
 def test_baselines_must_share_one_tuning_budget(tmp_path):

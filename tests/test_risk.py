@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 
 from avu.certificates.certificate import Retraining
-from avu.certificates.pac_bayes import RiskBounds, gibbs_error, kl_inverse, maurer_bound
+from avu.certificates.pac_bayes import RiskBounds, betting_bound, gibbs_error, kl_inverse, maurer_bound, mean_bound
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling
 from avu.learners.variational import Variational
@@ -27,6 +27,21 @@ def test_published_and_closed_form_values():
     p = kl_inverse(0.2, 0.05)
     assert special.rel_entr([0.2, 0.8], [p, 1 - p]).sum() == pytest.approx(0.05, abs=1e-12)
     assert kl_inverse(0.2, np.inf) == kl_inverse(np.nan, 0.1) == 1
+
+
+def test_for_errors_the_best_stake_gives_the_inverse_kl():
+    """Catoni's bound at its best constant is the inverse KL (Germain and others 2009)."""
+    stakes = np.linspace(0.01, 0.99, 2000)
+    best = min(betting_bound(s, -0.2 * np.log1p(-s), 0.05) for s in stakes)
+    assert best == pytest.approx(kl_inverse(0.2, 0.05), abs=1e-6)
+    assert betting_bound(0.5, np.nan, 0.1) == 1
+
+
+def test_a_bound_on_a_mean_holds_for_rare_large_values_and_is_tight_for_steady_ones():
+    rng = np.random.default_rng(0)
+    samples = np.where(rng.random((1000, 100)) < 0.02, 1.0, -0.5)
+    assert within_confidence(sum(mean_bound(row, 0.05) < -0.47 for row in samples), 1000)
+    assert 0.3 < mean_bound(np.full(1000, 0.3), 0.05) < 0.305
 
 
 @pytest.mark.parametrize("model", [Logistic(), Softmax(3)], ids=lambda model: model.name)

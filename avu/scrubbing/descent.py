@@ -23,7 +23,7 @@ from avu.unlearners.invariants import Parameters, as_function, initial_parameter
 _RANK, _PER_ERASED = 96, 24
 # Chosen by hand: the share of the reads that is spread evenly over the rows.
 _EVEN = 0.2
-_TINY = 1e-12
+_TINY, _NEVER = 1e-12, 30.0
 
 
 class Coefficients(NamedTuple):
@@ -49,6 +49,7 @@ class Coefficients(NamedTuple):
     ascent: Array
     memory: Array
     margin: Array
+    banish: Array
     spread: Array
     cover: Array
 
@@ -174,7 +175,7 @@ def start_of(learner: Sgd, known: Knowledge) -> Start:
 def _features(model: Classifier, known: Knowledge, learned: Logits) -> Float[Array, " feature"]:
     """The request's size, whether it is of one class, and how hard its rows were to fit."""
     erased, m, n = known.request, known.erased.n_rows, known.stored.n_rows
-    counts = erased.weight @ jax.nn.one_hot(erased.y.astype(int), model.n_outputs, dtype=m.dtype)
+    counts = _counts(model, erased)
     odd = n * known.erased.fisher.sum() / (m * known.stored.fisher.sum() + _TINY)
     return jnp.stack(
         [
@@ -199,7 +200,8 @@ def descend(
     - the decay.
     """
     model, layers, steps, erased = learner.model, start.layers, budget.steps, start.erased
-    plan, m, n = _plan(parameters, start, steps), erased.weight.sum(), start.n_retained
+    absent = (_counts(model, rows) == 0) & (_counts(model, erased) > 0)
+    plan, m, n = _plan(parameters, start, steps, absent.any()), erased.weight.sum(), start.n_retained
     keys = jax.random.split(jax.random.key(start.seed), 4)
     most = min(budget.rows(learner) // steps, len(rows.y))
     few = -(-most // _PER_ERASED)
@@ -209,7 +211,7 @@ def descend(
     rows = _candidates(rows, budget.rows(learner), left, keys[0])
     spent = FORWARD * jnp.count_nonzero(rows.weight).astype(m.dtype)
     size = ((left - spent) // steps).clip(1, most)
-    teacher = model.logits(_joined([layer.weights for layer in layers]), rows.x)
+    teacher = model.logits(_joined([layer.weights for layer in layers]), rows.x) - _NEVER * absent
     gone = evenly_drawn(erased.weight, (steps, few), keys[2])
     own = rows.weight[:, None] * jax.nn.one_hot(rows.y.astype(int), model.n_outputs, dtype=m.dtype)
     centres = (own / (own.sum(0) + _TINY)).T @ rows.x
@@ -225,7 +227,7 @@ def descend(
         x = batch.x + 0.1 * c.contract * (centres[batch.y.astype(int)] - batch.x)
         x, dropping = jnp.concatenate([x, pushed.x]), jax.random.fold_in(keys[3], t)
         logits, pull_back = jax.vjp(lambda w: model.logits(_joined(w), x, dropping), weights)
-        kept = _kept_slopes(c, logits[:most], teacher[at], batch.y) * weight[:, None]
+        kept = _kept_slopes(c, logits[:most] + c.banish * absent, teacher[at], batch.y) * weight[:, None]
         away = _erased_slopes(c, logits[most:], start.learned[gone[t]], pushed.y)
         doubt = jax.lax.stop_gradient(_doubt(model, logits[:most], batch.y))
         slopes = jnp.concatenate([kept, away * m / (n * few)])
@@ -264,10 +266,12 @@ def descend(
     return Descent(_joined(ends), spread, cover, cost)
 
 
-def _plan(parameters: Parameters, start: Start, steps: int) -> Float[Array, "step layer output"]:
+def _plan(parameters: Parameters, start: Start, steps: int, whole: Array) -> Float[Array, "step layer output"]:
+    """`whole` says that a class is erased. How hard that class was then says nothing of memory."""
+    features = jnp.where(whole & (np.arange(4) >= 2), 0, start.features)
     time, count = np.linspace(0, 1, steps)[:, None], len(start.layers)
     inputs = [
-        *start.features,
+        *features,
         *(np.cos(np.pi * k * time) for k in (1, 2, 3)),
         np.exp(-10 * time),
         np.exp(10 * (time - 1)),
@@ -280,8 +284,10 @@ def _plan(parameters: Parameters, start: Start, steps: int) -> Float[Array, "ste
     outputs = as_function(parameters)(stacked.reshape(-1, _N_INPUTS))
     plan = Coefficients(*5 * jnp.tanh(outputs.T / 5).reshape(_N_OUTPUTS, steps, count))
     # Training does not find its own way from editing W_l to leaving it, so memorised rows start there.
-    memorised = 4 * jax.nn.sigmoid(4 * (start.features[-1] - 1))
-    return jnp.stack(plan._replace(reset=plan.reset + memorised, trust=plan.trust - memorised), -1)
+    memorised = 4 * jax.nn.sigmoid(4 * (features[-1] - 1))
+    plan = plan._replace(reset=plan.reset + memorised, trust=plan.trust - memorised)
+    # Predictions that leave out an erased class already hold its pull.
+    return jnp.stack(plan._replace(pull=plan.pull - 2 * whole), -1)
 
 
 def _candidates(rows: Rows, most: int, count: Scalar, key: jax.Array) -> Rows:
@@ -290,6 +296,10 @@ def _candidates(rows: Rows, most: int, count: Scalar, key: jax.Array) -> Rows:
     if n > most:
         rows = rows.take((jax.random.randint(key, (), 0, n) + np.arange(most)) % n)
     return rows._replace(weight=rows.weight * (jnp.cumsum(rows.weight > 0) <= count))
+
+
+def _counts(model: Classifier, rows: Rows) -> Float[Array, " k"]:
+    return rows.weight @ jax.nn.one_hot(rows.y.astype(int), model.n_outputs, dtype=rows.x.dtype)
 
 
 def _doubt(model: Classifier, logits: Logits, y: PerRow) -> PerRow:
