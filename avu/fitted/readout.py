@@ -4,18 +4,16 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
+import scipy
 from jaxtyping import Float
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from avu import functional as F
 from avu.certificates.certificate import Certificate
@@ -23,28 +21,32 @@ from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vec
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Affine, Rows, request_size
 from avu.errors import AvuWarning, InputError
-from avu.fitted.at_mode import AtMode, Choice
+from avu.fitted.at_mode import AtMode, Choice, with_columns_of
 from avu.fitted.draws import gaussian_like, moments_of
 from avu.fitted.frame import Draws, Snapshot
 from avu.learners.nuts import CHAINS
+from avu.learners.variational import FIT_ERROR
 from avu.mode import point
 from avu.models.families import Dispersed
-from avu.models.model import Model
+from avu.models.model import Higher, Model
 from avu.models.prediction import Prediction, outcome_interval, predict
 from avu.reports.report import Report
-from avu.runtime.compilation import compiled, double_precision
+from avu.runtime.compilation import compiled
+from avu.runtime.devices import side_by_side
 from avu.runtime.progress import progress_bar
 from avu.tables.numbers import grouped_rows
 from avu.tables.table import MAX_CELLS, Table, check_limit
-from avu.unlearners.expansion import Request
+from avu.unlearners.expansion import Request, cubic_remainder, expand
 from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
-from avu.unlearners.unlearner import Unlearner
+from avu.unlearners.unlearner import Cubic, Unlearner
 
-# Chosen by hand for previews: a batch's matrices should stay in the cache, and small products keep
-# only one core busy, so batches run side by side.
-_BATCH_ENTRIES, _MAX_BATCH, _THREADS = 2**15, 128, 2
+if TYPE_CHECKING:
+    import pandas as pd
+
+# Chosen by hand for previews: a batch's matrices should stay in the cache.
+_BATCH_ENTRIES, _MAX_BATCH = 2**15, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +71,10 @@ class _PosteriorAtMode(Posterior):
 
 @dataclass(frozen=True, eq=False)
 class Preview:
-    """The posterior without each row, or each group of rows, in turn. That is the arrays' first axis.
+    """The posterior without each row, or each group, in turn. That is the arrays' first axis.
 
     `influence` is KL(the posterior now || that one). Where the method failed it is infinite, and
-    the mean and covariance are NaN. `labels` has the groups, or else the IDs or the rows' positions.
+    the mean and covariance are NaN. `labels` has the groups, the IDs or the rows' positions.
     For groups, `covariance` is empty if it would be past the limit on a table's cells.
     """
 
@@ -83,7 +85,7 @@ class Preview:
     labels: list[Any] = field(default_factory=list)
 
     def save_plot(self, path: str | os.PathLike[str], count: int = 30) -> None:
-        """The `count` largest influences, as PNG, SVG or PDF. A failure comes first, with no bar."""
+        """The `count` largest influences, as PNG, SVG or PDF. Failures come first, with no bar."""
         from avu.reports.plots import save_ranking  # slow to import
 
         top = np.argsort(-self.influence, kind="stable")[:count]
@@ -153,17 +155,30 @@ def summary(state: Snapshot) -> Gaussian:
     return state.statistic.posterior if state.draws is None else gaussian_like(state.draws)
 
 
-def predictions(state: Snapshot | AtMode, table: Table, level: float) -> pd.DataFrame:
+def predictions(state: Snapshot | AtMode, table: Table, level: float) -> "pd.DataFrame":
+    import pandas as pd  # slow to import
+
     if not 0 < level < 1:
         raise InputError(f"level must be between 0 and 1, not {level!r}")
     frame, schema = state.frame, state.frame.schema
     if frame.series:
         raise InputError("an autoregression does not forecast; read its posterior instead")
-    complete = schema.complete_rows(table, with_target=False)
-    rows = frame.scaling.apply(
-        schema.design(complete, None) if frame.program else schema.design(complete)
-    )
-    result = pd.DataFrame(_predicted_columns(state, table, rows, level))
+    table = schema.with_factors(table, with_target=False)
+    scored = np.flatnonzero(~schema.incomplete(table, with_target=False))
+    complete = table.take(scored) if len(scored) < len(table) else table
+    if complete is not table:
+        gaps = schema.gaps(table, with_target=False)
+        first = table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
+        message = (
+            f"{len(table) - len(scored)} rows have a missing value, so their predictions are NaN; "
+            f"the first is {first}. A fit with --missing indicator scores such rows"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=4)
+    state, complete = (state, complete) if frame.program else _with_unseen(state, complete)
+    rows = state.frame.design(state.frame.schema.design(complete, None))
+    result = pd.DataFrame(_predicted_columns(state, complete, rows, level), scored)
+    result = result.reindex(pd.RangeIndex(len(table)))
+    result.index = result.index if table.index is None else table.index
     if schema.id and schema.id in table.columns:
         name = f"{schema.id}_id" if schema.id in result else schema.id
         if name != schema.id:
@@ -174,6 +189,32 @@ def predictions(state: Snapshot | AtMode, table: Table, level: float) -> pd.Data
         result.attrs["modelled_class"] = label
         result.columns.name = f"P({schema.target} = {label})"
     return result
+
+
+def _with_unseen(state: Snapshot | AtMode, table: Table) -> tuple[Snapshot | AtMode, Table]:
+    """One more level, whose parameters have their prior, stands for all of a column's new ones."""
+    schema, columns = state.frame.schema, {}
+    levels = schema.levels
+    for name, known in schema.levels.items():
+        cells = schema.level_of_each(table, name)
+        if len(new := np.flatnonzero(np.isin(cells, ["", *known], invert=True))):
+            message = (
+                f"{len(new)} rows have a level that the model lacks, whose effect comes from the "
+                f"prior; the first is {cells[new[0]][:40]!r}, at {table.where(new[0], name)}"
+            )
+            warnings.warn(message, AvuWarning, stacklevel=5)
+            levels[name].add(cells[new[0]])
+            if schema.features[name] is not None:
+                cells[new] = cells[new[0]]
+                columns[name] = cells
+    if levels == schema.levels:
+        return state, table
+    if isinstance(state, Snapshot):
+        q = summary(state)
+        plain = replace(state.statistic, mean=q.mean, precision=q.precision, higher=None)
+        state = Snapshot(state.frame, plain)
+    table = replace(table, columns={**table.columns, **columns})
+    return with_columns_of(schema.with_levels(levels), state), table
 
 
 def _predicted_columns(
@@ -221,7 +262,7 @@ def _matched_interval(state: Snapshot, result: Prediction, level: float) -> tupl
     """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
     from scipy.stats import nbinom  # slow to import
 
-    z = ndtri((1 + level) / 2)
+    z = scipy.special.ndtri((1 + level) / 2)
     if state.frame.model.target == "count":
         size = 1 / np.expm1((np.log(result.upper / result.lower) / (2 * z)) ** 2).clip(1e-9)
         return nbinom.ppf([[(1 - level) / 2], [(1 + level) / 2]], size, size / (size + result.mean))
@@ -296,28 +337,39 @@ def _preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     unlearner = policy.serving(frame.model, statistic, fallback)
     for note in policy.notes(frame.model, statistic, fallback):
         warnings.warn(note, AvuWarning, stacklevel=4)
-    n, batch = len(raw.y), np.clip(_BATCH_ENTRIES // size**2, 1, _MAX_BATCH)
+    batch = int(np.clip(_BATCH_ENTRIES // size**2, 1, _MAX_BATCH))
     batch = 1 if isinstance(statistic.higher, Sketch) else batch
-    rows = frame.scaled(raw).padded(max(1, -(-n // batch)) * batch)
-    batches = (rows.take(slice(start, start + batch)) for start in range(0, len(rows.y), batch))
-    shared = jax.device_put((statistic, frame.unscaling))
-    run = functools.partial(_each, frame.model, unlearner, *shared)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        results = pool.map(double_precision()(lambda part: jax.device_get(run(part))), batches)
-        parts = [np.concatenate(part)[:n] for part in zip(*results, strict=True)]
+    rows, shared = frame.scaled(raw), jax.device_put((statistic, frame.unscaling))
+
+    def served(method: Unlearner, rows: Rows) -> list[np.ndarray]:
+        calls = ((frame.model, method, *shared, part.padded(batch)) for part in rows.pieces(batch))
+        results = zip(*side_by_side(_each, calls), strict=True)
+        return [np.concatenate(part)[: len(rows.y)] for part in results]
+
+    if policy.weights or unlearner.name != "avu" or not isinstance(statistic.higher, Higher):
+        return Preview(frame.names, *served(unlearner, rows)[:3])
+    # The network runs only where it may move the cubic step by more than a fit's own error.
+    *parts, remainder = served(Cubic(), rows)
+    if len(hard := np.flatnonzero(~(remainder < FIT_ERROR))):
+        for part, finer in zip(parts, served(unlearner, rows.take(hard)), strict=False):
+            part[hard] = finer
     return Preview(frame.names, *parts)
 
 
 @compiled(0)
 def _each(
     model: Model, unlearner: Unlearner, statistic: State, to_raw: Affine, rows: Rows
-) -> tuple[Vectors, Matrices, PerRow]:
-    def of(row: Rows) -> tuple[Vector, Matrix, Scalar]:
+) -> tuple[Vectors, Matrices, PerRow, PerRow]:
+    def of(row: Rows) -> tuple[Vector, Matrix, Scalar, Scalar | float]:
         erased = jax.tree.map(lambda part: part[None], row)
         _, info = F.unlearn(model, statistic, erased, unlearner=unlearner)
         q, (matrix, shift) = info.posterior, to_raw
         kl = jnp.where(info.converged, F.kl(statistic, q), jnp.inf)
         failed = jnp.where(jnp.isfinite(kl), 0.0, jnp.nan)
-        return matrix @ q.mean + shift + failed, matrix @ q.covariance @ matrix.T + failed, kl
+        mean, covariance = matrix @ q.mean + shift, matrix @ q.covariance @ matrix.T
+        remainder: Scalar | float = np.inf
+        if isinstance(unlearner, Cubic):
+            remainder = cubic_remainder(expand(model, statistic, Request(erased, statistic.prior)))
+        return mean + failed, covariance + failed, kl, remainder + failed
 
     return jax.vmap(of)(rows)

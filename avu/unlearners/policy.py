@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from flax import nnx, struct
+from flax import struct
 from jaxtyping import Bool
 
 from avu.core.arrays import Code, Flag, PerRow, Scalar, cast
@@ -88,6 +88,8 @@ class Policy(struct.PyTreeNode):
             return cls(method, _BASELINES.get(method), weights)
         if isinstance(method, Weights):
             return cls(weights=method)
+        from flax import nnx  # slow to import
+
         if isinstance(method, nnx.Module):
             return cls(f"custom:{type(method).__name__}", Amortized.of(method))
         if rule := instance_of(UpdateRule, method):
@@ -184,10 +186,11 @@ class Policy(struct.PyTreeNode):
     ) -> tuple[State, Info, str, list[str]]:
         """On the host: `unlearn`, with the method that served and the notes on that.
 
-        A hierarchy too wide for the network has a closed form of its own. `emptied` marks its groups that have no rows.
+        A hierarchy has a closed form of its own, for when it is too wide for the network, or keeps
+        no third derivative for the network to weigh. `emptied` marks its groups that have no rows.
         """
         grouped = self.name == "avu" and not self.weights and getattr(model, "sparse", None)
-        grouped = grouped and state.mean.size > MAX_CUBIC_PARAMETERS
+        grouped = grouped and (state.mean.size > MAX_CUBIC_PARAMETERS or not state.higher)
         if grouped and (solved := unlearn_groups(model, state, request.rows, emptied)):
             return *solved, self.name, [_UNCALIBRATED.format(case="a hierarchy")]
         new, info = self.unlearn(model, state, request)

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
-from avu.core.arrays import Array, Matrices, Matrix, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Matrices, Matrix, Positions, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Summable
 from avu.errors import InputError
@@ -55,13 +54,16 @@ class ThirdDerivative(Protocol):
         """The share of T's distinct entries that it holds."""
 
     def opened(self, precision: Matrix, prior: Gaussian) -> "OpenDerivative":
-        """Ready for a request, given the posterior that it was stored beside."""
+        """Ready for a request, given the posterior that it was stored beside.
+
+        The result also has `of_rows`, the same sums over other rows, and `plus`.
+        """
 
     def transformed(self, transform: Callable[[Array], Array]) -> Self:
         """After a change of the columns' scales, which maps any derivative by `transform`."""
 
-    def select(self, kept: Bool[np.ndarray, " d"]) -> Self:
-        """Without the parameters that no row reads any more."""
+    def select(self, sources: Positions) -> Self:
+        """For these parameters. No row reads those that go, or a new one, whose source is -1."""
 
 
 class OpenDerivative(Protocol):
@@ -69,11 +71,6 @@ class OpenDerivative(Protocol):
 
     @property
     def fourth_trace(self) -> Matrix: ...
-
-    def of_rows(self, model: Any, mean: Vector, covariance: Matrix, rows: Rows) -> Self:
-        """The same sums over other rows."""
-
-    def plus(self, other: Self, sign: float) -> Self: ...
 
     def along(self, vectors: Vectors) -> Matrices:
         """T[v], a matrix for each vector."""
