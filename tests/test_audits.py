@@ -83,7 +83,11 @@ class Leaky:
         left = np.zeros(400)
         left[self.order[:4]] = [1, 1, -1, -1]
         leaky = retrained + left * (self.centre(rows) - retrained)
-        return {"none": self.centre(rows) + noise, "leaky": leaky + noise, "retrain": retrained + noise}
+        return {
+            "none": self.centre(rows) + noise,
+            "leaky": leaky + noise,
+            "retrain": retrained + noise,
+        }
 
 
 def test_the_informed_attack_finds_leaks_that_cancel_on_average():

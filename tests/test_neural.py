@@ -18,7 +18,13 @@ from avu.archive import read_archive
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.scrubbing.amortized import AmortizedRepair, exposure, lagrangian_bound
-from avu.scrubbing.baselines import FisherScrub, NegGradPlus, NewtonScrub, ScrubKd, SynapticDampening
+from avu.scrubbing.baselines import (
+    FisherScrub,
+    NegGradPlus,
+    NewtonScrub,
+    ScrubKd,
+    SynapticDampening,
+)
 from avu.scrubbing.classifier import Classifier, Sgd
 from avu.scrubbing.descent import Budget, untrained_descent
 from avu.scrubbing.networks import ConvNet, Mlp, _by_patches

@@ -3,7 +3,14 @@ import pytest
 from scipy import special
 
 from avu.certificates.certificate import Retraining
-from avu.certificates.pac_bayes import RiskBounds, betting_bound, gibbs_error, kl_inverse, maurer_bound, mean_bound
+from avu.certificates.pac_bayes import (
+    RiskBounds,
+    betting_bound,
+    gibbs_error,
+    kl_inverse,
+    maurer_bound,
+    mean_bound,
+)
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling
 from avu.learners.variational import Variational

@@ -85,7 +85,9 @@ def _factory(recipe: Scrubbing, shape: tuple[int, ...]) -> Callable[..., Any]:
         return load_code(recipe.module)
     if not recipe.channels:
         return functools.partial(Mlp, hidden=recipe.hidden)
-    return functools.partial(ConvNet, shape=shape, hidden=recipe.hidden, channels=recipe.channels, dropout=recipe.dropout)
+    return functools.partial(
+        ConvNet, shape=shape, hidden=recipe.hidden, channels=recipe.channels, dropout=recipe.dropout
+    )
 
 
 class ScrubbingRecipe(Recipe):
@@ -241,4 +243,7 @@ class ScrubbingRecipe(Recipe):
         ):
             parts = contest.model, weights, prior, contest.test
             bounds.append(risk_certificate(name, method.name, *parts, confidence, rng))
-        return [*bounds, holdout_certificate(method.name, contest.model, weights, contest.test, confidence)]
+        return [
+            *bounds,
+            holdout_certificate(method.name, contest.model, weights, contest.test, confidence),
+        ]

@@ -21,7 +21,7 @@ from avu.core.arrays import Array, Code, PerRow, Scalar, Vector
 from avu.core.rows import Rows
 from avu.models.model import PerDraw
 from avu.runtime.compilation import compiled
-from avu.scrubbing.classifier import Classifier, Logits, Sgd
+from avu.scrubbing.classifier import Logits, Sgd
 from avu.scrubbing.descent import Budget, Descent, Start, descend, start_of
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, information
 from avu.unlearners.invariants import Parameters, clipped
@@ -123,7 +123,9 @@ def _loss(
         )
         # To second order, noise raises Lhat by half its variance times the curvature.
         covered = _noised(jax.lax.stop_gradient(descent)._replace(cover=descent.cover), task.weight)
-        curvature = jnp.concatenate([layer.fisher.ravel() for layer in start.layers]) + learner.decay
+        curvature = (
+            jnp.concatenate([layer.fisher.ravel() for layer in start.layers]) + learner.decay
+        )
         kl = information(model, covered, task.retrained)
         of_noise = jnp.log(curvature @ covered.noise.values**2 / 2 + task.weight * kl)
         value = jnp.log(mismatch(on_watched, goal) + _SMALL_KL) + 0.1 * of_noise

@@ -176,7 +176,14 @@ class NetworkLaboratory:
 def scrub_findings(description: str, report: Mapping[str, Any]) -> Findings:
     methods = report["methods"]
     overall = [
-        [name, row["predictive_kl"], row["error_test"], row["cost"], 1000 * row["seconds"], row["reads"]]
+        [
+            name,
+            row["predictive_kl"],
+            row["error_test"],
+            row["cost"],
+            1000 * row["seconds"],
+            row["reads"],
+        ]
         for name, row in methods.items()
     ]
     headers = ["method", "predictive KL", "test error", "cost", "ms", "reads"]

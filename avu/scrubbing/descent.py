@@ -126,7 +126,9 @@ class _Queue(NamedTuple):
     def of(cls, doubt: PerRow, weight: PerRow, size: Scalar, key: jax.Array) -> "_Queue":
         favour = _favour(doubt, weight)
         period = favour.sum() / (size * favour + _TINY)
-        return cls(doubt, 1 + (period - 1).clip(0) * jax.random.uniform(key, doubt.shape, doubt.dtype))
+        return cls(
+            doubt, 1 + (period - 1).clip(0) * jax.random.uniform(key, doubt.shape, doubt.dtype)
+        )
 
     def next(self, weight: PerRow, most: int, size: Scalar) -> tuple[Positions, PerRow]:
         """The rows, and their weights. Only the first `size` count."""
@@ -135,7 +137,10 @@ class _Queue(NamedTuple):
 
     def after(self, at: Positions, read: Array, doubt: PerRow) -> "_Queue":
         at = jnp.where(read, at, len(self.doubt))
-        doubt, waited = (jnp.asarray(old).at[at].set(new, mode="drop") for old, new in zip(self, (doubt, 0), strict=True))
+        doubt, waited = (
+            jnp.asarray(old).at[at].set(new, mode="drop")
+            for old, new in zip(self, (doubt, 0), strict=True)
+        )
         return _Queue(doubt, waited + 1)
 
 
@@ -201,7 +206,11 @@ def descend(
     """
     model, layers, steps, erased = learner.model, start.layers, budget.steps, start.erased
     absent = (_counts(model, rows) == 0) & (_counts(model, erased) > 0)
-    plan, m, n = _plan(parameters, start, steps, absent.any()), erased.weight.sum(), start.n_retained
+    plan, m, n = (
+        _plan(parameters, start, steps, absent.any()),
+        erased.weight.sum(),
+        start.n_retained,
+    )
     keys = jax.random.split(jax.random.key(start.seed), 4)
     most = min(budget.rows(learner) // steps, len(rows.y))
     few = -(-most // _PER_ERASED)
@@ -227,7 +236,10 @@ def descend(
         x = batch.x + 0.1 * c.contract * (centres[batch.y.astype(int)] - batch.x)
         x, dropping = jnp.concatenate([x, pushed.x]), jax.random.fold_in(keys[3], t)
         logits, pull_back = jax.vjp(lambda w: model.logits(_joined(w), x, dropping), weights)
-        kept = _kept_slopes(c, logits[:most] + c.banish * absent, teacher[at], batch.y) * weight[:, None]
+        kept = (
+            _kept_slopes(c, logits[:most] + c.banish * absent, teacher[at], batch.y)
+            * weight[:, None]
+        )
         away = _erased_slopes(c, logits[most:], start.learned[gone[t]], pushed.y)
         doubt = jax.lax.stop_gradient(_doubt(model, logits[:most], batch.y))
         slopes = jnp.concatenate([kept, away * m / (n * few)])
@@ -255,7 +267,9 @@ def descend(
         for layer, share in zip(layers, jax.nn.sigmoid(2 * first.reset - 3), strict=True)
     ]
     queue = _Queue.of(_doubt(model, teacher, rows.y), rows.weight, size, keys[1])
-    (ends, _, _), _ = jax.lax.scan(step, (starts, [0 * w for w in starts], queue), jnp.arange(steps))
+    (ends, _, _), _ = jax.lax.scan(
+        step, (starts, [0 * w for w in starts], queue), jnp.arange(steps)
+    )
     width = (_joined([layer.fisher for layer in layers]) + learner.decay) ** -0.25
     sizes = np.diff(model.spans).ravel()
     spread, cover = (
@@ -266,7 +280,9 @@ def descend(
     return Descent(_joined(ends), spread, cover, cost)
 
 
-def _plan(parameters: Parameters, start: Start, steps: int, whole: Array) -> Float[Array, "step layer output"]:
+def _plan(
+    parameters: Parameters, start: Start, steps: int, whole: Array
+) -> Float[Array, "step layer output"]:
     """`whole` says that a class is erased. How hard that class was then says nothing of memory."""
     features = jnp.where(whole & (np.arange(4) >= 2), 0, start.features)
     time, count = np.linspace(0, 1, steps)[:, None], len(start.layers)

@@ -17,7 +17,17 @@ from avu.core.rows import Rows
 from avu.runtime.compilation import compiled
 from avu.scrubbing.amortized import ScrubScores
 from avu.scrubbing.classifier import Classifier, Sgd
-from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, information, one_pass, shares_by_unit, times_fisher
+from avu.scrubbing.scrubs import (
+    Knowledge,
+    Scrub,
+    Scrubbed,
+    Settings,
+    Spectrum,
+    information,
+    one_pass,
+    shares_by_unit,
+    times_fisher,
+)
 from avu.unlearners.invariants import Parameters, as_function, initial_parameters
 
 # What `describe` gives. Its order and its scales, chosen by hand, are part of the stored format.
@@ -164,5 +174,3 @@ class PerWeightLagrangian:
             return jax.tree.map(jnp.add, total, gradient), scores
 
         return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), tasks)
-
-

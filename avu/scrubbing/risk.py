@@ -11,7 +11,14 @@ import optax
 from jaxtyping import Float
 
 from avu.certificates.certificate import Certificate
-from avu.certificates.pac_bayes import STAKES, UNBIASED, betting_bound, blank_bound, holdout_bound, mean_bound
+from avu.certificates.pac_bayes import (
+    STAKES,
+    UNBIASED,
+    betting_bound,
+    blank_bound,
+    holdout_bound,
+    mean_bound,
+)
 from avu.core.arrays import Array, Code, PerRow, Positions, Scalar, Vector, Vectors
 from avu.core.rows import Rows
 from avu.runtime.compilation import compiled
@@ -71,12 +78,17 @@ def learnt_prior(
 
     runs, seeds = np.concatenate([run() for _ in range(_RUNS)]), rng.integers(2**31, size=2)
     sums = stored_sums(model, bench.statistic, runs.mean(0, keepdims=True), known)
-    gaussian, rows = _forecast(model, runs, sums, known, len(scored), seeds[0]), retained.take(scored)
+    gaussian, rows = (
+        _forecast(model, runs, sums, known, len(scored), seeds[0]),
+        retained.take(scored),
+    )
     return NetworkPrior(gaussian, rows, np.asarray(_guesses(model, gaussian, rows, seeds[1])))
 
 
 @compiled(0)
-def _forecast(model: Classifier, runs: Vectors, sums: Sums, known: Rows, n: int, seed: Code) -> Scrubbed:
+def _forecast(
+    model: Classifier, runs: Vectors, sums: Sums, known: Rows, n: int, seed: Code
+) -> Scrubbed:
     centre, axes = runs.mean(0), mean_curvature(model, jax.tree.map(lambda part: part[0], sums))
     gaps = jax.vmap(axes.into, (None, 0))(model, runs - centre)
     squares = gaps.var(0, ddof=1) * (1 + 1 / _RUNS) + 1e-12

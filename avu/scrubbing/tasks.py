@@ -14,7 +14,7 @@ from avu.scrubbing.classifier import Sgd
 from avu.scrubbing.descent import start_of
 from avu.scrubbing.per_weight import PerWeightTask, describe
 from avu.scrubbing.scrubs import Knowledge
-from avu.scrubbing.trials import Bench, Trial, new_seeds
+from avu.scrubbing.trials import Bench, new_seeds
 from avu.training.tasks import stack
 
 # Chosen by hand: the most rows that a task's loss reads of each sort, and the smallest request as
@@ -44,7 +44,10 @@ class ScrubSampler:
         rows, index = bench.request(rng, rows, kind, 2 * scale)
         count = len(index) // (8 if kind == "class" else 2)
         swapped, seeds = rng.permutation(index)[: 2 * count], new_seeds(rng, 1)
-        first, second = ((rows.without(gone), np.setdiff1d(index, gone), seeds) for gone in (swapped[1::2], swapped[::2]))
+        first, second = (
+            (rows.without(gone), np.setdiff1d(index, gone), seeds)
+            for gone in (swapped[1::2], swapped[::2])
+        )
         trial = bench.trial(*first)
         both = trial.known, bench.known(*second)
         starts = stack([jax.device_get(_of_first(start_of, self.model, known)) for known in both])

@@ -1,21 +1,16 @@
 """Requests against trained ensembles, with the retrained ensembles that they should match."""
 
 import functools
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from avu.core.arrays import Positions, Vectors
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError, InputError
-from avu.runtime.compilation import compiled
-from avu.scrubbing.stand_ins import Moments, moments_of, stand_ins
 from avu.scrubbing.classifier import Seeds, Sgd
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, knowledge_of, stored_sums
-from avu.training.tasks import stack
+from avu.scrubbing.stand_ins import Moments, moments_of, stand_ins
 
 KINDS = ("uniform", "mislabelled", "class")
 # Chosen by hand: enough that drawing them adds little error.
@@ -90,7 +85,10 @@ class Bench:
 
     def known(self, rows: Rows, index: Positions, seeds: Seeds) -> Knowledge:
         model, learned = self.learner.model, self.ensemble(rows, seeds)
-        stored, origins = stored_sums(model, self.statistic, learned, rows), self.learner.origins(seeds)
+        stored, origins = (
+            stored_sums(model, self.statistic, learned, rows),
+            self.learner.origins(seeds),
+        )
         return knowledge_of(model, learned, origins, stored, self._erased(rows, index))
 
     def _erased(self, rows: Rows, index: Positions) -> Rows:
@@ -111,5 +109,3 @@ class Bench:
 
 def new_seeds(rng: np.random.Generator, count: int) -> Seeds:
     return rng.integers(2**31, size=count)
-
-
