@@ -142,7 +142,8 @@ class ScrubKd(Scrub):
     """SCRUB (Kurmanji and others 2023), within this `share` of a retrain's cost.
 
     With d = KL(W_l's predictions || the student's), each round descends alpha d + L on retained
-    rows. The first `ascents` rounds begin by climbing d on the erased rows. `distillation` is alpha.
+    rows. The first `ascents` rounds begin by climbing d on the erased rows. Alpha is
+    `distillation`.
     """
 
     share: float

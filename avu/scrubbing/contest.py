@@ -237,12 +237,15 @@ def _attack_tables(kind: str, audit: Mapping[str, Any]) -> list[Table]:
 
 def _standing(methods: Mapping[str, Any]) -> str:
     kls = {name: row["predictive_kl"] for name, row in methods.items()}
-    said = f"In predictive KL, doing nothing has {number(kls['none'])}, and the noise floor is {number(kls.pop('retrain'))}."
+    nothing, floor = number(kls["none"]), number(kls.pop("retrain"))
+    said = f"In predictive KL, doing nothing has {nothing}, and the noise floor is {floor}."
     for own, reads in ((AmortizedScrub.name, False), (AmortizedRepair.name, True)):
+        if own not in kls:
+            continue
+        said += f" {own} reads {'some' if reads else 'no'} retained rows"
+        said += f", and has {number(kls[own])}."
         rivals = [n for n in kls if n != own and ("retained" in methods[n]["reads"]) == reads]
-        if own in kls:
-            said += f" {own} reads {'some' if reads else 'no'} retained rows, and has {number(kls[own])}."
-        if own in kls and rivals:
+        if rivals:
             best = min(rivals, key=kls.__getitem__)
             said += f" Its best rival is {best} ({number(kls[best])})."
     return said

@@ -299,7 +299,7 @@ def _plan(
     stacked = jnp.stack([jnp.broadcast_to(jnp.float32(x), (steps, count)) for x in inputs], -1)
     outputs = as_function(parameters)(stacked.reshape(-1, _N_INPUTS))
     plan = Coefficients(*5 * jnp.tanh(outputs.T / 5).reshape(_N_OUTPUTS, steps, count))
-    # Training does not find its own way from editing W_l to leaving it, so memorised rows start there.
+    # Training does not find its way from editing W_l to leaving it, so memorised rows start there.
     memorised = 4 * jax.nn.sigmoid(4 * (features[-1] - 1))
     plan = plan._replace(reset=plan.reset + memorised, trust=plan.trust - memorised)
     # Predictions that leave out an erased class already hold its pull.

@@ -59,10 +59,10 @@ def learnt_prior(
 ) -> NetworkPrior:
     """A forecast of the unlearned network from some of the retained rows, and the `spare` ones.
 
-    Each run repeats the learner's seed, with other rows in the places of the scored and erased ones.
-    The scored ones are those that SGD reaches last, so the runs stay close to the real one. Their mean is the
-    centre, and their scatter forecasts the distance that the bound will pay for. The noise
-    minimises that forecast of the bound, along the axes of the curvature.
+    Each run repeats the learner's seed, with other rows in the places of the scored and erased
+    ones. The scored ones are those that SGD reaches last, so the runs stay close to the real one.
+    Their mean is the centre, and their scatter forecasts the distance that the bound will pay for.
+    The noise minimises that forecast of the bound, along the axes of the curvature.
     """
     model, order = bench.learner.model, bench.learner.first_order(seed[0], len(retained.y))
     kept = order[retained.weight[order] > 0]
