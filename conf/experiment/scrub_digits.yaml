@@ -12,7 +12,7 @@ recipe:
   descent: {steps: 64, scrub_cost: 0.2, repair_cost: 0.1} # costs are shares of a retrain's
   members: 12 # of each ensemble
   pool_fraction: 0.54 # of the rows, to train and tune the scrubs on
-  batch: 4 # tasks a step, for each of training.threads
+  batch: 1 # tasks a step, for each of training.threads
   sweep: [1e-10, 1e-9, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4] # lambda
   tuning: # each method gets the same number of settings; null leaves a baseline out
     gradient_ascent: {rate: [0.003, 0.01, 0.03, 0.1], steps: [3, 10, 30]}
@@ -26,6 +26,6 @@ recipe:
       lambda: [1e-10, 1e-9, 3e-9, 1e-8, 3e-8, 1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4]
 data: {name: digits}
 network: {width: 32, depth: 3}
-training: {steps: 1000, learning_rate: 0.01, steps_per_round: 200, requests_per_table: 40, validation_batches: 20}
+training: {steps: 300, learning_rate: 0.01, steps_per_round: 100, requests_per_table: 5, validation_batches: 3}
 requests: {count: 2}
-evaluation: {audit_trials: 24, shadow_fits: 16}
+evaluation: {audit_trials: 48, shadow_fits: 16}
