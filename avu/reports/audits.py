@@ -10,13 +10,14 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 from numpy.random import Generator
+from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from avu.certificates.certificate import Retraining, advantage_limit
 from avu.core.arrays import Positions, Status, Vector
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
-from avu.errors import ConvergenceError
+from avu.errors import ConvergenceError, InputError
 from avu.models.model import Model, row_losses
 from avu.reports.outcomes import serve
 from avu.reports.report import Attack, Audit, Guesses
@@ -41,7 +42,7 @@ _Scores: TypeAlias = Float[np.ndarray, "trial row"]
 _Resamples: TypeAlias = Integer[np.ndarray, "resample trial"]
 
 # Chosen by hand. Several methods are judged at once, so each interval is wide.
-_LEVEL, _RESAMPLES, _MIN_TRIALS = 0.99, 600, 8
+_LEVEL, _RESAMPLES, _MIN_TRIALS, _MIN_INFORMED = 0.99, 600, 8, 32
 _LOW_FALSE_POSITIVE_RATE = 0.01  # Carlini et al. judge an attack where it is rarely wrong
 
 
@@ -184,7 +185,11 @@ def _trial(laboratory: Laboratory, rng: Generator) -> dict[str, float]:
 
 
 def membership_audit(
-    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: np.random.Generator
+    laboratory: Laboratory | NetworkLaboratory,
+    trials: int,
+    shadows: int,
+    rng: Generator,
+    kind: str = "mislabelled",
 ) -> Audit:
     """A per-example likelihood-ratio membership attack with shadow fits (Carlini et al. 2022).
 
@@ -192,13 +197,19 @@ def membership_audit(
     random half of each group joins the table, and the canaries that joined are then erased. From
     one released draw, the attack guesses which rows had joined. After retraining it can only guess
     at the canaries. An AUC below one half is as much a leak as one above it.
+
+    For the `kind` "uniform" the canaries keep their labels. For "class" they are of one class too,
+    and all of that class is erased with them.
     """
     if laboratory.n_rows < MIN_ROWS or trials < _MIN_TRIALS:
         return powerless(f"it needs {MIN_ROWS} rows and {_MIN_TRIALS} trials")
     try:
-        members, scores = _play(laboratory, trials, shadows, rng)
-    except ConvergenceError as error:
+        members, shifts, seen = _play(laboratory, trials, shadows, rng, kind)
+    except (ConvergenceError, InputError) as error:
         return powerless(error)
+    # Centring each example on the method's own outputs uses no membership labels, and
+    # stops a shift that all canaries share from hiding their differences.
+    scores = {name: shifts * (x - x.mean(0)) / (x.var(0) + 1e-12) for name, x in seen.items()}
     # Rows within a trial share one draw, so the bootstrap resamples whole trials.
     resamples = rng.integers(trials, size=(_RESAMPLES, trials))
     canaries, probes = np.hsplit(members, 2)
@@ -216,6 +227,8 @@ def membership_audit(
         lower, upper = erased["auc_interval"]
         verdict = "passed" if lower <= 0.5 <= upper else "caught"
         methods[name] = {"verdict": verdict, "failed": 0, "erased": erased, "retained": retained}
+        if trials >= _MIN_INFORMED:
+            methods[name] |= _informed(canaries, np.hsplit(seen[name], 2)[0], resamples)
     has_power = methods["none"]["verdict"] == "caught" and methods["retrain"]["verdict"] == "passed"
     for result in methods.values():
         if not has_power and result["verdict"] != "failed":
@@ -230,14 +243,54 @@ def membership_audit(
     }
 
 
+def _informed(members: _Members, seen: _Scores, resamples: _Resamples) -> Attack:
+    """The first half of the trials are shadows that ran the method itself, and the rest are scored.
+
+    So each row has its own direction, and one that was pushed too far cannot hide one that stayed.
+    The most exposed rows are the quarter that those shadows tell apart best.
+    """
+    half = len(members) // 2
+    inside, outside, variance = _by_row(members[:half], seen[:half])
+    scores = (inside - outside) * (seen[half:] - (inside + outside) / 2) / variance
+    exposed = np.argsort((inside - outside) ** 2 / variance)[-(len(inside) // 4) :]
+    again = resamples[:, half:] * len(scores) // len(members)
+    inside, outside, variance = _by_row(members, seen)
+    # Half of the trials have the row, so a difference of two means has a variance of 4 / trials.
+    clear = (inside - outside) / np.sqrt(4 * variance / len(members)) / ndtri((1 + _LEVEL) / 2)
+    return {
+        "informed": _scored(members[half:], scores, again),
+        "most_exposed": _scored(members[half:, exposed], scores[:, exposed], again),
+        "shifts": list(inside - outside),
+        "stayed": int((clear > 1).sum()),
+        "overshot": int((clear < -1).sum()),
+    }
+
+
+def _by_row(members: _Members, seen: _Scores) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's mean where it joined, its mean where it did not, and its variance about those."""
+    inside, outside = ((seen * m).sum(0) / np.maximum(m.sum(0), 1) for m in (members, ~members))
+    squares = ((seen - np.where(members, inside, outside)) ** 2).sum(0)
+    return inside, outside, squares / (len(seen) - 2) + 1e-12
+
+
 def _play(
-    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: np.random.Generator
-) -> tuple[_Members, dict[str, _Scores]]:
-    """Who joined, and each method's log likelihood ratios, shaped (trial, canaries then probes)."""
-    model = laboratory.model
+    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: Generator, kind: str
+) -> tuple[_Members, np.ndarray, dict[str, _Scores]]:
+    """Who joined, what joining does to a fit's confidence in a row, and each method's confidences.
+
+    The rows are the canaries, then the probes.
+    """
+    model, rows, others = laboratory.model, laboratory.rows, np.zeros(0, int)
     size = 2 * int(np.clip(0.015 * laboratory.n_rows, 4, 32))
     targets = rng.choice(laboratory.n_rows, 2 * size, replace=False)
-    rows = mislabelled(model, laboratory.rows, targets[:size])
+    if kind == "mislabelled":
+        rows = mislabelled(model, rows, targets[:size])
+    elif kind == "class":
+        inside = rows.y == rows.y[targets[0]]
+        own, rest = (rng.permutation(np.flatnonzero(mask)) for mask in (inside, ~inside))
+        if min(len(own), len(rest)) < size:
+            raise InputError(f"it needs {size} rows in the erased class, and outside it")
+        targets, others = np.concatenate([own[:size], rest[:size]]), own[size:]
     watched = rows.take(targets)
 
     def confidence(draws: list[Vector]) -> _Scores:
@@ -252,18 +305,12 @@ def _play(
     inside, outside = (np.average(shadow, axis=0, weights=mask) for mask in (joined, ~joined))
     halves = np.tile(np.arange(size) % 2 == 0, (trials, 1))
     members = np.hstack([rng.permuted(halves, axis=1) for _ in range(2)])
-    releases = [
-        laboratory.releases(rows.without(targets[~mask]), targets[:size][mask[:size]], rng)
-        for mask in members
-    ]
-    scores = {}
-    for name in releases[0]:
-        observed = confidence([release[name] for release in releases])
-        # Centring each example on the method's own outputs uses no membership labels, and
-        # stops a shift that all canaries share from hiding their differences.
-        centred = observed - observed.mean(0)
-        scores[name] = (inside - outside) * centred / (observed.var(0) + 1e-12)
-    return members, scores
+    releases = []
+    for mask in members:
+        erased = np.concatenate([targets[:size][mask[:size]], others])
+        releases.append(laboratory.releases(rows.without(targets[~mask]), erased, rng))
+    seen = {name: confidence([release[name] for release in releases]) for name in releases[0]}
+    return members, inside - outside, seen
 
 
 def _auc(members: _Members, scores: _Scores) -> float:
@@ -288,6 +335,7 @@ def _interval(values: np.ndarray) -> list[float]:
 
 def _scored(members: _Members, scores: _Scores, resamples: _Resamples) -> Guesses:
     auc = _auc(members, scores)
+    resamples = resamples[members[resamples].any((1, 2)) & ~members[resamples].all((1, 2))]
     turned = scores if auc >= 0.5 else -scores
     rates = np.array([_hits(members[s], turned[s], _LOW_FALSE_POSITIVE_RATE) for s in resamples])
     grid = np.geomspace(1 / (~members).sum(), 1, 30)
