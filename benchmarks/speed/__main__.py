@@ -1,4 +1,4 @@
-"""Measure avu and its peers side by side, and print the tables of docs/performance.md."""
+"""Measure avu and its peers side by side, and print the speed tables of docs/results.md."""
 
 import argparse
 import os
