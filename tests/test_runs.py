@@ -230,8 +230,8 @@ def test_an_estimate_has_its_own_line_and_a_reason_is_given_once():
     assert [" ".join(line.split()) for line in certificates_by_method(figures).splitlines()][
         -5:
     ] == [
-        "kl bound 99.9% 2 [1] -",
-        "kl estimate - 0.5",
+        "kl bound 99.9% 2.00e+00 [1] -",
+        "kl estimate - 5.00e-01",
         "other bound 99.9% [2] [2]",
         "[1] Vacuous: it is so large that it says nothing.",
         "[2] Withheld: no rows.",

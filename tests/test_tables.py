@@ -248,7 +248,7 @@ def test_predict_and_show_name_the_class_and_a_refit_keeps_it(graded, cli, tmp_p
     frame, model = graded[0], graded[1].copy()
     model.refit(frame.astype({"y": str}))
     result = model.predict(frame[-1:])
-    assert result["probability"][0] > 0.8
+    assert result["probability"][59] > 0.8
     assert (result.attrs, result.columns.name) == ({"modelled_class": "high"}, "P(y = high)")
     model.save(path := tmp_path / "m.avu")
     frame.to_csv(rows := tmp_path / "t.csv", index=False)
