@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,15 +14,23 @@ ROOT = Path(__file__).parents[1]
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="avu-tests-")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+# The tests are small, so compiling takes longer than running.
+_flags = [
+    "backend_optimization_level=0",
+    "llvm_disable_expensive_passes=true",
+    "cpu_parallel_codegen_split_count=1",
+]
+if version("jax").startswith("0.9."):  # XLA aborts on a flag that it has dropped
+    _flags.append("cpu_use_fusion_emitters=false")
 os.environ.update(
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     OPENBLAS_NUM_THREADS="1",
     TF_CPP_MIN_LOG_LEVEL="3",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
-    # The tests are small, so compiling takes longer than running.
-    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+    XLA_FLAGS=" ".join(f"--xla_{flag}" for flag in _flags),
 )
+gc.set_threshold(200_000)  # tracing makes millions of objects, and each collection visits them all
 
 
 @pytest.fixture(autouse=True, scope="module")

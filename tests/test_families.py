@@ -124,7 +124,11 @@ def test_expected_derivatives_match_sampled_automatic_derivatives(case, float64)
         return *moments, higher.third
 
     derivatives = (total, jax.grad(total), jax.hessian(total), jax.jacfwd(jax.hessian(total)))
-    sampled = jax.jit(lambda: [jax.vmap(f)(draws).mean(0) for f in derivatives])()
+
+    def means(batch):
+        return [jax.vmap(f)(batch).mean(0) for f in derivatives]
+
+    sampled = [part.mean(0) for part in jax.lax.map(means, draws.reshape(-1, 32, size))]
     for value, truth in zip(jax.jit(ours)(), sampled, strict=True):
         assert np.abs(value - truth).max() <= 3e-3 * np.abs(truth).max()
 

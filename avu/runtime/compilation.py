@@ -20,6 +20,8 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # The higher levels compile a third longer, for programs that run no quicker.
     "xla_backend_optimization_level": 1,
+    # Each part has a fixed cost, and XLA makes 32 however few cores there are to compile them.
+    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
 }
 # Two threads that differentiate the same library function at once can corrupt its shared trace.
 _TRACING = threading.RLock()
