@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -108,7 +108,12 @@ def forget(
 
     def request(model: "avu.FittedModel") -> "avu.Receipt":
         wanted = ids and read_ids(ids, id_column(model._ledger), encoding=reading.encoding)
-        by_id = {"ids": wanted, "source": found_in, "unknown": unknown, "reference": reference}
+        by_id: dict[str, Any] = {
+            "ids": wanted,
+            "source": found_in,
+            "unknown": unknown,
+            "reference": reference,
+        }
         return model.forget(
             rows, method, tolerance, rest, unlearner=unlearner, neighbours=near, **by_id
         )

@@ -125,4 +125,5 @@ def selected(array: Array, sources: Positions, n_axes: int | None = None) -> np.
     """These entries along the last `n_axes` axes, or all of them. The source -1 gives zeros."""
     n_axes = n_axes or array.ndim
     padded = np.pad(array, [(0, 0)] * (array.ndim - n_axes) + [(0, 1)] * n_axes)
-    return np.ascontiguousarray(padded[..., *np.ix_(*[sources] * n_axes)])
+    index: Any = (..., *np.ix_(*[sources] * n_axes))
+    return np.ascontiguousarray(padded[index])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from avu.core.arrays import Matrix, PerDraw, Positions, Vector, Vectors
+from avu.core.arrays import Array, Matrix, PerDraw, Positions, Vector, Vectors
 from avu.core.averages import smooth
 from avu.core.rows import Rows
 from avu.crossval.folds import Deletions
@@ -53,7 +53,8 @@ class GroupWeights:
         """
         retained, count = self.deletions.retained(i), len(self.shared)
         some, size = np.arange(0, count, -(-count // _TRIAL)), self.shared.shape[1]
-        best = trial = np.eye(size), np.zeros(size)
+        trial: tuple[Array, Array] = np.eye(size), np.zeros(size)
+        best = trial
         draws, most = self.shared, smooth(log_weights).effective_size / count
         for attempt in range(_ATTEMPTS):
             if first and not attempt:

@@ -114,7 +114,7 @@ def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Est
     weights = smooth(log_weights)
     error = weights.standard_error
     if in_chain_order:
-        error = float(chain_error(weights.ratios))
+        error = float(chain_error(np.asarray(weights.ratios)))
     if method != "importance":
         # A map that throws some draws far out leaves as much of the target bare, and the weights
         # show that only by being very small.

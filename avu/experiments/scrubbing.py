@@ -156,7 +156,9 @@ class ScrubbingRecipe(Recipe):
     def _methods(self, n_rows: int) -> list[Scrub]:
         """For a table of so many rows."""
         share = self._recipe.descent.repair_cost if self._recipe.descent else 0.1
-        own = [kind(self._parameters[kind.name], budget) for kind, budget in self._budgets(n_rows)]
+        own: list[Scrub] = [
+            kind(self._parameters[kind.name], budget) for kind, budget in self._budgets(n_rows)
+        ]
         return [*baselines.within(share), *(own or [PerWeightScrub(self._parameters)])]
 
     def report(self) -> Report:

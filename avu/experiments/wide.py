@@ -199,7 +199,7 @@ def _budget_table(
         staying = rows._replace(weight=np.ones(len(rows.y)))
         retained, start, count = problem.objective(staying), time.perf_counter(), 0
         for row in progress_bar("removing", iterable=order):
-            staying.weight[row] = 0.0  # type: ignore[index]
+            staying.weight[row] = 0.0
             if not remove(rows.take([row]), retained) or time.perf_counter() - start > seconds:  # type: ignore[arg-type]
                 break
             count += 1

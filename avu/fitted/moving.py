@@ -6,7 +6,7 @@ so in a funnel it can be far off. Each is the other's check, on the user's own d
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -71,7 +71,8 @@ class Deletion:
         """The estimate gains whatever the check finds left. `new` counts the request already."""
         state, frame, old = self.state, self.state.frame, self.state.statistic
         assert state.draws is not None and new.drift is not None
-        moved = flat = state.draws.reshape(self.draws.shape)
+        flat = state.draws.reshape(self.draws.shape)
+        moved: Any = flat
         if draw_map and frame.program and frame.program.sparse:
             moved = transported(frame.program.sparse, old.posterior, new.posterior, flat)
         elif draw_map:

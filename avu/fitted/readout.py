@@ -341,7 +341,7 @@ def _preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     batch = 1 if isinstance(statistic.higher, Sketch) else batch
     rows, shared = frame.scaled(raw), jax.device_put((statistic, frame.unscaling))
 
-    def served(method: Unlearner, rows: Rows) -> list[np.ndarray]:
+    def served(method: Unlearner, rows: Rows) -> list[Any]:
         calls = ((frame.model, method, *shared, part.padded(batch)) for part in rows.pieces(batch))
         results = zip(*side_by_side(_each, calls), strict=True)
         return [np.concatenate(part)[: len(rows.y)] for part in results]
@@ -359,7 +359,7 @@ def _preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
 @compiled(0)
 def _each(
     model: Model, unlearner: Unlearner, statistic: State, to_raw: Affine, rows: Rows
-) -> tuple[Vectors, Matrices, PerRow, PerRow]:
+) -> tuple[Vectors, Matrices, PerRow, PerRow | float]:
     def of(row: Rows) -> tuple[Vector, Matrix, Scalar, Scalar | float]:
         erased = jax.tree.map(lambda part: part[None], row)
         _, info = F.unlearn(model, statistic, erased, unlearner=unlearner)

@@ -36,7 +36,7 @@ def id_digests(key: bytes, ids: Iterable[str]) -> Digests:
 def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests:
     """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
     # A level is hashed by its name, since its column moves when another level disappears.
-    others = [rows.known] * (rows.known is not None) + [rows.weight] * bool(schema.weights)
+    others = ([] if rows.known is None else [rows.known]) + [rows.weight] * bool(schema.weights)
     values = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *others]))
     numbers, kept = values.view("<u8"), [0, 1, *range(-len(others), 0)]
     for name, (start, stop) in schema.spans.items():

@@ -6,7 +6,7 @@ Both are driven from the host, and need only the density's gradient at some poin
 import functools
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,11 +26,13 @@ _ROUNDS, _STEPS, _MEMORY, _MAX_PASSES, _PATIENCE = 12, 60, 20, 1500, 8
 
 def slopes_of(model: Model, rows: Rows) -> Slopes:
     """Of the negative log joint density. Any number of points shares one compiled program."""
-    fixed = jax.device_put((None, rows))
+    fixed = jax.device_put(rows)
 
     def slopes(points: Vectors) -> tuple[PerDraw, Vectors]:
         padded = np.resize(points, (-(-len(points) // POINTS), POINTS, points.shape[1]))
-        values, gradients = zip(*[energy_slopes(model, *fixed, p) for p in padded], strict=True)
+        values, gradients = zip(
+            *[energy_slopes(model, None, fixed, p) for p in padded], strict=True
+        )
         return np.concatenate(values)[: len(points)], np.concatenate(gradients)[: len(points)]
 
     return slopes
@@ -75,7 +77,7 @@ def mean_field_start(slopes: Slopes, centre: Vector) -> Gaussian:
     return Gaussian(mean, np.diag(scale**-2.0))
 
 
-def _finite_near(slopes: Slopes, centre: Vector) -> np.ndarray:
+def _finite_near(slopes: Slopes, centre: Vector) -> Vector:
     """The centre, unless the gradient overflows there. Then it is the best of some other points."""
     points = centre + np.random.default_rng(0).uniform(-2, 2, (4 * POINTS, len(centre)))
     points[0] = centre
@@ -130,7 +132,7 @@ def stationary(
         on_pass(point.norm)
         return point if np.isfinite(point.norm + energy) else None
 
-    def stepped(point: Point, length: float) -> list[np.ndarray]:
+    def stepped(point: Point, length: float) -> list[Any]:
         step = groups.coloured(point.root, *groups.whitened(point.root, point.found.gradient))
         excess = point.found.hessian.plus(point.precision, -1)
         return [np.asarray(point.mean - length * step), *point.precision.plus(excess, length)]

@@ -51,7 +51,7 @@ class Conditionals(NamedTuple):
             result[..., :a] -= self.root[..., :a, a] * result[..., a, None]
         return result
 
-    def coloured(self, noise: Array) -> np.ndarray:
+    def coloured(self, noise: Array) -> Array:
         return self.mode + (self.root * noise[..., None, :]).sum(-1)
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
             if guessed
             else ""
         )
-        raise InputError(error.args[0] + hint) from error
+        raise InputError(f"{error}{hint}") from error
     model = replace(blank, layout=layout)
     check_limit(model.n_parameters(0), MAX_PARAMETERS, "parameters", "use a smaller model")
     by = next((name for name, column in sources.items() if column in roles.reserved), None)
@@ -181,7 +181,9 @@ class _ReadsValuesError(InputError):
 
 
 class _NoSuchSiteError(InputError):
-    """Its second argument lists the sites that have data."""
+    def __init__(self, message: str, with_data: Sequence[str]):
+        super().__init__(message)
+        self.with_data = tuple(with_data)
 
 
 def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layout, int]:
@@ -226,8 +228,8 @@ def _with_only_site(function: Callable[..., Any], layout: Layout, n_rows: int) -
     try:
         _survey(function, layout, n_rows)
     except _NoSuchSiteError as error:
-        if len(sites := error.args[1]) == 1:
-            return layout._replace(observed=tuple(sites), conditioned=())
+        if len(error.with_data) == 1:
+            return layout._replace(observed=error.with_data, conditioned=())
     return layout
 
 

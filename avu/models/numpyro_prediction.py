@@ -31,7 +31,7 @@ Unseen = Mapping[Argument, Bool[np.ndarray, " n"]]
 
 def with_stand_ins(model: Program, rows: Rows) -> tuple[Rows, Unseen]:
     """A group that is not known takes the first one's place. The masks say for which rows."""
-    x, unseen = np.array(rows.x), {}
+    x, unseen = np.array(rows.x), dict[Any, Any]()
     for part in model.layout.arguments:
         if part.kind == "level":
             unseen[part] = ~x[:, part.start : part.stop].any(1)

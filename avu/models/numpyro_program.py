@@ -126,12 +126,12 @@ class Program(Model):
         """-log of the integral over the row's own latent variables, by Gauss-Hermite quadrature
         about their mode (Liu and Pierce 1994)."""
 
-        def energy(at: Vector, own: Vector) -> Scalar:
+        def energy(at: Vector, own: jax.Array) -> Scalar:
             values = self.layout.split(at) | unravel(own)
             trace = tracing.run(self.code, self.layout, row[None], values)
             return -self.layout.temperature * trace.log_likelihood() - trace.log_local_prior()
 
-        def step(own: Vector, _: None) -> tuple[Vector, Matrix]:
+        def step(own: jax.Array, _: None) -> tuple[Any, Matrix]:
             slope = jax.grad(held)
             hessian, gradient = jax.jacfwd(lambda at: (slope(at),) * 2, has_aux=True)(own)
             root = small_root(hessian)

@@ -24,21 +24,22 @@ def remembered(function: Callable[..., Any], static: Any, trees: tuple[Any, ...]
 
     The reprs of `static` and of the trees' structure must say all that the program depends on.
     """
-    folder = jax.config.jax_compilation_cache_dir
+    config: Any = jax.config
+    folder = config.jax_compilation_cache_dir
     if not folder or tracing() or not Path(folder).is_dir():
         return function(static, *trees)
     leaves, structure = jax.tree.flatten(trees)
-    precision = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+    precision = config.jax_enable_x64, config.jax_default_matmul_precision
     key = function.__qualname__, static, structure, precision, *map(jax.typeof, leaves)
     if key not in _programs:
 
         def flat(*leaves: Any) -> list[Any]:
-            return jax.tree.leaves(function(static, *structure.unflatten(leaves)))
+            return jax.tree.leaves(function(static, *jax.tree.unflatten(structure, leaves)))
 
         name = hashlib.sha256(repr((key, _installation())).encode()).hexdigest()
         path = Path(folder) / f"{name}.traced"
         _programs[key] = compiled()(_exported(path, flat, leaves).call)
-    return jax.tree.structure(like).unflatten(_programs[key](*leaves))
+    return jax.tree.unflatten(jax.tree.structure(like), _programs[key](*leaves))
 
 
 def _exported(path: Path, function: Callable[..., Any], arguments: list[Any]) -> Any:

@@ -6,7 +6,7 @@ repair on the retained rows themselves.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from avu.models.model import PerDraw
 from avu.runtime.compilation import compiled
 from avu.scrubbing.classifier import Logits, Sgd
 from avu.scrubbing.descent import Budget, Descent, Start, descend, start_of
-from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Spectrum, information
+from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Source, Spectrum, information
 from avu.unlearners.invariants import Parameters, clipped
 
 # Chosen by hand: the weights of the two terms that watch the erased rows, a KL too small to be
@@ -39,7 +39,9 @@ class AmortizedScrub(Scrub):
     parameters: Parameters
     budget: Budget = field(metadata={"static": True})
 
-    name, source, keys = "amortized_scrub", "stand_ins", ("lambda",)
+    name = "amortized_scrub"
+    source: ClassVar[Source] = "stand_ins"
+    keys: ClassVar[tuple[str, ...]] = ("lambda",)
 
     def scrub(self, learner: Sgd, known: Knowledge, rows: Rows, settings: Settings) -> Scrubbed:
         descent = descend(learner, self.budget, self.parameters, start_of(learner, known), rows)
@@ -165,7 +167,7 @@ def exposure(gaps: Float[Array, "table draw n"], weight: PerRow) -> Scalar:
 def _capped(gradient: Parameters) -> Parameters:
     """A task that failed teaches nothing. Its scores still show the failure."""
     flat, unravel = ravel_pytree(gradient)
-    return unravel(clipped(flat, _MAX_GRADIENT))
+    return unravel(jnp.asarray(clipped(flat, _MAX_GRADIENT)))
 
 
 def lagrangian_bound(

@@ -130,7 +130,8 @@ class Classifier:
     def _blank(self) -> tuple[Any, Any, Any]:
         try:
             module = nnx.eval_shape(lambda: self._build(0))
-            structure, weights, streams, rest = nnx.split(module, nnx.Param, nnx.RngState, ...)
+            structure, *parts = nnx.split(module, nnx.Param, nnx.RngState, ...)
+            weights, streams, rest = parts
         except InputError:
             raise
         except Exception as error:  # the user's own code can raise anything

@@ -130,7 +130,7 @@ class _Queue(NamedTuple):
             doubt, 1 + (period - 1).clip(0) * jax.random.uniform(key, doubt.shape, doubt.dtype)
         )
 
-    def next(self, weight: PerRow, most: int, size: Scalar) -> tuple[Positions, PerRow]:
+    def next(self, weight: PerRow, most: int, size: Scalar) -> tuple[jax.Array, PerRow]:
         """The rows, and their weights. Only the first `size` count."""
         at = jax.lax.top_k(self.waited * _favour(self.doubt, weight), most)[1]
         return at, (np.arange(most) < size) * (self.waited * weight / weight.sum())[at]
@@ -245,7 +245,7 @@ def descend(
         slopes = jnp.concatenate([kept, away * m / (n * few)])
         return pull_back(slopes)[0], queue.after(at, weight > 0, doubt)
 
-    def step(state: _State, t: Code) -> tuple[_State, None]:
+    def step(state: _State, t: jax.Array) -> tuple[_State, None]:
         now = [Coefficients(*part) for part in plan[t]]
         pace, trust, moved = (1 - t / steps).astype(m.dtype), _trust(now[-1]), []
         slopes, queue = gradients(state[0], state[2], t, now[-1])

@@ -138,7 +138,7 @@ def risk_certificate(
     stake = min(STAKES, key=lambda s: betting_bound(s, losses(s, *pilot).mean(), budget))
     draws, top = sampled(prior.scored, 8 * count, seeds[2]), -np.log1p(-stake)
     loss = top * mean_bound(losses(stake, *draws) / top, 0.2 * delta)
-    guessed = mean_bound(np.float64(prior.guesses), 0.4 * delta)
+    guessed = mean_bound(np.asarray(prior.guesses, float), 0.4 * delta)
     of = "the unlearned weights plus Gaussian noise"
     unseen = "the module and the prior were chosen without the scored rows"
     certificate = blank_bound(name, method, of, confidence, UNBIASED, unseen).at(
@@ -215,7 +215,7 @@ def _minimised(
         updates, moments = optimiser.update(jax.grad(bound)(state[0], key), state[1])
         return (optax.apply_updates(state[0], updates), moments), None
 
-    zeros = jnp.zeros_like(first.mean), *jnp.zeros(2, first.mean.dtype)
+    zeros: Any = jnp.zeros_like(first.mean), *jnp.zeros(2, first.mean.dtype)
     keys = jax.random.split(jax.random.key(seed), _STEPS)
     return noised(jax.lax.scan(step, (zeros, optimiser.init(zeros)), keys)[0][0])
 
@@ -234,7 +234,7 @@ def _mistakes(
     return jax.lax.map(of, jax.random.split(jax.random.key(seed), count))
 
 
-def _batch(rows: Rows, key: jax.Array) -> tuple[Positions, jax.Array]:
+def _batch(rows: Rows, key: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Rows drawn with replacement, and a key that is independent of them."""
     first, second = jax.random.split(key)
     return jax.random.randint(first, (_ROWS,), 0, len(rows.y)), second

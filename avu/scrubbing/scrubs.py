@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from avu.core.arrays import Array, Code, Design, Matrix, PerRow, Positions, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Code, Design, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.rows import Rows
 from avu.models.model import sum_over_chunks
 from avu.runtime.compilation import compiled
@@ -18,6 +18,7 @@ from avu.scrubbing.classifier import Classifier, Logits, Sgd
 
 Pairs: TypeAlias = Sequence[tuple[Matrix, Matrix]]
 Settings: TypeAlias = Mapping[str, Scalar]
+Source: TypeAlias = Literal["erased", "stand_ins", "retained"]
 # The customary price of sending a row forward, as a share of its gradient.
 FORWARD = 1 / 3
 # The golden ratio's fraction, in 32 bits.
@@ -168,12 +169,12 @@ def shares_by_unit(model: Classifier, known: Knowledge, otherwise: Vector) -> li
         for side, axis in enumerate((1, 0)):
             ratio = part.sum(axis, keepdims=True) / (whole.sum(axis, keepdims=True) + 1e-12)
             shares[side] = shares[side].at[layer.places].set(ratio)
-    return shares
+    return [*shares]
 
 
 def evenly_drawn(
     weight: PerRow, shape: tuple[int, int], key: jax.Array, stride: Scalar | None = None
-) -> Positions:
+) -> jax.Array:
     """Batches of rows in proportion to their weights, each `stride` draws after the one before.
 
     Multiples of the golden ratio cover the rows more evenly than independent draws would.
@@ -240,7 +241,7 @@ def knowledge_of(
 class Scrub(abc.ABC):
     name: ClassVar[str]
     reads: ClassVar[str] = "W_l, T(D), D_e"
-    source: ClassVar[Literal["erased", "stand_ins", "retained"]] = "erased"
+    source: ClassVar[Source] = "erased"
     keys: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod

@@ -53,7 +53,7 @@ def stand_ins(moments: Moments, count: int, seed: Code) -> Rows:
             spread = normal * jnp.sqrt(jnp.maximum(squares - mean**2, 0))
         else:
             jitter = (1e-6 * jnp.diag(squares).max() + 1e-9) * jnp.eye(n_inputs)
-            root = jnp.linalg.cholesky(squares - jnp.outer(mean, mean) + jitter)
+            root = jnp.linalg.cholesky(squares - mean[:, None] * mean + jitter)
             spread = normal @ root.T.astype(normal.dtype)
         return (mean + jnp.stack([spread, -spread], 1).reshape(-1, n_inputs)).astype(normal.dtype)
 

@@ -53,7 +53,9 @@ class ScrubSampler:
         starts = stack([jax.device_get(_of_first(start_of, self.model, known)) for known in both])
         sources = {"stand_ins": trial.stand_ins, "retained": trial.retained}
         watched = self.pool.take(rng.permutation(len(self.pool.y))[:_WATCHED])
-        signs = np.resize(np.float32([1, -1]), _SWAPPED) * (np.arange(_SWAPPED) < len(swapped))
+        signs = np.resize(np.array([1, -1], np.float32), _SWAPPED) * (
+            np.arange(_SWAPPED) < len(swapped)
+        )
         pairs = rows.take(np.resize(swapped, _SWAPPED))._replace(weight=signs)
         return ScrubTask(starts, sources, trial.retrained[0], watched, pairs)
 

@@ -69,7 +69,7 @@ class Formula(NamedTuple):
         except (formulaic.errors.FormulaicError, SyntaxError) as error:
             cause = str(error).splitlines()[0].rstrip(".")
             raise InputError(f"cannot read the formula {text!r}: {cause}") from error
-        sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
+        sides: list[Any] = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
         if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
             raise InputError(f"the formula {text!r} needs one ~ and no |, {example}")
         left, right = ([term.factors for term in side if term != "1"] for side in sides)

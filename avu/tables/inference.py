@@ -153,10 +153,9 @@ def infer_columns(
     if roles.positive is not None:
         schema = _with_positive(schema, roles.positive, model)
     for name in schema.computed:
-        if (level := reference_of(name)) and level not in (
-            levels := schema.features.get(name) or []
-        ):
-            raise InputError(f"the formula's {name} names no level; they start {levels[:5]}")
+        known = schema.features.get(name) or []
+        if (level := reference_of(name)) and level not in known:
+            raise InputError(f"the formula's {name} names no level; they start {known[:5]}")
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
             _require_categories(parts, name, levels, may_be_unique=model is None)

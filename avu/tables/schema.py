@@ -95,7 +95,9 @@ class Schema:
     def products(self) -> dict[tuple[Term, ...], str]:
         """The terms that each column of the design matrix multiplies, and its name."""
         if self.formula is None:
-            named = {(t,): t[0] if t[1] is None else f"{t[0]}={t[1]}" for t in self.terms}
+            named: dict[Any, str] = {
+                (t,): t[0] if t[1] is None else f"{t[0]}={t[1]}" for t in self.terms
+            }
             return {(): "intercept", **named}
 
         def columns(name: str, reduced: bool) -> list[tuple[Term, str]]:

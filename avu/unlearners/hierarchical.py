@@ -64,7 +64,7 @@ def unlearn_groups(
     whole = Derivatives(np.zeros(()), 0 * origin, precision, higher.third if cubic else None)  # type: ignore[union-attr]
     prior = of_prior(origin, root, cubic)
     _, slope, curvature, third = whole.plus(prior, -1).plus(of_rows(origin, root, cubic), -1)
-    slope[groups.own[emptied]] = 0.0  # type: ignore[index]
+    slope[groups.own[emptied]] = 0.0
     curvature, third = curvature.without(emptied), third and third.without(emptied)
 
     def derivatives(mean: Vector, new_root: Local) -> Derivatives:
