@@ -76,7 +76,7 @@ class Effects:
         found = self._conditionals(rows, shared)
         return found.whitened(own), self._energies(rows, shared, own, found)
 
-    def coloured(self, rows: Rows, shared: Vectors, noise: Array) -> tuple[np.ndarray, np.ndarray]:
+    def coloured(self, rows: Rows, shared: Vectors, noise: Array) -> tuple[Array, np.ndarray]:
         found = self._conditionals(rows, shared)
         own = found.coloured(noise)
         return own, self._energies(rows, shared, own, found)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Code, Matrix, PerRow, Positions, Scalar, Vector
+from avu.core.arrays import Array, Code, Matrix, PerRow, Scalar, Vector
 from avu.core.rows import Rows
 from avu.scrubbing.classifier import MOMENTUM, Classifier, Logits, Sgd
 from avu.scrubbing.scrubs import FORWARD, Knowledge, evenly_drawn
@@ -135,7 +135,7 @@ class _Queue(NamedTuple):
         at = jax.lax.top_k(self.waited * _favour(self.doubt, weight), most)[1]
         return at, (np.arange(most) < size) * (self.waited * weight / weight.sum())[at]
 
-    def after(self, at: Positions, read: Array, doubt: PerRow) -> "_Queue":
+    def after(self, at: jax.Array, read: Array, doubt: PerRow) -> "_Queue":
         at = jnp.where(read, at, len(self.doubt))
         doubt, waited = (
             jnp.asarray(old).at[at].set(new, mode="drop")

@@ -226,7 +226,7 @@ def _mistakes(
 ) -> tuple[Array, Positions]:
     """For each draw, whether it errs on a few random rows, and which rows those are."""
 
-    def of(key: jax.Array) -> tuple[Array, Positions]:
+    def of(key: jax.Array) -> tuple[Array, jax.Array]:
         at, drawing = _batch(rows, key)
         weights = gaussian.mean + gaussian.deviation(model, drawing)
         return wrong(model.logits(weights, rows.x[at]), rows.y[at]), at
