@@ -209,6 +209,7 @@ class Descent(Section):
     steps: Count
     scrub_cost: Positive
     repair_cost: Positive
+    caution: Positive
 
 
 class Scrubbing(Section):

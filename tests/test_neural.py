@@ -249,6 +249,8 @@ def test_a_row_pushed_too_far_is_as_exposed_as_one_that_stays():
     stays = np.array([[signs] * 2, [-signs] * 2])
     assert exposure(stays, signs) == pytest.approx(exposure(-stays, signs))
     assert exposure(stays * [1, -1], signs) > hidden + 1
+    assert exposure(both, signs, 2.0) == hidden
+    assert exposure(stays, signs, 2.0) > exposure(stays, signs) + 1
 
 
 def test_the_convolution_is_xlas_and_dropout_acts_only_in_training():

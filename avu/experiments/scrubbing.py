@@ -132,7 +132,9 @@ class ScrubbingRecipe(Recipe):
         sampler = ScrubSampler if recipe.descent else PerWeightSampler
         tasks = sampler(bench, pool, self._task_rows, recipe.kinds, lambdas, recipe.batch)
         budgets = self._budgets(self._task_rows)
-        objective = Lagrangian(budgets) if budgets else PerWeightLagrangian()
+        objective = (
+            Lagrangian(budgets, recipe.descent.caution) if recipe.descent else PerWeightLagrangian()
+        )
         samplers = [tasks] * config.training.threads
         self._run = TrainingRun(config, samplers, objective, self._parameters, folder)
 

@@ -93,6 +93,7 @@ class Lagrangian:
     """
 
     budgets: tuple[tuple[type[AmortizedScrub], Budget], ...]
+    caution: float
 
     @compiled(0, 1)
     def gradient(
@@ -102,7 +103,7 @@ class Lagrangian:
             total, scores = dict(total), []
             for kind, budget in self.budgets:
                 given = parameters[kind.name], learner, budget, task, task.sources[kind.source]
-                gradient, score = jax.grad(_loss, has_aux=True)(*given)
+                gradient, score = jax.grad(_loss, has_aux=True)(*given, self.caution)
                 total[kind.name] = jax.tree.map(jnp.add, total[kind.name], _capped(gradient))
                 scores.append(score)
             return total, jax.tree.map(lambda *parts: jnp.stack(parts).mean(), *scores)
@@ -111,7 +112,12 @@ class Lagrangian:
 
 
 def _loss(
-    parameters: Parameters, learner: Sgd, budget: Budget, task: ScrubTask, rows: Rows
+    parameters: Parameters,
+    learner: Sgd,
+    budget: Budget,
+    task: ScrubTask,
+    rows: Rows,
+    caution: float,
 ) -> tuple[Scalar, ScrubScores]:
     model, swapped = learner.model, task.swapped
     goal = model.logits(task.retrained, task.watched.x)
@@ -135,7 +141,7 @@ def _loss(
 
     values, kls, margins = jax.lax.map(run, task.starts)
     retrained = model.margins_of(model.logits(task.retrained, swapped.x), swapped.y)
-    value = values.mean() + exposure(margins - retrained, swapped.weight)
+    value = values.mean() + exposure(margins - retrained, swapped.weight, caution)
     return value, ScrubScores(value, kls.mean())
 
 
@@ -145,13 +151,14 @@ def mismatch(draws: Logits, retrained: Logits) -> Scalar:
     return (jnp.exp(pooled) * (pooled - jax.nn.log_softmax(retrained))).sum(-1).mean()
 
 
-def exposure(gaps: Float[Array, "table draw n"], weight: PerRow) -> Scalar:
+def exposure(gaps: Float[Array, "table draw n"], weight: PerRow, caution: float = 1.0) -> Scalar:
     """How far erased rows stand out. `gaps` are their margins less retraining's, in two mirrored
     draws from each of two tables. `weight` is 1 for a row of the first table, -1 for the second's.
 
     The first term is the energy score E|X - y| - E|X - X'| / 2 (Gneiting and Raftery 2007), which
     is least when the draws have retraining's spread as well as its mean. The second is what a
     membership attack sees: how far a row's margin depends on whether its table had it.
+    `caution` makes smaller shifts count, and count for more.
     """
 
     def mean(values: Array) -> Scalar:
@@ -160,8 +167,9 @@ def exposure(gaps: Float[Array, "table draw n"], weight: PerRow) -> Scalar:
     # The draws mirror each other, so they are sqrt(2) times as far apart as independent ones.
     energy = mean(jnp.abs(gaps)) - mean(jnp.abs(gaps[:, 0] - gaps[:, 1])) / 8**0.5
     shifts = (gaps[0] - gaps[1]).mean(0) * weight
-    leak = mean(shifts**2) + _SHARED * mean(shifts) ** 2
-    return _SPREAD * jnp.log(energy + 0.01) + _EXPOSURE * jnp.log1p(leak / _HIDDEN**2)
+    leak = mean(shifts**2) + caution * _SHARED * mean(shifts) ** 2
+    seen = jnp.log1p(leak * (caution / _HIDDEN) ** 2)
+    return _SPREAD * jnp.log(energy + 0.01) + caution * _EXPOSURE * seen
 
 
 def _capped(gradient: Parameters) -> Parameters:

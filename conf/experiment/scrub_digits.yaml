@@ -9,7 +9,11 @@ recipe:
   sgd: {epochs: 60, batch: 32, learning_rate: 0.1, decay: 0.001}
   statistic: kronecker # or diagonal
   kinds: [uniform, mislabelled, class]
-  descent: {steps: 64, scrub_cost: 0.2, repair_cost: 0.1} # costs are shares of a retrain's
+  descent:
+    steps: 64
+    scrub_cost: 0.2 # as a share of a retrain's
+    repair_cost: 0.1
+    caution: 2 # more hides the erased rows better, and matches retraining's predictions worse
   members: 12 # of each ensemble
   pool_fraction: 0.54 # of the rows, to train and tune the scrubs on
   batch: 1 # tasks a step, for each of training.threads
@@ -26,6 +30,6 @@ recipe:
       lambda: [1e-10, 1e-9, 3e-9, 1e-8, 3e-8, 1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4]
 data: {name: digits}
 network: {width: 32, depth: 3}
-training: {steps: 300, learning_rate: 0.01, steps_per_round: 100, requests_per_table: 5, validation_batches: 3}
+training: {steps: 600, learning_rate: 0.01, steps_per_round: 100, requests_per_table: 5, validation_batches: 3}
 requests: {count: 2}
 evaluation: {audit_trials: 48, shadow_fits: 16}

@@ -4,7 +4,7 @@ defaults: [scrub_digits, _self_]
 recipe:
   sgd: {epochs: 4, batch: 128, learning_rate: 0.05, decay: 0.004}
   kinds: [uniform, mislabelled, class]
-  descent: {steps: 20, scrub_cost: 0.05}
+  descent: {steps: 20, scrub_cost: 0.05, caution: 1} # four epochs memorise little
   sweep: [1e-10, 1e-8, 1e-6, 1e-4]
   members: 3
   pool_fraction: 0.2
