@@ -286,6 +286,7 @@ def _plan(
     """`whole` says that a class is erased. How hard that class was then says nothing of memory."""
     features = jnp.where(whole & (np.arange(4) >= 2), 0, start.features)
     time, count = np.linspace(0, 1, steps)[:, None], len(start.layers)
+    diagonal = np.array([layer.bases is None for layer in start.layers])
     inputs = [
         *features,
         *(np.cos(np.pi * k * time) for k in (1, 2, 3)),
@@ -293,7 +294,7 @@ def _plan(
         np.exp(10 * (time - 1)),
         np.arange(count) == 0,
         np.arange(count) == count - 1,
-        np.array([layer.bases is None for layer in start.layers]),
+        diagonal,
         1.0,
     ]
     stacked = jnp.stack([jnp.broadcast_to(jnp.float32(x), (steps, count)) for x in inputs], -1)
@@ -302,6 +303,8 @@ def _plan(
     # Training does not find its way from editing W_l to leaving it, so memorised rows start there.
     memorised = 4 * jax.nn.sigmoid(4 * (features[-1] - 1))
     plan = plan._replace(reset=plan.reset + memorised, trust=plan.trust - memorised)
+    # A diagonal understates the curvature. Full steps on it diverge, and then teach nothing.
+    plan = plan._replace(radius=plan.radius - 3.5 * diagonal)
     # Predictions that leave out an erased class already hold its pull.
     return jnp.stack(plan._replace(pull=plan.pull - 2 * whole), -1)
 
