@@ -253,6 +253,17 @@ def test_a_row_pushed_too_far_is_as_exposed_as_one_that_stays():
     assert exposure(stays, signs, 2.0) > exposure(stays, signs) + 1
 
 
+def test_an_untrained_descent_does_not_wreck_a_convolutional_network():
+    """If it did, training would have no gradient to start from."""
+    rows = read_labelled("digits").train.take(slice(400))
+    model = Classifier(functools.partial(ConvNet, shape=(8, 8)), 64, 10)
+    bench = Bench(Sgd(model, 40, 32, 0.1, 1e-3), "kronecker", 0.1)
+    trial = bench.trial(rows, np.arange(40), np.array([0]))
+    repair = AmortizedRepair(untrained_descent(4, 2, 0), Budget(64, 0.1, 400))
+    weights = trial.scrubbed(bench.learner, repair, {}).mean[0]
+    assert jax.jit(model.mean_loss)(weights, trial.retained) < 0.1
+
+
 def test_the_convolution_is_xlas_and_dropout_acts_only_in_training():
     rng = np.random.default_rng(0)
     images, kernel = rng.normal(size=(2, 7, 6, 3)), rng.normal(size=(3, 3, 3, 4))

@@ -138,7 +138,7 @@ class _Queue(NamedTuple):
     def after(self, at: jax.Array, read: Array, doubt: PerRow) -> "_Queue":
         at = jnp.where(read, at, len(self.doubt))
         doubt, waited = (
-            jnp.asarray(old).at[at].set(new, mode="drop")
+            jnp.asarray(old).at[at].set(jnp.asarray(new, old.dtype), mode="drop")
             for old, new in zip(self, (doubt, 0), strict=True)
         )
         return _Queue(doubt, waited + 1)
