@@ -138,7 +138,7 @@ class _Queue(NamedTuple):
     def after(self, at: jax.Array, read: Array, doubt: PerRow) -> "_Queue":
         at = jnp.where(read, at, len(self.doubt))
         doubt, waited = (
-            jnp.asarray(old).at[at].set(jnp.asarray(new, old.dtype), mode="drop")
+            jnp.asarray(old).at[at].set(new, mode="drop")
             for old, new in zip(self, (doubt, 0), strict=True)
         )
         return _Queue(doubt, waited + 1)
@@ -304,7 +304,7 @@ def _plan(
     memorised = 4 * jax.nn.sigmoid(4 * (features[-1] - 1))
     plan = plan._replace(reset=plan.reset + memorised, trust=plan.trust - memorised)
     # A diagonal understates the curvature. Full steps on it diverge, and then teach nothing.
-    plan = plan._replace(radius=plan.radius - 3.5 * diagonal)
+    plan = plan._replace(radius=plan.radius - np.float32(3.5) * diagonal)
     # Predictions that leave out an erased class already hold its pull.
     return jnp.stack(plan._replace(pull=plan.pull - 2 * whole), -1)
 
