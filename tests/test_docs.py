@@ -44,7 +44,7 @@ def test_the_python_examples_run(page, capsys):
     for block in blocks(page, "python"):
         exec(block, names)
     if page == "README.md":
-        assert capsys.readouterr().out == blocks(page, "text")[0]
+        assert capsys.readouterr().out == blocks(page, "text")[-1]
     if "model" in names:
         assert any(receipt.n_erased for receipt in names["model"].receipts)
     if "result" in names:

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy.special import expit, logsumexp
-from scipy.stats import norm
+from scipy.stats import betabinom, norm
 
 import avu
 from avu.core.averages import gauss_hermite
@@ -217,3 +217,17 @@ def test_an_ordered_logistic_predicts_its_mean_class():
     draws = model.to_arviz(0).posterior
     expected = [expit(draws["b"] * x - draws["cuts"]).sum("cuts_dim_0").mean() for x in table.x[:3]]
     np.testing.assert_allclose(model.predict(table[:3])["mean"], expected)
+
+
+def test_a_column_of_trials_is_predicted_from():
+    def successes(n, y=None):
+        numpyro.sample("y", dist.Binomial(n, logits=numpyro.sample("a", dist.Normal())), obs=y)
+
+    table = pd.DataFrame({"id": range(4), "n": [5, 400, 30, 9], "y": [1, 130, 8, 4]})
+    model = avu.fit(table, "y", "id", successes, statistic="gaussian")
+    found = model.predict(table)
+    np.testing.assert_allclose(found["mean"], table.n * 143 / 444, rtol=0.02)
+    spread = betabinom.interval(0.95, 400, 144, 302)
+    np.testing.assert_allclose(
+        found.loc[1, ["outcome_lower", "outcome_upper"]].tolist(), spread, atol=4
+    )

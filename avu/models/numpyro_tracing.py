@@ -264,8 +264,19 @@ def simulate(
                     shape = jnp.broadcast_shapes(site["fn"].batch_shape, jnp.shape(site["value"]))
                     site["fn"] = site["fn"].expand(shape)
                 site.update(value=None, is_observed=False)
+                _count_trials_in_integers(site["fn"])
 
     return _sites(handlers.substitute(Unobserve(function), values or {}), layout, cells, key)
+
+
+def _count_trials_in_integers(distribution: Any) -> None:
+    """A column of trials arrives as floats, which NumPyro can score but cannot sample with."""
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    trials = getattr(distribution, "total_count", None)
+    is_count = distribution.arg_constraints.get("total_count") is constraints.nonnegative_integer
+    if is_count and isinstance(trials, jax.Array):
+        distribution.total_count = jnp.asarray(trials).astype(int)
 
 
 class _WholePlates(numpyro.primitives.Messenger):
