@@ -62,7 +62,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize(("hosts", "devices"), [(1, 3), (2, 2)])
+@pytest.mark.parametrize(("hosts", "devices"), [(1, 3), pytest.param(2, 2, marks=pytest.mark.slow)])
 def test_sharded_results_match_one_devices(folder, hosts, devices):
     name, address = f"{hosts}x{devices}", f"127.0.0.1:{free_port()}"
     commands = [["avu", *FIT, f"{name}.avu"], ["avu", *TRAIN, f"run_dir={name}"]]
@@ -105,6 +105,7 @@ def test_sharded_results_match_one_devices(folder, hosts, devices):
         assert first == pytest.approx(second, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_submitit_launcher_runs_a_sweep_like_joblibs(folder, python, cli):
     arguments = *TRAIN, "hydra/launcher=submitit_local", "seed=1", "run_dir=submitit", "-m"
     finished = python("-m", "avu", *arguments, cwd=folder)

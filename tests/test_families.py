@@ -103,7 +103,12 @@ def simulated(model):
 
 @pytest.mark.parametrize(
     "case",
-    [*FAMILIES, RandomLoss(), RandomIntercepts(True, True), RandomIntercepts(False, False)],
+    [
+        *FAMILIES,
+        RandomLoss(),
+        RandomIntercepts(True, True),
+        pytest.param(RandomIntercepts(False, False), marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_expected_derivatives_match_sampled_automatic_derivatives(case, float64):

@@ -58,6 +58,7 @@ def test_the_lambda_grid_on_moons(tmp_path):
     assert (tmp_path / "report.html").read_text().count("<img") == 2
 
 
+@pytest.mark.slow
 def test_an_unlearner_trains_on_a_numpyro_prior_predictive(tmp_path):
 
     rng = np.random.default_rng(0)
@@ -93,6 +94,7 @@ def test_an_unlearner_trains_on_a_numpyro_prior_predictive(tmp_path):
         avu.fit(table, "y").forget(avu.read_table(table).take([0]), unlearner=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_trained_map_of_draws_is_exact_on_a_conjugate_model(tmp_path):
     shapes = "tasks.shapes.wide=null", "tasks.shapes.medium={parameters:4,rows:64,erased:8,batch:2}"
     sizes = "training.steps=4", "requests.count=1", "evaluation.nuts_draws=500", "method=[]"
@@ -158,6 +160,7 @@ def test_the_variants_of_the_ablation_differ_only_in_their_design():
     assert len({repr((c.tasks, c.data, c.training, c.requests, c.method)) for c in configs}) == 1
 
 
+@pytest.mark.slow
 def test_the_ablation_ends_with_its_table_even_if_a_job_fails(cli, tmp_path):
     small = "training.steps=2", "seed=0", "requests.count=1", "tracking.mode=disabled", *BRIEF
     sweep = "variant=cubic,deep_sets_no_draw", "network.depth=1,2", f"run_dir={tmp_path}"

@@ -258,7 +258,7 @@ def test_the_page_works_in_a_browser(evaluation):
             page.eval_on_selector_all(
                 "img", "images => images.map(image => image.naturalWidth > 0)"
             )
-            == [True] * 5
+            == [True] * 6
         )
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
         page.set_viewport_size({"width": 390, "height": 800})

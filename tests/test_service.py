@@ -368,7 +368,11 @@ def test_the_command_line_runs_a_service(cli, tmp_path, monkeypatch):
     assert "ticket 1" in cli("log", "m.avu")[1]
 
 
-@pytest.mark.parametrize(("more", "limit"), [([], 1e-3), (["educdec"], 0.05)], ids=str)
+@pytest.mark.parametrize(
+    ("more", "limit"),
+    [([], 1e-3), pytest.param(["educdec"], 0.05, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_a_year_of_service_ends_at_a_fresh_fit(more, limit, tmp_path):
     """The RAND Health Insurance Experiment, whose people have up to five rows each.
 

@@ -130,6 +130,7 @@ def test_the_marginal_objective_is_equation_four_up_to_a_constant():
     assert np.abs(gradient["last"]["bias"]).max() > 0
 
 
+@pytest.mark.slow
 def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
     trainer = Trainer(
         [sampler("cubic", links=2)],
@@ -237,6 +238,7 @@ def test_each_kind_of_request_picks_what_it_says():
         draw_chain(rng, table, ["uniform"], [200])
 
 
+@pytest.mark.slow
 def test_fine_tuning_that_does_harm_keeps_the_weights_that_it_began_with(cli, tmp_path):
     shape = "{parameters:6,rows:128,erased:16,batch:8,classes:3}"
     common = [
