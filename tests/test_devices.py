@@ -10,8 +10,10 @@ import sys
 import jax
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import avu
+from avu.runtime.devices import one_blas_thread
 from avu.unlearners.amortized import load_weights
 from tests.conftest import ROOT
 from tests.problems import customers, textbook_kl
@@ -130,3 +132,17 @@ def test_no_product_takes_a_reduced_default_precision(tmp_path, python):
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert any("xf32>" in line for line in products)
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+def test_blas_gets_its_threads_back_when_the_last_of_two_blocks_ends():
+    def counts():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    first, second = one_blas_thread(), one_blas_thread()
+    with threadpool_limits(2, "blas"):
+        before = counts()
+        first.__enter__(), second.__enter__()
+        first.__exit__(None, None, None)
+        assert counts() == {1}
+        second.__exit__(None, None, None)
+        assert counts() == before

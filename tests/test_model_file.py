@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import shutil
 import stat
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import avu
@@ -68,6 +69,17 @@ def test_nothing_of_an_erased_row_stays_in_the_file(path):
     avu.fit(TABLE[10:], "y", "customer").save(path, overwrite=True)
     assert header["sums"] == read_archive(path, "model", 5)[0]["sums"]
     assert sys.platform == "win32" or path.stat().st_mode & 0o077 == 0
+
+
+@FUZZ
+@given(st.floats(-1e49, 1e49))
+@example((2**36 + 1) / 2**40)
+@example((2**36 + 3) / 2**40)
+@example((2**40 + 2**10 + 1) * 2.0**-1074)
+def test_values_are_rounded_to_36_bits_with_ties_to_even(value):
+    unit = Fraction(2) ** (math.frexp(value)[1] - 36)
+    rounded = value if value.is_integer() else float(round(Fraction(value) / unit) * unit)
+    assert canonical(np.array([value])) == rounded
 
 
 @FUZZ

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from avu import functional as F
 from avu.certificates.certificate import Certificate
 from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
-from avu.core.gaussian import Gaussian
+from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Affine, Rows, request_size
 from avu.errors import AvuWarning, InputError
 from avu.fitted.at_mode import AtMode, Choice, with_columns_of
@@ -32,10 +32,11 @@ from avu.models.model import Higher, Model
 from avu.models.prediction import Prediction, outcome_interval, predict
 from avu.reports.report import Report
 from avu.runtime.compilation import compiled
-from avu.runtime.devices import side_by_side
+from avu.runtime.devices import one_blas_thread, side_by_side
 from avu.runtime.progress import progress_bar
 from avu.tables.numbers import grouped_rows
 from avu.tables.table import MAX_CELLS, Table, check_limit
+from avu.unlearners.amortized import Amortized
 from avu.unlearners.expansion import Request, cubic_remainder, expand
 from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
@@ -45,8 +46,8 @@ from avu.unlearners.unlearner import Cubic, Unlearner
 if TYPE_CHECKING:
     import pandas as pd
 
-# Chosen by hand for previews: a batch's matrices should stay in the cache.
-_BATCH_ENTRIES, _MAX_BATCH = 2**15, 128
+# Chosen by hand for previews: a batch's matrices should stay in the cache, and a network has more.
+_BATCH_ENTRIES, _MAX_BATCH, _NETWORK_MATRICES = 2**15, 128, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -331,17 +332,19 @@ def _without(state: Snapshot, policy: Policy) -> Callable[[Rows], Any]:
     return without
 
 
+@one_blas_thread()
 def _preview_rows(state: Snapshot, raw: Rows, policy: Policy) -> Preview:
     frame, statistic, size = state.frame, state.statistic, state.statistic.mean.size
     fallback = policy.objection(frame.model, statistic, np.ones(1))
     unlearner = policy.serving(frame.model, statistic, fallback)
     for note in policy.notes(frame.model, statistic, fallback):
-        warnings.warn(note, AvuWarning, stacklevel=4)
-    batch = int(np.clip(_BATCH_ENTRIES // size**2, 1, _MAX_BATCH))
-    batch = 1 if isinstance(statistic.higher, Sketch) else batch
+        warnings.warn(note, AvuWarning, stacklevel=5)
     rows, shared = frame.scaled(raw), jax.device_put((statistic, frame.unscaling))
 
     def served(method: Unlearner, rows: Rows) -> list[Any]:
+        matrices = _NETWORK_MATRICES if isinstance(method, Amortized) else 1
+        batch = max(1, min(_BATCH_ENTRIES // size**2, _MAX_BATCH) // matrices)
+        batch = 1 if isinstance(statistic.higher, Sketch) else batch
         calls = ((frame.model, method, *shared, part.padded(batch)) for part in rows.pieces(batch))
         results = zip(*side_by_side(_each, calls), strict=True)
         return [np.concatenate(part)[: len(rows.y)] for part in results]
@@ -366,7 +369,8 @@ def _each(
         q, (matrix, shift) = info.posterior, to_raw
         kl = jnp.where(info.converged, F.kl(statistic, q), jnp.inf)
         failed = jnp.where(jnp.isfinite(kl), 0.0, jnp.nan)
-        mean, covariance = matrix @ q.mean + shift, matrix @ q.covariance @ matrix.T
+        root = inverse_factor(q.precision) @ matrix.T
+        mean, covariance = matrix @ q.mean + shift, root.T @ root
         remainder: Scalar | float = np.inf
         if isinstance(unlearner, Cubic):
             remainder = cubic_remainder(expand(model, statistic, Request(erased, statistic.prior)))

@@ -1,5 +1,6 @@
 """Gaussian variational inference on rows that come a block at a time, over all devices."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -31,6 +32,8 @@ from avu.runtime.devices import resident, side_by_side
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
 # A table of more than 128 MB is read again on every pass.
 _RESIDENT_CELLS = 2**24
+# From so many blocks to a device, a fit to one costs less than a pass over all.
+_LONG = 8
 
 
 class Blocks:
@@ -53,6 +56,20 @@ class Blocks:
             for start in range(0, len(part.y), self._size)
         )
 
+    def __len__(self) -> int:
+        return -(-int(self.n_rows) // self._size)
+
+    def sample(self) -> "Blocks":
+        """One block of random rows, weighted to stand for all."""
+        rng, share = np.random.default_rng(0), 0.95 / len(self)
+        parts = map(jax.device_get, self)
+        taken = [part.take(rng.random(self._size) < share * (part.weight != 0)) for part in parts]
+        rows = jax.tree.map(lambda *pieces: np.concatenate(pieces)[: self._size], *taken)
+        sample = copy.copy(self)
+        sample._kept = [rows._replace(weight=rows.weight / share).padded(self._size)]
+        sample.n_rows = np.array(float(len(rows.y)))
+        return sample
+
     def total(self, function: Any, *arguments: Any) -> Any:
         """The sum of the compiled `function(*arguments, block)`, in one pass."""
         results = side_by_side(function, ((*arguments, block) for block in self))
@@ -66,10 +83,7 @@ class Streaming(Variational):
 
     def fit(self, model: Model, prior: Gaussian, rows: Blocks, start: Gaussian | None) -> Fit:
         zero = np.zeros_like(prior.precision)
-        if start is None:
-            mean = np.asarray(_initial_mean(model, next(iter(rows))))
-            hessian = rows.total(_moments, model, mean, zero).hessian
-            start = narrow_start(model, prior, mean, hessian)
+        start = start or self._start(model, prior, rows)
         q, covariance = start, np.linalg.inv(start.precision)
         none, never = np.zeros(()), np.zeros((), int)
         search = Search(q, FreeEnergy(none, q.mean, zero, zero), none, none, never, none, never)
@@ -79,6 +93,21 @@ class Streaming(Variational):
             search, q, covariance = jax.device_get(following)
             self.on_pass(float(search.norm))
         return self.finish(search)
+
+    def _start(self, model: Model, prior: Gaussian, rows: Blocks) -> Gaussian:
+        """A fit to a sample saves a long table half its passes, unless the rest refutes it."""
+        mean, zero = np.asarray(_initial_mean(model, next(iter(rows)))), 0 * prior.precision
+        if model.log_concave and len(rows) >= _LONG * jax.device_count():
+            sample = rows.sample()
+            rough = (
+                Streaming(tolerance=1.0, max_passes=30)
+                .fit(model, prior, sample, None)
+                .posterior.mean
+            )
+            data = rows.total(_moments, model, rough, zero)
+            if data.value < sample.total(_moments, model, mean, zero).value:
+                return narrow_start(model, prior, rough, data.hessian)
+        return narrow_start(model, prior, mean, rows.total(_moments, model, mean, zero).hessian)
 
 
 @compiled(0)

@@ -7,20 +7,24 @@ each process gets every result, so all of them take the same decisions.
 import functools
 import itertools
 import os
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from threadpoolctl import threadpool_limits
 
 from avu.errors import InputError
 from avu.runtime.compilation import compiled, double_precision
 
 _AXIS, _THREADS = "calls", 2
 _SPLIT = PartitionSpec(_AXIS)
+_LIMITING, _limits = threading.Lock(), list[Any]()
 
 
 def join_hosts() -> None:
@@ -72,6 +76,20 @@ def over_devices(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[An
     waiting = iter(calls)
     while wave := list(itertools.islice(waiting, jax.device_count())):
         yield from _run_wave(function, wave)
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For many small matrices, where further threads only spin. The limit is the whole process's,
+    so it is set by the first block that enters, and lifted by the last that leaves."""
+    with _LIMITING:
+        _limits.append(_limits[0] if _limits else threadpool_limits(1, "blas"))
+    try:
+        yield
+    finally:
+        with _LIMITING:
+            if (limit := _limits.pop()) not in _limits:
+                limit.restore_original_limits()
 
 
 def side_by_side(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:

@@ -147,9 +147,11 @@ class Schema:
             return rows
         places = {term: i for i, term in enumerate(self.terms, 1)}
         x = np.ones((len(rows.x), self.n_columns), order="F")
-        for column, terms in enumerate(self.products):
+        for column, (terms, name) in enumerate(self.products.items()):
             for term in terms:
                 x[:, column] *= rows.x[:, places[term]]
+                if (largest := np.abs(x[:, column]).max(initial=0)) >= MAX_MAGNITUDE:
+                    raise too_large(f"the formula's term {name!r}", largest)
         return rows._replace(x=x)
 
     def filling(self, fills: Mapping[str, Any]) -> Iterator[tuple[int, int, Any]]:

@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from threadpoolctl import threadpool_limits
 
 from avu.config import Training
 from avu.core.arrays import Scalar
 from avu.errors import ConvergenceError
 from avu.runtime.compilation import compiled, double_precision
-from avu.runtime.devices import over_devices
+from avu.runtime.devices import one_blas_thread, over_devices
 from avu.training.tasks import Split
 from avu.unlearners.invariants import Parameters
 
@@ -133,7 +132,7 @@ class Trainer:
         with (
             ThreadPoolExecutor(threads) as pool,
             ThreadPoolExecutor(1) as preparing,
-            threadpool_limits(1, "blas"),  # idle BLAS threads spin
+            one_blas_thread(),
         ):
 
             def each_shape(work: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:

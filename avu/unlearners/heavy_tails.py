@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.numpy.linalg import outer
 
 from avu.core.arrays import Features, Matrices, Matrix, Scalar, Vector, norm, symmetric, tiny
+from avu.core.gaussian import inverse_factor
 from avu.unlearners.expansion import Expansion
 from avu.unlearners.invariants import Coefficients, geometry, log_size
 
@@ -25,7 +26,8 @@ class Tails(NamedTuple):
 
     @classmethod
     def of(cls, fourth: Matrix) -> "Tails":
-        signed = jnp.linalg.solve(jnp.eye(len(fourth)) + fourth @ fourth, fourth)
+        whitener = inverse_factor(jnp.eye(len(fourth)) + fourth @ fourth)
+        signed = whitener.T @ (whitener @ fourth)
         return cls(fourth, signed, fourth @ signed)
 
     def terms(
