@@ -23,18 +23,42 @@ from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic
 
 @dataclass(frozen=True)
 class Change:
-    """From the coordinates of `old` to those of `new`, which has the same columns."""
+    """From the coordinates of `old` to those of `new`, which has the same columns.
+
+    Given the `statistic`, parameters that no row will read are held: they keep their distribution
+    given the others, and get their prior only afterwards. That is exact, since they affect no
+    other. Let go, they would lose nearly all their precision, and magnify every earlier error.
+    """
 
     old: Frame
     new: Frame
+    statistic: State | None = None
+
+    @functools.cached_property
+    def held(self) -> Mask:
+        if self.statistic is None:
+            return np.zeros(self.old.n_parameters, bool)
+        return _parameters_of(self.new, self.new.unread & ~self.old.unread)
 
     @property
     def moves(self) -> bool:
-        return self.old.settings.standardize or bool(self.old.fills)
+        return self.old.settings.standardize or bool(self.old.fills) or bool(self.held.any())
 
     @functools.cached_property
     def maps(self) -> tuple[Affine, Affine]:
-        """For the parameters: forward, and back."""
+        """For the parameters: forward, and back. A held one loses its regression on the others."""
+        (forward, back), held = self._rescaling(), self.held
+        if not (self.statistic and held.any()):
+            return forward, back
+        coupling = back.pull_back_derivative(self.statistic.precision)[held]
+        identity, slopes = np.eye(len(held)), np.zeros_like(forward.matrix)
+        slopes[held] = np.linalg.solve(coupling[:, held], coupling) * ~held
+        return (
+            Affine(*((identity + slopes) @ part for part in forward)),
+            Affine(back.matrix @ (identity - slopes), back.shift),
+        )
+
+    def _rescaling(self) -> tuple[Affine, Affine]:
         old, new = self.old, self.new
         scaling = new.scaling.relative_to(old.scaling)
         # A column that turns constant no longer meets the data, so its scale is free. Keeping the
@@ -62,7 +86,12 @@ class Change:
     @functools.cached_property
     def refit_prior(self) -> Gaussian:
         """In the old coordinates."""
-        return self.maps[0].pull_back(self.old.prior) if self.moves else self.old.prior
+        prior, held = self.old.prior, self.held
+        if self.statistic and held.any():
+            q = self.maps[1].pull_back(self.statistic.posterior)
+            precision = np.where(np.outer(held, held), q.precision, prior.precision)
+            prior = Gaussian(np.where(held, q.mean, prior.mean), precision)
+        return self.maps[0].pull_back(prior) if self.moves else prior
 
     def terms(self, raw: Rows) -> Rows:
         """Rows that leave or join, in the old coordinates."""
@@ -96,7 +125,10 @@ class Change:
         if self.moves:
             (matrix, shift), back = self.maps
             mean = matrix @ statistic.mean + shift
-            statistic = _reset(_mapped(statistic, mean, back.pull_back_derivative), self.new)
+            statistic = _mapped(statistic, mean, back.pull_back_derivative)
+            if self.new.flat.any() or self.held.any():
+                idle = self.held | _parameters_of(self.new, self.new.flat)
+                statistic = _reset(statistic, idle, self.new.prior)
             draws = None if draws is None else draws @ matrix.T + shift
         statistic = replace(statistic, prior=self.new.prior, n_rows=np.array(self.new.total_weight))
         return relaid(Snapshot(self.new, statistic, draws), without_empty_levels(self.new))
@@ -115,11 +147,8 @@ def _mapped(statistic: State, mean: Vector, transform: Callable[[Array], Array])
     return replace(statistic, mean=mean, precision=transform(statistic.precision), higher=higher)
 
 
-def _reset(statistic: State, frame: Frame) -> State:
-    """Give the parameters of constant columns their prior, independent of the others."""
-    if not frame.flat.any():
-        return statistic
-    idle = _parameters_of(frame, frame.flat)
+def _reset(statistic: State, idle: Mask, prior: Gaussian) -> State:
+    """Give these parameters their prior, independent of the others."""
 
     def cleared(derivative: Array) -> Array:
         result, block = np.zeros_like(derivative), np.ix_(*[~idle] * derivative.ndim)
@@ -127,7 +156,7 @@ def _reset(statistic: State, frame: Frame) -> State:
         return result
 
     statistic = _mapped(statistic, cleared(statistic.mean), cleared)
-    return replace(statistic, precision=statistic.precision + frame.prior.precision * idle)
+    return replace(statistic, precision=statistic.precision + prior.precision * idle)
 
 
 def without_empty_levels(frame: Frame) -> Frame:

@@ -228,7 +228,7 @@ class Frame:
         constant[0] = False
         return constant & self.settings.standardize
 
-    @property
+    @functools.cached_property
     def unread(self) -> Mask:
         """The columns of x that are all zeros in the fit's coordinates."""
         centre, scale = self.moments

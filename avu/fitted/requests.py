@@ -90,7 +90,8 @@ def _without(
     if isinstance(policy, Choice):
         return _without_at_mode(ledger, erased, remaining, policy, tolerance, retained)
     assert isinstance(ledger.state, Snapshot)
-    change = Change(frame, remaining)
+    regression = ledger.state.draws is None and not (frame.program or frame.series)
+    change = Change(frame, remaining, ledger.state.statistic if regression else None)
     if not (len(erased.positions) or policy.refits):
         result = Downdate(ledger.state, policy.name)
     elif frame.series:

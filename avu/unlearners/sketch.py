@@ -55,7 +55,10 @@ class Sketch(NamedTuple):
         return OpenSketch(self.order, *frame, prior, slices, self.trace, self.fourth_trace)
 
     def transformed(self, transform: Callable[[Array], Array]) -> "Sketch":
-        """The rest of it is whitened, and no change of scale moves that."""
+        """The rest of it is whitened, and no change of scale moves that.
+
+        Holding a parameter that goes turns it slightly, by much less than a sketch leaves out.
+        """
         return self._replace(fourth_trace=transform(self.fourth_trace))
 
     def select(self, sources: Positions) -> "Sketch":
