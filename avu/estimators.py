@@ -40,6 +40,21 @@ class _Estimator(BaseEstimator):
         self.model_.forget(self._table(X, y, sample_weight, reset=False))
         return self
 
+    @property
+    def coef_(self) -> NDArray[np.float64]:
+        """The posterior mean of each column's coefficient, shaped as in scikit-learn."""
+        return self._coefficients()[..., 1:]
+
+    @property
+    def intercept_(self) -> Any:
+        return self._coefficients().T[0]
+
+    def _coefficients(self) -> NDArray[np.float64]:
+        check_is_fitted(self)
+        shape = self.model_._ledger.state.frame.model.n_outputs, 1 + self.n_features_in_
+        blocks = self.model_.posterior.mean[: shape[0] * shape[1]].reshape(shape)
+        return blocks if isinstance(self, ClassifierMixin) else blocks[0]
+
     def _table(self, x: Any, y: Any, weights: Any, reset: bool) -> dict[str, Any]:
         x, y = validate_data(
             self, x, y, reset=reset, ensure_min_samples=1 + reset, dtype=np.float64

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -100,6 +101,9 @@ def test_every_unknown_row_is_listed_and_an_edited_one_is_never_skipped(model, t
         ({"ids": ["c00001"], "source": TABLE[2:], "unknown": "skip"}, "not in the source"),
         ({"ids": "c00001", "source": TABLE.assign(age=1.0), "unknown": "skip"}, "edited"),
         ({"ids": "c00001", "source": TABLE.drop(columns="customer")}, "no column 'customer'"),
+        ({"ids": "c00001", "source": TABLE.set_index("customer")}, "reset_index"),
+        ({"ids": [["c00001"]], "source": TABLE, "unknown": "skip"}, "one number or text"),
+        ({"rows": np.ones((1, 3)), "method": np.ones(1)}, r"as one table, \(x, y\)"),
         ({"rows": TABLE[:1], "unknown": "ignore"}, "'refuse' or 'skip'"),
         ({"rows": TABLE[:1], "reference": "x" * 2000}, "characters in a reference"),
     ],
@@ -108,6 +112,16 @@ def test_a_bad_request_names_its_cause_and_changes_nothing(model, arguments, mes
     with pytest.raises(avu.InputError, match=message):
         model.forget(**arguments)
     assert (model.n_rows, len(model.receipts)) == (300, 1)
+
+
+def test_whole_numbers_as_ids_are_found_however_they_are_given():
+    table = TABLE.assign(customer=np.arange(-5, 295))
+    model = fit(table)
+    given = [0, "-3", np.array(4), [5.0, np.int8(6)], {"customer": [7]}, range(8, 10)]
+    assert [model.forget(ids=ids, source=table).n_erased for ids in given] == [1, 1, 1, 2, 1, 2]
+    assert model.forget(ids=b"18", source=table, unknown="skip").n_erased == 0  # not 49 and 56
+    gone = [id for id in table["customer"] if id not in model]
+    assert gone == [-3, 0, 4, 5, 6, 7, 8, 9] and None not in model and "010" not in model
 
 
 def test_a_reference_that_holds_the_erased_id_warns(model):
@@ -235,6 +249,17 @@ def test_a_gap_is_the_mean_beside_an_indicator_and_that_mean_forgets(standardize
     np.testing.assert_allclose(model.predict(row | {"age": None}), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("options", [{}, {"standardize": False}, {"formula": "y ~ age * plan"}])
+def test_a_rare_category_takes_the_errors_of_its_own_rows_with_it(options):
+    """Half of its rows go first, which leaves an error that the second request must not magnify."""
+    table = TABLE.assign(plan=TABLE["plan"].where(TABLE.index >= 6, "rare"))
+    model = fit(table, **options)
+    model.forget(table[:3])
+    halfway = kl(model, fit(table[3:], **options))
+    model.forget(table[3:6])
+    assert kl(model, fit(table[6:], **options)) < min(halfway, 1e-3, model.kl_estimate)
+
+
 def test_a_category_goes_with_its_last_row_and_is_then_scored_from_the_prior(tmp_path):
     table = TABLE.assign(plan=TABLE["plan"].where(TABLE.index > 0, "rare-one"))
     model = fit(table, standardize=False)
@@ -325,6 +350,18 @@ def test_a_bad_formula_names_its_cause(formula, message):
 def test_the_estimators_pass_scikit_learns_checks(estimator):
     results = check_estimator(estimator, on_fail=None, on_skip=None)
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
+
+
+def test_coefficients_are_shaped_and_sized_as_in_scikit_learn():
+    x = TABLE[["age", "spend"]]
+    cases = [
+        (Classifier, LogisticRegression(C=1e6), TABLE["y"]),
+        (Regressor, Ridge(0), TABLE["y"] > "o"),
+    ]
+    for kind, peer, y in cases:
+        own, peer = kind(prior_scale=100).fit(x, y), peer.fit(x, y)
+        np.testing.assert_allclose(own.coef_, peer.coef_, rtol=0.1, strict=True)
+        np.testing.assert_allclose(own.intercept_, peer.intercept_, rtol=0.1, strict=True)
 
 
 def test_a_target_without_noise_is_fitted_by_ridge():

@@ -27,7 +27,7 @@ from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
 from avu.fitted.row_index import RowIndex, checksum, id_digests
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
-from avu.tables.reading import read_ids, read_parts, read_table
+from avu.tables.reading import id_text, read_ids, read_parts, read_table
 from avu.tables.table import check_limit
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.erasure import UpdateRule
@@ -71,7 +71,8 @@ class FittedModel:
     def __contains__(self, id: object) -> bool:
         """Whether the model holds any row with this ID."""
         with self._updating:
-            owner = id_digests(self._ledger.key, read_ids([id], id_column(self._ledger)))
+            id_column(self._ledger)
+            owner = id_digests(self._ledger.key, [id_text(id)])
             return bool(self._ledger.index.counts_under(owner))
 
     @property
@@ -334,6 +335,8 @@ class FittedModel:
 
     def _policy(self, method: Any, run: PathLike | None = None) -> Policy | Choice:
         """Weights that come with a request must suit the model. Its own did at the fit."""
+        if hasattr(method, "__array__") or isinstance(method, list):
+            raise InputError("give the arrays as one table, (x, y) or (x, y, id)")
         if isinstance(state := self._ledger.state, AtMode):
             return Choice.of(method, run)
         given = own_weights(run)

@@ -45,6 +45,7 @@ Record = tuple[int, Sequence[Any]]
 # How many lines show the separator and the header. Chosen by hand.
 _SAMPLE = 200
 _QUOTED_CELL = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*+"(?![^\s;|,])')
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _PARQUET, _NPY = b"PAR1", b"\x93NUMPY"
 _ARRAYS = ("x", "y", "id")
 _TOO_LONG = "fit a part of the table"
@@ -118,7 +119,12 @@ def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Itera
 def read_rows_of(source: Any, column: str, wanted: Collection[str]) -> Table:
     """The rows whose `column` holds one of these texts. A frame's others are never converted."""
 
+    numbers = [int(text) for text in wanted if _WHOLE.fullmatch(text)]
+    all_whole = len(numbers) == len(wanted)
+
     def matches(table: Table) -> Column:
+        if all_whole and (cells := table.column(column)).dtype.kind == "i":
+            return np.flatnonzero(np.isin(cells, numbers))  # spelling them all takes long
         return np.flatnonzero(np.fromiter(map(wanted.__contains__, table.text(column)), bool))
 
     if hasattr(source, "iloc"):
@@ -132,14 +138,22 @@ def read_ids(ids: Any, column: str, **options: Any) -> list[str]:
     """Distinct IDs, from one, a collection, or a file with one on each line or that `column`."""
     if isinstance(ids, os.PathLike):
         ids = _ids_in_file(Path(ids), column, **options)
-    elif hasattr(ids, "columns"):
+    elif hasattr(ids, "columns") or isinstance(ids, Mapping):
         ids = read_table(ids).text(column)
-    elif isinstance(ids, str) or not isinstance(ids, Iterable):
-        ids = [ids]
-    texts = dict.fromkeys(as_text(id.item() if isinstance(id, np.generic) else id) for id in ids)
+    texts = dict.fromkeys(map(id_text, [ids] if _is_single(ids) else ids))
     if "" in texts:
         raise InputError("one of the IDs is empty")
     return list(texts)
+
+
+def id_text(id: Any) -> str:
+    if not _is_single(id):
+        raise InputError(f"an ID is one number or text, not a {type(id).__name__} of them")
+    return as_text(id.item() if hasattr(id, "item") else id)
+
+
+def _is_single(value: Any) -> bool:
+    return isinstance(value, str | bytes) or not np.iterable(value)
 
 
 def _ids_in_file(

@@ -85,10 +85,14 @@ class Table:
         close = matches or difflib.get_close_matches(name, self.columns, 1)
         listed = ", ".join(repr(known[:40]) for known in list(self.columns)[:12])
         hint = f"did you mean {close[0]!r}?" if close else f"its columns are {listed}"
+        if name in getattr(self.index, "names", ()):
+            hint = "it is the frame's index, so call reset_index()"
         raise InputError(f"the table has no column {name!r}; {hint}")
 
     def column(self, name: str) -> Column:
         cells = self.columns[name if name in self.columns else self.resolve(name)]
+        if cells.shape[1:] == (1,):
+            return cells[:, 0]
         if cells.ndim > 1:
             raise InputError(
                 f"column {name!r} holds a list of numbers in each row, where one value is needed"
@@ -282,6 +286,8 @@ def _array(name: str, cells: Any) -> Column:
     if isinstance(cells, os.PathLike) or isinstance(cells, str) and cells.endswith(".npy"):
         with if_damaged(f"{cells} is not a readable .npy file of numbers"):
             cells = np.lib.format.open_memmap(cells, "r")
+    if hasattr(cells, "toarray"):
+        raise InputError(f"column {name!r} is a sparse matrix; pass its toarray()")
     if len(getattr(cells, "shape", ())) > 1:
         cells = np.asarray(cells)
         if cells.ndim > 2 or cells.dtype.kind not in "biuf" or not cells.shape[1]:
