@@ -1,5 +1,6 @@
 """Users' NumPyro functions: fitting, unlearning, storing and refusing."""
 
+import functools
 import json
 import warnings
 from pathlib import Path
@@ -229,3 +230,17 @@ def test_what_cannot_be_unlearnt_is_refused_by_name(function, message):
 def test_a_function_that_cannot_be_found(text, message):
     with pytest.raises(avu.InputError, match=message):
         avu.from_numpyro(text)
+
+
+def test_a_handler_as_a_decorator_and_a_site_that_observes_two_columns():
+    @numpyro.handlers.condition(data={"noise": 2.0})
+    def paired(y, other, scale):
+        noise = numpyro.sample("noise", dist.HalfNormal())
+        centre = numpyro.sample("centre", dist.Normal(0, scale).expand([2]))
+        numpyro.sample("pair", dist.Normal(centre, noise), obs=jnp.stack([y, other], 1))
+
+    values = np.random.default_rng(0).normal(size=(60, 2))
+    table = {"y": values[:, 0], "other": values[:, 1], "id": np.arange(60)}
+    own = avu.from_numpyro(functools.partial(paired, scale=1.0), observed="pair")
+    posterior = avu.fit(table, "y", "id", own, statistic="gaussian").posterior
+    np.testing.assert_allclose(posterior.mean, values.sum(0) / (60 + 4))

@@ -114,7 +114,9 @@ def _parameters(source: NumPyroModel) -> dict[str, Any]:
     """The default of each of the function's named parameters."""
     return {
         name: parameter.default
-        for name, parameter in inspect.signature(source.function).parameters.items()
+        for name, parameter in inspect.signature(
+            tracing.undecorated(source.function)
+        ).parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 
@@ -196,6 +198,8 @@ def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layou
         _survey(function, layout._replace(observed=()), n_rows)
     except _ReadsValuesError:
         layout = layout._replace(ranges=_ranges(layout, rows))
+    except InputError:
+        pass  # the target may not suit a site that has its own data. Any other fault recurs below
     if not source.observed:
         layout = _with_only_site(function, layout, n_rows)
     layout = _with_own_data(function, layout, n_rows)
@@ -294,7 +298,7 @@ def _survey(function: Callable[..., Any], layout: Layout, n_rows: int) -> Survey
         trace = tracing.run(function, layout, cells)
         observed = [name for name, site in trace.of_type("sample").items() if site["is_observed"]]
         if absent := [name for name in layout.observed if name not in observed]:
-            remedy = f"name one of {observed} with --observed"
+            remedy = f"name one of {observed[:12]} with --observed"
             raise _NoSuchSiteError(
                 f"the function has no observed site {absent[0]!r}; {remedy}", observed
             )

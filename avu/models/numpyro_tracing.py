@@ -1,5 +1,6 @@
 """Running a user's NumPyro function on rows. No other module touches NumPyro's handlers."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -119,6 +120,14 @@ class Layout(NamedTuple):
             elif argument.kind == "level":
                 cells[:, argument.start + 1 : argument.stop] = 0.0
         return jnp.asarray(cells)
+
+
+def undecorated(function: Any) -> Callable[..., Any]:
+    """Without its handlers. As a decorator, one hides the function's signature."""
+    if isinstance(function, functools.partial):
+        return functools.partial(undecorated(function.func), *function.args, **function.keywords)
+    is_handler = isinstance(function, numpyro.primitives.Messenger) and function.fn is not None
+    return undecorated(function.fn) if is_handler else function
 
 
 def cells_of(rows: Rows) -> Cells:
@@ -339,7 +348,10 @@ def _require_supported(site: Site, observed: tuple[str, ...]) -> None:
             "that a row needs in columns of its own"
         )
     if site["type"] in ("param", "mutable"):
-        raise InputError(f"the site {name!r} is a {site['type']}; give it a prior with sample")
+        raise InputError(
+            f"the site {name!r} is a {site['type']}; give it a prior with sample, or a fixed "
+            "value, as LocScaleReparam(0) does"
+        )
     if site["type"] == "sample" and not site["is_observed"]:
         if name in observed:
             raise InputError(f"the site {name!r} has no data; pass it a column as obs=")
