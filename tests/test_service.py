@@ -260,6 +260,14 @@ def test_a_rare_category_takes_the_errors_of_its_own_rows_with_it(options):
     assert kl(model, fit(table[6:], **options)) < min(halfway, 1e-3, model.kl_estimate)
 
 
+@pytest.mark.parametrize("standardize", [True, False])
+def test_a_reference_level_goes_as_accurately_as_other_rows(standardize):
+    table = TABLE.assign(plan=TABLE["plan"].where(TABLE.index >= 3, "a rare one"))
+    model = fit(table, **(options := {"formula": "y ~ age * plan", "standardize": standardize}))
+    model.forget(table[:3])
+    assert kl(model, fit(table[3:], **options)) < 5 * model.kl_estimate < 1e-4
+
+
 def test_a_category_goes_with_its_last_row_and_is_then_scored_from_the_prior(tmp_path):
     table = TABLE.assign(plan=TABLE["plan"].where(TABLE.index > 0, "rare-one"))
     model = fit(table, standardize=False)

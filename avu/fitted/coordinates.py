@@ -38,7 +38,24 @@ class Change:
     def held(self) -> Mask:
         if self.statistic is None:
             return np.zeros(self.old.n_parameters, bool)
-        return _parameters_of(self.new, self.new.unread & ~self.old.unread)
+        columns = self.new.unread & ~self.old.unread
+        columns[list(self._new_references)] = True
+        return _parameters_of(self.new, columns)
+
+    @functools.cached_property
+    def _new_references(self) -> dict[int, Vector]:
+        """The columns of levels that become a formula's reference, as sums of those that stay."""
+        frame = self.new
+        if frame.schema.formula is None or not frame.empty_levels:
+            return {}
+        schema = without_empty_levels(frame).schema
+        sums, kept = frame.schema.in_terms_of(schema), frame.columns_for(schema)
+        centre, scale = (part[:-1] for part in frame.scaling)
+        scaled = np.zeros((frame.n_columns,) * 2)
+        scaled[:, kept] = sums * scale[kept]
+        scaled[:, 0] += sums @ centre[kept] - centre
+        gone = np.setdiff1d(np.flatnonzero(sums.any(1)), kept)
+        return {column: scaled[column] / scale[column] for column in gone}
 
     @property
     def moves(self) -> bool:
@@ -46,17 +63,22 @@ class Change:
 
     @functools.cached_property
     def maps(self) -> tuple[Affine, Affine]:
-        """For the parameters: forward, and back. A held one loses its regression on the others."""
-        (forward, back), held = self._rescaling(), self.held
+        """For the parameters: forward, and back.
+
+        A new reference level hands its effect to the others. Then each held parameter loses its
+        regression on them.
+        """
+        maps, held, width = self._rescaling(), self.held, self.new.n_columns
         if not (self.statistic and held.any()):
-            return forward, back
-        coupling = back.pull_back_derivative(self.statistic.precision)[held]
-        identity, slopes = np.eye(len(held)), np.zeros_like(forward.matrix)
+            return maps
+        handed, slopes = np.zeros((2, len(held), len(held)))
+        for start in range(0, self.new.model.n_outputs * width, width):
+            for column, shares in self._new_references.items():
+                handed[start : start + width, start + column] = shares
+        maps = _sheared(*maps, handed * ~held[:, None])
+        coupling = maps[1].pull_back_derivative(self.statistic.precision)[held]
         slopes[held] = np.linalg.solve(coupling[:, held], coupling) * ~held
-        return (
-            Affine(*((identity + slopes) @ part for part in forward)),
-            Affine(back.matrix @ (identity - slopes), back.shift),
-        )
+        return _sheared(*maps, slopes)
 
     def _rescaling(self) -> tuple[Affine, Affine]:
         old, new = self.old, self.new
@@ -134,6 +156,12 @@ class Change:
         return relaid(Snapshot(self.new, statistic, draws), without_empty_levels(self.new))
 
 
+def _sheared(forward: Affine, back: Affine, by: Matrix) -> tuple[Affine, Affine]:
+    """Followed by w -> w + B w. Since B B = 0, its inverse is w -> w - B w."""
+    ahead = Affine(*(part + by @ part for part in forward))
+    return ahead, back._replace(matrix=back.matrix - back.matrix @ by)
+
+
 def _swapped(q: Gaussian, old: Gaussian, new: Gaussian) -> Gaussian:
     """q x new / old. The two factors may be improper."""
     precision = q.precision - old.precision + new.precision
@@ -180,7 +208,7 @@ def without_empty_levels(frame: Frame) -> Frame:
 def relaid(state: Snapshot, frame: Frame) -> Snapshot:
     """In the columns of `frame`. A new parameter has its prior, and one that goes is set to zero.
 
-    What goes is either read by no row, or has become a formula's reference level.
+    What goes is read by no row, unless draws keep a formula's new reference level from being held.
     """
     old, statistic, draws = state.frame, state.statistic, state.draws
     if frame.n_columns == old.n_columns:

@@ -154,6 +154,29 @@ class Schema:
                     raise too_large(f"the formula's term {name!r}", largest)
         return rows._replace(x=x)
 
+    def in_terms_of(self, fewer: Schema) -> Column:
+        """Each column of the design as a sum of that schema's, on rows that have only its levels.
+
+        Both are expanded by writing a reference level's indicator as one less the others.
+        """
+
+        def parts(name: str, level: str | None) -> dict[tuple[Term, ...], int]:
+            reference, *others = fewer.features[name] or [""]
+            if level == reference:
+                return {(): 1, **{((name, other),): -1 for other in others}}
+            return {((name, level),): 1} if level in (None, *fewer.levels[name]) else {}
+
+        def expanded(terms: tuple[Term, ...]) -> dict[frozenset[Term], int]:
+            choices = itertools.product(*(parts(*term).items() for term in terms))
+            return {frozenset(sum(dict(c), ())): math.prod(s for _, s in c) for c in choices}
+
+        own, basis = (list(map(expanded, schema.products)) for schema in (self, fewer))
+        keys = list(set().union(*basis))
+        matrices = (
+            [[column.get(key, 0) for column in side] for key in keys] for side in (basis, own)
+        )
+        return np.linalg.lstsq(*map(np.array, matrices))[0].T.round(6)
+
     def filling(self, fills: Mapping[str, Any]) -> Iterator[tuple[int, int, Any]]:
         """Filling gaps adds factor x source to a column of the design: (source, column, factor)."""
         places = {terms: i for i, terms in enumerate(self.products)} if fills else {}
