@@ -172,10 +172,10 @@ class Schema:
 
         own, basis = (list(map(expanded, schema.products)) for schema in (self, fewer))
         keys = list(set().union(*basis))
-        matrices = (
-            [[column.get(key, 0) for column in side] for key in keys] for side in (basis, own)
+        wanted, given = (
+            np.array([[c.get(key, 0) for c in of] for key in keys]) for of in (own, basis)
         )
-        return np.linalg.lstsq(*map(np.array, matrices))[0].T.round(6)
+        return np.linalg.lstsq(given, wanted)[0].T.round(6)
 
     def filling(self, fills: Mapping[str, Any]) -> Iterator[tuple[int, int, Any]]:
         """Filling gaps adds factor x source to a column of the design: (source, column, factor)."""
