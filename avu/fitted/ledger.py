@@ -153,15 +153,15 @@ class Ledger:
             kl_bound=float(self.state.kl_bound),
             **facts,
         )
-        receipt = replace(receipt, hash=_entry_hash(receipt))
-        logged = Receipt(**_stored(receipt, _RECEIPT, "receipt"))
-        return replace(salted, log=(*log, logged)), receipt
+        entry = _stored(receipt, _RECEIPT, "receipt")
+        entry["hash"] = _entry_hash(entry)
+        return replace(salted, log=(*log, Receipt(**entry))), replace(receipt, hash=entry["hash"])
 
     def verify(self, head: str | None = None) -> str:
         """The latest hash. Whoever can write the file can rebuild the chain, but not `head`."""
         latest, model = "", ""
         for position, entry in enumerate(self.log):
-            if entry.hash != _entry_hash(entry):
+            if entry.hash != _entry_hash(_stored(entry, _RECEIPT, "receipt")):
                 raise VerificationError(f"entry {position} of the log has been edited")
             if (entry.sequence, entry.previous, entry.model_before) != (position, latest, model):
                 raise VerificationError(
@@ -270,19 +270,19 @@ def _from_hex(totals: list[str]) -> tuple[int, ...]:
     return tuple(int(total, 16) for total in totals)
 
 
-def _entry_hash(receipt: Receipt) -> str:
-    text = json.dumps({**_stored(receipt, _RECEIPT, "receipt"), "hash": ""}, sort_keys=True)
+def _entry_hash(entry: dict[str, Any]) -> str:
+    text = json.dumps(entry | {"hash": ""}, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _stored(source: Any, keys: dict[str, str], later: str = "") -> dict[str, Any]:
-    def used(name: str) -> bool:
-        defaults = getattr(source, "_field_defaults", None)
+    stored = {key: getattr(source, name) for key, name in keys.items()}
+    defaults = getattr(source, "_field_defaults", None)
+    for key, name in _LATER.get(later, {}).items():
         default = defaults.get(name) if defaults else getattr(type(source), name, {})
-        return getattr(source, name) != default
-
-    keys = keys | {key: name for key, name in _LATER.get(later, {}).items() if used(name)}
-    return {key: getattr(source, name) for key, name in keys.items()}
+        if (value := getattr(source, name)) != default:
+            stored[key] = value
+    return stored
 
 
 def _listed(source: Any, keys: dict[str, str]) -> list[Any]:
