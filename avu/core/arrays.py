@@ -81,7 +81,7 @@ def cast(tree: Any, dtype: Any) -> Any:
 
 def norm(array: Array) -> Scalar:
     """The Frobenius norm, kept away from zero so that ratios and gradients stay finite."""
-    return jnp.sqrt(jnp.vdot(array, array) + tiny() ** 2)
+    return jnp.sqrt(jnp.square(array).sum() + tiny() ** 2)
 
 
 def unit(array: Array) -> Array:

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from avu.errors import InputError
 from avu.runtime.compilation import compiled, double_precision
@@ -78,12 +78,17 @@ def over_devices(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[An
         yield from _run_wave(function, wave)
 
 
+@functools.cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """For many small matrices, where further threads only spin. The limit is the whole process's,
     so it is set by the first block that enters, and lifted by the last that leaves."""
     with _LIMITING:
-        _limits.append(_limits[0] if _limits else threadpool_limits(1, "blas"))
+        _limits.append(_limits[0] if _limits else _blas().limit(limits=1))
     try:
         yield
     finally:

@@ -214,7 +214,7 @@ def cubic_step(expansion: Expansion) -> tuple[Vector, Matrix]:
         1 + correction @ correction / (delta @ delta + tiny() ** 2)
     )
     change = expansion.third_along(step)
-    return step, change / jnp.sqrt(1 + jnp.vdot(change, change) / 4)
+    return step, change / jnp.sqrt(1 + jnp.square(change).sum() / 4)
 
 
 def cubic_remainder(expansion: Expansion) -> Scalar:
