@@ -36,7 +36,7 @@ class Change:
 
     @functools.cached_property
     def held(self) -> Mask:
-        if self.statistic is None or self.new.moments.scale[1:-1].all():
+        if self.statistic is None:
             return np.zeros(self.old.n_parameters, bool)
         columns = self.new.unread & ~self.old.unread
         columns[list(self._new_references)] = True

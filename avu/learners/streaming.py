@@ -32,8 +32,9 @@ from avu.runtime.devices import resident, side_by_side
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
 # A table of more than 128 MB is read again on every pass.
 _RESIDENT_CELLS = 2**24
-# From so many blocks to a device, a fit to one costs less than a pass over all.
-_LONG = 8
+# Chosen by hand. From so many blocks to a device, a fit to one costs less than a pass over all.
+# With so many rows for each parameter, it also comes near.
+_LONG, _TALL = 8, 50
 
 
 class Blocks:
@@ -97,13 +98,10 @@ class Streaming(Variational):
     def _start(self, model: Model, prior: Gaussian, rows: Blocks) -> Gaussian:
         """A fit to a sample saves a long table half its passes, unless the rest refutes it."""
         mean, zero = np.asarray(_initial_mean(model, next(iter(rows)))), 0 * prior.precision
-        if model.log_concave and len(rows) >= _LONG * jax.device_count():
-            sample = rows.sample()
-            rough = (
-                Streaming(tolerance=1.0, max_passes=30)
-                .fit(model, prior, sample, None)
-                .posterior.mean
-            )
+        long = len(rows) >= _LONG * jax.device_count()
+        if model.log_concave and long and rows.n_rows / len(rows) >= _TALL * mean.size:
+            sample, quick = rows.sample(), Streaming(tolerance=1.0, max_passes=30)
+            rough = quick.fit(model, prior, sample, None).posterior.mean
             data = rows.total(_moments, model, rough, zero)
             if data.value < sample.total(_moments, model, mean, zero).value:
                 return narrow_start(model, prior, rough, data.hessian)
