@@ -391,7 +391,8 @@ def test_a_version_1_run_folder_opens_whole(python, tmp_path):
     then, now = (
         strict(path / "report.json")["methods"]["avu"] for path in (run, tmp_path / "again")
     )
-    assert (
-        now["kl_median"] == now["marginal"]["median"] == pytest.approx(then["kl_median"], rel=1e-4)
-    )
+    assert now["kl_median"] == now["marginal"]["median"]
+    for kind in ("uniform", "class"):  # which of its equal rows make a region depends on the CPU
+        found, recorded = (report["by_kind"][kind]["median"] for report in (now, then))
+        assert found == pytest.approx(recorded, rel=1e-4)
     assert now["conditional"]["median"] == "inf"

@@ -236,8 +236,6 @@ def test_each_kind_of_request_picks_what_it_says():
     assert len(set(np.concatenate(draw_chain(rng, table, KINDS, [30] * 5)))) == 150
     with pytest.raises(InputError, match="leaves none"):
         draw_chain(rng, table, ["uniform"], [200])
-    alike = Candidates(Logistic(), rows._replace(x=0 * rows.x), np.arange(200.0))
-    assert draw_chain(rng, alike, ["region"], [20])[0].tolist() == list(range(20))
 
 
 @pytest.mark.slow

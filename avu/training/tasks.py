@@ -100,8 +100,7 @@ def draw_chain(
     taken, links = np.zeros(n, bool) | spared, list[Positions]()
     for kind, size in zip(kinds, sizes, strict=True):
         order = np.where(taken, np.inf, _ORDERS[kind](rng, table, size))
-        # Equal rows tie, and only a stable sort breaks ties alike on every CPU.
-        links.append(np.sort(np.argsort(order, kind="stable")[:size]))
+        links.append(np.sort(np.argpartition(order, size)[:size]))
         taken[links[-1]] = True
     return links
 
