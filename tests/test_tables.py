@@ -8,6 +8,7 @@ import openpyxl
 import pandas as pd
 import polars as pl
 import pytest
+import scipy.sparse
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -416,3 +417,10 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, kind):
 
     attempt()
     assert "refused" in outcomes and False not in outcomes
+
+
+def test_a_column_vector_is_a_column_and_a_sparse_matrix_names_its_remedy():
+    x = np.eye(3)
+    assert avu.read_table((x, np.arange(3)[:, None])).column("y").tolist() == [0, 1, 2]
+    with pytest.raises(avu.InputError, match="toarray"):
+        avu.read_table(scipy.sparse.csr_array(x))

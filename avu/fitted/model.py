@@ -71,7 +71,7 @@ class FittedModel:
     def __contains__(self, id: object) -> bool:
         """Whether the model holds any row with this ID."""
         with self._updating:
-            id_column(self._ledger)
+            id_column(self._ledger)  # refuses a model that has no IDs
             owner = id_digests(self._ledger.key, [id_text(id)])
             return bool(self._ledger.index.counts_under(owner))
 

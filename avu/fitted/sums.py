@@ -30,7 +30,7 @@ def canonical(values: Array) -> np.ndarray:
 
 
 def _rounded(values: Array, bits: int) -> np.ndarray:
-    """To so many significant bits, with ties to even. It is ten times quicker than by `ldexp`."""
+    """To so many significant bits, with ties to even. `ldexp` would be slow."""
     pattern, cut = np.multiply(values, _LIFT, dtype=np.float64).view(np.uint64), 53 - bits
     pattern += (pattern >> cut & 1) + (2 ** (cut - 1) - 1)
     return (pattern >> cut << cut).view(np.float64) / _LIFT
