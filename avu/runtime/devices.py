@@ -17,7 +17,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from threadpoolctl import ThreadpoolController
 
 from avu.errors import InputError
 from avu.runtime.compilation import compiled, double_precision
@@ -79,7 +78,9 @@ def over_devices(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[An
 
 
 @functools.cache
-def _blas() -> ThreadpoolController:
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController  # importing it sets an environment variable
+
     return ThreadpoolController().select(user_api="blas")
 
 
