@@ -24,7 +24,8 @@ from tabulate import tabulate
 
 import avu
 from avu.core.gaussian import Gaussian
-from avu.fitted.fitting import prepare, resolved_model
+from avu.fitted.fitting import name_of, prepare, resolved_model
+from avu.fitted.settings import Settings
 from avu.learners.nuts import sample_posterior
 from avu.learners.variational import Laplace
 from avu.models.model import log_joints, row_losses, total_losses
@@ -46,7 +47,8 @@ class Peers:
         fitted = avu.fit(table, target, learner="nuts", **options)
         self.data, state = fitted.to_arviz(), fitted._ledger.state
         roles, model = Roles(target, offset=options.get("offset")), resolved_model(options["model"])
-        (self.rows,) = prepare(read_parts(table), roles, model, 1.0, False, "auto").raw
+        settings = Settings.of_new_fit(name_of(model), 1.0, None, False, "auto")
+        (self.rows,) = prepare(read_parts(table), roles, model, settings).raw
         self.model, self.prior, self.draws = state.frame.model, state.frame.prior, state.draws
         self.gaussian = state.statistic.posterior
         self.folds = [np.flatnonzero(labels == label) for label in labels.unique()]

@@ -225,11 +225,11 @@ def test_erasing_from_a_series_asks_for_its_neighbours_and_matches_the_refit(ser
 def test_a_deletion_for_cross_validation_leaves_the_rest_of_the_series(series):
     from avu.crossval.folds import Deletions
     from avu.fitted.fitting import prepare
+    from avu.fitted.settings import Settings
     from avu.tables.inference import Roles
 
-    frame, _, (raw,) = prepare(
-        [avu.read_table(series)], Roles("y", "year"), "ar2", 1.0, False, "auto"
-    )
+    settings = Settings("ar2", 1.0, False, "auto")
+    frame, _, (raw,) = prepare([avu.read_table(series)], Roles("y", "year"), "ar2", settings)
     parts, point = (
         [np.array([0]), np.array([7, 9]), np.arange(50, 60)],
         np.array([5, 0.7, -0.2, 0.1]),

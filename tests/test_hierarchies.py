@@ -13,6 +13,7 @@ from scipy.stats import betabinom, norm
 import avu
 from avu.core.averages import gauss_hermite
 from avu.fitted.fitting import prepare
+from avu.fitted.settings import Settings
 from avu.models.groups import Groups
 from avu.tables.inference import Roles
 from benchmarks import hierarchies, zoo
@@ -23,7 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 def bound(function, table, target="y"):
     roles, model = Roles(target, "id"), avu.from_numpyro(function)
-    frame, _, (rows,) = prepare([avu.read_table(table)], roles, model, 1.0, False, "auto")
+    frame, _, (rows,) = prepare(
+        [avu.read_table(table)], roles, model, Settings("numpyro", 1.0, False, "auto")
+    )
     return frame.program, rows
 
 

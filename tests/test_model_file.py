@@ -48,7 +48,7 @@ def path(tmp_path):
 
 
 def rewrite(path, change, version=1):
-    header, arrays = read_archive(path, "model", 5)
+    header, arrays = read_archive(path, "model", 6)
     change(header, arrays)
     write_archive(
         path, "model", version, {k: v for k, v in header.items() if k != "version"}, arrays
@@ -56,10 +56,10 @@ def rewrite(path, change, version=1):
 
 
 def test_nothing_of_an_erased_row_stays_in_the_file(path):
-    (old_header, old), model = read_archive(path, "model", 5), avu.load(path)
+    (old_header, old), model = read_archive(path, "model", 6), avu.load(path)
     model.forget(TABLE[3:10])
     model.save(path)
-    (header, new), content = read_archive(path, "model", 5), path.read_bytes()
+    (header, new), content = read_archive(path, "model", 6), path.read_bytes()
     gone = set(old["rows"]) - set(new["rows"])
     assert len(gone) == 7 and not any(
         digest[:8] in content or digest[8:] in content for digest in gone
@@ -67,7 +67,7 @@ def test_nothing_of_an_erased_row_stays_in_the_file(path):
     assert b'c00005"' not in content and old_header["salt"].encode() not in content
     assert not any(value.tobytes() in content for value in old["mean"])
     avu.fit(TABLE[10:], "y", "customer").save(path, overwrite=True)
-    assert header["sums"] == read_archive(path, "model", 5)[0]["sums"]
+    assert header["sums"] == read_archive(path, "model", 6)[0]["sums"]
     assert sys.platform == "win32" or path.stat().st_mode & 0o077 == 0
 
 
@@ -227,7 +227,7 @@ def test_a_failure_after_the_rename_is_not_called_an_unchanged_model(path, cli, 
 
 def test_a_new_field_changes_no_hash(monkeypatch):
     path = FIXTURES / "model-v1.avu"
-    head = read_archive(path, "model", 5)[0]["receipts"][-1]["hash"]
+    head = read_archive(path, "model", 6)[0]["receipts"][-1]["hash"]
     for name in ("Settings", "Schema", "ColumnSums", "Receipt"):
 
         @dataclass(frozen=True)
@@ -241,7 +241,7 @@ def test_a_new_field_changes_no_hash(monkeypatch):
 
 def test_a_newer_or_malformed_file_is_refused_by_name(path):
     content = path.read_bytes()
-    header, arrays = read_archive(path, "model", 5)
+    header, arrays = read_archive(path, "model", 6)
     changes = [
         lambda h, _, key=key: h.pop(key) for key in header if key not in ("format", "version")
     ]

@@ -14,6 +14,7 @@ import pytest
 
 import avu
 from avu.fitted.fitting import chosen_rank, prepare
+from avu.fitted.settings import Settings
 from avu.tables.inference import Roles
 from tests import programs
 from tests.problems import customers, textbook_kl
@@ -143,7 +144,9 @@ def test_auto_keeps_third_derivatives_unless_the_nonzero_ones_outnumber_the_cell
         pd.concat([programs.schools_table()] * copies),
         avu.from_numpyro(programs.schools),
     )
-    frame, _, raw = prepare([avu.read_table(table)], Roles("y"), model, 1.0, False, "auto")
+    frame, _, raw = prepare(
+        [avu.read_table(table)], Roles("y"), model, Settings("numpyro", 1.0, False, "auto")
+    )
     assert frame.program.n_nonzero_third_sums(raw[0]) == 52
     assert bool(chosen_rank(frame, raw, as_guide=False)) == kept
 

@@ -74,6 +74,9 @@ class Fitting:
         list[str] | None, Option(help="A NumPyro model's likelihood sites. By default, the target.")
     ] = None
     prior_scale: Annotated[float, Option(help="The prior's standard deviation.")] = 1.0
+    intercept_scale: Annotated[
+        float | None, Option(help="The same for the intercept: 10, or inf for the mode.")
+    ] = None
     standardize: Annotated[
         bool | None, Option(help="Set the prior on standardised columns, as is the default.")
     ] = None

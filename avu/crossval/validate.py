@@ -18,12 +18,14 @@ from avu.fitted.fitting import (
     Prepared,
     Sampling,
     fit_state,
+    name_of,
     prepare,
     resolved_model,
     target_of,
 )
 from avu.fitted.frame import Frame, Snapshot, built_in
 from avu.fitted.model import PathLike, TableLike, own_weights
+from avu.fitted.settings import Settings
 from avu.fitted.sums import canonical
 from avu.models.autoregressive import Autoregressive
 from avu.runtime.compilation import double_precision
@@ -61,6 +63,7 @@ def cross_validate(
     seed: int = 0,
     trials: str | None = None,
     formula: str | None = None,
+    intercept_scale: float | None = None,
 ) -> CrossValidation:
     """The expected log predictive density of the exact posterior, leaving out each row in turn.
 
@@ -74,7 +77,7 @@ def cross_validate(
         refit: Whether to sample afresh for a fold that fails its diagnostics, or only to flag it.
         progress: Whether to show a progress bar.
         features, offset, trials, categorical, missing, formula: As for `fit`.
-        statistic, unlearner, draws, seed: As for `fit`.
+        intercept_scale, statistic, unlearner, draws, seed: As for `fit`.
         learner: "nuts". A variational fit is refused.
 
     Returns:
@@ -95,7 +98,9 @@ def cross_validate(
     if id is None and isinstance(resolved, str) and isinstance(built_in(resolved), Autoregressive):
         roles = replace(roles, id=time)
     policy = Policy(weights=own_weights(unlearner))
-    prepared = prepare([read_table(table)], roles, resolved, prior_scale, standardize, statistic)
+    prior = prior_scale, intercept_scale, standardize
+    settings = Settings.of_new_fit(name_of(resolved), *prior, statistic)
+    prepared = prepare([read_table(table)], roles, resolved, settings)
     frame, (cells,), (raw,) = prepared
 
     if time is not None:

@@ -108,7 +108,7 @@ class Change:
     @functools.cached_property
     def refit_prior(self) -> Gaussian:
         """In the old coordinates."""
-        prior, held = self.old.prior, self.held
+        prior, held = self.new.prior, self.held
         if self.statistic and held.any():
             q = self.maps[1].pull_back(self.statistic.posterior)
             precision = np.where(np.outer(held, held), q.precision, prior.precision)

@@ -17,8 +17,9 @@ from avu.core.rows import CHUNK, Rows
 from avu.errors import AvuWarning, InputError
 from avu.fitted.at_mode import AtMode
 from avu.fitted.draws import MAX_DRAWS, MIN_DRAWS, exact_draws, gaussian_like, import_draws
-from avu.fitted.frame import HEADS, Frame, Settings, Snapshot, built_in
+from avu.fitted.frame import Frame, Snapshot, built_in
 from avu.fitted.row_index import RowIndex
+from avu.fitted.settings import HEADS, Settings
 from avu.learners.hierarchical import fit_groups, like_draws, mean_field_start, slopes_of
 from avu.learners.nuts import CHAINS
 from avu.learners.streaming import Blocks, Streaming
@@ -145,6 +146,14 @@ def resolved_model(model: Any) -> _Resolved:
     return from_numpyro(model) if callable(model) or names_code(model) else model
 
 
+def name_of(model: _Resolved) -> str:
+    """As a model's settings have it. What is no model at all is refused here."""
+    if isinstance(model, Custom | NumPyroModel):
+        return model.name
+    built_in(model)
+    return model
+
+
 def with_code(frame: Frame, model: _Resolved) -> Frame:
     """A loaded frame with its code, once that is shown to be the code that was fitted."""
     name = frame.settings.model
@@ -173,33 +182,20 @@ def target_of(target: str | None, model: _Resolved, formula: str | None = None) 
     return target
 
 
-def prepare(
-    parts: Iterable[Table],
-    roles: Roles,
-    model: _Resolved,
-    prior_scale: float,
-    standardize: bool,
-    statistic: str,
-    at_mode: bool = False,
-    noise: float | None = None,
-) -> Prepared:
+def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Settings) -> Prepared:
     """Work out what the columns mean, check them, and sum them."""
-    scale, noise = map(_as_float, (prior_scale, noise))
-    model = "ridge" if at_mode and model == "linear" else model
-    if at_mode and roles.trials:
+    if settings.at_mode and roles.trials:
         raise InputError("learner='mode' takes no trials; give each trial a row")
-    if at_mode and roles.formula is not None:
+    if settings.at_mode and roles.formula is not None:
         raise InputError("learner='mode' takes no formula; put its terms in the table")
     if isinstance(model, NumPyroModel):
         _require_plain(roles, "a NumPyro model")
         from avu.models.numpyro_binding import bind  # NumPyro is slow to import
 
-        settings = Settings(model.name, 1.0, False, statistic, at_mode, noise)
+        settings = Settings(model.name, 1.0, False, settings.statistic)
         program, schema, table, raw = bind(model, whole(parts), roles)
         return Prepared(Frame.of(settings, schema, [raw], program), [table], [raw])
     likelihood = model if isinstance(model, Custom) else built_in(model)
-    name = model if isinstance(model, str) else model.name
-    settings = Settings(name, scale, bool(standardize), statistic, at_mode, noise)
     if not isinstance(likelihood, Autoregressive):
         return Prepared.of(settings, *infer_schema(parts, likelihood, roles), likelihood)
     table = whole(parts)
@@ -228,8 +224,7 @@ def prepare_again(frame: Frame, parts: Iterable[Table]) -> Prepared:
         features = [name for a in shared for name, (at, _) in spans if a.start <= at < a.stop]
         text = [name for name, levels in schema.features.items() if levels is not None]
         roles = replace(roles, features=features if shared else None, categorical=text)
-    choices = settings.prior_scale, settings.standardize, settings.statistic
-    return prepare(parts, roles, model, *choices)
+    return prepare(parts, roles, model, settings)
 
 
 def admitted(state: Snapshot | AtMode, table: Table) -> tuple[Schema, Table, Rows]:
@@ -272,10 +267,6 @@ def _require_plain(roles: Roles, model: str) -> None:
     }
     if unsuited := [name for name, used in given.items() if used]:
         raise InputError(f"{model} takes no {unsuited[0]}")
-
-
-def _as_float(value: Any) -> Any:
-    return float(value) if isinstance(value, numbers.Real) else value
 
 
 def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from jaxtyping import Bool, Float
 
-from avu.core.arrays import Positions, Vectors
+from avu.core.arrays import Positions, Vectors, selected
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Affine, Rows, Scaling
 from avu.errors import InputError
-from avu.fitted.sums import ColumnSums, canonical
+from avu.fitted.settings import Settings
+from avu.fitted.standardising import Interaction, centred_precision, interactions, numbers_in
+from avu.fitted.sums import ColumnSums, canonical, count_non_binary
 from avu.learners.nuts import CHAINS
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
 Draws = Float[np.ndarray, "chain draw d"]
 Mask = Bool[np.ndarray, " k"]
 
-HEADS = ("logistic", "softmax", Ridge.name)
-STATISTICS = ("auto", "gaussian", "sketch", "cubic")
 # Starts the name of a level that has no rows. No cell starts with a space.
 NAMELESS = " erased "
 
@@ -52,43 +52,6 @@ def built_in(name: object) -> Model:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The user's choices, which a refit repeats."""
-
-    model: str
-    prior_scale: float
-    standardize: bool
-    statistic: str
-    at_mode: bool = False
-    noise: float | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.prior_scale, int | float) or not 1e-10 <= self.prior_scale <= 1e10:
-            raise InputError(
-                f"prior_scale must be a number from 1e-10 to 1e10, not {self.prior_scale!r}"
-            )
-        if self.statistic not in STATISTICS:
-            raise InputError(
-                f"unknown statistic {self.statistic!r}; choose from {', '.join(STATISTICS)}"
-            )
-        if not self.at_mode:
-            if self.noise is not None or self.model == Ridge.name:
-                raise InputError("noise, and the ridge model, are for learner='mode'")
-        elif self.model not in HEADS:
-            raise InputError(f"learner='mode' fits {', '.join(HEADS)} models, not {self.model}")
-        elif self.standardize:
-            raise InputError(
-                "learner='mode' does not standardise: scales that come from the rows would cost "
-                "O(d^3) at each request, and void the proof. Leave standardize out, and divide the "
-                "columns by constants that were chosen without these rows"
-            )
-        elif self.statistic != "auto":
-            raise InputError("learner='mode' has a statistic of its own; leave statistic as auto")
-        if self.noise is not None and not (isinstance(self.noise, float) and 0 < self.noise < 1e50):
-            raise InputError(f"noise must be a positive standard deviation, not {self.noise!r}")
-
-
-@dataclass(frozen=True)
 class Frame:
     """The coordinates of a fit. They follow from the rows that are in it now, and no others."""
 
@@ -101,6 +64,8 @@ class Frame:
     tallies: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Under a formula: of the design matrix. Like `sums`, they have zeros in place of gaps.
     product_sums: ColumnSums | None = None
+    # If indicators are told from numbers: how many values of each encoded column are not 0 or 1.
+    non_binary: tuple[int, ...] = ()
 
     @classmethod
     def of(
@@ -129,7 +94,10 @@ class Frame:
         at_mode = self.settings.at_mode
         sums = ColumnSums.counting(raw, schema.indicators) if at_mode else ColumnSums.of(raw)
         products = None if schema.formula is None else ColumnSums.of(schema.multiplied(raw))
-        return Frame(self.settings, schema, sums, counts, self.own_model, tallies, products)
+        frame = Frame(self.settings, schema, sums, counts, self.own_model, tallies, products)
+        if self.settings.scales_indicators or not self.settings.standardize:
+            return frame
+        return replace(frame, non_binary=count_non_binary(raw.x))
 
     def _plus(self, other: "Frame", sign: int = 1) -> "Frame":
         def combined(own: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
@@ -142,13 +110,16 @@ class Frame:
             class_counts=combined(self.class_counts, other.class_counts),
             tallies={key: combined(own, other.tallies[key]) for key, own in self.tallies.items()},
             product_sums=products and self._design_sums.plus(products, sign),
+            non_binary=combined(self.non_binary, other.non_binary),
         )
 
     def relaid(self, schema: Schema) -> "Frame":
         """The same rows under a schema with other levels."""
-        sums = self.sums.select(_sources([None, *self.schema.terms], [None, *schema.terms]))
+        sources = _sources([None, *self.schema.terms], [None, *schema.terms])
+        counts = self.non_binary and tuple(selected(np.array(self.non_binary), sources).tolist())
         products = self.product_sums and self.product_sums.select(self.columns_for(schema))
-        return replace(self, schema=schema, sums=sums, product_sums=products)
+        sums = self.sums.select(sources)
+        return replace(self, schema=schema, sums=sums, product_sums=products, non_binary=counts)
 
     def columns_for(self, schema: Schema) -> Positions:
         """Where each of that schema's columns is in this design matrix, or -1."""
@@ -206,7 +177,10 @@ class Frame:
 
     @functools.cached_property
     def prior(self) -> Gaussian:
-        return self.model.prior(self.n_columns, self.settings.prior_scale)
+        model, width, settings = self.model, self.n_columns, self.settings
+        mean, precision = model.prior(width, settings.prior_scale, settings.intercept_prior)
+        starts = range(0, model.n_outputs * width, width)
+        return Gaussian(mean, centred_precision(precision, starts, self._interactions))
 
     @functools.cached_property
     def fills(self) -> dict[str, Fraction]:
@@ -224,22 +198,47 @@ class Frame:
     @functools.cached_property
     def flat(self) -> Mask:
         """The columns of x that standardising turns into zeros."""
-        constant = np.equal(self.moments.scale[:-1], 0)
-        constant[0] = False
-        return constant & self.settings.standardize
+        return self._standardised & np.equal(self.moments.scale[:-1], 0)
 
     @functools.cached_property
     def unread(self) -> Mask:
-        """The columns of x that are all zeros in the fit's coordinates."""
+        """The columns of x whose coefficients have their prior, whatever the others are."""
         centre, scale = self.moments
-        return self.flat | ((centre == 0) & (scale == 0))[:-1]
+        zeros = self.flat | ((centre == 0) & (scale == 0))[:-1]
+        for mixed in self._interactions:
+            if mixed.indicator is not None:
+                zeros[mixed.column] &= zeros[mixed.indicator]
+        return zeros
+
+    @functools.cached_property
+    def _numbers(self) -> list[tuple[Term, ...]]:
+        return numbers_in(self.schema, np.equal(self.non_binary, 0))
+
+    @functools.cached_property
+    def _standardised(self) -> Mask:
+        """The columns of x that are centred and scaled by their own moments."""
+        chosen = np.full(self.n_columns, self.settings.standardize)
+        if self.non_binary:
+            chosen &= np.equal(list(map(len, self._numbers)), list(map(len, self.schema.products)))
+        chosen[0] = False
+        return chosen
+
+    @functools.cached_property
+    def _interactions(self) -> list[Interaction]:
+        if not (self.non_binary and self.schema.formula):
+            return []
+        return interactions(self.schema, self._numbers, self.moments, self.sums.moments())
 
     @functools.cached_property
     def scaling(self) -> Scaling:
-        scaled = np.full(self.n_columns + 1, self.settings.standardize)
-        scaled[0], scaled[-1] = False, scaled[-1] and self.model.scales_target
+        scaled = np.append(
+            self._standardised, self.settings.standardize and self.model.scales_target
+        )
         centre, scale = self.moments
-        return Scaling(np.where(scaled, centre, 0.0), np.where(scaled & (scale > 0), scale, 1.0))
+        scale = np.where(scaled & (scale > 0), scale, 1.0)
+        for mixed in self._interactions:
+            scale[mixed.column] = mixed.scale
+        return Scaling(np.where(scaled, centre, 0.0), scale)
 
     def design(self, raw: Rows) -> Rows:
         """Any encoded rows, in the fit's coordinates."""

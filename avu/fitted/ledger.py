@@ -13,8 +13,9 @@ import numpy as np
 
 from avu.errors import VerificationError
 from avu.fitted.at_mode import AtMode
-from avu.fitted.frame import Frame, Settings, Snapshot
+from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.row_index import DIGEST, Checksum, Digests, RowIndex
+from avu.fitted.settings import Settings
 from avu.fitted.sums import UNIT, ColumnSums
 from avu.mode.proof import gaussian_epsilon
 from avu.models.catalogue import Custom
@@ -47,7 +48,7 @@ _SCHEMA = _keys("target features classes numeric_target id offset missing")
 # These are stored only where they are not at their defaults.
 _LATER = {
     "receipt": _keys("kl_bound reference n_skipped n_added n_changed certified_kl"),
-    "settings": _keys("at_mode noise"),
+    "settings": _keys("at_mode noise intercept_scale scales_indicators"),
     "schema": _keys("trials widths coded weights gappy formula computed"),
     "program": _keys("row_plates integrated ranges grouping own"),
 }
@@ -205,6 +206,8 @@ class Ledger:
         }
         if frame.product_sums:
             header["product_sums"] = _in_hex(frame.product_sums)
+        if frame.non_binary:
+            header["non_binary"] = frame.non_binary
         if drift and drift.heading is not None:
             header["heading"] = [float(drift.distance), drift.heading.tolist()]
         if isinstance(self.state, AtMode):
@@ -251,6 +254,7 @@ class Ledger:
             _without_code(header),
             {key: tuple(counts) for key, counts in header.get("tallies", {}).items()},
             products,
+            tuple(header.get("non_binary", ())),
         )
         _check_frame(frame, arrays["rows"])
         read = AtMode.from_parts if frame.settings.at_mode else _snapshot

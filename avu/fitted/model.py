@@ -25,6 +25,7 @@ from avu.fitted.readout import Certification, Posterior, Preview
 from avu.fitted.recognition import id_column, recognise, recognise_ids, require_retained
 from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
 from avu.fitted.row_index import RowIndex, checksum, id_digests
+from avu.fitted.settings import Settings
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
 from avu.tables.reading import id_text, read_ids, read_parts, read_table
@@ -386,6 +387,7 @@ def fit(
     formula: str | None = None,
     weights: str | None = None,
     positive: Any = None,
+    intercept_scale: float | None = None,
 ) -> FittedModel:
     """Fit a regression, a classifier, an autoregression or a NumPyro model.
 
@@ -398,8 +400,11 @@ def fit(
         model: "logistic", "probit", "softmax", "ordinal", "linear", "student_t", "poisson",
             "negative_binomial", "gamma" or "ar1" and so on. Or your own: "file.py:name", a
             `Likelihood`, or what `from_numpyro` returns.
-        prior_scale, standardize: The prior is Normal(0, `prior_scale`) on each parameter, of the
-            standardised columns if `standardize`.
+        prior_scale, standardize: The prior is Normal(0, `prior_scale`) on each parameter but the
+            intercept. If `standardize`, that is for numbers that are centred and scaled. A column
+            that holds only 0 and 1, such as a category's indicator, is left as it is.
+        intercept_scale: The standard deviation of the intercept's prior. By default it is 10, or
+            infinite for learner="mode", where the intercept is then not penalised.
         features: The columns to use. By default, all others.
         categorical: Columns that get one indicator for each level, as text columns do.
         missing: "refuse", "drop" (the row), "indicator" (a number's gap is filled with the mean and
@@ -438,9 +443,9 @@ def fit(
     target = fitting.target_of(target, resolved, formula)
     roles = Roles(target, *columns, (), trials, weights, positive, formula)
     parts = read_parts(table)
-    prepared = fitting.prepare(
-        parts, roles, resolved, prior_scale, standardize, statistic, at_mode, noise
-    )
+    prior = prior_scale, intercept_scale, standardize
+    settings = Settings.of_new_fit(fitting.name_of(resolved), *prior, statistic, at_mode, noise)
+    prepared = fitting.prepare(parts, roles, resolved, settings)
     key = secrets.token_bytes(32)
     state, index = prepared.fitted_and_indexed(sampling, key)
     if not isinstance(state, AtMode):

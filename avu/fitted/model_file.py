@@ -17,9 +17,9 @@ from avu.errors import InputError
 from avu.fitted.ledger import Ledger, Receipt
 
 # Version 2 added draws and NumPyro models, version 3 sketches and users' likelihoods, version 4
-# more families, trials and the heading of a stream, and version 5 vectors, modes, groups, formulas,
-# weights, gaps and references.
-_KIND, _VERSION = "model", 5
+# more families, trials and the heading of a stream, version 5 vectors, modes, groups, formulas,
+# weights, gaps and references, and version 6 the priors of the intercept and of indicators.
+_KIND, _VERSION = "model", 6
 # Chosen by hand, to outlast another process's refit.
 _LOCK_SECONDS = 600
 

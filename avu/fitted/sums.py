@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from avu.core.arrays import Array
+from avu.core.arrays import Array, Design
 from avu.core.rows import Rows, Scaling
 
 # Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on all three.
@@ -27,6 +27,13 @@ _LIFT = 2.0**_LIFT_BITS
 def canonical(values: Array) -> np.ndarray:
     """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
     return np.where(values == np.rint(values), values, _rounded(values, _SIGNIFICANT_BITS)) + 0.0
+
+
+def count_non_binary(x: Design) -> tuple[int, ...]:
+    """How many of each column's values are neither 0 nor 1, once they are `canonical`."""
+    near_one = np.abs(x - 1) < 2.0 ** (2 - _SIGNIFICANT_BITS)
+    near_one[near_one] = canonical(x[near_one]) == 1
+    return tuple(np.count_nonzero((x != 0) & ~near_one, axis=0).tolist())
 
 
 def _rounded(values: Array, bits: int) -> np.ndarray:

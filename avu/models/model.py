@@ -62,9 +62,17 @@ class Model(abc.ABC):
 
     # What a model is.
 
-    def prior(self, n_columns: int, scale: float) -> Gaussian:
-        """The prior, or its Gaussian part if `log_prior` has more to it."""
-        return Gaussian.isotropic(self.n_parameters(n_columns), scale)
+    def prior(self, n_columns: int, scale: float, intercept_scale: float | None = None) -> Gaussian:
+        """The prior, or its Gaussian part if `log_prior` has more to it.
+
+        Args:
+            n_columns: The width of the design matrix.
+            scale: The standard deviation of each parameter.
+            intercept_scale: If given, that of the first coefficient of each linear predictor.
+        """
+        scales = np.full(self.n_parameters(n_columns), float(scale))
+        scales[: self.n_outputs * n_columns : n_columns] = intercept_scale or scale
+        return Gaussian(np.zeros(len(scales)), np.diag(1 / scales**2))
 
     def log_prior(self, prior: Gaussian, parameters: Vector) -> Scalar:
         return prior.log_density(parameters)

@@ -195,7 +195,9 @@ class Program(Model):
             lambda chunk: part(expected_terms(self.row_terms(chunk), mean, covariance)), rows, size
         )
 
-    def prior(self, n_columns: int = 0, scale: float = 1.0) -> Gaussian:
+    def prior(
+        self, n_columns: int = 0, scale: float = 1.0, intercept_scale: float | None = None
+    ) -> Gaussian:
         return Gaussian(np.array(self.layout.centre), np.diag(self.layout.curvature))
 
     def log_prior(self, prior: Gaussian | None, parameters: Vector) -> Scalar:

@@ -9,6 +9,7 @@ import pyarrow.parquet
 
 import avu
 from avu.fitted.fitting import Sampling, fit_state, prepare
+from avu.fitted.settings import Settings
 from avu.learners.variational import FIT_ERROR
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
@@ -51,7 +52,8 @@ def measure(results: Results) -> None:
 def _stages(path: Path, twice: bool) -> list[float]:
     """The last stage includes T(D), and reading the file again."""
     parts, roles = read_parts(path), Roles("y", "id")
-    prepared, checking = timed(lambda: [prepare(parts, roles, "logistic", 1.0, True, "auto")])
+    settings = Settings.of_new_fit("logistic", 1.0, None, True, "auto")
+    prepared, checking = timed(lambda: [prepare(parts, roles, "logistic", settings)])
     _, indexing = timed(lambda: prepared[0].indexed(b"key"))
     frame, _, raw = prepared[0]
     fits = [timed(lambda: fit_state(frame, raw, Sampling()))[1] for _ in range(1 + twice)]
