@@ -21,7 +21,9 @@ _METHODS = (
 )
 
 Method = Annotated[str, Option(help=f"{_METHODS} or file.py:Class.")]
-Tolerance = Annotated[float | None, Option(help="The largest KL estimate to accept.")]
+Tolerance = Annotated[
+    float | None, Option(help="The largest KL estimate to accept: 1 for the method avu, or inf.")
+]
 DryRun = Annotated[bool, Option("--dry-run", help="Report, and change nothing.")]
 
 

@@ -17,15 +17,15 @@ from avu.core.rows import Affine, Rows, Scaling
 from avu.errors import InputError
 from avu.fitted.settings import Settings
 from avu.fitted.standardising import Interaction, centred_precision, interactions, numbers_in
-from avu.fitted.sums import ColumnSums, canonical, count_non_binary
+from avu.fitted.sums import ColumnSums, CrossProducts, canonical, count_non_binary
 from avu.learners.nuts import CHAINS
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
-from avu.models.linear import Ridge
+from avu.models.linear import Linear, Ridge
 from avu.models.model import Model
 from avu.tables.schema import Schema, Term
 from avu.tables.table import check_limit, whole
-from avu.unlearners.state import State
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State
 
 if TYPE_CHECKING:
     from avu.models.numpyro_program import Program
@@ -66,12 +66,16 @@ class Frame:
     product_sums: ColumnSums | None = None
     # If indicators are told from numbers: how many values of each encoded column are not 0 or 1.
     non_binary: tuple[int, ...] = ()
+    # For a linear model that is not too wide: of the design matrix, with zeros in place of gaps.
+    cross_products: CrossProducts | None = None
 
     @classmethod
     def of(
         cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Model | None = None
     ) -> "Frame":
         blank = cls(settings, schema, ColumnSums((), (), 0), (), own_model)
+        if isinstance(blank.model, Linear) and schema.n_columns < MAX_CUBIC_PARAMETERS:
+            blank = replace(blank, cross_products=CrossProducts(np.zeros((0, 0), object)))
         frame = functools.reduce(
             cls._plus, map(blank._over, [whole(raw)] if blank.program else raw)
         )
@@ -93,17 +97,23 @@ class Frame:
             raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
         at_mode = self.settings.at_mode
         sums = ColumnSums.counting(raw, schema.indicators) if at_mode else ColumnSums.of(raw)
-        products = None if schema.formula is None else ColumnSums.of(schema.multiplied(raw))
-        frame = Frame(self.settings, schema, sums, counts, self.own_model, tallies, products)
-        if self.settings.scales_indicators or not self.settings.standardize:
-            return frame
-        return replace(frame, non_binary=count_non_binary(raw.x))
+        design, settings = schema.multiplied(raw), self.settings
+        tells_indicators = settings.standardize and not settings.scales_indicators
+        return replace(
+            self,
+            sums=sums,
+            class_counts=counts,
+            tallies=tallies,
+            product_sums=None if schema.formula is None else ColumnSums.of(design),
+            non_binary=count_non_binary(raw.x) if tells_indicators else (),
+            cross_products=self.cross_products and CrossProducts.of(design),
+        )
 
     def _plus(self, other: "Frame", sign: int = 1) -> "Frame":
         def combined(own: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(a + sign * b for a, b in zip(own, others, strict=False))
 
-        products = other.product_sums
+        products, own, cross = other.product_sums, self.cross_products, other.cross_products
         return replace(
             self,
             sums=self.sums.plus(other.sums, sign),
@@ -111,15 +121,22 @@ class Frame:
             tallies={key: combined(own, other.tallies[key]) for key, own in self.tallies.items()},
             product_sums=products and self._design_sums.plus(products, sign),
             non_binary=combined(self.non_binary, other.non_binary),
+            cross_products=own and cross and own.plus(cross, sign),
         )
 
     def relaid(self, schema: Schema) -> "Frame":
         """The same rows under a schema with other levels."""
         sources = _sources([None, *self.schema.terms], [None, *schema.terms])
         counts = self.non_binary and tuple(selected(np.array(self.non_binary), sources).tolist())
-        products = self.product_sums and self.product_sums.select(self.columns_for(schema))
-        sums = self.sums.select(sources)
-        return replace(self, schema=schema, sums=sums, product_sums=products, non_binary=counts)
+        columns = self.columns_for(schema)
+        return replace(
+            self,
+            schema=schema,
+            sums=self.sums.select(sources),
+            product_sums=self.product_sums and self.product_sums.select(columns),
+            non_binary=counts,
+            cross_products=self.cross_products and self.cross_products.select(columns),
+        )
 
     def columns_for(self, schema: Schema) -> Positions:
         """Where each of that schema's columns is in this design matrix, or -1."""

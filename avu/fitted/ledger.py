@@ -16,7 +16,7 @@ from avu.fitted.at_mode import AtMode
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.row_index import DIGEST, Checksum, Digests, RowIndex
 from avu.fitted.settings import Settings
-from avu.fitted.sums import UNIT, ColumnSums
+from avu.fitted.sums import UNIT, ColumnSums, CrossProducts
 from avu.mode.proof import gaussian_epsilon
 from avu.models.catalogue import Custom
 from avu.models.groups import Arrow, GroupedThird
@@ -208,6 +208,8 @@ class Ledger:
             header["product_sums"] = _in_hex(frame.product_sums)
         if frame.non_binary:
             header["non_binary"] = frame.non_binary
+        if frame.cross_products:
+            header["cross_products"] = frame.cross_products.packed()
         if drift and drift.heading is not None:
             header["heading"] = [float(drift.distance), drift.heading.tolist()]
         if isinstance(self.state, AtMode):
@@ -256,6 +258,10 @@ class Ledger:
             products,
             tuple(header.get("non_binary", ())),
         )
+        if texts := header.get("cross_products"):
+            frame = replace(
+                frame, cross_products=CrossProducts.unpacked(texts, frame.n_columns + 1)
+            )
         _check_frame(frame, arrays["rows"])
         read = AtMode.from_parts if frame.settings.at_mode else _snapshot
         state = read(frame, _drift(header), header, arrays)

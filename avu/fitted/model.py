@@ -1,6 +1,5 @@
 """The public face of a stored model: `fit`, `load` and `FittedModel`."""
 
-import numbers
 import os
 import re
 import secrets
@@ -26,6 +25,7 @@ from avu.fitted.recognition import id_column, recognise, recognise_ids, require_
 from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
 from avu.fitted.row_index import RowIndex, checksum, id_digests
 from avu.fitted.settings import Settings
+from avu.fitted.tolerance import Tolerance
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
 from avu.tables.reading import id_text, read_ids, read_parts, read_table
@@ -125,9 +125,12 @@ class FittedModel:
         Args:
             rows: As they were fitted, ID and target included.
             method: A method's name, an `UpdateRule`, or a network from `functional.load_unlearner`.
-            tolerance, retained: If `kl_estimate` would pass the tolerance, refit on the rows that
-                stay, or raise `ToleranceError` without them. A model at its mode is polished on
-                them instead, and also if its bound would be infinite.
+            tolerance: The most that `kl_estimate` may reach, in nats. By default it is 1 for the
+                default method, and there is none for another. Past it, the model is refitted if
+                `retained` or `source` holds the rows that stay. Otherwise `ToleranceError` is
+                raised. A model at its mode is polished on those rows instead of refitted.
+            retained: Exactly the rows that stay. A model at its mode is also polished on them if
+                its bound would be infinite.
             unlearner: A run folder, whose network replaces the shipped one.
             dry_run: Change nothing.
             neighbours: For an autoregression, the rows around the erased ones.
@@ -141,10 +144,9 @@ class FittedModel:
             The receipt.
         """
         policy, skip = self._policy(method, unlearner), unknown == "skip"
-        _check_tolerance(tolerance)
         if unknown not in ("refuse", "skip"):
             raise InputError(f"unknown must be 'refuse' or 'skip', not {unknown!r}")
-        if (rows is None) == (ids is None) or (ids is None and source is not None):
+        if (rows is None) == (ids is None):
             raise InputError("give either the rows to erase, or --ids and --source")
         if ids is not None and source is None:
             raise InputError(
@@ -153,6 +155,7 @@ class FittedModel:
             )
         wanted = read_table(rows) if ids is None else read_ids(ids, id_column(self._ledger))
         rest = None if retained is None else read_parts(retained)
+        allowed = Tolerance(tolerance, policy.name == "avu", rest, source)
         near = None if neighbours is None else read_table(neighbours)
         with self._updating:
             if isinstance(wanted, list):
@@ -163,7 +166,7 @@ class FittedModel:
                 _check_names_no_id(
                     reference, wanted if isinstance(wanted, list) else wanted.text(column)
                 )
-            served = erase(self._ledger, erased, policy, tolerance, rest, near)
+            served = erase(self._ledger, erased, policy, allowed, near)
             return self._commit(served, reference, dry_run)
 
     @double_precision()
@@ -182,15 +185,16 @@ class FittedModel:
         Args:
             rows: With the columns of the fit. They may have new categories, but no new class.
             method, unlearner, dry_run, reference: As for `forget`.
-            tolerance: Raise `ToleranceError` if `kl_estimate` would pass it.
+            tolerance: Raise `ToleranceError` if `kl_estimate` would pass it. By default it is 1 nat
+                for the default method, and there is none for another.
 
         Returns:
             The receipt.
         """
         policy, table = self._policy(method, unlearner), read_table(rows)
-        _check_tolerance(tolerance)
+        allowed = Tolerance(tolerance, policy.name == "avu")
         with self._updating:
-            return self._commit(add(self._ledger, table, policy, tolerance), reference, dry_run)
+            return self._commit(add(self._ledger, table, policy, allowed), reference, dry_run)
 
     @double_precision()
     def preview(
@@ -480,13 +484,6 @@ def outcome(model: FittedModel) -> str:
     frame = model._ledger.state.frame
     modelled = frame.schema.modelled_class(frame.model)
     return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
-
-
-def _check_tolerance(tolerance: object) -> None:
-    if tolerance is not None and not (
-        isinstance(tolerance, numbers.Real) and float(tolerance) >= 0
-    ):
-        raise InputError(f"tolerance must be a number of nats, at least zero, not {tolerance!r}")
 
 
 def _check_names_no_id(reference: object, ids: Iterable[str]) -> None:

@@ -18,7 +18,8 @@ from avu.fitted.ledger import Ledger, Receipt
 
 # Version 2 added draws and NumPyro models, version 3 sketches and users' likelihoods, version 4
 # more families, trials and the heading of a stream, version 5 vectors, modes, groups, formulas,
-# weights, gaps and references, and version 6 the priors of the intercept and of indicators.
+# weights, gaps and references, and version 6 the priors of the intercept and of indicators, and a
+# linear model's sums of products.
 _KIND, _VERSION = "model", 6
 # Chosen by hand, to outlast another process's refit.
 _LOCK_SECONDS = 600

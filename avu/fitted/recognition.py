@@ -13,7 +13,7 @@ from avu.errors import InputError, RowsError
 from avu.fitted.fitting import in_parts, resident
 from avu.fitted.ledger import Ledger
 from avu.fitted.row_index import DIGEST, Digests, id_digests, row_digests
-from avu.tables.reading import read_rows_of
+from avu.tables.reading import read_parts, read_rows_of
 from avu.tables.table import Table, each_part
 
 _NOT_IN_MODEL = "not in the model"
@@ -121,6 +121,19 @@ def require_retained(
         f"the retained table must hold exactly the {frame.sums.n_rows - len(leaving)} rows that "
         f"stay in the model; it has {given}, and lacks some or includes erased ones. {remedy}"
     )
+
+
+def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> Iterable[Table] | None:
+    """Those rows of `source` that stay in the model, or None unless it holds all of them."""
+
+    def staying(table: Table) -> Table:
+        found, absent = _located(ledger, table)
+        present = np.delete(np.arange(len(table)), absent)
+        return table.take(present[np.isin(found.positions, erased.positions, invert=True)])
+
+    parts = each_part(staying, read_parts(source))
+    enough = sum(map(len, parts)) == ledger.state.frame.sums.n_rows - len(erased.positions)
+    return parts if enough else None
 
 
 def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:

@@ -12,14 +12,16 @@ import numpy as np
 from avu.core.arrays import Status
 from avu.core.rows import Rows, request_size
 from avu.errors import InputError, ToleranceError
+from avu.fitted import exact
 from avu.fitted.at_mode import AtMode, Choice, with_columns_of
-from avu.fitted.coordinates import Change
+from avu.fitted.coordinates import Change, without_empty_levels
 from avu.fitted.fitting import Prepared, Sampling, admitted, prepare_again
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.ledger import Ledger
 from avu.fitted.moving import Deletion
 from avu.fitted.recognition import Recognised, recognise, require_retained
 from avu.fitted.row_index import RowIndex, id_digests, row_digests
+from avu.fitted.tolerance import Tolerance
 from avu.tables.table import Table, each_part, whole
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy, advice
@@ -49,8 +51,7 @@ def erase(
     ledger: Ledger,
     erased: Recognised,
     policy: Policy | Choice,
-    tolerance: float | None,
-    retained: Iterable[Table] | None,
+    tolerance: Tolerance,
     neighbours: Table | None = None,
 ) -> Served:
     """What the ledger would be without these rows. It changes nothing."""
@@ -63,7 +64,7 @@ def erase(
     for name, level in remaining.empty_levels:
         lost[name] = (*lost.get(name, ()), str(level))
     notes += [f"a category of column {name!r} went with its last row" for name in lost]
-    served = _without(ledger, erased, remaining, policy, tolerance, retained, neighbours)
+    served = _without(ledger, erased, remaining, policy, tolerance, neighbours)
     facts = {"n_erased": len(erased.positions), "n_skipped": len(erased.skipped)}
     unlogged = {"skipped": tuple(erased.skipped), "lost_levels": lost}
     return served._replace(
@@ -76,68 +77,59 @@ def _without(
     erased: Recognised,
     remaining: Frame,
     policy: Policy | Choice,
-    tolerance: float | None,
-    retained: Iterable[Table] | None,
+    tolerance: Tolerance,
     neighbours: Table | None,
 ) -> Served:
     frame, counts, notes = ledger.state.frame, remaining.class_counts, []
     loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not remaining.program
-    if retained is not None and (policy.refits or loses_class):
-        return refit(ledger, retained, erased)
+    if (policy.refits or loses_class) and (rest := tolerance.remaining(ledger, erased)):
+        return refit(ledger, rest, erased)
     remedy = "give the retained rows to refit without it" if loses_class else "a fit needs two"
     remaining.require_fittable("the request would leave", remedy)
 
     if isinstance(policy, Choice):
-        return _without_at_mode(ledger, erased, remaining, policy, tolerance, retained)
+        return _without_at_mode(ledger, erased, remaining, policy, tolerance)
     assert isinstance(ledger.state, Snapshot)
     regression = ledger.state.draws is None and not (frame.program or frame.series)
     change = Change(frame, remaining, ledger.state.statistic if regression else None)
     if not (len(erased.positions) or policy.refits):
-        result = Downdate(ledger.state, policy.name)
+        result = Downdate(ledger.state, Unchanged.name)
     elif frame.series:
-        offered = _offered(ledger, retained if neighbours is None else [neighbours])
+        offered = _offered(ledger, tolerance.retained if neighbours is None else [neighbours])
         terms, note = changed_terms(ledger, erased.rows, offered)
         notes.append(note)
         result = downdate(ledger.state, change, terms, policy)
+    elif _can_be_exact(ledger.state, policy):
+        result = _exactly(ledger.state, remaining)
     else:
         result = downdate(ledger.state, change, change.terms(erased.rows), policy)
 
     if cause := _shortfall(result, tolerance):
-        if retained is None:
-            remedy = "Give the remaining rows with --retained to refit"
-            raise ToleranceError(f"{cause}; nothing was changed. {remedy}")
-        return refit(ledger, retained, erased, [*notes, f"refitted, because {cause}"])
-
+        rest = tolerance.require_remaining(ledger, erased, cause, "refit")
+        return refit(ledger, rest, erased, [*notes, f"refitted, because {cause}"])
     return _served(ledger, result, notes, erased)
 
 
 def _without_at_mode(
-    ledger: Ledger,
-    erased: Recognised,
-    remaining: Frame,
-    choice: Choice,
-    tolerance: float | None,
-    retained: Iterable[Table] | None,
+    ledger: Ledger, erased: Recognised, remaining: Frame, choice: Choice, tolerance: Tolerance
 ) -> Served:
     """Where a Gaussian is refitted, a mode is polished."""
-    notes = []
+    notes, retained = [], tolerance.retained
     assert isinstance(ledger.state, AtMode)
-    if choice.reads_retained and retained is None:
+    if choice.reads_retained and (retained := tolerance.remaining(ledger, erased)) is None:
         raise InputError(
             f"the method {choice.name!r} needs the retained rows; give them with --retained"
         )
-    state = (
-        ledger.state.without(remaining, erased.rows, choice) if len(erased.rows.y) else ledger.state
-    )
-    result = Downdate(state, choice.name)
-    short = bool(_shortfall(result, tolerance))
-    if retained is None and short:
-        remedy = "Give the remaining rows with --retained to polish"
-        raise ToleranceError(f"{_shortfall(result, tolerance)}; nothing was changed. {remedy}")
-    if state is None:
+    if len(erased.rows.y):
+        result = Downdate(ledger.state.without(remaining, erased.rows, choice), choice.name)
+    else:
+        result = Downdate(ledger.state, Unchanged.name)
+    if cause := _shortfall(result, tolerance):
+        retained = retained or tolerance.require_remaining(ledger, erased, cause, "polish")
+    if not isinstance(state := result.state, AtMode):
         assert retained is not None
         return refit(ledger, retained, erased, ["refitted, because the update failed"])
-    if retained is not None and (short or state.unproved or choice.reads_retained):
+    if retained is not None and (cause or state.unproved or choice.reads_retained):
         raw = require_retained(ledger, retained, erased)[1]
         if remaining.empty_levels:
             columns = remaining.columns_for(state.frame.schema)
@@ -146,15 +138,26 @@ def _without_at_mode(
         if choice.name == "certified_removal":
             state, figures = state.removed(erased.rows, raw)
             notes.append("certified_removal read the retained rows")
-            short = tolerance is not None and state.kl_estimate > tolerance
+            cause = tolerance.breach(state.kl_estimate)
             result = Downdate(state, choice.name, (), figures)
-        if short or choice.name != "certified_removal":
-            state, figures = state.polished(raw, tolerance)
+        if cause or choice.name != "certified_removal":
+            state, figures = state.polished(raw, tolerance.asked)
+            notes += [f"polished, because {cause}"] * bool(cause and not choice.reads_retained)
             result = Downdate(state, "polish", (), figures)
     return _served(ledger, result, notes, erased)
 
 
-def add(ledger: Ledger, table: Table, policy: Policy | Choice, tolerance: float | None) -> Served:
+def _can_be_exact(state: Snapshot, policy: Policy) -> bool:
+    """A method or a network that was asked for is the one that runs."""
+    by_default = policy.name == "avu" and policy.weights is None
+    return by_default and state.draws is None and state.frame.cross_products is not None
+
+
+def _exactly(state: Snapshot, frame: Frame) -> Downdate:
+    return Downdate(exact.refitted(without_empty_levels(frame), state.statistic.rung), exact.NAME)
+
+
+def add(ledger: Ledger, table: Table, policy: Policy | Choice, tolerance: Tolerance) -> Served:
     """What the ledger would be with the rows of `table`. It changes nothing."""
     anew = "refit on the whole table with --allow-changes"
     if ledger.state.frame.series:
@@ -177,10 +180,12 @@ def add(ledger: Ledger, table: Table, policy: Policy | Choice, tolerance: float 
     state = with_columns_of(schema, ledger.state)
     change = Change(state.frame, state.frame.including(raw))
     if not len(complete):
-        result = Downdate(state, policy.name)
+        result = Downdate(state, Unchanged.name)
     elif isinstance(policy, Choice):
         assert isinstance(state, AtMode)
         result = Downdate(state.without(change.new, _negated(raw), policy), policy.name)
+    elif isinstance(state, Snapshot) and _can_be_exact(state, policy):
+        result = _exactly(state, change.new)
     else:
         assert isinstance(state, Snapshot)
         terms = change.terms(raw)
@@ -245,11 +250,9 @@ def downdate(state: Snapshot, change: Change, terms: Rows, policy: Policy) -> Do
     return Downdate(new, outcome.method or name, notes, outcome.diagnostics)
 
 
-def _shortfall(result: Downdate, tolerance: float | None) -> str | None:
+def _shortfall(result: Downdate, tolerance: Tolerance) -> str | None:
     if result.state is not None:
-        if tolerance is None or (estimate := result.state.kl_estimate) <= tolerance:
-            return None
-        return f"the estimate of {estimate:.3g} nats is past the tolerance of {tolerance:g}"
+        return tolerance.breach(result.state.kl_estimate)
     figures = " (Pareto k {pareto_k:.2f}, {effective_draws:.0f} effective draws)"
     details = figures.format_map(result.diagnostics) if result.diagnostics else ""
     return f"{result.method} gave no valid posterior{details}"

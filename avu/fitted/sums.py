@@ -2,26 +2,29 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
-from avu.core.arrays import Array, Design
+from avu.core.arrays import Array, Design, Matrix, Positions
 from avu.core.rows import Rows, Scaling
 
 # Every float64 is a whole multiple of 2^-1130, the sums' unit. Stored files depend on all three.
 # A weight's bits and a value's fill a float, so their product is exact.
 _FRACTION_BITS, _SIGNIFICANT_BITS, _WEIGHT_BITS = 1130, 36, 17
 UNIT = 1 << _FRACTION_BITS
+# How far a value and a weight may be rounded before they are summed, as a share of their size.
+VALUE_ROUNDING, WEIGHT_ROUNDING = 2.0**-_SIGNIFICANT_BITS, 2.0**-_WEIGHT_BITS
 # With these, a sum of products of two digits stays within the 53 bits of a float.
 _DIGIT_BITS, _BLOCK = 20, 2**13
 # It takes the smallest floats to where they have all their bits.
 _LIFT_BITS = 128
 _LIFT = 2.0**_LIFT_BITS
+_Digits: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def canonical(values: Array) -> np.ndarray:
@@ -31,7 +34,7 @@ def canonical(values: Array) -> np.ndarray:
 
 def count_non_binary(x: Design) -> tuple[int, ...]:
     """How many of each column's values are neither 0 nor 1, once they are `canonical`."""
-    near_one = np.abs(x - 1) < 2.0 ** (2 - _SIGNIFICANT_BITS)
+    near_one = np.abs(x - 1) < 4 * VALUE_ROUNDING
     near_one[near_one] = canonical(x[near_one]) == 1
     return tuple(np.count_nonzero((x != 0) & ~near_one, axis=0).tolist())
 
@@ -57,14 +60,8 @@ class ColumnSums:
 
     @classmethod
     def of(cls, rows: Rows) -> "ColumnSums":
-        values = np.vstack([rows.x.T, rows.y])
-        first, second = np.zeros((2, len(values)), object)
-        for start in range(0, len(rows.y), _BLOCK):
-            block = canonical(values[:, start : start + _BLOCK])
-            plain, places, shift = weighted = _digits(block)
-            if ((weight := rows.weight[start : start + _BLOCK]) != 1).any():
-                weighted = _digits(block * _rounded(canonical(weight), _WEIGHT_BITS))
-            digits, own_places, own_shift = weighted
+        first, second = np.zeros((2, rows.x.shape[1] + 1), object)
+        for (plain, places, shift), (digits, own_places, own_shift) in _blocks(rows):
             first += _shifted(_whole(digits.sum(2)) @ own_places, own_shift)
             second += _shifted(_whole(digits @ plain.mT) @ places @ own_places, shift + own_shift)
         return cls(tuple(first), tuple(second), len(rows.y))
@@ -118,7 +115,79 @@ class ColumnSums:
         return Scaling(np.array([one / total for one in self.first], float), np.array(scales))
 
 
-def _digits(values: Float[np.ndarray, "column row"]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+@dataclass(frozen=True)
+class CrossProducts:
+    """The weighted sum of the product of each two columns of x and the target, in units squared.
+
+    The first column of x is the intercept, so the first line holds the plain sums.
+    """
+
+    totals: Shaped[np.ndarray, "c+1 c+1"]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "CrossProducts":
+        width = rows.x.shape[1] + 1
+        totals = np.zeros((width, width), object)
+        for (plain, places, shift), (digits, own_places, own_shift) in _blocks(rows):
+            products = _whole(np.tensordot(digits, plain, (2, 2)).transpose(0, 2, 1, 3))
+            totals += _shifted(products @ places @ own_places, own_shift[:, None] + shift)
+        return cls(np.triu(totals) + np.triu(totals, 1).T)
+
+    def plus(self, other: "CrossProducts", sign: int) -> "CrossProducts":
+        return CrossProducts(self.totals + other.totals if sign > 0 else self.totals - other.totals)
+
+    def select(self, sources: Positions) -> "CrossProducts":
+        """With these columns of x. One from the source -1 is all zeros."""
+        places = np.append(sources, len(self.totals) - 1)
+        present = np.outer(places >= 0, places >= 0)
+        return CrossProducts(np.where(present, self.totals[np.ix_(places, places)], 0))
+
+    def filled(self, additions: Iterable[tuple[int, int, Fraction]]) -> "CrossProducts":
+        """After each (source, column, factor) has added source x factor to a column."""
+        totals, additions = self.totals, list(additions)
+        for _ in range(2 * bool(additions)):
+            before, totals = totals, totals.copy()
+            for source, column, factor in additions:
+                totals[column] += factor * before[source]
+            totals = totals.T
+        return CrossProducts(totals)
+
+    def correlations(self) -> Matrix:
+        """Each is rounded only once it is centred. A constant column has zeros."""
+        sums = self.totals[0]
+        centred = sums[0] * self.totals - np.outer(sums, sums)
+        roots = np.array([math.isqrt(max(int(own), 0)) or 1 for own in centred.diagonal()], object)
+        return (centred / np.outer(roots, roots)).astype(float)
+
+    def packed(self) -> list[str]:
+        """The upper triangle, each as hexadecimal digits and a count of trailing zero bits."""
+        upper = self.totals[np.triu_indices(len(self.totals))]
+        zeros = (max((total & -total).bit_length() - 1, 0) for total in upper)
+        return [f"{total >> count:x}p{count}" for total, count in zip(upper, zeros, strict=True)]
+
+    @classmethod
+    def unpacked(cls, texts: list[str], width: int) -> "CrossProducts":
+        """Raises a built-in exception unless the texts are those of so many columns."""
+        parts = [text.split("p") for text in texts]
+        if not all(int(count) < 4 * _FRACTION_BITS for _, count in parts):
+            raise ValueError("a sum is too large")
+        totals = np.zeros((width, width), object)
+        totals[np.triu_indices(width)] = [int(digits, 16) << int(count) for digits, count in parts]
+        return cls(totals + np.triu(totals, 1).T)
+
+
+def _blocks(rows: Rows) -> Iterator[tuple[_Digits, _Digits]]:
+    """The digits of x and the target, and those of the same times the weights, by blocks."""
+    values = np.vstack([rows.x.T, rows.y])
+    for start in range(0, len(rows.y), _BLOCK):
+        block = canonical(values[:, start : start + _BLOCK])
+        plain = weighted = _digits(block)
+        if ((weight := rows.weight[start : start + _BLOCK]) != 1).any():
+            weighted = _digits(block * _rounded(canonical(weight), _WEIGHT_BITS))
+        yield plain, weighted
+
+
+def _digits(values: Float[np.ndarray, "column row"]) -> _Digits:
     """Whole digits, shaped (column, digit, row), their places, and each column's shift to units."""
     values, digits = values * _LIFT, list[np.ndarray]()
     exponents = np.frexp(np.abs(values).max(1, keepdims=True))[1]

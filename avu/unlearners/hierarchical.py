@@ -26,6 +26,8 @@ from avu.unlearners.unlearner import Info
 if TYPE_CHECKING:
     from avu.models.numpyro_program import Program
 
+# What a receipt calls this method.
+SERIES = "taylor"
 # The series is solved until so small a share of the first squared gradient is left.
 _LEFT, _ROUNDING = 1e-9, 1e-16
 

@@ -28,7 +28,7 @@ from avu.unlearners.amortized import (
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.expansion import Request
-from avu.unlearners.hierarchical import unlearn_groups
+from avu.unlearners.hierarchical import SERIES, unlearn_groups
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
 from avu.unlearners.sketch import MAX_SKETCHED_PARAMETERS, Sketch
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, holds_mean, rung_height
@@ -192,7 +192,7 @@ class Policy(struct.PyTreeNode):
         grouped = self.name == "avu" and not self.weights and getattr(model, "sparse", None)
         grouped = grouped and (state.mean.size > MAX_CUBIC_PARAMETERS or not state.higher)
         if grouped and (solved := unlearn_groups(model, state, request.rows, emptied)):
-            return *solved, self.name, [_UNCALIBRATED.format(case="a hierarchy")]
+            return *solved, SERIES, [_UNCALIBRATED.format(case="a hierarchy")]
         new, info = self.unlearn(model, state, request)
         notes = self.notes(model, state, info.fallback) + self.doubts(
             model, state, request.rows.weight
