@@ -114,6 +114,7 @@ class Tasks(Part):
     max_rows: Annotated[int, Field(ge=10)]
     raw_share: Share
     restandardized_share: Share
+    default_prior_share: Share = 0.0
     added_share: Share = 0.0
     drained_share: Share = 0.0
     kinds: list[str]

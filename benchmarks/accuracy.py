@@ -50,7 +50,7 @@ def serve(
     model = model.copy()
     try:
         for i, part in enumerate(parts, 1):
-            model.forget(part, method)
+            model.forget(part, method, np.inf)
             if i == len(parts) // 2:
                 with tempfile.TemporaryDirectory() as folder:
                     model.save(Path(folder) / "m.avu")

@@ -95,7 +95,9 @@ def build_samplers(
     tasks, model, rows = config.tasks, study.dataset.model, study.dataset.rows
     listed = list(filter(None, tasks.shapes.values()))
     shapes = [Shape(**shape.model_dump(exclude={"model"})) for shape in listed]
-    source: Source = Simulator(tasks.min_rows, tasks.max_rows, tasks.raw_share)
+    source: Source = Simulator(
+        tasks.min_rows, tasks.max_rows, tasks.raw_share, tasks.default_prior_share
+    )
     models = [(named_model(s.model) if s.model else model).with_classes(s.classes) for s in listed]
     simulated = not tasks.reference
     if any(s.model for s in listed) and (

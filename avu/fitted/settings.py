@@ -7,11 +7,10 @@ from typing import Any, Self
 
 from avu.errors import InputError
 from avu.models.linear import Ridge
+from avu.models.model import INTERCEPT_SCALE
 
 HEADS = ("logistic", "softmax", Ridge.name)
 STATISTICS = ("auto", "gaussian", "sketch", "cubic")
-# Wide enough for log odds, and for the log of any amount up to a trillion.
-INTERCEPT_SCALE = 10.0
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-10, 1e10
 
 

@@ -34,6 +34,8 @@ from avu.errors import InputError
 from avu.runtime.compilation import compiled
 
 POINTS = 16
+# Wide enough for log odds, and for the log of any amount up to a trillion.
+INTERCEPT_SCALE = 10.0
 
 
 @dataclass(frozen=True)
@@ -364,18 +366,22 @@ def parameters_read(model: Model, rows: Rows, point: Vector) -> Bool[Array, "n d
     return (slopes(rows.each(lambda part: part[:, None])) != 0) & (rows.weight != 0)[:, None]
 
 
-def scaling_of(model: Model, rows: Rows) -> Scaling:
-    """Weighted means and population standard deviations. A constant column keeps a scale of 1."""
+def scaling_of(model: Model, rows: Rows, scales_indicators: bool = True) -> Scaling:
+    """Weighted means and population standard deviations. A constant column keeps a scale of 1.
+
+    Unless `scales_indicators`, a column that holds only 0 and 1 is left as it is.
+    """
     values, share = np.column_stack([rows.x, rows.y - rows.offset]), rows.weight / rows.weight.sum()
     centre = np.asarray(share @ values)
     scale = np.sqrt(share @ (values - centre) ** 2)
     scale[scale <= 1e-12 * np.abs(centre)] = 1.0
-    centre[0], scale[0] = 0.0, 1.0
-    if not model.scales_target:
-        centre[-1], scale[-1] = 0.0, 1.0
-    return Scaling(centre, scale)
+    left = np.isin(values, (0, 1)).all(0) & (not scales_indicators)
+    left[0], left[-1] = True, not model.scales_target
+    return Scaling(np.where(left, 0.0, centre), np.where(left, 1.0, scale))
 
 
-def refit_prior(model: Model, prior: Gaussian, retained: Rows) -> Gaussian:
+def refit_prior(
+    model: Model, prior: Gaussian, retained: Rows, scales_indicators: bool = True
+) -> Gaussian:
     """`prior` on the retained rows standardised afresh, written in their present coordinates."""
-    return model.reparametrisation(scaling_of(model, retained)).pull_back(prior)
+    return model.reparametrisation(scaling_of(model, retained, scales_indicators)).pull_back(prior)

@@ -11,7 +11,7 @@ from avu.core.arrays import Design, PerRow, Positions
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import InputError
-from avu.models.model import Model, Simulates, scaling_of
+from avu.models.model import INTERCEPT_SCALE, Model, Simulates, scaling_of
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,13 @@ class Problem(NamedTuple):
     prior_scale: float
     standardised: bool
     start: Gaussian | None = None
+    intercept_scale: float | None = None
+    scales_indicators: bool = True
+
+
+def happens(rng: np.random.Generator, chance: float) -> bool:
+    """A chance of zero draws no number, so that it leaves every other draw as it is."""
+    return chance > 0 and rng.random() < chance
 
 
 class Source(abc.ABC):
@@ -56,11 +63,16 @@ class Source(abc.ABC):
 
 @dataclass(frozen=True)
 class Simulator(Source):
-    """Simulated tables. A table with more rows than its shape holds repeats each of them."""
+    """Simulated tables. A table with more rows than its shape holds repeats each of them.
+
+    A `default_prior_share` of them get the prior of `avu.fit`, which leaves indicators unscaled and
+    gives the intercept a wide prior of its own.
+    """
 
     min_rows: int = 50
     max_rows: int = 100_000
     raw_share: float = 0.25
+    default_prior_share: float = 0.0
 
     def draw(self, rng: np.random.Generator, model: Model, shape: Shape) -> Problem:
         widest = shape.n_columns(model)
@@ -80,7 +92,10 @@ class Simulator(Source):
                 weight=rows.weight * int(log_uniform(rng, 1, max(1, self.max_rows / n)))
             )
         prior_scale = 1.0 if rng.random() < 0.65 else log_uniform(rng, 0.3, 10)
-        return Problem(rows if raw else scaling_of(model, rows).apply(rows), prior_scale, not raw)
+        as_fit = happens(rng, self.default_prior_share)
+        rows = rows if raw else scaling_of(model, rows, not as_fit).apply(rows)
+        intercept_scale = INTERCEPT_SCALE if as_fit else None
+        return Problem(rows, prior_scale, not raw, None, intercept_scale, not as_fit)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from avu.learners.nuts import run_chains
 from avu.learners.variational import Learner
 from avu.models.model import Model, refit_prior
 from avu.runtime.compilation import compiled
-from avu.training.simulation import Shape, Source, log_uniform, standardised
+from avu.training.simulation import Problem, Shape, Source, happens, log_uniform, standardised
 from avu.unlearners.expansion import Request
 from avu.unlearners.state import State, Statistic
 
@@ -70,12 +70,28 @@ def _influential(rng: np.random.Generator, table: Candidates, size: int) -> PerR
     return np.where(rng.random(len(table.influence)) < 0.8, -table.influence, 1.0)
 
 
+def _by_category(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
+    """Part of the smallest category that is large enough, half the time in the order of its labels.
+
+    A table without one gives the rows that are furthest out in one column.
+    """
+    x, y = table.rows.x, table.rows.y
+    commonest = x == np.median(x, axis=0)
+    counts = (~commonest).sum(0)
+    suitable = np.flatnonzero((counts > size) & (counts < len(y) / 2))
+    if not len(suitable):
+        return -np.abs(table.features[:, rng.integers(x.shape[1])]) + 1e-9 * rng.random(len(y))
+    by_label = rng.choice([-2, 0, 0, 2]) * (y > y.mean())
+    return rng.random(len(y)) + by_label + 10 * commonest[:, suitable[counts[suitable].argmin()]]
+
+
 _ORDERS: dict[str, Callable[[np.random.Generator, Candidates, int], PerRow]] = {
     "uniform": _uniform,
     "class": _by_class,
     "region": _by_region,
     "group": _by_group,
     "influential": _influential,
+    "category": _by_category,
 }
 KINDS = tuple(_ORDERS)
 
@@ -140,7 +156,7 @@ class FittedTable(NamedTuple):
     rows: Rows
     posterior: Gaussian
     statistic: State
-    rescales: bool
+    problem: Problem
     draws: Vectors | None = None
 
 
@@ -189,9 +205,9 @@ class Sampler:
             rows = problem.rows.padded(
                 self.shape.rows, self.source.n_columns(self.model, self.shape)
             )
-            if _happens(rng, self.added_share):
+            if happens(rng, self.added_share):
                 rows.weight[len(problem.rows.y) * 4 // 5 :] = 0.0
-            prior = self.model.prior(rows.x.shape[1], problem.prior_scale)
+            prior = self.model.prior(rows.x.shape[1], problem.prior_scale, problem.intercept_scale)
             statistic, fit = F.learn(
                 self.model,
                 rows,
@@ -208,9 +224,7 @@ class Sampler:
             )
         scores = np.asarray(influence(self.model, fit.posterior, rows))[: len(problem.rows.y)]
         candidates = Candidates(self.model, problem.rows, scores)
-        return FittedTable(
-            candidates, rows, fit.posterior, replace(statistic, drift=None), problem.standardised
-        )
+        return FittedTable(candidates, rows, fit.posterior, replace(statistic, drift=None), problem)
 
     def batches(
         self, rng: np.random.Generator, tables: Sequence[FittedTable], count: int
@@ -239,9 +253,9 @@ class Sampler:
         kind = self.kinds[0] if rng.random() < 0.2 else rng.choice(self.kinds)
         kinds = [kind if rng.random() < 0.7 else rng.choice(self.kinds) for _ in range(links)]
         copies = int(log_uniform(rng, 1, float(table.rows.weight[0]) + 0.999))
-        rescales = table.rescales and rng.random() < self.restandardized_share
+        rescales = table.problem.standardised and rng.random() < self.restandardized_share
         chain = self.source.chain(rng, table.candidates.rows, size, links)
-        if not chain and _happens(rng, self.drained_share):
+        if not chain and happens(rng, self.drained_share):
             (whole,) = draw_chain(rng, table.candidates, [kind], [size * links], spared)
             chain = np.split(rng.permutation(whole), links)
         chain = chain or draw_chain(rng, table.candidates, kinds, [size] * links, spared)
@@ -251,7 +265,9 @@ class Sampler:
         for link, erased in zip(chain, weight, strict=True):
             retained.weight[link] -= erased[:size]
             prior = table.statistic.prior
-            priors.append(refit_prior(self.model, prior, retained) if rescales else prior)
+            if rescales:
+                prior = refit_prior(self.model, prior, retained, table.problem.scales_indicators)
+            priors.append(prior)
         return _Plan(chosen, index, weight, stack(priors), self.draws(rng, table))
 
     def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
@@ -260,11 +276,6 @@ class Sampler:
         noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
         moves = np.linalg.solve(np.linalg.cholesky(posterior.precision).T, noise.T).T
         return posterior.mean + np.concatenate([moves, -moves])[: self.n_draws]
-
-
-def _happens(rng: np.random.Generator, chance: float) -> bool:
-    """A chance of zero draws no number, so that it leaves every other draw as it is."""
-    return chance > 0 and rng.random() < chance
 
 
 @compiled()

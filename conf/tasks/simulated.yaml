@@ -3,6 +3,7 @@ reference: null # a table to sample from instead; see reference.yaml
 min_rows: 50
 max_rows: 100000
 raw_share: 0.25 # of tables that are left unstandardised
+default_prior_share: 0.0 # of tables with the prior of avu.fit: unscaled indicators, a wide intercept
 restandardized_share: 0.5 # of the other tables' requests, after which the prior changes
 added_share: 0.0 # of tables whose requests add rows
 drained_share: 0.0 # of chains that are one request in parts
