@@ -21,6 +21,7 @@ class _Estimator(BaseEstimator):
     model: str
     prior_scale: float
     standardize: bool
+    intercept_scale: float | None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
         """Fit `model_`, a `FittedModel`, whose columns are x0, x1 and so on."""
@@ -32,12 +33,38 @@ class _Estimator(BaseEstimator):
             self.model_ = self._fitted(table, self.model)
         return self
 
-    def forget(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
-        """Erase rows, given as they were fitted. The receipt is the last of `model_.receipts`."""
+    def forget(
+        self,
+        X: ArrayLike,  # noqa: N803
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        retained: tuple[ArrayLike, ...] | None = None,
+        tolerance: float | None = None,
+    ) -> Self:
+        """Erase rows. The receipt is the last of `model_.receipts`.
+
+        Args:
+            X, y, sample_weight: The rows, as they were fitted.
+            retained: The rows that stay, as (X, y), or as (X, y, sample_weight) if the fit had
+                weights. They are read only if the estimate passes the tolerance.
+            tolerance: The most that the estimated KL to a refit may reach, which is 1 nat by
+                default. Past it, the model is refitted on `retained`, and without those rows
+                `ToleranceError` is raised and nothing changes.
+
+        Returns:
+            This estimator.
+        """
         check_is_fitted(self)
         if self._weighted != (sample_weight is not None):
             raise InputError("give the rows' sample_weight if the fit had it, and only then")
-        self.model_.forget(self._table(X, y, sample_weight, reset=False))
+        rest = None
+        if retained is not None:
+            if not (isinstance(retained, tuple | list) and len(retained) == 2 + self._weighted):
+                raise InputError(f"retained must be (X, y{', sample_weight' * self._weighted})")
+            rest = self._table(*(*retained, None)[:3], reset=False)
+        rows = self._table(X, y, sample_weight, reset=False)
+        self.model_.forget(rows, tolerance=tolerance, retained=rest)
         return self
 
     @property
@@ -77,9 +104,8 @@ class _Estimator(BaseEstimator):
         weights = "w" if self._weighted else None
         options: dict[str, Any] = {"learner": "mode"} if family == "ridge" else {}
         standardize = self.standardize and not options
-        return fit(
-            table, "y", None, family, self.prior_scale, standardize, weights=weights, **options
-        )
+        options |= {"weights": weights, "intercept_scale": self.intercept_scale}
+        return fit(table, "y", None, family, self.prior_scale, standardize, **options)
 
     def _target(self, y: NDArray[Any], reset: bool) -> NDArray[Any]:
         return y.astype(np.float64)
@@ -104,11 +130,18 @@ class Classifier(ClassifierMixin, _Estimator):
 
     Args:
         model: "logistic", which is softmax for more than two classes, "probit" or "ordinal".
-        prior_scale, standardize: As for `avu.fit`.
+        prior_scale, standardize, intercept_scale: As for `avu.fit`.
     """
 
-    def __init__(self, model: str = "logistic", prior_scale: float = 1.0, standardize: bool = True):
-        self.model, self.prior_scale, self.standardize = model, prior_scale, standardize
+    def __init__(
+        self,
+        model: str = "logistic",
+        prior_scale: float = 1.0,
+        standardize: bool = True,
+        intercept_scale: float | None = None,
+    ):
+        self.model, self.prior_scale = model, prior_scale
+        self.standardize, self.intercept_scale = standardize, intercept_scale
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
         """Averaged over the posterior, in the order of `classes_`."""
@@ -138,11 +171,18 @@ class Regressor(RegressorMixin, _Estimator):
     Args:
         model: "linear", "student_t", "poisson", "negative_binomial", "gamma" or "ridge". Ridge
             is fitted at its mode, and does not standardise.
-        prior_scale, standardize: As for `avu.fit`.
+        prior_scale, standardize, intercept_scale: As for `avu.fit`.
     """
 
-    def __init__(self, model: str = "linear", prior_scale: float = 1.0, standardize: bool = True):
-        self.model, self.prior_scale, self.standardize = model, prior_scale, standardize
+    def __init__(
+        self,
+        model: str = "linear",
+        prior_scale: float = 1.0,
+        standardize: bool = True,
+        intercept_scale: float | None = None,
+    ):
+        self.model, self.prior_scale = model, prior_scale
+        self.standardize, self.intercept_scale = standardize, intercept_scale
 
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
         """The posterior mean of the target."""
