@@ -55,8 +55,6 @@ weights: $(VENV)/.dev
 	$(call fine_tune,linear,gaussian,training.steps=1200 $(SHORT))
 	$(TRAIN) experiment=exact_draws run_dir=$(RUNS)/logistic-draws
 	cp $(RUNS)/logistic-draws/weights.npz avu/shipped/logistic-draws.npz
-	$(TRAIN) experiment=wide training.steps=1500 run_dir=$(RUNS)/mode
-	cp $(RUNS)/mode/weights.npz avu/shipped/mode.npz
 	$(BIN)/python -m benchmarks.calibrate
 
 $(BIN)/python:

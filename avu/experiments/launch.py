@@ -85,6 +85,8 @@ def composed(overrides: list[str]) -> dict[str, Any]:
 
 def _forced(overrides: list[str]) -> list[str]:
     """+group._target_ replaces the built-in part, where Hydra would refuse to add a second."""
+    if "experiment=wide" in overrides:  # it has no tasks, but a stored run's command may name some
+        overrides = [each for each in overrides if not re.match(r"[+~]*tasks[.=]", each)]
     return [re.sub(r"^\+(?=\w+\._target_=)", "++", override) for override in overrides]
 
 

@@ -14,22 +14,20 @@ from avu.core.arrays import Design, Positions
 from avu.core.rows import CHUNK, Rows
 from avu.errors import InputError
 from avu.experiments.jobs import Recipe
-from avu.experiments.run_folder import RunFolder, TrainingRun
-from avu.experiments.settings import mlp_size
-from avu.experiments.tracking import Tracker
-from avu.mode import correction, point
+from avu.experiments.run_folder import RunFolder
+from avu.mode import point
 from avu.mode.certified_removal import CertifiedRemoval, budget
 from avu.mode.descent import Objective
 from avu.mode.heads import Classifier, Coefficients
+from avu.mode.old_runs import warn_of_unused_network
+from avu.mode.penalty import penalty_of
 from avu.mode.point import Mode
 from avu.mode.proof import FIT_AIM, gaussian_epsilon
 from avu.reports.report import Findings, Line, MethodRow, Plot, Report, Table, kl_summary
 from avu.runtime.progress import progress_bar
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.tables.table import check_limit
-from avu.training.heads import HeadObjective, HeadSampler
 from avu.training.tasks import Split
-from avu.unlearners.invariants import Parameters
 
 _POLISHED, _REFIT = 1e-8, 1e-16  # nats
 # How many draws of its noise a method's accuracy is averaged over.
@@ -46,12 +44,14 @@ def embedded(train: Design, others: Design, width: int | None) -> Design:
 
 class _Problem(NamedTuple):
     head: Classifier
-    ridge: float
+    prior_scale: float
     rows: Rows
     test: Rows
 
     def objective(self, rows: Rows) -> Objective:
-        return Objective(self.head, self.ridge, rows.pieces(CHUNK))
+        """The intercept is penalised too, or the baseline's perturbed fit might have no mode."""
+        penalty = penalty_of(rows.x.shape[1], self.prior_scale, self.prior_scale)
+        return Objective(self.head, penalty, rows.pieces(CHUNK))
 
     def accuracy(self, w: Coefficients) -> float:
         chosen = self.head.log_probabilities(self.head.predictors(w, self.test)).argmax(0)
@@ -65,14 +65,15 @@ class _Outcome(NamedTuple):
 
 
 class WideRecipe(Recipe):
-    """With no training steps, `avu` is the shipped network."""
+    """It only evaluates, since the methods at the mode have nothing to train."""
 
+    # A stored run that trained a network may name one.
     plug_ins = ("optimizer",)
 
     def __init__(self, config: Config):
         super().__init__(config)
         assert isinstance(config.recipe, Wide)
-        self._settings, self._network = config.recipe, None
+        self._settings = config.recipe
         data = read_labelled(str(config.data.path or config.data.name))
         self._name, self._rng = data.name, Split.EVALUATION.rng(config.requests.seed, 0)
         parts = with_test_rows(data, config.data.test_fraction, self._rng)
@@ -89,38 +90,22 @@ class WideRecipe(Recipe):
             )
             for part in parts
         )
-        self._problem = _Problem(head, config.data.prior_scale**-2, rows, test)
+        self._problem = _Problem(head, config.data.prior_scale, rows, test)
 
     def prepare(self, folder: RunFolder) -> None:
-        config = self.config
-        if config.training.steps:
-            samplers = [
-                HeadSampler(
-                    Classifier(shape.classes if shape.model == "softmax" else None),
-                    *(shape.parameters, shape.rows, shape.erased, shape.batch, shape.every),
-                )
-                for shape in filter(None, config.tasks.shapes.values())
-            ]
-            untrained = correction.untrained(*mlp_size(config), config.seed)
-            self._run = TrainingRun(config, samplers, HeadObjective(), untrained, folder)
-
-    def train(self, folder: RunFolder, tracker: Tracker) -> None:
-        trained = self._run.finish(tracker) if self.config.training.steps else None
-        correction.save_network(folder.weights, trained or correction.shipped_network())
-        tracker.log_weights(folder.weights)
-        self.restore(folder.path)
+        if self.config.training.steps or folder.weights.exists():
+            warn_of_unused_network(folder.path)
 
     def restore(self, run: Path) -> None:
-        self._network = correction.load_network(RunFolder(run).weights)  # type: ignore[assignment]
+        self.prepare(RunFolder(run))
 
     def report(self) -> Report:
         problem, settings, count = self._problem, self._settings, self.config.requests.count
-        (n, c), outcomes = problem.rows.x.shape, dict[str, dict[int, list[_Outcome]]]()
-        mode = point.learn(problem.objective(problem.rows), c, proved=False)
-        point.unlearn(mode, problem.rows.take(slice(1)), network=self._network)  # it compiles
+        n, outcomes = len(problem.rows.y), dict[str, dict[int, list[_Outcome]]]()
+        mode = point.learn(problem.objective(problem.rows), proved=False)
         for size in progress_bar("evaluating", iterable=list(settings.sizes) * count):
             index = self._rng.choice(n, size, replace=False)
-            for name, outcome in _compared(problem, mode, index, self._network).items():
+            for name, outcome in _compared(problem, mode, index).items():
                 outcomes.setdefault(name, {}).setdefault(size, []).append(outcome)
         methods: dict[str, MethodRow] = {}
         lines, plotted = list[list[object]](), []
@@ -140,20 +125,18 @@ class WideRecipe(Recipe):
         tables = [Table(f"Medians of {count} requests. The error is {meaning}.", headers, lines)]
         verdict = [f"The head has {mode.mean.size} parameters. Its features are not unlearnt."]
         if settings.budget and settings.head == "logistic":
-            tables.append(_budget_table(problem, settings.budget, self._network, self._rng))
+            tables.append(_budget_table(problem, settings.budget, self._rng))
         plot = Plot("The error of the point.", "rows erased", "nats", plotted, True, True)
         described = f"{self._name}: a {settings.head} head at its mode, on {n} rows."
         findings = Findings(described, verdict, tables, [plot])
         return {"methods": methods, "certificates": [], "findings": findings}
 
 
-def _compared(
-    problem: _Problem, mode: Mode, index: Positions, network: Parameters | None
-) -> dict[str, _Outcome]:
+def _compared(problem: _Problem, mode: Mode, index: Positions) -> dict[str, _Outcome]:
     erased, retained = problem.rows.take(index), problem.objective(problem.rows.without(index))
 
-    def unlearnt(method: str = "avu") -> Mode:
-        return point.unlearn(mode, erased, method, network)
+    def unlearnt(method: str = "cubic") -> Mode:
+        return point.unlearn(mode, erased, method)
 
     work: dict[str, Callable[[], Coefficients]] = {
         name: lambda name=name: unlearnt(name).w  # type: ignore[misc]
@@ -170,18 +153,16 @@ def _compared(
     return outcomes
 
 
-def _budget_table(
-    problem: _Problem, settings: Budget, network: Parameters | None, rng: np.random.Generator
-) -> Table:
-    """Single rows go until the baseline's budget is spent. Then avu has as long as that took."""
+def _budget_table(problem: _Problem, settings: Budget, rng: np.random.Generator) -> Table:
+    """Single rows go until the baseline's budget is spent. Then cubic has as long as that took."""
     rows, test = (
         part._replace(x=part.x / np.linalg.norm(part.x, axis=1, keepdims=True))
         for part in (problem.rows, problem.test)
     )
-    problem = _Problem(problem.head, settings.prior_scale**-2, rows, test)
+    problem = _Problem(problem.head, settings.prior_scale, rows, test)
     order = rng.permutation(len(rows.y))[: len(rows.y) // 2]
     objective = problem.objective(rows)
-    mode = point.learn(objective, rows.x.shape[1], proved=True)
+    mode = point.learn(objective, proved=True)
     noises = rng.normal(size=(_DRAWS, *mode.w.shape))
     perturbed = [
         replace(objective, tilt=settings.sigma * noise).minimum(mode.w, FIT_AIM).w
@@ -212,24 +193,24 @@ def _budget_table(
         removal = removal.without(row, retained)
         return removal.residual <= budget(settings.sigma, settings.epsilon, settings.delta)
 
-    def by_avu(row: Rows, retained: Objective) -> bool:
+    def by_cubic(row: Rows, retained: Objective) -> bool:
         nonlocal ours, n_polishes
-        ours = point.unlearn(ours, row, network=network)
+        ours = point.unlearn(ours, row)
         if gaussian_epsilon(ours.kl_bound(noise), settings.delta) > settings.epsilon:
             ours, n_polishes = point.polish(ours, retained, _POLISHED)[0], n_polishes + 1
         return gaussian_epsilon(ours.kl_bound(noise), settings.delta) <= settings.epsilon
 
     baseline = stream(by_baseline, math.inf)
-    own = stream(by_avu, baseline[1])
+    own = stream(by_cubic, baseline[1])
     before, after = (f"{accuracy(state.w, noise):.4f}" for state in (mode, ours))
     last = f"{problem.accuracy(removal.w):.4f}"
     return Table(
         f"Removals within epsilon = {settings.epsilon:g} and delta = {settings.delta:g}, on rows "
         "of length 1, up to half of them. The baseline reads the retained rows for each removal, "
-        "and avu for each polish. Its noise is the most that leaves it as accurate at the start.",
+        "and cubic for each polish. Its noise is the most that leaves it as accurate at the start.",
         ["method", "removals", "seconds", "noise", "accuracy before", "after", "polishes"],
         [
             ["certified_removal", *baseline, settings.sigma, f"{theirs:.4f}", last, "-"],
-            ["avu", *own, float(noise), before, after, n_polishes],
+            ["cubic", *own, float(noise), before, after, n_polishes],
         ],
     )

@@ -17,20 +17,21 @@ from avu.fitted.coordinates import relaid, without_empty_levels
 from avu.fitted.frame import Frame, Snapshot
 from avu.mode import point
 from avu.mode.certified_removal import CertifiedRemoval
-from avu.mode.correction import Skew, load_network
+from avu.mode.correction import Skew
 from avu.mode.curvature import Symmetric
 from avu.mode.descent import Objective
 from avu.mode.heads import Classifier, Head
+from avu.mode.old_runs import pass_over_network
+from avu.mode.penalty import Penalty, penalty_of
 from avu.mode.point import Mode
 from avu.mode.proof import Proof
 from avu.runtime.progress import progress_bar
 from avu.tables.schema import Schema
-from avu.unlearners.amortized import FILE_NAME
 from avu.unlearners.estimate import Drift
-from avu.unlearners.invariants import Parameters
 
 _READ_RETAINED = ("polish", "certified_removal", "retrain")
-# Where a polish ends if no tolerance is given, in nats.
+_METHODS = ("avu", *point.METHODS, *_READ_RETAINED)
+# Where a polish ends if no finite tolerance is given, in nats.
 _POLISHED = 1e-8
 # The file's keys, in their order.
 _PROOF = "gradient plain_gradient slack plain_slack reach plain_reach bend widest stiffest".split()  # noqa: SIM905
@@ -38,17 +39,24 @@ _SKEW = ("trace", "stretch", "sizes")
 
 
 class Choice(NamedTuple):
-    """A request's method, and a network in place of the shipped one."""
+    """The method that a request asks for."""
 
     name: str
-    network: Parameters | None = None
 
     @classmethod
     def of(cls, method: Any, run: Any = None) -> Self:
-        if not (isinstance(method, str) and method in point.METHODS + _READ_RETAINED):
-            known = ", ".join(point.METHODS + _READ_RETAINED)
+        if not (isinstance(method, str) and method in _METHODS):
+            known = ", ".join(_METHODS)
             raise InputError(f"a model at its mode has the methods {known}, and not {method!r}")
-        return cls(method, None if run is None else load_network(Path(run) / FILE_NAME))
+        if run is not None:
+            pass_over_network(Path(run), stacklevel=5)
+        return cls(method)
+
+    def step(self, mode: Mode) -> str:
+        """The update that runs on the erased rows. One that reads the retained rows comes after."""
+        if self.name in ("avu", "cubic", "polish"):
+            return "newton" if mode.head.quadratic else "cubic"
+        return "none" if self.reads_retained else self.name
 
     @property
     def refits(self) -> bool:
@@ -65,6 +73,10 @@ def _head(frame: Frame) -> Head:
     return Classifier(frame.model.n_outputs if frame.settings.model == "softmax" else None)
 
 
+def _penalty(frame: Frame) -> Penalty:
+    return penalty_of(frame.n_columns, frame.settings.prior_scale, frame.settings.intercept_prior)
+
+
 def with_columns_of(schema: Schema, state: "Snapshot | AtMode") -> "Snapshot | AtMode":
     """Either kind of state under a schema with more levels, whose parameters have their prior."""
     frame = state.frame.relaid(schema)
@@ -72,7 +84,7 @@ def with_columns_of(schema: Schema, state: "Snapshot | AtMode") -> "Snapshot | A
 
 
 def objective_of(frame: Frame, raw: Iterable[Rows]) -> Objective:
-    return Objective(_head(frame), frame.settings.prior_scale**-2, raw)
+    return Objective(_head(frame), _penalty(frame), raw)
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,7 @@ class AtMode:
     def fitted(cls, frame: Frame, raw: Iterable[Rows]) -> Self:
         with progress_bar("fitting", unit=" passes") as bar:
             objective = replace(objective_of(frame, raw), on_pass=bar.update)
-            return cls(frame, point.learn(objective, frame.n_columns, bool(frame.settings.noise)))
+            return cls(frame, point.learn(objective, bool(frame.settings.noise)))
 
     @functools.cached_property
     def kl_estimate(self) -> float:
@@ -113,11 +125,10 @@ class AtMode:
         return [f"{trouble}; give the retained rows and the method polish"] if trouble else []
 
     def without(self, remaining: Frame, rows: Rows, choice: Choice) -> Self | None:
-        """None if the update is not finite. A method that reads the retained rows comes after."""
-        name = {"polish": "avu", "certified_removal": "none"}.get(choice.name, choice.name)
+        """None if the update is not finite."""
         try:
             with np.errstate(all="ignore"):
-                mode = point.unlearn(self.statistic, rows, name, choice.network)
+                mode = point.unlearn(self.statistic, rows, choice.step(self.statistic))
         except np.linalg.LinAlgError:
             return None
         new = replace(self, frame=remaining, statistic=replace(mode, n_rows=remaining.total_weight))
@@ -126,13 +137,13 @@ class AtMode:
     def relaid(self, frame: Frame) -> Self:
         if frame.n_columns == self.frame.n_columns:
             return replace(self, frame=frame)
-        mode = self.statistic.select(self.frame.columns_for(frame.schema))
+        mode = self.statistic.select(self.frame.columns_for(frame.schema), _penalty(frame))
         return replace(self, frame=frame, statistic=mode)
 
     def polished(
         self, raw: Iterable[Rows], tolerance: float | None
     ) -> tuple[Self, Mapping[str, float]]:
-        aim = _POLISHED if tolerance is None else tolerance
+        aim = _POLISHED if tolerance is None or math.isinf(tolerance) else tolerance
         mode, n_passes, renewed = point.polish(self.statistic, objective_of(self.frame, raw), aim)
         return replace(self, statistic=mode), {"n_passes": n_passes, "renewed_hessian": renewed}
 
@@ -185,5 +196,4 @@ class AtMode:
             Symmetric(arrays["inverse"]),
             Skew(*(arrays[key] for key in _SKEW)),
         )
-        ridge = frame.settings.prior_scale**-2
-        return cls(frame, Mode(head, ridge, frame.total_weight, *stored, proof, drift))
+        return cls(frame, Mode(head, _penalty(frame), frame.total_weight, *stored, proof, drift))

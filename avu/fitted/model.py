@@ -26,6 +26,7 @@ from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
 from avu.fitted.row_index import RowIndex, checksum, id_digests
 from avu.fitted.settings import Settings
 from avu.fitted.tolerance import Tolerance
+from avu.mode.old_runs import pass_over_network
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
 from avu.tables.reading import id_text, read_ids, read_parts, read_table
@@ -429,7 +430,7 @@ def fit(
     """
     at_mode = learner == "mode"
     if at_mode and unlearner is not None:
-        raise InputError("a model at its mode stores no network, so give the run to each forget")
+        pass_over_network(Path(unlearner), stacklevel=3)
     standardize = standardize and not (at_mode and standardize is _WHERE_IT_CAN)
     if hasattr(target, "__len__") and not isinstance(target, str):
         table, target, id = (
@@ -437,7 +438,7 @@ def fit(
             "y",
             None if id is None else "id",
         )
-    own = own_weights(unlearner)
+    own = None if at_mode else own_weights(unlearner)
     if own and not own.self_contained:
         raise InputError("a model file holds no code, so give this network to each forget instead")
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":

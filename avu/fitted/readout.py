@@ -122,7 +122,7 @@ class Certification:
 def _raw_root(state: Snapshot | AtMode) -> tuple[np.ndarray, np.ndarray]:
     """The Gaussian's mean in the raw columns' units, and a matrix R with R R' its covariance."""
     if isinstance(state, AtMode):
-        return state.statistic.mean, np.linalg.cholesky(state.statistic.covariance)
+        return state.statistic.mean, state.statistic.root
     (matrix, shift), (mean, precision) = state.frame.unscaling, state.statistic.posterior
     root = matrix @ np.linalg.inv(np.linalg.cholesky(precision)).T
     return np.asarray(matrix @ mean + shift), np.asarray(root)
@@ -149,6 +149,8 @@ def all_draws(state: Snapshot | AtMode, seed: int | None) -> Draws:
     if state.draws is not None:
         return state.draws
     noise = np.random.default_rng(seed).standard_normal((CHAINS, 1000, state.statistic.mean.size))
+    if isinstance(state, AtMode):
+        return state.statistic.mean + noise @ state.statistic.root.T
     return np.asarray(state.statistic.posterior.draws(noise))
 
 
@@ -314,7 +316,7 @@ def _without_at_mode(state: AtMode, choice: Choice) -> Callable[[Rows], Any]:
     mode, precision = state.statistic, state.statistic.inverse.inverse()
 
     def without(rows: Rows) -> tuple[AtMode, float]:
-        new = point.unlearn(mode, rows, choice.name)
+        new = point.unlearn(mode, rows, choice.step(mode))
         step = new.w - mode.w
         return replace(state, statistic=new), (step * precision.times(step)).sum() / 2
 

@@ -121,7 +121,8 @@ def _without_at_mode(
             f"the method {choice.name!r} needs the retained rows; give them with --retained"
         )
     if len(erased.rows.y):
-        result = Downdate(ledger.state.without(remaining, erased.rows, choice), choice.name)
+        step = choice.step(ledger.state.statistic)
+        result = Downdate(ledger.state.without(remaining, erased.rows, choice), step)
     else:
         result = Downdate(ledger.state, Unchanged.name)
     if cause := _shortfall(result, tolerance):
@@ -183,7 +184,8 @@ def add(ledger: Ledger, table: Table, policy: Policy | Choice, tolerance: Tolera
         result = Downdate(state, Unchanged.name)
     elif isinstance(policy, Choice):
         assert isinstance(state, AtMode)
-        result = Downdate(state.without(change.new, _negated(raw), policy), policy.name)
+        step = policy.step(state.statistic)
+        result = Downdate(state.without(change.new, _negated(raw), policy), step)
     elif isinstance(state, Snapshot) and _can_be_exact(state, policy):
         result = _exactly(state, change.new)
     else:

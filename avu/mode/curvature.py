@@ -13,6 +13,7 @@ from scipy.linalg.lapack import dpotrf, dpotri
 from avu.core.arrays import Design, Positions, selected
 from avu.core.rows import Rows
 from avu.mode.heads import Head, PerPair
+from avu.mode.penalty import Penalty, with_firm_intercept
 
 # Chosen by timing: the rank of one update, and how many times as many rows as columns make it
 # quicker to decompose the whole of a larger matrix.
@@ -94,18 +95,21 @@ class Symmetric:
             result[:, a, b] = result[:, b, a] = np.vecdot(x @ block, x)
         return result
 
-    def select(self, sources: Positions, diagonal: float) -> "Symmetric":
-        """For these columns. A new one, whose source is -1, has only `diagonal`."""
+    def select(self, sources: Positions, penalty: Penalty) -> "Symmetric":
+        """An inverse Hessian for these columns. A new one, whose source is -1, has its prior."""
         result, new = Symmetric(selected(self.blocks, sources, 2)), np.flatnonzero(sources < 0)
         for a, b, block in result:
-            block[new, new] = diagonal * (a == b)
+            block[new, new] = (a == b) / penalty[new]
         return result
 
 
 def hessian(
-    head: Head, parts: Iterable[Rows], curvatures: Callable[[Rows], PerPair], ridge: float = 0.0
+    head: Head,
+    parts: Iterable[Rows],
+    curvatures: Callable[[Rows], PerPair],
+    penalty: Penalty | float = 0.0,
 ) -> Symmetric:
-    """ridge I + sum_ij h_ij D_j D_j' (x) x_i x_i', where `curvatures` gives h >= 0.
+    """I (x) diag(penalty) + sum_ij h_ij D_j D_j' (x) x_i x_i', where `curvatures` gives h >= 0.
 
     That takes one symmetric product for each pair of classes, over the rows where its h is not 0.
     """
@@ -121,7 +125,7 @@ def hessian(
     first, second = np.tril_indices(pairs.shape[1])
     result = Symmetric(np.tensordot((pairs[:, first] * pairs[:, second]).T, grams, 1))
     for a, b, block in result:
-        block.flat[:: len(block) + 1] += ridge * (a == b)
+        block.flat[:: len(block) + 1] += penalty * (a == b)
     return result
 
 
@@ -144,7 +148,7 @@ def pair_variances(
 
 
 def downdated(
-    inverse: Symmetric, head: Head, rows: Rows, curvatures: PerPair, ridge: float
+    inverse: Symmetric, head: Head, rows: Rows, curvatures: PerPair, penalty: Penalty
 ) -> tuple[Symmetric, Change]:
     """(P - U U')^-1 = S + S U (I - U' S U)^-1 U' S (Woodbury 1950), with r columns of U for a row.
 
@@ -156,7 +160,7 @@ def downdated(
     if len(x) > c * (1 if r * c <= _RANK else _WORTH_WHOLE):
         lost = hessian(head, [rows], lambda _: h).dense()
         leverages, z = eigh(lost, inverse.dense(), type=3, overwrite_a=True, overwrite_b=True)
-        return _widened(inverse, (z * np.sqrt(leverages.clip(0))).T, leverages, sign, ridge)
+        return _widened(inverse, (z * np.sqrt(leverages.clip(0))).T, leverages, sign, penalty)
     total, size = Change(1.0, 0.0, 0.0), _RANK // r
     for part in (slice(start, start + size) for start in range(0, len(x), size)):
         values, vectors = np.linalg.eigh(head.pairs.T @ (h[part, :, None] * head.pairs))
@@ -165,20 +169,33 @@ def downdated(
         inner = roots @ (x[part] @ products.reshape(-1, c).T).reshape(m, -1, r).mT
         leverages, axes = np.linalg.eigh(inner.reshape(m * r, -1))
         inverse, (times, rise, excess) = _widened(
-            inverse, axes.T @ products, leverages, sign, ridge
+            inverse, axes.T @ products, leverages, sign, penalty
         )
         total = Change(total.inflation * times, total.rise + rise, total.excess + excess)
     return inverse, total
 
 
 def _widened(
-    inverse: Symmetric, z: Float[np.ndarray, "k d"], leverages: np.ndarray, sign: int, ridge: float
+    inverse: Symmetric,
+    z: Float[np.ndarray, "k d"],
+    leverages: np.ndarray,
+    sign: int,
+    penalty: Penalty,
 ) -> tuple[Symmetric, Change]:
     """The rows' curvatures are taken at today's point, and P's at an earlier one, so they may be
-    more than P holds. Along each z_k, no more is taken than leaves the prior's precision, `ridge`.
+    more than P holds. Along each z_k, no more is taken than leaves the prior's precision.
+
+    That may be none at all along an intercept. So where the rows would overdraw P, as much again is
+    left to the intercepts, up to their stand-in penalty. `excess` tells the proof of both.
     """
-    from_prior, c = ridge * np.vecdot(z, z) / leverages.clip(_TINY), inverse.shape[1]
-    taken = -leverages if sign < 0 else np.minimum(leverages, (1 - from_prior).clip(_TINY))
+    r, c = inverse.shape
+    squares = (z**2).reshape(-1, r, c).sum(1) / leverages.clip(_TINY)[:, None]
+    from_prior, from_stand_in = (
+        squares @ penalty,
+        squares @ (with_firm_intercept(penalty) - penalty),
+    )
+    kept = from_prior + (leverages + from_prior - 1).clip(0, from_stand_in)
+    taken = -leverages if sign < 0 else np.minimum(leverages, (1 - kept).clip(_TINY, 1 - _TINY))
     share = np.where(leverages > _TINY, np.abs(taken) / leverages.clip(_TINY), 1.0)
     z = z * np.sqrt(share / (1 - taken))[:, None]
     result, left = Symmetric(np.empty_like(inverse.blocks)), sign * z.T

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from avu.core.rows import Rows
 from avu.mode.curvature import Symmetric, hessian
 from avu.mode.heads import Coefficients, Head, PerPair
+from avu.mode.penalty import Penalty, with_firm_intercept
 
 # All chosen by hand: the steps that L-BFGS remembers, the passes before a rough Hessian is taken
 # again, how often that is tried, and how many terms for each column it has for a pair of classes.
@@ -38,17 +39,17 @@ class Reached(NamedTuple):
 
 @dataclass(frozen=True)
 class Objective:
-    """F(W) = the rows' summed loss + ridge |W|^2 / 2 + tilt . W. `parts` is read for each pass."""
+    """F(W) = the rows' summed loss + penalty . W^2 / 2 + tilt . W. Each pass reads `parts`."""
 
     head: Head
-    ridge: float
+    penalty: Penalty
     parts: Iterable[Rows]
     tilt: Coefficients | float = 0.0
     on_pass: Callable[[], object] = tuple
 
     def at(self, w: Coefficients) -> tuple[float, Coefficients]:
         """The value and the gradient, in one pass."""
-        gradient = self.ridge * w + self.tilt
+        gradient = self.penalty * w + self.tilt
         value = float((w * (gradient + self.tilt)).sum() / 2)
         for rows in self.parts:
             loss, slopes = self.head.loss(self.head.predictors(w, rows), rows)
@@ -65,13 +66,13 @@ class Objective:
         """Half the squared distance from w to the mode, in the Hessian there."""
         moves = self.head.pairs @ (w - mode)
         each = ((self.curvatures(mode, r) * (r.x @ moves.T) ** 2).sum() for r in self.parts)
-        return float(sum(each) + self.ridge * ((w - mode) ** 2).sum()) / 2
+        return float(sum(each) + (self.penalty * (w - mode) ** 2).sum()) / 2
 
     def hessian(self, w: Coefficients) -> Symmetric:
-        return hessian(self.head, self.parts, functools.partial(self.curvatures, w), self.ridge)
+        return hessian(self.head, self.parts, functools.partial(self.curvatures, w), self.penalty)
 
     def rough_hessian(self, w: Coefficients) -> Symmetric:
-        """An unbiased one from few terms, each drawn in proportion to its trace."""
+        """An estimate from few terms, each drawn in proportion to its trace."""
 
         def traces(rows: Rows) -> PerPair:
             return self.curvatures(w, rows) * np.vecdot(rows.x, rows.x)[:, None]
@@ -83,7 +84,8 @@ class Objective:
             chance = (rate * traces(rows)).clip(1e-300, 1)
             return (rng.random(chance.shape) < chance) * self.curvatures(w, rows) / chance
 
-        return hessian(self.head, self.parts, drawn, self.ridge)
+        # The draw can miss a rare class, whose intercept would then have no curvature at all.
+        return hessian(self.head, self.parts, drawn, with_firm_intercept(self.penalty))
 
     def descend(
         self,

@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Float
 from scipy.linalg import helmert
 
-from avu.core.arrays import PerRow
 from avu.core.rows import Rows
 
 Coefficients: TypeAlias = Float[np.ndarray, "r c"]
@@ -52,10 +51,6 @@ class Head:
         """q_j = d log h_j / dt. So the third derivative is l'''[u, v, v] = sum h (q.u) (D.v)^2."""
         return np.zeros((len(t), 1, 1))
 
-    def pair_slopes(self, t: Predictors, y: PerRow) -> PerPair:
-        """s_j, with which the slope of the loss is sum_j s_j D_j."""
-        return np.asarray(t - y[:, None])
-
     def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
         """The variance of each q_j.t, given that of each D_j.t."""
         return np.zeros_like(variances)
@@ -65,8 +60,9 @@ class Head:
 class Classifier(Head):
     """Softmax regression, or logistic if `n_classes` is None.
 
-    Softmax ignores a shift of all its logits, so under an isotropic prior its mode lies among the
-    k - 1 orthonormal contrasts. Only those are kept.
+    Softmax ignores a shift of all its logits, so only the k - 1 orthonormal contrasts are kept.
+    A prior that treats the classes alike has its mode among them. Intercepts that have no prior
+    then sum to zero too.
     """
 
     n_classes: int | None = None
@@ -107,10 +103,6 @@ class Classifier(Head):
     def tilts(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
         centre = np.exp(self.log_probabilities(t)).T @ self.logits
         return self.logits[self._ends[0]] + self.logits[self._ends[1]] - 2 * centre[:, None]
-
-    def pair_slopes(self, t: Predictors, y: PerRow) -> PerPair:
-        p, (first, second) = np.exp(self.log_probabilities(t)).T, self._ends
-        return (y[:, None] == second) * p[:, first] - (y[:, None] == first) * p[:, second]
 
     def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
         """A contrast q has the variance -q' V q / 2, where V holds those of the differences."""

@@ -3,9 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -14,15 +12,15 @@ from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError
 from avu.learners.variational import FIT_ERROR
-from avu.mode.correction import CLOSED_FORM, Erased, Skew, Terms, shipped_network, terms, weighed
+from avu.mode.correction import Skew, cubic_correction
 from avu.mode.curvature import Symmetric, downdated, pair_variances
 from avu.mode.descent import Objective, Reached
 from avu.mode.heads import Coefficients, Head, Predictors
+from avu.mode.penalty import Penalty
 from avu.mode.proof import FIT_AIM, Proof
 from avu.unlearners.estimate import Drift
-from avu.unlearners.invariants import Parameters
 
-METHODS = ("avu", "cubic", "newton", "influence", "none")
+METHODS = ("cubic", "newton", "influence", "none")
 # The inverse Hessian of a logistic head then takes 800 MB.
 MAX_PARAMETERS = 10_000
 # All chosen by hand. The exact Hessian is taken within `_NEAR` nats of the mode. A row whose
@@ -35,10 +33,10 @@ _USABLE = 1e-8
 
 @dataclass(frozen=True)
 class Mode:
-    """The point W and its statistic. `ridge` is the prior's precision."""
+    """The point W and its statistic."""
 
     head: Head
-    ridge: float
+    penalty: Penalty
     n_rows: float
     w: Coefficients
     inverse: Symmetric
@@ -55,31 +53,46 @@ class Mode:
 
     @property
     def covariance(self) -> Float[np.ndarray, "d d"]:
-        """Laplace's. A shift of all the logits has the prior's."""
+        """Laplace's. It is singular if a softmax's intercepts are held to a sum of zero."""
         outputs, (r, c) = self.head.outputs, self.w.shape
         left = np.tensordot(outputs, self.inverse.dense().reshape(r, c, r, c), 1)
         full = outputs @ left
-        full[:, range(c), :, range(c)] += (np.eye(len(outputs)) - outputs @ outputs.T) / self.ridge
+        full[:, range(c), :, range(c)] += np.multiply.outer(
+            self._shift_variances, np.eye(len(outputs)) - outputs @ outputs.T
+        )
         return full.reshape(self.mean.size, -1)
 
     @property
-    def posterior(self) -> Gaussian:
-        return Gaussian(self.mean, np.linalg.inv(self.covariance))
+    def root(self) -> Float[np.ndarray, "d d"]:
+        """A matrix R such that R R' is the covariance."""
+        outputs, (r, c) = self.head.outputs, self.w.shape
+        factor = np.linalg.cholesky(self.inverse.dense()).reshape(r, c, -1)
+        contrasts = np.tensordot(outputs, factor, 1).reshape(self.mean.size, -1)
+        if len(outputs) == r:
+            return contrasts
+        shift = np.diag((self._shift_variances / len(outputs)) ** 0.5)
+        return np.hstack([contrasts, np.tile(shift, (len(outputs), 1))])
+
+    @property
+    def _shift_variances(self) -> Float[np.ndarray, " c"]:
+        """No row sees a shift of all the logits. It has its prior, or without one it stays at 0."""
+        return 1 / np.where(self.penalty > 0, self.penalty, np.inf)
 
     def kl_bound(self, noise: float | None) -> float:
-        return self.proof.kl(self.w, self.ridge, noise) if self.proof and noise else math.inf
+        return self.proof.kl(self.w, self.penalty, noise) if self.proof and noise else math.inf
 
-    def select(self, sources: Positions) -> "Mode":
+    def select(self, sources: Positions, penalty: Penalty) -> "Mode":
         """For these columns. No row reads those that go, or a new one, whose source is -1."""
         w, trace, stretch = (selected(part, sources, 1) for part in (self.w, *self.skew[:2]))
-        new = replace(self, w=w, inverse=self.inverse.select(sources, 1 / self.ridge))
+        new = replace(self, w=w, penalty=penalty, inverse=self.inverse.select(sources, penalty))
         skew = Skew(trace, stretch, self.skew.sizes)
         return replace(new, skew=skew, proof=self.proof and self.proof.narrowed())
 
 
-def learn(objective: Objective, n_columns: int, proved: bool) -> Mode:
+def learn(objective: Objective, proved: bool) -> Mode:
     """W* = argmin F, with its inverse Hessian. The objective must have no tilt if `proved`."""
-    return _converged(objective, np.zeros((objective.head.pairs.shape[1], n_columns)), proved)[0]
+    start = np.zeros((objective.head.pairs.shape[1], len(objective.penalty)))
+    return _converged(objective, start, proved)[0]
 
 
 def polish(mode: Mode, objective: Objective, tolerance: float) -> tuple[Mode, int, bool]:
@@ -95,8 +108,11 @@ def polish(mode: Mode, objective: Objective, tolerance: float) -> tuple[Mode, in
         new, error = _one_further(new, reached), error * reached.rate
     if error <= aim and not (new.proof and _stale(new.proof)):
         return new, reached.n_passes, False
-    new, n_passes = _converged(objective, reached.w, bool(mode.proof))
-    return new, reached.n_passes + n_passes, True
+    # Far out, the rows give an intercept no curvature, so a wild point is worse than a fresh start.
+    starts = np.zeros_like(reached.w), reached.w
+    start = min(starts, key=lambda w: objective.at(w)[0])
+    new, n_passes = _converged(objective, start, bool(mode.proof))
+    return new, reached.n_passes + len(starts) + n_passes, True
 
 
 def moved_to(mode: Mode, objective: Objective, w: Coefficients) -> Mode:
@@ -134,7 +150,7 @@ def _measured(objective: Objective, w: Coefficients, proved: bool) -> Mode:
 
     skew = functools.reduce(Skew.plus, map(skew_of, objective.parts))
     n_rows = float(sum(rows.n_rows for rows in objective.parts))
-    return Mode(head, objective.ridge, n_rows, w, inverse, skew, proof, Drift(math.inf))
+    return Mode(head, objective.penalty, n_rows, w, inverse, skew, proof, Drift(math.inf))
 
 
 def _arrived(mode: Mode, end: Reached) -> Mode:
@@ -149,10 +165,10 @@ def _one_further(mode: Mode, end: Reached) -> Mode:
     (dual, step), proof = end.ahead, mode.proof
     if proof:
         left = dual + end.gradient
-        leftover = abs((left * mode.inverse.times(left)).sum()) ** 0.5
+        leftover = _length(left, mode.inverse.times(left))
         # What the proof still has to bound is the measured gradient's own rounding.
         known = proof.knowing(0 * step, 0.0, mode.w)
-        proof = known.stepped(mode.w + step, step, abs((dual * step).sum()) ** 0.5, leftover)
+        proof = known.stepped(mode.w + step, step, _length(dual, step), leftover)
     return replace(mode, w=mode.w + step, proof=proof, drift=_drift(end, end.error * end.rate))
 
 
@@ -168,63 +184,61 @@ def _bends(head: Head, t: Predictors) -> Bool[np.ndarray, "n j"]:
     return (head.curvatures(t) > _FLAT) & (not head.quadratic)
 
 
-class Downdate(NamedTuple):
-    """A mode whose statistic has lost some rows, though its point has not yet moved."""
+def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> Mode:
+    """Erases rows from a head, without seeing those that stay.
 
-    mode: Mode
-    erased: Erased
-    pull: Coefficients
-    step: Coefficients
+    The point moves to W + S (g + u). Here S is the inverse Hessian once the rows have left it, g is
+    their gradient, and u is the method's correction, which is 0 for a Newton step.
 
-    @classmethod
-    def of(cls, mode: Mode, rows: Rows) -> "Downdate":
-        head, t = mode.head, mode.head.predictors(mode.w, rows)
-        slopes = head.loss(t, rows)[1]
-        erased = Erased(head, mode.w, rows, t, slopes, mode.inverse.of_rows(rows.x))
-        inverse, change = downdated(mode.inverse, head, rows, head.curvatures(t), mode.ridge)
-        skew = mode.skew.plus(Skew.of(head, t, erased.variances * _bends(head, t), rows), -1)
-        proof = mode.proof and mode.proof.downdated(change, inverse, mode.ridge)
-        if proof and (rows.weight < 0).any():  # new rows may reach further than any did
-            proof = proof.voided()
-        n_rows, pull = mode.n_rows - float(rows.n_rows), np.asarray(slopes.T @ rows.x)
-        new = replace(mode, n_rows=n_rows, inverse=inverse, skew=skew, proof=proof)
-        return cls(new, erased, pull, inverse.times(pull))
+    Args:
+        mode: The head before the request.
+        rows: The rows to erase. Rows of negative weight are added.
+        method: One of `METHODS`. For ridge regression "cubic" is the Newton step, which is exact.
 
-    @property
-    def terms(self) -> Terms:
-        mode = self.mode
-        return terms(mode.skew, self.erased, self.pull, self.step, mode.ridge, mode.n_rows)
-
-
-def unlearn(mode: Mode, rows: Rows, method: str = "avu", network: Parameters | None = None) -> Mode:
-    """W + S (g + u), with S downdated, g the rows' gradient, and u the method's correction.
-
-    It never sees the retained rows. Rows of weight -1 are added. The estimate is the network's, and
-    another method's adds its distance from the network's result.
+    Returns:
+        The head after the request, with its statistic, its proof and its accumulated estimate.
     """
-    new, erased, pull, newton = downdate = Downdate.of(mode, rows)
-    learnt = closed = np.zeros_like(pull)
-    guess = 0.0
-    if not mode.head.quadratic:
-        directions, features, scales = downdate.terms
-        weights, log_guess = jax.device_get(weighed(network or shipped_network(), features, scales))
-        both = np.tensordot([weights, np.broadcast_to(CLOSED_FORM, weights.shape)], directions, 2)
+    head, t = mode.head, mode.head.predictors(mode.w, rows)
+    new, pull = _downdated(mode, rows, t), np.asarray(head.loss(t, rows)[1].T @ rows.x)
+    newton, cubic, size = new.inverse.times(pull), np.zeros_like(pull), 0.0
+    if not head.quadratic:
+        cubic = cubic_correction(head, new.skew, pull, newton, new.penalty)
+        size = _length(cubic, new.inverse.times(cubic))
         # A series whose second term nears its first says nothing, so it is cut to half of that.
-        sizes = (both * new.inverse.times(both)).sum((1, 2)) / ((pull * newton).sum() or 1.0)
-        learnt, closed = (both.T / (2 * sizes.clip(0.25) ** 0.5)).T
-        guess = math.exp(min(log_guess, 50.0))
-    own = {"avu": learnt, "cubic": closed, "newton": 0 * pull, "none": -pull}.get(method)
+        cubic = cubic / max(2 * size / (_length(pull, newton) or 1.0), 1.0)
+    own = {"cubic": cubic, "newton": 0 * pull, "none": -pull}.get(method)
     if own is None:  # the old S times g
-        head, change = mode.head, rows.x @ mode.inverse.times(pull).T @ mode.head.pairs.T
-        own = -(rows.weight[:, None] * head.curvatures(erased.t) * change @ head.pairs).T @ rows.x
-    scaled, gap = new.inverse.times(np.stack([own, own - learnt]))
+        change = rows.x @ mode.inverse.times(pull).T @ head.pairs.T
+        own = -(rows.weight[:, None] * head.curvatures(t) * change @ head.pairs).T @ rows.x
+    scaled, gap = new.inverse.times(np.stack([own, own - cubic]))
     step, w = newton + scaled, mode.w + newton + scaled
-    length, leftover, apart = (
-        abs(float((first * second).sum())) ** 0.5
-        for first, second in ((pull + own, step), (own, scaled), (own - learnt, gap))
-    )
+    length, error = _length(pull + own, step), _step_error(size, _length(own - cubic, gap))
     whitened = step.ravel() * length / (np.linalg.norm(step) or 1.0)
-    error = (guess**0.5 + apart / 2**0.5) ** 2
     drift = mode.drift.moved(error, mode.n_rows / new.n_rows, whitened, new.n_rows)
-    proof = new.proof and new.proof.stepped(w, step, length, leftover)
+    proof = new.proof and new.proof.stepped(w, step, length, _length(own, scaled))
     return replace(new, w=w, proof=proof, drift=drift)
+
+
+def _step_error(correction: float, apart: float) -> float:
+    """In nats. The cubic step is taken to be off by the whole length of its `correction` to
+    Newton's, and another method by its distance from the cubic step, `apart`, as well.
+    """
+    return (correction + apart) * (correction + apart) / 2
+
+
+def _downdated(mode: Mode, rows: Rows, t: Predictors) -> Mode:
+    """With a statistic that has lost the rows, whose predictors are t. The point has not moved."""
+    head = mode.head
+    variances = np.vecdot(head.pairs @ mode.inverse.of_rows(rows.x), head.pairs).clip(0)
+    inverse, change = downdated(mode.inverse, head, rows, head.curvatures(t), mode.penalty)
+    skew = mode.skew.plus(Skew.of(head, t, variances * _bends(head, t), rows), -1)
+    proof = mode.proof and mode.proof.downdated(change, inverse, mode.penalty)
+    if proof and (rows.weight < 0).any():  # new rows may reach further than any did
+        proof = proof.voided()
+    n_rows = mode.n_rows - float(rows.n_rows)
+    return replace(mode, n_rows=n_rows, inverse=inverse, skew=skew, proof=proof)
+
+
+def _length(gradient: Coefficients, move: Coefficients) -> float:
+    """sqrt(u' S u), from u and S u."""
+    return abs(float((gradient * move).sum())) ** 0.5

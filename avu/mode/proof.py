@@ -18,6 +18,7 @@ from avu.errors import InputError
 from avu.mode.curvature import Change, Symmetric, hessian, pair_variances
 from avu.mode.descent import Objective
 from avu.mode.heads import Coefficients, PerPair
+from avu.mode.penalty import Penalty
 
 # A fit ends within so many nats of its mode, unless rounding stops it first.
 FIT_AIM = 1e-20
@@ -60,7 +61,7 @@ class Proof:
     ) -> Self:
         """From the rows, for their `exact` Hessian at w. The gradient is not yet known."""
         head, small = objective.head, w.size <= _AFFORDABLE
-        widest = _largest(inverse) if small else 1 / objective.ridge
+        widest = _largest(inverse) if small else _widest_by_blocks(inverse, objective.penalty)
         stiffest = _coarse(math.sqrt(2) * float(np.linalg.norm(exact.blocks)))
         variances, peaks = pair_variances(head, inverse), np.zeros(2)
 
@@ -89,7 +90,7 @@ class Proof:
         exact = replace(self, gradient=lengths[0], plain_gradient=lengths[1])
         return exact._loosened(self.rounding(w))
 
-    def downdated(self, change: Change, inverse: Symmetric, ridge: float) -> Self:
+    def downdated(self, change: Change, inverse: Symmetric, penalty: Penalty) -> Self:
         """Once the rows' Hessian has left P and H, with g now less the rows' known gradient.
 
         Each bound in P's norm grows by a power of the inflation. Its Euclidean twin does not,
@@ -101,7 +102,7 @@ class Proof:
         if math.prod(inverse.shape) <= _QUICK:
             widest = min(widest, _largest(inverse))
         slack = min(old.slack * growth, old.plain_slack * widest)
-        widest = min(widest, (1 + slack) / ridge)
+        widest = min(widest, _widest_by_blocks(inverse, penalty / (1 + slack)))
         reach = min(
             old.reach * growth**0.5,
             math.hypot(old.reach, old.plain_reach * change.rise**0.5),
@@ -152,16 +153,31 @@ class Proof:
         linear = self.gradient / (1 - self.slack)
         return -math.log1p(-self.reach * linear) / self.reach if self.reach else linear
 
-    def kl(self, w: Coefficients, ridge: float, noise: float) -> float:
-        """KL(N(w, noise^2 I) || the same about a retrain's point) <= b^2 / (2 noise^2).
+    def kl(self, w: Coefficients, penalty: Penalty, noise: float) -> float:
+        """Bounds KL(N(w, noise^2 I) || the same about a retrain's point) by b^2 / (2 noise^2).
 
-        b is the smaller of two bounds on the Euclidean distance to the mode, from `distance` and
-        from strong convexity, plus the distance at which a retrain may stop.
+        All the way from w to the mode, the Hessian is at least (1 - slack) exp(-reach distance) P.
+        So its eigenvalues there are at least
+
+            mu = max((1 - slack - reach gradient) / widest, the least penalty).
+
+        The mode is within distance sqrt(widest) in Euclidean terms, and by strong convexity within
+        plain_gradient / mu. b is the smaller, plus the distance at which a retrain may stop.
+
+        Args:
+            w: The stored point.
+            penalty: The prior's precisions.
+            noise: The standard deviation that a release adds.
+
+        Returns:
+            The bound in nats, which is infinite if `distance` is.
         """
         if math.isinf(self.distance):
             return math.inf
-        to_mode = min(self.distance * self.widest**0.5, self.plain_gradient / ridge)
-        retrain = 2 * max((2 * FIT_AIM) ** 0.5, self.rounding(w)) / ridge**0.5
+        from_hessian = (1 - self.slack - self.reach * self.gradient) / self.widest
+        curvature = max(from_hessian, float(penalty.min()))
+        to_mode = min(self.distance * self.widest**0.5, self.plain_gradient / curvature)
+        retrain = 2 * max((2 * FIT_AIM) ** 0.5, self.rounding(w)) / curvature**0.5
         return ((to_mode + retrain) / noise) ** 2 / 2
 
     def _loosened(self, more: float) -> Self:
@@ -221,6 +237,34 @@ def _bend_by_moments(objective: Objective, w: Coefficients, inverse: Symmetric) 
     ks = np.linspace(0, 2, 9) * (identity @ fourths @ identity) / w.size**2
     least = min(np.linalg.eigvalsh(fourths + k * shift)[-1] for k in ks)
     return float(np.linalg.eigvalsh(squares)[-1] * least) ** 0.5 * _SAFE
+
+
+def _widest_by_blocks(inverse: Symmetric, floor: Penalty) -> float:
+    """Bounds the largest eigenvalue of S in O(d r^2), even if the intercepts have no penalty.
+
+    Let B be the intercepts' columns of S, A their rows of B, and C the other coefficients' block of
+    P. Then S = B A^-1 B' + (0 for the intercepts, and C^-1 for the rest). So by Weyl's inequality
+
+        max eig(S) <= max eig(A^-1 B' B) + 1 / min eig(C).
+
+    Args:
+        inverse: S.
+        floor: For each column, a precision such that P is at least their diagonal matrix.
+
+    Returns:
+        The smaller of that bound and 1 / min(floor). It is infinite if neither says anything.
+    """
+    r, c = inverse.shape
+    columns = np.empty((r, r, c))
+    for a, b, block in inverse:
+        columns[a, b], columns[b, a] = block[0], block[:, 0]
+    try:
+        through = eigvalsh(np.tensordot(columns, columns, ((1, 2), (1, 2))), columns[:, :, 0])[-1]
+    except ValueError:  # S is not finite, or rounding has left A indefinite
+        through = math.inf
+    with np.errstate(divide="ignore"):
+        variances = 1 / floor
+    return float(min(variances.max(), (through + variances[1:].max(initial=0)) * _SAFE))
 
 
 def _largest(matrix: Symmetric) -> float:

@@ -1,7 +1,5 @@
 # @package _global_
-# A wide head at its mode. With training.steps it first trains its own network, on simulated tables.
-defaults:
-  - override /tasks: heads
+# A wide head at its mode. Nothing is trained: each method is compared with the refit.
 recipe:
   name: wide
   head: logistic # odd classes against even ones; or softmax
@@ -12,6 +10,5 @@ recipe:
 # Where Debian's dataset-fashion-mnist puts it. Any folder of idx files, or an .npz, will do.
 data: {path: /usr/share/datasets/fashion-mnist}
 requests: {count: 5}
-network: {width: 64, depth: 3}
-training: {steps: 0, steps_per_round: 1500, requests_per_table: 400, validation_batches: 20}
+training: {steps: 0}
 evaluation: {certificates: true}

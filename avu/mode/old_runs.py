@@ -1,0 +1,45 @@
+"""Runs of earlier releases trained a network for the mode. They still open, and it is not used."""
+
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from avu.archive import read_archive
+from avu.errors import AvuWarning, InputError
+from avu.unlearners.amortized import FILE_NAME
+
+
+def warn_of_unused_network(run: Path, stacklevel: int = 1) -> None:
+    message = (
+        f"a model at its mode no longer uses a network, so none is trained in {run} or read from "
+        "it; the closed form (cubic) serves instead"
+    )
+    warnings.warn(message, AvuWarning, stacklevel=stacklevel + 1)
+
+
+def pass_over_network(run: Path, stacklevel: int = 1) -> None:
+    """Accepts a run that was given as the unlearner of a model at its mode, with one warning.
+
+    Args:
+        run: A folder from `experiment=wide`, finished or not, or its weights file.
+        stacklevel: As for `warnings.warn`.
+
+    Raises:
+        InputError: If it is anything else.
+    """
+    if not _is_wide_run(run):
+        try:
+            read_archive(run / FILE_NAME if run.is_dir() else run, "correction", 1)
+        except InputError as error:
+            message = f"a model at its mode uses no network, so leave out the unlearner ({error})"
+            raise InputError(message) from error
+    warn_of_unused_network(run, stacklevel + 1)
+
+
+def _is_wide_run(run: Path) -> bool:
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError, ValueError):
+        config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+        return bool(config["recipe"]["name"] == "wide")
+    return False
