@@ -31,6 +31,7 @@ from avu.core.arrays import Array, Design, PerRow, Scalar, Status, Vector, cast,
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows, Summable
 from avu.errors import InputError
+from avu.learners.saddles import checked_fit
 from avu.learners.streaming import Blocks
 from avu.learners.variational import FIT_ERROR, Fit, Laplace, Learner, Variational, fit_error
 from avu.models.catalogue import MODELS, Custom, Likelihood
@@ -164,10 +165,10 @@ def learn(
             raise InputError(f"the {statistic.rung!r} statistic has no mean, so it needs a key")
 
     if tracing():
-        fit = learner.fit(likelihood, *jax.lax.stop_gradient((prior, rows, start)))
+        fit = checked_fit(learner, likelihood, *jax.lax.stop_gradient((prior, rows, start)))
         fit = fit._replace(posterior=learner.differentiable(likelihood, prior, rows, fit.posterior))
     else:
-        fit = fetched(learner.fit(likelihood, prior, rows, start))
+        fit = checked_fit(learner, likelihood, prior, rows, start)
     state = statistic.of(likelihood, learner.smoothing, prior, fit.posterior, rows)
     excess = numerics().maximum(fit.kl_estimate - FIT_ERROR, 0.0)
     error = numerics().where(fit.status == Status.OK, excess, np.inf)

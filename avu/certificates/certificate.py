@@ -11,6 +11,8 @@ from avu.learners.variational import Fit, Learner
 from avu.models.model import Model
 
 RERUN, EXACT_POSTERIOR, POPULATION = "learner rerun", "exact posterior", "population"
+# The scope of a figure about the noisy point that a model at its mode releases.
+ONE_RELEASE = "one release"
 
 
 @dataclass(frozen=True)

@@ -85,15 +85,18 @@ def certify(
         if record:
             model.save(path)
     certificates, head = list(map(asdict, result.certificates)), model.receipts[-1].hash
-    label = "KL" if certificates[0]["kind"] == "exact" else "Estimated KL"
+    covered = "one draw of the parameters, not their mean or predictions"
+    if model.statistic == "mode":
+        covered = "one release of a model with a noise, and not the point or its predictions"
     paragraphs = [
-        f"{label} to retraining: {result.kl:.3g} nats.",
+        str(result),
         certificates_table(certificates),
-        "The limit on an attacker covers one draw of the parameters, "
-        "not their mean or predictions.",
+        f"The limit on an attacker covers {covered}.",
         *[f"Keep this hash for `avu verify --head`: {head}"] * record,
     ]
     facts = {"kl": result.kl, "certificates": certificates} | ({"hash": head} if record else {})
+    if result.release_kl is not None:
+        facts["release_kl"] = result.release_kl
     report(dumps(facts) if as_json else "\n\n".join(paragraphs), path if record else None)
 
 

@@ -37,6 +37,7 @@ class Status(enum.IntEnum):
     OK = 0
     NOT_CONVERGED = 1
     NOT_FINITE = 2
+    SADDLE = 3
 
 
 _REMEDIES = {
@@ -44,6 +45,11 @@ _REMEDIES = {
     Status.NOT_FINITE: (
         "gave no finite, positive-definite posterior; look for extreme or impossible values, "
         "standardise the columns, or refit on the retained rows"
+    ),
+    Status.SADDLE: (
+        "stops at a saddle point between the posterior's peaks, as a factorisation can at zero; "
+        "break the model's symmetry, such as by making one factor positive, or drop the "
+        "parameters that the rows say too little about"
     ),
 }
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from avu.certificates.certificate import (
     EXACT_POSTERIOR,
+    ONE_RELEASE,
     RERUN,
     Certificate,
     Retraining,
@@ -58,7 +59,7 @@ def _of_mode(state: AtMode, retained: Iterable[Rows]) -> tuple[Certificate, ...]
     error = Certificate("error_of_point", "this model", "exact", RERUN, half_square)
     certificates = [error.at(objective.error(mode.w, refit))]
     if noise := state.frame.settings.noise:
-        kl = Certificate("kl_to_refit", "this model", "exact", RERUN, scope="one release")
+        kl = Certificate("kl_to_refit", "this model", "exact", RERUN, scope=ONE_RELEASE)
         kl = kl.at((((mode.w - refit) / noise) ** 2).sum() / 2)
         bound = replace(kl, name="kl_bound", kind="bound", confidence=1.0, measured=kl.value)
         certificates += [kl, attacker_limit(kl), bound.at(state.kl_bound)]

@@ -1,5 +1,6 @@
 """A full fit: from a table and the user's choices to a frame, a posterior and T(D)."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Iterable
@@ -22,6 +23,7 @@ from avu.fitted.row_index import RowIndex
 from avu.fitted.settings import HEADS, Settings
 from avu.learners.hierarchical import fit_groups, like_draws, mean_field_start, slopes_of
 from avu.learners.nuts import CHAINS
+from avu.learners.saddles import off_saddles
 from avu.learners.streaming import Blocks, Streaming
 from avu.learners.variational import FIT_ERROR, Fit, Variational
 from avu.mode import point
@@ -309,7 +311,9 @@ def fit_state(
             start = gaussian_like(draws)
     statistic = Statistic("cubic" if rank else "gaussian", rank=max(rank, 0))
     state, fit = _learned(frame, raw, statistic, start, _ROUGH if as_guide else _AIM)
-    if fit.status != Status.NOT_CONVERGED or not as_guide:
+    # Draws need a Gaussian only as a rough guide, and one that spans a saddle will do.
+    rough = [Status.NOT_CONVERGED] + [Status.SADDLE] * (given is not None or per_chain > 0)
+    if not (as_guide and fit.status in rough):
         require_ok(fit.status, "the fit")
     if per_chain:
         draws = exact_draws(frame, rows, state.posterior, per_chain, seed)
@@ -373,7 +377,8 @@ def _learned(
             slopes = slopes_of(model, whole(raw).padded())
             start = start or mean_field_start(slopes, prior.mean)
             if groups := frame.program.sparse:
-                fit = fit_groups(groups, slopes, start, aim, on_pass)
+                search = functools.partial(fit_groups, groups, slopes, aim=aim, on_pass=on_pass)
+                fit = off_saddles(search(start), slopes, search)
                 n_rows = np.array(frame.total_weight)
                 return grouped_state(groups, slopes, fit, prior, n_rows, statistic.rung), fit
         blocks = Blocks(each_part(frame.scaled, raw), frame.sums.n_rows, frame.n_columns)

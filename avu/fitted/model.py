@@ -288,7 +288,7 @@ class FittedModel:
             record, reference: Add the KL to the log, as a receipt with this reference.
 
         Returns:
-            The KL to retraining, and the certificates.
+            The KL to retraining, or at the mode the error of the point, and the certificates.
         """
         from avu.fitted.certifying import certification  # slow to import
 

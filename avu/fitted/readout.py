@@ -16,7 +16,7 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 
 from avu import functional as F
-from avu.certificates.certificate import Certificate
+from avu.certificates.certificate import ONE_RELEASE, Certificate
 from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Affine, Rows, request_size
@@ -30,6 +30,7 @@ from avu.mode import point
 from avu.models.families import Dispersed
 from avu.models.model import Higher, Model
 from avu.models.prediction import Prediction, outcome_interval, predict
+from avu.reports.glossary import title
 from avu.reports.report import Report
 from avu.runtime.compilation import compiled
 from avu.runtime.devices import one_blas_thread, side_by_side
@@ -97,16 +98,35 @@ class Preview:
             raise InputError(f"cannot write {path} ({error})") from error
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Certification:
     """`kl` is the exact KL(the model || the same fit on the retained rows), in nats.
 
-    For a model that holds draws it is an estimate, from their mean and covariance.
+    For a model that holds draws it is an estimate, from their mean and covariance. For a model at
+    its mode it is the error of the point: half the squared distance to the refit, in the refit's
+    Hessian. That limits no attacker. `release_kl` does, and it can be far larger.
     """
 
     kl: float
     certificates: tuple[Certificate, ...]
     _page: Report
+
+    @property
+    def release_kl(self) -> float | None:
+        """The exact KL from one `release()` to a refit's, for a model at its mode with a noise."""
+        of_release = (each for each in self.certificates if each.scope == ONE_RELEASE)
+        return next((each.value for each in of_release if each.name == "kl_to_refit"), None)
+
+    def __str__(self) -> str:
+        first = self.certificates[0]
+        label = title(first) if first.kind == "exact" else "Estimated KL to retraining"
+        text = f"{label}: {self.kl:.3g} nats."
+        if self.release_kl is not None:
+            text += f" KL of one release to a refit's: {self.release_kl:.3g} nats."
+        return text
+
+    def __repr__(self) -> str:
+        return f"<avu certification. {self}>"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write the report as one self-contained page."""

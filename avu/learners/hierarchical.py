@@ -24,14 +24,17 @@ from avu.models.model import POINTS, Model, energy_slopes
 _ROUNDS, _STEPS, _MEMORY, _MAX_PASSES, _PATIENCE = 12, 60, 20, 1500, 8
 
 
-def slopes_of(model: Model, rows: Rows) -> Slopes:
-    """Of the negative log joint density. Any number of points shares one compiled program."""
+def slopes_of(model: Model, rows: Rows, prior: Gaussian | None = None) -> Slopes:
+    """Of the negative log joint density. Any number of points shares one compiled program.
+
+    A NumPyro program has its own prior, and any other model needs one.
+    """
     fixed = jax.device_put(rows)
 
     def slopes(points: Vectors) -> tuple[PerDraw, Vectors]:
         padded = np.resize(points, (-(-len(points) // POINTS), POINTS, points.shape[1]))
         values, gradients = zip(
-            *[energy_slopes(model, None, fixed, p) for p in padded], strict=True
+            *[energy_slopes(model, prior, fixed, p) for p in padded], strict=True
         )
         return np.concatenate(values)[: len(points)], np.concatenate(gradients)[: len(points)]
 

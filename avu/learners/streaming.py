@@ -89,7 +89,7 @@ class Streaming(Variational):
         none, never = np.zeros(()), np.zeros((), int)
         search = Search(q, FreeEnergy(none, q.mean, zero, zero), none, none, never, none, never)
         while search.n_passes == 0 or self.unfinished(search):
-            data = rows.total(_moments, model, q.mean, covariance)
+            data = rows.total(block_moments, model, q.mean, covariance)
             following = _advance(model, prior, search, q, covariance, data)
             search, q, covariance = jax.device_get(following)
             self.on_pass(float(search.norm))
@@ -102,10 +102,12 @@ class Streaming(Variational):
         if model.log_concave and long and rows.n_rows / len(rows) >= _TALL * mean.size:
             sample, quick = rows.sample(), Streaming(tolerance=1.0, max_passes=30)
             rough = quick.fit(model, prior, sample, None).posterior.mean
-            data = rows.total(_moments, model, rough, zero)
-            if data.value < sample.total(_moments, model, mean, zero).value:
+            data = rows.total(block_moments, model, rough, zero)
+            if data.value < sample.total(block_moments, model, mean, zero).value:
                 return narrow_start(model, prior, rough, data.hessian)
-        return narrow_start(model, prior, mean, rows.total(_moments, model, mean, zero).hessian)
+        return narrow_start(
+            model, prior, mean, rows.total(block_moments, model, mean, zero).hessian
+        )
 
 
 @compiled(0)
@@ -114,7 +116,7 @@ def _initial_mean(model: Model, rows: Rows) -> Vector:
 
 
 @compiled(0)
-def _moments(model: Model, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
+def block_moments(model: Model, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
     return model.moments(mean, covariance, rows)
 
 

@@ -1,6 +1,6 @@
 """What a report calls each figure and each method, in words."""
 
-from avu.certificates.certificate import Certificate
+from avu.certificates.certificate import ONE_RELEASE, Certificate
 
 _FIGURES = {
     "kl_to_refit": "KL to retraining",
@@ -50,4 +50,6 @@ METHODS = {
 
 
 def title(figure: Certificate) -> str:
+    if (figure.name, figure.scope) == ("kl_to_refit", ONE_RELEASE):
+        return "KL of one noisy release"
     return _FIGURES.get(figure.name, figure.name.replace("_", " ").capitalize())

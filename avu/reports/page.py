@@ -49,13 +49,20 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
     if "methods" in report:
         yield from _ranking(report["methods"])
     figures = {row.name: (row.value, row.kind) for row in own if row.value is not None}
+    if at_mode := "error_of_point" in figures:
+        yield (
+            f"The error of the point is {nats(figures['error_of_point'][0])} nats. That is half its "
+            "squared distance to the refit, in the refit's Hessian, and it limits no attacker."
+        )
     if {"kl_to_refit", "attacker_advantage"} <= set(figures):
         (kl, kind), (advantage, _) = figures["kl_to_refit"], figures["attacker_advantage"]
         opening = "On the first request the model" if "methods" in report else "The model"
+        opening = "One noisy release" if at_mode else opening
+        seen = "that release" if at_mode else "one draw of its parameters"
         hedge, can = ("", "can") if kind == "exact" else ("an estimated ", "could then")
         yield (
-            f"{opening} is {hedge}{nats(kl)} nats from retraining. A test that sees one draw of "
-            f"its parameters {can} beat guessing by at most {rounded_up(100 * advantage):g} "
+            f"{opening} is {hedge}{nats(kl)} nats from retraining. A test that sees {seen} "
+            f"{can} beat guessing by at most {rounded_up(100 * advantage):g} "
             "percentage points (true-positive rate less false-positive rate)."
         )
     if "kl_bound" in figures and math.isfinite(proved := figures["kl_bound"][0]):

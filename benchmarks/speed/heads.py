@@ -13,6 +13,7 @@ from avu.core.rows import Rows
 from avu.experiments.wide import embedded
 from avu.mode.descent import Objective
 from avu.mode.heads import Classifier
+from avu.mode.penalty import penalty_of
 from avu.tables.arrays import read_labelled
 from benchmarks.speed.measuring import Results, in_own_process, medians, simulated, timed
 
@@ -53,7 +54,7 @@ def _own(model: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     proved, proving = timed(lambda: avu.fit(*table, model=model, learner="mode", noise=0.1))
     figures: dict[str, Any] = {"fit, s": fitting, "fit with noise, s": proving}
     points = {"before": fitted.posterior.mean}
-    proved.forget(_part(table, slice(32)))  # it compiles
+    proved.forget(_part(table, slice(32)))
     points["after"] = proved.posterior.mean
     requests = (_part(table, slice(start, start + 32)) for start in range(32, 10**4, 32))
     figures["forget, s"] = medians({0: lambda: proved.forget(next(requests))}, 3, 5)[0]
@@ -68,11 +69,12 @@ def _own(model: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def _peer(model: str, points: dict[str, np.ndarray]) -> dict[str, Any]:
     x, y, _ = _data(model)
-    head, x = Classifier(10 if model == "softmax" else None), np.c_[np.ones(len(x)), x]
-    before, after = (points[key].reshape(-1, x.shape[1]) for key in ("before", "after"))
+    head, design = Classifier(10 if model == "softmax" else None), np.c_[np.ones(len(x)), x]
+    penalty = penalty_of(design.shape[1], 1.0, np.inf)
+    before, after = (points[key].reshape(-1, design.shape[1]) for key in ("before", "after"))
 
     def error_of(rows: slice, start: np.ndarray) -> Callable[[np.ndarray], float]:
-        objective = Objective(head, 1.0, [Rows.of(x[rows], y[rows])])
+        objective = Objective(head, penalty, [Rows.of(design[rows], y[rows])])
         best = objective.minimum(head.outputs.T @ start, 1e-14).w
         return lambda w: objective.error(head.outputs.T @ w, best)
 
@@ -101,11 +103,12 @@ def _quickest(
     ladders["newton-cholesky"] = steps[:1] if wide else steps[6 * cold :]
     for solver, ladder in ladders.items():
         for effort in ladder:
-            peer = LogisticRegression(solver=solver, fit_intercept=False, warm_start=True, **effort)
-            peer.coef_ = None if cold else start.copy()
+            peer = LogisticRegression(solver=solver, warm_start=True, **effort)
+            if not cold:
+                peer.intercept_, peer.coef_ = start[:, 0].copy(), start[:, 1:].copy()
             with warnings.catch_warnings(action="ignore"):
-                seconds = timed(lambda: peer.fit(x, y).coef_)[1]  # noqa: B023
-            if error(peer.coef_) <= enough:
+                seconds = timed(lambda: peer.fit(x, y))[1]  # noqa: B023
+            if error(np.c_[peer.intercept_, peer.coef_]) <= enough:
                 best = min(best, (seconds, solver))
             if seconds >= best[0]:
                 break
@@ -115,7 +118,7 @@ def _quickest(
 def _tightness(results: Results) -> None:
     table: pd.DataFrame = simulated(100_000, 16)
     model, rows = avu.fit(table, "y", "id", learner="mode", noise=0.01), []
-    for method in ("newton", "avu"):
+    for method in ("newton", "cubic"):
         ratios = []
         for index in np.arange(20 * 32).reshape(20, -1):
             after = model.copy()
