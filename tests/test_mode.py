@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import warnings
 
 import jax
@@ -11,6 +12,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from scipy.integrate import quad
+from scipy.linalg import null_space
 from scipy.special import softmax
 from scipy.stats import norm
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -23,9 +25,12 @@ from avu.mode.curvature import downdated, pair_variances
 from avu.mode.descent import Objective
 from avu.mode.heads import Classifier, Head
 from avu.mode.proof import gaussian_epsilon
+from tests.conftest import ROOT
+from tests.fixtures.models.record import variants
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 HEADS = {"logistic": Classifier(), "softmax": Classifier(3), "ridge": Head()}
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def arrays(model, n=600, c=5, seed=0, tails=0.0):
@@ -44,12 +49,19 @@ def designed(table):
     return Rows.of(np.c_[np.ones(len(table[0])), table[0]], table[1])
 
 
-def by_scikit_learn(model, table, prior_scale=1.0):
-    rows, options = designed(table), {"fit_intercept": False}
-    if model == "ridge":
-        return Ridge(prior_scale**-2, **options).fit(rows.x, rows.y).coef_
-    peer = LogisticRegression(C=prior_scale**2, solver="newton-cholesky", tol=1e-13, **options)
-    return peer.fit(rows.x, rows.y).coef_.ravel()
+def penalty(ridge, n_columns, intercept=0.0):
+    return np.r_[intercept, np.full(n_columns - 1, float(ridge))]
+
+
+def by_scikit_learn(model, table, prior_scale=1.0, intercept_scale=math.inf):
+    """An intercept has a prior of its own if its column of ones is scaled to match."""
+    (x, y, _), free, stretch = table, math.isinf(intercept_scale), intercept_scale / prior_scale
+    peer = LogisticRegression(C=prior_scale**2, solver="newton-cg", tol=1e-13, max_iter=1000)
+    peer = Ridge(prior_scale**-2) if model == "ridge" else peer
+    with warnings.catch_warnings(action="ignore"):  # its line search ends in rounding
+        peer.set_params(fit_intercept=free).fit(x if free else np.c_[stretch + 0 * y, x], y)
+    w = np.atleast_2d(peer.coef_)
+    return (np.c_[peer.intercept_, w] if free else np.c_[stretch * w[:, 0], w[:, 1:]]).ravel()
 
 
 def derivatives(head, rows, ridge, w):
@@ -63,7 +75,8 @@ def derivatives(head, rows, ridge, w):
         blocks = basis.T @ (p[:, :, None] * (np.eye(len(basis)) - p[:, None])) @ basis
     outer = (rows.weight[:, None] * rows.x)[:, :, None] * rows.x[:, None]
     hessian = np.tensordot(blocks, outer, (0, 0)).transpose(0, 2, 1, 3).reshape(w.size, -1)
-    return ((slopes.T * rows.weight) @ rows.x + ridge * w).ravel(), hessian + ridge * np.eye(w.size)
+    gradient = (slopes.T * rows.weight) @ rows.x + ridge * w
+    return gradient.ravel(), hessian + np.diag((ridge + 0 * w).ravel())
 
 
 def newton_refit(head, rows, ridge, w):
@@ -77,16 +90,38 @@ def newton_refit(head, rows, ridge, w):
 
 
 @pytest.mark.parametrize("model", HEADS)
-def test_the_fit_is_scikit_learns_and_its_covariance_laplaces(model):
-    table = arrays(model)
-    fitted = avu.fit(*table, model=model, prior_scale=0.7, learner="mode")
+@pytest.mark.parametrize("intercept_scale", [None, 0.2, 10.0])
+def test_the_fit_is_scikit_learns_and_its_covariance_laplaces(model, intercept_scale):
+    table, scale = arrays(model), intercept_scale or math.inf
+    fitted = avu.fit(*table, model, 0.7, learner="mode", intercept_scale=intercept_scale)
     mean, rows = fitted.posterior.mean, designed(table)
-    np.testing.assert_allclose(mean, by_scikit_learn(model, table, 0.7), atol=1e-9)
+    np.testing.assert_allclose(mean, by_scikit_learn(model, table, 0.7, scale), atol=1e-7)
     likelihood = fitted._ledger.state.frame.model
     with jax.enable_x64(True):
         hessian = jax.hessian(lambda w: likelihood.losses(w, rows).sum())(jnp.array(mean))
-        expected = np.linalg.inv(np.array(hessian) + np.eye(mean.size) / 0.49)
+    hessian = np.array(hessian) + np.diag(np.resize(penalty(1 / 0.49, 6, scale**-2), mean.size))
+    # Intercepts with no prior are held to a sum of zero.
+    held = model == "softmax" and intercept_scale is None
+    free = null_space(held * np.resize(np.eye(1, 6), (1, mean.size)))
+    expected = free @ np.linalg.inv(free.T @ hessian @ free) @ free.T
     np.testing.assert_allclose(fitted.posterior.covariance, expected, atol=1e-7)
+    root = fitted._ledger.state.statistic.root
+    np.testing.assert_allclose(root @ root.T, expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("model", HEADS)
+def test_a_strong_prior_leaves_the_intercept_of_a_rare_class_or_a_large_target_alone(model):
+    x, y, ids = arrays(model, 30_000)
+    y = {"logistic": 1 * (ids < 9), "softmax": np.where(ids < 2, 2, y % 2), "ridge": y + 1000}[
+        model
+    ]
+    fitted = avu.fit(x, y, ids, model, 0.1, learner="mode", noise=0.1)
+    expected = by_scikit_learn(model, (x, y, ids), 0.1)
+    np.testing.assert_allclose(fitted.posterior.mean, expected, atol=1e-5)
+    assert fitted.receipts[0].kl_bound < 1e-6
+    if model == "softmax":
+        draws = fitted.to_arviz(0)["posterior"].to_dataset().to_array().values
+        assert np.abs([fitted.sample(0)[::6].sum(), *draws[::6].sum(0).ravel()]).max() < 1e-12
 
 
 @pytest.mark.parametrize("n_classes", [None, 4])
@@ -107,10 +142,10 @@ def test_the_third_derivative_and_its_variances_are_the_automatic_ones(n_classes
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_downdate_is_the_inverse_of_the_new_hessian(model, m, sign):
     head, rows = HEADS[model], designed(arrays(model))
-    mode = point.learn(Objective(head, 2.0, [rows]), 6, proved=False)
+    mode = point.learn(Objective(head, penalty(2, 6), [rows]), proved=False)
     some = rows.take(slice(m))._replace(weight=np.full(m, float(sign)))
     curvatures = head.curvatures(head.predictors(mode.w, some))
-    new, change = downdated(mode.inverse, head, some, curvatures, 2.0)
+    new, change = downdated(mode.inverse, head, some, curvatures, mode.penalty)
     old = np.linalg.inv(mode.inverse.dense())
     expected = np.linalg.inv(old - derivatives(head, some, 0.0, mode.w)[1])
     np.testing.assert_allclose(new.dense(), expected, atol=1e-12)
@@ -122,11 +157,11 @@ def test_a_downdate_is_the_inverse_of_the_new_hessian(model, m, sign):
 
 def test_ten_thousand_requests_leave_a_ridge_at_its_refit_with_a_small_bound():
     rows, noise = designed(arrays("ridge", 10_500, 20, tails=0.5)), 1e-3
-    mode = point.learn(Objective(Head(), 1.0, [rows]), 21, proved=True)
+    mode = point.learn(Objective(Head(), penalty(1, 21), [rows]), proved=True)
     for row in range(10_000):
         mode = point.unlearn(mode, rows.take(slice(row, row + 1)))
     rest = rows.take(slice(10_000, None))
-    inverse = np.linalg.inv(rest.x.T @ rest.x + np.eye(21))
+    inverse = np.linalg.inv(rest.x.T @ rest.x + np.diag(mode.penalty))
     np.testing.assert_allclose(mode.inverse.dense(), inverse, atol=1e-13)
     kl = (((mode.w - inverse @ (rest.y @ rest.x)) / noise) ** 2).sum() / 2
     assert kl < 1e-15 and kl < mode.kl_bound(noise) < 1e-2
@@ -136,7 +171,7 @@ def test_a_stale_curvature_cannot_take_more_than_the_hessian_holds():
     """Each of the first rows has a column to itself, and the point moves far before they go."""
     x, y, _ = arrays("logistic", 300)
     rows = designed((np.c_[x, 30 * np.eye(300, 10)], y))
-    mode = point.learn(Objective(Classifier(), 1.0, [rows]), 16, proved=False)
+    mode = point.learn(Objective(Classifier(), penalty(1, 16, 1.0), [rows]), proved=False)
     for row in [*range(10, 250), *range(10)]:
         mode = point.unlearn(mode, rows.take(slice(row, row + 1)))
     values = np.linalg.eigvalsh(mode.inverse.dense())
@@ -144,34 +179,79 @@ def test_a_stale_curvature_cannot_take_more_than_the_hessian_holds():
 
 
 @pytest.mark.parametrize("model", ["logistic", "softmax"])
-def test_the_network_and_its_closed_form_beat_newton_and_the_estimate_is_above_the_error(model):
+def test_the_closed_form_beats_newton_and_the_estimate_is_above_the_error(model):
     table = arrays(model, 6000, 40)
     fitted, errors, short = avu.fit(*table, model=model, learner="mode"), {}, 0
-    for method in ("none", "influence", "newton", "cubic", "avu"):
+    for method in ("none", "influence", "newton", "cubic"):
         errors[method] = []
         for index in np.arange(4 * 100).reshape(4, -1):
             after = fitted.copy()
             estimate = after.forget(part(table, index), method).kl_estimate
             errors[method].append(after.certify(part(table, ~np.isin(table[2], index))).kl)
             short += estimate < errors[method][-1] * 0.9
-    none, influence, newton, cubic, network = np.exp(np.log(list(errors.values())).mean(1))
-    assert none > 1000 * network and influence > newton > 3 * network and newton > 1.5 * cubic
+    none, influence, newton, cubic = np.exp(np.log(list(errors.values())).mean(1))
+    assert none > 1000 * cubic and influence > newton > 1.5 * cubic
     assert short <= 1
 
 
 @pytest.mark.parametrize("model", HEADS)
-def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_its_parts(model):
+def test_the_default_method_is_the_closed_form_and_its_receipt_says_so(model):
+    table, step = arrays(model), "newton" if model == "ridge" else "cubic"
+    fitted, rows = avu.fit(*table, model, learner="mode"), part(table, slice(9))
+    named = fitted.copy()
+    assert fitted.forget(rows).method == named.forget(rows, "cubic").method == step
+    np.testing.assert_array_equal(fitted.posterior.mean, named.posterior.mean)
+    assert fitted.learn(rows).method == step
+
+
+def test_a_users_own_coefficient_goes_with_their_rows():
+    x, y, ids = arrays("logistic", 2000)
+    users = ids // 40
+    table = np.c_[x, np.eye(50)[users]], np.where(users == 3, ids % 10 == 0, y), users
+    fitted = avu.fit(*table, learner="mode")
+    assert fitted.posterior.mean[9] < -1
+    fitted.forget(part(table, users == 3))
+    assert abs(fitted.posterior.mean[9]) < 1e-6
+
+
+@pytest.mark.parametrize("model", ["logistic", "softmax"])
+@pytest.mark.parametrize("prior_scale", [0.01, 3.0])
+def test_a_stream_that_drains_a_class_stays_finite_and_a_polish_mends_it(model, prior_scale):
+    """The other rows' curvature grows as the class leaves, so they overdraw the intercept's."""
+    x, y, ids = arrays(model, 1000)
+    table = x, np.where(ids < 960, 0, 1 + ids % (1 + (model == "softmax"))), ids
+    fitted = avu.fit(*table, model, prior_scale, learner="mode", noise=0.1)
+    for index in np.arange(950).reshape(-1, 50):
+        fitted.forget(part(table, index), tolerance=math.inf)
+    assert np.isfinite(np.linalg.cholesky(fitted._ledger.state.statistic.inverse.dense())).all()
+    rest = part(table, slice(951, None))
+    receipt = fitted.forget(part(table, [950]), "polish", math.inf, rest)
+    expected = by_scikit_learn(model, rest, prior_scale)
+    np.testing.assert_allclose(fitted.posterior.mean, expected, atol=1e-3)
+    assert receipt.kl_estimate < 1e-8 and receipt.kl_bound < math.inf
+
+
+@pytest.mark.parametrize("model", HEADS)
+@pytest.mark.parametrize("as_if_wide", [False, True])
+def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_its_parts(
+    model, as_if_wide, monkeypatch
+):
+    for width in ("_NARROW", "_QUICK", "_AFFORDABLE") * as_if_wide:
+        monkeypatch.setattr(f"avu.mode.proof.{width}", 0)
     head, rng, finite = HEADS[model], np.random.default_rng(0), 0
     for seed in range(24):
         n, c = int(rng.choice([150, 500, 1500])), int(rng.integers(1, 5))
         rows = designed(arrays(model, n, c, seed, tails=rng.choice([0, 0, 0.6])))
-        ridge = rng.choice([0.1, 1, 10])
-        mode = point.learn(Objective(head, ridge, [rows]), c + 1, proved=True)
+        # Columns that are not centred tie the intercept to the other coefficients.
+        rows.x[:, 1:] += rng.choice([0, 3])
+        ridge = rng.choice([0.1, 1, 10, 1000])
+        ridge = penalty(ridge, c + 1, rng.choice([0, 0, 0.01, ridge]))
+        mode = point.learn(Objective(head, ridge, [rows]), proved=True)
         slopes = head.loss(head.predictors(mode.w, rows), rows)[1]
         influence = np.vecdot(slopes, np.matvec(mode.inverse.of_rows(rows.x), slopes))
         order = np.argsort([rng.random(n), -influence, rows.x[:, 1]][seed % 3])
         for index in order[: 40 * (size := 1 + seed % 2)].reshape(-1, size):
-            method = rng.choice(point.METHODS, p=[0.6, 0.1, 0.2, 0.08, 0.02])
+            method = rng.choice(point.METHODS, p=[0.7, 0.2, 0.08, 0.02])
             mode, rows = point.unlearn(mode, rows.take(index), method), rows.without(index)
             if math.isinf(mode.proof.distance):
                 mode = point.polish(mode, Objective(head, ridge, [rows]), 1e-8)[0]
@@ -197,14 +277,25 @@ def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_it
     assert finite > 450
 
 
+def test_a_head_too_wide_for_eigenvalues_has_a_finite_bound_that_holds():
+    x, y, ids = arrays("logistic", 2500, 2050)
+    table = x / 45 + 0.02, y, ids
+    fitted = avu.fit(*table, prior_scale=0.3, learner="mode", noise=0.05)
+    receipt, rest = fitted.forget(part(table, [0])), part(table, slice(1, None))
+    gap = fitted.posterior.mean - by_scikit_learn("logistic", rest, 0.3)
+    assert gap @ gap / (2 * 0.05**2) < receipt.kl_bound < 1
+    widest = np.linalg.eigvalsh(fitted.posterior.covariance)[-1]
+    assert widest <= fitted._ledger.state.statistic.proof.widest < 3 * widest
+
+
 def test_the_bound_is_tight_on_a_long_table():
     table = arrays("logistic", 100_000, 15)
     fitted, rows, ratios = avu.fit(*table, learner="mode", noise=0.01), designed(table), []
     for index in np.arange(5 * 32).reshape(5, -1):
         after, rest = fitted.copy(), rows.without(index)
         receipt, w = after.forget(part(table, index)), after.posterior.mean[None]
-        gap = (w - newton_refit(Classifier(), rest, 1.0, w))[0]
-        distance = (gap @ derivatives(Classifier(), rest, 1.0, w)[1] @ gap) ** 0.5
+        gap = (w - newton_refit(Classifier(), rest, penalty(1, 16), w))[0]
+        distance = (gap @ derivatives(Classifier(), rest, penalty(1, 16), w)[1] @ gap) ** 0.5
         ratios.append(receipt.diagnostics["distance_bound"] / distance)
         assert 1 < receipt.kl_bound / (gap @ gap / 2e-4) < 300**2
     assert min(ratios) > 1 and np.median(ratios) < 30
@@ -238,7 +329,7 @@ def test_a_failed_proof_advises_a_polish_which_renews_it(model):
 def test_a_polish_keeps_the_hessian_and_takes_few_passes_and_a_refit_renews_all():
     table = arrays("softmax", 6000, 40)
     fitted, rest = avu.fit(*table, model="softmax", learner="mode"), part(table, slice(100, None))
-    assert fitted.forget(part(table, slice(100)), "avu", 1.0, rest, dry_run=True).method == "avu"
+    assert fitted.forget(part(table, slice(100)), "avu", 1.0, rest, dry_run=True).method == "cubic"
     receipt = fitted.forget(part(table, slice(100)), tolerance=1e-8, retained=rest)
     assert receipt.diagnostics["n_passes"] <= 5 and not receipt.diagnostics["renewed_hessian"]
     assert fitted.certify(rest).kl < 1e-8 and receipt.kl_bound == math.inf
@@ -247,14 +338,76 @@ def test_a_polish_keeps_the_hessian_and_takes_few_passes_and_a_refit_renews_all(
     np.testing.assert_array_equal(fitted.posterior.covariance, fresh.covariance)
 
 
+def test_a_polish_with_an_infinite_tolerance_goes_as_far_as_one_with_none():
+    table = arrays("logistic")
+    fitted, rest = avu.fit(*table, learner="mode"), part(table, slice(200, None))
+    fitted.forget(part(table, slice(200)), "polish", math.inf, rest)
+    np.testing.assert_allclose(fitted.posterior.mean, by_scikit_learn("logistic", rest), atol=1e-4)
+
+
+@pytest.mark.parametrize("noise", [None, 0.01])
+def test_certify_names_the_error_of_the_point_and_gives_the_kl_of_a_release(noise, cli, tmp_path):
+    x, y, ids = table = arrays("logistic")
+    fitted, rest = avu.fit(*table, learner="mode", noise=noise), part(table, slice(60, None))
+    fitted.forget(part(table, slice(60)), "none")
+    result, refit = fitted.certify(rest), by_scikit_learn("logistic", rest)
+    gap = fitted.posterior.mean - refit
+    hessian = derivatives(Classifier(), designed(rest), penalty(1, 6), refit[None])[1]
+    assert result.kl == pytest.approx(gap @ hessian @ gap / 2, rel=1e-4)
+    assert result.release_kl == (noise and pytest.approx(gap @ gap / (2 * noise**2), rel=1e-4))
+    assert f"Error of the point: {result.kl:.3g} nats" in repr(result)
+    fitted.save(tmp_path / "m.avu")
+    pd.DataFrame({"x": list(x), "y": y, "id": ids})[60:].to_parquet(tmp_path / "rest.parquet")
+    files = "--retained", tmp_path / "rest.parquet", "--html", tmp_path / "r.html"
+    status, out, err = cli("certify", tmp_path / "m.avu", *files)
+    assert status == 0 and out.startswith(str(result)), err
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "The error of the point is" in page and "KL to retraining" not in page + out
+    assert ("KL of one release" in out) == ("One noisy release is" in page) == bool(noise)
+
+
+@pytest.mark.parametrize("name", ["mode", "multinomial", "ridge"])
+def test_an_old_file_keeps_the_prior_on_its_intercept(name, tmp_path):
+    """The release that wrote the file also recorded its refit after one more request."""
+    path = FIXTURES / "models" / f"{name}-v5.avu"
+    then, rest = json.loads(path.with_suffix(".json").read_text()), variants()[name][0][10:]
+    fitted, request = avu.load(shutil.copy(path, tmp_path)), path.with_suffix(".csv")
+    np.testing.assert_allclose(fitted.posterior.covariance, then["stored"]["covariance"])
+    polished = fitted.copy()
+    polished.forget(request, "polish", 1e-14, rest)
+    fitted.forget(request)
+    assert fitted.certify(rest).kl < 1e-4
+    np.testing.assert_allclose(fitted.posterior.mean, then["refit"]["mean"], atol=2e-3)
+    fitted.refit(rest)
+    for model in (fitted, polished):
+        np.testing.assert_allclose(model.posterior.mean, then["refit"]["mean"], atol=1e-6)
+
+
+@pytest.mark.parametrize("run", ["run", "resumed", "resumed/weights.npz"])
+def test_an_old_network_is_passed_over_with_one_notice(run):
+    table, run = arrays("logistic"), FIXTURES / "unfinished-wide" / run
+    with pytest.warns(avu.AvuWarning, match="no longer uses a network") as at_fit:
+        fitted = avu.fit(*table, learner="mode", unlearner=run)
+    plain = fitted.copy()
+    with pytest.warns(avu.AvuWarning, match="no longer uses a network") as at_request:
+        assert fitted.forget(part(table, slice(9)), unlearner=run).method == "cubic"
+    assert [notice.filename for notice in (*at_fit, *at_request)] == [__file__] * 2
+    plain.forget(part(table, slice(9)))
+    np.testing.assert_array_equal(fitted.posterior.mean, plain.posterior.mean)
+    with pytest.raises(avu.InputError, match="uses no network"):
+        fitted.forget(part(table, [9]), unlearner=FIXTURES / "unfinished-first" / "resumed")
+
+
 def test_certified_removal_is_newtons_step_and_its_bound_holds():
     rows = designed(arrays("logistic"))
     tilt = np.random.default_rng(0).normal(size=(1, 6))
-    whole = Objective(Classifier(), 1.0, [rows], tilt)
+    whole = Objective(Classifier(), np.ones(6), [rows], tilt)
     removal = CertifiedRemoval.of(whole, whole.minimum(0 * tilt, 1e-20).w)
     for row in range(20):
         rest = rows.take(slice(row + 1, None))
-        removal = removal.without(rows.take([row]), Objective(Classifier(), 1.0, [rest], tilt))
+        removal = removal.without(
+            rows.take([row]), Objective(Classifier(), np.ones(6), [rest], tilt)
+        )
         gradient = derivatives(Classifier(), rest, 1.0, removal.w)[0] + tilt
         assert 0 < np.linalg.norm(gradient) < min(removal.residual, 0.1)
     table = arrays("logistic")

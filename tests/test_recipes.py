@@ -1,11 +1,14 @@
 """Each preset beyond the main experiment, end to end at a small size."""
 
 import json
+import shutil
+import warnings
 from pathlib import Path
 
 import hydra
 import numpy as np
 import pytest
+import yaml
 from omegaconf import OmegaConf
 
 import avu
@@ -17,6 +20,7 @@ from avu.experiments.launch import composed, config_folder
 from avu.experiments.settings import checked
 from avu.unlearners.draw_map import DrawMap
 from tests import programs
+from tests.conftest import ROOT
 
 BRIEF = "training.validation_batches=1", "training.threads=1", "evaluation.cache_dir=null"
 
@@ -178,23 +182,38 @@ def test_the_ablation_ends_with_its_table_even_if_a_job_fails(cli, tmp_path):
     assert "conditional (5)" in (tmp_path / "ablation.tex").read_text()
 
 
-def test_the_wide_recipe_trains_a_network_and_compares_the_methods_and_their_budgets(cli, tmp_path):
-    small = "{model:logistic,parameters:8,rows:400,erased:40,batch:4}"
-    status, out, err = cli(
-        *("train", "experiment=wide", f"run_dir={tmp_path}", "data.path=digits"),
-        *("recipe.features=16", "recipe.sizes=[5,40]", "requests.count=2", "recipe.budget.sigma=1"),
-        *(f"tasks.shapes.{name}=null" for name in ("medium", "three", "six", "ten")),
-        *(f"tasks.shapes.wide={small}", "training.steps=3", "training.validation_batches=1"),
-    )
-    assert status == 0, err
+def test_the_wide_recipe_compares_the_methods_and_their_budgets(cli, tmp_path):
+    with warnings.catch_warnings(action="error", category=avu.AvuWarning):
+        status, out, err = cli(
+            *("train", "experiment=wide", f"run_dir={tmp_path}", "data.path=digits"),
+            *("recipe.features=16", "recipe.sizes=[5,40]", "requests.count=2"),
+            "recipe.budget.sigma=1",
+        )
+    assert status == 0 and "network" not in err, err
     report = json.loads((tmp_path / "report.json").read_text())
     errors = {name: row["kl_median"] for name, row in report["methods"].items()}
     assert errors["certified_removal"] == pytest.approx(errors["newton"], rel=1e-2)
-    assert errors["none"] > 100 * errors["avu"] and errors["polish"] < 1e-8
-    assert [row[0] for row in report["findings"]["tables"][1]["rows"]] == [
-        "certified_removal",
-        "avu",
-    ]
-    x = np.random.default_rng(0).normal(size=(99, 2))
-    model = avu.fit(x, x[:, 0] > 0, range(99), learner="mode")
-    assert model.forget((x[:1], x[:1, 0] > 0, [0]), unlearner=tmp_path).n_rows == 98
+    assert errors["none"] > 100 * errors["cubic"] and errors["polish"] < 1e-8
+    budgets = report["findings"]["tables"][1]["rows"]
+    assert [row[0] for row in budgets] == ["certified_removal", "cubic"]
+
+
+@pytest.mark.parametrize("job", ["resume", "evaluate run", "evaluate resumed"])
+def test_a_wide_run_that_trained_a_network_takes_the_closed_form_with_one_notice(
+    job, cli, tmp_path
+):
+    old = shutil.copytree(ROOT / "tests" / "fixtures" / "unfinished-wide", tmp_path / "old")
+    if job == "resume":
+        typed = yaml.safe_load((old / "run" / "config.yaml").read_text())["overrides"][:-1]
+        output, command = old / "run", ["train", *typed]
+    else:
+        output, command = tmp_path / "new", ["evaluate", f"run={old / job.split()[1]}"]
+    status, _, err = cli(*command, f"run_dir={output}")
+    assert status == 0 and err.count("warning:") == err.count("no longer uses a network") == 1, err
+    then, now = (
+        json.loads((folder / "report.json").read_text())["methods"]
+        for folder in (old / "resumed", output)
+    )
+    assert set(now) == set(then) - {"avu"}
+    for method in ("none", "newton", "cubic"):
+        assert now[method]["kl_median"] == pytest.approx(then[method]["kl_median"], rel=1e-4)

@@ -32,17 +32,14 @@ def rated(shape, values):
     rng = np.random.default_rng(SEED)
     left, right = (np.linalg.qr(rng.normal(size=(n, len(values))))[0] for n in shape)
     user, item = np.indices(shape).reshape(2, -1)
-    cells = {"user": user.astype(str), "item": item.astype(str)}
+    cells = {"user": [f"u{i:03}" for i in user], "item": [f"i{i:03}" for i in item]}
     table = pd.DataFrame(cells | {"r": (left * values @ right.T).ravel()})
     return table, np.outer(left[:, 0], right[:, 0])
 
 
 def factors(model, name, rank):
-    """With a row for each label, in the order of their numbers."""
     posterior = model.posterior
-    own = [name in each for each in posterior.names]
-    labels = sorted(map(str, range(sum(own) // rank)))
-    return posterior.mean[own].reshape(-1, rank)[np.argsort(np.array(labels, int))]
+    return posterior.mean[[name in each for each in posterior.names]].reshape(-1, rank)
 
 
 @pytest.mark.parametrize(("shape", "rank"), [((12, 10), 1), ((12, 10), 2), ((150, 4), 1)])

@@ -51,8 +51,8 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
     figures = {row.name: (row.value, row.kind) for row in own if row.value is not None}
     if at_mode := "error_of_point" in figures:
         yield (
-            f"The error of the point is {nats(figures['error_of_point'][0])} nats. That is half its "
-            "squared distance to the refit, in the refit's Hessian, and it limits no attacker."
+            f"The error of the point is {nats(figures['error_of_point'][0])} nats. That is half "
+            "its squared distance to the refit, in the refit's Hessian, and it limits no attacker."
         )
     if {"kl_to_refit", "attacker_advantage"} <= set(figures):
         (kl, kind), (advantage, _) = figures["kl_to_refit"], figures["attacker_advantage"]
