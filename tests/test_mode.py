@@ -11,82 +11,21 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from scipy.integrate import quad
 from scipy.linalg import null_space
 from scipy.special import softmax
-from scipy.stats import norm
-from sklearn.linear_model import LogisticRegression, Ridge
 
 import avu
-from avu.core.rows import Rows
 from avu.mode import point
 from avu.mode.certified_removal import CertifiedRemoval
 from avu.mode.curvature import downdated, pair_variances
 from avu.mode.descent import Objective
 from avu.mode.heads import Classifier, Head
-from avu.mode.proof import gaussian_epsilon
 from tests.conftest import ROOT
 from tests.fixtures.models.record import variants
+from tests.heads import HEADS, arrays, by_scikit_learn, derivatives, designed, part, penalty
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
-HEADS = {"logistic": Classifier(), "softmax": Classifier(3), "ridge": Head()}
 FIXTURES = ROOT / "tests" / "fixtures"
-
-
-def arrays(model, n=600, c=5, seed=0, tails=0.0):
-    rng = np.random.default_rng(seed)
-    x = rng.normal(size=(n, c)) * np.exp(tails * rng.normal(size=(n, 1)))
-    scores = 1.5 * x @ rng.normal(size=(c, 3)) / c**0.5 + rng.gumbel(size=(n, 3))
-    y = {"logistic": scores[:, 0] > scores[:, 1], "softmax": scores.argmax(1)}.get(model)
-    return x, scores[:, 0] if y is None else y.astype(int), np.arange(n)
-
-
-def part(table, rows):
-    return tuple(column[rows] for column in table)
-
-
-def designed(table):
-    return Rows.of(np.c_[np.ones(len(table[0])), table[0]], table[1])
-
-
-def penalty(ridge, n_columns, intercept=0.0):
-    return np.r_[intercept, np.full(n_columns - 1, float(ridge))]
-
-
-def by_scikit_learn(model, table, prior_scale=1.0, intercept_scale=math.inf):
-    """An intercept has a prior of its own if its column of ones is scaled to match."""
-    (x, y, _), free, stretch = table, math.isinf(intercept_scale), intercept_scale / prior_scale
-    peer = LogisticRegression(C=prior_scale**2, solver="newton-cg", tol=1e-13, max_iter=1000)
-    peer = Ridge(prior_scale**-2) if model == "ridge" else peer
-    with warnings.catch_warnings(action="ignore"):  # its line search ends in rounding
-        peer.set_params(fit_intercept=free).fit(x if free else np.c_[stretch + 0 * y, x], y)
-    w = np.atleast_2d(peer.coef_)
-    return (np.c_[peer.intercept_, w] if free else np.c_[stretch * w[:, 0], w[:, 1:]]).ravel()
-
-
-def derivatives(head, rows, ridge, w):
-    """The gradient and Hessian of the objective, from the textbook formulas."""
-    t = rows.x @ w.T
-    if head.quadratic:
-        slopes, blocks = t - rows.y[:, None], np.ones((len(t), 1, 1))
-    else:
-        p, basis = softmax(t @ head.logits.T, 1), head.logits
-        slopes = (p - np.eye(len(basis))[rows.y.astype(int)]) @ basis
-        blocks = basis.T @ (p[:, :, None] * (np.eye(len(basis)) - p[:, None])) @ basis
-    outer = (rows.weight[:, None] * rows.x)[:, :, None] * rows.x[:, None]
-    hessian = np.tensordot(blocks, outer, (0, 0)).transpose(0, 2, 1, 3).reshape(w.size, -1)
-    gradient = (slopes.T * rows.weight) @ rows.x + ridge * w
-    return gradient.ravel(), hessian + np.diag((ridge + 0 * w).ravel())
-
-
-def newton_refit(head, rows, ridge, w):
-    for _ in range(30):
-        gradient, hessian = derivatives(head, rows, ridge, w)
-        step = np.linalg.solve(hessian, gradient)
-        w = w - step.reshape(w.shape) / max(1, (step @ gradient) ** 0.5)
-        if step @ gradient < 1e-16:
-            return w
-    raise AssertionError("the reference did not converge")
 
 
 @pytest.mark.parametrize("model", HEADS)
@@ -229,101 +168,6 @@ def test_a_stream_that_drains_a_class_stays_finite_and_a_polish_mends_it(model, 
     expected = by_scikit_learn(model, rest, prior_scale)
     np.testing.assert_allclose(fitted.posterior.mean, expected, atol=1e-3)
     assert receipt.kl_estimate < 1e-8 and receipt.kl_bound < math.inf
-
-
-@pytest.mark.parametrize("model", HEADS)
-@pytest.mark.parametrize("as_if_wide", [False, True])
-def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_its_parts(
-    model, as_if_wide, monkeypatch
-):
-    for width in ("_NARROW", "_QUICK", "_AFFORDABLE") * as_if_wide:
-        monkeypatch.setattr(f"avu.mode.proof.{width}", 0)
-    head, rng, finite = HEADS[model], np.random.default_rng(0), 0
-    for seed in range(24):
-        n, c = int(rng.choice([150, 500, 1500])), int(rng.integers(1, 5))
-        rows = designed(arrays(model, n, c, seed, tails=rng.choice([0, 0, 0.6])))
-        # Columns that are not centred tie the intercept to the other coefficients.
-        rows.x[:, 1:] += rng.choice([0, 3])
-        ridge = rng.choice([0.1, 1, 10, 1000])
-        ridge = penalty(ridge, c + 1, rng.choice([0, 0, 0.01, ridge]))
-        mode = point.learn(Objective(head, ridge, [rows]), proved=True)
-        slopes = head.loss(head.predictors(mode.w, rows), rows)[1]
-        influence = np.vecdot(slopes, np.matvec(mode.inverse.of_rows(rows.x), slopes))
-        order = np.argsort([rng.random(n), -influence, rows.x[:, 1]][seed % 3])
-        for index in order[: 40 * (size := 1 + seed % 2)].reshape(-1, size):
-            method = rng.choice(point.METHODS, p=[0.7, 0.2, 0.08, 0.02])
-            mode, rows = point.unlearn(mode, rows.take(index), method), rows.without(index)
-            if math.isinf(mode.proof.distance):
-                mode = point.polish(mode, Objective(head, ridge, [rows]), 1e-8)[0]
-            else:
-                finite += 1
-            proof, root = mode.proof, np.linalg.cholesky(mode.inverse.dense())
-            gradient, hessian = derivatives(head, rows, ridge, mode.w)
-            gap = (mode.w - newton_refit(head, rows, ridge, mode.w)).ravel()
-            assert np.linalg.norm(gradient @ root) <= proof.gradient
-            assert np.linalg.norm(gradient) <= proof.plain_gradient
-            assert np.abs(np.linalg.eigvalsh(root.T @ hessian @ root) - 1).max() <= proof.slack
-            assert np.linalg.norm(root, 2) ** 2 <= proof.widest
-            assert np.linalg.norm(np.linalg.solve(root, gap)) <= proof.distance + 1e-13
-            assert gap @ gap / 2 <= mode.kl_bound(1.0)
-            if not head.quadratic:
-                spread = np.vecdot(head.pairs @ mode.inverse.of_rows(rows.x), head.pairs)
-                assert spread[rows.weight > 0].max() <= proof.reach**2
-                t, v = head.predictors(mode.w, rows), root @ rng.normal(size=mode.w.size)
-                v = mode.w if seed % 2 else v.reshape(mode.w.shape)
-                moves = rows.x @ v.T / np.linalg.norm(np.linalg.solve(root, v.ravel()))
-                cubes = np.matvec(head.tilts(t), moves) * (moves @ head.pairs.T) ** 2
-                assert rows.weight @ np.abs(np.vecdot(head.curvatures(t), cubes)) <= proof.bend
-    assert finite > 450
-
-
-def test_a_head_too_wide_for_eigenvalues_has_a_finite_bound_that_holds():
-    x, y, ids = arrays("logistic", 2500, 2050)
-    table = x / 45 + 0.02, y, ids
-    fitted = avu.fit(*table, prior_scale=0.3, learner="mode", noise=0.05)
-    receipt, rest = fitted.forget(part(table, [0])), part(table, slice(1, None))
-    gap = fitted.posterior.mean - by_scikit_learn("logistic", rest, 0.3)
-    assert gap @ gap / (2 * 0.05**2) < receipt.kl_bound < 1
-    widest = np.linalg.eigvalsh(fitted.posterior.covariance)[-1]
-    assert widest <= fitted._ledger.state.statistic.proof.widest < 3 * widest
-
-
-def test_the_bound_is_tight_on_a_long_table():
-    table = arrays("logistic", 100_000, 15)
-    fitted, rows, ratios = avu.fit(*table, learner="mode", noise=0.01), designed(table), []
-    for index in np.arange(5 * 32).reshape(5, -1):
-        after, rest = fitted.copy(), rows.without(index)
-        receipt, w = after.forget(part(table, index)), after.posterior.mean[None]
-        gap = (w - newton_refit(Classifier(), rest, penalty(1, 16), w))[0]
-        distance = (gap @ derivatives(Classifier(), rest, penalty(1, 16), w)[1] @ gap) ** 0.5
-        ratios.append(receipt.diagnostics["distance_bound"] / distance)
-        assert 1 < receipt.kl_bound / (gap @ gap / 2e-4) < 300**2
-    assert min(ratios) > 1 and np.median(ratios) < 30
-
-
-@pytest.mark.parametrize("kl", [1e-6, 0.05, 3, 200])
-def test_epsilon_is_where_the_hockey_stick_divergence_is_delta(kl):
-    epsilon, m = gaussian_epsilon(kl, 1e-4), (2 * kl) ** 0.5
-    start = epsilon / m + m / 2
-    excess = quad(lambda z: norm.pdf(z, m) * -np.expm1(epsilon + kl - m * z), start, start + 20)[0]
-    assert excess == pytest.approx(1e-4, rel=1e-5)
-    assert (gaussian_epsilon(0.0, 0.1), gaussian_epsilon(math.inf, 0.1)) == (0, math.inf)
-
-
-@pytest.mark.parametrize("model", ["logistic", "softmax"])
-def test_a_failed_proof_advises_a_polish_which_renews_it(model):
-    table = arrays(model)
-    fitted = avu.fit(*table, model=model, learner="mode", noise=0.05)
-    receipt, rest = fitted.forget(part(table, slice(400))), part(table, slice(401, None))
-    assert receipt.kl_bound == receipt.epsilon(1e-4) == math.inf and "polish" in receipt.notes[0]
-    with pytest.raises(avu.ToleranceError, match="to polish"):
-        fitted.forget(part(table, [400]), tolerance=1e-8)
-    with pytest.raises(avu.InputError, match="exactly the 199 rows"):
-        fitted.forget(part(table, [400]), tolerance=1e-8, retained=part(rest, slice(1, None)))
-    receipt = fitted.forget(part(table, [400]), tolerance=1e-8, retained=rest)
-    assert receipt.method == "polish" and receipt.diagnostics["renewed_hessian"]
-    assert receipt.epsilon(delta=1e-4) < 0.01 and receipt.kl_estimate < 1e-8
-    np.testing.assert_allclose(fitted.posterior.mean, by_scikit_learn(model, rest), atol=1e-6)
 
 
 def test_a_polish_keeps_the_hessian_and_takes_few_passes_and_a_refit_renews_all():

@@ -199,9 +199,7 @@ def test_the_wide_recipe_compares_the_methods_and_their_budgets(cli, tmp_path):
 
 
 @pytest.mark.parametrize("job", ["resume", "evaluate run", "evaluate resumed"])
-def test_a_wide_run_that_trained_a_network_takes_the_closed_form_with_one_notice(
-    job, cli, tmp_path
-):
+def test_an_old_wide_run_takes_the_closed_form_with_one_notice(job, cli, tmp_path):
     old = shutil.copytree(ROOT / "tests" / "fixtures" / "unfinished-wide", tmp_path / "old")
     if job == "resume":
         typed = yaml.safe_load((old / "run" / "config.yaml").read_text())["overrides"][:-1]
