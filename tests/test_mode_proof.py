@@ -73,7 +73,6 @@ def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_it
                 moves = rows.x @ v.T / np.linalg.norm(np.linalg.solve(root, v.ravel()))
                 cubes = np.matvec(head.tilts(t), moves) * (moves @ head.pairs.T) ** 2
                 assert rows.weight @ np.abs(np.vecdot(head.curvatures(t), cubes)) <= proof.bend
-    print("FINITE", finite)
     assert finite > 450
 
 

@@ -62,7 +62,7 @@ def checked_fit(
             return fit
     if isinstance(rows, Blocks):
         rows = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
-    slopes = slopes_of(model, rows, prior if model.built_in else None)  # type: ignore[arg-type]
+    slopes = slopes_of(model, rows, prior if model.built_in else None)
     return off_saddles(fit, slopes, lambda start: fetched(search(start)))
 
 

@@ -208,8 +208,9 @@ def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> Mode:
         cubic = cubic / max(2 * size / (_length(pull, newton) or 1.0), 1.0)
     own = {"cubic": cubic, "newton": 0 * pull, "none": -pull}.get(method)
     if own is None:  # the old S times g
-        change = rows.x @ mode.inverse.times(pull).T @ head.pairs.T
-        own = -(rows.weight[:, None] * head.curvatures(t) * change @ head.pairs).T @ rows.x
+        x = np.asarray(rows.x)
+        change = x @ mode.inverse.times(pull).T @ head.pairs.T
+        own = -(np.asarray(rows.weight)[:, None] * head.curvatures(t) * change @ head.pairs).T @ x
     scaled, gap = new.inverse.times(np.stack([own, own - cubic]))
     step, w = newton + scaled, mode.w + newton + scaled
     length, error = _length(pull + own, step), _step_error(size, _length(own - cubic, gap))

@@ -82,8 +82,10 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
 
 def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
     """Each setting's network beside its baselines, and then the baselines in full, as text."""
-    networks = [line for line in lines if line.method in ("avu", "all")]
-    baselines = [line for line in lines if line.method not in ("avu", "all", "retrain")]
+    # At the mode there is no network, and the closed form has its place.
+    own_method = "avu" if any(line.method == "avu" for line in lines) else "cubic"
+    networks = [line for line in lines if line.method in (own_method, "all")]
+    baselines = [line for line in lines if line.method not in (own_method, "all", "retrain")]
 
     def row(name: str, line: SweepLine) -> dict[str, str]:
         marginal = _estimate(line.marginal_kl, line.marginal_lower, line.marginal_upper)
