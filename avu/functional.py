@@ -33,13 +33,13 @@ from avu.core.rows import Rows, Summable
 from avu.errors import InputError
 from avu.learners.saddles import checked_fit
 from avu.learners.streaming import Blocks
-from avu.learners.variational import FIT_ERROR, Fit, Laplace, Learner, Variational, fit_error
+from avu.learners.variational import Fit, Laplace, Learner, Variational, fit_error
 from avu.models.catalogue import MODELS, Custom, Likelihood
 from avu.models.model import Model, expected_total_loss
 from avu.runtime.compilation import compiled, double_precision, fetched, held, numerics, tracing
 from avu.runtime.user_code import Held, instance_of
 from avu.unlearners.amortized import Weights, load_weights
-from avu.unlearners.estimate import Drift
+from avu.unlearners.estimate import AccumulatedError
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic, holds_mean
@@ -170,12 +170,9 @@ def learn(
     else:
         fit = checked_fit(learner, likelihood, prior, rows, start)
     state = statistic.of(likelihood, learner.smoothing, prior, fit.posterior, rows)
-    excess = numerics().maximum(fit.kl_estimate - FIT_ERROR, 0.0)
-    error = numerics().where(fit.status == Status.OK, excess, np.inf)
-    with np.errstate(all="ignore"):
-        drift = Drift.of_fit(held(fit.posterior), error)
+    error = numerics().where(fit.status == Status.OK, abs(held(fit.kl_estimate)), np.inf)
     draw = None if key is None else fit.posterior.draws(jax.random.normal(key, prior.mean.shape))
-    result = replace(state, draw=draw, drift=drift), fit
+    result = replace(state, draw=draw, accumulated=AccumulatedError.of_fit(error)), fit
     return fetched(result) if rows is x else _returned(result, _dtype_of(x))
 
 

@@ -21,7 +21,7 @@ from avu.training.likelihoods import named_model, source_for
 from avu.training.simulation import Shape, Simulator
 from avu.training.tasks import KINDS, Sampler, Split
 from avu.unlearners.amortized import ANY_MODEL, shipped_weights
-from avu.unlearners.estimate import CALIBRATION, step_estimate
+from avu.unlearners.estimate import CALIBRATION, guessed_kl
 from avu.unlearners.state import Statistic
 
 COVERAGE, RUNGS = 0.96, ("cubic", "gaussian")
@@ -61,7 +61,7 @@ def trials(model: Model, count: int) -> np.ndarray:
 def ratios(found: np.ndarray, margin: float) -> np.ndarray:
     """Each request's estimate over its true KL."""
     guesses, kls = found[np.isfinite(found).all(-1)].T
-    return (step_estimate(margin, guesses) + FIT_ERROR) / kls
+    return (guessed_kl(margin, guesses) + FIT_ERROR) / kls
 
 
 @double_precision()

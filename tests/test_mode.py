@@ -98,7 +98,7 @@ def test_ten_thousand_requests_leave_a_ridge_at_its_refit_with_a_small_bound():
     rows, noise = designed(arrays("ridge", 10_500, 20, tails=0.5)), 1e-3
     mode = point.learn(Objective(Head(), penalty(1, 21), [rows]), proved=True)
     for row in range(10_000):
-        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))
+        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))[0]
     rest = rows.take(slice(10_000, None))
     inverse = np.linalg.inv(rest.x.T @ rest.x + np.diag(mode.penalty))
     np.testing.assert_allclose(mode.inverse.dense(), inverse, atol=1e-13)
@@ -112,7 +112,7 @@ def test_a_stale_curvature_cannot_take_more_than_the_hessian_holds():
     rows = designed((np.c_[x, 30 * np.eye(300, 10)], y))
     mode = point.learn(Objective(Classifier(), penalty(1, 16, 1.0), [rows]), proved=False)
     for row in [*range(10, 250), *range(10)]:
-        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))
+        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))[0]
     values = np.linalg.eigvalsh(mode.inverse.dense())
     assert values[0] > 0 and values[-1] < 3  # the prior's variance is 1
 

@@ -47,7 +47,7 @@ def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_it
         order = np.argsort([rng.random(n), -influence, rows.x[:, 1]][seed % 3])
         for index in order[: 40 * (size := 1 + seed % 2)].reshape(-1, size):
             method = rng.choice(point.METHODS, p=[0.7, 0.2, 0.08, 0.02])
-            mode, rows = point.unlearn(mode, rows.take(index), method), rows.without(index)
+            mode, rows = point.unlearn(mode, rows.take(index), method)[0], rows.without(index)
             if len(set(rows.y[rows.weight > 0])) < len(set(rows.y)) and not head.quadratic:
                 # Without a class, an intercept that has no prior has no mode.
                 assert ridge[0] or math.isinf(mode.proof.distance)

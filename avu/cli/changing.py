@@ -12,7 +12,8 @@ from typer import Argument, Option
 import avu
 from avu.cli import options
 from avu.cli.options import Fitting, Function, Json, ModelFile, Reading, Retained, TableFile
-from avu.reports.text import dumps, rounded_up
+from avu.core.digits import rounded_up
+from avu.reports.text import dumps
 
 # For the help, which must not wait for JAX to read the policy's own list.
 _METHODS = (

@@ -95,7 +95,9 @@ class Fitting:
     draws: Annotated[
         str | None, Option(help="How many NUTS draws to take, or a .nc or .npz file of your own.")
     ] = None
-    seed: Annotated[int, Option(help="For NUTS, and for any random folds.")] = 0
+    seed: Annotated[int | None, Option(help="For NUTS and folds. A stored model's is secret.")] = (
+        None
+    )
     statistic: Annotated[
         str, Option(help="What to keep of the rows: auto, gaussian, sketch or cubic.")
     ] = "auto"
@@ -104,8 +106,9 @@ class Fitting:
     def arguments(self, table: "Table") -> dict[str, Any]:
         """As `avu.fit` and `avu.cross_validate` take them."""
         given: dict[str, Any] = dict(vars(self), draws=number_or_name(self.draws))
-        if self.standardize is None:
-            del given["standardize"]
+        for name in ("standardize", "seed"):  # their defaults depend on the other options
+            if given[name] is None:
+                del given[name]
         if observed := given.pop("observed"):
             given["model"] = avu.from_numpyro(self.model, _listed(observed))
         given["features"] = _listed(self.features, table.columns) or None

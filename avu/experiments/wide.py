@@ -136,7 +136,7 @@ def _compared(problem: _Problem, mode: Mode, index: Positions) -> dict[str, _Out
     erased, retained = problem.rows.take(index), problem.objective(problem.rows.without(index))
 
     def unlearnt(method: str = "cubic") -> Mode:
-        return point.unlearn(mode, erased, method)
+        return point.unlearn(mode, erased, method)[0]
 
     work: dict[str, Callable[[], Coefficients]] = {
         name: lambda name=name: unlearnt(name).w  # type: ignore[misc]
@@ -195,7 +195,7 @@ def _budget_table(problem: _Problem, settings: Budget, rng: np.random.Generator)
 
     def by_cubic(row: Rows, retained: Objective) -> bool:
         nonlocal ours, n_polishes
-        ours = point.unlearn(ours, row)
+        ours = point.unlearn(ours, row)[0]
         if gaussian_epsilon(ours.kl_bound(noise), settings.delta) > settings.epsilon:
             ours, n_polishes = point.polish(ours, retained, _POLISHED)[0], n_polishes + 1
         return gaussian_epsilon(ours.kl_bound(noise), settings.delta) <= settings.epsilon

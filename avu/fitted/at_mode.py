@@ -11,11 +11,12 @@ import numpy as np
 import scipy
 
 from avu.core.arrays import Array
+from avu.core.noise import Secret
 from avu.core.rows import CHUNK, Rows
 from avu.errors import InputError
 from avu.fitted.coordinates import relaid, without_empty_levels
 from avu.fitted.frame import Frame, Snapshot
-from avu.mode import point
+from avu.mode import point, residue
 from avu.mode.certified_removal import CertifiedRemoval
 from avu.mode.correction import Skew
 from avu.mode.curvature import Symmetric
@@ -27,7 +28,8 @@ from avu.mode.point import Mode
 from avu.mode.proof import Proof
 from avu.runtime.progress import progress_bar
 from avu.tables.schema import Schema
-from avu.unlearners.estimate import Drift
+from avu.unlearners.estimate import AccumulatedError
+from avu.unlearners.remainder import Remainder
 
 _READ_RETAINED = ("polish", "certified_removal", "retrain")
 _METHODS = ("avu", *point.METHODS, *_READ_RETAINED)
@@ -35,7 +37,7 @@ _METHODS = ("avu", *point.METHODS, *_READ_RETAINED)
 _POLISHED = 1e-8
 # The file's keys, in their order.
 _PROOF = "gradient plain_gradient slack plain_slack reach plain_reach bend widest stiffest".split()  # noqa: SIM905
-_SKEW = ("trace", "stretch", "sizes")
+_SKEW = ("trace", "sizes")
 
 
 class Choice(NamedTuple):
@@ -104,7 +106,7 @@ class AtMode:
 
     @functools.cached_property
     def kl_estimate(self) -> float:
-        return float(self.statistic.drift.kl)
+        return float(self.statistic.accumulated.kl)
 
     @functools.cached_property
     def kl_bound(self) -> float:
@@ -121,18 +123,27 @@ class AtMode:
 
     def advice(self, large: bool) -> list[str]:
         trouble = "the proof's condition fails, so the bound is infinite" if self.unproved else ""
-        trouble = trouble or large * f"the estimate of {self.kl_estimate:.3g} nats is large"
+        trouble = trouble or large * "the estimate is large"
         return [f"{trouble}; give the retained rows and the method polish"] if trouble else []
 
-    def without(self, remaining: Frame, rows: Rows, choice: Choice) -> Self | None:
+    def without(
+        self, remaining: Frame, rows: Rows, choice: Choice
+    ) -> tuple[Self, Remainder] | None:
         """None if the update is not finite."""
         try:
             with np.errstate(all="ignore"):
-                mode = point.unlearn(self.statistic, rows, choice.step(self.statistic))
+                mode, remainder = point.unlearn(self.statistic, rows, choice.step(self.statistic))
         except np.linalg.LinAlgError:
             return None
+        if not (np.isfinite(mode.w).all() and np.isfinite(mode.accumulated.kl)):
+            return None
         new = replace(self, frame=remaining, statistic=replace(mode, n_rows=remaining.total_weight))
-        return new.relaid(without_empty_levels(remaining)) if np.isfinite(mode.w).all() else None
+        return new.relaid(without_empty_levels(remaining)), remainder
+
+    def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
+        """With the noise that hides a request's residue, and whether that noise falls short."""
+        mode, partial = residue.masked(self.statistic, remainder, n_erased, Secret())
+        return replace(self, statistic=mode), partial
 
     def relaid(self, frame: Frame) -> Self:
         if frame.n_columns == self.frame.n_columns:
@@ -180,12 +191,16 @@ class AtMode:
 
     @classmethod
     def from_parts(
-        cls, frame: Frame, drift: Drift, header: dict[str, Any], arrays: dict[str, Any]
+        cls,
+        frame: Frame,
+        accumulated: AccumulatedError,
+        header: dict[str, Any],
+        arrays: dict[str, Any],
     ) -> Self:
         head, c = _head(frame), frame.n_columns
         j, r = head.pairs.shape
         shapes = {"point": (r, c), "inverse": (r * (r + 1) // 2, c, c)}
-        shapes |= dict(zip(_SKEW, ((j, r, c), (j, c), (4, j)), strict=True))
+        shapes |= dict(zip(_SKEW, ((j, r, c), (3, j)), strict=True))
         for key, shape in shapes.items():
             part = arrays[key]
             if part.shape != shape or part.dtype != np.float64 or not np.isfinite(part).all():
@@ -196,4 +211,6 @@ class AtMode:
             Symmetric(arrays["inverse"]),
             Skew(*(arrays[key] for key in _SKEW)),
         )
-        return cls(frame, Mode(head, _penalty(frame), frame.total_weight, *stored, proof, drift))
+        return cls(
+            frame, Mode(head, _penalty(frame), frame.total_weight, *stored, proof, accumulated)
+        )

@@ -40,7 +40,7 @@ class Change:
             return np.zeros(self.old.n_parameters, bool)
         columns = self.new.unread & ~self.old.unread
         columns[list(self._new_references)] = True
-        return _parameters_of(self.new, columns)
+        return parameters_of(self.new, columns)
 
     @functools.cached_property
     def _new_references(self) -> dict[int, Vector]:
@@ -125,7 +125,7 @@ class Change:
         Their prior is swapped for their conditional distribution in a fit to those rows. No other
         row reads them, so the statistic stays exact, and the request swaps the prior back.
         """
-        own = _parameters_of(self.old, self.old.unread & ~self.new.unread)
+        own = parameters_of(self.old, self.old.unread & ~self.new.unread)
         if not own.any():
             return statistic
         prior, plain = statistic.prior, Statistic("gaussian")
@@ -149,7 +149,7 @@ class Change:
             mean = matrix @ statistic.mean + shift
             statistic = _mapped(statistic, mean, back.pull_back_derivative)
             if self.new.flat.any() or self.held.any():
-                idle = self.held | _parameters_of(self.new, self.new.flat)
+                idle = self.held | parameters_of(self.new, self.new.flat)
                 statistic = _reset(statistic, idle, self.new.prior)
             draws = None if draws is None else draws @ matrix.T + shift
         statistic = replace(statistic, prior=self.new.prior, n_rows=np.array(self.new.total_weight))
@@ -223,7 +223,7 @@ def relaid(state: Snapshot, frame: Frame) -> Snapshot:
 
     higher = statistic.higher
     too_wide = isinstance(higher, Higher) and len(sources) > MAX_CUBIC_PARAMETERS
-    was_read = isinstance(higher, Sketch) and (gone & ~_parameters_of(old, old.unread)).any()
+    was_read = isinstance(higher, Sketch) and (gone & ~parameters_of(old, old.unread)).any()
     higher = higher.select(sources) if higher and not (too_wide or was_read) else None
     statistic = replace(statistic, mean=moved(statistic.mean), precision=precision, higher=higher)
     statistic = replace(statistic, prior=frame.prior)
@@ -237,7 +237,7 @@ def _parameters_for(old: Frame, new: Frame) -> Positions:
     return np.concatenate([*blocks, np.arange(n_outputs * width, old.n_parameters)])
 
 
-def _parameters_of(frame: Frame, columns: Mask) -> Mask:
+def parameters_of(frame: Frame, columns: Mask) -> Mask:
     """The parameters that multiply these columns of x."""
     mask = np.zeros(frame.n_parameters, bool)
     mask[: frame.model.n_outputs * len(columns)] = np.tile(columns, frame.model.n_outputs)

@@ -53,9 +53,11 @@ def refitted(frame: Frame, rung: str) -> Snapshot | None:
     )
     if fit.status != Status.OK:
         return None
-    assert state.drift is not None
-    drift = state.drift.moved(_rounding(frame, state.mean), 1.0, 0 * state.mean, state.n_rows)
-    return Snapshot(frame, replace(state, n_rows=np.array(frame.total_weight), drift=drift))
+    assert state.accumulated is not None
+    accumulated = state.accumulated.plus(_rounding(frame, state.mean))
+    return Snapshot(
+        frame, replace(state, n_rows=np.array(frame.total_weight), accumulated=accumulated)
+    )
 
 
 def _rounding(frame: Frame, mean: Vector) -> float:

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import secrets
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,9 @@ _Resolved: TypeAlias = str | NumPyroModel | Custom
 _AUTO_WORK = 10**12
 # A fit must reach FIT_ERROR, and goes on to `_AIM` where rounding allows. Both are chosen by hand.
 _AIM, _ROUGH = 1e-14, 1e-7
+# Erasing an outlier magnifies what a fit left undone. So a stored fit goes on until rounding stalls
+# it, if a pass takes no more than so many products.
+_STALLED, _CHEAP_PASS = 1e-28, 2 * 10**8
 # The rank that stands for the whole third derivative.
 _DENSE = -1
 # A fit at the mode takes its rows in parts of about 16 MB, and holds up to 512 MB of them.
@@ -69,7 +73,14 @@ class Sampling(NamedTuple):
     given: Any = None
 
     @classmethod
-    def of(cls, learner: str, draws: Any, seed: int) -> Self:
+    def secret(cls, per_chain: int) -> Self:
+        return cls(per_chain, secrets.randbits(63))
+
+    @classmethod
+    def of(cls, learner: str, draws: Any, seed: int | None) -> Self:
+        """Without a seed, the draws take a secret one."""
+        if seed is None:
+            return cls.of(learner, draws, 0)._replace(seed=cls.secret(0).seed)
         if learner not in ("variational", "nuts", "mode"):
             raise InputError(f"unknown learner {learner!r}; choose variational, nuts or mode")
         if learner == "mode" and draws is not None:
@@ -310,7 +321,8 @@ def fit_state(
         elif draws[..., 0].size >= 10 * draws.shape[-1]:
             start = gaussian_like(draws)
     statistic = Statistic("cubic" if rank else "gaussian", rank=max(rank, 0))
-    state, fit = _learned(frame, raw, statistic, start, _ROUGH if as_guide else _AIM)
+    aim = _STALLED if frame.sums.n_rows * frame.n_parameters**2 <= _CHEAP_PASS else _AIM
+    state, fit = _learned(frame, raw, statistic, start, _ROUGH if as_guide else aim)
     # Draws need a Gaussian only as a rough guide, and one that spans a saddle will do.
     rough = [Status.NOT_CONVERGED] + [Status.SADDLE] * (given is not None or per_chain > 0)
     if not (as_guide and fit.status in rough):

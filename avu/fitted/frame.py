@@ -318,5 +318,5 @@ class Snapshot:
 
     @functools.cached_property
     def kl_estimate(self) -> float:
-        assert self.statistic.drift is not None
-        return float(self.statistic.drift.kl)
+        assert self.statistic.accumulated is not None
+        return float(self.statistic.accumulated.kl)

@@ -4,14 +4,16 @@ import hashlib
 import json
 import math
 import secrets
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.errors import VerificationError
+from avu.core.digits import rounded_up
+from avu.errors import AvuWarning, VerificationError
 from avu.fitted.at_mode import AtMode
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.row_index import DIGEST, Checksum, Digests, RowIndex
@@ -23,7 +25,7 @@ from avu.models.groups import Arrow, GroupedThird
 from avu.models.model import Higher, Model
 from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
-from avu.unlearners.estimate import N_PROJECTIONS, Drift
+from avu.unlearners.estimate import AccumulatedError
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
 from avu.version import __version__
@@ -53,13 +55,13 @@ _LATER = {
     "program": _keys("row_plates integrated ranges grouping own"),
 }
 _SUMS = _keys("first second")
+_ACCUMULATED = _keys("steps shift gradient noise noise_slope levels distance heading")
 _LIKELIHOOD = _keys("target probe")
 _PROGRAM = _keys(
     "width arguments conditioned observed temperature latents derived centre curvature "
     "row_rank prior_rank fingerprint"
 )
 # These are stored as lists of their values.
-_DRIFT = _keys("sum_of_errors sum_of_roots")
 _ARGUMENT = _keys("name kind start stop")
 _LATENT = _keys("name shape free_shape prefix")
 _SITES = {"arguments": _ARGUMENT, "conditioned": _ARGUMENT, "latents": _LATENT}
@@ -68,6 +70,10 @@ _CUBIC = _keys("third fourth_trace")
 _SKETCH = _keys("order slices scale trace fourth_trace")
 _GROUPED = ("shared_third", "own_third", "shared_fourth", "own_fourth")
 _WEIGHTS = "weights/"
+# The significant digits that the log keeps. In full, these figures would confirm a guess at a row.
+_COARSE = {"kl_estimate": 1, "kl_bound": 1, "certified_kl": 2}
+# The method of a receipt that records only an upgrade, and the version whose files need one.
+UPGRADE, _BEFORE_UPGRADES = "upgrade", "0.1.0"
 
 
 @dataclass(frozen=True)
@@ -81,8 +87,10 @@ class Receipt:
 
     `reference` is the caller's own. `n_skipped` counts what was asked for but left out. A refit
     that allows changes counts rows that are gone as erased. `certified_kl` is what `certify` found.
-    The log does not keep `diagnostics`, the IDs in `skipped`, or `lost_levels`, the categories that
-    went with their last rows: they could confirm a guess at the erased rows.
+
+    Only the receipt that a request returns is complete. Some of it could confirm a guess at the
+    erased rows, so the log rounds its KLs up to one or two digits. It does not keep `diagnostics`,
+    the IDs in `skipped`, or `lost_levels`, the categories that went with their last rows.
     """
 
     sequence: int
@@ -112,10 +120,18 @@ class Receipt:
         return gaussian_epsilon(self.kl_bound, delta)
 
 
+class Opened(NamedTuple):
+    """The format of an older file, and the hash of the model as that file stored it."""
+
+    version: int
+    model_hash: str
+
+
 @dataclass(frozen=True)
 class Ledger:
     """`key` keys the row hashes. `salt` goes into the model's hash and is replaced by every
-    update, so that an old hash in the log cannot confirm a guess at an erased row.
+    update, so that an old hash in the log cannot confirm a guess at an erased row. `opened` is set
+    while the model has been upgraded from an older format, and the log does not yet say so.
     """
 
     state: Snapshot | AtMode
@@ -124,6 +140,7 @@ class Ledger:
     weights: Weights | None
     salt: str = ""
     log: tuple[Receipt, ...] = ()
+    opened: Opened | None = None
 
     def recorded(
         self,
@@ -135,9 +152,11 @@ class Ledger:
     ) -> tuple["Ledger", Receipt]:
         """This ledger with a receipt for its state, given the checksum of that state's rows.
 
-        The receipt beside it also has the facts that are not logged.
+        The receipt beside it has the figures in full, and the facts that are not logged.
         """
-        salted, log = replace(self, salt=secrets.token_hex(16)), self.log
+        salted, log = replace(self, salt=secrets.token_hex(16), opened=None), self.log
+        if self.opened:
+            notes = [*notes, f"upgraded the model file from format {self.opened.version}"]
         receipt = Receipt(
             sequence=len(log),
             time=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -155,6 +174,8 @@ class Ledger:
             **facts,
         )
         entry = _stored(receipt, _RECEIPT, "receipt")
+        for key in _COARSE.keys() & entry.keys():
+            entry[key] = rounded_up(entry[key], _COARSE[key])
         entry["hash"] = _entry_hash(entry)
         return replace(salted, log=(*log, Receipt(**entry))), replace(receipt, hash=entry["hash"])
 
@@ -169,22 +190,33 @@ class Ledger:
                     f"the log breaks at entry {position}: an entry was dropped, added or moved"
                 )
             latest, model = entry.hash, entry.model_after
-        if model != self.model_hash(self.index.checksum):
+        if model != (
+            self.opened.model_hash if self.opened else self.model_hash(self.index.checksum)
+        ):
             cause = "it was edited, or entries were dropped"
             raise VerificationError(f"the model is not the one in the last receipt: {cause}")
         if head is not None and (given := head.strip().lower()) != latest:
-            cause = "the log was rewritten or rolled back"
-            if earlier := [entry.sequence for entry in self.log if entry.hash == given]:
-                cause = f"it is that of entry {earlier[0]} of {len(self.log) - 1}"
-            raise VerificationError(f"the given hash is not the log's latest: {cause}")
+            self._require_upgrade_since(given)
         return latest
 
+    def _require_upgrade_since(self, head: str) -> None:
+        """An upgrade rewrites the model, which its owner may not know. It may follow their hash."""
+        earlier = [entry for entry in self.log if entry.hash == head]
+        since = [entry.method for entry in self.log[earlier[0].sequence + 1 :]] if earlier else []
+        if since == [UPGRADE] and earlier[0].version == _BEFORE_UPGRADES:
+            message = (
+                "the file was upgraded after that hash was noted, so the hash vouches for the log "
+                "but no longer for the model; note the latest one"
+            )
+            warnings.warn(message, AvuWarning, stacklevel=4)
+            return
+        cause = "the log was rewritten or rolled back"
+        if earlier:
+            cause = f"it is that of entry {earlier[0].sequence} of {len(self.log) - 1}"
+        raise VerificationError(f"the given hash is not the log's latest: {cause}")
+
     def model_hash(self, checksum: Checksum) -> str:
-        header, arrays = self._model_parts()
-        digest = hashlib.sha256(json.dumps(header).encode() + checksum.tobytes())
-        for name in sorted(arrays):
-            digest.update(np.ascontiguousarray(arrays[name]).data)
-        return digest.hexdigest()
+        return hash_of(*self._model_parts(), checksum)
 
     def parts(self) -> Parts:
         header, arrays = self._model_parts()
@@ -192,14 +224,19 @@ class Ledger:
         return header | {"receipts": receipts}, arrays | {"rows": self.index.digests}
 
     def _model_parts(self) -> Parts:
-        frame, drift = self.state.frame, self.state.statistic.drift
+        frame, accumulated = (
+            self.state.frame,
+            _stored(self.state.statistic.accumulated, _ACCUMULATED),
+        )
         network, weights = self.weights.parts() if self.weights else (None, {})
         header: dict[str, Any] = {
             "settings": _stored(frame.settings, _SETTINGS, "settings"),
             "schema": _stored(frame.schema, _SCHEMA, "schema"),
             "sums": _in_hex(frame.sums),
             "class_counts": frame.class_counts,
-            "drift": list(map(float, _listed(drift, _DRIFT))),
+            "accumulated": {
+                key: np.asarray(own, float).tolist() for key, own in accumulated.items()
+            },
             "key": self.key.hex(),
             "salt": self.salt,
             "weights": network,
@@ -210,8 +247,6 @@ class Ledger:
             header["non_binary"] = frame.non_binary
         if frame.cross_products:
             header["cross_products"] = frame.cross_products.packed()
-        if drift and drift.heading is not None:
-            header["heading"] = [float(drift.distance), drift.heading.tolist()]
         if isinstance(self.state, AtMode):
             own, arrays = self.state.parts()
             return header | own, arrays
@@ -264,12 +299,20 @@ class Ledger:
             )
         _check_frame(frame, arrays["rows"])
         read = AtMode.from_parts if frame.settings.at_mode else _snapshot
-        state = read(frame, _drift(header), header, arrays)
+        state = read(frame, _accumulated(header["accumulated"]), header, arrays)
         own = {k.removeprefix(_WEIGHTS): v for k, v in arrays.items() if k.startswith(_WEIGHTS)}
         weights = Weights.from_parts(header["weights"], own) if header["weights"] else None
         log = tuple(Receipt(**_fields(e, _RECEIPT, _frozen, "receipt")) for e in header["receipts"])
         key = bytes.fromhex(header["key"])
         return cls(state, RowIndex(arrays["rows"]), key, weights, header["salt"], log)
+
+
+def hash_of(header: dict[str, Any], arrays: dict[str, Any], checksum: Checksum) -> str:
+    """Of a model's header and arrays, less its receipts and its rows, whose checksum is given."""
+    digest = hashlib.sha256(json.dumps(header).encode() + checksum.tobytes())
+    for name in sorted(arrays):
+        digest.update(np.ascontiguousarray(arrays[name]).data)
+    return digest.hexdigest()
 
 
 def _in_hex(sums: ColumnSums) -> dict[str, list[str]]:
@@ -315,17 +358,15 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _drift(header: dict[str, Any]) -> Drift:
-    drift = Drift(**_fields(header["drift"], _DRIFT, float))
-    if "heading" not in header:
-        return drift
-    distance, heading = header["heading"]
-    heading = np.array(heading, float).reshape(N_PROJECTIONS)
-    return drift._replace(distance=float(distance), heading=heading)
+def _accumulated(stored: dict[str, Any]) -> AccumulatedError:
+    fields, blank = _fields(stored, _ACCUMULATED), AccumulatedError.of_fit(0.0)._asdict()
+    return AccumulatedError(
+        **{name: np.array(own, float).reshape(blank[name].shape) for name, own in fields.items()}
+    )
 
 
 def _snapshot(
-    frame: Frame, drift: Drift, header: dict[str, Any], arrays: dict[str, Any]
+    frame: Frame, accumulated: AccumulatedError, header: dict[str, Any], arrays: dict[str, Any]
 ) -> Snapshot:
     higher: Higher | Sketch | GroupedThird | None = None
     if "slices" in arrays:
@@ -335,7 +376,7 @@ def _snapshot(
     elif "third" in arrays:
         higher = Higher(**_fields(arrays, _CUBIC))
     stored = np.array(frame.total_weight), frame.prior, arrays["precision"], arrays["mean"], higher
-    state = Snapshot(frame, State(*stored, 1.0, drift=drift), arrays.get("draws"))
+    state = Snapshot(frame, State(*stored, 1.0, accumulated=accumulated), arrays.get("draws"))
     _check_shapes(state)
     return state
 

@@ -18,7 +18,7 @@ from avu.fitted import fitting, readout
 from avu.fitted.at_mode import AtMode, Choice
 from avu.fitted.draws import export_draws
 from avu.fitted.fitting import ModelLike
-from avu.fitted.ledger import Ledger, Receipt
+from avu.fitted.ledger import UPGRADE, Ledger, Receipt
 from avu.fitted.model_file import read_ledger, write_ledger
 from avu.fitted.readout import Certification, Posterior, Preview
 from avu.fitted.recognition import id_column, recognise, recognise_ids, require_retained
@@ -260,17 +260,15 @@ class FittedModel:
 
         It is what a KL certificate protects, while `seed` is secret.
         """
-        return readout.one_draw(self._ledger.state, np.random.default_rng(seed))
+        return readout.one_draw(self._ledger.state, seed)
 
     def release(self, seed: int | None = None) -> NDArray[np.float64]:
         """The point plus the noise that was set at the fit, in the order of `posterior.names`.
 
-        It is what a receipt's `kl_bound` protects, while `seed` is secret. Each call costs that KL.
+        It is what a receipt's `kl_bound` protects. Without a `seed` it is the same until the point
+        changes, so asking again costs nothing. Each seed must stay secret, and costs that KL again.
         """
-        state = self._ledger.state
-        if not (isinstance(state, AtMode) and state.frame.settings.noise):
-            raise InputError("release needs a fit with learner='mode' and a noise; see also sample")
-        return np.random.default_rng(seed).normal(state.statistic.mean, state.frame.settings.noise)
+        return readout.release(self._ledger.state, self._ledger.key, seed)
 
     @double_precision()
     def to_arviz(self, seed: int | None = None) -> "xr.DataTree":
@@ -337,7 +335,10 @@ class FittedModel:
                 later fit, or cannot be read as a model.
         """
         with self._updating:
-            write_ledger(Path(path), self._ledger, overwrite)
+            if (ledger := self._ledger).opened:
+                ledger = ledger.recorded(ledger.index.checksum, UPGRADE)[0]
+            write_ledger(Path(path), ledger, overwrite)
+            self._ledger = ledger
 
     def _policy(self, method: Any, run: PathLike | None = None) -> Policy | Choice:
         """Weights that come with a request must suit the model. Its own did at the fit."""
@@ -386,7 +387,7 @@ def fit(
     unlearner: PathLike | None = None,
     learner: str = "variational",
     draws: Any = None,
-    seed: int = 0,
+    seed: int | None = None,
     trials: str | None = None,
     noise: float | None = None,
     formula: str | None = None,
@@ -420,7 +421,8 @@ def fit(
         statistic: What to keep of the rows: "auto", "gaussian", "sketch" or "cubic".
         unlearner: A run folder, whose network is stored in place of the shipped one.
         learner, draws, seed: "variational" fits a full-covariance Gaussian, and "nuts" takes 4,000
-            draws. `draws` is another number of them, or your own, from NumPyro or ArviZ.
+            draws. `draws` is another number of them, or your own, from NumPyro or ArviZ. Without
+            a `seed` they take a secret one, since anyone who knew it could recognise them.
             "mode" keeps the regularised point and its Hessian, for a wide "logistic", "softmax" or
             "ridge" model. It does not standardise.
         noise: For "mode": the standard deviation that `release` adds. Receipts then have a bound.

@@ -8,27 +8,32 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
 
 from avu.archive import read_archive, write_archive
 from avu.errors import InputError
-from avu.fitted.ledger import Ledger, Receipt
+from avu.fitted.ledger import Ledger, Opened, Receipt, hash_of
+from avu.migrations.model_file import VERSION, upgraded
 
-# Version 2 added draws and NumPyro models, version 3 sketches and users' likelihoods, version 4
-# more families, trials and the heading of a stream, version 5 vectors, modes, groups, formulas,
-# weights, gaps and references, and version 6 the priors of the intercept and of indicators, and a
-# linear model's sums of products.
-_KIND, _VERSION = "model", 6
+_KIND = "model"
 # Chosen by hand, to outlast another process's refit.
 _LOCK_SECONDS = 600
 
 
 def read_ledger(path: Path) -> Ledger:
-    parts = read_archive(path, _KIND, _VERSION)
+    """An older format is upgraded. Its hash is taken first, from the parts as they were stored."""
+    header, arrays = read_archive(path, _KIND, VERSION)
     try:
-        return Ledger.from_parts(*parts)
+        if header["version"] == VERSION:
+            return Ledger.from_parts(header, arrays)
+        ledger = Ledger.from_parts(*upgraded(header, arrays))
+        version = header.pop("version")
+        del header["format"], header["receipts"], arrays["rows"]
+        stored = hash_of(header, arrays, ledger.index.checksum)
+        return replace(ledger, opened=Opened(version, stored))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = "its parts do not fit together"
         raise InputError(f"{path} is corrupt: {cause}; restore it or fit again") from error
@@ -36,7 +41,7 @@ def read_ledger(path: Path) -> Ledger:
 
 def is_model_file(path: Path) -> bool:
     try:
-        return path.is_file() and bool(read_archive(path, _KIND, _VERSION))  # never drain a pipe
+        return path.is_file() and bool(read_archive(path, _KIND, VERSION))  # never drain a pipe
     except InputError:
         return False
 
@@ -69,7 +74,7 @@ def write_ledger(path: Path, ledger: Ledger, overwrite: bool) -> None:
         # What a killed writer left behind may hold rows that are being erased now.
         for leftover in path.parent.glob(f"{glob.escape(path.name)}.[0-9]*.partial"):
             leftover.unlink()
-        write_archive(path, _KIND, _VERSION, *ledger.parts(), mode=0o600)
+        write_archive(path, _KIND, VERSION, *ledger.parts(), mode=0o600)
 
 
 def require_replaceable(path: Path, log: Sequence[Receipt], overwrite: bool) -> None:

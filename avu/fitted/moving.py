@@ -14,13 +14,16 @@ from jaxtyping import Bool, Float
 from avu.core.arrays import PerDraw, Scalar, Vectors
 from avu.core.averages import MIN_EFFECTIVE, Smoothed, chain_error, log_of_mean, smooth
 from avu.core.gaussian import compiled_kl
+from avu.core.noise import Secret
 from avu.core.rows import Rows
 from avu.fitted.frame import Snapshot
 from avu.models.model import total_losses
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.expansion import Request
 from avu.unlearners.hierarchical import transported
-from avu.unlearners.state import State
+from avu.unlearners.masking import share_of_one_row
+from avu.unlearners.remainder import Remainder
+from avu.unlearners.state import State, movement
 
 # A move is refuted if a moment is so many standard errors from where the weights put it. Where the
 # weights are unreliable, it is if it shifts the rows' likelihood so many times more than its
@@ -70,7 +73,7 @@ class Deletion:
     def moved(self, new: State, draw_map: DrawMap | None, may_reweight: bool) -> Outcome:
         """The estimate gains whatever the check finds left. `new` counts the request already."""
         state, frame, old = self.state, self.state.frame, self.state.statistic
-        assert state.draws is not None and new.drift is not None
+        assert state.draws is not None and new.accumulated is not None
         flat = state.draws.reshape(self.draws.shape)
         moved: Any = flat
         if draw_map and frame.program and frame.program.sparse:
@@ -85,7 +88,7 @@ class Deletion:
             return outcome._replace(notes=[cause, *outcome.notes], method="importance")
         if not np.isfinite(left):
             return Outcome(None)
-        new = replace(new, drift=new.drift.moved(left, 1.0, 0 * new.mean, new.n_rows))
+        new = replace(new, accumulated=new.accumulated.plus(left))
         notes = ["the erased rows' likelihood refutes the moved draws"] * (
             refuted and bool(draw_map)
         )
@@ -97,11 +100,12 @@ class Deletion:
         `step_kl` is the error of `new`. If `lenient`, a heavy tail is only reported.
         """
         state, frame, flat = self.state, self.state.frame, self.draws
-        assert state.draws is not None and state.statistic.drift is not None
+        assert state.draws is not None and state.statistic.accumulated is not None
         weights = smooth(self.log_weights)
         shares = weights.ratios / len(flat)
         # Copies of one draw, from an earlier request, count once.
-        merged = np.bincount(np.unique(flat[:, 0], return_inverse=True)[1], shares)
+        originals = np.unique(flat[:, 0], return_inverse=True)[1]
+        merged = np.bincount(originals, shares)
         units = self.request.rows.weight.sum() * np.log(frame.scaling.scale[-1])
         diagnostics = {
             "pareto_k": weights.pareto_k,
@@ -110,15 +114,29 @@ class Deletion:
         }
         if not (weights.reliable or lenient and diagnostics["effective_draws"] >= MIN_EFFECTIVE):
             return Outcome(None, (), diagnostics)
+        effective = diagnostics["effective_draws"]
+        if share_of_one_row(np.count_nonzero(self.request.rows.weight), 3 * flat.shape[1]):
+            # How often each draw is repeated would be a record of a few rows' likelihood. Rejection
+            # sampling keeps fewer draws, and no record.
+            chances = Secret().uniforms(len(merged))[originals]
+            kept = np.flatnonzero(chances * shares.max() <= shares)
+            chosen, effective = np.resize(kept, len(flat)), len(np.unique(originals[kept]))
+            if effective < 2 * flat.shape[1]:
+                return Outcome(None, (), diagnostics)
+        else:
+            chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
         # The KL that the Monte Carlo error of a mean alone amounts to. A heavy tail hides more.
-        error, notes = flat.shape[1] / (2 * diagnostics["effective_draws"]), []
+        error, notes = flat.shape[1] / (2 * effective), []
         if not weights.reliable:
             error += np.log(len(flat) / weights.effective_size)
-            notes.append(f"the weights have a heavy tail, with Pareto k {weights.pareto_k:.2f}")
-        drift = state.statistic.drift.after(step_kl + error, state.statistic, new)
-        chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
+            notes.append("the weights have a heavy tail")
+        accumulated = state.statistic.accumulated.after(
+            step_kl**0.5, Remainder(), movement(state.statistic, new)
+        ).plus(error)
         resampled = np.reshape(flat[chosen], state.draws.shape)
-        return Outcome(Snapshot(frame, replace(new, drift=drift), resampled), notes, diagnostics)
+        return Outcome(
+            Snapshot(frame, replace(new, accumulated=accumulated), resampled), notes, diagnostics
+        )
 
     def _checked(self, moved: Vectors, new: State) -> tuple[float, bool]:
         """An estimate of the KL that the move leaves, and whether it is clearly above noise."""
@@ -162,14 +180,14 @@ def _gap(source: np.ndarray, weights: Smoothed, found: np.ndarray, size: int) ->
     excess, refuted = np.zeros(source.shape[1]), False
     for target, moved in ((source, found), ((source**2 - 1) / 2**0.5, (found**2 - 1) / 2**0.5)):
         # The weights' own noise, about as much for the move, and that of resampling.
-        noise = (
+        variance = (
             chain_error((ratios[:, None] - 1) * target) ** 2
             + ratios.var() * chain_error(target) ** 2
         )
-        noise += np.abs(ratios - 1).mean() * target.var(0) / count + 1e-18
+        variance += np.abs(ratios - 1).mean() * target.var(0) / count + 1e-18
         squares = (moved.mean(0) - ratios @ target / count) ** 2
         excess, refuted = (
-            excess + squares - noise,
-            refuted or not (squares < _REFUTED**2 * noise).all(),
+            excess + squares - variance,
+            refuted or not (squares < _REFUTED**2 * variance).all(),
         )
     return float(np.log1p(max(excess[:size].sum(), excess.max(), 0.0) / 2)), refuted

@@ -1,6 +1,7 @@
 """What a stored model hands back: its posterior, draws, predictions and previews."""
 
 import functools
+import hmac
 import os
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from avu import functional as F
 from avu.certificates.certificate import ONE_RELEASE, Certificate
 from avu.core.arrays import Array, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.gaussian import Gaussian, inverse_factor
+from avu.core.noise import Secret, gaussian_mechanism, without_last_bits
 from avu.core.rows import Affine, Rows, request_size
 from avu.errors import AvuWarning, InputError
 from avu.fitted.at_mode import AtMode, Choice, with_columns_of
@@ -38,7 +40,7 @@ from avu.runtime.progress import progress_bar
 from avu.tables.numbers import grouped_rows
 from avu.tables.table import MAX_CELLS, Table, check_limit
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.expansion import Request, cubic_remainder, expand
+from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy
 from avu.unlearners.sketch import Sketch
 from avu.unlearners.state import State
@@ -49,6 +51,8 @@ if TYPE_CHECKING:
 
 # Chosen by hand for previews: a batch's matrices should stay in the cache, and a network has more.
 _BATCH_ENTRIES, _MAX_BATCH, _NETWORK_MATRICES = 2**15, 128, 8
+# A single row's error is at most about this share of the estimate that covers hard requests.
+_TYPICAL_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,21 +161,34 @@ def raw_posterior(state: Snapshot | AtMode) -> Posterior:
     return Posterior(state.frame.names, mean, root @ root.T)
 
 
-def one_draw(state: Snapshot | AtMode, rng: np.random.Generator) -> Float[np.ndarray, " d"]:
+def one_draw(state: Snapshot | AtMode, seed: int | None) -> Float[np.ndarray, " d"]:
+    secret = Secret.of_seed(seed)
     if state.draws is not None:
-        return state.frame.to_raw(rng.choice(rng.choice(state.draws)))
-    mean, root = _raw_root(state)
-    return mean + root @ rng.standard_normal(len(mean))
+        draws = np.concatenate(state.draws)
+        draw = state.frame.to_raw(draws[int(secret.uniforms(1)[0] * len(draws))])
+    else:
+        mean, root = _raw_root(state)
+        draw = mean + root @ secret.normals(len(mean))
+    return without_last_bits(draw)
+
+
+def release(state: Snapshot | AtMode, key: bytes, seed: int | None) -> Float[np.ndarray, " d"]:
+    """Without a seed, the point and the model's `key` fix the noise."""
+    if not (isinstance(state, AtMode) and (scale := state.frame.settings.noise)):
+        raise InputError("release needs a fit with learner='mode' and a noise; see also sample")
+    mean = state.statistic.mean
+    own = Secret(hmac.digest(key, mean.tobytes(), "sha256"))
+    return gaussian_mechanism(mean, scale, own if seed is None else Secret.of_seed(seed))
 
 
 def all_draws(state: Snapshot | AtMode, seed: int | None) -> Draws:
     """The stored ones, or fresh ones from the Gaussian."""
     if state.draws is not None:
         return state.draws
-    noise = np.random.default_rng(seed).standard_normal((CHAINS, 1000, state.statistic.mean.size))
+    normals = Secret.of_seed(seed).normals(CHAINS, 1000, state.statistic.mean.size)
     if isinstance(state, AtMode):
-        return state.statistic.mean + noise @ state.statistic.root.T
-    return np.asarray(state.statistic.posterior.draws(noise))
+        return state.statistic.mean + normals @ state.statistic.root.T
+    return np.asarray(state.statistic.posterior.draws(normals))
 
 
 def summary(state: Snapshot) -> Gaussian:
@@ -290,8 +307,8 @@ def _matched_interval(state: Snapshot, result: Prediction, level: float) -> tupl
         size = 1 / np.expm1((np.log(result.upper / result.lower) / (2 * z)) ** 2).clip(1e-9)
         return nbinom.ppf([[(1 - level) / 2], [(1 + level) / 2]], size, size / (size + result.mean))
     q = summary(state)
-    noise = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
-    reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * noise)
+    variance = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
+    reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * variance)
     return result.mean - reach, result.mean + reach
 
 
@@ -336,7 +353,7 @@ def _without_at_mode(state: AtMode, choice: Choice) -> Callable[[Rows], Any]:
     mode, precision = state.statistic, state.statistic.inverse.inverse()
 
     def without(rows: Rows) -> tuple[AtMode, float]:
-        new = point.unlearn(mode, rows, choice.step(mode))
+        new = point.unlearn(mode, rows, choice.step(mode))[0]
         step = new.w - mode.w
         return replace(state, statistic=new), (step * precision.times(step)).sum() / 2
 
@@ -394,8 +411,8 @@ def _each(
         root = inverse_factor(q.precision) @ matrix.T
         mean, covariance = matrix @ q.mean + shift, root.T @ root
         remainder: Scalar | float = np.inf
-        if isinstance(unlearner, Cubic):
-            remainder = cubic_remainder(expand(model, statistic, Request(erased, statistic.prior)))
+        if isinstance(unlearner, Cubic) and info.remainder:
+            remainder = _TYPICAL_SHARE * info.remainder.size**2
         return mean + failed, covariance + failed, kl, remainder + failed
 
     return jax.vmap(of)(rows)

@@ -10,11 +10,12 @@ import jax
 import numpy as np
 
 from avu.core.arrays import Status
+from avu.core.noise import Secret
 from avu.core.rows import Rows, request_size
 from avu.errors import InputError, ToleranceError
 from avu.fitted import exact
 from avu.fitted.at_mode import AtMode, Choice, with_columns_of
-from avu.fitted.coordinates import Change, without_empty_levels
+from avu.fitted.coordinates import Change, parameters_of, without_empty_levels
 from avu.fitted.fitting import Prepared, Sampling, admitted, prepare_again
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.ledger import Ledger
@@ -23,9 +24,17 @@ from avu.fitted.recognition import Recognised, recognise, require_retained
 from avu.fitted.row_index import RowIndex, id_digests, row_digests
 from avu.fitted.tolerance import Tolerance
 from avu.tables.table import Table, each_part, whole
+from avu.unlearners import residue
 from avu.unlearners.expansion import Request
+from avu.unlearners.masking import with_secret_heading
 from avu.unlearners.policy import Policy, advice
+from avu.unlearners.remainder import Remainder
 from avu.unlearners.unlearner import Unchanged
+
+_PARTLY_MASKED = (
+    "the model cannot bear enough noise to hide these rows from someone who has its file and the "
+    "remaining rows; a refit removes every trace"
+)
 
 
 class Served(NamedTuple):
@@ -39,12 +48,13 @@ class Served(NamedTuple):
 
 
 class Downdate(NamedTuple):
-    """`state` is None if the method failed."""
+    """`state` is None if the method failed. An exact one has no `remainder`, and needs no mask."""
 
     state: Snapshot | AtMode | None
     method: str
     notes: Sequence[str] = ()
     diagnostics: Mapping[str, float] = {}
+    remainder: Remainder | None = None
 
 
 def erase(
@@ -64,7 +74,7 @@ def erase(
     for name, level in remaining.empty_levels:
         lost[name] = (*lost.get(name, ()), str(level))
     notes += [f"a category of column {name!r} went with its last row" for name in lost]
-    served = _without(ledger, erased, remaining, policy, tolerance, neighbours)
+    served = _without(_with_heading(ledger), erased, remaining, policy, tolerance, neighbours)
     facts = {"n_erased": len(erased.positions), "n_skipped": len(erased.skipped)}
     unlogged = {"skipped": tuple(erased.skipped), "lost_levels": lost}
     return served._replace(
@@ -104,6 +114,12 @@ def _without(
     else:
         result = downdate(ledger.state, change, change.terms(erased.rows), policy)
 
+    result = _masked(result, len(erased.positions))
+    exposed = _PARTLY_MASKED in result.notes and tolerance.by_default
+    if exposed and (rest := tolerance.remaining(ledger, erased)):
+        return refit(
+            ledger, rest, erased, [*notes, "refitted, because noise could not hide the rows"]
+        )
     if cause := _shortfall(result, tolerance):
         rest = tolerance.require_remaining(ledger, erased, cause, "refit")
         return refit(ledger, rest, erased, [*notes, f"refitted, because {cause}"])
@@ -121,8 +137,8 @@ def _without_at_mode(
             f"the method {choice.name!r} needs the retained rows; give them with --retained"
         )
     if len(erased.rows.y):
-        step = choice.step(ledger.state.statistic)
-        result = Downdate(ledger.state.without(remaining, erased.rows, choice), step)
+        result = _at_mode(ledger.state, remaining, erased.rows, choice)
+        result = _masked(result, len(erased.positions))
     else:
         result = Downdate(ledger.state, Unchanged.name)
     if cause := _shortfall(result, tolerance):
@@ -146,6 +162,40 @@ def _without_at_mode(
             notes += [f"polished, because {cause}"] * bool(cause and not choice.reads_retained)
             result = Downdate(state, "polish", (), figures)
     return _served(ledger, result, notes, erased)
+
+
+def _at_mode(state: AtMode, frame: Frame, rows: Rows, choice: Choice) -> Downdate:
+    new, remainder = state.without(frame, rows, choice) or (None, None)
+    return Downdate(new, choice.step(state.statistic), remainder=remainder)
+
+
+def _masked(result: Downdate, n_erased: int) -> Downdate:
+    """With the noise that hides what the request left of its rows."""
+    if result.state is None or result.remainder is None:
+        return result
+    state: Snapshot | AtMode
+    if isinstance(result.state, AtMode):
+        state, partial = result.state.masked(result.remainder, n_erased)
+    else:
+        frame = result.state.frame
+        groups = frame.program.sparse if frame.program else None
+        unread = None if frame.program else parameters_of(frame, frame.unread)
+        if groups:
+            unread = np.isin(np.arange(frame.n_parameters), groups.own[frame.empty_groups])
+        statistic, partial = residue.masked(
+            result.state.statistic, result.remainder, n_erased, Secret(), groups, unread
+        )
+        state = replace(result.state, statistic=statistic)
+    return result._replace(state=state, notes=[*result.notes, *[_PARTLY_MASKED] * partial])
+
+
+def _with_heading(ledger: Ledger) -> Ledger:
+    """Before the first step after a fit, the estimate's heading gets its secret start."""
+    statistic: Any = ledger.state.statistic
+    if statistic.accumulated.heading.any():
+        return ledger
+    statistic = replace(statistic, accumulated=with_secret_heading(statistic.accumulated, Secret()))
+    return replace(ledger, state=replace(ledger.state, statistic=statistic))
 
 
 def _can_be_exact(state: Snapshot, policy: Policy) -> bool:
@@ -178,14 +228,13 @@ def add(ledger: Ledger, table: Table, policy: Policy | Choice, tolerance: Tolera
             notes.append(
                 f"{count} rows have IDs that the model had; a correction erases the old row"
             )
-    state = with_columns_of(schema, ledger.state)
+    state = with_columns_of(schema, _with_heading(ledger).state)
     change = Change(state.frame, state.frame.including(raw))
     if not len(complete):
         result = Downdate(state, Unchanged.name)
     elif isinstance(policy, Choice):
         assert isinstance(state, AtMode)
-        step = policy.step(state.statistic)
-        result = Downdate(state.without(change.new, _negated(raw), policy), step)
+        result = _at_mode(state, change.new, _negated(raw), policy)
     elif isinstance(state, Snapshot) and _can_be_exact(state, policy):
         result = _exactly(state, change.new)
     else:
@@ -233,11 +282,18 @@ def downdate(state: Snapshot, change: Change, terms: Rows, policy: Policy) -> Do
     )
     usable = info.status == Status.OK and math.isfinite(info.kl_estimate)
     if state.draws is None:
-        return Downdate(change.carry(Snapshot(frame, after)) if usable else None, name, notes)
+        return Downdate(
+            change.carry(Snapshot(frame, after)) if usable else None,
+            name,
+            notes,
+            {},
+            info.remainder,
+        )
 
     deletion = Deletion(state, request, remaining.empty_groups & ~frame.empty_groups)
+    remainder = info.remainder if usable else None
     if beside:
-        name, notes = policy.name, policy.doubts(model, before, request.rows.weight)
+        name, notes = policy.name, []
     if usable and not beside:
         draw_map = policy.draw_map(model, before, info.fallback)
         outcome = deletion.moved(after, draw_map, may_reweight=policy.name == "avu")
@@ -249,7 +305,7 @@ def downdate(state: Snapshot, change: Change, terms: Rows, policy: Policy) -> Do
     else:
         return Downdate(None, name)
     new, notes = outcome.state and change.carry(outcome.state), [*notes, *outcome.notes]
-    return Downdate(new, outcome.method or name, notes, outcome.diagnostics)
+    return Downdate(new, outcome.method or name, notes, outcome.diagnostics, remainder)
 
 
 def _shortfall(result: Downdate, tolerance: Tolerance) -> str | None:
@@ -287,7 +343,7 @@ def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Served:
 
 def _refitted(ledger: Ledger, prepared: Prepared) -> Ledger:
     per_chain = 0 if isinstance(ledger.state, AtMode) else ledger.state.draws_per_chain
-    state, index = prepared.fitted_and_indexed(Sampling(per_chain), ledger.key)
+    state, index = prepared.fitted_and_indexed(Sampling.secret(per_chain), ledger.key)
     return replace(ledger, state=state, index=index)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from avu.core.digits import rounded_up
 from avu.errors import InputError, ToleranceError
 from avu.fitted.ledger import Ledger
 from avu.fitted.recognition import Recognised, remaining_rows
@@ -47,7 +48,8 @@ class Tolerance:
         """Why a result with this accumulated estimate is not accepted, if it is not."""
         if estimate <= self.limit:
             return None
-        return f"the estimate of {estimate:.3g} nats is past the tolerance of {self.limit:g}"
+        coarse = rounded_up(estimate, 1)  # a note is logged
+        return f"the estimate of up to {coarse:g} nats is past the tolerance of {self.limit:g}"
 
     def remaining(self, ledger: Ledger, erased: Recognised) -> Iterable[Table] | None:
         """The rows that stay, if the request came with all of them."""

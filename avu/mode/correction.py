@@ -13,6 +13,7 @@ from jaxtyping import Float
 from avu.core.rows import Rows
 from avu.mode.heads import Coefficients, Head, PerPair, Predictors
 from avu.mode.penalty import Penalty
+from avu.unlearners.remainder import Remainder
 
 _TINY = 1e-100
 # Added to the sizes, so that a pair of classes that no row confuses has harmless ratios.
@@ -24,25 +25,19 @@ class Skew(NamedTuple):
 
     Attributes:
         trace: Of h v q (x) x, which is T[S].
-        stretch: Of h (D_j.t) x, which is P W.
-        sizes: Of h, h v, h v^2 and (h v)^2.
-
-    A step reads only `trace` and the first two sizes. The rest is part of the file's format, and so
-    of the hash in each receipt.
+        sizes: Of h, h v and (h v)^2.
     """
 
     trace: Float[np.ndarray, "j r c"]
-    stretch: Float[np.ndarray, "j c"]
-    sizes: Float[np.ndarray, "4 j"]
+    sizes: Float[np.ndarray, "3 j"]
 
     @classmethod
     def of(cls, head: Head, t: Predictors, variances: PerPair, rows: Rows) -> Self:
         h, weight = head.curvatures(t), np.asarray(rows.weight)[:, None]
         mass, leverages = weight * h, weight * h * variances
-        sizes = [mass, leverages, leverages * variances, leverages * h * variances]
-        stretch = (mass * (t @ head.pairs.T)).T @ rows.x
+        sizes = [mass, leverages, leverages * h * variances]
         trace = np.tensordot(leverages[:, :, None] * head.tilts(t), rows.x, (0, 0))
-        return cls(trace, stretch, np.sum(sizes, 1))
+        return cls(trace, np.sum(sizes, 1))
 
     def plus(self, other: Self, sign: int = 1) -> Self:
         return type(self)(*(own + sign * part for own, part in zip(self, other, strict=True)))
@@ -79,3 +74,34 @@ def cubic_correction(
     mean_trace = (skew.trace.T / dof).T
     along = np.tensordot(mean_trace, step, 2)
     return -np.tensordot(energy, mean_trace, 1) / 2 - pairs.T @ (along[:, None] * shaped)
+
+
+def remainder_of(
+    skew: Skew, length: float, changes: PerPair, variances: PerPair, penalty: Penalty
+) -> Remainder:
+    """The size of what the closed form leaves out, which is what T[v, v] has beyond its average.
+
+    The rows that stay move in two ways. All of them move a little, and the sums say how much. Those
+    that share a rare column with an erased row move as far as it does. Such a row has an unusually
+    large variance, though unlike an outlier's it is no larger than the prior allows.
+
+    Args:
+        skew: The sums over the rows that stay.
+        length: That of the step, in standard deviations.
+        changes: How far the step moves each erased row's differences of logits.
+        variances: Their variances once the rows have left, or 0 where a row has no curvature.
+        penalty: The prior's precisions.
+
+    Returns:
+        The remainder, with nothing `missing`.
+    """
+    mass, dof, peaks = skew.sizes.clip(0).sum(1) + _FLOOR
+    typical, of_prior = dof / mass, 2 / penalty[1:].min(initial=np.inf) + _TINY
+    rare = (1 - typical / (variances + _TINY)).clip(0) ** 2
+    shared = rare / (1 + (variances / (4 * (of_prior + typical))) ** 2)
+    local = float(np.abs(shared * changes).max(initial=0))
+    softness = 0.6 * ((peaks + 1) / mass) ** 0.5
+    general, common = length * softness, length / mass**0.5
+    size = length * (length * (peaks / (dof * mass)) ** 0.5 + common**2 + local / 4)
+    shift, staleness = common + local / 2, float(np.hypot(general, local / 3))
+    return Remainder(size, 0.0, size / 4, length, shift, length / 2, shift, staleness, softness)

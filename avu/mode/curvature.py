@@ -26,12 +26,13 @@ class Change(NamedTuple):
     """What a downdate from P to P' did.
 
     P <= `inflation` P', the largest eigenvalue of S rose by at most `rise`, and P' is within
-    `excess` P of P less the rows.
+    `excess` P of P less the rows. `losses` are the eigenvalues of P over P' that are not 1.
     """
 
     inflation: float
     rise: float
     excess: float
+    losses: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +64,9 @@ class Symmetric:
         for a, b, block in self:
             matrix[a, :, b], matrix[b, :, a] = block, block.T
         return matrix.reshape(math.prod(self.shape), -1)
+
+    def diagonal(self) -> Float[np.ndarray, "r c"]:
+        return np.array([block.diagonal() for a, b, block in self if a == b])
 
     def inverse(self) -> "Symmetric":
         """Raises `LinAlgError` unless it is positive definite."""
@@ -161,17 +165,22 @@ def downdated(
         lost = hessian(head, [rows], lambda _: h).dense()
         leverages, z = eigh(lost, inverse.dense(), type=3, overwrite_a=True, overwrite_b=True)
         return _widened(inverse, (z * np.sqrt(leverages.clip(0))).T, leverages, sign, penalty)
-    total, size = Change(1.0, 0.0, 0.0), _RANK // r
+    total, size = Change(1.0, 0.0, 0.0, np.ones(0)), _RANK // r
     for part in (slice(start, start + size) for start in range(0, len(x), size)):
         values, vectors = np.linalg.eigh(head.pairs.T @ (h[part, :, None] * head.pairs))
         roots, m = (vectors * np.sqrt(values.clip(0))[:, None]).mT, len(values)
         products = (roots @ inverse.times_rows(x[part]).reshape(m, r, -1)).reshape(m * r, -1)
         inner = roots @ (x[part] @ products.reshape(-1, c).T).reshape(m, -1, r).mT
         leverages, axes = np.linalg.eigh(inner.reshape(m * r, -1))
-        inverse, (times, rise, excess) = _widened(
+        inverse, (times, rise, excess, losses) = _widened(
             inverse, axes.T @ products, leverages, sign, penalty
         )
-        total = Change(total.inflation * times, total.rise + rise, total.excess + excess)
+        total = Change(
+            total.inflation * times,
+            total.rise + rise,
+            total.excess + excess,
+            np.append(total.losses, losses),
+        )
     return inverse, total
 
 
@@ -204,4 +213,6 @@ def _widened(
         new += old
     # No eigenvalue is above the largest sum of a row's magnitudes (Gershgorin 1931).
     rise, excess = np.abs(z @ z.T).sum(1).max(), (sign * leverages - taken).max()
-    return result, Change(1 / (1 - max(taken.max(), 0.0)), float(rise), float(excess))
+    return result, Change(
+        1 / (1 - max(taken.max(), 0.0)), float(rise), float(excess), 1 / (1 - taken)
+    )

@@ -8,17 +8,16 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from avu.core.arrays import Positions, selected
-from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError
-from avu.learners.variational import FIT_ERROR
-from avu.mode.correction import Skew, cubic_correction
-from avu.mode.curvature import Symmetric, downdated, pair_variances
+from avu.mode.correction import Skew, cubic_correction, remainder_of
+from avu.mode.curvature import Change, Symmetric, downdated, pair_variances
 from avu.mode.descent import Objective, Reached
-from avu.mode.heads import Coefficients, Head, Predictors
+from avu.mode.heads import Coefficients, Head, PerPair, Predictors
 from avu.mode.penalty import Penalty
 from avu.mode.proof import FIT_AIM, Proof
-from avu.unlearners.estimate import Drift
+from avu.unlearners.estimate import AccumulatedError, Movement
+from avu.unlearners.remainder import Remainder, lost_to_rounding
 
 METHODS = ("cubic", "newton", "influence", "none")
 # The inverse Hessian of a logistic head then takes 800 MB.
@@ -42,7 +41,7 @@ class Mode:
     inverse: Symmetric
     skew: Skew
     proof: Proof | None
-    drift: Drift
+    accumulated: AccumulatedError
 
     kind = "mode"
 
@@ -83,9 +82,9 @@ class Mode:
 
     def select(self, sources: Positions, penalty: Penalty) -> "Mode":
         """For these columns. No row reads those that go, or a new one, whose source is -1."""
-        w, trace, stretch = (selected(part, sources, 1) for part in (self.w, *self.skew[:2]))
+        w, trace = (selected(part, sources, 1) for part in (self.w, self.skew.trace))
         new = replace(self, w=w, penalty=penalty, inverse=self.inverse.select(sources, penalty))
-        skew = Skew(trace, stretch, self.skew.sizes)
+        skew = Skew(trace, self.skew.sizes)
         return replace(new, skew=skew, proof=self.proof and self.proof.narrowed())
 
 
@@ -150,13 +149,15 @@ def _measured(objective: Objective, w: Coefficients, proved: bool) -> Mode:
 
     skew = functools.reduce(Skew.plus, map(skew_of, objective.parts))
     n_rows = float(sum(rows.n_rows for rows in objective.parts))
-    return Mode(head, objective.penalty, n_rows, w, inverse, skew, proof, Drift(math.inf))
+    return Mode(
+        head, objective.penalty, n_rows, w, inverse, skew, proof, AccumulatedError.of_fit(math.inf)
+    )
 
 
 def _arrived(mode: Mode, end: Reached) -> Mode:
     proof = mode.proof and mode.proof.stepped(end.w, end.w - mode.w, end.moved, 0.0)
     proof = proof and proof.knowing(end.gradient, end.error, end.w)
-    return replace(mode, w=end.w, proof=proof, drift=_drift(end, end.error))
+    return replace(mode, w=end.w, proof=proof, accumulated=_left(mode, end.error))
 
 
 def _one_further(mode: Mode, end: Reached) -> Mode:
@@ -169,11 +170,15 @@ def _one_further(mode: Mode, end: Reached) -> Mode:
         # What the proof still has to bound is the measured gradient's own rounding.
         known = proof.knowing(0 * step, 0.0, mode.w)
         proof = known.stepped(mode.w + step, step, _length(dual, step), leftover)
-    return replace(mode, w=mode.w + step, proof=proof, drift=_drift(end, end.error * end.rate))
+    return replace(
+        mode, w=mode.w + step, proof=proof, accumulated=_left(mode, end.error * end.rate)
+    )
 
 
-def _drift(end: Reached, error: float) -> Drift:
-    return Drift.of_fit(Gaussian(end.w.ravel(), np.eye(1)), max(2 * error - FIT_ERROR, 0.0))
+def _left(mode: Mode, error: float) -> AccumulatedError:
+    """After a descent. A Hessian that was not renewed stays as stale and as noisy as it was."""
+    old, new = mode.accumulated, AccumulatedError.of_fit(abs(error) / 2)
+    return old._replace(steps=new.steps, gradient=0.0, noise=0.0, levels=old.levels * [0, 1])
 
 
 def _stale(proof: Proof) -> bool:
@@ -184,7 +189,7 @@ def _bends(head: Head, t: Predictors) -> Bool[np.ndarray, "n j"]:
     return (head.curvatures(t) > _FLAT) & (not head.quadratic)
 
 
-def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> Mode:
+def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> tuple[Mode, Remainder]:
     """Erases rows from a head, without seeing those that stay.
 
     The point moves to W + S (g + u). Here S is the inverse Hessian once the rows have left it, g is
@@ -197,10 +202,13 @@ def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> Mode:
 
     Returns:
         The head after the request, with its statistic, its proof and its accumulated estimate.
+        Beside it is what the request did that the series cannot follow.
     """
     head, t = mode.head, mode.head.predictors(mode.w, rows)
-    new, pull = _downdated(mode, rows, t), np.asarray(head.loss(t, rows)[1].T @ rows.x)
-    newton, cubic, size = new.inverse.times(pull), np.zeros_like(pull), 0.0
+    x, variances = np.asarray(rows.x), _variances(mode, rows) * _bends(head, t)
+    new, downdate = _downdated(mode, rows, t, variances)
+    pull = np.asarray(head.loss(t, rows)[1].T @ x)
+    newton, cubic = new.inverse.times(pull), np.zeros_like(pull)
     if not head.quadratic:
         cubic = cubic_correction(head, new.skew, pull, newton, new.penalty)
         size = _length(cubic, new.inverse.times(cubic))
@@ -208,36 +216,48 @@ def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> Mode:
         cubic = cubic / max(2 * size / (_length(pull, newton) or 1.0), 1.0)
     own = {"cubic": cubic, "newton": 0 * pull, "none": -pull}.get(method)
     if own is None:  # the old S times g
-        x = np.asarray(rows.x)
         change = x @ mode.inverse.times(pull).T @ head.pairs.T
         own = -(np.asarray(rows.weight)[:, None] * head.curvatures(t) * change @ head.pairs).T @ x
     scaled, gap = new.inverse.times(np.stack([own, own - cubic]))
     step, w = newton + scaled, mode.w + newton + scaled
-    length, error = _length(pull + own, step), _step_error(size, _length(own - cubic, gap))
-    whitened = step.ravel() * length / (np.linalg.norm(step) or 1.0)
-    drift = mode.drift.moved(error, mode.n_rows / new.n_rows, whitened, new.n_rows)
+    length, apart = _length(pull + own, step), _length(own - cubic, gap) / 2**0.5
     proof = new.proof and new.proof.stepped(w, step, length, _length(own, scaled))
-    return replace(new, w=w, proof=proof, drift=drift)
+
+    reach = _length(pull, newton)
+    remainder = Remainder(length=reach)
+    if not head.quadratic:
+        changes, later = x @ newton.T @ head.pairs.T, _variances(new, rows)
+        remainder = remainder_of(new.skew, reach, changes, later, new.penalty)
+    # A row's leverage is a sum of terms that cancel where the columns are large or nearly alike.
+    terms = (np.abs(x) @ np.abs(mode.inverse.diagonal()).T ** 0.5).max() ** 2
+    worst = downdate.losses.max(initial=1.0)
+    lost = lost_to_rounding(worst * max(terms * head.curvatures(t).max(), 1.0), reach, 2, x.dtype)
+    # What the rows would have overdrawn shows how far off the stored Hessian is.
+    further = lost + apart + max(downdate.excess, 0.0) * reach
+    remainder = remainder._replace(
+        missing=lost, expected=remainder.expected + further, staleness=remainder.staleness + lost
+    )
+    whitened = step.ravel() * length / (np.linalg.norm(step) or 1.0)
+    dof = w.size if head.quadratic else new.skew.sizes[1].sum()
+    movement = Movement.of(whitened, downdate.losses, dof, mode.n_rows, new.n_rows)
+    accumulated = mode.accumulated.after(remainder.size + further, remainder, movement)
+    return replace(new, w=w, proof=proof, accumulated=accumulated), remainder
 
 
-def _step_error(correction: float, apart: float) -> float:
-    """In nats. The cubic step is taken to be off by the whole length of its `correction` to
-    Newton's, and another method by its distance from the cubic step, `apart`, as well.
-    """
-    return (correction + apart) * (correction + apart) / 2
+def _variances(mode: Mode, rows: Rows) -> PerPair:
+    return np.vecdot(mode.head.pairs @ mode.inverse.of_rows(rows.x), mode.head.pairs).clip(0)
 
 
-def _downdated(mode: Mode, rows: Rows, t: Predictors) -> Mode:
+def _downdated(mode: Mode, rows: Rows, t: Predictors, variances: PerPair) -> tuple[Mode, Change]:
     """With a statistic that has lost the rows, whose predictors are t. The point has not moved."""
     head = mode.head
-    variances = np.vecdot(head.pairs @ mode.inverse.of_rows(rows.x), head.pairs).clip(0)
     inverse, change = downdated(mode.inverse, head, rows, head.curvatures(t), mode.penalty)
-    skew = mode.skew.plus(Skew.of(head, t, variances * _bends(head, t), rows), -1)
+    skew = mode.skew.plus(Skew.of(head, t, variances, rows), -1)
     proof = mode.proof and mode.proof.downdated(change, inverse, mode.penalty)
     if proof and (rows.weight < 0).any():  # new rows may reach further than any did
         proof = proof.voided()
     n_rows = mode.n_rows - float(rows.n_rows)
-    return replace(mode, n_rows=n_rows, inverse=inverse, skew=skew, proof=proof)
+    return replace(mode, n_rows=n_rows, inverse=inverse, skew=skew, proof=proof), change
 
 
 def _length(gradient: Coefficients, move: Coefficients) -> float:

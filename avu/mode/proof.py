@@ -6,7 +6,7 @@ sqrt(v' S v) for a gradient. No function here but `measured` reads a retained ro
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -136,6 +136,32 @@ class Proof:
         gradient = self.gradient * growth**0.5
         bend, plain_slack = self.bend * growth**1.5, self.slack * self.stiffest
         return replace(self, gradient=gradient, bend=bend, plain_slack=plain_slack)
+
+    def perturbed(self, change: float) -> Self:
+        """Once S has become a matrix between (1 - change) S and (1 + change) S."""
+        if not change < 1:
+            return self.voided()
+        wider, stiffest = 1 + change, self.stiffest / (1 - change)
+        return replace(
+            self,
+            gradient=self.gradient * wider**0.5,
+            slack=self.slack * wider + change,
+            plain_slack=self.plain_slack + change * stiffest,
+            reach=self.reach * wider**0.5,
+            bend=self.bend * wider**1.5,
+            widest=self.widest * wider,
+            stiffest=stiffest,
+        )
+
+    def blurred(self, secret: np.ndarray) -> Self:
+        """With each number rounded up by a secret amount, so that it confirms no guess at a row.
+
+        Args:
+            secret: A number between 0 and 1 for each.
+        """
+        # The first four are mostly the request's own. It changes the others by far less.
+        factors = 1 + secret * np.array([0.5] * 4 + [0.05] * 5)
+        return type(self)(*(float(own) for own in astuple(self) * factors))
 
     def voided(self) -> Self:
         """Nothing is known until the rows are read again."""

@@ -22,7 +22,7 @@ from avu.models.model import Model, row_losses
 from avu.reports.outcomes import serve
 from avu.reports.report import Attack, Audit, Guesses
 from avu.runtime.compilation import compiled
-from avu.unlearners.estimate import Drift
+from avu.unlearners.estimate import AccumulatedError
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Method
 from avu.unlearners.state import State, Statistic, rung_height
@@ -87,7 +87,7 @@ class Laboratory:
         released = {"none": _draws(fitted, noise)}
         for name, (method, rung) in self.methods.items():
             before = replace(
-                statistic.lowered(rung), draw=learned, drift=Drift.of_fit(fitted, np.zeros(()))
+                statistic.lowered(rung), draw=learned, accumulated=AccumulatedError.of_fit(0.0)
             )
             state, info = jax.device_get(serve(model, method, before, request))
             draw = state.learned if method.moves_draws(rung) else _draws(info.posterior, noise)

@@ -17,6 +17,7 @@ from avu.models.model import expected_total_loss
 from avu.models.prediction import predictive_kl
 from avu.reports.audits import Laboratory, OverEager, best_attack, membership_audit, poison_audit
 from avu.reports.outcomes import Outcome, retrain_cases, summarise_outcomes, unlearn_cases
+from avu.reports.reconstruction import reconstruction_audit
 from avu.reports.report import Audits, KlBySize, MethodRow, Report, Setting, contour_data
 from avu.reports.study import Case, Study
 from avu.runtime.progress import progress_bar
@@ -140,6 +141,7 @@ def _audits(
             for name, q in gaussians.items()
         },
         "one_draw": {name: best_attack(q, refit, rng) for name, q in gaussians.items()},
+        "reconstruction": reconstruction_audit(lab, rng),
     }
 
 

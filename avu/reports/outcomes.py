@@ -49,7 +49,7 @@ class OverDraws(NamedTuple):
 
 def serve(model: Model, method: Method, state: State, request: Request) -> tuple[State, Info]:
     if not isinstance(method, Policy):  # it keeps no estimate, so one program serves every state
-        state = replace(state, drift=None)
+        state = replace(state, accumulated=None)
     return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
 
 

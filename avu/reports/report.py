@@ -116,7 +116,17 @@ class Guesses(TypedDict, total=False):
     roc: dict[str, list[float]]
 
 
+class Recovery(TypedDict):
+    """How often each attacker picked an erased row out, and how well its direction came back."""
+
+    picked: dict[str, float]
+    trials: int
+    cosine: float
+    cosine_by_chance: float
+
+
 class Attack(TypedDict, total=False):
+    by_size: dict[str, Recovery]
     verdict: str
     failed: int
     erased: Guesses
@@ -136,6 +146,7 @@ class Audit(TypedDict, total=False):
     level: float
     trials: int
     canaries: int
+    guesses: int
     methods: dict[str, Attack]
 
 
@@ -144,6 +155,7 @@ class Audits(TypedDict, total=False):
     membership_uniform: Audit
     membership_class: Audit
     poison: Audit
+    reconstruction: Audit
     predictive_kl: dict[str, dict[str, float]]
     one_draw: dict[str, dict[str, float]]
 

@@ -1,7 +1,6 @@
 """Results as text: strict JSON, escaped cells, and tables for the terminal."""
 
 import csv
-import decimal
 import json
 import math
 import re
@@ -85,11 +84,6 @@ def nats(value: float | None) -> str:
 def is_rate(figure: str) -> bool:
     """Every other figure is in nats."""
     return figure.startswith(("risk", "attacker"))
-
-
-def rounded_up(value: float) -> float:
-    """To two digits, so that a bound stays a bound."""
-    return float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(value))
 
 
 def cell_text(cell: object) -> str:

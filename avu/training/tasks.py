@@ -224,7 +224,9 @@ class Sampler:
             )
         scores = np.asarray(influence(self.model, fit.posterior, rows))[: len(problem.rows.y)]
         candidates = Candidates(self.model, problem.rows, scores)
-        return FittedTable(candidates, rows, fit.posterior, replace(statistic, drift=None), problem)
+        return FittedTable(
+            candidates, rows, fit.posterior, replace(statistic, accumulated=None), problem
+        )
 
     def batches(
         self, rng: np.random.Generator, tables: Sequence[FittedTable], count: int

@@ -21,6 +21,7 @@ from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import answer
 from avu.unlearners.expansion import Request
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of
+from avu.unlearners.remainder import Remainder
 from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Info, Unlearner, Update
 
@@ -104,7 +105,8 @@ class Amortized(Unlearner):
         plain = state.rung == self.rung and state.draw is None and state.summariser is None
         if not (plain and model.packaged and self.structure is None):
             return super().unlearn(model, state, request)
-        like = state, Info(Gaussian(0, 0), True, True, log_kl_guess=0)  # type: ignore[arg-type]
+        remainder = Remainder() if holds_mean(state.rung) else None
+        like = state, Info(Gaussian(0, 0), True, True, 0, 0, 0, 0, remainder)  # type: ignore[arg-type]
         return remembered(_unlearn, model, (self, state, request), like)
 
     def update(self, model: Model, state: State, request: Request) -> Update:

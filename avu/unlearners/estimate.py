@@ -1,6 +1,8 @@
 """An upper estimate of the KL that has built up since the last full fit, without the retained rows.
 
-It is calibrated on simulated tasks, by `benchmarks/calibrate.py`. It is an estimate, not a bound.
+It is an estimate, not a bound, and docs/method.md derives it. Errors are held as distances, whose
+squares are nats, because that is how they add. The constants were chosen on simulated hard
+requests, with other seeds than the benchmark's.
 """
 
 import functools
@@ -12,21 +14,17 @@ import numpy as np
 from scipy.linalg.lapack import dposv, dpotrf, dsygv
 
 from avu.archive import SHIPPED
-from avu.core.arrays import Vector, tiny
+from avu.core.arrays import Matrix, Vector, tiny, widest_float
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.learners.variational import FIT_ERROR
 from avu.runtime.compilation import numerics, tracing
 
 if TYPE_CHECKING:
-    from avu.unlearners.state import State
+    from avu.unlearners.remainder import Remainder
 
 CALIBRATION = SHIPPED / "calibration.json"
-# The mean cosine between the steps of a stream that drains one class or region is about this.
-# Stored estimates depend on it, and on the number of projections.
-_MOST_COHERENCE, N_PROJECTIONS = 0.4, 8
-# Both were chosen on 33 streams from six public tables. The network renews T at each step, so only
-# a share of the net movement's error is left. Errors grow with a power of the drained precision.
-_NET_SHARE, _DRAIN = 0.2, 0.7
+# The heading's size, and the standard deviation of the noise that a stored model adds to it.
+N_PROJECTIONS, HEADING_NOISE = 8, 2.0
 
 
 @functools.cache
@@ -35,104 +33,162 @@ def margins() -> dict[str, float]:
     return json.loads(CALIBRATION.read_text(encoding="utf-8"))
 
 
-def step_estimate(margin: float, log_guess: Any) -> Any:
-    """Errors have a heavier tail past about 0.03 nats, where the series stops converging."""
-    guess = numerics().exp(numerics().minimum(log_guess, 50.0))
-    return margin * guess * (1 + (guess / 0.03) ** 0.5)
+def guessed_kl(margin: float, log_guess: Any) -> Any:
+    """The network's own guess at its error, with its margin."""
+    return margin * numerics().exp(numerics().minimum(log_guess, 50.0))
 
 
-class Drift(NamedTuple):
-    """The error that has built up since the last full fit.
+def network_error(guess: Any, closed_form_error: Any, in_range: Any) -> Any:
+    """The error of a network's step.
 
-    Small KLs are squared distances, so the steps' errors e_k = sqrt(KL_k) are what adds up. An
-    error also grows with the square of the net movement. If all steps pointed one way the whole
-    would be (sum sqrt(e_k))^2, and if they are unrelated it is only sum e_k. It is
-    no less, since the errors of the covariance do not cancel where one region is drained.
+    The network's guess is sharp where the request is like those of its training. But the guess
+    cannot be the only safeguard, so a share of the closed form's error always counts too.
 
-    `heading` tells which: it sums a few random projections of each step, scaled to a length of at
-    most 1, and `distance` sums those lengths. It starts as standard normal noise, so it holds under
-    half a nat about any one request. A model from before it was kept has None.
+    Args:
+        guess: From `guessed_kl`.
+        closed_form_error: The size of the series' remainder.
+        in_range: Whether the network was trained on such a table and so many rows.
+    """
+    share = numerics().where(in_range, 0.015, 0.3)
+    return (2.5 * guess + (share * closed_form_error) ** 2) ** 0.5
+
+
+class Movement(NamedTuple):
+    """What a request did to the precision, which decides how much earlier errors now count.
+
+    Attributes:
+        step: The mean's move, whitened by the new precision.
+        thinning: The old number of rows over the new one.
+        losses: The old precision over the new one: at least, as a root mean square, and at most.
+        drain: By how much more the log determinant fell than the loss of rows explains. Over
+            unrelated rows it cancels, and over those of one category it adds up.
+        n_rows: How many rows stay.
     """
 
-    sum_of_errors: Any = 0.0
-    sum_of_roots: Any = 0.0
-    distance: Any = 0.0
-    heading: Vector | None = None
+    step: Vector
+    thinning: Any
+    losses: tuple[Any, Any, Any]
+    drain: Any
+    n_rows: Any
 
     @classmethod
-    def of_fit(cls, posterior: Gaussian, kl: Any) -> "Drift":
-        return cls(kl**0.5, kl**0.25, 0.0, _dither(posterior))
+    def of(cls, step: Vector, losses: Vector, dof: Any, n_before: Any, n_after: Any) -> "Movement":
+        """From the ratios of the old precision to the new one. Those that are left out are 1."""
+        xp, thinning = numerics(), n_before / n_after
+        drain = xp.log(losses.clip(1e-30)).sum() - dof * xp.log(thinning)
+        typical = (1 + (losses**2 - 1).sum() / step.size) ** 0.5
+        extremes = losses.min(initial=1.0), typical, losses.max(initial=1.0)
+        return cls(step, thinning, extremes, drain, n_after)
 
-    def after(self, step_kl: Any, old: "State", new: "State") -> "Drift":
-        """With one more request, which took the model from `old` to `new`."""
-        drift = self
-        if self.heading is None:  # its earlier steps count as aligned
-            distance = self.sum_of_roots**2 / (self.sum_of_errors + tiny())
-            heading = _dither(old.posterior) + distance * (_MOST_COHERENCE / N_PROJECTIONS) ** 0.5
-            drift = self._replace(distance=distance, heading=heading)
-        return drift.moved(step_kl, *_movement(old, new), new.n_rows)
+    @classmethod
+    def between(
+        cls, old: Gaussian, new: Gaussian, prior: Matrix, n_before: Any, n_after: Any
+    ) -> "Movement":
+        """From two posteriors in the same coordinates, and the new prior's precision."""
+        before, after = old.precision, new.precision
+        from_prior: Any
+        if tracing():
+            factor, whitener = jnp.linalg.cholesky(after), inverse_factor(after)
+            losses = jnp.linalg.eigvalsh(whitener @ before @ whitener.T)
+            from_prior = jnp.vdot(whitener @ prior, whitener)
+        else:  # the checks in SciPy's usual wrappers would take longer than the work
+            losses, _, failed = dsygv(before, after, jobz="N", lwork=66 * len(after))
+            factor = dpotrf(after, lower=True)[0]
+            from_prior = np.nan if failed else dposv(after, prior)[1].trace()
+        step = (new.mean - old.mean) @ factor
+        return cls.of(step, losses, len(after) - from_prior, n_before, n_after)
 
-    def moved(self, step_kl: Any, growth: Any, step: Vector, n_rows: Any) -> "Drift":
-        """The same, given the whitened step, and how many times more the old errors now count."""
-        xp, distance, heading = numerics(), self.distance, self.heading
+    @property
+    def growth(self) -> Any:
+        """How many times more an earlier error counts, now that less precision holds it down.
+
+        A large request shows that in its worst direction, and a stream of small ones in its drain.
+        """
+        xp, worst = numerics(), self.losses[2]
+        drained = self.thinning * xp.exp(self.drain.clip(-0.05, xp.log(worst)))
+        return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
+
+
+class AccumulatedError(NamedTuple):
+    """The error that has built up since the last full fit.
+
+    A row is subtracted at today's posterior, but the statistic took it in at an earlier one. So the
+    stored derivatives go stale as the predictors move, and each later step pays for that. Steps
+    that point the same way go much further than unrelated ones. No earlier posterior is kept to
+    measure that from, since it would give the erased rows away. The heading stands in for it.
+
+    Attributes:
+        steps: The steps' own errors, and what stale derivatives have added to the precision.
+        shift: The net shift of the predictors, which is how stale the derivatives are.
+        gradient: What an error in the precision has added to the mean, as the mean moved on.
+        noise: The error from the noise that masks erased rows.
+        noise_slope: What the noise in the derivatives adds for each standard deviation of a move.
+        levels: The least noise that the posterior and the derivatives hold, in every direction.
+        distance: The sum of the steps' lengths, each at most 1.
+        heading: The sum of a few random projections of each step, scaled to that length.
+    """
+
+    steps: Any
+    shift: Any
+    gradient: Any
+    noise: Any
+    noise_slope: Any
+    levels: Vector
+    distance: Any
+    heading: Vector
+
+    @classmethod
+    def of_fit(cls, kl: Any) -> "AccumulatedError":
+        """For a fit that is about so many nats from its optimum. An outlier can magnify that."""
+        xp = numerics()
+        zero, error = xp.zeros(()), 2 * kl**0.5 + 16 * xp.finfo(widest_float()).eps
+        return cls(error + zero, zero, zero, zero, zero, xp.zeros(2), zero, xp.zeros(N_PROJECTIONS))
+
+    def after(self, error: Any, remainder: "Remainder", movement: Movement) -> "AccumulatedError":
+        """With one more request.
+
+        Args:
+            error: That of the request by itself, had it been the first.
+            remainder: What it did that the series cannot follow.
+            movement: What it did to the posterior.
+        """
+        xp, step, growth = numerics(), movement.step, movement.growth
+        (least, typical, _), length = movement.losses, xp.linalg.norm(step)
         # A typical row's step has the length 1 here, and no request counts for more.
-        length = xp.minimum(1.0, (n_rows * (step**2).mean()) ** 0.5)
-        projected = step @ _projections(step.size, N_PROJECTIONS).copy()
-        return Drift(
-            growth * self.sum_of_errors + step_kl**0.5,
-            growth**0.5 * self.sum_of_roots + step_kl**0.25,
-            distance + length,
-            heading + length * projected / (xp.linalg.norm(projected) + tiny()),
+        counted = xp.minimum(1.0, (movement.n_rows / step.size) ** 0.5 * length)
+        projected = step @ _projections(step.size).copy()
+        heading = self.heading + counted * projected / (xp.linalg.norm(projected) + tiny())
+        distance = self.distance + counted
+        net = xp.maximum(xp.linalg.norm(heading), HEADING_NOISE * N_PROJECTIONS**0.5)
+        alignment = net / xp.maximum(distance, net)
+
+        aligned = alignment**2
+        steps, stale = growth * self.steps, growth * self.shift
+        noise, slope = typical * self.noise, typical**1.5 * self.noise_slope
+        from_noise = slope * length * alignment
+        return AccumulatedError(
+            steps=steps + error + stale * remainder.from_shift * aligned + from_noise,
+            shift=stale + remainder.shift * aligned,
+            gradient=growth**0.5 * self.gradient + steps * remainder.from_error * aligned,
+            noise=noise,
+            noise_slope=slope,
+            levels=self.levels * xp.where(movement.thinning < 1, least**1.5, 1.0),
+            distance=distance,
+            heading=heading,
         )
+
+    def plus(self, kl: Any) -> "AccumulatedError":
+        """With a further error that did not come from the series, such as that of moved draws."""
+        return self._replace(noise=(self.noise**2 + kl) ** 0.5)
 
     @property
     def kl(self) -> Any:
-        xp, apart, aligned = numerics(), self.sum_of_errors, self.sum_of_roots**2
-        error = (1 - _MOST_COHERENCE) * apart + _MOST_COHERENCE * aligned
-        if self.heading is not None:
-            # Below the noise's own size it says nothing, so a short chain's estimate ignores it.
-            net = xp.maximum((self.heading**2).sum(), N_PROJECTIONS)
-            coherence = net / (self.distance**2 + tiny())
-            error = xp.minimum(error, apart + _NET_SHARE * coherence * aligned)
-        return xp.where(error >= 0, FIT_ERROR + error**2, np.inf)  # NaN counts as infinite
+        """In nats. A NaN counts as infinite."""
+        total = FIT_ERROR + self.steps**2 + self.gradient**2 + self.noise**2
+        return numerics().where(total >= 0, total, np.inf)
 
 
 @functools.cache
-def _projections(size: int, count: int) -> np.ndarray:
+def _projections(size: int) -> np.ndarray:
     """Stored headings depend on them, and this generator is frozen. Traced code needs a copy."""
-    return np.random.RandomState(0).standard_normal((size, count))
-
-
-def _dither(posterior: Gaussian) -> Vector:
-    """Normal noise (Box and Muller 1958) from a posterior's last bits, which a request destroys.
-
-    So the same fit always gives the same estimates, and `learn` needs no key.
-    """
-    xp = numerics()
-    values = xp.concatenate([posterior.mean, xp.log(xp.abs(posterior.precision.diagonal()))])
-    mantissas = xp.frexp(values @ _projections(values.size, 2 * N_PROJECTIONS).copy())[0]
-    radius, angle = (mantissas * 2.0 ** (xp.finfo(values.dtype).nmant - 11) % 1).reshape(2, -1)
-    return xp.sqrt(-2 * xp.log1p(-radius)) * xp.cos(2 * np.pi * angle)
-
-
-def _movement(old: "State", new: "State") -> tuple[Any, Vector]:
-    """How many times more the old errors now count, and the whitened step.
-
-    An error counts for more once there is less precision to hold it down. One large request shows
-    that in its worst direction. A stream of small ones shows it in the log determinant, which then
-    keeps falling faster than the loss of rows explains.
-    """
-    before, after, prior, xp = old.precision, new.precision, new.prior.precision, numerics()
-    from_prior: Any
-    if tracing():
-        factor, whitener = jnp.linalg.cholesky(after), inverse_factor(after)
-        losses = jnp.linalg.eigvalsh(whitener @ before @ whitener.T)
-        from_prior = jnp.vdot(whitener @ prior, whitener)
-    else:  # the checks in SciPy's usual wrappers would take longer than the work
-        losses, _, failed = dsygv(before, after, jobz="N", lwork=66 * len(after))
-        factor = dpotrf(after, lower=True)[0]
-        from_prior = np.nan if failed else dposv(after, prior)[1].trace()
-    thinning, worst = old.n_rows / new.n_rows, xp.maximum(1.0, losses[-1])
-    drain = xp.log(losses.clip(1e-30)).sum() - (len(after) - from_prior) * xp.log(thinning)
-    growth = thinning * (1 + (worst - 1) ** 2 / worst) * xp.exp(_DRAIN * xp.clip(drain, -0.05, 1.0))
-    return growth, (new.mean - old.mean) @ factor
+    return np.random.RandomState(0).standard_normal((size, N_PROJECTIONS))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from avu.core.arrays import Matrices, Matrix, Scalar, Vector, Vectors, norm, tiny
+from avu.core.arrays import Matrices, Matrix, Scalar, Vector, Vectors, tiny
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.models.model import Model, Moments
@@ -215,15 +215,3 @@ def cubic_step(expansion: Expansion) -> tuple[Vector, Matrix]:
     )
     change = expansion.third_along(step)
     return step, change / jnp.sqrt(1 + jnp.square(change).sum() / 4)
-
-
-def cubic_remainder(expansion: Expansion) -> Scalar:
-    """An estimate of the cubic step's KL to the refit, from the sizes of the series' next terms.
-
-    They are M^2, and Q[u u' + dS], which is about the stored trace Q[S] times |u|^2 + |dS|.
-    The divisor was chosen on five tables, where it kept every single row's error below this.
-    """
-    step, log_precision = cubic_step(expansion)
-    fourth = expansion.whiten(expansion.retained.fourth_trace)
-    size = step @ step + norm(expansion.widening)
-    return (norm(log_precision) ** 2 + norm(fourth) * size / step.size**0.5) ** 2 / 12

@@ -13,13 +13,14 @@ import jax
 import numpy as np
 from jaxtyping import Bool
 
-from avu.core.arrays import Array, Status, Vector, Vectors
+from avu.core.arrays import Array, Status, Vector, Vectors, tiny
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.hierarchical import stationary
-from avu.learners.variational import FIT_ERROR, Fit
+from avu.learners.variational import Fit
 from avu.models.groups import Arrow, Derivatives, GroupedThird, Groups, Local, Slopes
-from avu.unlearners.estimate import Drift
+from avu.unlearners.estimate import AccumulatedError, Movement
+from avu.unlearners.remainder import after_cubic, after_newton, lost_to_rounding
 from avu.unlearners.state import State
 from avu.unlearners.unlearner import Info
 
@@ -39,20 +40,16 @@ def grouped_state(
     (mean, precision), higher = fit.posterior, None
     if rung == "cubic" and fit.status != Status.NOT_FINITE:
         higher = groups.higher(slopes, mean, groups.arrow(precision).root())
-    drift = Drift.of_fit(fit.posterior, max(float(fit.kl_estimate) - FIT_ERROR, 0.0))
-    return State(n_rows, prior, precision, mean, higher, 1.0, drift=drift)
+    accumulated = AccumulatedError.of_fit(abs(float(fit.kl_estimate)))
+    return State(n_rows, prior, precision, mean, higher, 1.0, accumulated=accumulated)
 
 
 def unlearn_groups(
     model: "Program", state: State, rows: Rows, emptied: Bool[np.ndarray, " k"]
 ) -> tuple[State, Info] | None:
-    """None if the series has no solution.
-
-    The estimate is the series' last term: the change after Newton's step or, with no third
-    derivative, the whole change.
-    """
+    """None if the series has no solution."""
     groups, higher, origin = model.sparse, state.higher, state.mean
-    assert groups is not None and state.drift is not None
+    assert groups is not None and state.accumulated is not None
     precision = groups.arrow(state.precision)
     try:
         root = precision.root()
@@ -65,7 +62,8 @@ def unlearn_groups(
     )
     whole = Derivatives(np.zeros(()), 0 * origin, precision, higher.third if cubic else None)  # type: ignore[union-attr]
     prior = of_prior(origin, root, cubic)
-    _, slope, curvature, third = whole.plus(prior, -1).plus(of_rows(origin, root, cubic), -1)
+    erased = of_rows(origin, root, cubic)
+    _, slope, curvature, third = whole.plus(prior, -1).plus(erased, -1)
     slope[groups.own[emptied]] = 0.0
     curvature, third = curvature.without(emptied), third and third.without(emptied)
 
@@ -98,14 +96,48 @@ def unlearn_groups(
     if third and isinstance(higher, GroupedThird):
         renewed: Any = of_prior(end.mean, end.root, True).third
         higher = GroupedThird(groups, third.plus(renewed), higher.fourth.without(emptied))
-    error = _kl(groups, (end.mean, end.root), newton if cubic else (origin, precision))
-    n_rows = state.n_rows - rows.n_rows
-    step = np.concatenate(
-        groups.whitened(end.root, groups.times(end.precision, end.mean - origin)), axis=None
-    )
-    drift = state.drift.moved(error, state.n_rows / n_rows, step, n_rows)
+    whiten = functools.partial(groups.congruent, root=end.root)
+    moved, n_rows = end.mean - origin, state.n_rows - rows.n_rows
+    step = _whitened(groups, end.root, groups.times(end.precision, moved))
+    # An emptied group ends exactly at its prior, so neither its move nor its loss is an error.
+    step[len(groups.shared) :] *= np.repeat(~emptied, groups.own.shape[1])
+    losses = _eigenvalues(whiten(precision), emptied)
+    length, widening = np.linalg.norm(step), 1 - 1 / losses
+    dof = _inner(curvature, end.root @ end.root.mT)
+    if third and isinstance(higher, GroupedThird):
+        fourth, change = whiten(higher.fourth), _norm(whiten(groups.along(third, moved)))
+        along = np.linalg.norm(_whitened(groups, end.root, groups.times(higher.fourth, moved)))
+        against = abs(_inner(higher.fourth, end.root @ end.root.mT - covariances))
+        sizes = _norm(fourth), along, against, change**2, change * np.linalg.norm(widening)
+        remainder = after_cubic(length, dof, *sizes)
+    else:
+        before, after = whiten(erased.hessian), whiten(of_rows(end.mean, end.root, False).hessian)
+        sampled = _norm(after.plus(before, -1)) / (_norm(before) + tiny())
+        remainder = after_newton(length, widening.sum(), (4 * abs(dof) / n_rows) ** 0.5, sampled)
+    # The last term that the series did use limits those after it, while it converges.
+    last = _kl(groups, (end.mean, end.root), newton) ** 0.5 if cubic else np.inf
+    remainder = remainder._replace(size=min(remainder.size, last + remainder.size / 10))
+    error = remainder.size + lost_to_rounding(losses.max(), length, 2 + cubic, step.dtype)
+    movement = Movement.of(step, losses, dof, state.n_rows, n_rows)
+    accumulated = state.accumulated.after(error, remainder, movement)
     new = replace(state, n_rows=n_rows, mean=q.mean, precision=q.precision, higher=higher)
-    return replace(new, drift=drift), Info(q, True, True, drift.kl, error)
+    info = Info(q, True, True, accumulated.kl, error**2, remainder=remainder)
+    return replace(new, accumulated=accumulated), info
+
+
+def _whitened(groups: Groups, root: Local, gradient: Vector) -> np.ndarray:
+    return np.concatenate(groups.whitened(root, gradient), axis=None)
+
+
+def _norm(arrow: Arrow) -> float:
+    crossed = arrow.own[..., : len(arrow.shared)]
+    return float(sum(np.square(part).sum() for part in (*arrow, crossed)) ** 0.5)
+
+
+def _eigenvalues(arrow: Arrow, emptied: Bool[np.ndarray, " k"]) -> np.ndarray:
+    """Those of the blocks on its diagonal, which hold most of a whitened arrow."""
+    own = arrow.own[~emptied][..., len(arrow.shared) :]
+    return np.append(np.linalg.eigvalsh(arrow.shared), np.linalg.eigvalsh(own))
 
 
 def _inner(arrow: Arrow, blocks: Local) -> Array:

@@ -101,7 +101,7 @@ class Structured(CoefficientNetwork):
         if self.universal:
             # The mean's error grows with the step, which is huge in an overconfident model.
             guess += jnp.log1p(hold((expansion.newton_step**2).mean()))
-        return Update(posterior, result.higher, guess)
+        return Update(posterior, result.higher, guess, expansion=expansion)
 
 
 class Universal(Structured):

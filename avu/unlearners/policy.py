@@ -11,11 +11,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import Bool
 
-from avu.core.arrays import Code, Flag, PerRow, Scalar, cast
-from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
+from avu.core.arrays import Code, Flag, PerRow, cast
+from avu.core.gaussian import compiled_kl
 from avu.errors import InputError
+from avu.learners.variational import FIT_ERROR
 from avu.models.model import Model
-from avu.runtime.compilation import compiled, either, fetched, held, numerics
+from avu.runtime.compilation import either, fetched, held, numerics
 from avu.runtime.user_code import instance_of
 from avu.unlearners import estimate
 from avu.unlearners.amortized import (
@@ -30,8 +31,9 @@ from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 from avu.unlearners.expansion import Request
 from avu.unlearners.hierarchical import SERIES, unlearn_groups
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
+from avu.unlearners.remainder import Remainder
 from avu.unlearners.sketch import MAX_SKETCHED_PARAMETERS, Sketch
-from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, holds_mean, rung_height
+from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, holds_mean, movement, rung_height
 from avu.unlearners.unlearner import Cubic, Influence, Info, Newton, Unchanged, Unlearner
 
 _KINDS = (Cubic, Newton, Influence, PerRequestEubo, ReverseKl, Importance, Unchanged)
@@ -39,8 +41,6 @@ _BASELINES: dict[str, Unlearner] = {kind.name: kind() for kind in _KINDS}
 METHODS = ("avu", *_BASELINES, "retrain")
 # From here on, one draw can give an attacker an advantage of over a fifth.
 ADVISE_REFIT_ABOVE = 0.1
-# The fewest rows that any shipped network was trained on, and a tenth of the KL above.
-_FEW_ROWS, _NEGLIGIBLE = 50, 0.01
 
 
 class Fallback(enum.IntEnum):
@@ -56,7 +56,6 @@ class Fallback(enum.IntEnum):
     UNSURE = 7
 
 
-_UNCALIBRATED = "the estimate is not calibrated for {case}; `avu certify` gives the exact KL"
 _REASONS = {
     Fallback.NO_NETWORK: "no network has been trained for this learner and statistic",
     Fallback.TOO_WIDE: "the network was trained on at most {on.max_parameters} parameters",
@@ -140,12 +139,12 @@ class Policy(struct.PyTreeNode):
         if self.unlearner:
             return self.unlearner
         network = None if fallback else self._network(model, state)
-        return network.unlearner if network else _closed_forms(state)[0]
+        return network.unlearner if network else _closed_form(state)
 
     def proposing(self, state: State) -> Unlearner:
         """For cross-validation, whose weights correct any error: a shipped network is not worth its
         compilation there."""
-        return self.weights.unlearner if self.weights else _closed_forms(state)[0]
+        return self.weights.unlearner if self.weights else _closed_form(state)
 
     def reweighting(self) -> "Policy | None":
         """If draws are to be reweighted, the policy for the Gaussian that later requests need."""
@@ -166,20 +165,8 @@ class Policy(struct.PyTreeNode):
         if fallback:
             on = network and network.provenance
             reason = _REASONS[Fallback(int(fallback))].format(on=on)
-            notes.append(f"fell back to {_closed_forms(state)[0].name}: {reason}")
+            notes.append(f"fell back to {_closed_form(state).name}: {reason}")
         return notes
-
-    def doubts(self, model: Model, state: State, weight: PerRow) -> list[str]:
-        """That the estimate for this request is not calibrated, if so."""
-        if state.kind == "sketch":
-            case = "a sketch"
-        elif _objection(self._shipped(model, state), state, weight):
-            case = "a request outside the shipped network's range"
-        elif f"{model.name}-{state.rung}" not in estimate.margins():
-            case = "this model, only for simulated ones"
-        else:
-            return []
-        return [_UNCALIBRATED.format(case=case)]
 
     def served(
         self, model: Any, state: State, request: Request, emptied: Bool[np.ndarray, " k"]
@@ -192,20 +179,17 @@ class Policy(struct.PyTreeNode):
         grouped = self.name == "avu" and not self.weights and getattr(model, "sparse", None)
         grouped = grouped and (state.mean.size > MAX_CUBIC_PARAMETERS or not state.higher)
         if grouped and (solved := unlearn_groups(model, state, request.rows, emptied)):
-            return *solved, SERIES, [_UNCALIBRATED.format(case="a hierarchy")]
+            return *solved, SERIES, []
         new, info = self.unlearn(model, state, request)
-        notes = self.notes(model, state, info.fallback) + self.doubts(
-            model, state, request.rows.weight
-        )
+        notes = self.notes(model, state, info.fallback)
         return new, info, self.serving(model, state, info.fallback).name, notes
 
     def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
         """Serve a request, and estimate the error.
 
-        The shipped network is the yardstick: it alone has a calibrated estimate. Another method's
-        estimate adds its distance from the network's result. Outside the trained range, for a
-        sketch, and for a fit at the mode, nothing is calibrated. There the whole of
-        the series' last term counts as error too, scaled up for what a sketch leaves out.
+        Two results have an estimate of their own: the closed form's, from the remainder of its
+        series, and the shipped network's. The one with the smaller estimate is the reference. Any
+        other method's estimate adds its distance from that.
         """
         if self.refits:
             raise InputError(
@@ -218,37 +202,41 @@ class Policy(struct.PyTreeNode):
             state = state.lowered(max(self.needs, "gaussian", key=rung_height))
         old, weight = held(state), held(request.rows.weight)
         fallback, chosen = self.objection(model, old, weight), self.serving(model, state)
-        closed_form = _closed_forms(state)[0]
-        run = _Runs(model, replace(state, drift=None), request, {id(chosen): fallback == 0})
+        closed_form = _closed_form(state)
+        run = _Runs(model, replace(state, accumulated=None), request, {id(chosen): fallback == 0})
 
         # A wider model is far from the network's range, where it costs many times the closed form.
         shipped = self._shipped(model, state) if old.mean.size <= MAX_SKETCHED_PARAMETERS else None
-        yardstick, guess = run(shipped.unlearner if shipped else closed_form), 0.0
+        first = run(shipped.unlearner if shipped else closed_form)
+        reference, remainder, xp = first, held(first.remainder), numerics()
+        error, expected = remainder.size, remainder.expected
         if shipped:
             margins = estimate.margins()
             margin = margins.get(f"{model.name}-{state.rung}", margins[f"{ANY_MODEL}-{state.rung}"])
-            guess = estimate.step_estimate(margin, yardstick.log_kl_guess)
-        if sketch:
-            last = run.last_term(yardstick)
-            # So far past its trained width, a network that doubts its whole correction is not used.
-            if shipped and not guess <= max(last, _NEGLIGIBLE):
-                yardstick, guess, last = run(closed_form), 0.0, run.last_term(run(closed_form))
-                fallback = fallback or Fallback.UNSURE * (chosen is shipped.unlearner)
-            last = last / sketch.coverage
-        else:
-            outside = _objection(shipped, old, weight) != 0
-            last = either(outside, lambda: run.last_term(run(closed_form)), lambda: 0.0)
+            guess = estimate.guessed_kl(margin, held(first.log_kl_guess))
+            own = estimate.network_error(guess, error, _objection(shipped, old, weight) == 0)
+            # Where both are within a fit's own error, there is nothing to choose between them.
+            sure = first.finite & (own <= error + remainder.missing + FIT_ERROR**0.5)
+            reference = either(sure, lambda: first, lambda: run(closed_form))
+            error, expected = xp.where(sure, own, error), xp.where(sure, own / 5, expected)
+            if chosen is shipped.unlearner:
+                fallback = fallback + (fallback == 0) * ~sure * int(Fallback.UNSURE)
 
         result = either(fallback != 0, lambda: run(closed_form), lambda: run(chosen))
-        q, converged, finite = result.state.posterior, result.converged, result.finite
-        gap = 0.0 if result is yardstick else held(compiled_kl(q, yardstick.state.posterior))
+        new, converged, finite = held(result.state), result.converged, result.finite
+        gap = 0.0 if result is reference else compiled_kl(new.posterior, reference.state.posterior)
         with np.errstate(all="ignore"):
-            step = held(guess**0.5 + gap**0.5 + last**0.5) ** 2
-            finite = finite & yardstick.finite & (step < np.inf)
-            step = numerics().where(finite & converged, step, np.inf)
-            drift = old.drift and old.drift.after(step, old, held(result.state))
-            total = drift.kl if drift else np.inf
-        return replace(result.state, drift=drift), Info(q, converged, finite, total, step, fallback)
+            further = remainder.missing + held(gap) ** 0.5
+            error, remainder = error + further, remainder._replace(expected=expected + further)
+            finite = finite & reference.finite & (error < np.inf)
+            error = xp.where(finite & converged, error, np.inf)
+            accumulated = old.accumulated and old.accumulated.after(
+                error, remainder, movement(old, new)
+            )
+            total = accumulated.kl if accumulated else np.inf
+        figures = total, error**2, fallback, None, remainder
+        info = Info(result.state.posterior, converged, finite, *figures)
+        return replace(result.state, accumulated=accumulated), info
 
     def _network(self, model: Model, state: State) -> Weights | None:
         if self.weights and _suits(self.weights, state):
@@ -268,17 +256,16 @@ Method: TypeAlias = Unlearner | Policy
 def advice(kl_estimate: float) -> list[str]:
     if kl_estimate <= ADVISE_REFIT_ABOVE:
         return []
-    return [f"the estimate of {kl_estimate:.3g} nats is large; refit with `avu refit`"]
+    return ["the estimate is large; refit with `avu refit`"]
 
 
 def _suits(weights: Weights, state: State) -> bool:
     return rung_height(weights.unlearner.needs) <= rung_height(state.rung)
 
 
-def _closed_forms(state: State) -> tuple[Unlearner, Unlearner]:
-    """The best one that the statistic allows, and the one before it."""
-    names = ("cubic", "newton") if state.rung == "cubic" else ("newton", "none")
-    return _BASELINES[names[0]], _BASELINES[names[1]]
+def _closed_form(state: State) -> Unlearner:
+    """The best one that the statistic allows."""
+    return _BASELINES["cubic" if state.rung == "cubic" else "newton"]
 
 
 def _objection(network: Weights | None, state: State, weight: PerRow) -> Code:
@@ -304,7 +291,8 @@ class _Run(NamedTuple):
     state: State
     converged: Flag
     finite: Flag
-    log_kl_guess: Scalar | float
+    log_kl_guess: Any
+    remainder: Any
 
 
 @dataclass
@@ -326,21 +314,6 @@ class _Runs:
             )
             new, info = fetched(method.unlearn(self.model, *given))
             guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess
-            self.done[id(method)] = _Run(new, info.converged, info.finite, guess)
+            remainder = info.remainder or Remainder()
+            self.done[id(method)] = _Run(new, info.converged, info.finite, guess, remainder)
         return self.done[id(method)]
-
-    def last_term(self, finer: _Run) -> Any:
-        """The KL from a result to the closed form of one order less."""
-
-        def kl_to(method: Unlearner) -> Any:
-            rest = self.state.lowered("gaussian"), self.request, finer.state.posterior
-            return held(_kl_to(self.model, method, *rest))
-
-        # With few rows, later terms of the series need not be smaller.
-        few = held(self.state.n_rows) < max(self.state.mean.size, _FEW_ROWS)
-        return either(few, lambda: kl_to(Unchanged()), lambda: kl_to(_closed_forms(self.state)[1]))
-
-
-@compiled(0)
-def _kl_to(model: Model, one: Unlearner, state: State, request: Request, q: Gaussian) -> Scalar:
-    return kl_divergence(q, one.update(model, state, request).posterior)

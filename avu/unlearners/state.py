@@ -17,7 +17,7 @@ from avu.errors import InputError
 from avu.models.model import Higher, Model
 from avu.runtime.compilation import compiled
 from avu.runtime.user_code import Held
-from avu.unlearners.estimate import Drift
+from avu.unlearners.estimate import AccumulatedError, Movement
 from avu.unlearners.sketch import sketch_of
 
 # Each rung stores everything that the one before it does.
@@ -93,7 +93,7 @@ class State(struct.PyTreeNode):
         smoothing: 1 if derivatives are averaged over the posterior, 0 if taken at its mean.
         draw: The learned model W_l, if one was drawn. Otherwise the mean stands for it.
         summary: The sum over the rows of a user's function, `summariser`.
-        drift: What the estimate of the KL to a refit needs to remember.
+        accumulated: What the estimate of the KL to a refit needs to remember.
     """
 
     n_rows: Scalar
@@ -105,7 +105,7 @@ class State(struct.PyTreeNode):
     draw: Vector | None = None
     summary: Float[Array, "..."] | None = None
     summariser: Summary | None = struct.field(pytree_node=False, default=None)
-    drift: Drift | None = None
+    accumulated: AccumulatedError | None = None
 
     @property
     def rung(self) -> str:
@@ -138,6 +138,13 @@ class State(struct.PyTreeNode):
 
     def summary_without(self, rows: Rows) -> Array | None:
         return self.summary - _summed(self.summariser, rows) if self.summariser else None
+
+
+def movement(old: State, new: State) -> Movement:
+    """What a request did, given the states on both sides of it in the same coordinates."""
+    return Movement.between(
+        old.posterior, new.posterior, new.prior.precision, old.n_rows, new.n_rows
+    )
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,22 @@ from avu.core.gaussian import Gaussian, transport
 from avu.errors import InputError
 from avu.models.model import Model
 from avu.runtime.compilation import compiled
-from avu.unlearners.expansion import Request, cubic_step, expand
+from avu.unlearners.expansion import Expansion, Request, cubic_step, expand
+from avu.unlearners.remainder import Remainder, remainder_of
 from avu.unlearners.state import OpenDerivative, State, holds_mean, rung_height
 
 
 class Update(NamedTuple):
-    """What a method computes. It gives `higher` if it can carry T(D) to the new posterior."""
+    """What a method computes. It gives `higher` if it can carry T(D) to the new posterior.
+
+    It gives its `expansion` if the estimate of the error can start from its result.
+    """
 
     posterior: Gaussian
     higher: OpenDerivative | None = None
     log_kl_guess: Scalar | None = None
     converged: Flag = True
+    expansion: Expansion | None = None
 
 
 class Info(NamedTuple):
@@ -37,6 +42,7 @@ class Info(NamedTuple):
         step_kl_estimate: The same for this request alone.
         fallback: 0 if the method asked for served the request, and otherwise a code for why not.
         log_kl_guess: A network's own guess at its error, before calibration, or None.
+        remainder: The sizes of what the closed form's series leaves out, or None.
     """
 
     posterior: Gaussian
@@ -46,6 +52,7 @@ class Info(NamedTuple):
     step_kl_estimate: Scalar | float = jnp.inf
     fallback: Code = 0
     log_kl_guess: Scalar | None = None
+    remainder: Remainder | None = None
 
     @property
     def status(self) -> Code:
@@ -82,7 +89,7 @@ class Unlearner(abc.ABC, struct.PyTreeNode):
             raise InputError(
                 f"method {self.name!r} needs the {self.needs!r} statistic, not {state.rung!r}"
             )
-        q, higher, log_kl_guess, converged = self.update(model, state, request)
+        q, higher, log_kl_guess, converged, expansion = self.update(model, state, request)
         draw = None if holds_mean(state.rung) else q.mean
         if holds_mean(state.rung) and state.draw is not None:
             draw = transport(state.posterior, q, state.draw)
@@ -95,12 +102,14 @@ class Unlearner(abc.ABC, struct.PyTreeNode):
             higher=higher.settled(q) if higher else None,
             draw=draw,
             summary=state.summary_without(request.rows),
-            drift=jax.tree.map(lambda part: jnp.full_like(part, jnp.inf), state.drift),
+            accumulated=jax.tree.map(lambda part: jnp.full_like(part, jnp.inf), state.accumulated),
         )
         finite = jnp.isfinite(q.mean.sum() + q.log_normaliser) & (renewed.n_rows >= 0)
         if higher is not None:  # a NaN anywhere in T reaches this
             finite &= jnp.isfinite(higher.along(q.mean) + higher.fourth_trace).all()
-        return renewed.lowered(state.rung), Info(q, converged, finite, log_kl_guess=log_kl_guess)
+        remainder = remainder_of(expansion) if expansion and holds_mean(state.rung) else None
+        info = Info(q, converged, finite, log_kl_guess=log_kl_guess, remainder=remainder)
+        return renewed.lowered(state.rung), info
 
 
 class Unchanged(Unlearner):
@@ -131,7 +140,9 @@ class Newton(Unlearner):
 
     def update(self, model: Model, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
-        return Update(expansion.gaussian(expansion.newton_step), expansion.higher)
+        return Update(
+            expansion.gaussian(expansion.newton_step), expansion.higher, expansion=expansion
+        )
 
 
 class Cubic(Unlearner):
@@ -145,4 +156,6 @@ class Cubic(Unlearner):
 
     def update(self, model: Model, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
-        return Update(expansion.gaussian(*cubic_step(expansion)), expansion.higher)
+        return Update(
+            expansion.gaussian(*cubic_step(expansion)), expansion.higher, expansion=expansion
+        )

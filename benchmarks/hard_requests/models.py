@@ -86,13 +86,20 @@ class Subject:
         return callable(self.options.get("model"))
 
     def table(
-        self, rng: np.random.Generator, n_rare: int, strength: float = 1.0, alike: bool = False
+        self,
+        rng: np.random.Generator,
+        n_rare: int,
+        strength: float = 1.0,
+        alike: bool = False,
+        n_rows: int = 0,
     ) -> pd.DataFrame:
-        """A table whose first `n_rare` rows have the rare plan, and are `alike` if they are one user's.
+        """A table whose first `n_rare` rows have the rare plan.
 
+        They are `alike` if they are one user's.
         `strength` multiplies the score, so a large one makes the classes nearly separable.
         """
         n = int(rng.integers(250, 500)) + (1500 if rng.random() < 0.2 * (self.share >= 1) else 0)
+        n = n_rows or n
         z = rng.normal(size=(n, 3)) + rng.uniform(0, 0.8) * rng.normal(size=(n, 1))
         if alike:
             z[:n_rare] = rng.normal(size=3) + 0.3 * z[:n_rare]
@@ -136,13 +143,15 @@ def _effects(count: int) -> jax.Array:
         return mean + scale * numpyro.sample("z", dist.Normal())
 
 
-def regression(a, age, spend, plan, n_plan, y):  # type: ignore[no-untyped-def]
+def regression(
+    a: jax.Array, age: jax.Array, spend: jax.Array, plan: jax.Array, n_plan: int, y: jax.Array
+) -> None:
     levels = numpyro.sample("levels", dist.Normal(0, 2).expand([n_plan]).to_event(1))
     sigma = numpyro.sample("sigma", dist.HalfNormal(2))
     numpyro.sample("y", dist.Normal(levels[plan] + _slopes(a, age, spend), sigma), obs=y)
 
 
-def horseshoe(a, age, spend, y):  # type: ignore[no-untyped-def]
+def horseshoe(a: jax.Array, age: jax.Array, spend: jax.Array, y: jax.Array) -> None:
     tau = numpyro.sample("tau", dist.HalfCauchy(1))
     with numpyro.plate("columns", 3):
         slopes = (
@@ -152,12 +161,16 @@ def horseshoe(a, age, spend, y):  # type: ignore[no-untyped-def]
     numpyro.sample("y", dist.Normal(jnp.stack([a, age, spend], -1) @ slopes, sigma), obs=y)
 
 
-def varying_intercepts(a, age, spend, plan, n_plan, y):  # type: ignore[no-untyped-def]
+def varying_intercepts(
+    a: jax.Array, age: jax.Array, spend: jax.Array, plan: jax.Array, n_plan: int, y: jax.Array
+) -> None:
     sigma = numpyro.sample("sigma", dist.HalfNormal(2))
     numpyro.sample("y", dist.Normal(_effects(n_plan)[plan] + _slopes(a, age, spend), sigma), obs=y)
 
 
-def varying_odds(a, age, spend, plan, n_plan, y):  # type: ignore[no-untyped-def]
+def varying_odds(
+    a: jax.Array, age: jax.Array, spend: jax.Array, plan: jax.Array, n_plan: int, y: jax.Array
+) -> None:
     logits = _effects(n_plan)[plan] + _slopes(a, age, spend)
     numpyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
 
@@ -182,7 +195,7 @@ SUBJECTS = {
     "weights and gaps": Subject(_binary, {"weights": "copies", "missing": "indicator"}),
     "not standardised": Subject(_binary, {"standardize": False}),
     "no third derivative": Subject(_binary, {"statistic": "gaussian"}),
-    "sketch": Subject(_binary, {"statistic": "sketch"}, n_levels=14),
+    "sketch": Subject(_binary, {"statistic": "sketch"}, n_levels=50),
     "mode, logistic": Subject(_binary, {"learner": "mode"}),
     "mode, softmax": Subject(_classes, {"learner": "mode", "model": "softmax"}, n_levels=12),
     "mode, ridge": Subject(_real, {"learner": "mode", "model": "ridge"}),

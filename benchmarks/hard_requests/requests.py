@@ -31,7 +31,7 @@ def _singly(rows: pd.DataFrame) -> list[pd.DataFrame]:
     return [rows[i : i + 1] for i in range(len(rows))]
 
 
-def _by_influence(table: pd.DataFrame) -> pd.DataFrame:
+def by_influence(table: pd.DataFrame) -> pd.DataFrame:
     """By Cook's distance in a least-squares fit, so that the library has no say in it."""
     x = pd.get_dummies(table.drop(columns=["id", "y"]), dtype=float).fillna(0)
     axes, sizes, _ = np.linalg.svd(x.assign(one=1.0).to_numpy(), full_matrices=False)
@@ -86,13 +86,13 @@ def category_just_learnt(rng: np.random.Generator, subject: Subject) -> Trial:
 
 def rows_just_learnt(rng: np.random.Generator, subject: Subject) -> Trial:
     table = subject.table(rng, 30)
-    joined = _by_influence(table)[:2]
+    joined = by_influence(table)[:2]
     return Trial(table.drop(joined.index), _singly(joined), joined)
 
 
 def influential(rng: np.random.Generator, subject: Subject) -> Trial:
     table = subject.table(rng, 30)
-    return Trial(table, [_by_influence(table)[: rng.choice([1, 3, 10, 25])]])
+    return Trial(table, [by_influence(table)[: rng.choice([1, 3, 10, 25])]])
 
 
 def nearly_separable(rng: np.random.Generator, subject: Subject) -> Trial:

@@ -1,0 +1,94 @@
+"""Masking the residue that a request leaves in a head: its point, its inverse Hessian and its sums.
+
+The stored Hessian was taken at an earlier point. With the remaining rows it would give that point
+away, and the step from there is the erased rows' gradient.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import cholesky, eigvalsh, solve_triangular
+from scipy.linalg.blas import dtrmm
+
+from avu.core.noise import Secret
+from avu.mode.correction import Skew
+from avu.mode.curvature import Symmetric
+from avu.mode.point import Mode
+from avu.unlearners import masking
+from avu.unlearners.masking import Need
+from avu.unlearners.remainder import Remainder
+
+# The most that the noise may change the Hessian by. More would spoil later steps, and the proof.
+_LARGEST_CHANGE = 0.2
+# Up to this width an eigenvalue is cheap. Above it, the norm of the noise passes sqrt(2 d) plus
+# `_TAIL` with a probability below 1e-30 (Davidson and Szarek 2001).
+_NARROW, _TAIL = 512, 12.0
+
+
+def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> tuple[Mode, bool]:
+    """Hides what a request has left of its rows.
+
+    Args:
+        mode: The head after the request.
+        remainder: The request's.
+        n_erased: How many rows it erased.
+        secret: The source of the noise.
+
+    Returns:
+        The head with its noise, which its proof covers, and whether the noise falls short.
+    """
+    size, accumulated = mode.w.size, mode.accumulated
+    share = masking.share_of_one_row(n_erased, 3 * size)
+    if not (share and math.isfinite(accumulated.kl)):
+        return mode, False
+    ordinary = masking.ordinary_length(size, mode.n_rows)
+    floor, cost = remainder.softness * ordinary, masking.chi_ceiling(size) / 2**0.5
+    through = masking.passed_through(accumulated, remainder)
+    left = max(3 * remainder.expected, floor * ordinary / 4, through)
+    point = Need(left * (n_erased <= masking.FEW_ROWS), cost, masking.affordable(cost, remainder))
+    stale, widest = max(remainder.staleness, floor) * share, (2 * size + 16) ** 0.5
+    hessian = Need(stale, 0.7 * (size + 1) ** 0.5, _LARGEST_CHANGE / widest)
+    added = masking.top_up(accumulated, remainder, point, hessian, secret)
+    mode = replace(mode, accumulated=added.accumulated)
+    if added.posterior or added.derivatives:
+        # Its transpose is in Fortran's order, so LAPACK works on it in place.
+        root = cholesky(mode.inverse.dense().T, lower=True, overwrite_a=True, check_finite=False)
+        mode = _with_noisy_point(mode, root, added.posterior, secret)
+        mode = (
+            _with_noisy_curvature(mode, root, added.derivatives, secret)
+            if added.derivatives
+            else mode
+        )
+        mode = replace(mode, proof=mode.proof and mode.proof.blurred(secret.uniforms(9)))
+    return mode, added.partial
+
+
+def _with_noisy_point(mode: Mode, root: np.ndarray, level: float, secret: Secret) -> Mode:
+    """To the proof, the noise is one more step, which no gradient asked for."""
+    whitened = level * secret.normals(mode.w.size)
+    step, length = (root @ whitened).reshape(mode.w.shape), float(np.linalg.norm(whitened))
+    proof = mode.proof and mode.proof.stepped(mode.w + step, step, length, length)
+    return replace(mode, w=mode.w + step, proof=proof)
+
+
+def _with_noisy_curvature(mode: Mode, root: np.ndarray, level: float, secret: Secret) -> Mode:
+    """S becomes R (I + N) R', where R R' is S and N is the noise."""
+    size, r = len(root), len(mode.w)
+    change = secret.symmetric(size, size).T
+    spread = np.abs(eigvalsh(change)).max() if size <= _NARROW else (2 * size) ** 0.5 + _TAIL
+    change = dtrmm(level, root, change, lower=True, overwrite_b=True)
+    change = dtrmm(1.0, root, change, side=1, lower=True, trans_a=True, overwrite_b=True)
+    inverse = Symmetric(mode.inverse.blocks + Symmetric.of(change.T, r).blocks)
+    proof = mode.proof and mode.proof.perturbed(level * spread)
+    skew = mode.skew if mode.head.quadratic else _noisy_skew(mode.skew, root, level, secret)
+    return replace(mode, inverse=inverse, skew=skew, proof=proof)
+
+
+def _noisy_skew(skew: Skew, root: np.ndarray, level: float, secret: Secret) -> Skew:
+    """Relative to their sizes, these sums go stale about as much as the Hessian does."""
+    sizes = skew.sizes * np.exp(level * secret.normals(*skew.sizes.shape))
+    whitened = secret.normals(len(root), len(skew.trace))
+    trace = solve_triangular(root.T, whitened, check_finite=False).T.reshape(skew.trace.shape)
+    typical = sizes[1].clip(0) / (sizes[0].clip(0).sum() + 1.0) ** 0.5
+    return Skew(skew.trace + level * typical[:, None, None] * trace, sizes)

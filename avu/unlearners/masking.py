@@ -1,0 +1,140 @@
+"""How much secret noise hides what a request leaves behind.
+
+After a request, a stored model differs from a refit by a small residue that depends on the erased
+rows. Whoever has the file and the remaining rows can work the residue out, and compare it with what
+each guess at a row would leave. Noise whose every entry is about as large as the whole residue
+makes those guesses look alike.
+
+A model has two parts that take noise, each with one level in whitened coordinates: the posterior,
+and the higher derivatives that only later requests read. One copy of the file shows only the sum of
+all the noise in it, so a request tops a level up, and often adds nothing.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from avu.core.noise import Secret
+from avu.unlearners.estimate import HEADING_NOISE, N_PROJECTIONS, AccumulatedError
+from avu.unlearners.remainder import Remainder
+
+# A request of up to so many rows is masked whole. A larger one's rows also hide one another.
+FEW_ROWS = 10
+# The noise in the posterior may cost so many nats, or this share of the KL that the request mends.
+_AFFORDABLE, _AFFORDABLE_SHARE = 0.006, 0.4
+# Below this share of the level that it needs, a residue is not hidden.
+_ENOUGH = 0.3
+
+
+class Need(NamedTuple):
+    """What a request asks of one part of a model.
+
+    Attributes:
+        residue: The likely norm of what it leaves in that part.
+        cost: The error that a level of 1 causes, as a distance. For the derivatives, it is the
+            error for each standard deviation that later requests move the posterior.
+        limit: The highest level that the part can bear.
+    """
+
+    residue: float
+    cost: float
+    limit: float
+
+
+class TopUp(NamedTuple):
+    """The standard deviation to add to each part, and the error once that is done.
+
+    `partial` says that a part cannot bear the noise that it needs.
+    """
+
+    posterior: float
+    derivatives: float
+    accumulated: AccumulatedError
+    partial: bool
+
+
+def ordinary_length(n_parameters: int, n_rows: float) -> float:
+    """Most single rows move the posterior less than this, and they all get the same noise."""
+    return (2 * n_parameters / n_rows) ** 0.5
+
+
+def share_of_one_row(n_erased: int, largest: int) -> float:
+    """The share of a residue that has to be hidden. It is 0 past the `largest` request."""
+    return min(1.0, FEW_ROWS / n_erased) ** 0.5 * (n_erased <= max(largest, FEW_ROWS))
+
+
+def affordable(cost: float, remainder: Remainder) -> float:
+    """The posterior's limit. The result then stays nearer to a refit than the old model was."""
+    return max(_AFFORDABLE, _AFFORDABLE_SHARE * float(remainder.length) ** 2 / 2) ** 0.5 / cost
+
+
+def passed_through(accumulated: AccumulatedError, remainder: Remainder) -> float:
+    """The residue of a step that has read noisy derivatives.
+
+    An attacker sees that noise as plainly as the derivatives, and so can work out what it did to
+    each guess. Earlier steps have passed through it too, and they help to hide this one.
+    """
+    crowd = max(float(accumulated.distance), 1.0) ** 0.5
+    return float(accumulated.noise_slope * remainder.length) / crowd / 3
+
+
+def top_up(
+    accumulated: AccumulatedError,
+    remainder: Remainder,
+    posterior: Need,
+    derivatives: Need,
+    secret: Secret,
+) -> TopUp:
+    """Chooses the noise for a request.
+
+    Each level is a power of two, so the noise's own size says little about the rows. The numbers
+    that the estimate keeps were computed from the rows too, and they grow by secret amounts.
+
+    Args:
+        accumulated: The error with the request in it.
+        remainder: The request's.
+        posterior, derivatives: What it asks of the two parts.
+        secret: The source of those amounts.
+
+    Returns:
+        What to add.
+    """
+    needs, shares = (posterior, derivatives), secret.uniforms(5)
+    wanted = np.array([min(_above(need.residue), _below(need.limit)) for need in needs])
+    partial = any(need.limit < _ENOUGH * need.residue for need in needs)
+    if not (wanted > accumulated.levels).any():
+        return TopUp(0.0, 0.0, accumulated, partial)
+    levels = np.where(wanted > accumulated.levels, wanted * (1 + shares[:2] / 16), 0.0)
+    levels = np.maximum(levels, accumulated.levels)
+    added = (levels**2 - accumulated.levels**2) ** 0.5
+    accumulated = accumulated._replace(
+        steps=accumulated.steps + levels[0] * shares[2],
+        shift=accumulated.shift + _above(remainder.shift) * shares[3],
+        gradient=accumulated.gradient + levels[0] * shares[4],
+        noise=math.hypot(accumulated.noise, added[0] * posterior.cost),
+        noise_slope=math.hypot(accumulated.noise_slope, added[1] * derivatives.cost),
+        levels=levels,
+    )
+    return TopUp(*added, accumulated, partial)
+
+
+def with_secret_heading(accumulated: AccumulatedError, secret: Secret) -> AccumulatedError:
+    """A heading that starts as secret noise holds at most an eighth of a nat about one request."""
+    start = HEADING_NOISE * secret.normals(N_PROJECTIONS)
+    # A shorter distance can only make the steps look more aligned, which is the safe side.
+    distance = accumulated.distance - 2 * secret.uniforms(1)[0]
+    return accumulated._replace(heading=accumulated.heading + start, distance=distance)
+
+
+def chi_ceiling(count: float) -> float:
+    """The norm that so many standard normals pass less than once in a thousand times."""
+    return count**0.5 + 2.3
+
+
+def _above(value: float) -> float:
+    return 2.0 ** math.ceil(math.log2(value)) if 0 < value < math.inf else float(value)
+
+
+def _below(value: float) -> float:
+    return 2.0 ** (math.floor(2 * math.log2(value)) / 2) if 0 < value < math.inf else float(value)

@@ -1,0 +1,139 @@
+"""The size of what a closed form's Taylor series leaves out, worked out from the request itself.
+
+Everything is in whitened coordinates, where the Newton step's covariance is the identity. The step
+moves the mean by u and the covariance by D. Errors are distances, whose squares are nats. The
+constants were chosen on simulated hard requests, with other seeds than the benchmark's.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from avu.core.arrays import Scalar, norm, tiny
+from avu.runtime.compilation import numerics
+from avu.unlearners.expansion import Expansion, cubic_step, matrix_exponential
+
+
+class Remainder(NamedTuple):
+    """What a request does that the series cannot follow.
+
+    Attributes:
+        size: An upper estimate of the closed form's error, from the series' next terms.
+        missing: The error that no correction can remove, because rounding or a sketch has lost it.
+        expected: The likely error of the result, which is well below its upper estimate.
+        length: |u|, in standard deviations.
+        shift: How far the request moves the predictors of the rows that stay, in units in which
+            their curvature changes by its own size.
+        from_shift: The error that this step makes for each unit of earlier shift.
+        from_error: The error that it makes in the mean for each unit of earlier error.
+        staleness: The change in the highest stored derivative that the update cannot make.
+        softness: The part of that which comes with the step, over the step's length.
+    """
+
+    size: Any = 0.0
+    missing: Any = 0.0
+    expected: Any = 0.0
+    length: Any = 0.0
+    shift: Any = 0.0
+    from_shift: Any = 0.0
+    from_error: Any = 0.0
+    staleness: Any = 0.0
+    softness: Any = 0.0
+
+
+def after_cubic(
+    length: Any, dof: Any, fourth: Any, along: Any, against: Any, squared: Any, crossed: Any
+) -> Remainder:
+    """The remainder of a cubic step, which is mostly the fourth derivative's Q[u u' + D].
+
+    Q is not stored, but its trace F is, and tr Q[B] = tr(F B). In a direction that few rows hold,
+    that trace is all of Q. In an ordinary one it is spread over all the parameters.
+
+    Args:
+        length: |u|.
+        dof: The effective number of parameters.
+        fourth: The norm of F.
+        along: |F u|.
+        against: The norm of F D.
+        squared: The norm of T[u]^2, which stands in where the rows' parts of F cancel.
+        crossed: The norm of T[u] times that of D, which stands for the fifth derivative.
+
+    Returns:
+        The remainder, with nothing `missing`.
+    """
+    dof = numerics().maximum(dof, 1.0)
+    concentration = along / (length * fourth + tiny())
+    in_precision = 2 * (along * length / dof**0.5 + against) + squared + 0.1 * crossed
+    in_third = along * (3 / (dof + 2) + concentration**2) ** 0.5 + squared / (length + tiny())
+    size = 1.5 * in_precision * (1 + length**2 / 9) ** 0.5
+    shift = (along * length * concentration**2 + 4 * squared) ** 0.5
+    return Remainder(
+        size=size,
+        expected=size / 10,
+        length=length,
+        shift=shift,
+        from_shift=shift / 10,
+        from_error=length,
+        staleness=in_third + against / 2,
+        softness=in_third / (length + tiny()),
+    )
+
+
+def after_newton(length: Any, widening: Any, softness: Any, sampled: Any) -> Remainder:
+    """The remainder of a Newton step, which is the change in the remaining rows' curvature.
+
+    Args:
+        length: |u|.
+        widening: The trace of D.
+        softness: The effective number of parameters over the rows' total curvature, under a root.
+            A step of length 1 changes the whitened precision by about that much.
+        sampled: The relative change in the erased rows' own curvature over the step. They show
+            what happens to any rows that are like them.
+
+    Returns:
+        The remainder, with nothing `missing`.
+    """
+    shift = (softness * (length**2 + widening**2) ** 0.5 + numerics().minimum(sampled, 1.0)) / 2
+    size = shift * (1 + length**2 / 2) ** 0.5
+    return Remainder(size, 0.0, size / 5, length, shift, shift / 10, length / 2, 0.0, softness / 4)
+
+
+def lost_to_rounding(condition: Any, length: Any, order: int, dtype: Any) -> Any:
+    """The error from subtracting nearly equal derivatives, as when an outlier leaves.
+
+    Args:
+        condition: How many times larger the old precision is than the new one, at worst.
+        length: |u|.
+        order: That of the highest derivative that the step reads.
+        dtype: What the derivatives are held in.
+    """
+    return 4 * numerics().finfo(dtype).eps * condition ** (order / 2) * (1 + length) ** (order - 1)
+
+
+def remainder_of(expansion: Expansion) -> Remainder:
+    """The remainder of the best closed form that the statistic allows."""
+    share, step = expansion.data_share, expansion.newton_step
+    dof, dtype = jnp.abs(jnp.trace(share)), step.dtype
+    condition = jnp.abs(expansion.old_precision.diagonal()) @ (expansion.whitener**2).sum(0)
+    if expansion.state.higher is None:
+        found = after_newton(
+            norm(step), jnp.vdot(expansion.widening, share), *_second_order(expansion, dof)
+        )
+        return found._replace(missing=lost_to_rounding(condition, found.length, 2, dtype))
+    step, change = cubic_step(expansion)
+    widening = expansion.widening + matrix_exponential(-change) - expansion.identity
+    fourth = expansion.whiten(expansion.retained.fourth_trace)
+    sizes = fourth, fourth @ step, fourth @ widening, change @ change
+    found = after_cubic(norm(step), dof, *map(norm, sizes), norm(change) * norm(widening))
+    # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
+    coverage = expansion.state.higher.coverage
+    unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5
+    return found._replace(missing=lost_to_rounding(condition, found.length, 3, dtype) + unseen / 2)
+
+
+def _second_order(expansion: Expansion, dof: Scalar) -> tuple[Scalar, Scalar]:
+    anchor = expansion.model.anchors(expansion.request.rows.x.shape[1]) @ expansion.factor
+    before = expansion.whiten(expansion.erased.hessian)
+    after = expansion.erased_moments_at(expansion.newton_step, expansion.widening)[1]
+    curved = not expansion.model.quadratic
+    return curved * dof**0.5 / norm(anchor), curved * norm(after - before) / norm(before)

@@ -1,0 +1,201 @@
+"""Masking the residue that a request leaves in a Gaussian posterior and in its third derivative."""
+
+import math
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Bool
+from scipy.linalg import solve_triangular
+
+from avu.core.arrays import Matrix, Vector
+from avu.core.noise import Secret
+from avu.models.groups import Arrow, GroupedThird, Groups
+from avu.models.model import Higher
+from avu.unlearners import masking
+from avu.unlearners.masking import Need
+from avu.unlearners.remainder import Remainder
+from avu.unlearners.sketch import Sketch, n_distinct
+from avu.unlearners.state import State
+
+Mask = Bool[np.ndarray, " d"]
+# Chosen with the reconstruction audit: the noise that each unit of the likely error calls for in the
+# posterior, that for each unit of staleness in T, and how many times that the trace of Q takes.
+_POSTERIOR, _THIRD, _FOURTH = 2.5, 0.6, 1.5
+# What a level of 1 in the derivatives adds to a remainder's softness, at most.
+_ECHO = 4.0
+# Past this norm, the whitened noise could leave a precision that is not positive.
+_SAFE_NORM = 0.25
+
+
+class _Layout(Protocol):
+    """Draws noise of level 1 in whitened coordinates, and gives it in the model's own."""
+
+    # How many distinct entries a vector, a matrix and a third derivative have.
+    counts: tuple[int, int, int]
+
+    def vector(self) -> Vector: ...
+
+    def matrix(self) -> Matrix: ...
+
+    def norm(self, higher: Any) -> float:
+        """That of the whitened third derivative."""
+
+    def noisy(self, higher: Any, level: float) -> Any: ...
+
+
+def masked(
+    state: State,
+    remainder: Remainder,
+    n_erased: int,
+    secret: Secret,
+    groups: Groups | None = None,
+    unread: Mask | None = None,
+) -> tuple[State, bool]:
+    """Hides what a request has left of its rows.
+
+    Args:
+        state: The state after the request.
+        remainder: The request's.
+        n_erased: How many rows it erased.
+        secret: The source of the noise.
+        groups: Those of a sparse hierarchy.
+        unread: The parameters that no row reads. They have their prior, and so take no noise.
+
+    Returns:
+        The state with its noise, and whether the noise falls short of the residue.
+    """
+    higher, accumulated, size = state.higher, state.accumulated, state.mean.size
+    assert accumulated is not None
+    # To first order a request leaves only its step, and many rows hide one another in that.
+    share = masking.share_of_one_row(n_erased, 3 * size)
+    if not (share and math.isfinite(accumulated.kl)):
+        return state, False
+    read = np.ones(size, bool) if unread is None else ~unread
+    layout: _Layout
+    if groups := higher.groups if isinstance(higher, GroupedThird) else groups:
+        layout = _Grouped(groups, state.precision, read, secret)
+    else:
+        layout = (_Sketched if isinstance(higher, Sketch) else _Dense)(state, read, secret)
+    n_vector, n_matrix, n_third = layout.counts
+    ordinary, level = masking.ordinary_length(size, float(state.n_rows)), accumulated.levels[1]
+    # What earlier noise adds to the remainder must not call for more noise.
+    echo = min(_ECHO * level, float(remainder.softness))
+    floor, residue = (remainder.softness - echo) * ordinary, _POSTERIOR * remainder.expected
+    if higher is None:
+        residue = max(residue, floor) * masking.share_of_one_row(n_erased, size)
+        derivatives = Need(0.0, 0.0, 0.0)
+    else:
+        through = masking.passed_through(accumulated, remainder)
+        residue = max(residue, floor * ordinary / 5, through) * (n_erased <= masking.FEW_ROWS)
+        stale, limit = max(remainder.staleness - echo * remainder.length, floor), math.inf
+        if (stale := _THIRD * share * stale) > level:
+            # Noise that outweighed T would do worse than no T at all.
+            limit = max(layout.norm(higher) ** 2 / n_third - level**2, level**2 / 2) ** 0.5
+        derivatives = Need(stale, 0.7 * (n_third / n_vector) ** 0.5, limit)
+    cost = masking.chi_ceiling(n_matrix + 2 * n_vector) / 2
+    limit = min(masking.affordable(cost, remainder), _SAFE_NORM / (2 * size + 16) ** 0.5)
+    added = masking.top_up(accumulated, remainder, Need(residue, cost, limit), derivatives, secret)
+    state = replace(state, accumulated=added.accumulated)
+    if added.derivatives:
+        state = replace(state, higher=layout.noisy(higher, added.derivatives))
+    if added.posterior:
+        mean = state.mean + added.posterior * layout.vector()
+        state = replace(
+            state, mean=mean, precision=state.precision + added.posterior * layout.matrix()
+        )
+    return state, added.partial
+
+
+class _Dense:
+    def __init__(self, statistic: State, read: Mask, secret: Secret):
+        self.secret = secret
+        self.factor, size = np.linalg.cholesky(statistic.precision), int(read.sum())
+        self.read, self.colouring = read, self.factor * read[:, None]
+        self.counts = size, math.comb(size + 1, 2), math.comb(size + 2, 3)
+
+    def vector(self) -> Vector:
+        return self.read * solve_triangular(self.factor.T, self.secret.normals(len(self.factor)))
+
+    def matrix(self) -> Matrix:
+        result = _in_each_axis(self.secret.symmetric(*self.factor.shape), self.colouring)
+        return (result + result.T) / 2
+
+    def norm(self, higher: Higher) -> float:
+        return float(np.linalg.norm(_in_each_axis(higher.third, np.linalg.inv(self.factor))))
+
+    def noisy(self, higher: Higher, level: float) -> Higher:
+        third = _in_each_axis(self.secret.symmetric(*higher.third.shape, order=3), self.colouring)
+        return higher.plus(Higher(third, _FOURTH * self.matrix()), level)
+
+
+class _Sketched(_Dense):
+    """A sketch is stored whitened already."""
+
+    def __init__(self, statistic: State, read: Mask, secret: Secret):
+        super().__init__(statistic, read, secret)
+        assert isinstance(statistic.higher, Sketch)
+        self.counts = *self.counts[:2], n_distinct(*statistic.higher.slices.shape[:2])
+
+    def norm(self, higher: Any) -> float:
+        squares, k = np.square(higher.slices, dtype=np.float32), len(higher.slices)
+        orders = squares[:, :k, :k].sum(), squares[:, :k, k:].sum(), squares[:, k:, k:].sum()
+        return float(higher.scale * np.dot(orders, (1, 3, 3)) ** 0.5)
+
+    def noisy(self, higher: Any, level: float) -> Any:
+        packed, size = higher.packed(), len(higher.order)
+        # Most entries stand for six of T's.
+        slices = higher.scale * packed["slices"].astype(float)
+        slices += level / 6**0.5 * self.secret.normals(slices.size)
+        scale = np.array(max(np.abs(slices).max() / 2**15, 1e-30))
+        noisy = {
+            "slices": (slices / scale).astype(np.float16),
+            "scale": scale,
+            "trace": higher.trace + level * ((size + 2) / 3) ** 0.5 * self.secret.normals(size),
+            "fourth_trace": higher.fourth_trace + level * _FOURTH * self.matrix(),
+        }
+        return Sketch.unpacked(packed | noisy)
+
+
+class _Grouped:
+    """The noise is as sparse as the hierarchy."""
+
+    def __init__(self, groups: Groups, precision: Matrix, read: Mask, secret: Secret):
+        self.groups, self.root, self.secret = groups, groups.arrow(precision).root(), secret
+        self.emptied = ~read[groups.own].any(1)
+        (k, b), g = groups.own.shape, len(groups.shared)
+        self.colouring = np.linalg.inv(self.root)
+        whole, shared = (np.array([math.comb(n + i, i + 1) for i in range(3)]) for n in (g + b, g))
+        self.counts = tuple(shared + k * (whole - shared))
+
+    def vector(self) -> Vector:
+        own = self.secret.normals(*self.groups.own.shape) * ~self.emptied[:, None]
+        return self.groups.coloured(self.root, self.secret.normals(len(self.groups.shared)), own)
+
+    def matrix(self) -> Matrix:
+        return self.groups.dense(self._arrow(2))
+
+    def norm(self, higher: GroupedThird) -> float:
+        g, third = len(self.groups.shared), higher.third
+        own = np.einsum("kbpq,kbc,kpr,kqs->kcrs", third.own, self.root[:, g:, g:], *[self.root] * 2)
+        return float((3 * np.square(own).sum()) ** 0.5)
+
+    def noisy(self, higher: GroupedThird, level: float) -> GroupedThird:
+        fourth = higher.fourth.plus(self._arrow(2), level * _FOURTH)
+        return GroupedThird(self.groups, higher.third.plus(self._arrow(3), level), fourth)
+
+    def _arrow(self, order: int) -> Arrow:
+        """Each group draws its own part, and a share of the part that they have in common."""
+        g, (k, p, _) = len(self.groups.shared), self.root.shape
+        local, corner = self.secret.symmetric(k, *[p] * order, order=order), (slice(g),) * order
+        local[:, *corner] /= k**0.5
+        local[self.emptied] = 0.0
+        for _ in range(order):
+            local = np.einsum("ka...,kab->k...b", local, self.colouring)
+        return Arrow(local[:, *corner].sum(0), local[:, g:])
+
+
+def _in_each_axis(tensor: Any, matrix: Matrix) -> np.ndarray:
+    for _ in range(tensor.ndim):
+        tensor = np.tensordot(tensor, matrix, (0, 1))
+    return tensor
