@@ -10,8 +10,8 @@ import numpy as np
 
 Header, Arrays = dict[str, Any], dict[str, Any]
 # Format 2 added draws and NumPyro models, and 3 sketches and users' likelihoods. Format 4 added
-# more families, trials and the heading of a stream, and 5 modes, groups, formulas, weights and gaps.
-# Format 6 has today's priors and estimate, and holds nothing that gives an erased row back.
+# more families, trials and the heading of a stream, and 5 modes, groups, formulas, weights and
+# gaps. Format 6 has today's priors and estimate, and holds nothing that gives an erased row back.
 VERSION = 6
 _N_PROJECTIONS = 8
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float
 
-from avu.core.arrays import Positions, selected
+from avu.core.arrays import Design, Positions, selected
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError
 from avu.mode.correction import Skew, cubic_correction, remainder_of
@@ -28,6 +28,11 @@ MAX_PARAMETERS = 10_000
 _NEAR, _FLAT, _STALE, _SLOW = 1e-12, 1e-5, 0.5, 12
 # Where rounding stalls a fit that needs no proof, this many nats are accepted.
 _USABLE = 1e-8
+# A fit's Hessian is taken again at its last point, if that takes at most so many products.
+_CHEAP = 10**9
+# The share of a coefficient's precision that one row gives it, and a loss of precision that marks
+# an outlier.
+_ONE_ROW, _OUTLYING = 0.15, 30.0
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,11 @@ def _converged(objective: Objective, w: Coefficients, proved: bool) -> tuple[Mod
     except np.linalg.LinAlgError as error:
         raise ConvergenceError(f"the fit's Hessian is singular in float64; {remedy}") from error
     end = objective.descend(near.w, mode.inverse, FIT_AIM, _SLOW)
+    if end.moved and not objective.head.quadratic and mode.n_rows * w.size**2 <= _CHEAP:
+        # Erasing an outlier magnifies the least difference between the two points.
+        mode, n_passes = _measured(objective, end.w, proved), end.n_passes
+        end = objective.descend(end.w, mode.inverse, FIT_AIM, _SLOW)
+        end = end._replace(n_passes=end.n_passes + n_passes)
     rounding = mode.proof.rounding(end.w) ** 2 / 2 if mode.proof else _USABLE
     if not end.error <= max(FIT_AIM, rounding):
         raise ConvergenceError(f"the fit did not converge; {remedy}")
@@ -157,7 +167,7 @@ def _measured(objective: Objective, w: Coefficients, proved: bool) -> Mode:
 def _arrived(mode: Mode, end: Reached) -> Mode:
     proof = mode.proof and mode.proof.stepped(end.w, end.w - mode.w, end.moved, 0.0)
     proof = proof and proof.knowing(end.gradient, end.error, end.w)
-    return replace(mode, w=end.w, proof=proof, accumulated=_left(mode, end.error))
+    return replace(mode, w=end.w, proof=proof, accumulated=_left(mode, end, end.error))
 
 
 def _one_further(mode: Mode, end: Reached) -> Mode:
@@ -171,14 +181,15 @@ def _one_further(mode: Mode, end: Reached) -> Mode:
         known = proof.knowing(0 * step, 0.0, mode.w)
         proof = known.stepped(mode.w + step, step, _length(dual, step), leftover)
     return replace(
-        mode, w=mode.w + step, proof=proof, accumulated=_left(mode, end.error * end.rate)
+        mode, w=mode.w + step, proof=proof, accumulated=_left(mode, end, end.error * end.rate)
     )
 
 
-def _left(mode: Mode, error: float) -> AccumulatedError:
+def _left(mode: Mode, end: Reached, error: float) -> AccumulatedError:
     """After a descent. A Hessian that was not renewed stays as stale and as noisy as it was."""
     old, new = mode.accumulated, AccumulatedError.of_fit(abs(error) / 2)
-    return old._replace(steps=new.steps, gradient=0.0, noise=0.0, levels=old.levels * [0, 1])
+    shift, levels = old.shift + end.moved, old.levels * [0, 1]
+    return old._replace(steps=new.steps, shift=shift, gradient=0.0, noise=0.0, levels=levels)
 
 
 def _stale(proof: Proof) -> bool:
@@ -205,7 +216,7 @@ def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> tuple[Mode, Remain
         Beside it is what the request did that the series cannot follow.
     """
     head, t = mode.head, mode.head.predictors(mode.w, rows)
-    x, variances = np.asarray(rows.x), _variances(mode, rows) * _bends(head, t)
+    x, variances = np.asarray(rows.x), _variances(mode, rows.x) * _bends(head, t)
     new, downdate = _downdated(mode, rows, t, variances)
     pull = np.asarray(head.loss(t, rows)[1].T @ x)
     newton, cubic = new.inverse.times(pull), np.zeros_like(pull)
@@ -223,17 +234,10 @@ def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> tuple[Mode, Remain
     length, apart = _length(pull + own, step), _length(own - cubic, gap) / 2**0.5
     proof = new.proof and new.proof.stepped(w, step, length, _length(own, scaled))
 
-    reach = _length(pull, newton)
-    remainder = Remainder(length=reach)
-    if not head.quadratic:
-        changes, later = x @ newton.T @ head.pairs.T, _variances(new, rows)
-        remainder = remainder_of(new.skew, reach, changes, later, new.penalty)
-    # A row's leverage is a sum of terms that cancel where the columns are large or nearly alike.
-    terms = (np.abs(x) @ np.abs(mode.inverse.diagonal()).T ** 0.5).max() ** 2
-    worst = downdate.losses.max(initial=1.0)
-    lost = lost_to_rounding(worst * max(terms * head.curvatures(t).max(), 1.0), reach, 2, x.dtype)
+    remainder = _remainder(new, x, pull, newton)
+    lost = _lost(mode, rows, t, downdate.losses.max(initial=1.0), remainder.length)
     # What the rows would have overdrawn shows how far off the stored Hessian is.
-    further = lost + apart + max(downdate.excess, 0.0) * reach
+    further = lost + apart + max(downdate.excess, 0.0) * remainder.length
     remainder = remainder._replace(
         missing=lost, expected=remainder.expected + further, staleness=remainder.staleness + lost
     )
@@ -244,8 +248,30 @@ def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> tuple[Mode, Remain
     return replace(new, w=w, proof=proof, accumulated=accumulated), remainder
 
 
-def _variances(mode: Mode, rows: Rows) -> PerPair:
-    return np.vecdot(mode.head.pairs @ mode.inverse.of_rows(rows.x), mode.head.pairs).clip(0)
+def _remainder(new: Mode, x: Design, pull: Coefficients, newton: Coefficients) -> Remainder:
+    """A coefficient that no row reads any more goes exactly to its prior, so it does not count."""
+    read = ((1 - new.penalty * new.inverse.diagonal().min(0)) / _ONE_ROW).clip(0, 1)
+    squared = (pull * newton).sum() - (new.penalty * (1 - read) * newton**2).sum()
+    length = max(float(squared), 0.0) ** 0.5
+    if new.head.quadratic:
+        return Remainder(length=length)
+    changes = x * read @ newton.T @ new.head.pairs.T
+    return remainder_of(new.skew, length, changes, _variances(new, x * read), new.penalty)
+
+
+def _lost(mode: Mode, rows: Rows, t: Predictors, worst: float, length: float) -> float:
+    """The error from subtracting rows that held nearly all of the precision in some direction."""
+    x, curvature = np.asarray(rows.x), mode.head.curvatures(t).max(1)
+    # A row's leverage is a sum of terms that cancel where the columns are large or nearly alike.
+    spreads = (np.abs(x) @ np.abs(mode.inverse.diagonal()).T ** 0.5).max(1)
+    condition = worst * max((curvature * spreads**2).max(), 1.0)
+    # The Hessian took the rows in at an earlier point, and an outlier's logit has moved far since.
+    stale = max(worst - _OUTLYING, 0.0) * spreads.max() * mode.accumulated.shift
+    return lost_to_rounding(condition, length, 2, x.dtype) + 10 * stale * (not mode.head.quadratic)
+
+
+def _variances(mode: Mode, x: Design) -> PerPair:
+    return np.vecdot(mode.head.pairs @ mode.inverse.of_rows(x), mode.head.pairs).clip(0)
 
 
 def _downdated(mode: Mode, rows: Rows, t: Predictors, variances: PerPair) -> tuple[Mode, Change]:

@@ -47,9 +47,9 @@ def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> t
     through = masking.passed_through(accumulated, remainder)
     left = max(3 * remainder.expected, floor * ordinary / 4, through)
     point = Need(left * (n_erased <= masking.FEW_ROWS), cost, masking.affordable(cost, remainder))
-    stale, widest = max(remainder.staleness, floor) * share, (2 * size + 16) ** 0.5
-    hessian = Need(stale, 0.7 * (size + 1) ** 0.5, _LARGEST_CHANGE / widest)
-    added = masking.top_up(accumulated, remainder, point, hessian, secret)
+    stale, widest = 0.7 * max(remainder.staleness, floor) * share, (2 * size + 16) ** 0.5
+    hessian = Need(stale, 0.5 * (size + 1) ** 0.5, _LARGEST_CHANGE / widest)
+    added = masking.top_up(accumulated, remainder, point, hessian, n_erased, secret)
     mode = replace(mode, accumulated=added.accumulated)
     if added.posterior or added.derivatives:
         # Its transpose is in Fortran's order, so LAPACK works on it in place.

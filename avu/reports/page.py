@@ -82,10 +82,13 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
         yield f"These figures are vacuous here, and say nothing: {'; '.join(vacuous)}."
     if audits := report.get("audits"):
         tried = {"membership attack": audits["membership"], "planted-poison test": audits["poison"]}
+        if "reconstruction" in audits:
+            tried["reconstruction attack"] = audits["reconstruction"]
         for test, audit in tried.items():
             if audit["has_power"]:
                 said = audit["methods"]["avu"]["verdict"]
-                yield f"In the {test}, which catches doing nothing, the result for avu is: {said}."
+                control = "doing nothing" if "none" in audit["methods"] else "an unmasked update"
+                yield f"In the {test}, which catches {control}, the result for avu is: {said}."
             else:
                 yield f"The {test} has no power here: {audit['reason']}."
 

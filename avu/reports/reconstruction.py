@@ -72,7 +72,7 @@ class Guess(NamedTuple):
 
     Attributes:
         row: Its features.
-        step: The whitened move that erasing it causes. That is its gradient, and so a multiple of it.
+        step: The whitened move that erasing it causes, which is a multiple of the whitened row.
         replay: What its erasure leaves when no noise is added.
         stored: What it leaves under the mechanism that is attacked, with other secrets.
     """
@@ -116,7 +116,7 @@ def _scores(view: View, guesses: Sequence[Guess], size: int) -> dict[str, np.nda
         fit = fit - count / 2 * np.log(np.square(seen - replays).sum(1) / scale + _TINY)
         match = match + count * (replays @ seen) / scale
         energy = energy + count * np.square(replays).sum(1) / scale
-    # The other rows of a larger request are unknown, so there a guess can only be correlated with it.
+    # The other rows of a larger request are unknown, so a guess can only be correlated with it.
     residue = fit if size == 1 else match / np.sqrt(energy + _TINY)
 
     numbers = np.array([guess.stored.numbers for guess in guesses])

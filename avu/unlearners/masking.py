@@ -22,7 +22,7 @@ from avu.unlearners.remainder import Remainder
 # A request of up to so many rows is masked whole. A larger one's rows also hide one another.
 FEW_ROWS = 10
 # The noise in the posterior may cost so many nats, or this share of the KL that the request mends.
-_AFFORDABLE, _AFFORDABLE_SHARE = 0.006, 0.4
+_AFFORDABLE, _AFFORDABLE_SHARE = 0.006, 0.3
 # Below this share of the level that it needs, a residue is not hidden.
 _ENOUGH = 0.3
 
@@ -84,33 +84,35 @@ def top_up(
     remainder: Remainder,
     posterior: Need,
     derivatives: Need,
+    n_erased: int,
     secret: Secret,
 ) -> TopUp:
     """Chooses the noise for a request.
 
-    Each level is a power of two, so the noise's own size says little about the rows. The numbers
-    that the estimate keeps were computed from the rows too, and they grow by secret amounts.
+    A level is the first request's need times a secret factor between 1 and 2, and from then on it
+    only doubles. So the noise's own size says little about the rows. The numbers that the estimate
+    keeps were computed from the rows too, and they grow by secret amounts.
 
     Args:
         accumulated: The error with the request in it.
         remainder: The request's.
         posterior, derivatives: What it asks of the two parts.
+        n_erased: How many rows it erased.
         secret: The source of those amounts.
 
     Returns:
         What to add.
     """
-    needs, shares = (posterior, derivatives), secret.uniforms(5)
-    wanted = np.array([min(_above(need.residue), _below(need.limit)) for need in needs])
-    partial = any(need.limit < _ENOUGH * need.residue for need in needs)
-    if not (wanted > accumulated.levels).any():
+    needs, shares = (posterior, derivatives), secret.uniforms(6)
+    levels = np.array(list(map(_raised, accumulated.levels, needs, shares)))
+    of_one_row = np.array([need.residue for need in needs]) / min(n_erased, FEW_ROWS) ** 0.5
+    partial = bool((levels < _ENOUGH * of_one_row).any())
+    if not (levels > accumulated.levels).any():
         return TopUp(0.0, 0.0, accumulated, partial)
-    levels = np.where(wanted > accumulated.levels, wanted * (1 + shares[:2] / 16), 0.0)
-    levels = np.maximum(levels, accumulated.levels)
     added = (levels**2 - accumulated.levels**2) ** 0.5
     accumulated = accumulated._replace(
         steps=accumulated.steps + levels[0] * shares[2],
-        shift=accumulated.shift + _above(remainder.shift) * shares[3],
+        shift=accumulated.shift + remainder.shift * shares[3] * 4 ** shares[5],
         gradient=accumulated.gradient + levels[0] * shares[4],
         noise=math.hypot(accumulated.noise, added[0] * posterior.cost),
         noise_slope=math.hypot(accumulated.noise_slope, added[1] * derivatives.cost),
@@ -132,9 +134,12 @@ def chi_ceiling(count: float) -> float:
     return count**0.5 + 2.3
 
 
-def _above(value: float) -> float:
-    return 2.0 ** math.ceil(math.log2(value)) if 0 < value < math.inf else float(value)
-
-
-def _below(value: float) -> float:
-    return 2.0 ** (math.floor(2 * math.log2(value)) / 2) if 0 < value < math.inf else float(value)
+def _raised(level: float, need: Need, share: float) -> float:
+    if not need.residue > level:
+        return level
+    wanted = need.residue * 2**share
+    if level:
+        wanted = level * 2 ** math.ceil(math.log2(need.residue / level))
+    # The limit comes from the rows as well, so it is blurred too. A small rise is not worth making.
+    limit = need.limit * (1 - share / 4)
+    return min(wanted, limit) if limit > 1.3 * level else level

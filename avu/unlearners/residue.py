@@ -19,9 +19,9 @@ from avu.unlearners.sketch import Sketch, n_distinct
 from avu.unlearners.state import State
 
 Mask = Bool[np.ndarray, " d"]
-# Chosen with the reconstruction audit: the noise that each unit of the likely error calls for in the
-# posterior, that for each unit of staleness in T, and how many times that the trace of Q takes.
-_POSTERIOR, _THIRD, _FOURTH = 2.5, 0.6, 1.5
+# Chosen with the reconstruction audit: the noise that each unit of the likely error calls for in
+# the posterior, that for each unit of staleness in T, and how many times that the trace of Q takes.
+_POSTERIOR, _THIRD, _FOURTH = 2.0, 0.33, 2.0
 # What a level of 1 in the derivatives adds to a remainder's softness, at most.
 _ECHO = 4.0
 # Past this norm, the whitened noise could leave a precision that is not positive.
@@ -95,7 +95,9 @@ def masked(
         derivatives = Need(stale, 0.7 * (n_third / n_vector) ** 0.5, limit)
     cost = masking.chi_ceiling(n_matrix + 2 * n_vector) / 2
     limit = min(masking.affordable(cost, remainder), _SAFE_NORM / (2 * size + 16) ** 0.5)
-    added = masking.top_up(accumulated, remainder, Need(residue, cost, limit), derivatives, secret)
+    added = masking.top_up(
+        accumulated, remainder, Need(residue, cost, limit), derivatives, n_erased, secret
+    )
     state = replace(state, accumulated=added.accumulated)
     if added.derivatives:
         state = replace(state, higher=layout.noisy(higher, added.derivatives))
