@@ -102,6 +102,10 @@ def remainder_of(
     local = float(np.abs(shared * changes).max(initial=0))
     softness = 0.6 * ((peaks + 1) / mass) ** 0.5
     general, common = length * softness, length / mass**0.5
-    size = length * (length * (peaks / (dof * mass)) ** 0.5 + common**2 + local / 4) / 2
+    size = length * (length * (peaks / (dof * mass)) ** 0.5 + common**2 + local / 4)
+    # The loss turns linear a few units from its bend, where the series would go on growing.
+    size /= (1 + 4 * size) ** 0.5
     shift, staleness = common + local / 2, float(np.hypot(general, local / 3))
-    return Remainder(size, 0.0, size / 3, length, shift, length / 2, shift, staleness, softness)
+    return Remainder(
+        size, 0.0, size / 5, length, shift, length / 7, 1.4 * shift, staleness, softness
+    )

@@ -105,7 +105,7 @@ class Movement(NamedTuple):
         A large request shows that in its worst direction, and a stream of small ones in its drain.
         """
         xp, worst = numerics(), self.losses[2]
-        drained = self.thinning * xp.exp(self.drain.clip(-0.05, xp.log(worst)))
+        drained = self.thinning * xp.exp(0.8 * self.drain.clip(-0.05, xp.log(worst)))
         return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
 
 
@@ -162,14 +162,15 @@ class AccumulatedError(NamedTuple):
         net = xp.maximum(xp.linalg.norm(heading), HEADING_NOISE * N_PROJECTIONS**0.5)
         alignment = net / xp.maximum(distance, net)
 
-        aligned = alignment**2
+        aligned, shift = alignment**3, remainder.shift * alignment**3
         steps, stale = growth * self.steps, growth * self.shift
         noise, slope = typical * self.noise, typical**1.5 * self.noise_slope
-        from_noise = slope * length * alignment
+        from_noise = 0.6 * slope * length * alignment**1.5
+        from_error = (steps + noise / 3) * remainder.from_error * aligned
         return AccumulatedError(
             steps=steps + error + stale * remainder.from_shift * aligned + from_noise,
-            shift=stale + remainder.shift * aligned,
-            gradient=growth**0.5 * self.gradient + steps * remainder.from_error * aligned,
+            shift=stale * (1 + shift / 3) + shift,
+            gradient=growth**0.5 * self.gradient + from_error,
             noise=noise,
             noise_slope=slope,
             levels=self.levels * xp.where(movement.thinning < 1, least**1.5, 1.0),

@@ -113,7 +113,9 @@ def unlearn_groups(
     else:
         before, after = whiten(erased.hessian), whiten(of_rows(end.mean, end.root, False).hessian)
         sampled = _norm(after.plus(before, -1)) / (_norm(before) + tiny())
-        remainder = after_newton(length, widening.sum(), (4 * abs(dof) / n_rows) ** 0.5, sampled)
+        remainder = after_newton(
+            length, length, widening.sum(), (4 * abs(dof) / n_rows) ** 0.5, sampled
+        )
     # The last term that the series did use limits those after it, while it converges.
     last = _kl(groups, (end.mean, end.root), newton) ** 0.5 if cubic else np.inf
     remainder = remainder._replace(size=min(remainder.size, last + remainder.size / 10))

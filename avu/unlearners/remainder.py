@@ -73,29 +73,32 @@ def after_cubic(
         length=length,
         shift=shift,
         from_shift=shift / 10,
-        from_error=length,
+        from_error=3.5 * length,
         staleness=in_third + against / 2,
         softness=in_third / (length + tiny()),
     )
 
 
-def after_newton(length: Any, widening: Any, softness: Any, sampled: Any) -> Remainder:
+def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: Any) -> Remainder:
     """The remainder of a Newton step, which is the change in the remaining rows' curvature.
 
     Args:
         length: |u|.
-        widening: The trace of D.
+        felt: The part of that in directions which the remaining rows read.
+        widening: The trace of D in those directions.
         softness: The effective number of parameters over the rows' total curvature, under a root.
             A step of length 1 changes the whitened precision by about that much.
         sampled: The relative change in the erased rows' own curvature over the step. They show
-            what happens to any rows that are like them.
+            what happens to any rows that are like them, and that a quadratic loss has no remainder.
 
     Returns:
         The remainder, with nothing `missing`.
     """
-    shift = (softness * (length**2 + widening**2) ** 0.5 + numerics().minimum(sampled, 1.0)) / 2
-    size = shift * (1 + length**2 / 2) ** 0.5
-    return Remainder(size, 0.0, size / 5, length, shift, shift / 10, length / 2, 0.0, softness / 4)
+    xp, general = numerics(), softness * (felt**2 + widening**2) ** 0.5
+    alike = xp.minimum(sampled, 1.0) * felt / (length + tiny())
+    shift = (general * xp.minimum(1.0, 1e6 * sampled) + alike) / 2
+    size = 0.7 * shift * (1 + felt**2 / 2) ** 0.5
+    return Remainder(size, 0.0, size / 4, length, shift, shift / 10, felt / 4, 0.0, softness / 4)
 
 
 def lost_to_rounding(condition: Any, length: Any, order: int, dtype: Any) -> Any:
@@ -107,7 +110,8 @@ def lost_to_rounding(condition: Any, length: Any, order: int, dtype: Any) -> Any
         order: That of the highest derivative that the step reads.
         dtype: What the derivatives are held in.
     """
-    return 4 * numerics().finfo(dtype).eps * condition ** (order / 2) * (1 + length) ** (order - 1)
+    higher = (order > 2) * condition**0.5 * (1 + length)
+    return numerics().finfo(dtype).eps * condition * (1 + length) * (4 + 0.2 * higher)
 
 
 def remainder_of(expansion: Expansion) -> Remainder:
@@ -116,8 +120,9 @@ def remainder_of(expansion: Expansion) -> Remainder:
     dof, dtype = jnp.abs(jnp.trace(share)), step.dtype
     condition = jnp.abs(expansion.old_precision.diagonal()) @ (expansion.whitener**2).sum(0)
     if expansion.state.higher is None:
+        felt = jnp.sqrt(jnp.abs(step @ share @ step) + tiny() ** 2)
         found = after_newton(
-            norm(step), jnp.vdot(expansion.widening, share), *_second_order(expansion, dof)
+            norm(step), felt, jnp.vdot(expansion.widening, share), *_second_order(expansion, dof)
         )
         return found._replace(missing=lost_to_rounding(condition, found.length, 2, dtype))
     step, change = cubic_step(expansion)
