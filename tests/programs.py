@@ -7,6 +7,8 @@ import numpyro.distributions as dist
 import pandas as pd
 from scipy.stats import multivariate_normal
 
+from avu.fitted.readout import Posterior
+
 CLINICS = ["north", "east", "south", "west", "lone"]
 
 
@@ -80,6 +82,11 @@ def clinics_exact(table, temperature=1.0):
     constant = (((1 - seen.weight) * np.log(2 * np.pi) - np.log(seen.weight)) / 2).sum()
     evidence = multivariate_normal(cov=total).logpdf(values) + constant
     return gain @ values, prior - gain @ design @ prior, evidence
+
+
+def marginal(posterior, names):
+    at = list(map(posterior.names.index, names))
+    return Posterior(names, posterior.mean[at], posterior.covariance[np.ix_(at, at)])
 
 
 class Shifted(dist.Distribution):

@@ -18,6 +18,7 @@ from avu.models.groups import Groups
 from avu.tables.inference import Roles
 from benchmarks import hierarchies, zoo
 from tests.problems import textbook_kl
+from tests.programs import marginal
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
@@ -75,13 +76,17 @@ def test_a_wide_hierarchy_loses_groups_and_rows_far_closer_than_newton(wide, tmp
     newton.forget(table[gone], "newton")
     for part in (table.index < 5, table.group == "g007", table.group == "g008"):
         receipt = after.forget(table[part])
-    kl = textbook_kl(after.posterior, refit.posterior)
-    assert kl < receipt.kl_estimate and 10 * kl < textbook_kl(newton.posterior, refit.posterior)
-    own = after.posterior.names.index("z[7]")
+    kl, newton_kl = (
+        textbook_kl(marginal(each.posterior, refit.posterior.names), refit.posterior)
+        for each in (after, newton)
+    )
+    assert kl < receipt.kl_estimate and 10 * kl < newton_kl
+    own = after.posterior.names.index("z[129]")
     assert after.posterior.covariance[own, own] == pytest.approx(1, abs=1e-9)
     after.save(path)
     assert b"g007" not in path.read_bytes()
-    assert list(after.to_arviz().posterior["z"].group[6:8]) == ["g006", "erased 7"]
+    labels = after.to_arviz().posterior["z"].group
+    assert list(labels[[6, 7, -1]]) == ["g006", "g009", "erased 129"]
 
 
 def test_a_new_group_is_predicted_from_the_prior(wide):
@@ -103,8 +108,11 @@ def test_a_preview_by_group_is_each_groups_erasure(wide, tmp_path):
     preview, after = model.preview(rows, by="site"), model.copy()
     after.forget(rows[rows.group == "g001"])
     assert preview.labels == ["$g003$", "$g001$"]
-    np.testing.assert_allclose(preview.mean[1], after.posterior.mean)
-    assert preview.influence[1] == pytest.approx(textbook_kl(model.posterior, after.posterior))
+    # A preview keeps the groups where they are, and a request puts the erased one last.
+    places = [f"z[{k}]" for k in (0, 129, *range(1, 129))]
+    moved = marginal(after.posterior, [*preview.names[:3], *places, preview.names[-1]])
+    np.testing.assert_allclose(preview.mean[1], moved.mean)
+    assert preview.influence[1] == pytest.approx(textbook_kl(model.posterior, moved))
     preview.save_plot(tmp_path / "influence.png")
     assert (tmp_path / "influence.png").read_bytes().startswith(b"\x89PNG")
 

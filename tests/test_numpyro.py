@@ -29,8 +29,15 @@ def clinics():
     return avu.fit(programs.clinics_table(), id="id", model=CLINICS, missing="keep")
 
 
-def assert_exact(model, table, temperature=1.0):
-    mean, covariance, _ = programs.clinics_exact(table, temperature)
+def exact(table, spare=True):
+    """The effect of the clinic "lone", whose place is 3, comes last once it has no rows."""
+    mean, covariance, _ = programs.clinics_exact(table)
+    order = range(7) if "lone" in set(table.clinic) else [0, 1, 2, 4, 5, 6, 3][: 6 + spare]
+    return mean[order], covariance[np.ix_(order, order)]
+
+
+def assert_exact(model, table, spare=True):
+    mean, covariance = exact(table, spare)
     np.testing.assert_allclose(model.posterior.mean, mean, atol=1e-6)
     np.testing.assert_allclose(model.posterior.covariance, covariance, atol=1e-6)
 
@@ -80,7 +87,7 @@ def test_an_erased_group_returns_to_its_prior_and_its_name_leaves_the_file(clini
     assert b"lone" not in path.read_bytes()
     assert_exact(model, table[:39])
     model.refit(table[:39])
-    assert_exact(model, table[:39])
+    assert_exact(model, table[:39], spare=False)
 
 
 def test_a_file_runs_no_code_and_accepts_only_the_function_that_was_fitted(clinics, tmp_path, cli):

@@ -104,7 +104,13 @@ def _without(
     else:
         result = downdate(ledger.state, change, change.terms(erased.rows), policy)
 
-    if cause := _shortfall(result, tolerance):
+    cause = _shortfall(result, tolerance)
+    if frame.program and isinstance(result.state, Snapshot) and len(erased.positions) and not cause:
+        from avu.fitted.group_codes import closed_up  # NumPyro is slow to import
+
+        state, cause, kept = closed_up(result.state, erased.rows)
+        result = result._replace(state=state, notes=[*result.notes, *kept])
+    if cause := cause or _shortfall(result, tolerance):
         rest = tolerance.require_remaining(ledger, erased, cause, "refit")
         return refit(ledger, rest, erased, [*notes, f"refitted, because {cause}"])
     return _served(ledger, result, notes, erased)
@@ -270,7 +276,12 @@ def refit(
     frame = ledger.state.frame
     retained = [whole(retained)] if frame.program or frame.series else retained
     parts = require_retained(ledger, retained, erased)[0]
-    schema = frame.schema if frame.program else frame.schema.with_levels_of(parts, frame.model)
+    if frame.program:
+        from avu.fitted.group_codes import prepared_again  # NumPyro is slow to import
+
+        prepared, renumbered = prepared_again(frame, whole(parts))
+        return Served(_refitted(ledger, prepared), "retrain", [*notes, *renumbered])
+    schema = frame.schema.with_levels_of(parts, frame.model)
     prepared = Prepared.of(frame.settings, schema, parts, frame.model)
     return Served(_refitted(ledger, prepared), "retrain", notes)
 

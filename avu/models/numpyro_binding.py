@@ -2,13 +2,11 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from avu.core.arrays import PerRow
@@ -18,7 +16,9 @@ from avu.models import numpyro_tracing as tracing
 from avu.models.catalogue import NumPyroModel
 from avu.models.numpyro_checks import measured
 from avu.models.numpyro_program import NODES_FOR_A_ROW, Program
-from avu.models.numpyro_tracing import Argument, Latent, Layout
+from avu.models.numpyro_sizes import USUAL_FIRST, narrowed, ranges_in, require_sizes_only, span_of
+from avu.models.numpyro_survey import NoSuchSiteError, ReadsValuesError, Survey, survey
+from avu.models.numpyro_tracing import Argument, Layout
 from avu.tables.inference import Roles, infer_columns
 from avu.tables.schema import Schema
 from avu.tables.table import MAX_PARAMETERS, Table, check_limit
@@ -27,12 +27,6 @@ from avu.tables.table import MAX_PARAMETERS, Table, check_limit
 _MATRIX = "features"
 # An argument named with this before a text column's name receives its number of levels.
 _COUNT = "n_"
-_READS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Schema, Table, Rows]:
@@ -67,6 +61,52 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
     check_limit(model.n_parameters(0), MAX_PARAMETERS, "parameters", "use a smaller model")
     by = next((name for name, column in sources.items() if column in roles.reserved), None)
     return measured(model, rows, table, n_channels, by), schema, table, rows
+
+
+def bind_again(model: Program, old: Schema, new: Schema, table: Table) -> tuple[Program, Rows]:
+    """The model that a refit has, with its rows. Nothing is kept that was measured on other rows.
+
+    Args:
+        model: The stored model. Its function gets the same columns in the same way.
+        old: The schema that it was fitted under.
+        new: The same columns with the levels of `table`.
+        table: The rows that stay.
+    """
+    layout, function, rows = model.ungrouped.layout, model.code, new.encode(table, model)
+    target = (old.n_columns, old.n_columns + 1), (new.n_columns, new.n_columns + 1)
+    pairs = [*((span, new.spans[name]) for name, span in old.spans.items()), target]
+    edges = {a: b for pair in pairs for a, b in zip(*pair, strict=True)}
+    counts = {old.spans[name][0]: len(own) for name, own in new.features.items() if own}
+
+    def moved(part: Argument) -> Argument:
+        start = edges[part.start]
+        by_level = part.kind in ("code", "levels")
+        stop = start + counts[part.start] if by_level else edges[part.stop]
+        return part._replace(start=start, stop=stop)
+
+    def fitted(least: dict[int, int]) -> Program:
+        cells, trial = np.column_stack([rows.x, rows.y]), layout
+        if layout.ranges is not None:
+            ranges = (span_of(at, first, int(cells[:, at].max())) for at, first in least.items())
+            trial = layout._replace(ranges=tuple(ranges))
+        found = survey(function, trial, 1)
+        trial = narrowed(function, trial._replace(latents=found.latents))
+        require_sizes_only(function, trial)
+        return measured(replace(model, layout=trial), rows, table, found.n_channels, by)
+
+    by = layout.name_of(model.layout.grouping[0]) if model.layout.grouping else None
+    before = {edges[own[0]]: own[1] for own in narrowed(function, model.layout).ranges or ()}
+    layout = layout._replace(
+        width=new.n_columns + 1,
+        arguments=tuple(map(moved, layout.arguments)),
+        conditioned=tuple(map(moved, layout.conditioned)),
+    )
+    lowest = np.column_stack([rows.x, rows.y]).min(0)
+    now = {at: first if first <= USUAL_FIRST else int(lowest[at]) for at, first in before.items()}
+    if now != before:
+        with suppress(InputError):  # the function has its first code written in
+            return fitted(now), rows
+    return fitted(before), rows
 
 
 def _columns(
@@ -170,24 +210,6 @@ def _kind(table: Table, name: str, values: PerRow) -> str:
     return "whole" if whole.all() else "real"
 
 
-class Survey(NamedTuple):
-    latents: tuple[Latent, ...]
-    counts: dict[str, int]  # the number of log probabilities at each site
-    deterministic: list[tuple[str, tuple[int, ...]]]  # each such site's name and shape
-    n_channels: int
-    plates: dict[str, int]
-
-
-class _ReadsValuesError(InputError):
-    pass
-
-
-class _NoSuchSiteError(InputError):
-    def __init__(self, message: str, with_data: Sequence[str]):
-        super().__init__(message)
-        self.with_data = tuple(with_data)
-
-
 def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layout, int]:
     """The layout with its sites, and how many numbers a row's distributions hold.
 
@@ -195,15 +217,15 @@ def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layou
     """
     function, n_rows = source.function, len(rows.y)
     try:
-        _survey(function, layout._replace(observed=()), n_rows)
-    except _ReadsValuesError:
-        layout = layout._replace(ranges=_ranges(layout, rows))
+        survey(function, layout._replace(observed=()), n_rows)
+    except ReadsValuesError:
+        layout = layout._replace(ranges=ranges_in(layout, rows))
     except InputError:
         pass  # the target may not suit a site that has its own data. Any other fault recurs below
     if not source.observed:
         layout = _with_only_site(function, layout, n_rows)
     layout = _with_own_data(function, layout, n_rows)
-    whole = _survey(function, layout, n_rows)
+    whole = survey(function, layout, n_rows)
     try:
         layout, single = _by_row(function, layout, whole, n_rows)
     except InputError:
@@ -213,25 +235,16 @@ def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layou
     if not single.latents:
         raise InputError("the function has no latent site, so there is nothing to learn")
     derived = tuple(site[0] for site in whole.deterministic if site in single.deterministic)
-    layout = layout._replace(latents=single.latents, derived=derived)
+    layout = narrowed(function, layout._replace(latents=single.latents, derived=derived))
+    require_sizes_only(function, layout)
     return _relaxed(function, layout), single.n_channels
-
-
-def _ranges(layout: Layout, rows: Rows) -> tuple[tuple[int, ...], ...]:
-    """Of each column that holds codes: whole numbers from near zero, with few left out."""
-    cells, found = np.column_stack([rows.x, rows.y]), []
-    for column in {part.start for part in layout.arguments if part.kind in ("code", "whole")}:
-        values = np.unique(cells[:, column]).astype(int).tolist()
-        if values[0] >= 0 and values[-1] < 2 * len(values):
-            found.append((column, values[0], values[-1], len(values)))
-    return tuple(sorted(found))
 
 
 def _with_only_site(function: Callable[..., Any], layout: Layout, n_rows: int) -> Layout:
     """If no site is named like the target, the likelihood is the one site that has data."""
     try:
-        _survey(function, layout, n_rows)
-    except _NoSuchSiteError as error:
+        survey(function, layout, n_rows)
+    except NoSuchSiteError as error:
         if len(error.with_data) == 1:
             return layout._replace(observed=error.with_data, conditioned=())
     return layout
@@ -243,7 +256,7 @@ def _by_row(
     """Run it on one row. The latent sites that then shrink are the rows' own."""
     remedy = "Put the rows in a plate, or take sizes from a column, as in len(y)"
     try:
-        single = _survey(function, layout, 1)
+        single = survey(function, layout, 1)
     except InputError as error:
         raise InputError(
             f"the site {layout.observed[0]!r} must work on one row at a time, so no row may need "
@@ -264,7 +277,7 @@ def _by_row(
             "integrate them out, or give them a fixed size and index them by a column"
         )
     layout = layout._replace(integrated=tuple(names))
-    return layout, _survey(function, layout, 1) if own else single
+    return layout, survey(function, layout, 1) if own else single
 
 
 def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) -> Layout:
@@ -272,7 +285,7 @@ def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) ->
     for argument in layout.conditioned:
         trial = layout._replace(conditioned=tuple(set(layout.conditioned) - {argument}))
         with suppress(InputError):
-            _survey(function, trial, n_rows)
+            survey(function, trial, n_rows)
             layout = layout._replace(conditioned=tuple(sorted(trial.conditioned)))
     return layout
 
@@ -280,44 +293,12 @@ def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) ->
 def _relaxed(function: Callable[..., Any], layout: Layout) -> Layout:
     """A whole-numbered column is real unless the function needs integers: new rows may differ."""
     whole = [part for part in layout.arguments + layout.conditioned if part.kind == "whole"]
-    for column in sorted({part.start for part in whole}):
+    for column in sorted({part.start for part in whole} - {own[0] for own in layout.ranges or ()}):
         real = {part: part._replace(kind="real") for part in whole if part.start == column}
         arguments = tuple(real.get(part, part) for part in layout.arguments)
         conditioned = tuple(real.get(part, part) for part in layout.conditioned)
         trial = layout._replace(arguments=arguments, conditioned=conditioned)
         with suppress(InputError):
-            _survey(function, trial, 1)
+            survey(function, trial, 1)
             layout = trial
     return layout
-
-
-def _survey(function: Callable[..., Any], layout: Layout, n_rows: int) -> Survey:
-    found = []
-
-    def record(cells: tracing.Cells) -> None:
-        trace = tracing.run(function, layout, cells)
-        observed = [name for name, site in trace.of_type("sample").items() if site["is_observed"]]
-        if absent := [name for name in layout.observed if name not in observed]:
-            remedy = f"name one of {observed[:12]} with --observed"
-            raise _NoSuchSiteError(
-                f"the function has no observed site {absent[0]!r}; {remedy}", observed
-            )
-        counts = {name: jnp.size(trace.log_probability(name)) for name in trace.of_type("sample")}
-        plates = {name: site["args"][0] for name, site in trace.of_type("plate").items()}
-        derived = trace.of_type("deterministic")
-        deterministic = [(name, jnp.shape(site["value"])) for name, site in derived.items()]
-        found.append(Survey(trace.latents(), counts, deterministic, trace.channels().size, plates))
-
-    try:
-        jax.eval_shape(record, jax.ShapeDtypeStruct((n_rows, layout.width), jnp.float64))
-    except InputError:
-        raise
-    except Exception as error:  # the user's own code can raise anything
-        if isinstance(error, _READS_VALUES) or "unhashable" in str(error):
-            raise _ReadsValuesError(
-                "the function reads a column's values in Python or NumPy, as an `if` or np.mean "
-                "does. Use jax.numpy, such as jnp.where, and write a mean or a scale as a constant"
-            ) from error
-        cause = (str(error).splitlines() or [""])[0]
-        raise InputError(f"the function failed with {type(error).__name__}: {cause}") from error
-    return found[0]

@@ -16,7 +16,7 @@ from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import MAX_RANK, measure_rank
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_structure import with_groups
-from avu.models.numpyro_tracing import cells_of, floats_of
+from avu.models.numpyro_tracing import Layout, cells_of, floats_of
 from avu.runtime.compilation import compiled
 from avu.tables.table import Table
 
@@ -30,12 +30,11 @@ _N_VALUES = 6
 
 def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str | None) -> Program:
     """The model with its whole layout, if it passes. It is grouped `by` that, if it can be."""
-    centre, curvature, is_gaussian, fingerprint = jax.device_get(_describe_prior(model))
-    if not np.isfinite([centre, curvature]).all():
-        raise InputError("the prior's density is not finite at its centre; check its parameters")
+    layout, is_gaussian = described(model)
+    centre = np.array(layout.centre)
     point = nearby(centre, 1)
     sample = rows.take(np.linspace(0, len(rows.y) - 1, min(len(rows.y), _SAMPLE)).astype(int))
-    gaps, layout = jax.device_get(_compare(model, sample, point)), model.layout
+    gaps = jax.device_get(_compare(model, sample, point))
     differing = [name for name, gap in gaps.items() if not gap < _ROUNDING]
     for name in differing:
         if name in (*layout.observed, *layout.integrated):
@@ -53,13 +52,7 @@ def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str 
             )
     check_rows(model, rows, table, point)
     derived = tuple(name for name in layout.derived if name not in differing)
-    layout = layout._replace(
-        derived=derived,
-        centre=tuple(centre.tolist()),
-        curvature=tuple(curvature.tolist()),
-        fingerprint=tuple(np.nan_to_num(fingerprint).tolist()),
-    )
-    model = with_groups(replace(model, layout=layout), rows, by)
+    model = with_groups(replace(model, layout=layout._replace(derived=derived)), rows, by)
     if model.sparse:
         return model
     ranks = _ranks(
@@ -68,6 +61,19 @@ def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str 
     row_rank, prior_rank = map(_rank_or_none, ranks)
     ranked = model.layout._replace(row_rank=row_rank, prior_rank=0 if is_gaussian else prior_rank)
     return replace(model, layout=ranked)
+
+
+def described(model: Program) -> tuple[Layout, bool]:
+    """The layout with all that is measured without any row, and whether the prior is Gaussian."""
+    centre, curvature, is_gaussian, fingerprint = jax.device_get(_describe_prior(model.ungrouped))
+    if not np.isfinite([centre, curvature]).all():
+        raise InputError("the prior's density is not finite at its centre; check its parameters")
+    layout = model.layout._replace(
+        centre=tuple(centre.tolist()),
+        curvature=tuple(curvature.tolist()),
+        fingerprint=tuple(np.nan_to_num(fingerprint).tolist()),
+    )
+    return layout, bool(is_gaussian)
 
 
 def check_rows(
@@ -86,6 +92,15 @@ def check_rows(
             f"{table.where(row)} makes the function index past the end of an array; "
             "codes start at zero, and --categorical numbers a column's values for you"
         )
+    if with_target and layout.grouping:
+        (column, first), count = layout.grouping, len(layout.own)
+        if len(
+            bad := np.flatnonzero((cells[:, column] < first) | (cells[:, column] >= first + count))
+        ):
+            raise InputError(
+                f"{table.where(bad[0])}: this {layout.name_of(column)!r} is new to the model, so "
+                "refit on the whole table with --allow-changes"
+            )
     for name, allowed in possible.items():
         if with_target and len(bad := np.flatnonzero(~np.asarray(allowed)[: len(cells)])):
             raise InputError(

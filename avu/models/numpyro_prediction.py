@@ -19,7 +19,8 @@ from avu.core.arrays import Array, Vector, Vectors
 from avu.core.rows import Rows
 from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
-from avu.models.numpyro_program import Program, nearby
+from avu.models.numpyro_program import Program
+from avu.models.numpyro_structure import read_by_level
 from avu.models.numpyro_tracing import Argument, cells_of
 from avu.runtime.compilation import compiled
 
@@ -79,17 +80,10 @@ def _effects_of(model: Program, parts: list[Argument]) -> dict[str, Array]:
     """By site, the parameters that a row reads only if it has the first code of these columns."""
     mask = np.zeros(model.n_parameters(0), bool)
     for part in parts:
-        cells = np.repeat(np.array(model.layout.made_up_row()), 2, axis=0)
-        for other in model.layout.arguments:
-            if other.kind in ("real", "matrix") and other.stop < model.layout.width:
-                cells[:, other.start : other.stop] = 0.7  # so that neither x nor 1 - x is zero
-        if part.kind == "level":
-            cells[:, part.start : part.stop] = np.eye(2, part.size)
-        else:
-            cells[:, part.start] = np.arange(2) + (0 if part.kind == "code" else _span(model)[0])
-        first, second = np.asarray(
-            _read(model.ungrouped, nearby(np.array(model.layout.centre), 0), cells)
-        )
+        levels = part if part.kind == "level" else part._replace(stop=part.start + 2)
+        start = 0 if part.kind in ("code", "level") else _span(model)[0]
+        reads = read_by_level(model, levels, start)
+        first, second = reads[0], reads[1:2].any(0)
         if not (first & ~second).any():
             raise InputError(
                 f"{part.name!r} has a level that the model does not, and the function gives a "
@@ -97,14 +91,6 @@ def _effects_of(model: Program, parts: list[Argument]) -> dict[str, Array]:
             )
         mask |= first & ~second
     return {name: part for name, part in model.layout.split(mask).items() if part.any()}
-
-
-@compiled(0)
-def _read(model: Program, point: Vector, cells: Array) -> Bool[Array, "n d"]:
-    slopes = jax.vmap(
-        lambda row: jax.jacrev(lambda at: model.trace(at, row[None]).channels())(point)
-    )
-    return (slopes(cells) != 0).any(1)
 
 
 @compiled(0)

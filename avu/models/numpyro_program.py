@@ -91,15 +91,12 @@ class Program(Model):
 
     def tallies(self, rows: Rows) -> dict[str, tuple[int, ...]]:
         """How many rows have each code, by the position of each column of codes."""
-        spans = {a.start: (0, a.size) for a in self.layout.arguments if a.kind == "code"}
-        if self.layout.grouping:
-            spans[self.layout.grouping[0]] = self.layout.grouping[1], len(self.layout.own)
-        return {
-            str(column): tuple(
-                np.bincount(rows.x[:, column].astype(int) - first, None, count).tolist()
-            )
-            for column, (first, count) in spans.items()
-        }
+        tallies = {}
+        for column, (first, count) in self.layout.spans.items():
+            codes = rows.y if column == self.layout.width - 1 else rows.x[:, column]
+            inside = codes[(codes >= first) & (codes < first + count)].astype(int) - first
+            tallies[str(column)] = tuple(np.bincount(inside, None, count).tolist())
+        return tallies
 
     def trace(self, parameters: Vector, cells: Cells | None = None) -> tracing.Trace:
         cells = self.layout.made_up_row() if cells is None else cells

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Bool, Integer
 
-from avu.core.arrays import Array, Vectors
+from avu.core.arrays import Array, Vector, Vectors
 from avu.core.rows import Rows
 from avu.models.conditionals import Hierarchy
 from avu.models.groups import Groups
 from avu.models.model import POINTS, energy_slopes
 from avu.models.numpyro_program import Program, nearby
-from avu.models.numpyro_tracing import Argument
+from avu.models.numpyro_tracing import Argument, Layout
 from avu.runtime.compilation import compiled
 from avu.tables.table import MAX_PARAMETERS
 
@@ -39,13 +39,59 @@ def hierarchy_of(model: Program, rows: Rows) -> Hierarchy:
     return Hierarchy(model.groups, model.group_of(rows), terms)
 
 
+def whole_span(layout: Layout) -> tuple[int, int] | None:
+    """The first code and the number of codes that the groups' sites have room for.
+
+    It is None unless each of a group's parameters moves along one axis of its site, by one place
+    for each code, and those axes agree.
+    """
+    ends, found = np.cumsum([latent.size for latent in layout.latents]), set[tuple[int, int]]()
+    for positions in np.array(layout.own).T:
+        site = ends.searchsorted(positions, "right")
+        if np.ptp(site):
+            return None
+        latent = layout.latents[site[0]]
+        index = np.array(np.unravel_index(positions - ends[site] + latent.size, latent.free_shape))
+        moving = np.flatnonzero(np.ptp(index, axis=1))
+        if len(moving) != 1 or (np.diff(index[moving]) != 1).any():
+            return None
+        found.add((layout.grouping[1] - int(index[moving[0], 0]), latent.free_shape[moving[0]]))
+    return found.pop() if len(found) == 1 else None
+
+
+def read_by_level(model: Program, levels: Argument, first: int = 0) -> Bool[np.ndarray, "k d"]:
+    """Which parameters a made-up row reads, for each of the codes or indicators in `levels`."""
+    layout = model.layout
+    cells = np.repeat(np.array(layout.made_up_row()), levels.size, axis=0)
+    for other in layout.arguments:
+        if other.kind in ("real", "matrix") and other.stop < layout.width:
+            cells[:, other.start : other.stop] = 0.7  # so that neither x nor 1 - x is zero
+    if levels.kind == "level":
+        cells[:, levels.start : levels.stop] = np.eye(levels.size)
+    else:
+        cells[:, levels.start] = first + np.arange(levels.size)
+    return np.asarray(_read(model.ungrouped, nearby(np.array(layout.centre), 0), cells))
+
+
 def _grouped_by(model: Program, rows: Rows, part: Argument) -> Program | None:
+    """Whole numbers span all that the function has room for, and not just the rows' extremes."""
+    if part.kind == "code":
+        return _grouped_over(model, rows, part, 0, part.size)
+    codes = rows.x[:, part.start]
+    span = int(codes.min()), int(np.ptp(codes)) + 1
+    grouped = _grouped_over(model, rows, part, *span)
+    if grouped and (wider := whole_span(grouped.layout)) and wider != span:
+        return _grouped_over(model, rows, part, *wider) or grouped
+    return grouped
+
+
+def _grouped_over(
+    model: Program, rows: Rows, part: Argument, first: int, count: int
+) -> Program | None:
     """The gradient is linear in the rows' weights. So weighting them by their codes multiplies
     a parameter's slope by a whole number exactly if the rows of that one code read it.
     """
     codes, rng, n = rows.x[:, part.start], np.random.default_rng(0), len(rows.y)
-    first = 0 if part.kind == "code" else int(codes.min())
-    count = part.size if part.kind == "code" else int(codes.max()) - first + 1
     if not 2 <= count <= min(MAX_PARAMETERS, model.n_parameters(0)):
         return None
     points = np.tile(nearby(np.array(model.layout.centre), 4), (POINTS, 1))
@@ -82,7 +128,7 @@ def _groups_of_terms(model: Program, groups: Groups) -> Integer[np.ndarray, " te
     halves = np.concatenate([np.zeros((1, k), bool), bits, ~bits])
     points = np.tile(point, (len(halves), 1))
     points[:, groups.own] += halves[:, :, None] * nearby(0 * point, 6)[groups.own]
-    unmoved, *moved = np.asarray(_prior_terms(model.ungrouped, points))
+    unmoved, *moved = np.asarray(prior_terms_at(model.ungrouped, points))
     ones, zeros = np.split(np.abs(moved - unmoved) > 1e-14 * np.abs(unmoved), 2)
     if (ones & zeros).any():
         return None
@@ -90,5 +136,13 @@ def _groups_of_terms(model: Program, groups: Groups) -> Integer[np.ndarray, " te
 
 
 @compiled(0)
-def _prior_terms(model: Program, points: Vectors) -> Array:
+def prior_terms_at(model: Program, points: Vectors) -> Array:
     return jax.vmap(lambda point: model.trace(point).prior_terms())(points)
+
+
+@compiled(0)
+def _read(model: Program, point: Vector, cells: Array) -> Bool[Array, "n d"]:
+    slopes = jax.vmap(
+        lambda row: jax.jacrev(lambda at: model.trace(at, row[None]).channels())(point)
+    )
+    return (slopes(cells) != 0).any(1)

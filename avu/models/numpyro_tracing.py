@@ -111,6 +111,20 @@ class Layout(NamedTuple):
             for latent, end in zip(self.latents, ends, strict=True)
         }
 
+    @property
+    def spans(self) -> dict[int, tuple[int, int]]:
+        """The first code and the number of codes of each column whose rows are counted by code."""
+        spans = {own[0]: (own[1], own[2] - own[1] + 1) for own in self.ranges or ()}
+        spans |= {part.start: (0, part.size) for part in self.arguments if part.kind == "code"}
+        if self.grouping:
+            spans[self.grouping[0]] = self.grouping[1], len(self.own)
+        return spans
+
+    def name_of(self, column: int) -> str:
+        """The argument that receives this column of the cells."""
+        named = (part for part in self.arguments if part.start == column and part.kind != "levels")
+        return next(named).name
+
     def made_up_row(self) -> Float[jax.Array, "1 width"]:
         """Cells for evaluating the prior, which must not need anyone's row."""
         cells = np.ones((1, self.width))
