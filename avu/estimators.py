@@ -1,6 +1,9 @@
 """scikit-learn estimators that can forget. Earlier steps of a pipeline do not."""
 
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +13,15 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from avu.errors import AvuWarning, ConvergenceError, InputError
+from avu.errors import AvuError, AvuWarning, ConvergenceError, InputError, as_written
 from avu.fitted.ledger import Ledger
 from avu.fitted.model import FittedModel, fit
+from avu.fitted.roster import Roster, columns_of, grid_for
 
 __all__ = ["Classifier", "Regressor"]
+
+# A clause of advice on an argument or a command that the estimators do not have.
+_FOREIGN = re.compile(r"(?:[;.]|, or) [^;.]*(?:--(?!model|retained)[a-z]|learner=|`avu )[^;.]*")
 
 
 class _Estimator(BaseEstimator):
@@ -25,12 +32,13 @@ class _Estimator(BaseEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
         """Fit `model_`, a `FittedModel`, whose columns are x0, x1 and so on."""
-        table = self._table(X, y, sample_weight, reset=True)
-        self._weighted = sample_weight is not None
-        with warnings.catch_warnings():
-            for known in ("there is no ID column", "left out .* a weight of zero"):
-                warnings.filterwarnings("ignore", known, AvuWarning)
-            self.model_ = self._fitted(table, self.model)
+        x, others, counted = self._rows(X, y, sample_weight, reset=True)
+        self._weighted, grid = sample_weight is not None, grid_for(x)
+        with _own_advice():
+            # `forget` sees to twins itself.
+            warnings.filterwarnings("ignore", "there is no ID column", AvuWarning)
+            self.model_ = self._fitted(columns_of(x, grid) | others, self.model)
+            self._roster = Roster.of(self.model_._ledger, x, others, counted, grid)
         return self
 
     def forget(
@@ -39,13 +47,18 @@ class _Estimator(BaseEstimator):
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         *,
+        positions: ArrayLike | None = None,
         retained: tuple[ArrayLike, ...] | None = None,
         tolerance: float | None = None,
     ) -> Self:
         """Erase rows. The receipt is the last of `model_.receipts`.
 
         Args:
-            X, y, sample_weight: The rows, as they were fitted.
+            X, y, sample_weight: The rows, as they were fitted. An earlier step of a pipeline may
+                have changed their last digits.
+            positions: Where each of them was in the X of `fit`, from zero. That tells a row from
+                an identical one. Without it, a request that leaves such a twin behind warns, and
+                all later ones need positions, since a replay would erase the twin.
             retained: The rows that stay, as (X, y), or as (X, y, sample_weight) if the fit had
                 weights. They are read only if the estimate passes the tolerance.
             tolerance: The most that the estimated KL to a refit may reach, which is 1 nat by
@@ -58,13 +71,22 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         if self._weighted != (sample_weight is not None):
             raise InputError("give the rows' sample_weight if the fit had it, and only then")
-        rest = None
+        ledger, rest = self.model_._ledger, None
+        x, others, counted = self._rows(X, y, sample_weight, reset=False)
+        rows, digests = self._roster.recognised(ledger, x, others, "X")
+        roster, doubt = self._roster.without(digests, positions, counted)
         if retained is not None:
             if not (isinstance(retained, tuple | list) and len(retained) == 2 + self._weighted):
                 raise InputError(f"retained must be (X, y{', sample_weight' * self._weighted})")
-            rest = self._table(*(*retained, None)[:3], reset=False)
-        rows = self._table(X, y, sample_weight, reset=False)
-        self.model_.forget(rows, tolerance=tolerance, retained=rest)
+            x, others, _ = self._rows(*(*retained, None)[:3], reset=False)
+            rest = roster.recognised(ledger, x, others, "retained")[0]
+        model = self.model_.copy()  # a warning can be made to raise, and must then change nothing
+        with _own_advice():
+            model.forget(rows, tolerance=tolerance, retained=rest)
+            if doubt:
+                warnings.warn(doubt, AvuWarning, stacklevel=2)
+        self.model_._ledger, self._roster = model._ledger, roster
+        self._follow_model()
         return self
 
     @property
@@ -82,23 +104,27 @@ class _Estimator(BaseEstimator):
         blocks = self.model_.posterior.mean[: shape[0] * shape[1]].reshape(shape)
         return blocks if isinstance(self, ClassifierMixin) else blocks[0]
 
-    def _table(self, x: Any, y: Any, weights: Any, reset: bool) -> dict[str, Any]:
-        x, y = validate_data(
-            self, x, y, reset=reset, ensure_min_samples=1 + reset, dtype=np.float64
+    def _rows(
+        self, x: Any, y: Any, weights: Any, reset: bool
+    ) -> tuple[NDArray[Any], dict[str, Any], NDArray[np.bool_]]:
+        """X and the other columns of the rows whose weight is not zero, and a mask of those."""
+        declared = (
+            getattr(y, "dtype", None) if np.ndim(y) < 2 else [*getattr(y, "dtypes", [None])][0]
         )
-        table = _columns(x)
+        floats = [np.float64, np.float32]
+        x, y = validate_data(self, x, y, reset=reset, ensure_min_samples=1 + reset, dtype=floats)
+        others, counted = {}, np.ones(len(y), bool)
         if weights is not None:
-            table["w"] = check_array(weights, ensure_2d=False, input_name="sample_weight")
-            check_consistent_length(y, table["w"])
-            if table["w"].ndim != 1 or not table["w"].any():
+            weights = check_array(weights, ensure_2d=False, input_name="sample_weight")
+            check_consistent_length(y, weights)
+            if weights.ndim != 1 or not weights.any():
                 raise InputError(
                     "sample_weight needs one weight for each row, not all of them zero"
                 )
-            table, y = (
-                {name: own[table["w"] != 0] for name, own in table.items()},
-                y[table["w"] != 0],
-            )
-        return table | {"y": self._target(y, reset)}
+            others["w"] = weights[counted := weights != 0]
+        if reset:
+            self._learn_labels(y[counted], declared)
+        return x[counted], others | {"y": self._target(y[counted])}, counted
 
     def _fitted(self, table: dict[str, Any], family: str) -> FittedModel:
         weights = "w" if self._weighted else None
@@ -107,17 +133,28 @@ class _Estimator(BaseEstimator):
         options |= {"weights": weights, "intercept_scale": self.intercept_scale}
         return fit(table, "y", None, family, self.prior_scale, standardize, **options)
 
-    def _target(self, y: NDArray[Any], reset: bool) -> NDArray[Any]:
+    def _learn_labels(self, y: NDArray[Any], declared: Any) -> None:
+        """`declared` is the dtype that y came with."""
+
+    def _follow_model(self) -> None:
+        """After a request."""
+
+    def _target(self, y: NDArray[Any]) -> NDArray[Any]:
         return y.astype(np.float64)
 
     def _predictions(self, x: Any) -> Any:
         check_is_fitted(self)
-        return self.model_.predict(_columns(validate_data(self, x, reset=False, dtype=np.float64)))
+        return self.model_.predict(
+            columns_of(validate_data(self, x, reset=False, dtype=np.float64))
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """For the workers of a parallel search. To store a model, use `model_.save`."""
         state = dict(super().__getstate__())
-        return state | ({"model_": self.model_._ledger.parts()} if "model_" in state else {})
+        if "model_" in state:
+            ledger = self.model_._ledger
+            state |= {"model_": ledger.parts(), "_roster": self._roster.within(ledger)}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -130,6 +167,7 @@ class Classifier(ClassifierMixin, _Estimator):
 
     Args:
         model: "logistic", which is softmax for more than two classes, "probit" or "ordinal".
+            The last takes the order of `classes_` from an ordered categorical, or from numbers.
         prior_scale, standardize, intercept_scale: As for `avu.fit`.
     """
 
@@ -157,12 +195,24 @@ class Classifier(ClassifierMixin, _Estimator):
         several = family == "logistic" and len(self.classes_) > 2
         return super()._fitted(table, "softmax" if several else family)
 
-    def _target(self, y: NDArray[Any], reset: bool) -> NDArray[Any]:
-        if reset:
-            check_classification_targets(y)
-            self.classes_ = np.unique(y)
-        codes = {label: code for code, label in enumerate(self.classes_.tolist())}
-        return np.array([codes.get(label, -1) for label in y.tolist()])
+    def _learn_labels(self, y: NDArray[Any], declared: Any) -> None:
+        check_classification_targets(y)
+        self.classes_ = np.unique(y)
+        if self.model == "ordinal":  # any other stays sorted, as scikit-learn's scorers assume
+            self.classes_ = _in_order(self.classes_, declared)
+        self._codes = list(range(len(self.classes_)))
+
+    def _follow_model(self) -> None:
+        """A refit may have lost a class. The others keep the numbers that they were fitted with."""
+        codes = list(map(int, self.model_.classes or []))
+        self.classes_ = self.classes_[np.isin(self._codes, codes)]
+        self._codes = codes
+
+    def _target(self, y: NDArray[Any]) -> NDArray[Any]:
+        codes = dict(zip(self.classes_.tolist(), self._codes, strict=True))
+        if unknown := set(y.tolist()) - set(codes):
+            raise InputError(f"y has the label {unknown.pop()!r}, which is not among classes_")
+        return np.array([codes[label] for label in y.tolist()])
 
 
 class Regressor(RegressorMixin, _Estimator):
@@ -199,5 +249,29 @@ class Regressor(RegressorMixin, _Estimator):
         return super()._fitted(table, "ridge")
 
 
-def _columns(x: NDArray[np.float64]) -> dict[str, Any]:
-    return {f"x{i}": column for i, column in enumerate(x.T)}
+def _in_order(labels: NDArray[Any], declared: Any) -> NDArray[Any]:
+    """In the order of a pandas Categorical or a polars Enum, or else in that of their numbers."""
+    if getattr(declared, "ordered", type(declared).__name__ == "Enum"):
+        return labels[np.argsort(list(map(list(declared.categories).index, labels.tolist())))]
+    try:
+        return labels[np.argsort(labels.astype(float), kind="stable")]
+    except ValueError as error:
+        raise InputError(
+            f"the labels in y are text, such as {labels.tolist()[:3]}, so their order is not "
+            "known; number them, or make y an ordered categorical"
+        ) from error
+
+
+@contextmanager
+def _own_advice() -> Iterator[None]:
+    """Takes out of each message the advice that only a user of `avu.fit` could follow."""
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", AvuWarning)
+            yield
+    except AvuError as error:
+        error.args = (_FOREIGN.sub("", as_written(error)),)
+        raise
+    for each in caught:
+        text = _FOREIGN.sub("", as_written(each.message))
+        warnings.warn(text if each.category is AvuWarning else each.message, each.category, 4)
