@@ -2,8 +2,10 @@
 
 import json
 import os
+import stat
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,16 @@ def write_archive(
     arrays: Mapping[str, Any],
     mode: int = 0o666,
 ) -> None:
-    """A kill or a full disk leaves either the old file or the new one. `mode` is for a new file."""
+    """A kill or a full disk leaves either the old file or the new one.
+
+    `mode` is for a new file. One that is replaced keeps its mode, its owner and its group.
+    """
     text = json.dumps({"format": kind, "version": version, **header})
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:  # noqa: PTH123
             if path.exists():
-                partial.chmod(path.stat().st_mode)
+                _take_over(path, partial)
             np.savez(
                 file,
                 allow_pickle=False,
@@ -53,6 +58,24 @@ def write_archive(
         except OSError as error:  # an error would say that the file is unchanged
             message = f"{path} is written, but a power cut could undo that ({error.strerror})"
             warnings.warn(message, AvuWarning, stacklevel=2)
+
+
+def _take_over(old: Path, new: Path) -> None:
+    """Only the superuser can give a file away, and anyone else can only choose among own groups."""
+    wanted = old.stat()
+    if os.name == "posix":
+        for owner, group in ((-1, wanted.st_gid), (wanted.st_uid, -1)):
+            with suppress(OSError):  # what could not be kept is reported below
+                os.chown(new, owner, group)
+    found = new.stat()
+    # What the old group was allowed must not pass to another.
+    new.chmod(wanted.st_mode & ~(stat.S_IRWXG * (found.st_gid != wanted.st_gid)))
+    if (found.st_uid, found.st_gid) != (wanted.st_uid, wanted.st_gid):
+        message = (
+            f"{old} belonged to {wanted.st_uid}:{wanted.st_gid}, and this user can save it only as "
+            f"{found.st_uid}:{found.st_gid}; check that its readers still have access"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=2)
 
 
 def read_archive(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:

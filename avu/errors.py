@@ -1,17 +1,21 @@
 """The exceptions that avu raises on purpose. Each message is one line and names the cause.
 
 A message is written with the command line's flags. It reads with Python's arguments in their place,
-and the command line prints it as it was written.
+and the command line prints it as it was written. Only avu's own words are ever reworded, and never
+a path, a name or a value that the message quotes.
 """
 
+import functools
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType
 
 _OF_READING = ("decimal", "encoding", "sheet")
+_SWITCHES = {"force": "overwrite", "allow-changes": "allow_changes", "record": "record"}
+# A flag, and the value of one that is given with its value. A command in backticks has none.
 _FLAG = re.compile(
-    r"(?<![\w'-])--(target|id|features|categorical|observed|retained|neighbours|source|force"
-    r"|positive|ids|formula|record"
-    r"|allow-changes|decimal|encoding|sheet|(?:missing|model|unknown)(?: [\w.:]*\w)?)(?![\w'-])"
+    r"(?<!\S)--(?:(missing|model|unknown) ([\w.:]*\w)|([a-z][a-z-]*))(?![\w`-])", re.ASCII
 )
 
 
@@ -19,18 +23,58 @@ class _InPython:
     args: tuple[object, ...]
 
     def __str__(self) -> str:
-        def argument(flag: re.Match[str]) -> str:
-            name, _, value = flag[1].replace("-", "_").partition(" ")
-            if name in _OF_READING:
-                return f"avu.read_table(..., {name}=...)"
-            special = {
-                "force": "overwrite=True",
-                "allow_changes": "allow_changes=True",
-                "record": "record=True",
-            }
-            return special.get(name, f"{name}={value!r}" if value else f"{name}=...")
+        return reworded(self, _as_argument)
 
-        return _FLAG.sub(argument, as_written(self))
+
+def _as_argument(flag: str, value: str | None) -> str:
+    if flag in _OF_READING:
+        return f"avu.read_table(..., {flag}=...)"
+    if flag in _SWITCHES:
+        return f"{_SWITCHES[flag]}=True"
+    return f"{flag.replace('-', '_')}={repr(value) if value else '...'}"
+
+
+def reworded(problem: object, spell: Callable[[str, str | None], str | None]) -> str:
+    """Gives a message with its flags in the words of another interface.
+
+    A flag counts only if the whole phrase around it is a string in avu's source. So a place that
+    raises need not mark which parts of its message come from the user.
+
+    Args:
+        problem: An exception or a warning.
+        spell: From a flag's name and any value to what stands for them, or None to keep them.
+    """
+    text = as_written(problem)
+    if not _FLAG.search(text):
+        return text
+    modules = [name for name in list(sys.modules) if name.startswith("avu.")]
+    own = {
+        found.start() + flag.start(): flag
+        for module in modules
+        for phrase in _phrases(module)
+        for found in re.finditer(re.escape(phrase), text)
+        for flag in _FLAG.finditer(phrase)
+    }
+    for start, flag in sorted(own.items(), reverse=True):
+        words = spell(flag[1] or flag[3], flag[2]) or flag[0]
+        text = text[:start] + words + text[start + len(flag[0]) :]
+    return text
+
+
+@functools.cache
+def _phrases(module: str) -> list[str]:
+    """The module's string literals that have a flag among other words."""
+
+    def strings(constant: object) -> Iterator[str]:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, CodeType | tuple):
+            for part in constant.co_consts if isinstance(constant, CodeType) else constant:
+                yield from strings(part)
+
+    loader = getattr(sys.modules[module].__spec__, "loader", None)
+    code = loader.get_code(module) if loader and hasattr(loader, "get_code") else None
+    return [text for text in strings(code) if _FLAG.search(text) and _FLAG.sub("", text).strip()]
 
 
 def as_written(problem: object) -> str:

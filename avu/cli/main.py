@@ -72,6 +72,7 @@ def _root(
 
 
 def main() -> None:
+    _allow_no_home()
     _cache_compiled_code()
     _collect_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
@@ -97,10 +98,21 @@ def _collect_rarely() -> None:
     atexit.register(gc.freeze)
 
 
+def _allow_no_home() -> None:
+    """A container's user may have none, and ArviZ then fails on import as it looks for settings."""
+    try:
+        Path.home()
+    except RuntimeError:
+        os.environ["HOME"] = os.devnull
+
+
 def _cache_compiled_code() -> None:
     """The cache holds programs for array shapes. Data enter them as arguments, and are not kept."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(home) / "avu"))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "avu"
+    # Unlike pathlib's, this test does not raise where a folder cannot be entered.
+    nearest = next(filter(os.path.exists, (folder, *folder.parents)), folder)
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # XLA logs every load from the cache. Any parent process that imports JAX passes on level 1.
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":

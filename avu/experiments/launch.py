@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from avu.errors import AvuError, InputError, as_written
+from avu.errors import AvuError, InputError, reworded
 from avu.runtime.user_code import install_hint
 
 # What must happen when `launch` ends. Hydra skips `on_multirun_end` if any job has failed.
@@ -154,10 +154,13 @@ def _one_line(error: BaseException) -> str:
         if group == "hydra/launcher":
             choices += f". joblib and submitit need the sweeps extra; {install_hint('sweeps')}"
         return f"unknown {group} {name!r}; choose from {choices}"
-    # The messages about tables name the flags of `avu fit`.
-    text = re.sub(r"--(missing|categorical|features|id)\b", r"data.\1", as_written(error))
-    text = re.sub(r"(?:(data\.missing)|--(model)) ", r"\1\2=", text)
-    lines = text.strip().splitlines() or [type(error).__name__]
+    lines = reworded(error, _as_override).strip().splitlines() or [type(error).__name__]
     if lines[0].startswith("Could not override"):
         return f"{lines[0]} There is no such key; check its spelling"
     return " ".join(lines[:2]) if lines[0].startswith("Error in call") else lines[0]
+
+
+def _as_override(flag: str, value: str | None) -> str | None:
+    """The messages about tables name the flags of `avu fit`."""
+    key = f"data.{flag}" if flag in ("missing", "categorical", "features", "id") else None
+    return f"{key or flag}={value}" if value else key

@@ -13,6 +13,7 @@ import yaml
 from avu.archive import read_archive, write_archive
 from avu.config import Config
 from avu.errors import ConvergenceError, InputError
+from avu.experiments.own_code import code_digest
 from avu.experiments.settings import checked, fingerprint, from_version_1, version_1_fingerprint
 from avu.experiments.tracking import Tracker
 from avu.reports.text import dumps
@@ -97,13 +98,14 @@ class RunFolder:
         first = old.get("name") == "scrubbing" and new.get("descent") and not old.get("descent")
         return {key: record[key] for key in sections} if first and then == now else {}
 
-    def save_checkpoint(self, state: TrainState, config: Config) -> None:
+    def save_checkpoint(self, state: TrainState, config: Config, code: str | None = None) -> None:
+        """`code` is the `code_digest` from when the run began, since files can change meanwhile."""
         arrays = as_arrays(jax.device_get(_named(state)))
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ConvergenceError(
                 "training reached non-finite weights; lower training.learning_rate"
             )
-        header = {"fingerprint": fingerprint(config)}
+        header = {"fingerprint": fingerprint(config), "code": code or code_digest(config)}
         write_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION, header, arrays)
 
     def load_checkpoint(self, like: TrainState, config: Config) -> TrainState:
@@ -112,7 +114,8 @@ class RunFolder:
         found, positional = header.get("fingerprint"), header["version"] == 1
         if positional and found == version_1_fingerprint(self.read_config()):
             found = fingerprint(checked(self.read_settings()))
-        if found != fingerprint(config):
+        code = code_digest(config)
+        if found != fingerprint(config) or header.get("code", code) != code:
             raise InputError(
                 f"{self.checkpoint} comes from other settings or code; choose another run_dir"
             )
@@ -169,6 +172,7 @@ class TrainingRun:
             raise InputError("the network has no nnx.Param, so there is nothing to train")
         optimiser = Optimiser(training.steps, transformation)
         self._trainer = Trainer(samplers, objective, optimiser, config.seed, training)
+        self._code = code_digest(config)
         self._first, self._state = untrained, optimiser.start(untrained)
         if folder.checkpoint.exists():
             self._state = folder.load_checkpoint(self._state, config)
@@ -181,7 +185,7 @@ class TrainingRun:
         with progress_bar("training", total=total, initial=done, leave=True, delay=0) as bar:
             for self._state, metrics in self._trainer.rounds(self._state, bar.update):  # noqa: B020
                 self._folder.append_metrics(metrics)
-                self._folder.save_checkpoint(self._state, self._config)
+                self._folder.save_checkpoint(self._state, self._config, self._code)
                 tracker.log_metrics(metrics)
                 bar.set_postfix(dict([list(metrics.items())[-1]]), refresh=False)
         last = self._state.parameters
