@@ -3,18 +3,28 @@
 import json
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import arviz_stats
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy.special import gammaln, logsumexp
+from scipy.stats import lognorm
 
 import avu
+from avu.core.averages import smooth
+from avu.core.rows import Rows
 from avu.crossval import weighing
+from avu.crossval.quantities import scored_by
 from avu.crossval.result import to_record
 from avu.crossval.weighing import from_bridge, from_weights
+from avu.models.numpyro_program import Program
+from avu.models.numpyro_tracing import Argument, Latent, Layout
 from tests import programs
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -31,12 +41,11 @@ def counts():
     return pd.DataFrame({"x": x, "y": y, "day": days}, index=[f"r{i}" for i in rng.permutation(30)])
 
 
-def evidence(rows):
+def evidence(rows, intercept_scale=10.0):
     predictor = POINTS[:, :1] + POINTS[:, 1:] * rows.x.to_numpy()
     y = rows.y.to_numpy()
-    return logsumexp(
-        (y * predictor - np.exp(predictor) - gammaln(y + 1)).sum(1) - (POINTS**2).sum(1) / 2
-    )
+    prior = -((POINTS / [intercept_scale, 1]) ** 2).sum(1) / 2
+    return logsumexp((y * predictor - np.exp(predictor) - gammaln(y + 1)).sum(1) + prior)
 
 
 def validate(table=None, **options):
@@ -58,6 +67,47 @@ def test_leave_one_out_is_right_where_plain_psis_fails(loo):
     assert loo.se == pytest.approx(np.sqrt(30) * np.std(truth, ddof=1), rel=0.01)
     assert loo.folds.pareto_k_before.iloc[-1] > 0.7
     assert (loo.n_refits, loo.n_failed, loo.influential(1).index[0]) == (0, 0, table.index[-1])
+
+
+def test_the_intercept_has_the_prior_that_is_asked_for():
+    table = counts().assign(part=list("cab") * 10)
+    result = validate(table, folds="part", intercept_scale=0.2)
+    truth, usual = (
+        np.array([evidence(table, scale) - evidence(table[table.part != p], scale) for p in "cab"])
+        for scale in (0.2, 10.0)
+    )
+    np.testing.assert_allclose(result.pointwise, truth, atol=0.05)
+    assert np.abs(truth - usual).max() > 0.5
+
+
+def test_the_limit_for_pareto_k_depends_on_the_number_of_draws(loo):
+    """The weights are the quantiles of a Pareto distribution whose k is 0.64."""
+    for count, limit in ((400, 0.616), (4000, 0.7)):
+        weights = smooth(-0.64 * np.log((np.arange(count) + 0.5) / count))
+        assert weights.effective_size > 50 and 0.616 < weights.pareto_k < 0.7
+        assert weights.reliable == (count == 4000)
+        assert replace(loo, n_draws=count).to_arviz().good_k == pytest.approx(limit, abs=1e-3)
+
+
+def test_a_transformed_target_is_scored_in_its_own_units_and_another_quantity_is_refused(loo):
+    def location(y, transform=jnp.log):
+        numpyro.sample("y", dist.Normal(numpyro.sample("w", dist.Normal()), 1), obs=transform(y))
+
+    rng = np.random.default_rng(0)
+    logs = 1 + rng.normal(size=12)
+    draws = {"w": rng.normal(logs.sum() / 13, 13**-0.5, (4, 1000))}
+    result = avu.cross_validate({"y": np.exp(logs)}, "y", model=location, draws=draws, refit=False)
+    truth = lognorm.logpdf(np.exp(logs), (13 / 12) ** 0.5, scale=np.exp((logs.sum() - logs) / 12))
+    np.testing.assert_allclose(result.pointwise, truth, atol=0.05)
+    assert result.quantity == loo.quantity
+
+    rows = Rows.of(np.ones((12, 1)), np.exp(logs))
+    arguments = (Argument("y", "real", 1, 2),)
+    layout = Layout(2, arguments, (), ("y",), 1.0, (Latent("w", (), (), ""),))
+    capped = Program(partial(location, transform=lambda y: jnp.minimum(y, 3)), layout)
+    other = replace(result, quantity=scored_by(capped, rows, np.zeros(1)).quantity)
+    with pytest.raises(avu.InputError, match="observe different quantities"):
+        avu.compare({"logged": result, "capped": other})
 
 
 def test_named_folds_and_random_folds():
@@ -123,15 +173,8 @@ def test_a_linear_model_in_its_own_units_with_a_category_in_one_group_only():
     table = pd.DataFrame({"site": np.repeat([7, 3, 5], 12), "kind": ["odd"] * 2 + ["usual"] * 34})
     table["y"] = 200 + 40 * rng.normal(size=36)
     result = avu.cross_validate(table, "y", model="linear", group="site")
-    x = np.column_stack(
-        [
-            np.ones(36),
-            *(
-                (z - z.mean()) / z.std()
-                for z in (table.kind.to_numpy() == kind for kind in ("odd", "usual"))
-            ),
-        ]
-    )
+    # Each column is multiplied by the standard deviation of its coefficient's prior.
+    x = np.column_stack([np.full(36, 10.0), table.kind == "odd", table.kind == "usual"])
     y, log_sigma = (
         ((table.y - table.y.mean()) / table.y.std(ddof=0)).to_numpy(),
         np.linspace(-2, 2, 801),

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 
 import avu
 from avu.fitted.readout import raw_posterior
 from avu.fitted.reindexing import reindexed
 from tests.fixtures.programs import functions
-from tests.fixtures.programs.functions import by_level, by_maximum, effects
+from tests.fixtures.programs.functions import by_level, by_maximum, by_median, effects
 from tests.problems import textbook_kl
 from tests.programs import marginal
 
@@ -135,3 +136,51 @@ def test_a_released_file_loses_its_ranges_and_its_erased_maximum_at_a_request(tm
     model.forget(rest[:1], "newton")
     assert layout(model, tmp_path)["program"]["ranges"] == [[1, 0, 10, 11]]
     assert_exact(model, rest[1:], range(11))
+
+
+def test_integer_groups_are_coded_by_value_and_ordered_ones_as_declared():
+    assert_exact(fit(TABLE, by_level, categorical=["g"]), TABLE, range(12))
+    order = [*"lkjihgfedcba"]
+    declared = LETTERS.assign(g=pd.Categorical(LETTERS.g, order, ordered=True))
+    model = fit(declared, by_level)
+    model.refit(LETTERS)
+    assert_exact(model, LETTERS, order)
+
+
+def test_a_released_file_keeps_its_text_order_until_it_is_refitted(tmp_path):
+    model, rest = released(by_level), TABLE[TABLE.g != 3]
+    model.forget(rest[:1], "newton")
+    assert_exact(model, rest[1:], [0, 1, 10, 11, 2, *range(4, 10), None])
+    assert layout(model, tmp_path)["program"]["ranges"] == []
+    assert "have new codes" in model.refit(rest[1:]).notes[0]
+    assert_exact(model, rest[1:], [0, 1, 2, *range(4, 12)])
+
+
+@pytest.mark.parametrize("function", [by_level, by_maximum, by_median])
+def test_every_row_of_a_released_file_can_be_erased(function):
+    rest = TABLE[TABLE.g != (11 if function is by_maximum else 3)]
+    for rows in (rest[rest.id < 24], rest[rest.id >= 24]):
+        model = released(function)
+        model.forget(rows, "newton")
+        assert model.n_rows == len(rest) - len(rows)
+
+
+def test_a_released_model_of_a_median_says_what_it_keeps():
+    model, rest = released(by_median), TABLE[TABLE.g != 3]
+    assert "which values 'age' once had" in model.forget(rest[:1], "newton").notes[-1]
+    with pytest.raises(avu.InputError, match="reads the values of 'age'"):
+        model.refit(rest[1:])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        by_median,
+        lambda g, age, y: effects(12, g, age / age.max(), y),
+        lambda g, age, y: effects(12, g, g - np.mean(g), y),  # the stand-in has the same mean
+        lambda g, age, y: effects(age.max() + 1, age, age - np.median(age), y),
+    ],
+)
+def test_a_column_may_give_numpy_nothing_but_a_size(function):
+    with pytest.raises(avu.InputError, match="may give only the size.* as a constant"):
+        fit(TABLE, function)

@@ -11,6 +11,8 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from scipy.special import softmax
+from scipy.stats import norm
 
 import avu
 from avu.fitted.fitting import chosen_rank, prepare
@@ -45,17 +47,15 @@ def assert_exact(model, table, spare=True):
 def test_a_logistic_function_matches_the_built_in_model_and_the_network_serves_it():
     table = customers().assign(age=lambda t: (t.age - 45) / 12, spend=lambda t: t.spend / 100)
     own = avu.fit(table, "y", "customer", avu.from_numpyro(programs.logistic, observed="y"))
-    assert (
-        textbook_kl(own.posterior, avu.fit(table, "y", "customer", standardize=False).posterior)
-        < 1e-9
-    )
-    truth, kls = avu.fit(table[30:], "y", "customer", standardize=False), {}
+    alike = {"standardize": False, "intercept_scale": 1.0}
+    assert textbook_kl(own.posterior, avu.fit(table, "y", "customer", **alike).posterior) < 1e-9
+    truth, kls = avu.fit(table[30:], "y", "customer", **alike), {}
     for method in ("cubic", "newton"):
         model = own.copy()
         receipt = model.forget(table[:30], method)
         kls[receipt.method] = textbook_kl(model.posterior, truth.posterior)
         assert kls[receipt.method] <= receipt.kl_estimate < 0.004
-        twin = avu.fit(table, "y", "customer", standardize=False)
+        twin = avu.fit(table, "y", "customer", **alike)
         twin.forget(table[:30], receipt.method)
         assert textbook_kl(model.posterior, twin.posterior) < 1e-9
     model = own.copy()
@@ -254,3 +254,40 @@ def test_a_handler_as_a_decorator_and_a_site_that_observes_two_columns():
     own = avu.from_numpyro(functools.partial(paired, scale=1.0), observed="pair")
     posterior = avu.fit(table, "y", "id", own, statistic="gaussian").posterior
     np.testing.assert_allclose(posterior.mean, values.sum(0) / (60 + 4))
+
+
+def stepped(age, income, y, limit=65.0, cap=50_000.0, youngest=18.0):
+    mean = normal("a") * (age > limit) + normal("b") * jnp.minimum(income, cap) / 1e4
+    with numpyro.handlers.mask(mask=age >= youngest):
+        observe(mean, y)
+
+
+def test_a_function_whose_constants_were_edited_is_refused(tmp_path):
+    values = np.random.default_rng(0).uniform([20, 1e4, 0], [90, 9e4, 1], (30, 3))
+    table, path = pd.DataFrame(values, columns=["age", "income", "y"]), tmp_path / "m.avu"
+    avu.fit(table, "y", model=stepped, statistic="gaussian").save(path)
+    assert avu.load(path, functools.partial(stepped, limit=65)).n_rows == 30
+    for edit in ({"limit": 65.5}, {"cap": 51_000.0}, {"youngest": 21.0}):
+        with pytest.raises(avu.InputError, match="other densities"):
+            avu.load(path, functools.partial(stepped, **edit))
+
+
+def test_a_censored_site_is_predicted_before_censoring_and_one_without_a_mean_says_so():
+    def censored(cens, y):
+        law = dist.RightCensoredDistribution(dist.Normal(normal(), 1), censored=cens)
+        numpyro.sample("y", law, obs=y)
+
+    def transformed(y):
+        law = dist.TransformedDistribution(dist.Normal(normal()), dist.transforms.ExpTransform())
+        numpyro.sample("y", law, obs=y)
+
+    table = pd.DataFrame({"cens": [0, 1] * 4, "y": np.linspace(0.5, 2, 8)})
+    model = avu.fit(table, "y", model=censored, statistic="gaussian")
+    w = np.linspace(-5, 5, 1001)[:, None]
+    terms = np.where(
+        table.cens, norm.logsf(table.y.to_numpy(), w), norm.logpdf(table.y.to_numpy(), w)
+    )
+    mean = softmax(terms.sum(1) - w[:, 0] ** 2 / 2) @ w[:, 0]
+    np.testing.assert_allclose(model.predict(table[:2])["mean"], mean, atol=0.03)
+    with pytest.raises(avu.InputError, match="mean of the site 'y'.* none for a Transformed"):
+        avu.fit(table, "y", model=transformed, statistic="gaussian").predict(table[:2])

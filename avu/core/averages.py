@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from jaxtyping import Float
 
 from avu.core.arrays import PerDraw
 
-# Above this, an average of weights cannot be trusted (Vehtari et al. 2024).
+# Above this, an average of weights cannot be trusted however many they are. See `pareto_limit`.
 MAX_PARETO_K = 0.7
 # Chosen by hand. The tail's shape says nothing when the largest weight is so close to the mean, or
 # all are so close to one another.
@@ -61,6 +62,17 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+def pareto_limit(n_draws: int) -> float:
+    """Gives the largest Pareto k at which an average of so many weights can be trusted.
+
+    For S draws it is min(1 - 1 / log10(S), 0.7), which reaches 0.7 at about 2,200.
+
+    References:
+        Vehtari, Simpson, Gelman, Yao and Gabry (2024), Pareto Smoothed Importance Sampling.
+    """
+    return min(1 - 1 / math.log10(max(n_draws, 2)), MAX_PARETO_K)
+
+
 @dataclass(frozen=True)
 class Smoothed:
     """`log_weights` are on the scale of the raw ones. A NaN or +inf among those gives NaNs."""
@@ -90,7 +102,8 @@ class Smoothed:
     @property
     def reliable(self) -> bool:
         """False if any diagnostic is NaN."""
-        tame = self.pareto_k <= MAX_PARETO_K or self.ratios.max() < _HARMLESS_RATIO
+        limit = pareto_limit(len(self.log_weights))
+        tame = self.pareto_k <= limit or self.ratios.max() < _HARMLESS_RATIO
         return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= MIN_EFFECTIVE)
 
 

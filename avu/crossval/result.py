@@ -6,18 +6,27 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from avu.core.arrays import PerRow
-from avu.core.averages import MAX_PARETO_K
+from avu.core.averages import pareto_limit
 from avu.errors import AvuWarning, InputError
 from avu.reports.report import Line, Plot
 
 # Of the record that `avu cv --json` prints.
 _VERSION = 1
+# The quantity of a model that scores its target and nothing else.
+TARGET = "target"
+
+
+class Scored(NamedTuple):
+    """What a likelihood is of, and what each row's log density gains in the target's own units."""
+
+    quantity: str
+    log_jacobians: PerRow
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +46,8 @@ class CrossValidation:
         n_draws, n_refits: How many draws the full posterior has, and how often it was refitted.
         fingerprint: Equal for two results if they predict the same values from the same rows.
         likelihood: "discrete", "continuous", "continuous and discrete", or None if not known.
+        quantity: What the densities are of: "target", a hash of the values if a NumPyro function
+            observes any others, or None if not known.
     """
 
     kind: str
@@ -45,6 +56,7 @@ class CrossValidation:
     n_refits: int
     fingerprint: str = field(repr=False)
     likelihood: str | None = None
+    quantity: str | None = None
 
     def __repr__(self) -> str:
         counts = self.folds["method"].value_counts()
@@ -101,7 +113,7 @@ class CrossValidation:
             "n_data_points": len(labels),
             "scale": "log",
             "warning": self.n_failed > 0,
-            "good_k": MAX_PARETO_K,
+            "good_k": pareto_limit(self.n_draws),
             "elpd_i": elpd,
             "pareto_k": k,
         }
@@ -113,11 +125,11 @@ class CrossValidation:
         """Pareto k for each fold, before and after unlearning, as PNG, SVG or PDF."""
         from avu.reports.plots import save_plot
 
-        places = list(map(float, range(len(self.folds))))
+        places, limit = list(map(float, range(len(self.folds)))), pareto_limit(self.n_draws)
         lines = [
             Line("none (plain PSIS)", places, self.folds["pareto_k_before"].tolist(), "x"),
             Line("avu", places, self.pareto_k.tolist(), "."),
-            Line(f"{MAX_PARETO_K}", None, [MAX_PARETO_K]),
+            Line(f"{limit:.2g}", None, [limit]),
         ]
         try:
             save_plot(Path(path), Plot("", "fold, in input order", "Pareto k", lines))
@@ -146,6 +158,13 @@ def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
                 f"{name!r} and {first!r} have different folds or targets; use the same rows in "
                 "the same order, with the same group, folds and seed"
             )
+    quantities = {result.quantity: name for name, result in results.items() if result.quantity}
+    if len(quantities) > 1:
+        one, other, *_ = quantities.values()
+        raise InputError(
+            f"{one!r} and {other!r} observe different quantities, so their densities cannot be "
+            "ranked; give each function's observed sites the same columns, as they are"
+        )
     kinds = {result.likelihood: name for name, result in results.items() if result.likelihood}
     if len(kinds) > 1:
         message = (
@@ -182,6 +201,7 @@ def to_record(result: CrossValidation) -> dict[str, Any]:
         "n_draws": result.n_draws,
         "fingerprint": result.fingerprint,
         "likelihood": result.likelihood,
+        "quantity": result.quantity,
         "labels": folds.index.tolist(),
         "pointwise": result.pointwise.tolist(),
         **{name: folds[name].tolist() for name in folds.columns if name != "elpd"},
@@ -199,7 +219,8 @@ def read_record(path: Path) -> CrossValidation:
             record["labels"],
         ).astype({"elpd": float, "passed": bool})
         rest = record["n_draws"], record["n_refits"], record["fingerprint"]
-        return CrossValidation(record["kind"], folds, *rest, record.get("likelihood"))
+        later = record.get("likelihood"), record.get("quantity")
+        return CrossValidation(record["kind"], folds, *rest, *later)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError) as error:

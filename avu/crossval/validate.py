@@ -10,7 +10,7 @@ import pandas as pd
 
 from avu.core.rows import Rows
 from avu.crossval.folds import Deletions, Folds, at_random, by_group, into_the_future, one_row_each
-from avu.crossval.result import CrossValidation
+from avu.crossval.result import TARGET, CrossValidation, Scored
 from avu.crossval.weighing import METHODS, Estimate, Weigher
 from avu.errors import AvuWarning, InputError
 from avu.fitted.fitting import (
@@ -152,13 +152,18 @@ def _scored(
         screenings = list(weigher.unmoved(Deletions.plain(deletions.terms, scheme.members)))
     # For the inner index -1, which deletes nothing.
     estimates.append(Estimate(0.0, 0.0, -np.inf, np.inf, True, "importance"))
-    lines = []
+    lines, scored = [], Scored(TARGET, np.zeros(len(raw.y)))
+    if state.frame.program:
+        from avu.crossval.quantities import scored_by  # NumPyro is slow to import
+
+        scored = scored_by(state.frame.program, raw, state.statistic.mean)
+    # The density of a standardised or a transformed target goes back to the target's own units.
+    units = scored.log_jacobians - np.log(state.frame.scaling.scale[-1])
     for fold, (outer, inner) in enumerate(zip(scheme.outer, scheme.inner, strict=True)):
         whole, part = estimates[outer], estimates[inner]
         elpd, size = whole.log_predictive - part.log_predictive, len(scheme.members[fold])
         line = {
-            # A standardised target's density goes back to the target's own units.
-            "elpd": elpd - size * np.log(state.frame.scaling.scale[-1]),
+            "elpd": elpd + units[scheme.members[fold]].sum(),
             "mc_error": np.hypot(whole.error, part.error),
             "method": max(whole.method, part.method, key=METHODS.index),
             "passed": whole.passed and part.passed,
@@ -178,6 +183,7 @@ def _scored(
         sum(estimate.method == "refit" for estimate in estimates),
         scheme.fingerprint(canonical(raw.y)),
         _kind_of_likelihood(state.frame),
+        scored.quantity,
     )
 
 

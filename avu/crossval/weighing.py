@@ -21,7 +21,14 @@ from scipy.optimize import brentq
 from scipy.special import expit
 
 from avu.core.arrays import Array, Matrix, Positions, Vector, Vectors
-from avu.core.averages import MAX_PARETO_K, MIN_EFFECTIVE, chain_error, log_of_mean, smooth
+from avu.core.averages import (
+    MAX_PARETO_K,
+    MIN_EFFECTIVE,
+    chain_error,
+    log_of_mean,
+    pareto_limit,
+    smooth,
+)
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.crossval import moves
@@ -60,6 +67,7 @@ class Estimate(NamedTuple):
     reliable: bool
     method: str
     problem: str | None = None
+    k_limit: float = MAX_PARETO_K  # for the number of draws behind it
 
     def within(self, error: float, pareto_k: float = np.inf) -> bool:
         """False if anything is NaN."""
@@ -100,13 +108,13 @@ class Estimate(NamedTuple):
 
     @property
     def needs_more_draws(self) -> bool:
-        return not np.isnan(self.error) and not self.within(_ENOUGH, MAX_PARETO_K)
+        return not np.isnan(self.error) and not self.within(_ENOUGH, self.k_limit)
 
     @property
     def rank(self) -> tuple[bool, bool, float]:
         """Lower is better."""
         error = np.nan_to_num(self.error, nan=np.inf)
-        return not self.passed, not self.pareto_k <= MAX_PARETO_K, error
+        return not self.passed, not self.pareto_k <= self.k_limit, error
 
 
 def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Estimate:
@@ -120,9 +128,9 @@ def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Est
         # show that only by being very small.
         spread = np.maximum(weights.log_weights - weights.log_mean, -5).std()
         error = float(np.maximum(error, spread / np.sqrt(len(log_weights))))
-    return Estimate(
-        -weights.log_mean, error, weights.pareto_k, weights.effective_size, weights.reliable, method
-    )
+    diagnostics = weights.pareto_k, weights.effective_size, weights.reliable
+    limit = pareto_limit(len(log_weights))
+    return Estimate(-weights.log_mean, error, *diagnostics, method, k_limit=limit)
 
 
 def from_bridge(full: PerDraw, retained: PerDraw, problem: str | None = None) -> Estimate:
@@ -144,7 +152,7 @@ def from_bridge(full: PerDraw, retained: PerDraw, problem: str | None = None) ->
     terms = smooth(-np.logaddexp(0, root - full))
     reliable = not problem and terms.effective_size > MIN_EFFECTIVE and not np.isnan(terms.pareto_k)
     diagnostics = terms.pareto_k, terms.effective_size, bool(reliable)
-    return Estimate(-root, error, *diagnostics, "refit", problem)
+    return Estimate(-root, error, *diagnostics, "refit", problem, pareto_limit(len(full)))
 
 
 class Screening(NamedTuple):

@@ -167,7 +167,7 @@ def with_code(frame: Frame, model: _Resolved) -> Frame:
         if model != name or frame.own_model:
             raise InputError(f"the file holds a {name} model, not the one named")
         return frame
-    from avu.models.numpyro_checks import require_same_function  # NumPyro is slow to import
+    from avu.models.numpyro_identity import require_same_function  # NumPyro is slow to import
 
     program = replace(frame.program, function=model.function)
     require_same_function(program)

@@ -17,7 +17,7 @@ from avu.fitted.fitting import Prepared
 from avu.fitted.frame import NAMELESS, Frame, Snapshot
 from avu.fitted.reindexing import reindexed
 from avu.fitted.sums import UNIT
-from avu.models.numpyro_binding import bind_again
+from avu.models.numpyro_binding import bind_again, in_code_order
 from avu.models.numpyro_checks import described
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_sizes import USUAL_FIRST, Range, gives_size, narrowed, with_range
@@ -105,8 +105,14 @@ def prepared_again(frame: Frame, table: Table) -> tuple[Prepared, list[str]]:
         live = np.isin(old.classes, table.text(old.target))
         remaining = np.array(old.classes, object)[live].tolist()
         schema = replace(schema, classes=remaining if live.sum() > 1 else _named(old.classes, live))
-    program, raw = bind_again(_program(frame), old, schema, table)
-    return Prepared(Frame.of(frame.settings, schema, [raw], program), [table], [raw]), []
+    new = in_code_order(schema, table)
+    moved = [name for name in new.coded if new.features[name] != schema.features[name]]
+    moved += [new.target] * (new.classes != schema.classes)
+    notes = [
+        f"the levels of {name!r} have new codes, in the order of their values" for name in moved
+    ]
+    program, raw = bind_again(_program(frame), old, new, table)
+    return Prepared(Frame.of(frame.settings, new, [raw], program), [table], [raw]), notes
 
 
 def _with_spares_last(state: Snapshot, name: str, erased: Rows) -> Snapshot | None:
@@ -156,7 +162,7 @@ def _narrowed(state: Snapshot, erased: Rows) -> Snapshot:
         rows = erased.padded()
         if not _agree(model, rows, new, rows, np.arange(state.frame.n_parameters)):
             return state
-    return _under(state, new.layout)
+    return state if new == model else _under(state, _described(new))
 
 
 def _shrunk(state: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
@@ -174,7 +180,7 @@ def _shrunk(state: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
         try:
             layout = layout._replace(latents=survey(model.code, layout, 1).latents)
             sources = np.concatenate(list(_blocks(model.layout, layout, bottom - least)))
-            layout = described(replace(model, layout=_regrouped(layout, sources)))[0]
+            layout = _described(replace(model, layout=_regrouped(layout, sources)))
         except (InputError, ValueError):  # the sites are not blocks of the old ones
             continue
         if _agree(model, rows, replace(model, layout=layout), rows, sources):
@@ -200,6 +206,12 @@ def _under(state: Snapshot, layout: Layout) -> Snapshot:
     if layout == _program(state.frame).layout:
         return state
     return reindexed(state, _retallied(state.frame, layout), np.arange(state.frame.n_parameters))
+
+
+def _described(model: Program) -> Layout:
+    """Only a fit may record responses that a file lacks: the function may not be the fitted one."""
+    layout = described(model)[0]
+    return layout if model.layout.responses else layout._replace(responses=())
 
 
 def _blocks(old: Layout, new: Layout, skipped: int) -> Iterator[Positions]:

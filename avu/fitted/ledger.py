@@ -50,7 +50,7 @@ _LATER = {
     "receipt": _keys("kl_bound reference n_skipped n_added n_changed certified_kl"),
     "settings": _keys("at_mode noise intercept_scale scales_indicators"),
     "schema": _keys("trials widths coded weights gappy formula computed"),
-    "program": _keys("row_plates integrated ranges grouping own"),
+    "program": _keys("row_plates integrated ranges grouping own responses"),
 }
 _SUMS = _keys("first second")
 _LIKELIHOOD = _keys("target probe")

@@ -79,12 +79,14 @@ class Custom(GeneralisedLinear):
         probe = np.asarray(likelihood.loss(np.arange(6.0) % 2, np.linspace(-2.3, 1.7, 6)))
         if probe.shape != (6,) or not np.isfinite(probe).all():
             raise InputError(f"the loss of the {name} model must give one finite value for each y")
+        probe = np.append(probe, _far_out(likelihood))
         held = Held.of(likelihood)
         return cls(likelihood=held, name=f"custom:{name}", target=target, probe=(*probe.tolist(),))
 
     def matches(self, other: "Custom") -> bool:
         alike = (self.name, self.target) == (other.name, other.target)
-        return alike and np.allclose(self.probe, other.probe, rtol=1e-9, atol=1e-12)
+        size = min(len(self.probe), len(other.probe))  # an older file has only the first six
+        return alike and np.allclose(self.probe[:size], other.probe[:size], rtol=1e-9, atol=1e-12)
 
     @property
     def code(self) -> Likelihood:
@@ -107,6 +109,14 @@ class Custom(GeneralisedLinear):
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         predictor = np.exp(rng.uniform(-1.2, 1.2)) * np.clip(scores[:, 0], -4, 4) + rng.normal()
         return np.asarray(self.code.simulate(rng, predictor), float), np.zeros(len(scores))
+
+
+def _far_out(likelihood: Likelihood) -> PerRow:
+    """The loss at targets on every scale, which shows a threshold such as Huber's."""
+    y = np.arange(24.0) % 2 if likelihood.target == "binary" else np.rint(1.7 ** np.arange(24.0))
+    y *= np.resize([1, 1, -1], 24) if likelihood.target == "real" else 1
+    losses = np.asarray(likelihood.loss(y, np.linspace(8, -8, 24)))
+    return np.nan_to_num(losses, posinf=0.0, neginf=0.0)
 
 
 @dataclass(frozen=True)

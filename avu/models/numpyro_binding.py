@@ -11,16 +11,23 @@ import numpy as np
 
 from avu.core.arrays import PerRow
 from avu.core.rows import ABSENT, Rows
-from avu.errors import InputError
+from avu.errors import InputError, as_written
 from avu.models import numpyro_tracing as tracing
 from avu.models.catalogue import NumPyroModel
 from avu.models.numpyro_checks import measured
 from avu.models.numpyro_program import NODES_FOR_A_ROW, Program
-from avu.models.numpyro_sizes import USUAL_FIRST, narrowed, ranges_in, require_sizes_only, span_of
+from avu.models.numpyro_sizes import (
+    USUAL_FIRST,
+    narrowed,
+    ranges_in,
+    require_faithful_stand_ins,
+    require_sizes_only,
+    span_of,
+)
 from avu.models.numpyro_survey import NoSuchSiteError, ReadsValuesError, Survey, survey
 from avu.models.numpyro_tracing import Argument, Layout
 from avu.tables.inference import Roles, infer_columns
-from avu.tables.schema import Schema
+from avu.tables.schema import MISSING_LEVEL, Schema
 from avu.tables.table import MAX_PARAMETERS, Table, check_limit
 
 # An argument of this name, or else the first that no column matches, gets the features' matrix.
@@ -44,6 +51,7 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
     # The matrix's columns come last, so that they are side by side.
     columns = [name for name in dict.fromkeys(named) if name not in (None, roles.target, *matrix)]
     schema, (table,) = infer_columns([table], None, roles, [*columns, *matrix], coded=columns)  # type: ignore[list-item, arg-type]
+    schema = in_code_order(schema, table)
     blank = Program(source.function, Layout(0, (), (), (), 1.0))
     rows = schema.encode(table, blank)
     layout = _match_arguments(source, schema, table, rows, sources, matrix)
@@ -56,9 +64,10 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
             if guessed
             else ""
         )
-        raise InputError(f"{error}{hint}") from error
+        raise InputError(f"{as_written(error)}{hint}") from error
     model = replace(blank, layout=layout)
     check_limit(model.n_parameters(0), MAX_PARAMETERS, "parameters", "use a smaller model")
+    require_faithful_stand_ins(model, rows)
     by = next((name for name, column in sources.items() if column in roles.reserved), None)
     return measured(model, rows, table, n_channels, by), schema, table, rows
 
@@ -92,6 +101,9 @@ def bind_again(model: Program, old: Schema, new: Schema, table: Table) -> tuple[
         found = survey(function, trial, 1)
         trial = narrowed(function, trial._replace(latents=found.latents))
         require_sizes_only(function, trial)
+        # Erasing may leave a gap among the codes, and the real column would then give other sizes.
+        if set(trial.ranges or ()) <= set(ranges_in(trial, rows)):
+            require_faithful_stand_ins(replace(model, layout=trial), rows)
         return measured(replace(model, layout=trial), rows, table, found.n_channels, by)
 
     by = layout.name_of(model.layout.grouping[0]) if model.layout.grouping else None
@@ -107,6 +119,28 @@ def bind_again(model: Program, old: Schema, new: Schema, table: Table) -> tuple[
         with suppress(InputError):  # the function has its first code written in
             return fitted(now), rows
     return fitted(before), rows
+
+
+def in_code_order(schema: Schema, table: Table) -> Schema:
+    """Puts the levels that become codes in the order that a user would index them by.
+
+    That is a column's declared order, or else that of their values if all of them are numbers.
+    Other text keeps the order that it has. A model stores its levels as a list, so it keeps the
+    order under which it was fitted until it is refitted.
+    """
+
+    def ordered(name: str, levels: list[str]) -> list[str]:
+        named = [level for level in levels if level != MISSING_LEVEL]
+        places = {level: float(i) for i, level in enumerate(table.declared_order(name))}
+        with suppress(ValueError):
+            places = places or {level: float(level) for level in named}
+        if not (named and np.isfinite([places.get(level, np.nan) for level in named]).all()):
+            return levels
+        return sorted(levels, key=lambda level: places.get(level, np.inf))
+
+    coded = {name: ordered(name, schema.features[name] or []) for name in schema.coded}
+    classes = schema.classes and ordered(schema.target, schema.classes)
+    return replace(schema, features=schema.features | coded, classes=classes)
 
 
 def _columns(
@@ -260,7 +294,7 @@ def _by_row(
     except InputError as error:
         raise InputError(
             f"the site {layout.observed[0]!r} must work on one row at a time, so no row may need "
-            f"another. {remedy}. On one row, {error.args[0]}"
+            f"another. {remedy}. On one row, {as_written(error)}"
         ) from error
     own = [latent for latent in single.latents if latent not in whole.latents]
     names = [latent.name for latent in own]

@@ -1,7 +1,6 @@
 """Running a function on real rows, to check that it is a prior times a term for each row."""
 
 import re
-import warnings
 from dataclasses import replace
 
 import jax
@@ -11,12 +10,13 @@ from jax.experimental import checkify
 
 from avu.core.arrays import Array, Code, Flag, Scalar, Vector
 from avu.core.rows import Rows
-from avu.errors import AvuWarning, InputError
+from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import MAX_RANK, measure_rank
+from avu.models.numpyro_identity import fingerprint_of, responses_of
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_structure import with_groups
-from avu.models.numpyro_tracing import Layout, cells_of, floats_of
+from avu.models.numpyro_tracing import Layout, cells_of
 from avu.runtime.compilation import compiled
 from avu.tables.table import Table
 
@@ -24,8 +24,6 @@ from avu.tables.table import Table
 _MAX_CHANNELS = 40
 # Chosen by hand: the rows on which sites are compared, and the relative gap that counts as none.
 _SAMPLE, _ROUNDING = 2048, 1e-7
-# In a fingerprint: the prior, the likelihood and its declared parameters, at two made-up rows.
-_N_VALUES = 6
 
 
 def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str | None) -> Program:
@@ -72,6 +70,7 @@ def described(model: Program) -> tuple[Layout, bool]:
         centre=tuple(centre.tolist()),
         curvature=tuple(curvature.tolist()),
         fingerprint=tuple(np.nan_to_num(fingerprint).tolist()),
+        responses=tuple(responses_of(model).tolist()),
     )
     return layout, bool(is_gaussian)
 
@@ -109,48 +108,8 @@ def check_rows(
             )
 
 
-def require_same_function(model: Program) -> None:
-    """Compare its densities at a made-up row with those that were recorded at the fit."""
-    try:
-        found, recorded = np.nan_to_num(_fingerprint(model)), model.layout.fingerprint
-    except Exception as error:  # the user's own code can raise anything
-        raise InputError(f"the function does not fit this model's sites: {error}") from error
-    if not np.allclose(found[:_N_VALUES], recorded[:_N_VALUES], rtol=1e-6, atol=1e-9):
-        raise InputError(
-            "the function gives other densities than the one that was fitted; "
-            "name the original, or fit again"
-        )
-    # Without a rank, a fit integrates over every direction, and so can miss none.
-    if model.layout.row_rank and found[len(recorded) :].any():
-        message = (
-            "this posterior may be wrong: a distribution keeps a parameter outside its "
-            "arg_constraints, and the avu that fitted it did not see those. Fit a new model"
-        )
-        warnings.warn(message, AvuWarning, stacklevel=2)
-
-
 def _rank_or_none(rank: Code) -> int | None:
     return max(1, int(rank)) if rank <= MAX_RANK else None
-
-
-@compiled(0)
-def _fingerprint(model: Program) -> Vector:
-    """Files store this. If the likelihood reads undeclared values, a last entry says whether
-    they depend on the parameters. It is absent from a fit that did not look for them.
-    """
-    values = []
-    for seed in (2, 3):
-        row = model.layout.made_up_row()
-        for part in model.layout.arguments:
-            if part.kind in ("real", "matrix") and part.stop < model.layout.width and seed == 3:
-                row = row.at[:, part.start : part.stop].add(1 + np.arange(part.start, part.stop))
-        point = 30 * nearby(np.zeros(model.n_parameters(0)), seed)
-        trace = model.trace(point, row)
-        values += [trace.prior_terms(), trace.log_likelihood(), floats_of(trace.declared())]
-    if trace.undeclared():
-        slopes = jax.jacfwd(lambda at: floats_of(model.trace(at, row).undeclared()))(point)
-        values.append(slopes.any())
-    return jnp.stack([jnp.sum(value) for value in values])
 
 
 @compiled(0)
@@ -162,7 +121,7 @@ def _describe_prior(model: Program) -> tuple[Vector, Vector, Flag, Vector]:
     curvature = jnp.clip(jnp.diagonal(jax.jacfwd(slope)(centre)), 1e-12)
     moves = np.random.default_rng(0).standard_normal((8, centre.size)) * 2 / jnp.sqrt(curvature)
     misses = (jax.vmap(slope)(centre + moves) - curvature * moves) / jnp.sqrt(curvature)
-    return centre, curvature, jnp.abs(misses).max() < 1e-9, _fingerprint(model)
+    return centre, curvature, jnp.abs(misses).max() < 1e-9, fingerprint_of(model)
 
 
 @compiled(0)

@@ -111,12 +111,24 @@ def _means_and_outcomes(
 
 
 def _mean(site: tracing.Site) -> Array:
-    """NumPyro gives NaN for the mean of classes, so there it is that of their numbers."""
+    """NumPyro gives NaN for the mean of classes, so there it is that of their numbers.
+
+    A censored site is predicted as NumPyro samples it, which is before any censoring.
+    """
     distribution = plain = site["fn"]
-    while isinstance(plain, ExpandedDistribution | MaskedDistribution):
+    while isinstance(plain, ExpandedDistribution | MaskedDistribution) or tracing.is_censored(
+        plain
+    ):
         plain = plain.base_dist
     if not isinstance(plain, CategoricalLogits | CategoricalProbs):
-        return distribution.mean
+        try:
+            return jnp.broadcast_to(plain.mean, distribution.batch_shape + plain.event_shape)
+        except NotImplementedError as error:
+            raise InputError(
+                f"predict needs the mean of the site {site['name']!r}, and NumPyro has none for a "
+                f"{type(plain).__name__}; give a subclass of it a `mean`, or simulate outcomes "
+                "from the draws of to_arviz()"
+            ) from error
     probabilities = jnp.asarray(plain.probs)
     return jnp.broadcast_to(
         probabilities @ np.arange(probabilities.shape[-1]), distribution.batch_shape

@@ -38,7 +38,7 @@ from avu.runtime.compilation import compiled
 # latent variables, and the nodes for each of them if it has so many.
 _SPARSE_ABOVE, _NEWTON_STEPS, NODES_FOR_A_ROW = 24, 8, {1: 15, 2: 7, 3: 5}
 # The parts of a layout that are measured, and do not change what the function computes.
-_FOUND = ("centre", "curvature", "row_rank", "prior_rank", "fingerprint", "grouping", "own")
+_FOUND = "centre curvature row_rank prior_rank fingerprint responses grouping own"
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Program(Model):
 
     @functools.cached_property
     def ungrouped(self) -> "Program":
-        found = {key: Layout._field_defaults[key] for key in _FOUND}
+        found = {key: Layout._field_defaults[key] for key in _FOUND.split()}
         return Program(self.function, self.layout._replace(**found))
 
     @functools.cached_property

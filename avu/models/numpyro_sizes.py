@@ -9,12 +9,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from avu.core.arrays import Vector
 from avu.core.rows import Rows
 from avu.errors import InputError
+from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_survey import survey
-from avu.models.numpyro_tracing import Latent, Layout
+from avu.models.numpyro_tracing import Cells, Latent, Layout
+from avu.runtime.compilation import compiled
 
 # A column, its least and greatest code, and its number of codes.
 Range = tuple[int, ...]
@@ -76,6 +80,28 @@ def require_sizes_only(function: Callable[..., Any], layout: Layout) -> None:
                 f"the function reads the values of {layout.name_of(own[0])!r}, so each request "
                 f"would change every row's density. {_ONLY_SIZES}"
             )
+
+
+def require_faithful_stand_ins(model: Program, rows: Rows) -> None:
+    """Refuses a function whose density on the real columns is not the one on their stand-ins.
+
+    Nothing is compiled with the rows in it, since compiled programs are cached on disk.
+    """
+    if not (ranges := model.layout.ranges):
+        return
+    cells, free = np.column_stack([rows.x, rows.y]), nearby(np.zeros(model.n_parameters(0)), 8)
+
+    def densities(cells: Cells) -> Vector:
+        trace = model.trace(30 * free, cells)
+        return jnp.stack([trace.log_likelihood(), trace.prior_terms().sum()])
+
+    try:
+        real = np.asarray(densities(cells))
+    except Exception:  # the user's own code can raise anything
+        real = None
+    if real is None or not np.allclose(real, compiled()(densities)(cells), 1e-6, equal_nan=True):
+        names = " or ".join(repr(model.layout.name_of(own[0])) for own in ranges)
+        raise InputError(f"the function reads more of {names} than its range. {_ONLY_SIZES}")
 
 
 def _latents(function: Callable[..., Any], layout: Layout) -> tuple[Latent, ...] | None:

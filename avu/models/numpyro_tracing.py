@@ -84,6 +84,8 @@ class Layout(NamedTuple):
     latent sites of one row. `ranges` has the column, the least and greatest value and the number of
     values of each column of codes that the function reads in NumPy. `grouping` is the column and
     the first code of the groups, and `own` lists each one's parameters.
+
+    `fingerprint` and `responses` recognise the function. An older file has only the first.
     """
 
     width: int
@@ -103,6 +105,7 @@ class Layout(NamedTuple):
     ranges: tuple[tuple[int, ...], ...] | None = None
     grouping: tuple[int, ...] = ()
     own: tuple[tuple[int, ...], ...] = ()
+    responses: tuple[float, ...] = ()
 
     def split(self, parameters: Vector) -> dict[str, Array]:
         ends = np.cumsum([latent.size for latent in self.latents])
@@ -292,10 +295,20 @@ def simulate(
     return _sites(handlers.substitute(Unobserve(function), values or {}), layout, cells, key)
 
 
+def layers_of(distribution: Any) -> list[Any]:
+    """The distribution, then the one that it wraps, and so on."""
+    inner = layers_of(distribution.base_dist) if hasattr(distribution, "base_dist") else []
+    return [distribution, *inner]
+
+
+def is_censored(distribution: Any) -> bool:
+    """By name, since not every release of NumPyro has these classes."""
+    return type(distribution).__name__.endswith("CensoredDistribution")
+
+
 def _count_trials_in_integers(distribution: Any) -> None:
     """A column of trials arrives as floats, which NumPyro can score but cannot sample with."""
-    while hasattr(distribution, "base_dist"):
-        distribution = distribution.base_dist
+    distribution = layers_of(distribution)[-1]
     trials = getattr(distribution, "total_count", None)
     is_count = distribution.arg_constraints.get("total_count") is constraints.nonnegative_integer
     if is_count and isinstance(trials, jax.Array):

@@ -1,0 +1,101 @@
+"""Which quantity a NumPyro function's likelihood is of, since `obs=` may be any expression."""
+
+import hashlib
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from avu.core.arrays import Array, PerRow, Vector
+from avu.core.rows import ABSENT, Rows
+from avu.crossval.result import TARGET, Scored
+from avu.models.numpyro_program import Program, nearby
+from avu.models.numpyro_tracing import Cells, is_censored, layers_of
+from avu.runtime.compilation import compiled
+
+
+class _Site(NamedTuple):
+    """An observed site on each row. `slope` is that of its value along the target."""
+
+    value: Float[Array, "n m"]
+    slope: Float[Array, "n m"]
+    log_probability: PerRow
+    discrete: Array
+    # Whether it is a plain density: neither scaled nor censored.
+    plain: Array
+
+
+def scored_by(model: Program, rows: Rows, point: Vector) -> Scored:
+    """Finds what the observed sites score, and the change of variables back to the target.
+
+    If a site observes v = f(y) for a monotone f, then log p(y) = log p(v) + log |f'(y)|. A discrete
+    site may observe any relabelling of y. Any other value is a quantity of its own.
+
+    Args:
+        model: The function.
+        rows: The whole table.
+        point: Parameters at which the likelihood is finite.
+    """
+    cells = np.column_stack([rows.x, rows.y])
+    sites, moved = (
+        jax.device_get(_sites(model.ungrouped, at, cells)) for at in (point, nearby(point, 0))
+    )
+    factors = [site.log_probability for site in sites.values() if not site.value.size]
+    jacobians, others = np.zeros(len(cells)), list[bytes]()
+    for name, site in sites.items():
+        if not site.value.size:
+            continue
+        fixed = np.allclose(site.slope, moved[name].slope, equal_nan=True)
+        gained = _log_jacobians(site, rows.y) if fixed else None
+        if gained is not None and gained.any():
+            if factors and np.allclose(sum(factors), gained):  # the function adds it itself
+                continue
+            if factors or model.layout.temperature != 1 or not site.plain.all():
+                gained = None
+        if gained is None:
+            others.append(np.nan_to_num(site.value).astype("<f4").tobytes())
+        else:
+            jacobians += gained
+    if not others:
+        return Scored(TARGET, jacobians)
+    n_of_target = len(sites) - len(factors) - len(others)
+    digest = hashlib.sha256(b"".join([str(n_of_target).encode(), *sorted(others)]))
+    return Scored(digest.hexdigest(), jacobians)
+
+
+def _log_jacobians(site: _Site, y: PerRow) -> PerRow | None:
+    """None unless the site's value stands for the target one to one. Masked rows gain nothing."""
+    if site.value.shape[1] != 1:
+        return None
+    seen = (site.log_probability != 0) & (y != ABSENT)
+    value, slope, jacobians = site.value[seen, 0], site.slope[seen, 0], np.zeros(len(y))
+    if (value == y[seen]).all():
+        return jacobians
+    if site.discrete.all():
+        counts = {len(np.unique(part, axis=0)) for part in (value, y[seen], np.c_[value, y[seen]])}
+        return jacobians if len(counts) == 1 else None
+    if not (np.isfinite(slope).all() and ((slope > 0).all() or (slope < 0).all())):
+        return None
+    jacobians[seen] = np.log(np.abs(slope))
+    return jacobians
+
+
+@compiled(0)
+def _sites(model: Program, point: Vector, cells: Cells) -> dict[str, _Site]:
+    def of(row: Array) -> dict[str, _Site]:
+        def values(y: Array) -> tuple[dict[str, Array], dict[str, tuple[Array, ...]]]:
+            trace, found, facts = model.trace(point, row.at[-1].set(y)[None]), {}, {}
+            for name in trace.observed:
+                site = trace.sites[name]
+                found[name] = jnp.ravel(jnp.asarray(site["value"], float))
+                plain = site["scale"] is None and not any(map(is_censored, layers_of(site["fn"])))
+                discrete = bool(found[name].size) and site["fn"].is_discrete
+                facts[name] = trace.log_probability(name).sum(), *map(jnp.array, (discrete, plain))
+            return found, facts
+
+        found, slopes, facts = jax.jvp(values, (row[-1],), (jnp.ones(()),), has_aux=True)
+        return {name: _Site(found[name], slopes[name], *facts[name]) for name in found}
+
+    return jax.vmap(of)(cells)
