@@ -78,7 +78,8 @@ class _Estimator(BaseEstimator):
         if retained is not None:
             if not (isinstance(retained, tuple | list) and len(retained) == 2 + self._weighted):
                 raise InputError(f"retained must be (X, y{', sample_weight' * self._weighted})")
-            x, others, _ = self._rows(*(*retained, None)[:3], reset=False)
+            weights = retained[2] if self._weighted else None
+            x, others, _ = self._rows(retained[0], retained[1], weights, reset=False)
             rest = roster.recognised(ledger, x, others, "retained")[0]
         model = self.model_.copy()  # a warning can be made to raise, and must then change nothing
         with _own_advice():

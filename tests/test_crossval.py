@@ -81,14 +81,15 @@ def test_the_intercept_has_the_prior_that_is_asked_for():
 
 
 def test_the_limit_for_pareto_k_depends_on_the_number_of_draws(loo):
-    """The weights are the quantiles of a Pareto distribution whose k is 0.64."""
+    """The weights are the quantiles of a Pareto distribution whose k is 0.67."""
     for count, limit in ((400, 0.616), (4000, 0.7)):
-        weights = smooth(-0.64 * np.log((np.arange(count) + 0.5) / count))
+        weights = smooth(-0.67 * np.log((np.arange(count) + 0.5) / count))
         assert weights.effective_size > 50 and 0.616 < weights.pareto_k < 0.7
         assert weights.reliable == (count == 4000)
         assert replace(loo, n_draws=count).to_arviz().good_k == pytest.approx(limit, abs=1e-3)
 
 
+@pytest.mark.usefixtures("float64")
 def test_a_transformed_target_is_scored_in_its_own_units_and_another_quantity_is_refused(loo):
     def location(y, transform=jnp.log):
         numpyro.sample("y", dist.Normal(numpyro.sample("w", dist.Normal()), 1), obs=transform(y))

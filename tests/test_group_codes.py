@@ -130,6 +130,34 @@ def test_a_function_that_tells_its_groups_apart_is_refitted():
     np.testing.assert_allclose(model.posterior.mean, [table.y[table.g == "c"].sum() / 4.04])
 
 
+def test_draws_move_with_their_groups():
+    table, rng = LETTERS[TABLE.g < 3], np.random.default_rng(0)
+    q = fit(table, by_level).posterior
+    draws = rng.multivariate_normal(q.mean, q.covariance, (4, 500))
+    model = fit(table, by_level, draws={"slope": draws[..., 0], "mu": draws[..., 1:]})
+    model.forget(table[table.g == "a"], "newton")
+    mu, truth = model.to_arviz().posterior["mu"], fit(table[table.g != "a"], by_level).posterior
+    assert list(mu.g) == ["b", "c", "erased 2"]
+    gap = float((mu.sel(g="c") - mu.sel(g="b")).mean())
+    assert gap == pytest.approx(truth.mean[2] - truth.mean[1], abs=0.1)
+    assert float(mu[..., 2].std()) == pytest.approx(5, rel=0.1)
+
+
+def test_a_class_of_a_text_target_loses_its_name_and_its_place():
+    def shares(y):
+        logits = numpyro.sample("logits", dist.Normal().expand([3]))
+        numpyro.sample("y", dist.Categorical(logits=logits), obs=y)
+
+    table = LETTERS[TABLE.g < 3].assign(y=lambda t: t.g)
+    model = fit(table, shares)
+    with pytest.raises(avu.ToleranceError, match="'y' goes with its last row"):
+        model.forget(table[table.y == "a"], "newton")
+    model.forget(table[table.y == "c"], "newton")
+    assert model.classes == ["a", "b", " erased 2"]
+    model.refit(table[table.y != "c"])
+    assert model.classes == ["a", "b"]
+
+
 def test_a_released_file_loses_its_ranges_and_its_erased_maximum_at_a_request(tmp_path):
     model, rest = released(by_maximum), TABLE[TABLE.g < 11]
     assert layout(model, tmp_path)["program"]["ranges"] == [[1, 0, 11, 12], [2, 18, 37, 20]]
@@ -167,7 +195,7 @@ def test_every_row_of_a_released_file_can_be_erased(function):
 
 def test_a_released_model_of_a_median_says_what_it_keeps():
     model, rest = released(by_median), TABLE[TABLE.g != 3]
-    assert "which values 'age' once had" in model.forget(rest[:1], "newton").notes[-1]
+    assert "which values 'age' once had" in " ".join(model.forget(rest[:1], "newton").notes)
     with pytest.raises(avu.InputError, match="reads the values of 'age'"):
         model.refit(rest[1:])
 
@@ -176,8 +204,10 @@ def test_a_released_model_of_a_median_says_what_it_keeps():
     "function",
     [
         by_median,
-        lambda g, age, y: effects(12, g, age / age.max(), y),
-        lambda g, age, y: effects(12, g, g - np.mean(g), y),  # the stand-in has the same mean
+        lambda g, age, y: effects(12, g, age / np.unique(age)[-1], y),
+        lambda g, age, y: effects(
+            12, g, g - np.asarray(g).mean(), y
+        ),  # the stand-in has the same mean
         lambda g, age, y: effects(age.max() + 1, age, age - np.median(age), y),
     ],
 )

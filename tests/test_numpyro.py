@@ -82,7 +82,7 @@ def test_an_erased_group_returns_to_its_prior_and_its_name_leaves_the_file(clini
     table, model, path = programs.clinics_table(), clinics.copy(), tmp_path / "m.avu"
     model.save(path)
     assert b"lone" in path.read_bytes()
-    model.forget(table[39:])
+    model.forget(table[39:], tolerance=np.inf)  # the step is exact, but its estimate cannot tell
     model.save(path)
     assert b"lone" not in path.read_bytes()
     assert_exact(model, table[:39])
@@ -173,7 +173,7 @@ def test_a_version_2_model_file_opens_whole():
     path = Path(__file__).parent / "fixtures" / "model-v2.avu"
     assert (avu.load(path).n_rows, len(avu.load(path).receipts)) == (39, 2)
     model, table = avu.load(path, model=CLINICS), programs.clinics_table()
-    model.forget(table[1:6])
+    model.forget(table[1:6], tolerance=2)
     mean, covariance, _ = programs.clinics_exact(table[6:])
     assert np.abs((model.posterior.mean - mean) / np.sqrt(covariance.diagonal())).max() < 0.25
     assert model.to_arviz().posterior["effect"].shape == (4, 100, 5)

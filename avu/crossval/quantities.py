@@ -1,7 +1,7 @@
 """Which quantity a NumPyro function's likelihood is of, since `obs=` may be any expression."""
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,8 +84,8 @@ def _log_jacobians(site: _Site, y: PerRow) -> PerRow | None:
 
 @compiled(0)
 def _sites(model: Program, point: Vector, cells: Cells) -> dict[str, _Site]:
-    def of(row: Array) -> dict[str, _Site]:
-        def values(y: Array) -> tuple[dict[str, Array], dict[str, tuple[Array, ...]]]:
+    def of(row: jax.Array) -> dict[str, _Site]:
+        def values(y: Array) -> tuple[dict[str, jax.Array], dict[str, Any]]:
             trace, found, facts = model.trace(point, row.at[-1].set(y)[None]), {}, {}
             for name in trace.observed:
                 site = trace.sites[name]

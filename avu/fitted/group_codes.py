@@ -252,8 +252,8 @@ def _retallied(frame: Frame, layout: Layout) -> Frame:
 
 def _agree(old: Program, before: Rows, new: Program, after: Rows, sources: Positions) -> bool:
     """Whether the rows' loss is the same, and each of the new prior's terms is one of the old."""
-    point = nearby(np.array(old.layout.centre), 7)
-    point = (point + 20 * (point - old.layout.centre))[None]
+    centre = np.array(old.layout.centre)
+    point = (centre + 20 * nearby(0 * centre, 7))[None]
     losses = old.row_slopes(before, point)[0], new.row_slopes(after, point[:, sources])[0]
     terms = np.sort(prior_terms_at(old.ungrouped, point)[0])
     wanted = np.asarray(prior_terms_at(new.ungrouped, point[:, sources]))[0]

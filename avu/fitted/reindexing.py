@@ -12,11 +12,12 @@ from avu.core.gaussian import Gaussian, compiled_kl
 from avu.fitted.frame import Frame, Snapshot
 from avu.models.groups import Arrow, GroupedThird
 from avu.models.model import Higher, Model, Moments
+from avu.models.numpyro_program import nearby
 from avu.runtime.compilation import compiled
 from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State
 
-# Chosen by hand: the partial correlation that counts as none, and the steps to a new fixed point.
-_UNCOUPLED, _STEPS = 1e-7, 8
+# To the fixed point under a new prior. Chosen by hand.
+_STEPS = 8
 
 
 def reindexed(state: Snapshot, frame: Frame, sources: Positions) -> Snapshot:
@@ -38,7 +39,7 @@ def reindexed(state: Snapshot, frame: Frame, sources: Positions) -> Snapshot:
     )
     if state.draws is not None:
         return Snapshot(frame, new, state.draws[..., sources])
-    if (lost.diagonal() > _UNCOUPLED**2 * precision.diagonal()).any():
+    if len(gone) and _prior_changes(state.frame, frame, sources):
         new = _settled(state, frame.model, new, sources)
     return Snapshot(frame, new)
 
@@ -61,6 +62,14 @@ def _higher(higher: Any, frame: Frame, sources: Positions, size: int) -> Any:
     shared, own = (np.stack(parts, -1) for parts in zip(*slices, strict=True))
     third = Arrow(shared[..., : len(groups.shared)], own)
     return GroupedThird(groups, third, groups.arrow(fourth))
+
+
+def _prior_changes(old: Frame, new: Frame, sources: Positions) -> bool:
+    """Whether the prior of the parameters that go depends on any that stay."""
+    assert old.program and new.program
+    point = nearby(old.prior.mean, 9)[None]
+    before = np.asarray(old.program.prior_slopes(point)[1])[:, sources]
+    return not np.allclose(before, new.program.prior_slopes(point[:, sources])[1], 1e-9, 1e-12)
 
 
 def _settled(state: Snapshot, model: Model, marginal: State, sources: Positions) -> State:
@@ -89,5 +98,5 @@ def _settled(state: Snapshot, model: Model, marginal: State, sources: Positions)
 def _of_prior(model: Model, q: Gaussian) -> tuple[Vector, Matrix]:
     """The gradient and the Hessian of -log p(W), averaged over q."""
     nothing = Moments(jnp.zeros(()), jnp.zeros_like(q.mean), jnp.zeros_like(q.precision))
-    rest, part = model.with_penalty(nothing, q.mean, q.covariance), model.prior(0)
+    rest, part = model.with_penalty(nothing, q.mean, q.covariance), model.prior(0, 1.0)
     return rest.gradient + part.precision @ (q.mean - part.mean), rest.hessian + part.precision

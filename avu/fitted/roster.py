@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float
 
-from avu.core.arrays import Design, Positions
+from avu.core.arrays import Design, Positions, Vector
 from avu.errors import InputError, RowsError
 from avu.fitted.ledger import Ledger
 from avu.fitted.row_index import DIGEST, Digests, row_digests
@@ -78,7 +78,7 @@ class Roster:
         """The rows exactly as they were fitted, and their hashes. A refusal calls them `label`."""
         columns = columns_of(x, self.grid)
         digests, held = _digests(ledger, columns | others).copy(), ledger.index.digests
-        for row in np.flatnonzero(~_among(held, digests)):
+        for row in np.flatnonzero(~_among(held, digests)).tolist():
             for count in _DOUBTFUL_CELLS:
                 near = columns_of(self._nearby(x[row], count))
                 same = {name: np.full(len(near["x0"]), own[row]) for name, own in others.items()}
@@ -153,16 +153,16 @@ class Roster:
             )
         return places
 
-    def _nearby(self, row: Float[np.ndarray, " c"], count: int) -> Design:
+    def _nearby(self, cells: Vector, count: int) -> Design:
         """The row on its grid, with the cells that are closest to a line on either side of it."""
-        row = row.astype(np.float64)
+        row = np.asarray(cells, np.float64)
         step = np.ldexp(VALUE_ROUNDING, np.frexp(row)[1]) if self.grid is None else self.grid
         nearest = canonical(row) if self.grid is None else np.rint(row / step) * step
         distance = np.where(row == nearest, np.inf, step / 2 - np.abs(row - nearest))
-        cells = np.argsort(distance)[:count]
-        crossed = np.arange(2 ** len(cells))[:, None] >> np.arange(len(cells)) & 1
+        doubtful = np.argsort(distance)[:count]
+        crossed = np.arange(2 ** len(doubtful))[:, None] >> np.arange(len(doubtful)) & 1
         trials = np.tile(nearest, (len(crossed), 1))
-        trials[:, cells] += crossed * (np.sign(row - nearest) * step)[cells]
+        trials[:, doubtful] += crossed * (np.sign(row - nearest) * step)[doubtful]
         return trials
 
 

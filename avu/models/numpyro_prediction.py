@@ -1,5 +1,6 @@
 """What a NumPyro function predicts, also for a group that it has not seen."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from jaxtyping import Bool
 from numpyro.distributions import (
     CategoricalLogits,
     CategoricalProbs,
+    Distribution,
     ExpandedDistribution,
     MaskedDistribution,
 )
@@ -119,7 +121,12 @@ def _mean(site: tracing.Site) -> Array:
     while isinstance(plain, ExpandedDistribution | MaskedDistribution) or tracing.is_censored(
         plain
     ):
-        plain = plain.base_dist
+        censored, plain = tracing.is_censored(plain), plain.base_dist
+        if censored:  # it has given its base's parameters more axes than the base's own shape has
+            plain = copy.copy(plain)
+            Distribution.__init__(
+                plain, distribution.batch_shape, plain.event_shape, validate_args=False
+            )
     if not isinstance(plain, CategoricalLogits | CategoricalProbs):
         try:
             return jnp.broadcast_to(plain.mean, distribution.batch_shape + plain.event_shape)

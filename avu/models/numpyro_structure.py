@@ -47,7 +47,7 @@ def whole_span(layout: Layout) -> tuple[int, int] | None:
     """
     ends, found = np.cumsum([latent.size for latent in layout.latents]), set[tuple[int, int]]()
     for positions in np.array(layout.own).T:
-        site = ends.searchsorted(positions, "right")
+        site = np.atleast_1d(ends.searchsorted(positions, "right"))
         if np.ptp(site):
             return None
         latent = layout.latents[site[0]]

@@ -118,7 +118,8 @@ class Layout(NamedTuple):
     def spans(self) -> dict[int, tuple[int, int]]:
         """The first code and the number of codes of each column whose rows are counted by code."""
         spans = {own[0]: (own[1], own[2] - own[1] + 1) for own in self.ranges or ()}
-        spans |= {part.start: (0, part.size) for part in self.arguments if part.kind == "code"}
+        parts = (*self.arguments, *self.conditioned)
+        spans |= {part.start: (0, part.size) for part in parts if part.kind == "code"}
         if self.grouping:
             spans[self.grouping[0]] = self.grouping[1], len(self.own)
         return spans
