@@ -9,7 +9,9 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from types import CodeType
+from typing import Any
 
 _OF_READING = ("decimal", "encoding", "sheet")
 _SWITCHES = {"force": "overwrite", "allow-changes": "allow_changes", "record": "record"}
@@ -72,8 +74,11 @@ def _phrases(module: str) -> list[str]:
             for part in constant.co_consts if isinstance(constant, CodeType) else constant:
                 yield from strings(part)
 
-    loader = getattr(sys.modules[module].__spec__, "loader", None)
-    code = loader.get_code(module) if loader and hasattr(loader, "get_code") else None
+    loader: Any = getattr(sys.modules[module], "__loader__", None)
+    code = None
+    with suppress(AttributeError, ImportError, OSError, SyntaxError):  # its file has gone
+        if "--" in (loader.get_source(module) or "--"):  # compiling every module would be slow
+            code = loader.get_code(module)
     return [text for text in strings(code) if _FLAG.search(text) and _FLAG.sub("", text).strip()]
 
 

@@ -109,9 +109,7 @@ class _Estimator(BaseEstimator):
         self, x: Any, y: Any, weights: Any, reset: bool
     ) -> tuple[NDArray[Any], dict[str, Any], NDArray[np.bool_]]:
         """X and the other columns of the rows whose weight is not zero, and a mask of those."""
-        declared = (
-            getattr(y, "dtype", None) if np.ndim(y) < 2 else [*getattr(y, "dtypes", [None])][0]
-        )
+        declared = [*y.dtypes][0] if hasattr(y, "columns") else getattr(y, "dtype", None)
         floats = [np.float64, np.float32]
         x, y = validate_data(self, x, y, reset=reset, ensure_min_samples=1 + reset, dtype=floats)
         others, counted = {}, np.ones(len(y), bool)

@@ -98,4 +98,4 @@ def _sites(model: Program, point: Vector, cells: Cells) -> dict[str, _Site]:
         found, slopes, facts = jax.jvp(values, (row[-1],), (jnp.ones(()),), has_aux=True)
         return {name: _Site(found[name], slopes[name], *facts[name]) for name in found}
 
-    return jax.vmap(of)(cells)
+    return jax.vmap(of)(jnp.asarray(cells))
