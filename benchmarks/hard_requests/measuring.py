@@ -47,6 +47,8 @@ def true_kl(model: avu.FittedModel | None, rows: pd.DataFrame, options: dict[str
         return max(found.kl - _FLOORS * floor, 0.0)
     refit = model.copy()
     refit.refit(rows)
+    if refit.posterior.names != model.posterior.names:  # it has dropped a NumPyro group's spares
+        return model.certify(rows).kl
     return kl(model.posterior, refit.posterior)
 
 
