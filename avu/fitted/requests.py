@@ -114,13 +114,18 @@ def _without(
     else:
         result = downdate(ledger.state, change, change.terms(erased.rows), policy)
 
+    cause = _shortfall(result, tolerance)
+    if frame.program and isinstance(result.state, Snapshot) and len(erased.positions) and not cause:
+        from avu.fitted.group_codes import closed_up  # NumPyro is slow to import
+
+        state, cause, kept = closed_up(result.state, erased.rows)
+        result = result._replace(state=state, notes=[*result.notes, *kept])
     result = _masked(result, len(erased.positions))
     exposed = _PARTLY_MASKED in result.notes and tolerance.by_default
     if exposed and (rest := tolerance.remaining(ledger, erased)):
-        return refit(
-            ledger, rest, erased, [*notes, "refitted, because noise could not hide the rows"]
-        )
-    if cause := _shortfall(result, tolerance):
+        because = "refitted, because noise could not hide the rows"
+        return refit(ledger, rest, erased, [*notes, because])
+    if cause := cause or _shortfall(result, tolerance):
         rest = tolerance.require_remaining(ledger, erased, cause, "refit")
         return refit(ledger, rest, erased, [*notes, f"refitted, because {cause}"])
     return _served(ledger, result, notes, erased)
@@ -326,7 +331,12 @@ def refit(
     frame = ledger.state.frame
     retained = [whole(retained)] if frame.program or frame.series else retained
     parts = require_retained(ledger, retained, erased)[0]
-    schema = frame.schema if frame.program else frame.schema.with_levels_of(parts, frame.model)
+    if frame.program:
+        from avu.fitted.group_codes import prepared_again  # NumPyro is slow to import
+
+        prepared, renumbered = prepared_again(frame, whole(parts))
+        return Served(_refitted(ledger, prepared), "retrain", [*notes, *renumbered])
+    schema = frame.schema.with_levels_of(parts, frame.model)
     prepared = Prepared.of(frame.settings, schema, parts, frame.model)
     return Served(_refitted(ledger, prepared), "retrain", notes)
 

@@ -84,6 +84,8 @@ class Layout(NamedTuple):
     latent sites of one row. `ranges` has the column, the least and greatest value and the number of
     values of each column of codes that the function reads in NumPy. `grouping` is the column and
     the first code of the groups, and `own` lists each one's parameters.
+
+    `fingerprint` and `responses` recognise the function. An older file has only the first.
     """
 
     width: int
@@ -103,6 +105,7 @@ class Layout(NamedTuple):
     ranges: tuple[tuple[int, ...], ...] | None = None
     grouping: tuple[int, ...] = ()
     own: tuple[tuple[int, ...], ...] = ()
+    responses: tuple[float, ...] = ()
 
     def split(self, parameters: Vector) -> dict[str, Array]:
         ends = np.cumsum([latent.size for latent in self.latents])
@@ -110,6 +113,21 @@ class Layout(NamedTuple):
             latent.name: jnp.asarray(parameters)[end - latent.size : end].reshape(latent.free_shape)
             for latent, end in zip(self.latents, ends, strict=True)
         }
+
+    @property
+    def spans(self) -> dict[int, tuple[int, int]]:
+        """The first code and the number of codes of each column whose rows are counted by code."""
+        spans = {own[0]: (own[1], own[2] - own[1] + 1) for own in self.ranges or ()}
+        parts = (*self.arguments, *self.conditioned)
+        spans |= {part.start: (0, part.size) for part in parts if part.kind == "code"}
+        if self.grouping:
+            spans[self.grouping[0]] = self.grouping[1], len(self.own)
+        return spans
+
+    def name_of(self, column: int) -> str:
+        """The argument that receives this column of the cells."""
+        named = (part for part in self.arguments if part.start == column and part.kind != "levels")
+        return next(named).name
 
     def made_up_row(self) -> Float[jax.Array, "1 width"]:
         """Cells for evaluating the prior, which must not need anyone's row."""
@@ -278,10 +296,20 @@ def simulate(
     return _sites(handlers.substitute(Unobserve(function), values or {}), layout, cells, key)
 
 
+def layers_of(distribution: Any) -> list[Any]:
+    """The distribution, then the one that it wraps, and so on."""
+    inner = layers_of(distribution.base_dist) if hasattr(distribution, "base_dist") else []
+    return [distribution, *inner]
+
+
+def is_censored(distribution: Any) -> bool:
+    """By name, since not every release of NumPyro has these classes."""
+    return type(distribution).__name__.endswith("CensoredDistribution")
+
+
 def _count_trials_in_integers(distribution: Any) -> None:
     """A column of trials arrives as floats, which NumPyro can score but cannot sample with."""
-    while hasattr(distribution, "base_dist"):
-        distribution = distribution.base_dist
+    distribution = layers_of(distribution)[-1]
     trials = getattr(distribution, "total_count", None)
     is_count = distribution.arg_constraints.get("total_count") is constraints.nonnegative_integer
     if is_count and isinstance(trials, jax.Array):
