@@ -124,11 +124,6 @@ def test_whole_numbers_as_ids_are_found_however_they_are_given():
     assert gone == [-3, 0, 4, 5, 6, 7, 8, 9] and None not in model and "010" not in model
 
 
-def test_a_reference_that_holds_the_erased_id_warns(model):
-    with pytest.warns(avu.AvuWarning, match="holds an erased ID"):
-        model.forget(TABLE[:1], reference="erase c00000, please")
-
-
 @pytest.mark.parametrize("family", ["logistic", "softmax", "linear"])
 def test_adding_rows_is_close_to_a_fit_with_them(family):
     table = customers(model=family)

@@ -35,6 +35,11 @@ class Change:
     statistic: State | None = None
 
     @functools.cached_property
+    def end(self) -> Frame:
+        """It differs from `new` where a level that joins becomes a formula's reference."""
+        return self.new.reordered()
+
+    @functools.cached_property
     def held(self) -> Mask:
         if self.statistic is None:
             return np.zeros(self.old.n_parameters, bool)
@@ -48,7 +53,7 @@ class Change:
         frame = self.new
         if frame.schema.formula is None or not frame.empty_levels:
             return {}
-        schema = without_empty_levels(frame).schema
+        schema = _with_rows_only(frame).schema
         sums, kept = frame.schema.in_terms_of(schema), frame.columns_for(schema)
         centre, scale = (part[:-1] for part in frame.scaling)
         scaled = np.zeros((frame.n_columns,) * 2)
@@ -59,7 +64,8 @@ class Change:
 
     @property
     def moves(self) -> bool:
-        return self.old.settings.standardize or bool(self.old.fills) or bool(self.held.any())
+        recoded = self.end is not self.new or bool(self.held.any())
+        return self.old.settings.standardize or bool(self.old.fills) or recoded
 
     @functools.cached_property
     def maps(self) -> tuple[Affine, Affine]:
@@ -69,6 +75,9 @@ class Change:
         regression on them.
         """
         maps, held, width = self._rescaling(), self.held, self.new.n_columns
+        if self.end is not self.new:
+            ahead, back = _recoding(self.new, self.end), _recoding(self.end, self.new)
+            maps = _followed(maps[0], ahead), _followed(back, maps[1])
         if not (self.statistic and held.any()):
             return maps
         handed, slopes = np.zeros((2, len(held), len(held)))
@@ -108,7 +117,7 @@ class Change:
     @functools.cached_property
     def refit_prior(self) -> Gaussian:
         """In the old coordinates."""
-        prior, held = self.new.prior, self.held
+        prior, held = self.end.prior, self.held
         if self.statistic and held.any():
             q = self.maps[1].pull_back(self.statistic.posterior)
             precision = np.where(np.outer(held, held), q.precision, prior.precision)
@@ -143,17 +152,32 @@ class Change:
 
     def carry(self, state: Snapshot) -> Snapshot:
         """From the old coordinates to the new."""
-        statistic, draws = state.statistic, state.draws
+        statistic, draws, end = state.statistic, state.draws, self.end
         if self.moves:
             (matrix, shift), back = self.maps
             mean = matrix @ statistic.mean + shift
             statistic = _mapped(statistic, mean, back.pull_back_derivative)
-            if self.new.flat.any() or self.held.any():
-                idle = self.held | _parameters_of(self.new, self.new.flat)
-                statistic = _reset(statistic, idle, self.new.prior)
+            if end.flat.any() or self.held.any():
+                idle = self.held | _parameters_of(end, end.flat)
+                statistic = _reset(statistic, idle, end.prior)
             draws = None if draws is None else draws @ matrix.T + shift
-        statistic = replace(statistic, prior=self.new.prior, n_rows=np.array(self.new.total_weight))
-        return relaid(Snapshot(self.new, statistic, draws), without_empty_levels(self.new))
+        statistic = replace(statistic, prior=end.prior, n_rows=np.array(end.total_weight))
+        state = relaid(Snapshot(end, statistic, draws), _with_rows_only(end))
+        return replace(state, frame=_renamed(state.frame))
+
+
+def _recoding(source: Frame, target: Frame) -> Affine:
+    """The map between the parameters of two frames that differ in their reference levels."""
+    matrix, width = np.eye(source.n_parameters), source.n_columns
+    shares = source.schema.in_terms_of(target.schema).T
+    for start in range(0, source.model.n_outputs * width, width):
+        matrix[start : start + width, start : start + width] = shares
+    raw = _followed(source.unscaling, Affine(matrix, np.zeros(len(matrix))))
+    return _followed(raw, target.model.reparametrisation(target.scaling))
+
+
+def _followed(first: Affine, second: Affine) -> Affine:
+    return Affine(second.matrix @ first.matrix, second.matrix @ first.shift + second.shift)
 
 
 def _sheared(forward: Affine, back: Affine, by: Matrix) -> tuple[Affine, Affine]:
@@ -188,6 +212,16 @@ def _reset(statistic: State, idle: Mask, prior: Gaussian) -> State:
 
 
 def without_empty_levels(frame: Frame) -> Frame:
+    """With the levels, reference levels and names that a fit to its rows would have."""
+    return _renamed(_with_rows_only(frame.reordered()))
+
+
+def _renamed(frame: Frame) -> Frame:
+    schema = frame.schema.without_lost_references()
+    return frame if schema is frame.schema else replace(frame, schema=schema)
+
+
+def _with_rows_only(frame: Frame) -> Frame:
     """A NumPyro model's parameters are fixed, so there an empty level loses only its name."""
     if not (gone := frame.empty_levels):
         return frame
@@ -196,7 +230,7 @@ def without_empty_levels(frame: Frame) -> Frame:
         left = {
             name: own - {b for a, b in gone if a == name} for name, own in schema.levels.items()
         }
-        return frame.relaid(schema.with_levels(left))
+        return frame.relaid(replace(schema.with_levels(left), due={}))
     features = {
         name: levels
         and [f"{NAMELESS}{i}" if (name, level) in gone else level for i, level in enumerate(levels)]

@@ -94,6 +94,8 @@ class Prepared(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Model) -> Self:
+        if (renamed := schema.without_lost_references()) is not schema:
+            schema, tables = renamed, each_part(renamed.with_factors, tables)
         size = schema.sized(model).n_parameters(schema.n_columns)
         _check_width(settings, size)
         tables = in_parts(tables, schema) if settings.at_mode else tables
@@ -234,7 +236,7 @@ def admitted(state: Snapshot | AtMode, table: Table) -> tuple[Schema, Table, Row
     frame, schema = state.frame, state.frame.schema
     (table,) = _screened(schema, [table])
     if state.draws is None and not frame.program:
-        schema = schema.with_levels(schema.levels_in(table, schema.levels))
+        schema = schema.with_levels(schema.levels_in(table, schema.levels), table)
         _require_old_spellings([table], schema, frame.schema)
         limit = point.MAX_PARAMETERS if frame.settings.at_mode else MAX_PARAMETERS
         check_limit(frame.model.n_parameters(schema.n_columns), limit, "parameters", _NARROWER)

@@ -138,6 +138,18 @@ class Frame:
             cross_products=self.cross_products and self.cross_products.select(columns),
         )
 
+    def reordered(self) -> "Frame":
+        """The same rows and levels, with the reference levels that a fit would choose."""
+        if not self.schema.due:
+            return self
+        schema = self.schema.reordered()
+        shares = schema.in_terms_of(self.schema)
+        return replace(
+            self.relaid(schema),
+            product_sums=self._design_sums.combined(shares),
+            cross_products=self.cross_products and self.cross_products.combined(shares),
+        )
+
     def columns_for(self, schema: Schema) -> Positions:
         """Where each of that schema's columns is in this design matrix, or -1."""
         return _sources(self.schema.products, schema.products)

@@ -1,11 +1,10 @@
 """The public face of a stored model: `fit`, `load` and `FittedModel`."""
 
 import os
-import re
 import secrets
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -22,6 +21,7 @@ from avu.fitted.ledger import Ledger, Receipt
 from avu.fitted.model_file import read_ledger, write_ledger
 from avu.fitted.readout import Certification, Posterior, Preview
 from avu.fitted.recognition import id_column, recognise, recognise_ids, require_retained
+from avu.fitted.references import reference_text, require_no_id
 from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
 from avu.fitted.row_index import RowIndex, checksum, id_digests
 from avu.fitted.settings import Settings
@@ -30,7 +30,6 @@ from avu.mode.old_runs import pass_over_network
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
 from avu.tables.reading import id_text, read_ids, read_parts, read_table
-from avu.tables.table import check_limit
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.erasure import UpdateRule
 from avu.unlearners.policy import Policy
@@ -52,8 +51,6 @@ class _TrueByDefault(int):
 
 
 _WHERE_IT_CAN: Any = _TrueByDefault(1)
-# A reference's length, and that of an ID which is unlikely to be in it by chance. Chosen by hand.
-_LONGEST_REFERENCE, _TELLING_ID = 1000, 4
 
 
 class FittedModel:
@@ -139,7 +136,8 @@ class FittedModel:
                 `ids` is one, a collection, or the `Path` of a file with one on each line.
             unknown: "refuse" the request if part of it is not in the model, or "skip" that part.
                 A row that was edited since it was learnt is never skipped.
-            reference: Your own, such as a ticket's number. The log keeps it for good.
+            reference: Your own, such as a ticket's number. The log keeps it for good, so one that
+                holds an ID of the request is refused.
 
         Returns:
             The receipt.
@@ -164,7 +162,7 @@ class FittedModel:
             else:
                 erased = recognise(self._ledger, wanted, skip)
             if reference is not None and (column := self._ledger.state.frame.schema.id):
-                _check_names_no_id(
+                require_no_id(
                     reference, wanted if isinstance(wanted, list) else wanted.text(column)
                 )
             served = erase(self._ledger, erased, policy, allowed, near)
@@ -195,6 +193,8 @@ class FittedModel:
         policy, table = self._policy(method, unlearner), read_table(rows)
         allowed = Tolerance(tolerance, policy.name == "avu")
         with self._updating:
+            if reference is not None and (column := self._ledger.state.frame.schema.id):
+                require_no_id(reference, table.text(column))
             return self._commit(add(self._ledger, table, policy, allowed), reference, dry_run)
 
     @double_precision()
@@ -356,8 +356,7 @@ class FittedModel:
 
     def _commit(self, served: Served, reference: object, dry_run: bool = False) -> Receipt:
         ledger, method, notes, facts, leaving = served
-        text = None if reference is None else str(reference)
-        check_limit(len(text or ""), _LONGEST_REFERENCE, "characters in a reference", "shorten it")
+        text = reference_text(reference)
         rows = ledger.index.checksum - (checksum(leaving.digests) if leaving else 0)
         ledger, receipt = ledger.recorded(rows, method, notes, reference=text, **facts)
         for note in notes:  # first, since a warning can be made to raise
@@ -485,14 +484,6 @@ def outcome(model: FittedModel) -> str:
     frame = model._ledger.state.frame
     modelled = frame.schema.modelled_class(frame.model)
     return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
-
-
-def _check_names_no_id(reference: object, ids: Iterable[str]) -> None:
-    text = str(reference)
-    words = (re.escape(id) for id in ids if len(id) >= _TELLING_ID and id in text)
-    if any(re.search(rf"(?<![^\W_]){word}(?![^\W_])", text) for word in words):
-        risk = "the reference holds an erased ID, and the log keeps it for good"
-        warnings.warn(risk, AvuWarning, stacklevel=4)
 
 
 def own_weights(given: PathLike | Weights | None) -> Weights | None:

@@ -22,6 +22,7 @@ from avu.fitted.moving import Deletion
 from avu.fitted.recognition import Recognised, recognise, require_retained
 from avu.fitted.row_index import RowIndex, id_digests, row_digests
 from avu.fitted.tolerance import Tolerance
+from avu.tables.formula import without_reference
 from avu.tables.table import Table, each_part, whole
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy, advice
@@ -62,6 +63,7 @@ def erase(
     remaining = frame.without(erased.rows)
     lost = dict[str, tuple[str, ...]]()
     for name, level in remaining.empty_levels:
+        name = without_reference(name)  # the log would keep the name of that level
         lost[name] = (*lost.get(name, ()), str(level))
     notes += [f"a category of column {name!r} went with its last row" for name in lost]
     served = _without(ledger, erased, remaining, policy, tolerance, neighbours)

@@ -94,6 +94,18 @@ class ColumnSums:
         )
         return ColumnSums(first, second, self.n_rows)
 
+    def combined(self, shares: Matrix) -> "ColumnSums":
+        """With columns that are these whole multiples of the present ones, added up.
+
+        In each row, the columns that are added must be zero or one same number, as a number times
+        indicators is. Their squares then add up in the same way.
+        """
+        first, second = (
+            (*_combined(shares, np.array(sums[:-1], object)), sums[-1])
+            for sums in (self.first, self.second)
+        )
+        return ColumnSums(first, second, self.n_rows)
+
     def with_added(self, additions: Iterable[tuple[int, int, Fraction]]) -> "ColumnSums":
         """After each (source, column, factor) has filled zeros of a column with source x factor."""
         first, second = list[Any](self.first), list[Any](self.second)
@@ -142,6 +154,13 @@ class CrossProducts:
         present = np.outer(places >= 0, places >= 0)
         return CrossProducts(np.where(present, self.totals[np.ix_(places, places)], 0))
 
+    def combined(self, shares: Matrix) -> "CrossProducts":
+        """With columns of x that are these whole multiples of the present ones, added up."""
+        totals = self.totals
+        for _ in range(2):
+            totals = np.vstack([*_combined(shares, totals[:-1]), totals[-1]]).T
+        return CrossProducts(totals)
+
     def filled(self, additions: Iterable[tuple[int, int, Fraction]]) -> "CrossProducts":
         """After each (source, column, factor) has added source x factor to a column."""
         totals, additions = self.totals, list(additions)
@@ -174,6 +193,10 @@ class CrossProducts:
         totals = np.zeros((width, width), object)
         totals[np.triu_indices(width)] = [int(digits, 16) << int(count) for digits, count in parts]
         return cls(totals + np.triu(totals, 1).T)
+
+
+def _combined(shares: Matrix, totals: np.ndarray) -> list[Any]:
+    return [_whole(line[line != 0]) @ totals[line != 0] for line in np.asarray(shares)]
 
 
 def _blocks(rows: Rows) -> Iterator[tuple[_Digits, _Digits]]:

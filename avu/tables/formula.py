@@ -7,6 +7,7 @@ code, and no transform can remember a row.
 
 import ast
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -134,7 +135,13 @@ def with_factors(table: Table, expressions: list[str]) -> Table:
 
 def reference_of(expression: str) -> str | None:
     """The level named in C(column, Treatment(level)), if any."""
-    return _without_coding(expression)[1] or None
+    named = expression.startswith("C(") and "reatment" in expression
+    return (_without_coding(expression)[1] or None) if named else None
+
+
+def without_reference(factor: str) -> str:
+    """C(column) for C(column, Treatment(level)). Any other factor stays as it is."""
+    return f"C({ast.unparse(_without_coding(factor)[0])})" if reference_of(factor) else factor
 
 
 def _without_coding(expression: str) -> tuple[ast.expr, str | None]:
@@ -146,12 +153,13 @@ def _without_coding(expression: str) -> tuple[ast.expr, str | None]:
         raise InputError(f"cannot read the formula's {expression}") from error
     match node:
         case ast.Call(func=ast.Name(id="C"), args=[inner], keywords=[]):
-            return inner, ""
-        case ast.Call(func=ast.Name(id="C"), args=[inner, ast.Call() as coding], keywords=[]):
-            given = [*coding.args, *(keyword.value for keyword in coding.keywords)]
-            named = ast.unparse(coding.func) in ("Treatment", "contr.treatment")
-            if named and all(isinstance(level, ast.Constant) for level in given):
-                return inner, as_text(ast.literal_eval(given[0])) if given else ""
+            return _without_coding(ast.unparse(inner))[0], ""
+        case ast.Call(func=ast.Name(id="C"), args=[inner, coding], keywords=[]):
+            call = coding if isinstance(coding, ast.Call) else ast.Call(coding, [], [])
+            given = [*call.args, *(keyword.value for keyword in call.keywords)]
+            if ast.unparse(call.func) in ("Treatment", "contr.treatment"):
+                with suppress(ValueError, TypeError):
+                    return inner, as_text(ast.literal_eval(given[0])) if given else ""
     if quoted.startswith("C("):
         raise InputError(
             f"the formula's {expression} is not a treatment coding; "

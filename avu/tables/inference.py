@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from avu.errors import AvuWarning, InputError
-from avu.tables.formula import Formula, reference_of, with_factors
+from avu.tables.formula import Formula, with_factors
+from avu.tables.levels import names_no_level
 from avu.tables.numbers import is_numeric, missing_cells, parse_numbers, read_numbers
 from avu.tables.schema import Schema, levels_of
 from avu.tables.table import Table, TypedNumber, as_text, each_part, text_column
@@ -154,7 +155,7 @@ def infer_columns(
         schema = _with_positive(schema, roles.positive, model)
     for name in schema.computed:
         known = schema.features.get(name) or []
-        if (level := reference_of(name)) and level not in known:
+        if names_no_level(name, known):
             raise InputError(f"the formula's {name} names no level; they start {known[:5]}")
     for name, levels in {**schema.features, target: schema.classes}.items():
         if levels and name not in textual:
@@ -167,16 +168,12 @@ def infer_columns(
 
 
 def _under(formula: Formula, schema: Schema, table: Table) -> Schema:
-    """Each categorical factor starts with the levels that should be its reference, best first."""
+    """Under a formula, a column of True and False is categorical, as in statsmodels."""
     if vectors := list(schema.widths):
         raise InputError(f"a formula cannot use the lists of numbers in column {vectors[0]!r}")
     flags = [name for name in schema.features if table.column(name).dtype == bool]
     names = [name for name, levels in schema.features.items() if levels is not None] + flags
-    chosen = {name: reference_of(name) for name in formula.computed}
-    features = schema.features | {
-        name: list(filter(None, [chosen.get(name), *table.declared_order(name, strictly=False)]))
-        for name in names
-    }
+    features = schema.features | {name: [] for name in names}
     computed = tuple(formula.computed)
     return replace(schema, features=features, formula=formula.coded(names), computed=computed)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,7 +15,8 @@ import numpy as np
 
 from avu.core.rows import ABSENT, Rows
 from avu.errors import AvuWarning, InputError
-from avu.tables.formula import Terms, with_factors
+from avu.tables.formula import Terms, with_factors, without_reference
+from avu.tables.levels import MISSING_LEVEL, in_order, names_no_level, with_first
 from avu.tables.numbers import missing_cells, read_numbers, too_large
 from avu.tables.table import (
     MAX_CLASSES,
@@ -34,7 +34,6 @@ from avu.tables.table import (
 if TYPE_CHECKING:
     from avu.models.model import Model
 
-MISSING_LEVEL = "(missing)"
 _UNKNOWN = "is not a level that the model has"
 # A column of a table, and one of its levels, or None for its numbers.
 Term = tuple[str, str | None]
@@ -49,7 +48,8 @@ class Schema:
     gaps, which become zeros beside an indicator.
 
     That gives the encoded rows. Under a `formula`, whose factors are the features, the design
-    matrix has products of their columns, and each factor's reference level comes first.
+    matrix has products of their columns, and each factor's reference level comes first. While rows are
+    added it keeps that place, and `due` has the order that the levels take afterwards.
     """
 
     target: str
@@ -66,6 +66,7 @@ class Schema:
     gappy: Sequence[str] = ()
     formula: Terms | None = None
     computed: Sequence[str] = ()
+    due: dict[str, list[str]] = field(default_factory=dict)
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -323,15 +324,23 @@ class Schema:
         """
         found = {name: set[str]() for name in self.features}
         classified = model.target in ("binary", "classes") if model else not self.numeric_target
-        labels, n_rows = set[str](), 0
+        labels, n_rows, features = set[str](), 0, dict(self.features)
         for table in parts:
+            if self.formula and not n_rows:  # a declared order replaces the model's own
+                declaring = table
+                features |= {
+                    name: []
+                    for name, own in features.items()
+                    if own and len(table.declared_order(name, strictly=False))
+                }
             n_rows, found = n_rows + len(table), self.levels_in(table, found)
             if classified and len(labels) <= MAX_CLASSES:
                 labels.update(self._labels(table)[0])
         if not n_rows:
             raise InputError("the table has no rows to fit")
         classes = self._classes(labels, model) if classified else None
-        schema = replace(self.with_levels(found), classes=classes)
+        schema = replace(self, features=features, classes=classes)
+        schema = schema.with_levels(found, declaring if self.formula else None).reordered()
         names = schema.parameter_names(schema.sized(model)) if model else []
         unique_names(names, "parameters would be", "that column")
         return schema
@@ -347,21 +356,46 @@ class Schema:
                 check_limit(len(found[name]), most, f"levels in column {name!r}", remedy)
         return found
 
-    def with_levels(self, found: Mapping[str, set[str]]) -> Schema:
-        """Levels are sorted. But a formula keeps a reference level for as long as it has rows."""
+    def with_levels(self, found: Mapping[str, set[str]], table: Table | None = None) -> Schema:
+        """With these levels, sorted. Under a formula, a reference that is among them stays first.
 
-        def ordered(before: list[str], levels: set[str]) -> list[str]:
-            if self.formula is None:
-                return sorted(map(str, levels))
-            reference = [level for level in before if level in levels][:1]
-            return reference + sorted(map(str, levels.difference(reference)), key=_as_in_a_formula)
-
-        features = {
-            name: None if before is None else ordered(before, found[name])
-            for name, before in self.features.items()
-        }
+        Args:
+            found: Each feature's levels.
+            table: The one that brings any new levels, and may declare their order.
+        """
+        features, due = dict(self.features), {}
+        for name, before in self.features.items():
+            if before is not None and self.formula is None:
+                features[name] = sorted(map(str, found[name]))
+            elif before is not None:
+                declared = [] if table is None else list(table.declared_order(name, strictly=False))
+                order = in_order(name, before, found[name], declared)
+                features[name] = with_first(before[:1], order)
+                due |= {name: order} if order != features[name] else {}
         gappy = tuple(name for name, levels in features.items() if levels is None and found[name])
-        return replace(self, features=features, gappy=gappy)
+        return replace(self, features=features, gappy=gappy, due=due)
+
+    def reordered(self) -> Schema:
+        """With the reference levels that a fit would choose."""
+        return replace(self, features=self.features | self.due, due={})
+
+    def without_lost_references(self) -> Schema:
+        """C(column, Treatment(level)) becomes C(column) once that level has no rows."""
+        names = dict[str, str]()
+        for name in self.computed:
+            if (levels := self.features.get(name)) and names_no_level(name, levels):
+                plain = without_reference(name)
+                while plain in (*self.features, *names.values()):
+                    plain = f"C({plain})"
+                names[name] = plain
+        if not names:
+            return self
+        return replace(
+            self,
+            features={names.get(name, name): own for name, own in self.features.items()},
+            formula=[[(names.get(a, a), b) for a, b in term] for term in self.formula or ()],
+            computed=tuple(names.get(name, name) for name in self.computed),
+        )
 
     def level_of_each(self, table: Table, name: str) -> Column:
         """Each row's level of a feature. A number has the level ""."""
@@ -428,12 +462,6 @@ def _without(
         return parts
     warnings.warn(f"left out {count} rows with {cause}", AvuWarning, stacklevel=3)
     return each_part(lambda table: table.take(np.flatnonzero(~unwanted(table))), parts)
-
-
-def _as_in_a_formula(level: str) -> tuple[bool, float, str]:
-    """Numbers by value, as statsmodels has them, and the missing level last."""
-    number = float(level) if re.fullmatch(r"-?\d+(\.\d+)?", level) else math.inf
-    return level == MISSING_LEVEL, number, level
 
 
 def levels_of(table: Table, name: str) -> Column:
