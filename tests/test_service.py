@@ -119,9 +119,9 @@ def test_whole_numbers_as_ids_are_found_however_they_are_given():
     model = fit(table)
     given = [0, "-3", np.array(4), [5.0, np.int8(6)], {"customer": [7]}, range(8, 10)]
     assert [model.forget(ids=ids, source=table).n_erased for ids in given] == [1, 1, 1, 2, 1, 2]
-    assert model.forget(ids=b"18", source=table, unknown="skip").n_erased == 0  # not 49 and 56
+    assert model.forget(ids=b"18", source=table, unknown="skip").n_erased == 1  # not 49 and 56
     gone = [id for id in table["customer"] if id not in model]
-    assert gone == [-3, 0, 4, 5, 6, 7, 8, 9] and None not in model and "010" not in model
+    assert gone == [-3, 0, 4, 5, 6, 7, 8, 9, 18] and None not in model and "010" not in model
 
 
 @pytest.mark.parametrize("family", ["logistic", "softmax", "linear"])

@@ -101,15 +101,19 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Erase the rows of a table, or those of some IDs, from a model."""
-    from avu.fitted.recognition import id_column
-    from avu.tables.reading import read_ids
+    from avu.fitted.recognition import requested_ids
 
     _check_order(table, "forget")
     files = table, source, retained, neighbours
-    rows, found_in, rest, near = (file and reading.parts(file) for file in files)
+    sheets = reading.sheets([ids, *files])
+    rows, found_in, rest, near = (
+        file and reading.parts(file, sheet=sheets[file]) for file in files
+    )
 
     def request(model: "avu.FittedModel") -> "avu.Receipt":
-        wanted = ids and read_ids(ids, id_column(model._ledger), encoding=reading.encoding)
+        wanted = ids and requested_ids(
+            model._ledger, ids, encoding=reading.encoding, sheet=sheets[ids]
+        )
         by_id: dict[str, Any] = {
             "ids": wanted,
             "source": found_in,

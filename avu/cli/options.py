@@ -40,7 +40,7 @@ class Reading:
     """The options of every command that reads a table."""
 
     decimal: Annotated[str | None, _hint(help="The decimal mark: . or ,")] = None
-    encoding: Annotated[str | None, _hint(help="For text not in Unicode or Windows-1252.")] = None
+    encoding: Annotated[str | None, _hint(help="For text that is not in Unicode.")] = None
     sheet: Annotated[str | None, _hint(help="The sheet of an Excel workbook.")] = None
     vectors: Annotated[
         list[Path] | None,
@@ -54,10 +54,20 @@ class Reading:
     def table(self, path: Path) -> "Table":
         return avu.read_table(path, **self._next())
 
-    def parts(self, path: Path) -> "Iterable[Table]":
+    def sheets(self, paths: Iterable[Path | None]) -> dict[Path, str | None]:
+        """The sheet to read in each of these files. Only some of them need have the named one."""
+        sheets = dict.fromkeys(filter(None, paths), self.sheet)
+        if self.sheet is None or len(sheets) == 1:
+            return sheets
+        from avu.tables.workbooks import has_sheet  # slow to import
+
+        having = {path: self.sheet for path in sheets if has_sheet(path, self.sheet)}
+        return {path: having.get(path) for path in sheets} if having else sheets
+
+    def parts(self, path: Path, **chosen: Any) -> "Iterable[Table]":
         from avu.tables.reading import read_parts  # slow to import
 
-        return read_parts(path, **self._next())
+        return read_parts(path, **self._next() | chosen)
 
 
 @dataclass

@@ -5,6 +5,7 @@ import numbers
 import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -17,6 +18,7 @@ from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows
 from avu.errors import AvuWarning, InputError
 from avu.fitted.at_mode import AtMode
+from avu.fitted.degenerate import refuse_degenerate
 from avu.fitted.draws import MAX_DRAWS, MIN_DRAWS, exact_draws, gaussian_like, import_draws
 from avu.fitted.frame import Frame, Snapshot, built_in
 from avu.fitted.row_index import RowIndex
@@ -38,6 +40,7 @@ from avu.tables.inference import (
     check_totals,
     infer_columns,
     infer_schema,
+    renewed,
     require_one_spelling,
 )
 from avu.tables.schema import Schema
@@ -209,13 +212,36 @@ def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Se
     return Prepared(Frame.of(settings, schema, [raw]), [table], [raw])
 
 
+def prepare_retained(frame: Frame, parts: Iterable[Table]) -> Prepared:
+    """For rows that are in the model, as its schema has read them."""
+    schema = frame.schema
+    if not frame.program:  # its parameters are tied to its levels, however those were read
+        if (fresh := renewed(schema, parts)) != schema:
+            schema, parts = fresh, each_part(fresh.with_factors, parts)
+        schema = schema.with_levels_of(parts, frame.model)
+    return Prepared.of(frame.settings, schema, parts, frame.model)
+
+
+def indexed_as_before(frame: Frame, new: Prepared, key: bytes) -> RowIndex | None:
+    """The new rows' hashes by the frame's rules, if those differ, to tell which rows changed."""
+    old, fresh = frame.schema, new.frame.schema
+    if (old.rules, old.drops_tails) != (fresh.rules, fresh.drops_tails):
+        with suppress(InputError):
+            parts = each_part(old.with_factors, new.tables)
+            schema = old.with_levels_of(parts, None if frame.program else frame.model)
+            model = schema.sized(new.frame.model)
+            return RowIndex.of(key, schema, ((own, schema.encode(own, model)) for own in parts))
+    return None
+
+
 def prepare_again(frame: Frame, parts: Iterable[Table]) -> Prepared:
     """For a table that may have other rows, levels and classes than the model."""
     schema, settings = frame.schema, frame.settings
     if not (frame.program or frame.series):
+        schema = renewed(schema, parts)
         parts = _screened(schema, parts)
         found = schema.with_levels_of(parts, frame.model)
-        _require_old_spellings(parts, found, schema)
+        _require_old_spellings(parts, found, frame.schema)
         if frame.model.ordered and not set(found.classes or ()) <= set(schema.classes or ()):
             raise InputError("the table has a new class, whose order is not known; fit afresh")
         return Prepared.of(settings, found, parts, frame.model)
@@ -316,6 +342,8 @@ def fit_state(
     # Draws need a Gaussian only as a rough guide, and one that spans a saddle will do.
     rough = [Status.NOT_CONVERGED] + [Status.SADDLE] * (given is not None or per_chain > 0)
     if not (as_guide and fit.status in rough):
+        if fit.status != Status.OK and not frame.program:
+            refuse_degenerate(frame, raw)
         require_ok(fit.status, "the fit")
     if per_chain:
         draws = exact_draws(frame, rows, state.posterior, per_chain, seed)

@@ -49,7 +49,9 @@ _SCHEMA = _keys("target features classes numeric_target id offset missing")
 _LATER = {
     "receipt": _keys("kl_bound reference n_skipped n_added n_changed certified_kl"),
     "settings": _keys("at_mode noise intercept_scale scales_indicators"),
-    "schema": _keys("trials widths coded weights gappy formula computed"),
+    "schema": _keys(
+        "trials widths coded weights gappy formula computed rules drops_tails kinds orders"
+    ),
     "program": _keys("row_plates integrated ranges grouping own"),
 }
 _SUMS = _keys("first second")

@@ -20,16 +20,16 @@ from avu.fitted.fitting import ModelLike
 from avu.fitted.ledger import Ledger, Receipt
 from avu.fitted.model_file import read_ledger, write_ledger
 from avu.fitted.readout import Certification, Posterior, Preview
-from avu.fitted.recognition import id_column, recognise, recognise_ids, require_retained
-from avu.fitted.references import reference_text, require_no_id
+from avu.fitted.recognition import check_reference, holds, recognise, requested, require_retained
+from avu.fitted.references import reference_text
 from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
-from avu.fitted.row_index import RowIndex, checksum, id_digests
+from avu.fitted.row_index import RowIndex, checksum
 from avu.fitted.settings import Settings
 from avu.fitted.tolerance import Tolerance
 from avu.mode.old_runs import pass_over_network
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
-from avu.tables.reading import id_text, read_ids, read_parts, read_table
+from avu.tables.reading import read_as_it_is, read_parts, read_table
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.erasure import UpdateRule
 from avu.unlearners.policy import Policy
@@ -70,9 +70,8 @@ class FittedModel:
     def __contains__(self, id: object) -> bool:
         """Whether the model holds any row with this ID."""
         with self._updating:
-            id_column(self._ledger)  # refuses a model that has no IDs
-            owner = id_digests(self._ledger.key, [id_text(id)])
-            return bool(self._ledger.index.counts_under(owner))
+            identity = self._ledger.state.frame.schema.identity
+            return holds(self._ledger, *identity.of_values([id]))
 
     @property
     def classes(self) -> list[str] | None:
@@ -142,29 +141,12 @@ class FittedModel:
         Returns:
             The receipt.
         """
-        policy, skip = self._policy(method, unlearner), unknown == "skip"
-        if unknown not in ("refuse", "skip"):
-            raise InputError(f"unknown must be 'refuse' or 'skip', not {unknown!r}")
-        if (rows is None) == (ids is None):
-            raise InputError("give either the rows to erase, or --ids and --source")
-        if ids is not None and source is None:
-            raise InputError(
-                "erasing a row takes its values, and the model keeps no copy of them, only hashes; "
-                "name the table that still holds them with --source"
-            )
-        wanted = read_table(rows) if ids is None else read_ids(ids, id_column(self._ledger))
+        policy = self._policy(method, unlearner)
         rest = None if retained is None else read_parts(retained)
         allowed = Tolerance(tolerance, policy.name == "avu", rest, source)
-        near = None if neighbours is None else read_table(neighbours)
+        near = None if neighbours is None else read_as_it_is(neighbours)
         with self._updating:
-            if isinstance(wanted, list):
-                erased = recognise_ids(self._ledger, wanted, source, skip)
-            else:
-                erased = recognise(self._ledger, wanted, skip)
-            if reference is not None and (column := self._ledger.state.frame.schema.id):
-                require_no_id(
-                    reference, wanted if isinstance(wanted, list) else wanted.text(column)
-                )
+            erased = requested(self._ledger, rows, ids, source, unknown, reference)
             served = erase(self._ledger, erased, policy, allowed, near)
             return self._commit(served, reference, dry_run)
 
@@ -193,8 +175,7 @@ class FittedModel:
         policy, table = self._policy(method, unlearner), read_table(rows)
         allowed = Tolerance(tolerance, policy.name == "avu")
         with self._updating:
-            if reference is not None and (column := self._ledger.state.frame.schema.id):
-                require_no_id(reference, table.text(column))
+            check_reference(self._ledger, reference, table)
             return self._commit(add(self._ledger, table, policy, allowed), reference, dry_run)
 
     @double_precision()

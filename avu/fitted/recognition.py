@@ -1,7 +1,9 @@
 """Which of a model's rows a table, or a list of IDs, stands for. The model keeps only hashes."""
 
+import itertools
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,11 +11,14 @@ import numpy as np
 
 from avu.core.arrays import Positions
 from avu.core.rows import Rows
-from avu.errors import InputError, RowsError
+from avu.errors import AvuWarning, InputError, RowsError
 from avu.fitted.fitting import in_parts, resident
 from avu.fitted.ledger import Ledger
-from avu.fitted.row_index import DIGEST, Digests, id_digests, row_digests
-from avu.tables.reading import read_parts, read_rows_of
+from avu.fitted.references import require_no_id
+from avu.fitted.row_index import DIGEST, Digests, as_learnt, id_digests, row_digests
+from avu.tables.id_lists import read_ids, read_rows_of
+from avu.tables.identity import other_spellings
+from avu.tables.reading import read_as_it_is, read_parts
 from avu.tables.table import Table, each_part
 
 _NOT_IN_MODEL = "not in the model"
@@ -41,6 +46,49 @@ class Recognised(NamedTuple):
     skipped: Sequence[str] = ()
 
 
+def holds(ledger: Ledger, id: str) -> bool:
+    """Whether the model has a row with this ID, which is spelt by the model's rule."""
+    return bool(ledger.index.counts_under(id_digests(ledger.key, [id])))
+
+
+def requested_ids(ledger: Ledger, ids: Any, **options: Any) -> list[str]:
+    identity = ledger.state.frame.schema.identity
+    return read_ids(ids, identity, lambda id: holds(ledger, id), **options)
+
+
+def requested(
+    ledger: Ledger, rows: Any, ids: Any, source: Any, unknown: str, reference: object
+) -> Recognised:
+    """Finds the rows that a request to forget names. The arguments are those of `forget`."""
+    if unknown not in ("refuse", "skip"):
+        raise InputError(f"unknown must be 'refuse' or 'skip', not {unknown!r}")
+    if (rows is None) == (ids is None):
+        raise InputError("give either the rows to erase, or --ids and --source")
+    if ids is not None and source is None:
+        raise InputError(
+            "erasing a row takes its values, and the model keeps no copy of them, only hashes; "
+            "name the table that still holds them with --source"
+        )
+    if ids is None:
+        check_reference(ledger, reference, table := read_as_it_is(rows))
+        found = recognise(ledger, table, unknown == "skip")
+    else:
+        require_no_id(reference, wanted := requested_ids(ledger, ids))
+        found = recognise_ids(ledger, wanted, source, unknown == "skip")
+    # These warnings are not notes, since the log must not keep the IDs.
+    doubts = _other_spellings(ledger, found.skipped)
+    if not len(found.positions):
+        doubts.insert(0, "the request matches no row of the model, so nobody was erased")
+    if doubts:
+        warnings.warn(". ".join(doubts), AvuWarning, stacklevel=4)
+    return found
+
+
+def check_reference(ledger: Ledger, reference: object, table: Table) -> None:
+    if reference is not None and (schema := ledger.state.frame.schema).id:
+        require_no_id(reference, schema.identity.spelt(table))
+
+
 def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _SKIP) -> Recognised:
     """A row that may be an edited one is never skipped, or its owner would stay unnoticed."""
     found, absent = _located(ledger, table)
@@ -64,19 +112,22 @@ def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _S
         groups[cause].append(who)
     clauses = [f"{_listed(rows)} {_NOT_IN_MODEL}: {cause}" for cause, rows in groups.items()]
     clauses += [f"Nor are {len(named) - _MOST_NAMED:,} more"] * (len(named) > _MOST_NAMED)
+    clauses += _other_spellings(ledger, labels[named[~edited[named]]])
     clauses += ["Nothing was changed", *[remedy] * (not edited[named].all() and bool(remedy))]
     raise RowsError(". ".join(clauses), labels[~edited], labels[edited])
 
 
 def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -> Recognised:
     """Every row that the model has under these IDs. Their other rows in `source` do not matter."""
-    column, labels = id_column(ledger), np.array(ids, object)
+    identity, labels = ledger.state.frame.schema.identity, np.array(ids, object)
     owners = id_digests(ledger.key, ids)
     known = ledger.index.counts_under(owners) > 0
-    table = read_rows_of(source, column, set(labels[known]))
-    found = _located(ledger, table)[0]
+    table = read_rows_of(source, identity, set(labels[known]))
+    found, _, unreadable = _located_among(ledger, table)
     short = ledger.index.counts_under(owners, found.positions) > 0
-    offered = np.fromiter(map(set(table.text(column)).__contains__, ids), bool, len(ids))
+    if unreadable and short.any():
+        raise unreadable
+    offered = np.fromiter(map(set(identity.spelt(table)).__contains__, ids), bool, len(ids))
     problems = {
         f"{_NOT_IN_MODEL}: never learnt, or erased already. {_SKIP}": ~known & (not skip),
         "in the model, but not in the source. Erase rows before they are deleted there, or refit "
@@ -89,14 +140,27 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
         if mask.any()
     ]
     if clauses:
+        clauses += _other_spellings(ledger, labels[~known])
+        if near := {
+            own for id in labels[short & ~offered][:_MOST_NAMED] for own in other_spellings(id)
+        }:
+            written = identity.spelt(read_rows_of(source, identity, near))[:1]
+            clauses += [f"The source has {own!r}, which is another ID" for own in written]
         raise RowsError(". ".join([*clauses, "Nothing was changed"]), labels[~known], labels[short])
     return found._replace(skipped=tuple(labels[~known]))
 
 
-def id_column(ledger: Ledger) -> str:
+def _other_spellings(ledger: Ledger, unknown: Iterable[str]) -> list[str]:
+    """A sentence for each of these IDs whose number the model has in another spelling."""
     if ledger.state.frame.schema.id is None:
-        raise InputError("this model knows no IDs, since it was fitted without --id")
-    return ledger.state.frame.schema.id
+        return []
+    ids = itertools.islice(dict.fromkeys(unknown), _MOST_NAMED)
+    pairs = [(id, other) for id in ids for other in other_spellings(id)]
+    counts = ledger.index.counts_under(id_digests(ledger.key, [other for _, other in pairs]))
+    return [
+        f"The model has the ID {other!r}, but not {id!r}; if that is who is meant, spell it so"
+        for id, other in itertools.compress(pairs, counts)
+    ]
 
 
 def require_retained(
@@ -116,7 +180,10 @@ def require_retained(
         if np.array_equal(digests, ledger.index.digests):
             return complete, raw
     remedy = "If the table has rightly changed, accept it by a refit with --allow-changes"
-    given = sum(len(recognise(ledger, table, remedy=remedy).positions) for table in parts)
+    found = [recognise(ledger, table, remedy=remedy).digests for table in parts]
+    if np.array_equal(np.sort(np.concatenate([leaving, *found])), ledger.index.digests):
+        return complete, raw  # only the last digits of some values differed
+    given = sum(map(len, found))
     raise InputError(
         f"the retained table must hold exactly the {frame.sums.n_rows - len(leaving)} rows that "
         f"stay in the model; it has {given}, and lacks some or includes erased ones. {remedy}"
@@ -127,13 +194,40 @@ def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> Iterable[
     """Those rows of `source` that stay in the model, or None unless it holds all of them."""
 
     def staying(table: Table) -> Table:
-        found, absent = _located(ledger, table)
+        found, absent, _ = _located_among(ledger, table)
         present = np.delete(np.arange(len(table)), absent)
         return table.take(present[np.isin(found.positions, erased.positions, invert=True)])
 
     parts = each_part(staying, read_parts(source))
     enough = sum(map(len, parts)) == ledger.state.frame.sums.n_rows - len(erased.positions)
     return parts if enough else None
+
+
+def _located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions, InputError | None]:
+    """Like `_located`, for a source, whose rows that were never learnt may hold anything.
+
+    The error is that of such a row. It is the cause if a row that is needed is not found.
+    """
+
+    def unreadable(rows: Positions) -> Iterator[int]:
+        try:
+            _located(ledger, table.take(rows))
+        except InputError:
+            if len(rows) == 1:
+                yield rows[0]
+            else:
+                for half in np.array_split(rows, 2):
+                    yield from unreadable(half)
+
+    try:
+        return *_located(ledger, table), None
+    except InputError as error:
+        rows = np.arange(len(table))
+        _located(ledger, table.take(rows[:0]))  # a missing column is no row's fault
+        bad = np.fromiter(itertools.islice(unreadable(rows), _MOST_NAMED), int)
+        good = np.delete(rows, bad)
+        found, absent = _located(ledger, table.take(good))
+        return found, np.union1d(bad, good[absent]), error
 
 
 def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:
@@ -153,6 +247,15 @@ def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:
     positions = ledger.index.locate(digests)
     if len(part) == len(table) and (positions >= 0).all():
         return Recognised(rows, digests, positions), usable[:0]
+    if len(doubtful := np.flatnonzero(positions < 0)):
+        others = part.take(doubtful)
+        mended = as_learnt(ledger.index, ledger.key, schema, others, rows.take(doubtful))
+        rows = rows.each(np.array)
+        for whole, own in zip(rows, mended, strict=True):
+            if whole is not None:
+                whole[doubtful] = own
+        digests[doubtful] = row_digests(ledger.key, schema, others, mended)
+        positions = ledger.index.locate(digests)
     at = positions >= 0
     absent = np.setdiff1d(np.arange(len(table)), usable[at])
     return Recognised(rows.take(at), digests[at], positions[at]), absent
@@ -172,7 +275,7 @@ def _require_column(table: Table, name: str, computed: Sequence[str]) -> None:
 def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
     """One row that was not found, and why."""
     frame, schema = ledger.state.frame, ledger.state.frame.schema
-    facts = [f"ID {row.text(schema.id)[0]!r}"] if schema.id else []
+    facts = [f"ID {schema.identity.spelt(row)[0]!r}"] if schema.id else []
     who, cause = (
         row.where(0),
         "it was never there, is already erased, or differs from the fitted row",

@@ -15,14 +15,21 @@ from avu.errors import InputError, ToleranceError
 from avu.fitted import exact
 from avu.fitted.at_mode import AtMode, Choice, with_columns_of
 from avu.fitted.coordinates import Change, without_empty_levels
-from avu.fitted.fitting import Prepared, Sampling, admitted, prepare_again
+from avu.fitted.fitting import (
+    Prepared,
+    Sampling,
+    admitted,
+    indexed_as_before,
+    prepare_again,
+    prepare_retained,
+)
 from avu.fitted.frame import Frame, Snapshot
 from avu.fitted.ledger import Ledger
 from avu.fitted.moving import Deletion
 from avu.fitted.recognition import Recognised, recognise, require_retained
 from avu.fitted.row_index import RowIndex, id_digests, row_digests
 from avu.fitted.tolerance import Tolerance
-from avu.tables.formula import without_reference
+from avu.tables.expressions import without_reference
 from avu.tables.table import Table, each_part, whole
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy, advice
@@ -272,15 +279,14 @@ def refit(
     frame = ledger.state.frame
     retained = [whole(retained)] if frame.program or frame.series else retained
     parts = require_retained(ledger, retained, erased)[0]
-    schema = frame.schema if frame.program else frame.schema.with_levels_of(parts, frame.model)
-    prepared = Prepared.of(frame.settings, schema, parts, frame.model)
-    return Served(_refitted(ledger, prepared), "retrain", notes)
+    return Served(_refitted(ledger, prepare_retained(frame, parts)), "retrain", notes)
 
 
 def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Served:
     """A full fit to any table with the model's columns."""
-    new = _refitted(ledger, prepare_again(ledger.state.frame, parts))
-    added, changed, gone = ledger.index.changes_to(new.index, bool(new.state.frame.schema.id))
+    new = _refitted(ledger, prepared := prepare_again(ledger.state.frame, parts))
+    index = indexed_as_before(ledger.state.frame, prepared, ledger.key) or new.index
+    added, changed, gone = ledger.index.changes_to(index, bool(new.state.frame.schema.id))
     notes = [f"accepted the table as it stands: {added} rows added, {changed} changed, {gone} gone"]
     if added and any(receipt.n_erased for receipt in ledger.log):
         notes.append("a model cannot know its erased rows again, so check that none was added")

@@ -10,7 +10,7 @@ from jaxtyping import Shaped, UInt64
 
 from avu.core.arrays import Positions
 from avu.core.rows import ABSENT, Rows
-from avu.fitted.sums import canonical
+from avu.fitted.sums import canonical, near_ties
 from avu.tables.schema import Schema
 from avu.tables.table import Table
 
@@ -20,6 +20,8 @@ Checksum = UInt64[np.ndarray, "3"]
 # Part of the file's format. The ID's hash groups rows, and the longer one tells them apart.
 _ID_BYTES, _ROW_BYTES = 8, 16
 DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
+# How many of a row's values are tried both ways, in every combination. Chosen by hand.
+_MOST_TIES = 6
 _OWNER = np.dtype(f"S{_ID_BYTES}")
 
 
@@ -59,6 +61,38 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests
         digests += first.digest()
         digests += second.digest()
     return np.frombuffer(digests, DIGEST)
+
+
+def as_learnt(index: "RowIndex", key: bytes, schema: Schema, table: Table, rows: Rows) -> Rows:
+    """Rounds the other way any values whose last digits kept their row from being recognised.
+
+    Args:
+        index, key, schema: The model's.
+        table, rows: Rows that the index lacks as they stand, and the same encoded.
+
+    Returns:
+        The rows. Each has the values that were hashed and summed, if those were found.
+    """
+
+    def rebuilt(values: np.ndarray) -> Rows:
+        y, offset, weight, known = values[:, :4].T
+        known = None if rows.known is None else known
+        return rows._replace(x=values[:, 4:], y=y, offset=offset, weight=weight, known=known)
+
+    known = np.zeros(len(rows.y)) if rows.known is None else rows.known
+    values = np.column_stack([rows.y, rows.offset, rows.weight, known, rows.x])
+    other, distances = near_ties(values)
+    nearest = np.argsort(distances, axis=1)[:, :_MOST_TIES]
+    n_ties = np.isfinite(distances).sum(1).clip(max=_MOST_TIES)
+    for subset in range(1, 2**_MOST_TIES):
+        if not len(tried := np.flatnonzero(n_ties >= subset.bit_length())):
+            break
+        columns = nearest[tried][:, [i for i in range(_MOST_TIES) if subset >> i & 1]]
+        moved = values[tried]
+        np.put_along_axis(moved, columns, other[tried[:, None], columns], 1)
+        found = index.locate(row_digests(key, schema, table.take(tried), rebuilt(moved))) >= 0
+        values[tried[found]], n_ties[tried[found]] = moved[found], 0
+    return rebuilt(values)
 
 
 def checksum(digests: Digests) -> Checksum:

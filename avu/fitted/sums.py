@@ -19,6 +19,8 @@ _FRACTION_BITS, _SIGNIFICANT_BITS, _WEIGHT_BITS = 1130, 36, 17
 UNIT = 1 << _FRACTION_BITS
 # How far a value and a weight may be rounded before they are summed, as a share of their size.
 VALUE_ROUNDING, WEIGHT_ROUNDING = 2.0**-_SIGNIFICANT_BITS, 2.0**-_WEIGHT_BITS
+# The largest share of its size by which a value changes on its way through a CSV file.
+_TEXT_ERROR = 2.0**-39
 # With these, a sum of products of two digits stays within the 53 bits of a float.
 _DIGIT_BITS, _BLOCK = 20, 2**13
 # It takes the smallest floats to where they have all their bits.
@@ -30,6 +32,22 @@ _Digits: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 def canonical(values: Array) -> np.ndarray:
     """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
     return np.where(values == np.rint(values), values, _rounded(values, _SIGNIFICANT_BITS)) + 0.0
+
+
+def near_ties(values: Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where a change in a value's last digits would make it `canonical` in another way.
+
+    Returns:
+        That other value, and how far off the tie is in units of the error that text may bring. It
+        is infinite where no such error reaches one.
+    """
+    here, size = canonical(values), np.abs(values)
+    up, down = (_rounded(values * (1 + sign * _TEXT_ERROR), _SIGNIFICANT_BITS) for sign in (1, -1))
+    other = np.where(up != here, up, down)
+    # Spreadsheets write 15 digits. pandas reads 16 decimals, however many of them are zeros.
+    error = 1e-15 * size + 1e-16 * (size >= 1e-4) + np.finfo(float).tiny
+    reached = (other != here) & (values != np.rint(values))
+    return other, np.where(reached, np.abs(values - (here + other) / 2) / error, np.inf)
 
 
 def count_non_binary(x: Design) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import unicodedata
 import warnings
@@ -13,11 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from avu.errors import AvuWarning, InputError
-from avu.tables.formula import Formula, with_factors
-from avu.tables.levels import names_no_level
+from avu.tables.cells import RULES, TypedNumber, as_text, text_column
+from avu.tables.expressions import Types, kind_of, with_factors
+from avu.tables.formula import Formula
+from avu.tables.identity import mixes_tails
+from avu.tables.levels import levels_of, names_no_level
 from avu.tables.numbers import is_numeric, missing_cells, parse_numbers, read_numbers
-from avu.tables.schema import Schema, levels_of
-from avu.tables.table import Table, TypedNumber, as_text, each_part, text_column
+from avu.tables.schema import Schema
+from avu.tables.table import Table, each_part
 
 if TYPE_CHECKING:
     from avu.models.model import Model
@@ -94,13 +96,14 @@ def infer_schema(
     model = model if roles.trials is None else model.with_trials()
     if roles.missing == "keep":
         raise InputError("only a NumPyro model, which can mask them, can keep missing cells")
-    table, formula = next(iter(parts)), None
+    table, formula = next(iter(parts)).without_flaw(), None
     if roles.formula is not None:
         if roles.target or roles.features is not None:
             raise InputError("a formula names the target and the features, so leave those out")
         others = [table.resolve(as_text(name)) for name in roles.taken[1:]]
         formula = Formula.of(roles.formula, table, others)
-        parts = each_part(functools.partial(with_factors, expressions=formula.computed), parts)
+        computed, types = formula.computed, Types.of(table, formula.computed)
+        parts = each_part(lambda part: with_factors(part, computed, types), parts)
         table = next(iter(parts))
         roles = replace(roles, target=formula.target, features=formula.factors)
     roles = roles.resolved(table)
@@ -125,7 +128,7 @@ def infer_columns(
     formula: Formula | None = None,
 ) -> tuple[Schema, Iterable[Table]]:
     """With no `model`, a function has named the columns, and a text target has classes."""
-    target, table = roles.target, next(iter(parts))
+    target, table = roles.target, next(iter(parts)).without_flaw()
     if "" in roles.taken + columns:
         raise InputError(
             "a column has no name, as a saved index does; name it, "
@@ -147,6 +150,7 @@ def infer_columns(
     schema = Schema(target, kinds, order, numeric_target, *named, widths, as_codes, roles.weights)
     schema = _under(formula, schema, table) if formula else schema
     parts = schema.complete_parts(parts)
+    schema = replace(schema, rules=RULES, drops_tails=_drops_tails(schema, parts))
     check_totals(parts, schema)
     schema = schema.with_levels_of(parts, model)
     if model and model.ordered and not (numeric_target or order):
@@ -167,15 +171,38 @@ def infer_columns(
     return schema, parts
 
 
+def _drops_tails(schema: Schema, parts: Iterable[Table]) -> bool:
+    return schema.id is not None and not mixes_tails(parts, schema.id)
+
+
+def renewed(schema: Schema, parts: Iterable[Table]) -> Schema:
+    """The schema for a refit to this table, which reads it by the present rules.
+
+    Args:
+        schema: The model's. Its levels still have to be found in the table.
+        parts: The table.
+    """
+    parts = each_part(lambda table: table.under(RULES), parts)
+    kinds, orders = Types.of(next(iter(parts)), schema.computed)
+    if schema.rules == RULES:  # a CSV file cannot declare what the fit's frame did
+        kinds, orders = schema.kinds, {**schema.orders, **orders}
+    else:  # the names and the order of its levels came from the earlier rules
+        features = {name: own and [] for name, own in schema.features.items()}
+        schema = replace(schema, features=features)
+    drops_tails = schema.drops_tails or _drops_tails(schema, parts)
+    return replace(schema, rules=RULES, drops_tails=drops_tails, kinds=kinds, orders=orders)
+
+
 def _under(formula: Formula, schema: Schema, table: Table) -> Schema:
     """Under a formula, a column of True and False is categorical, as in statsmodels."""
     if vectors := list(schema.widths):
         raise InputError(f"a formula cannot use the lists of numbers in column {vectors[0]!r}")
-    flags = [name for name in schema.features if table.column(name).dtype == bool]
+    flags = [name for name in schema.features if kind_of(table, name) == "flag"]
     names = [name for name, levels in schema.features.items() if levels is not None] + flags
     features = schema.features | {name: [] for name in names}
-    computed = tuple(formula.computed)
-    return replace(schema, features=features, formula=formula.coded(names), computed=computed)
+    computed, types = tuple(formula.computed), Types.of(table, formula.computed)._asdict()
+    terms = formula.coded(names)
+    return replace(schema, features=features, formula=terms, computed=computed, **types)
 
 
 def _with_positive(schema: Schema, positive: Any, model: Model | None) -> Schema:

@@ -1,16 +1,75 @@
-"""The order of a formula factor's levels, whose first is its reference.
+"""A column's levels: how a table's cells are matched to them, and their order in a formula.
 
 The order follows from the levels that have rows now, so it says nothing of those that were erased.
 """
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from avu.tables.formula import reference_of
+import numpy as np
+
+from avu.errors import InputError
+from avu.tables.cells import Column, Respelt, meaning
+from avu.tables.expressions import reference_of
+from avu.tables.numbers import missing_cells
+from avu.tables.table import MISSING, Table
 
 MISSING_LEVEL = "(missing)"
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
+
+
+def levels_of(table: Table, name: str) -> Column:
+    text = table.text(name)
+    return np.where(missing_cells(text), MISSING_LEVEL, text)
+
+
+def codes_of(
+    table: Table,
+    name: str,
+    cells: Column,
+    known: list[str],
+    unknown: str | None,
+    places: Any = slice(None),
+) -> Column:
+    """Each cell's place among the `known` levels. `unknown` ends the error for any other."""
+    position = {level: i for i, level in enumerate(known)}
+    codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))[places]
+    if unknown and len(bad := np.flatnonzero(codes < 0)):
+        raise InputError(f"{table.where(bad[0], name)}: {cells[places][bad[0]][:40]!r} {unknown}")
+    return codes
+
+
+def spelt_as(table: Table, levels: Mapping[str, list[str] | None]) -> Table:
+    """Gives a cell the model's own name for its level, where it has just one of that meaning.
+
+    A CSV file may write the level 1 as 1.0, and a day without its midnight. Nor can it say that NA
+    is a declared category.
+
+    Args:
+        table: It may lack some of the columns.
+        levels: Those that the model has, by column.
+    """
+    columns = {}
+    for name, known in levels.items():
+        if not (known and table.has(name)):
+            continue
+        cells = table.text(name)
+        names: dict[str, str] = {own: Respelt.of(own, own) for own in MISSING.intersection(known)}
+        if new := set(cells).difference(known, MISSING):
+            meanings = list(map(meaning, known))
+            counts = Counter(meanings)
+            single = {m: own for m, own in zip(meanings, known, strict=True) if counts[m] == 1}
+            for cell in new:
+                if found := single.get(meaning(cell)) or single.get(getattr(cell, "first", None)):
+                    names[cell] = found
+        if names:
+            respelt = np.fromiter((names.get(cell, cell) for cell in cells), object, len(cells))
+            columns[table.resolve(name)] = respelt
+    return replace(table, columns=ChainMap(columns, table.columns)) if columns else table  # type: ignore[arg-type]
 
 
 def in_order(

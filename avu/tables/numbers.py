@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from avu.errors import InputError
-from avu.tables.table import MAX_MAGNITUDE, Column, Table, TypedNumber
+from avu.tables.cells import FIRST_RULES, Column, Respelt, TypedNumber
+from avu.tables.table import MAX_MAGNITUDE, MISSING, Table
 
-# How pandas, R, Excel, SQL and the UCI tables write a missing cell.
-_MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
 _TRUTH = {"true": 1.0, "false": 0.0}
 # Unicode's minus signs, hyphens and dashes, which locales, word processors and PDFs put for a
 # minus, and the invisible marks of direction and width that some put beside it.
@@ -31,7 +30,10 @@ _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 def missing_cells(values: Column) -> Column:
     if values.dtype != object:
         return np.isnan(values)
-    return np.fromiter(map(_MISSING.__contains__, values), bool, len(values))
+    gaps = np.fromiter(map(MISSING.__contains__, values), bool, len(values))
+    if Respelt in map(type, found := values[gaps]):
+        gaps[gaps] = [not (c and isinstance(c, Respelt) and c.rules > FIRST_RULES) for c in found]
+    return gaps
 
 
 def labels_of(table: Table, column: str) -> Column:

@@ -1,31 +1,31 @@
 """Parquet files and folders of them, whole or a part at a time."""
 
+import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+import numpy as np
 import pyarrow
+import pyarrow.compute
+import pyarrow.fs
 import pyarrow.parquet
 
 from avu.errors import InputError
-from avu.tables.table import (
-    Reread,
-    Table,
-    cell_column,
-    check_limit,
-    check_shape,
-    if_damaged,
-    joined,
-    read_frame,
-)
+from avu.tables.cells import Respelt, as_text, cell_column, exact_below
+from avu.tables.table import Reread, Table, check_limit, check_shape, if_damaged, joined, read_frame
 
 # Chosen by hand. Each row takes 24 bytes in a model, so this many take 4.8 GB.
 MAX_STREAMED_ROWS = 200_000_000
 # The size of a part, chosen by hand: 64 MB at most as float64, unless the table is very wide.
 PART_ROWS, _PART_CELLS = 2**17, 2**23
+# The folders in which Delta Lake and Hudi say which of the files are still part of a table.
+_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(path: Path) -> Table:
@@ -56,34 +56,77 @@ def parquet_parts(path: Path) -> Iterable[Table]:
 
 
 def folder_parts(folder: Path) -> Iterable[Table]:
-    """Its files in order, but those that start with . or _. A folder key=value gives a column."""
-    import pyarrow.dataset  # slow to import
+    """Its files in order, as one table. A column that some of them lack has gaps there.
 
-    with if_damaged(f"{folder} is not a folder of readable Parquet files, and nothing else"):
-        dataset = pyarrow.dataset.dataset(folder, format="parquet", partitioning="hive")
-        files = {
-            Path(file.path): pyarrow.dataset.get_partition_keys(file.partition_expression)
-            for file in dataset.get_fragments()
-        }
-    if not files:
-        raise InputError(f"{folder} holds no Parquet files")
-
-    def produce() -> Iterator[Table]:
-        for path, keys in sorted(files.items()):
-            for part in parquet_parts(path):
-                added = {key: cell_column([value]).repeat(len(part)) for key, value in keys.items()}
-                yield replace(part, columns=ChainMap(added, part.columns))  # type: ignore[arg-type]
-
-    def whole() -> Table:
-        check_shape(n_rows, len(dataset.schema))
-        return joined(list(produce()))
-
-    n_rows = 0
-    for path in files:
+    A folder key=value gives a column. Any other name that starts with . or _ is passed over.
+    """
+    files, flaw = _files_in(folder), _flaw_of(folder)
+    n_rows, names = 0, dict[str, None]()
+    for path, keys in files.items():
         with _opened(path) as file:
             n_rows += file.metadata.num_rows
+            stored = [name for name in file.schema_arrow.names if not name.startswith("__index_")]
+            names |= dict.fromkeys([*map(as_text, stored), *keys] if file.metadata.num_rows else [])
     check_limit(n_rows, MAX_STREAMED_ROWS, "rows", "fit a part of the table")
+
+    def produce() -> Iterator[Table]:
+        for path, keys in files.items():
+            for part in parquet_parts(path):
+                added = {key: cell_column([value]).repeat(len(part)) for key, value in keys.items()}
+                lacking = (name for name in names if name not in part.columns and name not in keys)
+                added |= {name: np.full(len(part), np.nan) for name in lacking}
+                yield replace(part, columns=ChainMap(added, part.columns), flaw=flaw)  # type: ignore[arg-type]
+
+    def whole() -> Table:
+        check_shape(n_rows, len(names))
+        return joined(list(produce()))
+
     return [whole()] if n_rows <= PART_ROWS else Reread(lambda: filter(len, produce()), whole)
+
+
+def _files_in(folder: Path) -> dict[Path, dict[str, Any]]:
+    """Each with its partition keys. pyarrow's own listing would guess their types, and hide some."""
+    with if_damaged(f"{folder} is not a readable folder"):
+        selector = pyarrow.fs.FileSelector(str(folder.absolute()), recursive=True)
+        entries = pyarrow.fs.LocalFileSystem().get_file_info(selector)
+    files = dict[Path, dict[str, Any]]()
+    for path in sorted(
+        Path(own.path).relative_to(folder.absolute()) for own in entries if own.is_file
+    ):
+        pairs = [name.partition("=") for name in path.parent.parts]
+        passed_over = [name for name, equals, _ in pairs if not equals or name.startswith(".")]
+        if not any(name.startswith((".", "_")) for name in (*passed_over, path.name)):
+            files[folder / path] = {unquote(k): unquote(v) for k, equals, v in pairs if equals}
+    if not files:
+        raise InputError(f"{folder} holds no Parquet files")
+    for key in {key for keys in files.values() for key in keys}:
+        cells = _key_cells({keys[key] for keys in files.values() if key in keys})
+        for keys in files.values():
+            keys |= {key: cells[keys[key]]} if key in keys else {}
+    return files
+
+
+def _key_cells(texts: set[str]) -> dict[str, Any]:
+    """The values of a key are numbers only if none of them would lose a leading zero."""
+    texts = texts - {_NO_KEY}
+    cells: dict[str, Any] = {text: text for text in texts}
+    if all(re.fullmatch(r"-?[0-9]{1,99}", text) and abs(int(text)) < 2**31 for text in texts):
+        padded = any(text != str(int(text)) for text in texts)
+        cells = {own: Respelt.of(own, str(int(own))) if padded else int(own) for own in texts}
+    return cells | {_NO_KEY: None}
+
+
+def _flaw_of(folder: Path) -> str | None:
+    root = folder.absolute()
+    while "=" in root.name:  # one partition of a table
+        root = root.parent
+    for log, kind in _LOGS.items():
+        if (root / log).is_dir():
+            return (
+                f"{root} is a {kind} table, whose files also hold deleted and replaced rows; "
+                "read it with its own library, and pass the frame or save it as Parquet"
+            )
+    return None
 
 
 def _shape(metadata: Any) -> tuple[int, int]:
@@ -107,7 +150,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _as_table(content: Any, path: Path, n_rows: int, start: int = 0) -> Table:
     content.validate(full=True)
-    frame, partial = content.to_pandas(), len(content) < n_rows
+    frame = content.to_pandas(integer_object_nulls=any(map(_would_round, content.columns)))
+    partial = len(content) < n_rows
     for index in (content.schema.pandas_metadata or {}).get("index_columns", []):
         # An index that counts is stored as its two ends, which only the whole file would match.
         if partial and isinstance(index, dict) and index["name"]:
@@ -121,6 +165,14 @@ def _as_table(content: Any, path: Path, n_rows: int, start: int = 0) -> Table:
     return replace(
         table, places=table.places + start + 1, place_format=f"row # of {path}", index=None
     )
+
+
+def _would_round(column: Any) -> bool:
+    """Whether these whole numbers, which have gaps among them, are too large to become floats."""
+    if not (pyarrow.types.is_integer(column.type) and 0 < column.null_count < len(column)):
+        return False
+    ends = pyarrow.compute.min_max(column).as_py().values()
+    return bool(max(map(abs, ends)) >= exact_below(float))
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

@@ -7,35 +7,30 @@ import itertools
 import os
 import re
 import warnings
-import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from avu.errors import AvuWarning, InputError
-from avu.tables.numbers import looks_numeric, missing_cells, with_its_decimal
+from avu.tables.cells import as_text, cell_column, text_column
+from avu.tables.numbers import looks_numeric, missing_cells
 from avu.tables.table import (
     MAX_FILE_BYTES,
     MAX_PARAMETERS,
     MAX_ROWS,
-    Column,
     Reread,
     Table,
-    as_text,
-    cell_column,
     check_limit,
     each_part,
-    if_damaged,
-    joined,
     read_columns,
     read_frame,
-    text_column,
+    require_one_index,
     unique_names,
     whole,
 )
@@ -43,12 +38,38 @@ from avu.tables.table import (
 # A line's or a row's number, and its cells.
 Record = tuple[int, Sequence[Any]]
 # How many lines show the separator and the header. Chosen by hand.
-_SAMPLE = 200
+SAMPLE = 200
 _QUOTED_CELL = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*+"(?![^\s;|,])')
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_BLANK_LINE = re.compile(r"\n[ \t\r,;|]*(?=\n)")
 _PARQUET, _NPY = b"PAR1", b"\x93NUMPY"
 _ARRAYS = ("x", "y", "id")
 _TOO_LONG = "fit a part of the table"
+
+
+class Records(NamedTuple):
+    """The rows of a file that are not blank, before any of them is taken for the header.
+
+    Attributes:
+        records: The rows.
+        unit: What one is called: a "row" of a workbook, or a "line" of text.
+        encoding_is_guessed: Whether the text is not Unicode, and no encoding was named.
+        flaws: Each with the last row that it concerns.
+    """
+
+    records: Iterable[Record]
+    unit: str
+    encoding_is_guessed: bool = False
+    flaws: Sequence[tuple[int, str]] = ()
+
+    def described(self, table: Table, path: Path, start: int) -> Table:
+        """With what is known of the file. The table's header is on row `start`."""
+        return replace(
+            table,
+            place_format=f"{self.unit} # of {path}",
+            typed=self.unit == "row",
+            encoding_is_guessed=self.encoding_is_guessed,
+            flaw=next((flaw for row, flaw in self.flaws if row >= start), table.flaw),
+        )
 
 
 def read_table(
@@ -72,9 +93,21 @@ def read_table(
     Returns:
         An object to pass wherever a table is expected.
     """
+    return read_as_it_is(source, decimal, encoding, sheet, vectors).without_flaw()
+
+
+def read_as_it_is(
+    source: Any,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
+    vectors: Any = None,
+) -> Table:
+    """Like `read_table`, but it leaves any flaw to the model that will read the table."""
     _check_decimal(decimal)
     if vectors is not None:
-        table = read_table(source, decimal=decimal, encoding=encoding, sheet=sheet)
+        table = read_as_it_is(source, decimal, encoding, sheet)
+        require_one_index({"the table": table.index, "vectors": getattr(vectors, "index", None)})
         unique_names([*table.columns, _ARRAYS[0]], remedy="the table's")
         joined = read_columns({"the table": table.places, _ARRAYS[0]: vectors})
         return replace(table, columns={**table.columns, _ARRAYS[0]: joined.columns[_ARRAYS[0]]})
@@ -104,11 +137,11 @@ def read_table(
 
 
 def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Iterable[Table]:
-    """Like `read_table`, but a long Parquet file stays on disk."""
+    """Like `read_as_it_is`, but a long Parquet file stays on disk."""
     if _is_parts(source):
         return source
-    if not _is_parquet(source) or options.get("vectors") is not None:
-        return [read_table(source, decimal=decimal, **options)]
+    if not is_parquet(source) or options.get("vectors") is not None:
+        return [read_as_it_is(source, decimal, **options)]
     from avu.tables.parquet import folder_parts, parquet_parts  # slow to import
 
     _check_decimal(decimal)
@@ -116,68 +149,7 @@ def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Itera
     return each_part(lambda part: replace(part, decimal=decimal), parts)
 
 
-def read_rows_of(source: Any, column: str, wanted: Collection[str]) -> Table:
-    """The rows whose `column` holds one of these texts. A frame's others are never converted."""
-
-    numbers = [int(text) for text in wanted if _WHOLE.fullmatch(text)]
-    all_whole = len(numbers) == len(wanted)
-
-    def matches(table: Table) -> Column:
-        if all_whole and (cells := table.column(column)).dtype.kind == "i":
-            return np.flatnonzero(np.isin(cells, numbers))  # spelling them all takes long
-        return np.flatnonzero(np.fromiter(map(wanted.__contains__, table.text(column)), bool))
-
-    if hasattr(source, "iloc"):
-        rows = matches(read_frame(source, lazily=True))
-        return replace(read_frame(source.iloc[rows]), places=rows)
-    found = ((part, matches(part)) for part in read_parts(source))
-    return joined([with_its_decimal(part).take(rows) for part, rows in found])
-
-
-def read_ids(ids: Any, column: str, **options: Any) -> list[str]:
-    """Distinct IDs, from one, a collection, or a file with one on each line or that `column`."""
-    if isinstance(ids, os.PathLike):
-        ids = _ids_in_file(Path(ids), column, **options)
-    elif hasattr(ids, "columns") or isinstance(ids, Mapping):
-        ids = read_table(ids).text(column)
-    texts = dict.fromkeys(map(id_text, [ids] if _is_single(ids) else ids))
-    if "" in texts:
-        raise InputError("one of the IDs is empty")
-    return list(texts)
-
-
-def id_text(id: Any) -> str:
-    if not _is_single(id):
-        raise InputError(f"an ID is one number or text, not a {type(id).__name__} of them")
-    return as_text(id.item() if hasattr(id, "item") else id)
-
-
-def _is_single(value: Any) -> bool:
-    return isinstance(value, str | bytes) or not np.iterable(value)
-
-
-def _ids_in_file(
-    path: Path, column: str, encoding: str | None = None, sheet: str | None = None
-) -> Any:
-    if _is_parquet(path):
-        return read_table(path).text(column)
-    records, unit = _records_in(path, encoding, sheet)
-    lines = list(records)
-    filled = [(line, [text for text in map(as_text, cells) if text]) for line, cells in lines]
-    if any(column.casefold() in map(str.casefold, cells) for _, cells in filled[:_SAMPLE]):
-        if max(len(cells) for _, cells in filled) > 1:
-            return _tabulate(lines, path, unit).text(column)
-        filled = filled[[cells[0].casefold() for _, cells in filled].index(column.casefold()) + 1 :]
-    for line, cells in filled:
-        if len(cells) > 1:
-            raise InputError(
-                f"{unit} {line} of {path} has {len(cells)} cells; write one ID on each line, in "
-                f"quotes if it holds a separator, or add a header that names {column!r}"
-            )
-    return [cells[0] for _, cells in filled]
-
-
-def _is_parquet(source: Any) -> bool:
+def is_parquet(source: Any) -> bool:
     is_path = isinstance(source, str | os.PathLike)
     return is_path and (Path(source).is_dir() or _starts_with(Path(source), _PARQUET))
 
@@ -203,16 +175,13 @@ def _starts_with(path: Path, mark: bytes) -> bool:
 def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
     if _starts_with(path, _NPY):
         return read_columns({_ARRAYS[0]: path})
-    if _is_parquet(path):
+    if is_parquet(path):
         return whole(read_parts(path))
-    records, unit = _records_in(path, encoding, sheet)
-    return replace(_tabulate(records, path, unit), typed=unit == "row")
+    return tabulate(records_in(path, encoding, sheet), path)
 
 
-def _records_in(
-    path: Path, encoding: str | None, sheet: str | None
-) -> tuple[Iterable[Record], str]:
-    """Those of a workbook or of text, and what one is called there."""
+def records_in(path: Path, encoding: str | None, sheet: str | None) -> Records:
+    """Those of a workbook or of text."""
     try:
         check_limit(path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", _TOO_LONG)
         content = path.read_bytes()
@@ -226,14 +195,29 @@ def _records_in(
     if not content:
         raise InputError(f"{path} is empty")
     if content.startswith(b"PK\x03\x04"):
-        return _read_excel(content, path, sheet), "row"
+        from avu.tables.workbooks import read_sheet  # slow to import
+
+        records, flaws = read_sheet(content, path, sheet)
+        return Records(records, "row", flaws=flaws)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old Excel file; save it as .csv or .xlsx")
-    check_limit(content.count(b"\n"), 2 * MAX_ROWS, f"lines in {path}", _TOO_LONG)
-    return _split(_decode(content, path, encoding), path), "line"
+    text, guessed = _decode(content, path, encoding)
+    _check_length(text, path)
+    return Records(_split(text, path), "line", guessed)
 
 
-def _decode(content: bytes, path: Path, encoding: str | None) -> str:
+def _check_length(text: str, path: Path) -> None:
+    """Before the text is split, which takes dozens of times its size. Blank lines do not count."""
+    lines = max(text.count(mark, 0, len(text) - 2) for mark in "\n\r") + 1
+    check_limit(lines, 2 * MAX_ROWS, f"lines in {path}", _TOO_LONG)
+    if lines > MAX_ROWS + 1:
+        filled = lines - sum(1 for _ in _BLANK_LINE.finditer(text, 0, len(text) - 1))
+        remedy = f"save it as Parquet, or {_TOO_LONG}"
+        check_limit(filled - 1, MAX_ROWS, f"rows after the first line of {path}", remedy)
+
+
+def _decode(content: bytes, path: Path, encoding: str | None) -> tuple[str, bool]:
+    """The text, and whether it was only assumed to be in Windows-1252."""
     from bs4 import UnicodeDammit  # slow to import
 
     allowed = [encoding] if encoding else ["utf-8", "cp1252"]
@@ -243,32 +227,7 @@ def _decode(content: bytes, path: Path, encoding: str | None) -> str:
         raise InputError(
             f"{path} is not text in {' or '.join(allowed)}; name its encoding with --encoding"
         )
-    return text
-
-
-def _read_excel(content: bytes, path: Path, sheet: str | None) -> list[Record]:
-    import openpyxl  # slow to import
-
-    damaged = f"{path} is not a readable Excel workbook; save it again as .xlsx"
-    with if_damaged(damaged), io.BytesIO(content) as file, warnings.catch_warnings(action="ignore"):
-        unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
-        check_limit(unpacked, MAX_FILE_BYTES, f"unpacked bytes in {path}", "save it as Parquet")
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheets = [_records(page) for page in book.worksheets if sheet in (None, page.title)]
-    filled = [records for records in sheets if records]
-    if len(filled) != 1:
-        raise InputError(
-            f"{path} has the sheets {book.sheetnames}; name one that holds the table with --sheet"
-        )
-    return filled[0]
-
-
-def _records(page: Any) -> list[Record]:
-    page.reset_dimensions()  # the stated ones are often wrong
-    numbered = enumerate(page.iter_rows(values_only=True), 1)
-    rows = [(i, row) for i, row in numbered if any(map(as_text, row))]
-    width = max((len(row) for _, row in rows), default=0)
-    return [(i, [*row, *[None] * (width - len(row))]) for i, row in rows]
+    return text, len(found.tried_encodings) > 1
 
 
 def _split(text: str, source: Path) -> Iterator[Record]:
@@ -293,7 +252,7 @@ def _split(text: str, source: Path) -> Iterator[Record]:
 def _separator(text: str) -> str:
     """The mark on the most lines. `csv.Sniffer` is misled by titles and by decimal commas."""
     head = _QUOTED_CELL.sub("_", text[:500_000]).splitlines()
-    lines = [line for line in head if line.strip()][:_SAMPLE]
+    lines = [line for line in head if line.strip()][:SAMPLE]
     counts = {mark: sum(mark in line for line in lines) for mark in "\t;|, "}
     # Commas and spaces also occur inside cells, so the other marks get the first chance.
     best = max("\t;|,", key=counts.__getitem__)
@@ -311,15 +270,16 @@ def _require_one_row(lines: list[str], dialect: Any) -> None:
         raise csv.Error("the quoted lines look like rows")
 
 
-def _tabulate(records: Iterable[Record], source: Path, unit: str) -> Table:
+def tabulate(found: Records, source: Path, has_title: bool = True) -> Table:
     """Skip title rows and empty columns. A row of the wrong width is an error, never dropped."""
-    rows = list(itertools.islice(records, MAX_ROWS + _SAMPLE))
+    records, unit = found.records, found.unit
+    rows = list(itertools.islice(records, MAX_ROWS + SAMPLE))
     if not rows:
         raise InputError(f"{source} is empty")
-    filled = [sum(as_text(cell) != "" for cell in cells) for _, cells in rows[:_SAMPLE]]
+    filled = [sum(as_text(cell) != "" for cell in cells) for _, cells in rows[:SAMPLE]]
     # One name may be blank, as above a frame's index.
     enough = min(max(_usual(filled[len(filled) // 2 :]) - 1, 2), max(filled))
-    start = next(i for i, count in enumerate(filled) if count >= enough)
+    start = next(i for i, count in enumerate(filled) if count >= enough or not has_title)
     (header_line, header), body = rows[start], rows[start + 1 :]
     if start:
         message = f"the header of {source} is on {unit} {header_line}; what is above it is a title"
@@ -338,7 +298,22 @@ def _tabulate(records: Iterable[Record], source: Path, unit: str) -> Table:
     columns = [(name, cell_column([cells[i] for _, cells in body])) for i, name in enumerate(names)]
     columns = [(name, cells) for name, cells in columns if name or any(cells)]
     unique_names([name for name, _ in columns])
-    return Table(dict(columns), np.array([line for line, _ in body], int), f"{unit} # of {source}")
+    table = Table(dict(columns), np.array([line for line, _ in body], int), "")
+    if (row := _repeated_header(table)) is not None:
+        flaw = f"{unit} {body[row][0]} of {source} repeats the header; remove that {unit}"
+        table = replace(table, flaw=flaw)
+    return found.described(table, source, header_line)
+
+
+def _repeated_header(table: Table) -> int | None:
+    """The first row that holds the columns' names in any order, as where two files were joined."""
+
+    def plain(cells: Iterable[str]) -> set[str]:
+        return {cell.lstrip("\ufeff").strip('"').casefold() for cell in cells}
+
+    names, columns = plain(table.columns), list(table.columns.values())
+    suspects = (row for row, cell in enumerate(columns[-1]) if cell.casefold() in names)
+    return next((row for row in suspects if plain(own[row] for own in columns) == names), None)
 
 
 def _usual(counts: Sequence[int]) -> int:

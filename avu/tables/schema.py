@@ -15,19 +15,28 @@ import numpy as np
 
 from avu.core.rows import ABSENT, Rows
 from avu.errors import AvuWarning, InputError
-from avu.tables.formula import Terms, with_factors, without_reference
-from avu.tables.levels import MISSING_LEVEL, in_order, names_no_level, with_first
+from avu.tables.cells import FIRST_RULES, Column, text_column
+from avu.tables.expressions import Types, with_factors, without_reference
+from avu.tables.formula import Terms
+from avu.tables.identity import Identity
+from avu.tables.levels import (
+    MISSING_LEVEL,
+    codes_of,
+    in_order,
+    levels_of,
+    names_no_level,
+    spelt_as,
+    with_first,
+)
 from avu.tables.numbers import missing_cells, read_numbers, too_large
 from avu.tables.table import (
     MAX_CLASSES,
     MAX_LEVELS,
     MAX_MAGNITUDE,
     MAX_PARAMETERS,
-    Column,
     Table,
     check_limit,
     each_part,
-    text_column,
     unique_names,
 )
 
@@ -48,8 +57,11 @@ class Schema:
     gaps, which become zeros beside an indicator.
 
     That gives the encoded rows. Under a `formula`, whose factors are the features, the design
-    matrix has products of their columns, and each factor's reference level comes first. While rows are
-    added it keeps that place, and `due` has the order that the levels take afterwards.
+    matrix has products of their columns, and each factor's reference level comes first. While
+    rows are added it keeps that place, and `due` has the order that the levels take afterwards.
+
+    The model's hashes hold only for rows that are read as they were at the fit. `rules` is the
+    version that read them, `drops_tails` is part of `Identity`, and `kinds` and `orders` are `Types`.
     """
 
     target: str
@@ -66,6 +78,10 @@ class Schema:
     gappy: Sequence[str] = ()
     formula: Terms | None = None
     computed: Sequence[str] = ()
+    rules: int = FIRST_RULES
+    drops_tails: bool = False
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
     due: dict[str, list[str]] = field(default_factory=dict)
 
     @functools.cached_property
@@ -138,9 +154,12 @@ class Schema:
         return model.parameter_names(list(self.products.values()), self.classes or [])
 
     def with_factors(self, table: Table, with_target: bool = True) -> Table:
-        """With the columns that the formula computes. Every other method expects them."""
+        """As the model reads it, with the formula's columns. Every other method expects that."""
         needed = [name for name in self.computed if with_target or name != self.target]
-        return with_factors(table, needed) if needed else table
+        table, types = table.under(self.rules), Types(self.kinds, self.orders)
+        table = with_factors(table, needed, types) if needed else table
+        classes = {} if self.numeric_target else {self.target: self.classes}
+        return spelt_as(table, self.features | classes)
 
     def multiplied(self, rows: Rows) -> Rows:
         """From encoded rows to the design matrix."""
@@ -253,7 +272,7 @@ class Schema:
             if name in self.widths:
                 x[:, start:stop] = table.vectors(name, self.widths[name])
             elif levels is not None:
-                codes = _codes(table, name, levels_of(table, name), levels, unknown)[:, None]
+                codes = codes_of(table, name, levels_of(table, name), levels, unknown)[:, None]
                 x[:, start:stop] = codes if name in self.coded else codes == np.arange(len(levels))
             elif name in self.gappy:
                 x[:, start + 1] = gaps = missing_cells(table.column(name))
@@ -273,7 +292,7 @@ class Schema:
         rows = rows._replace(weight=self._weights(table)) if self.weights else rows
         if self.classes is not None:
             labels, places = self._labels(table)
-            y = _codes(table, self.target, labels, self.classes, unknown, places)
+            y = codes_of(table, self.target, labels, self.classes, unknown, places)
             return rows._replace(y=y.astype(np.float64))
         y = self.numbers(table, self.target)
         trials = read_numbers(table, self.trials) if self.trials else None
@@ -303,18 +322,14 @@ class Schema:
             raise InputError(f"{place}: a weight cannot be negative, as {weights[bad[0]]:g} is")
         return weights
 
-    def ids(self, table: Table) -> Column | None:
-        """IDs are text, so that 007, 7 and NA stay distinct."""
+    @property
+    def identity(self) -> Identity:
         if self.id is None:
-            return None
-        values, ids = table.column(self.id), table.text(self.id)
-        if len(empty := np.flatnonzero(ids == "")):
-            place = table.where(empty[0], self.id)
-            raise InputError(f"{place}: the ID is empty; every row needs one")
-        if values.dtype.kind == "f" and len(large := np.flatnonzero(np.abs(values) >= 2**53)):
-            place = table.where(large[0], self.id)
-            raise InputError(f"{place}: this ID was rounded to a float; read IDs as text")
-        return ids
+            raise InputError("this model knows no IDs, since it was fitted without --id")
+        return Identity(self.id, self.rules, self.drops_tails)
+
+    def ids(self, table: Table) -> Column | None:
+        return None if self.id is None else self.identity.checked(table)
 
     def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> Schema:
         """The same columns, with the levels and classes that this table holds.
@@ -462,23 +477,3 @@ def _without(
         return parts
     warnings.warn(f"left out {count} rows with {cause}", AvuWarning, stacklevel=3)
     return each_part(lambda table: table.take(np.flatnonzero(~unwanted(table))), parts)
-
-
-def levels_of(table: Table, name: str) -> Column:
-    text = table.text(name)
-    return np.where(missing_cells(text), MISSING_LEVEL, text)
-
-
-def _codes(
-    table: Table,
-    name: str,
-    cells: Column,
-    known: list[str],
-    unknown: str | None,
-    places: Any = slice(None),
-) -> Column:
-    position = {level: i for i, level in enumerate(known)}
-    codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))[places]
-    if unknown and len(bad := np.flatnonzero(codes < 0)):
-        raise InputError(f"{table.where(bad[0], name)}: {cells[places][bad[0]][:40]!r} {unknown}")
-    return codes

@@ -2,20 +2,29 @@
 
 import difflib
 import functools
-import math
+import itertools
 import os
-import unicodedata
 from collections import Counter, UserDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from jaxtyping import Shaped
 
 from avu.errors import InputError
+from avu.tables.cells import (
+    FIRST_RULES,
+    RULES,
+    Column,
+    Respelt,
+    as_text,
+    cell_column,
+    exact_below,
+    text_column,
+    under_rules,
+)
 
 # Round numbers, chosen by hand, so that a table too large for memory is refused at once.
 MAX_ROWS, MAX_CELLS, MAX_FILE_BYTES = 20_000_000, 500_000_000, 2 * 2**30
@@ -24,8 +33,9 @@ MAX_PARAMETERS, MAX_LEVELS, MAX_CLASSES = 5000, 1000, 32
 MAX_MAGNITUDE = 1e50
 _IN_MEMORY = "row # (counting from 0)"
 
-# Numbers, text as objects, or a vector of numbers for each row.
-Column = Shaped[np.ndarray, "n ..."]
+# How pandas, R, Excel, SQL and the UCI tables write a missing cell.
+MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>"})
+
 _Part = TypeVar("_Part")
 _Result = TypeVar("_Result")
 
@@ -52,6 +62,9 @@ class Table:
 
     `categorical` has the dtype of each column that a frame declares to be categories. In a `typed`
     source, unlike a CSV file, a cell is text because someone stored it so.
+
+    `flaw` says why the cells are not what the file's author meant. Only a model that may have been
+    fitted to them, by the first version of the `rules`, reads such a table.
     """
 
     columns: Mapping[str, Column]
@@ -62,6 +75,9 @@ class Table:
     kept: Column | None = None
     typed: bool = True
     index: Any = None  # a pandas frame's
+    encoding_is_guessed: bool = False
+    flaw: str | None = None
+    rules: int = RULES
 
     def __len__(self) -> int:
         return len(self.places)
@@ -88,6 +104,9 @@ class Table:
         if name in getattr(self.index, "names", ()):
             hint = "it is the frame's index, so call reset_index()"
         raise InputError(f"the table has no column {name!r}; {hint}")
+
+    def has(self, name: str) -> bool:
+        return name in self.columns or name.casefold() in map(str.casefold, self.columns)
 
     def column(self, name: str) -> Column:
         cells = self.columns[name if name in self.columns else self.resolve(name)]
@@ -132,6 +151,23 @@ class Table:
         ordered = ordered or not strictly and hasattr(dtype, "ordered")
         return cell_column(dtype.categories.to_list() if ordered else [])
 
+    def without_flaw(self) -> "Table":
+        if self.flaw:
+            raise InputError(self.flaw)
+        return self
+
+    def under(self, rules: int) -> "Table":
+        """As that version of the rules reads it."""
+        table = self if rules == FIRST_RULES else self.without_flaw()
+        if rules == self.rules:
+            return table
+
+        def column(name: str) -> Column:
+            return under_rules(self.columns[name], rules)
+
+        columns = _OnDemand({name: functools.partial(column, name) for name in self.columns})
+        return replace(self, columns=columns, rules=rules)
+
     def take(self, rows: Column | slice) -> "Table":
         columns = {name: values[rows] for name, values in self.columns.items()}
         places, kept = self.places[rows], self.positions[rows]
@@ -154,39 +190,8 @@ def joined(tables: list[Table]) -> Table:
 
     shared = [name for name in first.columns if all(name in table.columns for table in others)]
     places = np.array([table.where(row) for table in tables for row in range(len(table))], object)
-    whole = Table({name: column(name) for name in shared}, places, "#", first.categorical)
-    return replace(whole, decimal=first.decimal)
-
-
-def as_text(cell: Any) -> str:
-    """One spelling for a cell, whichever kind of file it came from. 7.0 is "7"; null is ""."""
-    if isinstance(cell, str):
-        return unicodedata.normalize("NFC", cell.strip())
-    if isinstance(cell, float):
-        if math.isnan(cell):
-            return ""
-        return str(int(cell)) if cell.is_integer() else repr(float(cell))
-    return "" if cell is None else str(cell)
-
-
-def text_column(cells: Collection[Any]) -> Column:
-    return np.fromiter(map(as_text, cells), object, len(cells))
-
-
-class TypedNumber(str):
-    """A number in a column of objects. It is spelt as cells are, but no decimal mark applies."""
-
-    __slots__ = ()
-
-
-def cell_column(cells: Collection[Any]) -> Column:
-    """Like `text_column`, but numbers stay numbers."""
-    column = text_column(cells)
-    if set(map(type, cells)) != {str}:
-        for row, cell in enumerate(cells):
-            if isinstance(cell, float | int | Decimal | np.number):
-                column[row] = TypedNumber(column[row])
-    return column
+    columns = {name: column(name) for name in shared}
+    return replace(first, columns=columns, places=places, place_format="#", kept=None, index=None)
 
 
 def unique_names(names: list[str], what: str = "columns are", remedy: str = "one") -> list[str]:
@@ -243,13 +248,19 @@ def _is_categorical(dtype: Any) -> bool:
 
 def _cells(series: Any) -> Column:
     values = series.to_numpy()
-    if values.dtype.kind in "biuf":
+    # Whole numbers with a gap among them become floats, which would round a long ID.
+    widened = values.dtype.kind == "f" and "float" not in str(series.dtype).lower()
+    if values.dtype.kind in "biuf" and not (widened and (abs(values) >= exact_below(float)).any()):
         return np.asarray(values)
     null = np.asarray(series.isna() if hasattr(series, "isna") else series.is_null())
     if not null.all() and isinstance(values[null.argmin()], list | np.ndarray):
         with suppress(TypeError, ValueError):  # lists of anything else are text
             return _stacked(values, null)
-    return np.where(null, "", cell_column(series.to_list()))
+    cells = np.where(null, "", cell_column(series.to_list()))
+    if _is_categorical(series.dtype):  # it has gaps of its own, so NA is a category's name
+        for name in MISSING.intersection(cells) - {""}:
+            cells[cells == name] = np.array([Respelt.of(name, name)], object)
+    return cells
 
 
 def _stacked(lists: Column, null: Column) -> Column:
@@ -271,6 +282,7 @@ def _stacked(lists: Column, null: Column) -> Column:
 def read_columns(given: Mapping[Any, Any]) -> Table:
     """Named arrays, lists or single values. A matrix or an .npy file has a vector for each row."""
     names = unique_names([as_text(name) for name in given])
+    require_one_index({name: getattr(c, "index", None) for name, c in given.items()})
     columns = {name: _array(name, cells) for name, cells in zip(names, given.values(), strict=True)}
     lengths = {name: len(cells) for name, cells in columns.items()}
     if len(set(lengths.values())) != 1:
@@ -282,12 +294,27 @@ def read_columns(given: Mapping[Any, Any]) -> Table:
     return Table(columns, np.arange(max(lengths.values())), _IN_MEMORY, categorical)
 
 
+def require_one_index(indexes: Mapping[Any, Any]) -> None:
+    """pandas would pair rows by their labels, and arrays are paired by position."""
+    labelled = [(name, index) for name, index in indexes.items() if hasattr(index, "equals")]
+    for (name, index), (other, own) in itertools.pairwise(labelled):
+        if len(index) == len(own) and not index.equals(own):
+            raise InputError(
+                f"{name!r} and {other!r} have different indexes, so it is not clear which rows "
+                "belong together; align them, or pass to_numpy() to pair them by position"
+            )
+
+
 def _array(name: str, cells: Any) -> Column:
     if isinstance(cells, os.PathLike) or isinstance(cells, str) and cells.endswith(".npy"):
         with if_damaged(f"{cells} is not a readable .npy file of numbers"):
             cells = np.lib.format.open_memmap(cells, "r")
     if hasattr(cells, "toarray"):
         raise InputError(f"column {name!r} is a sparse matrix; pass its toarray()")
+    if isinstance(cells, np.ma.MaskedArray) and np.ma.is_masked(cells):
+        if cells.ndim == 1 and cells.dtype.kind != "f":
+            return cell_column(cells.tolist())
+        cells = np.where(cells.mask, np.nan, cells.data)
     if len(getattr(cells, "shape", ())) > 1:
         cells = np.asarray(cells)
         if cells.ndim > 2 or cells.dtype.kind not in "biuf" or not cells.shape[1]:
@@ -297,7 +324,7 @@ def _array(name: str, cells: Any) -> Column:
             )
         return cells
     if isinstance(cells, np.ndarray) and cells.ndim and cells.dtype.kind in "biuf":
-        return cells
+        return np.asarray(cells)
     import pandas as pd  # slow to import
 
     single = cells is None or np.isscalar(cells) or getattr(cells, "shape", None) == ()
