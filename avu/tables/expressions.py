@@ -135,6 +135,7 @@ def with_factors(table: Table, expressions: Sequence[str], types: Types) -> Tabl
             raise InputError(
                 f"{table.where(bad[0])}: the formula's {expression} is {values[bad[0]]} there"
             )
+        categorical.pop(expression, None)
         columns[expression] = np.where(reader.gaps, np.nan, values)
     return replace(table, columns={**table.columns, **columns}, categorical=categorical)
 

@@ -62,13 +62,18 @@ def _given(ids: Any, identity: Identity, is_held: Callable[[str], bool]) -> list
     for value in values:
         if isinstance(value, os.PathLike):
             raise InputError(f"{value} is a path among the IDs; give one file, by itself")
-    if len(values) == 1 and isinstance(name := values[0], str) and not is_held(texts[0]):  # noqa: SIM102
-        if os.path.isfile(name) or _FILE_NAME.fullmatch(name):
-            raise InputError(
-                f"{name!r} is not an ID in the model, but the name of a file; "
-                f"to read IDs from it, pass pathlib.Path({name!r})"
-            )
+    name = values[0] if len(values) == 1 else None
+    if isinstance(name, str) and _names_a_file(name) and not is_held(texts[0]):
+        raise InputError(
+            f"{name!r} is not an ID in the model, but the name of a file; "
+            f"to read IDs from it, pass pathlib.Path({name!r})"
+        )
     return texts
+
+
+def _names_a_file(text: str) -> bool:
+    # Unlike a Path, this takes any text, however long.
+    return os.path.isfile(text) or bool(_FILE_NAME.fullmatch(text))  # noqa: PTH113
 
 
 def _list_in(
@@ -111,7 +116,7 @@ def _list_in(
             )
     places = np.array([line for line, _ in lines], int)
     table = Table({column: cell_column([cells[0] for _, cells in lines])}, places, "")
-    return found.described(table, path, 0).without_flaw()
+    return found.described(table, path, min(places, default=0)).without_flaw()
 
 
 def read_rows_of(source: Any, identity: Identity, wanted: Collection[str]) -> Table:

@@ -183,14 +183,27 @@ def renewed(schema: Schema, parts: Iterable[Table]) -> Schema:
         parts: The table.
     """
     parts = each_part(lambda table: table.under(RULES), parts)
-    kinds, orders = Types.of(next(iter(parts)), schema.computed)
-    if schema.rules == RULES:  # a CSV file cannot declare what the fit's frame did
-        kinds, orders = schema.kinds, {**schema.orders, **orders}
-    else:  # the names and the order of its levels came from the earlier rules
-        features = {name: own and [] for name, own in schema.features.items()}
-        schema = replace(schema, features=features)
-    drops_tails = schema.drops_tails or _drops_tails(schema, parts)
+    table = next(iter(parts))
+    kinds, orders = types = Types.of(table, schema.computed)
+    if schema.rules == RULES:
+        # A CSV file cannot declare what the fit's frame did. And 7.0 must stay apart from 7 once it
+        # is erased, or a replay of that request would erase the other.
+        return replace(schema, orders={**schema.orders, **orders})
+    schema = _recoded(schema, with_factors(table, schema.computed, types))
+    drops_tails = _drops_tails(schema, parts)
     return replace(schema, rules=RULES, drops_tails=drops_tails, kinds=kinds, orders=orders)
+
+
+def _recoded(schema: Schema, table: Table) -> Schema:
+    """Without the levels that earlier rules gave. `flags & 1` was a category by those."""
+    features = {name: own and [] for name, own in schema.features.items()}
+    for name in features.keys() & schema.computed:
+        features[name] = [] if name in table.categorical or kind_of(table, name) else None
+    textual = [name for name, own in features.items() if own is not None]
+    if textual != [name for name, own in schema.features.items() if own is not None]:
+        terms = [[name for name, _ in term] for term in schema.formula or ()]
+        schema = replace(schema, formula=Formula(schema.target, terms, []).coded(textual))
+    return replace(schema, features=features)
 
 
 def _under(formula: Formula, schema: Schema, table: Table) -> Schema:

@@ -85,7 +85,7 @@ def folder_parts(folder: Path) -> Iterable[Table]:
 
 
 def _files_in(folder: Path) -> dict[Path, dict[str, Any]]:
-    """Each with its partition keys. pyarrow's own listing would guess their types, and hide some."""
+    """Each with its partition keys. pyarrow's datasets would guess their types, and hide some."""
     with if_damaged(f"{folder} is not a readable folder"):
         selector = pyarrow.fs.FileSelector(str(folder.absolute()), recursive=True)
         entries = pyarrow.fs.LocalFileSystem().get_file_info(selector)

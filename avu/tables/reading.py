@@ -40,7 +40,7 @@ Record = tuple[int, Sequence[Any]]
 # How many lines show the separator and the header. Chosen by hand.
 SAMPLE = 200
 _QUOTED_CELL = re.compile(r'(?<![^\s;|,])"(?:[^"]|"")*+"(?![^\s;|,])')
-_BLANK_LINE = re.compile(r"\n[ \t\r,;|]*(?=\n)")
+_BLANK_LINE = re.compile(rb"\n[ \t\r\0,;|]*(?=\n)")
 _PARQUET, _NPY = b"PAR1", b"\x93NUMPY"
 _ARRAYS = ("x", "y", "id")
 _TOO_LONG = "fit a part of the table"
@@ -201,17 +201,17 @@ def records_in(path: Path, encoding: str | None, sheet: str | None) -> Records:
         return Records(records, "row", flaws=flaws)
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path} is an old Excel file; save it as .csv or .xlsx")
+    _check_length(content, path)
     text, guessed = _decode(content, path, encoding)
-    _check_length(text, path)
     return Records(_split(text, path), "line", guessed)
 
 
-def _check_length(text: str, path: Path) -> None:
+def _check_length(content: bytes, path: Path) -> None:
     """Before the text is split, which takes dozens of times its size. Blank lines do not count."""
-    lines = max(text.count(mark, 0, len(text) - 2) for mark in "\n\r") + 1
+    lines = max(content.count(mark, 0, len(content) - 2) for mark in b"\n\r") + 1
     check_limit(lines, 2 * MAX_ROWS, f"lines in {path}", _TOO_LONG)
     if lines > MAX_ROWS + 1:
-        filled = lines - sum(1 for _ in _BLANK_LINE.finditer(text, 0, len(text) - 1))
+        filled = lines - sum(1 for _ in _BLANK_LINE.finditer(content, 0, len(content) - 1))
         remedy = f"save it as Parquet, or {_TOO_LONG}"
         check_limit(filled - 1, MAX_ROWS, f"rows after the first line of {path}", remedy)
 

@@ -61,7 +61,8 @@ class Schema:
     rows are added it keeps that place, and `due` has the order that the levels take afterwards.
 
     The model's hashes hold only for rows that are read as they were at the fit. `rules` is the
-    version that read them, `drops_tails` is part of `Identity`, and `kinds` and `orders` are `Types`.
+    version that read them, `drops_tails` is part of `Identity`, and `kinds` and `orders` are
+    those of `Types`.
     """
 
     target: str
