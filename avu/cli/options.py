@@ -56,7 +56,7 @@ class Reading:
 
     def sheets(self, paths: Iterable[Path | None]) -> dict[Path, str | None]:
         """The sheet to read in each of these files. Only some of them need have the named one."""
-        sheets = dict.fromkeys(filter(None, paths), self.sheet)
+        sheets: dict[Path, str | None] = dict.fromkeys(filter(None, paths), self.sheet)
         if self.sheet is None or len(sheets) == 1:
             return sheets
         from avu.tables.workbooks import has_sheet  # slow to import

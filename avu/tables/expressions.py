@@ -76,7 +76,7 @@ class Types(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, expressions: Sequence[str]) -> "Types":
-        kinds, orders = {}, {}
+        kinds, orders = dict[str, str](), dict[str, list[str]]()
         for node in (without_coding(expression)[0] for expression in expressions):
             if _bare_column(node):
                 continue

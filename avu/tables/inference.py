@@ -196,7 +196,7 @@ def renewed(schema: Schema, parts: Iterable[Table]) -> Schema:
 
 def _recoded(schema: Schema, table: Table) -> Schema:
     """Without the levels that earlier rules gave. `flags & 1` was a category by those."""
-    features = {name: own and [] for name, own in schema.features.items()}
+    features: dict[str, list[str] | None] = {a: b and [] for a, b in schema.features.items()}
     for name in features.keys() & schema.computed:
         features[name] = [] if name in table.categorical or kind_of(table, name) else None
     textual = [name for name, own in features.items() if own is not None]

@@ -379,7 +379,7 @@ class Schema:
             found: Each feature's levels.
             table: The one that brings any new levels, and may declare their order.
         """
-        features, due = dict(self.features), {}
+        features, due = dict(self.features), dict[str, list[str]]()
         for name, before in self.features.items():
             if before is not None and self.formula is None:
                 features[name] = sorted(map(str, found[name]))
