@@ -84,7 +84,9 @@ def cell_column(cells: Collection[Any]) -> Column:
                 column[row] = Respelt.of(_text_in(cell), column[row])
             elif isinstance(cell, Decimal) and "E" in column[row] and abs(cell.adjusted()) < 99:
                 column[row] = Respelt.of(f"{cell:f}", column[row])
-            elif isinstance(cell, float | np.floating) and math.fabs(cell) >= exact_below(type(cell)):
+            elif isinstance(cell, float | np.floating) and math.fabs(cell) >= exact_below(
+                type(cell)
+            ):
                 column[row] = Rounded(column[row])
             elif isinstance(cell, float | int | Decimal | np.number):
                 column[row] = TypedNumber(column[row])
