@@ -212,7 +212,7 @@ def _under(formula: Formula, schema: Schema, table: Table) -> Schema:
         raise InputError(f"a formula cannot use the lists of numbers in column {vectors[0]!r}")
     flags = [name for name in schema.features if kind_of(table, name) == "flag"]
     names = [name for name, levels in schema.features.items() if levels is not None] + flags
-    features = schema.features | {name: [] for name in names}
+    features = schema.features | {name: list[str]() for name in names}
     computed, types = tuple(formula.computed), Types.of(table, formula.computed)._asdict()
     terms = formula.coded(names)
     return replace(schema, features=features, formula=terms, computed=computed, **types)
