@@ -1,10 +1,12 @@
 import gc
 import os
+import random
 import subprocess
 import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -41,6 +43,15 @@ def _release_compiled_code():
     if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
         sys.modules["jax"].clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _seeded_secrets(request, monkeypatch):
+    """A model's secret noise is the same on every run of a test, so that a failure repeats."""
+    from avu.core import noise
+
+    rng = random.Random(request.node.nodeid)
+    monkeypatch.setattr(noise, "secrets", SimpleNamespace(token_bytes=rng.randbytes))
 
 
 @pytest.fixture(scope="module")

@@ -103,12 +103,7 @@ def simulated(model):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        *FAMILIES,
-        RandomLoss(),
-        RandomIntercepts(True, True),
-        pytest.param(RandomIntercepts(False, False), marks=pytest.mark.slow),
-    ],
+    [*FAMILIES, RandomLoss(), RandomIntercepts(True, True), RandomIntercepts(False, False)],
     ids=str,
 )
 def test_expected_derivatives_match_sampled_automatic_derivatives(case, float64):

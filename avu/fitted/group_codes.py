@@ -24,7 +24,7 @@ from avu.models.numpyro_sizes import USUAL_FIRST, Range, gives_size, narrowed, w
 from avu.models.numpyro_structure import prior_terms_at, read_by_level, whole_span
 from avu.models.numpyro_survey import survey
 from avu.models.numpyro_tracing import Argument, Layout
-from avu.tables.schema import levels_of
+from avu.tables.levels import levels_of
 from avu.tables.table import Table
 
 # The relative gap between two log densities that counts as none. Chosen by hand.

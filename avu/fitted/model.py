@@ -1,11 +1,10 @@
 """The public face of a stored model: `fit`, `load` and `FittedModel`."""
 
 import os
-import re
 import secrets
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -21,16 +20,16 @@ from avu.fitted.fitting import ModelLike
 from avu.fitted.ledger import UPGRADE, Ledger, Receipt
 from avu.fitted.model_file import read_ledger, write_ledger
 from avu.fitted.readout import Certification, Posterior, Preview
-from avu.fitted.recognition import id_column, recognise, recognise_ids, require_retained
+from avu.fitted.recognition import check_reference, holds, recognise, requested, require_retained
+from avu.fitted.references import reference_text
 from avu.fitted.requests import Served, add, erase, refit, refit_as_it_stands
-from avu.fitted.row_index import RowIndex, checksum, id_digests
+from avu.fitted.row_index import RowIndex, checksum
 from avu.fitted.settings import Settings
 from avu.fitted.tolerance import Tolerance
 from avu.mode.old_runs import pass_over_network
 from avu.runtime.compilation import double_precision
 from avu.tables.inference import Roles
-from avu.tables.reading import id_text, read_ids, read_parts, read_table
-from avu.tables.table import check_limit
+from avu.tables.reading import read_as_it_is, read_parts, read_table
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.erasure import UpdateRule
 from avu.unlearners.policy import Policy
@@ -52,8 +51,6 @@ class _TrueByDefault(int):
 
 
 _WHERE_IT_CAN: Any = _TrueByDefault(1)
-# A reference's length, and that of an ID which is unlikely to be in it by chance. Chosen by hand.
-_LONGEST_REFERENCE, _TELLING_ID = 1000, 4
 
 
 class FittedModel:
@@ -73,9 +70,8 @@ class FittedModel:
     def __contains__(self, id: object) -> bool:
         """Whether the model holds any row with this ID."""
         with self._updating:
-            id_column(self._ledger)  # refuses a model that has no IDs
-            owner = id_digests(self._ledger.key, [id_text(id)])
-            return bool(self._ledger.index.counts_under(owner))
+            identity = self._ledger.state.frame.schema.identity
+            return holds(self._ledger, *identity.of_values([id]))
 
     @property
     def classes(self) -> list[str] | None:
@@ -139,34 +135,18 @@ class FittedModel:
                 `ids` is one, a collection, or the `Path` of a file with one on each line.
             unknown: "refuse" the request if part of it is not in the model, or "skip" that part.
                 A row that was edited since it was learnt is never skipped.
-            reference: Your own, such as a ticket's number. The log keeps it for good.
+            reference: Your own, such as a ticket's number. The log keeps it for good, so one that
+                holds an ID of the request is refused.
 
         Returns:
             The receipt.
         """
-        policy, skip = self._policy(method, unlearner), unknown == "skip"
-        if unknown not in ("refuse", "skip"):
-            raise InputError(f"unknown must be 'refuse' or 'skip', not {unknown!r}")
-        if (rows is None) == (ids is None):
-            raise InputError("give either the rows to erase, or --ids and --source")
-        if ids is not None and source is None:
-            raise InputError(
-                "erasing a row takes its values, and the model keeps no copy of them, only hashes; "
-                "name the table that still holds them with --source"
-            )
-        wanted = read_table(rows) if ids is None else read_ids(ids, id_column(self._ledger))
+        policy = self._policy(method, unlearner)
         rest = None if retained is None else read_parts(retained)
         allowed = Tolerance(tolerance, policy.name == "avu", rest, source)
-        near = None if neighbours is None else read_table(neighbours)
+        near = None if neighbours is None else read_as_it_is(neighbours)
         with self._updating:
-            if isinstance(wanted, list):
-                erased = recognise_ids(self._ledger, wanted, source, skip)
-            else:
-                erased = recognise(self._ledger, wanted, skip)
-            if reference is not None and (column := self._ledger.state.frame.schema.id):
-                _check_names_no_id(
-                    reference, wanted if isinstance(wanted, list) else wanted.text(column)
-                )
+            erased = requested(self._ledger, rows, ids, source, unknown, reference)
             served = erase(self._ledger, erased, policy, allowed, near)
             return self._commit(served, reference, dry_run)
 
@@ -195,6 +175,7 @@ class FittedModel:
         policy, table = self._policy(method, unlearner), read_table(rows)
         allowed = Tolerance(tolerance, policy.name == "avu")
         with self._updating:
+            check_reference(self._ledger, reference, table)
             return self._commit(add(self._ledger, table, policy, allowed), reference, dry_run)
 
     @double_precision()
@@ -357,8 +338,7 @@ class FittedModel:
 
     def _commit(self, served: Served, reference: object, dry_run: bool = False) -> Receipt:
         ledger, method, notes, facts, leaving = served
-        text = None if reference is None else str(reference)
-        check_limit(len(text or ""), _LONGEST_REFERENCE, "characters in a reference", "shorten it")
+        text = reference_text(reference)
         rows = ledger.index.checksum - (checksum(leaving.digests) if leaving else 0)
         ledger, receipt = ledger.recorded(rows, method, notes, reference=text, **facts)
         for note in notes:  # first, since a warning can be made to raise
@@ -487,14 +467,6 @@ def outcome(model: FittedModel) -> str:
     frame = model._ledger.state.frame
     modelled = frame.schema.modelled_class(frame.model)
     return repr(frame.schema.target) + ("" if modelled is None else f" = {modelled!r}")
-
-
-def _check_names_no_id(reference: object, ids: Iterable[str]) -> None:
-    text = str(reference)
-    words = (re.escape(id) for id in ids if len(id) >= _TELLING_ID and id in text)
-    if any(re.search(rf"(?<![^\W_]){word}(?![^\W_])", text) for word in words):
-        risk = "the reference holds an erased ID, and the log keeps it for good"
-        warnings.warn(risk, AvuWarning, stacklevel=4)
 
 
 def own_weights(given: PathLike | Weights | None) -> Weights | None:

@@ -19,6 +19,8 @@ _FRACTION_BITS, _SIGNIFICANT_BITS, _WEIGHT_BITS = 1130, 36, 17
 UNIT = 1 << _FRACTION_BITS
 # How far a value and a weight may be rounded before they are summed, as a share of their size.
 VALUE_ROUNDING, WEIGHT_ROUNDING = 2.0**-_SIGNIFICANT_BITS, 2.0**-_WEIGHT_BITS
+# The largest share of its size by which a value changes on its way through a CSV file.
+_TEXT_ERROR = 2.0**-39
 # With these, a sum of products of two digits stays within the 53 bits of a float.
 _DIGIT_BITS, _BLOCK = 20, 2**13
 # It takes the smallest floats to where they have all their bits.
@@ -30,6 +32,22 @@ _Digits: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 def canonical(values: Array) -> np.ndarray:
     """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
     return np.where(values == np.rint(values), values, _rounded(values, _SIGNIFICANT_BITS)) + 0.0
+
+
+def near_ties(values: Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where a change in a value's last digits would make it `canonical` in another way.
+
+    Returns:
+        That other value, and how far off the tie is in units of the error that text may bring. It
+        is infinite where no such error reaches one.
+    """
+    here, size = canonical(values), np.abs(values)
+    up, down = (_rounded(values * (1 + sign * _TEXT_ERROR), _SIGNIFICANT_BITS) for sign in (1, -1))
+    other = np.where(up != here, up, down)
+    # Spreadsheets write 15 digits. pandas reads 16 decimals, however many of them are zeros.
+    error = 1e-15 * size + 1e-16 * (size >= 1e-4) + np.finfo(float).tiny
+    reached = (other != here) & (values != np.rint(values))
+    return other, np.where(reached, np.abs(values - (here + other) / 2) / error, np.inf)
 
 
 def count_non_binary(x: Design) -> tuple[int, ...]:
@@ -94,6 +112,18 @@ class ColumnSums:
         )
         return ColumnSums(first, second, self.n_rows)
 
+    def combined(self, shares: Matrix) -> "ColumnSums":
+        """With columns that are these whole multiples of the present ones, added up.
+
+        In each row, the columns that are added must be zero or one same number, as a number times
+        indicators is. Their squares then add up in the same way.
+        """
+        first, second = (
+            (*_combined(shares, np.array(sums[:-1], object)), sums[-1])
+            for sums in (self.first, self.second)
+        )
+        return ColumnSums(first, second, self.n_rows)
+
     def with_added(self, additions: Iterable[tuple[int, int, Fraction]]) -> "ColumnSums":
         """After each (source, column, factor) has filled zeros of a column with source x factor."""
         first, second = list[Any](self.first), list[Any](self.second)
@@ -142,6 +172,13 @@ class CrossProducts:
         present = np.outer(places >= 0, places >= 0)
         return CrossProducts(np.where(present, self.totals[np.ix_(places, places)], 0))
 
+    def combined(self, shares: Matrix) -> "CrossProducts":
+        """With columns of x that are these whole multiples of the present ones, added up."""
+        totals = self.totals
+        for _ in range(2):
+            totals = np.vstack([*_combined(shares, totals[:-1]), totals[-1]]).T
+        return CrossProducts(totals)
+
     def filled(self, additions: Iterable[tuple[int, int, Fraction]]) -> "CrossProducts":
         """After each (source, column, factor) has added source x factor to a column."""
         totals, additions = self.totals, list(additions)
@@ -174,6 +211,10 @@ class CrossProducts:
         totals = np.zeros((width, width), object)
         totals[np.triu_indices(width)] = [int(digits, 16) << int(count) for digits, count in parts]
         return cls(totals + np.triu(totals, 1).T)
+
+
+def _combined(shares: Matrix, totals: np.ndarray) -> list[Any]:
+    return [_whole(line[line != 0]) @ totals[line != 0] for line in np.asarray(shares)]
 
 
 def _blocks(rows: Rows) -> Iterator[tuple[_Digits, _Digits]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,25 +15,34 @@ import numpy as np
 
 from avu.core.rows import ABSENT, Rows
 from avu.errors import AvuWarning, InputError
-from avu.tables.formula import Terms, with_factors
+from avu.tables.cells import FIRST_RULES, Column, text_column
+from avu.tables.expressions import Types, with_factors, without_reference
+from avu.tables.formula import Terms
+from avu.tables.identity import Identity
+from avu.tables.levels import (
+    MISSING_LEVEL,
+    codes_of,
+    in_order,
+    levels_of,
+    names_no_level,
+    spelt_as,
+    with_first,
+)
 from avu.tables.numbers import missing_cells, read_numbers, too_large
 from avu.tables.table import (
     MAX_CLASSES,
     MAX_LEVELS,
     MAX_MAGNITUDE,
     MAX_PARAMETERS,
-    Column,
     Table,
     check_limit,
     each_part,
-    text_column,
     unique_names,
 )
 
 if TYPE_CHECKING:
     from avu.models.model import Model
 
-MISSING_LEVEL = "(missing)"
 _UNKNOWN = "is not a level that the model has"
 # A column of a table, and one of its levels, or None for its numbers.
 Term = tuple[str, str | None]
@@ -49,7 +57,12 @@ class Schema:
     gaps, which become zeros beside an indicator.
 
     That gives the encoded rows. Under a `formula`, whose factors are the features, the design
-    matrix has products of their columns, and each factor's reference level comes first.
+    matrix has products of their columns, and each factor's reference level comes first. While
+    rows are added it keeps that place, and `due` has the order that the levels take afterwards.
+
+    The model's hashes hold only for rows that are read as they were at the fit. `rules` is the
+    version that read them, `drops_tails` is part of `Identity`, and `kinds` and `orders` are
+    those of `Types`.
     """
 
     target: str
@@ -66,6 +79,11 @@ class Schema:
     gappy: Sequence[str] = ()
     formula: Terms | None = None
     computed: Sequence[str] = ()
+    rules: int = FIRST_RULES
+    drops_tails: bool = False
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    due: dict[str, list[str]] = field(default_factory=dict)
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -137,9 +155,12 @@ class Schema:
         return model.parameter_names(list(self.products.values()), self.classes or [])
 
     def with_factors(self, table: Table, with_target: bool = True) -> Table:
-        """With the columns that the formula computes. Every other method expects them."""
+        """As the model reads it, with the formula's columns. Every other method expects that."""
         needed = [name for name in self.computed if with_target or name != self.target]
-        return with_factors(table, needed) if needed else table
+        table, types = table.under(self.rules), Types(self.kinds, self.orders)
+        table = with_factors(table, needed, types) if needed else table
+        classes = {} if self.numeric_target else {self.target: self.classes}
+        return spelt_as(table, self.features | classes)
 
     def multiplied(self, rows: Rows) -> Rows:
         """From encoded rows to the design matrix."""
@@ -252,7 +273,7 @@ class Schema:
             if name in self.widths:
                 x[:, start:stop] = table.vectors(name, self.widths[name])
             elif levels is not None:
-                codes = _codes(table, name, levels_of(table, name), levels, unknown)[:, None]
+                codes = codes_of(table, name, levels_of(table, name), levels, unknown)[:, None]
                 x[:, start:stop] = codes if name in self.coded else codes == np.arange(len(levels))
             elif name in self.gappy:
                 x[:, start + 1] = gaps = missing_cells(table.column(name))
@@ -272,7 +293,7 @@ class Schema:
         rows = rows._replace(weight=self._weights(table)) if self.weights else rows
         if self.classes is not None:
             labels, places = self._labels(table)
-            y = _codes(table, self.target, labels, self.classes, unknown, places)
+            y = codes_of(table, self.target, labels, self.classes, unknown, places)
             return rows._replace(y=y.astype(np.float64))
         y = self.numbers(table, self.target)
         trials = read_numbers(table, self.trials) if self.trials else None
@@ -302,18 +323,14 @@ class Schema:
             raise InputError(f"{place}: a weight cannot be negative, as {weights[bad[0]]:g} is")
         return weights
 
-    def ids(self, table: Table) -> Column | None:
-        """IDs are text, so that 007, 7 and NA stay distinct."""
+    @property
+    def identity(self) -> Identity:
         if self.id is None:
-            return None
-        values, ids = table.column(self.id), table.text(self.id)
-        if len(empty := np.flatnonzero(ids == "")):
-            place = table.where(empty[0], self.id)
-            raise InputError(f"{place}: the ID is empty; every row needs one")
-        if values.dtype.kind == "f" and len(large := np.flatnonzero(np.abs(values) >= 2**53)):
-            place = table.where(large[0], self.id)
-            raise InputError(f"{place}: this ID was rounded to a float; read IDs as text")
-        return ids
+            raise InputError("this model knows no IDs, since it was fitted without --id")
+        return Identity(self.id, self.rules, self.drops_tails)
+
+    def ids(self, table: Table) -> Column | None:
+        return None if self.id is None else self.identity.checked(table)
 
     def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> Schema:
         """The same columns, with the levels and classes that this table holds.
@@ -323,15 +340,23 @@ class Schema:
         """
         found = {name: set[str]() for name in self.features}
         classified = model.target in ("binary", "classes") if model else not self.numeric_target
-        labels, n_rows = set[str](), 0
+        labels, n_rows, features = set[str](), 0, dict(self.features)
         for table in parts:
+            if self.formula and not n_rows:  # a declared order replaces the model's own
+                declaring = table
+                features |= {
+                    name: []
+                    for name, own in features.items()
+                    if own and len(table.declared_order(name, strictly=False))
+                }
             n_rows, found = n_rows + len(table), self.levels_in(table, found)
             if classified and len(labels) <= MAX_CLASSES:
                 labels.update(self._labels(table)[0])
         if not n_rows:
             raise InputError("the table has no rows to fit")
         classes = self._classes(labels, model) if classified else None
-        schema = replace(self.with_levels(found), classes=classes)
+        schema = replace(self, features=features, classes=classes)
+        schema = schema.with_levels(found, declaring if self.formula else None).reordered()
         names = schema.parameter_names(schema.sized(model)) if model else []
         unique_names(names, "parameters would be", "that column")
         return schema
@@ -347,21 +372,46 @@ class Schema:
                 check_limit(len(found[name]), most, f"levels in column {name!r}", remedy)
         return found
 
-    def with_levels(self, found: Mapping[str, set[str]]) -> Schema:
-        """Levels are sorted. But a formula keeps a reference level for as long as it has rows."""
+    def with_levels(self, found: Mapping[str, set[str]], table: Table | None = None) -> Schema:
+        """With these levels, sorted. Under a formula, a reference that is among them stays first.
 
-        def ordered(before: list[str], levels: set[str]) -> list[str]:
-            if self.formula is None:
-                return sorted(map(str, levels))
-            reference = [level for level in before if level in levels][:1]
-            return reference + sorted(map(str, levels.difference(reference)), key=_as_in_a_formula)
-
-        features = {
-            name: None if before is None else ordered(before, found[name])
-            for name, before in self.features.items()
-        }
+        Args:
+            found: Each feature's levels.
+            table: The one that brings any new levels, and may declare their order.
+        """
+        features, due = dict(self.features), dict[str, list[str]]()
+        for name, before in self.features.items():
+            if before is not None and self.formula is None:
+                features[name] = sorted(map(str, found[name]))
+            elif before is not None:
+                declared = [] if table is None else list(table.declared_order(name, strictly=False))
+                order = in_order(name, before, found[name], declared)
+                features[name] = with_first(before[:1], order)
+                due |= {name: order} if order != features[name] else {}
         gappy = tuple(name for name, levels in features.items() if levels is None and found[name])
-        return replace(self, features=features, gappy=gappy)
+        return replace(self, features=features, gappy=gappy, due=due)
+
+    def reordered(self) -> Schema:
+        """With the reference levels that a fit would choose."""
+        return replace(self, features=self.features | self.due, due={})
+
+    def without_lost_references(self) -> Schema:
+        """C(column, Treatment(level)) becomes C(column) once that level has no rows."""
+        names = dict[str, str]()
+        for name in self.computed:
+            if (levels := self.features.get(name)) and names_no_level(name, levels):
+                plain = without_reference(name)
+                while plain in (*self.features, *names.values()):
+                    plain = f"C({plain})"
+                names[name] = plain
+        if not names:
+            return self
+        return replace(
+            self,
+            features={names.get(name, name): own for name, own in self.features.items()},
+            formula=[[(names.get(a, a), b) for a, b in term] for term in self.formula or ()],
+            computed=tuple(names.get(name, name) for name in self.computed),
+        )
 
     def level_of_each(self, table: Table, name: str) -> Column:
         """Each row's level of a feature. A number has the level ""."""
@@ -428,29 +478,3 @@ def _without(
         return parts
     warnings.warn(f"left out {count} rows with {cause}", AvuWarning, stacklevel=3)
     return each_part(lambda table: table.take(np.flatnonzero(~unwanted(table))), parts)
-
-
-def _as_in_a_formula(level: str) -> tuple[bool, float, str]:
-    """Numbers by value, as statsmodels has them, and the missing level last."""
-    number = float(level) if re.fullmatch(r"-?\d+(\.\d+)?", level) else math.inf
-    return level == MISSING_LEVEL, number, level
-
-
-def levels_of(table: Table, name: str) -> Column:
-    text = table.text(name)
-    return np.where(missing_cells(text), MISSING_LEVEL, text)
-
-
-def _codes(
-    table: Table,
-    name: str,
-    cells: Column,
-    known: list[str],
-    unknown: str | None,
-    places: Any = slice(None),
-) -> Column:
-    position = {level: i for i, level in enumerate(known)}
-    codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))[places]
-    if unknown and len(bad := np.flatnonzero(codes < 0)):
-        raise InputError(f"{table.where(bad[0], name)}: {cells[places][bad[0]][:40]!r} {unknown}")
-    return codes
