@@ -17,6 +17,7 @@ from avu.reports.audits import (
     membership_audit,
     poison_audit,
 )
+from avu.reports.reconstruction import reconstruction_audit
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.expansion import Request
 from avu.unlearners.state import Statistic
@@ -125,3 +126,9 @@ def test_neither_predictions_nor_the_best_attack_exceed_what_the_kl_allows(model
         )
         attack = best_attack(q, refit, np.random.default_rng(0))
         assert 0.5 * attack["limit"] < attack["advantage"] < attack["limit"]
+
+
+def test_the_reconstruction_audit_catches_an_update_without_its_noise():
+    audit = reconstruction_audit(laboratory(1.0), np.random.default_rng(0))
+    assert verdicts(audit) == {"avu": "passed", "unmasked": "caught", "retrain": "passed"}
+    assert list(audit["methods"]["avu"]["by_size"]) == ["1", "3", "10", "30"]

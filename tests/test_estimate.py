@@ -1,16 +1,13 @@
 """The estimate over streams and on a wrong model, and what it keeps of the erased rows."""
 
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 
 import avu
-from avu.core.gaussian import Gaussian
-from avu.unlearners.estimate import Drift
-from avu.unlearners.state import State
+from avu.unlearners.estimate import AccumulatedError, Movement
+from avu.unlearners.remainder import Remainder
 from tests.problems import customers, textbook_kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -22,7 +19,7 @@ def streamed(table, erased):
     newton = model.copy()
     newton.forget(erased, "newton")
     for i in range(len(erased)):
-        model.forget(erased[i : i + 1])
+        model.forget(erased[i : i + 1], tolerance=np.inf)
     kl, baseline = (textbook_kl(one.posterior, refit.posterior) for one in (model, newton))
     return kl, model.kl_estimate, baseline
 
@@ -40,37 +37,30 @@ def test_a_stream_that_drains_a_region_beats_newton_within_its_estimate():
     assert (estimates > kls / 2).all() and np.median(newton / kls) > 10
 
 
-def walk(steps, seed=0):
-    """The drift after equal errors, along these whitened steps of a typical row's length."""
-    size = steps.shape[1]
-    prior = Gaussian.isotropic(size, 1.0)
-    mean = np.random.default_rng(seed).normal(size=size)
-    state = State(np.array(1000.0), prior, np.eye(size), mean, None, 1.0)
-    drift = Drift.of_fit(state.posterior, 0.0)
+def walk(steps):
+    """The accumulated error after equal requests, along these whitened steps of a row's length."""
+    size, accumulated = steps.shape[1], AccumulatedError.of_fit(0.0)
+    remainder = Remainder(shift=0.01, from_shift=0.001)
     for step in steps * (size / 1000) ** 0.5 / np.linalg.norm(steps, axis=1, keepdims=True):
-        moved = replace(state, mean=state.mean + step)
-        drift, state = drift.after(1e-8, state, moved), moved
-    return drift
+        movement = Movement.of(step, np.ones(1), 0.0, 1000.0, 1000.0)
+        accumulated = accumulated.after(1e-5, remainder, movement)
+    return accumulated
 
 
 def test_the_heading_tells_aligned_steps_from_unrelated_ones():
-    unrelated = np.random.default_rng(0).normal(size=(200, 12))
-    assert 1 < walk(unrelated).kl / (200**2 * 1e-8) < 4
-    assert walk(np.ones((200, 12))).kl == pytest.approx((200 + 0.2 * 200**2) ** 2 * 1e-8, rel=0.1)
+    unrelated = walk(np.random.default_rng(0).normal(size=(200, 12)))
+    assert 200 * 1e-5 < unrelated.kl**0.5 < 2 * 200 * 1e-5
+    # Each step pays for the shift of all those before it.
+    assert walk(np.ones((200, 12))).kl ** 0.5 > 1e-5 * 200 * 199 / 2
 
 
-def test_a_request_moves_the_heading_by_no_more_than_its_noise():
-    """So the two differ by at most half a nat: the KL between unit normals that are 1 apart."""
-    step = np.ones((1, 3))
-    starts = np.array([walk(step[:0], seed).heading for seed in range(400)])
-    assert stats.kstest(starts.ravel(), "norm").pvalue > 1e-4
-    assert np.abs(np.corrcoef(starts.T) - np.eye(8)).max() < 0.25
-    table = customers()
-    model = avu.fit(table, "y", "customer")
-    before = model._ledger.state.statistic.drift.heading
-    model.forget(table.nlargest(60, "age"))
-    moved = model._ledger.state.statistic.drift.heading - before
-    assert np.linalg.norm(moved) == pytest.approx(1)
+def test_an_earlier_error_counts_for_more_where_precision_is_lost():
+    before, still = AccumulatedError.of_fit(1e-8), np.zeros(5)
+    kls = [
+        before.after(0.0, Remainder(), Movement.of(still, np.array([loss]), 0.0, 99.0, 99.0)).kl
+        for loss in (1.0, 1000.0)
+    ]
+    assert kls[0] == pytest.approx(before.kl) and kls[1] > 1000**2 * 1e-8
 
 
 @pytest.mark.parametrize("statistic", ["cubic", "gaussian"])
@@ -81,14 +71,15 @@ def test_the_estimate_covers_large_overdispersed_counts_fitted_as_poisson(statis
         table = pd.DataFrame({"x": x, "z": z, "y": np.exp(9 + x + 2.5 * noise).round()})
         model = avu.fit(table, "y", model="poisson", statistic=statistic)
         refit = avu.fit(table[20:], "y", model="poisson", statistic="gaussian")
-        estimate = model.forget(table[:20]).kl_estimate
+        estimate = model.forget(table[:20], tolerance=np.inf).kl_estimate
         ratios.append(estimate / textbook_kl(model.posterior, refit.posterior))
     assert np.sort(ratios)[2] > 1 and min(ratios) > 0.1
     assert np.median(ratios) < 300 or statistic == "gaussian"
 
 
-def test_a_receipt_says_where_the_estimate_is_not_calibrated():
+def test_a_request_past_the_networks_range_is_covered_too():
     table = customers()
     model = avu.fit(table, "y", "customer")
-    assert model.forget(table[:30], dry_run=True).notes == ()
-    assert "not calibrated for a request outside" in model.forget(table[:120], "cubic").notes[0]
+    receipt = model.forget(table[:120])
+    assert receipt.method == "cubic" and not any("calibrated" in note for note in receipt.notes)
+    assert model.certify(table[120:]).kl < receipt.kl_estimate < 1

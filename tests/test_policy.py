@@ -11,10 +11,11 @@ from avu.learners.variational import FIT_ERROR, Laplace
 from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.estimate import Drift, margins, step_estimate
+from avu.unlearners.estimate import AccumulatedError, guessed_kl, margins
 from avu.unlearners.policy import Fallback, Policy
 from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton, Unchanged
+from benchmarks.reconstruction import without_noise
 from tests.problems import customers, erasure, random_network, simulate, textbook_kl, wide_table
 
 pytestmark = [
@@ -25,7 +26,7 @@ SHIPPED = shipped_weights("logistic", "cubic")
 
 
 def served(case, policy=None, state=None):
-    state = replace(state or case.statistic, drift=Drift())
+    state = replace(state or case.statistic, accumulated=AccumulatedError.of_fit(0.0))
     return F.unlearn(case.full.model, state, case.request.rows, unlearner=policy or Policy())[1]
 
 
@@ -33,7 +34,7 @@ def guess(case, state=None):
     info = F.unlearn(
         Logistic(), state or case.statistic, case.request.rows, unlearner=SHIPPED.unlearner
     )[1]
-    return step_estimate(margins()["logistic-cubic"], float(info.log_kl_guess))
+    return guessed_kl(margins()["logistic-cubic"], float(info.log_kl_guess))
 
 
 def between(case, first, second):
@@ -48,8 +49,16 @@ def test_in_range_the_network_serves_with_its_own_calibrated_guess():
     case = erasure(Logistic())
     info = served(case)
     assert textbook_kl(info.posterior, case.run(SHIPPED.unlearner).posterior) < 1e-20
-    assert (info.fallback, info.step_kl_estimate) == (Fallback.NONE, summed(guess(case)))
-    assert case.kl(info.posterior) < info.kl_estimate == info.step_kl_estimate + FIT_ERROR
+    assert info.fallback == Fallback.NONE and guess(case) < info.step_kl_estimate < 5 * guess(case)
+    assert case.kl(info.posterior) < info.kl_estimate
+    assert info.kl_estimate == pytest.approx(info.step_kl_estimate + FIT_ERROR, rel=1e-6)
+
+
+def test_the_networks_guess_is_not_the_only_safeguard(monkeypatch):
+    monkeypatch.setitem(margins(), "logistic-cubic", 0.0)
+    case = erasure(Logistic())
+    info = served(case)
+    assert info.step_kl_estimate > case.kl(info.posterior) / 100
 
 
 def test_another_method_or_network_adds_its_distance_from_the_shipped_one():
@@ -61,21 +70,19 @@ def test_another_method_or_network_adds_its_distance_from_the_shipped_one():
         info = served(case, policy)
         assert textbook_kl(info.posterior, case.run(method).posterior) < 1e-20
         assert info.step_kl_estimate == summed(
-            guess(case), between(case, method, SHIPPED.unlearner)
+            served(case).step_kl_estimate, between(case, method, SHIPPED.unlearner)
         )
 
 
 @pytest.mark.parametrize(
-    ("n_rows", "share", "fallback", "coarser", "words"),
+    ("n_rows", "share", "fallback", "words"),
     [
-        (150, 1.0, Fallback.TOO_MANY, Newton(), "at most 30%"),
-        (150, -1.0, Fallback.TOO_MANY, Newton(), "at most 30%"),
-        (40, 0.1, Fallback.FEW_ROWS, Unchanged(), "at least 50 rows"),
+        (150, 1.0, Fallback.TOO_MANY, "at most 30%"),
+        (150, -1.0, Fallback.TOO_MANY, "at most 30%"),
+        (40, 0.1, Fallback.FEW_ROWS, "at least 50 rows"),
     ],
 )
-def test_out_of_range_the_closed_form_serves_and_its_last_term_counts(
-    n_rows, share, fallback, coarser, words
-):
+def test_out_of_range_the_closed_form_serves_within_its_estimate(n_rows, share, fallback, words):
     rows = simulate(Logistic()).without(slice(n_rows, None))
     case = erasure(Logistic(), rows, range(min(64, n_rows)), share=share)
     info = served(case)
@@ -84,8 +91,7 @@ def test_out_of_range_the_closed_form_serves_and_its_last_term_counts(
         and words in Policy().notes(Logistic(), case.statistic, fallback)[0]
     )
     assert textbook_kl(info.posterior, case.run(Cubic()).posterior) < 1e-20
-    parts = between(case, Cubic(), SHIPPED.unlearner), between(case, Cubic(), coarser)
-    assert info.step_kl_estimate == summed(guess(case), *parts)
+    assert case.kl(info.posterior) < info.step_kl_estimate < case.kl(case.statistic.posterior)
 
 
 def test_a_network_is_not_used_on_more_parameters_than_it_was_trained_on():
@@ -104,11 +110,11 @@ def test_rows_are_added_only_by_a_network_that_was_trained_to():
     assert served(case, Policy.of(erasing)).fallback == Fallback.NOT_ERASING
 
 
-def test_without_a_network_the_estimate_is_the_last_term_alone():
+def test_without_a_network_an_exact_step_has_only_its_rounding():
     case = erasure(KnownNoiseLinear(0.7), learner=Laplace())
     info = served(case, state=case.statistic.lowered("gaussian"))
     assert info.fallback == Fallback.NO_NETWORK
-    assert info.step_kl_estimate == summed(between(case, Newton(), Unchanged()))
+    assert case.kl(info.posterior) < 1e-20 and info.step_kl_estimate < 1e-20
 
 
 def test_a_sketch_counts_what_it_leaves_out_and_an_unsure_network_is_passed_over(monkeypatch):
@@ -117,19 +123,17 @@ def test_a_sketch_counts_what_it_leaves_out_and_an_unsure_network_is_passed_over
         Logistic(), 1.0, case.full.prior, case.statistic.posterior, case.full.rows
     )
     info = served(case, state=state)
-    last = textbook_kl(info.posterior, case.run(Newton()).posterior) / (16 / 20)
-    assert (info.fallback, info.step_kl_estimate) == (
-        Fallback.NONE,
-        summed(guess(case, state), last),
-    )
+    assert info.fallback == Fallback.NONE
+    assert served(case).step_kl_estimate < case.kl(info.posterior) < info.step_kl_estimate
 
     monkeypatch.setitem(margins(), "logistic-cubic", 1e9)
-    info = served(case, state=state)
-    last = textbook_kl(info.posterior, case.run(Newton()).posterior) / (16 / 20)
-    assert (info.fallback, info.step_kl_estimate) == (Fallback.UNSURE, summed(last))
+    info = served(case)
+    assert info.fallback == Fallback.UNSURE
+    assert textbook_kl(info.posterior, case.run(Cubic()).posterior) < 1e-20
+    assert case.kl(info.posterior) < info.step_kl_estimate < 1
 
 
-def test_a_method_fails_when_its_yardstick_does():
+def test_a_method_fails_when_the_reference_does():
     case = erasure(Logistic())
     rows = case.request.rows._replace(weight=9.9 * case.request.rows.weight)
     case = case._replace(request=case.request._replace(rows=rows))
@@ -153,8 +157,9 @@ def test_own_cubic_weights_give_way_once_a_refit_has_dropped_the_third_derivativ
     np.testing.assert_allclose(
         *(one.preview(table[30:32]).mean for one in (model, plain)), atol=1e-6
     )
-    assert "lacks" in model.forget(table[30:32]).notes[0]
-    plain.forget(table[30:32])
+    with without_noise():
+        assert "lacks" in model.forget(table[30:32]).notes[0]
+        plain.forget(table[30:32])
     assert textbook_kl(model.posterior, plain.posterior) < 1e-10
     with pytest.raises(avu.InputError, match="statistic=cubic, but"):
         model.forget(table[32:34], unlearner=own)

@@ -9,21 +9,12 @@ import yaml
 
 import avu
 from tests.conftest import ROOT
+from tests.fixtures.models.record import variants
 
 FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = FIXTURES / "models"
-NAMES = [
-    "poisson-v1",
-    "draws-v2",
-    "series-v2",
-    "gaussian-v3",
-    "likelihood-v3",
-    "numpyro-v3",
-    "sketch-v3",
-    "softmax-v3",
-    "weights-v3",
-]
-RUNS = ["first", "third", "scrub", "draws"]
+NAMES = sorted(path.stem for path in MODELS.glob("*.avu"))
+RUNS = ["first", "third", "scrub", "draws", "universal", "sets", "descent"]
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 
@@ -42,46 +33,70 @@ def members(path):
     return json.loads(arrays.pop("__header__").tobytes()), arrays
 
 
-def assert_gives(model, then, sds, estimate):
-    """The posterior is within `sds` standard deviations, and the estimate within that share."""
+def assert_gives(model, then, sds):
+    """The posterior is within `sds` standard deviations."""
     posterior, sd = model.posterior, np.sqrt(np.diag(then["covariance"]))
-    assert (model.n_rows, model.receipts[-1].method) == (then["n_rows"], then["method"])
-    assert posterior.names == then["names"]
+    assert (model.n_rows, posterior.names) == (then["n_rows"], then["names"])
     assert np.abs((posterior.mean - then["mean"]) / sd).max() < sds
     assert np.abs((posterior.covariance - then["covariance"]) / np.outer(sd, sd)).max() < sds
-    assert model.kl_estimate == pytest.approx(then["kl_estimate"], rel=estimate)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_model_file_verifies_and_serves_a_further_request(name, tmp_path):
+def test_a_model_file_verifies_serves_a_request_and_keeps_its_prior(name, tmp_path):
     then, path = parsed(MODELS / f"{name}.json"), tmp_path / "m.avu"
     shutil.copyfile(MODELS / f"{name}.avu", path)
     model = avu.load(path, then["code"] and str(MODELS / then["code"]))
     assert model.verify(then["head"]) == then["head"]
-    assert_gives(model, then["stored"], 1e-9, 1e-9)
+    assert_gives(model, then["stored"], 1e-9)
+    assert model.receipts[-1].method == then["stored"]["method"]
+    assert model.kl_estimate == pytest.approx(then["stored"]["kl_estimate"], rel=1e-9, abs=0)
+
+    table = variants()[name.split("-")[0]][0]
+    rows = table[5:10] if "vectors" in name else MODELS / f"{name}.csv"
     near = MODELS / "neighbours.csv" if "series" in name else None
-    receipt = model.forget(MODELS / f"{name}.csv", neighbours=near)
+    receipt = model.forget(rows, tolerance=np.inf, neighbours=near)
     model.save(path)
     saved = avu.load(path)
     assert (saved.verify(), receipt.previous) == (receipt.hash, then["head"])
-    further = then["further"]
-    if name == "weights-v3":  # its own network serves, in float32, and only the yardstick is new
-        assert_gives(saved, further, 1e-5, 10)
-    else:  # other weights serve now, and both results are within their estimates of the refit
-        reach = np.sqrt(further["kl_estimate"]) + np.sqrt(saved.kl_estimate)
-        assert_gives(saved, further | {"method": "avu"}, 2 * reach, 10)
+    assert "upgraded the model file from format" in saved.receipts[-1].notes[-1]
+    # Another update serves now, and both results are within their estimates of the refit.
+    reach = np.sqrt(then["further"]["kl_estimate"]) + np.sqrt(saved.kl_estimate)
+    assert_gives(saved, then["further"], min(2 * reach, 0.3))
+    if "refit" in then and "draws" not in name:
+        model.refit(table[10:])
+        assert_gives(model, then["refit"], 1e-4)
 
 
 @pytest.mark.parametrize(
     "path", [*MODELS.glob("*.avu"), *FIXTURES.glob("*.avu")], ids=lambda path: path.stem
 )
-def test_saving_a_model_file_again_writes_the_same_keys_and_values(path, tmp_path):
-    avu.load(path).save(tmp_path / "m.avu")
+def test_saving_a_model_file_again_logs_its_upgrade_and_keeps_the_rest(path, tmp_path):
+    model = avu.load(path)
+    head = model.verify()
+    model.save(tmp_path / "m.avu")
     (then, old), (now, new) = members(path), members(tmp_path / "m.avu")
-    assert json.dumps(now) == json.dumps({**then, "version": now["version"]})
-    assert list(new) == list(old)
-    for name, array in old.items():
-        np.testing.assert_array_equal(new[name], array, strict=True)
+    *kept, upgrade = now["receipts"]
+    assert kept == then["receipts"] and (upgrade["method"], upgrade["previous"]) == (
+        "upgrade",
+        head,
+    )
+    same = then.keys() - {"version", "drift", "heading", "salt", "receipts"}
+    assert {key: now[key] for key in same} == {key: then[key] for key in same}
+    assert set(new) == set(old) - {"stretch"}
+    for name in new.keys() - {"sizes"}:
+        np.testing.assert_array_equal(new[name], old[name], strict=True)
+    with pytest.warns(avu.AvuWarning, match="upgraded after that hash"):
+        assert avu.load(tmp_path / "m.avu").verify(head) == upgrade["hash"]
+
+
+@pytest.mark.parametrize("array", ["stretch", "point"])
+def test_an_old_file_is_verified_as_it_was_stored(array, tmp_path):
+    with np.load(MODELS / "mode-v5.avu") as archive:
+        arrays = dict(archive)
+    with (tmp_path / "m.avu").open("wb") as file:
+        np.savez(file, **arrays | {array: arrays[array] + 1e-9})
+    with pytest.raises(avu.VerificationError, match="not the one in the last receipt"):
+        avu.load(tmp_path / "m.avu")
 
 
 @pytest.mark.parametrize("name", RUNS)

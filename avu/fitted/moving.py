@@ -115,7 +115,7 @@ class Deletion:
         if not (weights.reliable or lenient and diagnostics["effective_draws"] >= MIN_EFFECTIVE):
             return Outcome(None, (), diagnostics)
         effective = diagnostics["effective_draws"]
-        if share_of_one_row(np.count_nonzero(self.request.rows.weight), 3 * flat.shape[1]):
+        if share_of_one_row(int(np.count_nonzero(self.request.rows.weight)), 3 * flat.shape[1]):
             # How often each draw is repeated would be a record of a few rows' likelihood. Rejection
             # sampling keeps fewer draws, and no record.
             chances = Secret().uniforms(len(merged))[originals]

@@ -89,9 +89,9 @@ def _settled(state: Snapshot, model: Model, marginal: State, sources: Positions)
         q = Gaussian(q.mean - np.linalg.solve(hessian, gradient), (hessian + hessian.T) / 2)
     error = float(np.nan_to_num(compiled_kl(q, marginal.posterior), nan=np.inf))
     q = q if np.isfinite(error) else marginal.posterior
-    assert old.drift is not None
-    drift = old.drift.moved(max(error, 0.0), 1.0, 0 * q.mean, old.n_rows)
-    return replace(marginal, mean=q.mean, precision=q.precision, drift=drift)
+    assert old.accumulated is not None
+    accumulated = old.accumulated.plus(max(error, 0.0))
+    return replace(marginal, mean=q.mean, precision=q.precision, accumulated=accumulated)
 
 
 @compiled(0)

@@ -4,11 +4,12 @@ A receipt's hash covers the file as it was stored, so the caller verifies that f
 the upgrade.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-Header, Arrays = dict[str, Any], dict[str, Any]
+Header: TypeAlias = dict[str, Any]
+Arrays: TypeAlias = dict[str, Any]
 # Format 2 added draws and NumPyro models, and 3 sketches and users' likelihoods. Format 4 added
 # more families, trials and the heading of a stream, and 5 modes, groups, formulas, weights and
 # gaps. Format 6 has today's priors and estimate, and holds nothing that gives an erased row back.

@@ -188,7 +188,7 @@ def _one_further(mode: Mode, end: Reached) -> Mode:
 def _left(mode: Mode, end: Reached, error: float) -> AccumulatedError:
     """After a descent. A Hessian that was not renewed stays as stale and as noisy as it was."""
     old, new = mode.accumulated, AccumulatedError.of_fit(abs(error) / 2)
-    shift, levels = old.shift + end.moved, old.levels * [0, 1]
+    shift, levels = old.shift + end.moved, old.levels * np.array([0, 1])
     return old._replace(steps=new.steps, shift=shift, gradient=0.0, noise=0.0, levels=levels)
 
 

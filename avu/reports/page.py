@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import jinja2
 
 from avu.certificates.certificate import Certificate
+from avu.core.digits import rounded_up
 from avu.reports.glossary import METHODS, title
 from avu.reports.plots import report_plots
 from avu.reports.report import Findings, MethodRow, Report
@@ -18,7 +19,6 @@ from avu.reports.text import (
     method_rows,
     nats,
     number,
-    rounded_up,
 )
 
 

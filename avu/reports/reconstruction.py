@@ -13,7 +13,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy.stats import binom
 
-from avu.core.arrays import Positions, Status, Vector, Vectors
+from avu.core.arrays import Matrix, Positions, Status, Vector, Vectors
 from avu.core.noise import Secret
 from avu.errors import ConvergenceError
 from avu.reports.audits import MIN_ROWS, Laboratory, powerless
@@ -50,7 +50,7 @@ class View(NamedTuple):
         arrays: Mapping[str, Any],
         refit: Mapping[str, Any],
         numbers: Sequence[float],
-        precision: np.ndarray,
+        precision: Matrix,
         width: int,
     ) -> "View":
         """From a model's arrays, a refit's arrays and precision, and the length of a row."""

@@ -103,7 +103,7 @@ def unlearn_groups(
     step[len(groups.shared) :] *= np.repeat(~emptied, groups.own.shape[1])
     losses = _eigenvalues(whiten(precision), emptied)
     length, widening = np.linalg.norm(step), 1 - 1 / losses
-    dof = _inner(curvature, end.root @ end.root.mT)
+    dof = float(_inner(curvature, end.root @ end.root.mT))
     if third and isinstance(higher, GroupedThird):
         fourth, change = whiten(higher.fourth), _norm(whiten(groups.along(third, moved)))
         along = np.linalg.norm(_whitened(groups, end.root, groups.times(higher.fourth, moved)))

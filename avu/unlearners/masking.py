@@ -118,7 +118,7 @@ def top_up(
         noise_slope=math.hypot(accumulated.noise_slope, added[1] * derivatives.cost),
         levels=levels,
     )
-    return TopUp(*added, accumulated, partial)
+    return TopUp(added[0], added[1], accumulated, partial)
 
 
 def with_secret_heading(accumulated: AccumulatedError, secret: Secret) -> AccumulatedError:

@@ -128,8 +128,9 @@ def remainder_of(expansion: Expansion) -> Remainder:
     step, change = cubic_step(expansion)
     widening = expansion.widening + matrix_exponential(-change) - expansion.identity
     fourth = expansion.whiten(expansion.retained.fourth_trace)
-    sizes = fourth, fourth @ step, fourth @ widening, change @ change
-    found = after_cubic(norm(step), dof, *map(norm, sizes), norm(change) * norm(widening))
+    of_fourth = norm(fourth), norm(fourth @ step), norm(fourth @ widening)
+    of_third = norm(change @ change), norm(change) * norm(widening)
+    found = after_cubic(norm(step), dof, *of_fourth, *of_third)
     # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
     coverage = expansion.state.higher.coverage
     unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5

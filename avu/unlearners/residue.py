@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
@@ -26,22 +26,6 @@ _POSTERIOR, _THIRD, _FOURTH = 2.0, 0.33, 2.0
 _ECHO = 4.0
 # Past this norm, the whitened noise could leave a precision that is not positive.
 _SAFE_NORM = 0.25
-
-
-class _Layout(Protocol):
-    """Draws noise of level 1 in whitened coordinates, and gives it in the model's own."""
-
-    # How many distinct entries a vector, a matrix and a third derivative have.
-    counts: tuple[int, int, int]
-
-    def vector(self) -> Vector: ...
-
-    def matrix(self) -> Matrix: ...
-
-    def norm(self, higher: Any) -> float:
-        """That of the whitened third derivative."""
-
-    def noisy(self, higher: Any, level: float) -> Any: ...
 
 
 def masked(
@@ -72,7 +56,7 @@ def masked(
     if not (share and math.isfinite(accumulated.kl)):
         return state, False
     read = np.ones(size, bool) if unread is None else ~unread
-    layout: _Layout
+    layout: Any
     if groups := higher.groups if isinstance(higher, GroupedThird) else groups:
         layout = _Grouped(groups, state.precision, read, secret)
     else:
@@ -110,6 +94,12 @@ def masked(
 
 
 class _Dense:
+    """Draws noise of level 1 in whitened coordinates, and gives it in the model's own.
+
+    `counts` says how many distinct entries a vector, a matrix and a third derivative have, and
+    `norm` is that of the whitened third derivative. The other layouts have the same members.
+    """
+
     def __init__(self, statistic: State, read: Mask, secret: Secret):
         self.secret = secret
         self.factor, size = np.linalg.cholesky(statistic.precision), int(read.sum())
@@ -164,7 +154,7 @@ class _Grouped:
 
     def __init__(self, groups: Groups, precision: Matrix, read: Mask, secret: Secret):
         self.groups, self.root, self.secret = groups, groups.arrow(precision).root(), secret
-        self.emptied = ~read[groups.own].any(1)
+        self.emptied = np.asarray(~read[groups.own].any(1))
         (k, b), g = groups.own.shape, len(groups.shared)
         self.colouring = np.linalg.inv(self.root)
         whole, shared = (np.array([math.comb(n + i, i + 1) for i in range(3)]) for n in (g + b, g))

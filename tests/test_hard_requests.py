@@ -1,0 +1,91 @@
+"""A slice of the benchmark of hard requests, and what happens past the default tolerance."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import avu
+from benchmarks.hard_requests.measuring import figures, measured, simulated_trials
+from benchmarks.hard_requests.models import SUBJECTS
+from tests.problems import customers, textbook_kl
+
+pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+
+
+def test_no_hard_request_is_committed_with_a_wrong_result():
+    names = ("logistic", "linear", "mode, logistic", "mode, ridge")
+    results = pd.concat(
+        measured(name, SUBJECTS[name].options, simulated_trials(name, 1.5, 0)) for name in names
+    )
+    found = figures(results)
+    assert found["requests"] > 200 and found["far too low"] == found["wrong result"] == 0
+    assert found["estimate too low"] < 0.05 and found["estimate / KL"] < 10
+    assert found["refused needlessly"] < 0.05
+    assert not results[results["model"] == "linear"]["refused"].any()
+
+
+@pytest.fixture(scope="module")
+def coded():
+    """A count of 999,999 that stands for "unknown"."""
+    table = customers(model="poisson")
+    table.loc[0, "y"] = 999_999
+    return table, avu.fit(table, "y", "customer", "poisson")
+
+
+def test_past_the_default_tolerance_a_request_is_refused_and_changes_nothing(coded):
+    table, model = coded[0], coded[1].copy()
+    for source in (None, table[:100]):
+        with pytest.raises(avu.ToleranceError, match=r"nothing was changed.*retained="):
+            model.forget(table[:1], source=source)
+    assert model.n_rows == len(table) and len(model.receipts) == 1
+
+
+@pytest.mark.parametrize("remedy", ["retained", "source"])
+def test_past_the_default_tolerance_the_remaining_rows_give_a_refit(coded, remedy):
+    table, model = coded[0], coded[1].copy()
+    given = {"retained": table[1:]} if remedy == "retained" else {"source": table}
+    assert model.forget(table[:1], **given).method == "retrain"
+    refit = avu.fit(table[1:], "y", "customer", "poisson")
+    assert textbook_kl(model.posterior, refit.posterior) < 1e-12
+
+
+def test_a_named_baseline_or_an_infinite_tolerance_accepts_whatever_comes_out(coded):
+    table, model = coded
+    assert model.forget(table[:1], "newton", dry_run=True).kl_estimate > 1
+    assert model.forget(table[:1], tolerance=np.inf, dry_run=True).kl_estimate > 1
+    clean = avu.fit(table[1:], "y", "customer", "poisson")
+    with pytest.raises(avu.ToleranceError):
+        clean.learn(table[:1])
+
+
+@pytest.mark.parametrize("column", ["age", "y"])
+@pytest.mark.parametrize("value", [19850412, 4155550123])
+def test_an_outlier_leaves_a_linear_model_exactly(column, value):
+    table = customers(model="linear")
+    table.loc[0, column] = value
+    model, refit = (avu.fit(rows, "y", "customer", "linear") for rows in (table, table[1:]))
+    receipt = model.forget(table[:1])
+    assert receipt.method == "exact"
+    assert textbook_kl(model.posterior, refit.posterior) < receipt.kl_estimate < 1e-9
+
+
+def test_a_date_of_birth_in_the_age_column_is_erased_within_its_estimate():
+    table = customers()
+    table.loc[0, "age"] = 19850412
+    model = avu.fit(table, "y", "customer")
+    estimate = model.forget(table[:1], tolerance=np.inf).kl_estimate
+    assert model.certify(table[1:]).kl < min(estimate, 1)
+
+
+def test_each_row_of_a_category_that_was_just_learnt_can_be_erased():
+    for seed in range(6):
+        table = customers(seed=seed)
+        table.loc[:1, "plan"] = "new"
+        model = avu.fit(table[2:], "y", "customer")
+        model.learn(table[:1])
+        model.learn(table[1:2])
+        for rows in (table[:1], table[1:2], table[:2]):
+            erased = model.copy()
+            estimate = erased.forget(rows).kl_estimate
+            refit = avu.fit(table.drop(rows.index), "y", "customer")
+            assert textbook_kl(erased.posterior, refit.posterior) < min(estimate, 0.05)
