@@ -41,6 +41,10 @@ SHIP := $(BIN)/python -m benchmarks.ship
 fine_tune = $(TRAIN) experiment=fine_tune tasks=thorough model=$(1) statistic=$(2) \
   network.path=avu/shipped/universal-$(2).npz training.learning_rate=0.004 \
   training.steps_per_round=300 run_dir=$(RUNS)/$(1)-$(2) $(3) && $(SHIP) $(RUNS)/$(1)-$(2)
+# The logistic weights go on, from the last ones, to other tasks.
+continued = $(TRAIN) experiment=fine_tune tasks=$(1) network.path=avu/shipped/logistic-cubic.npz \
+  training.steps_per_round=300 training.keep_better=false run_dir=$(RUNS)/$(1) $(2) \
+  && $(SHIP) $(RUNS)/$(1)
 SHORT := tasks.shapes.medium=null tasks.shapes.long=null tasks.shapes.wide.rows=512 \
   tasks.shapes.wide.erased=64 tasks.shapes.wide.every=16
 weights: $(VENV)/.dev
@@ -49,6 +53,8 @@ weights: $(VENV)/.dev
 	  run_dir=$(RUNS)/gaussian
 	$(SHIP) $(RUNS)/cubic $(RUNS)/gaussian
 	$(call fine_tune,logistic,cubic,training.steps=6000)
+	$(call continued,default_prior,training.steps=9000 training.learning_rate=0.003)
+	$(call continued,narrow,training.steps=4200 training.learning_rate=0.002 seed=1)
 	$(call fine_tune,poisson,cubic,training.steps=3000 tasks.shapes.medium=null training.keep_better=false)
 	$(call fine_tune,softmax,cubic,training.steps=1200 $(SHORT))
 	$(call fine_tune,linear,cubic,training.steps=1500)

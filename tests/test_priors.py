@@ -1,4 +1,4 @@
-"""The default prior: numbers are standardised, indicators are not, and the intercept has its own."""
+"""The default prior, which scales numbers but not indicators, and is wide on the intercept."""
 
 import numpy as np
 import pandas as pd
