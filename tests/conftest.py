@@ -54,6 +54,15 @@ def _seeded_secrets(request, monkeypatch):
     monkeypatch.setattr(noise, "secrets", SimpleNamespace(token_bytes=rng.randbytes))
 
 
+@pytest.fixture
+def unmasked():
+    """For tests of the update itself, which the noise that hides erased rows would blur."""
+    from benchmarks.reconstruction import without_noise
+
+    with without_noise():
+        yield
+
+
 @pytest.fixture(scope="module")
 def float64():
     """For tests of private functions. The public ones must set their own precision."""

@@ -1,6 +1,5 @@
 """The estimate over streams and on a wrong model, and what it keeps of the erased rows."""
 
-
 import numpy as np
 import pandas as pd
 import pytest

@@ -29,7 +29,7 @@ def gone(model, ids=PLAIN.id):
 @pytest.mark.parametrize(
     "ids",
     [7.0, "7.0", Decimal("7.00"), b"7", np.float32(7), pl.Series([7.0]), pa.array([7])],
-    ids=repr,
+    ids=lambda given: type(given).__name__,
 )
 def test_a_whole_number_is_one_id_in_any_type(ids, tmp_path):
     for write in (lambda _: PLAIN, misread.with_decimals, misread.with_float_text):

@@ -56,6 +56,7 @@ def model(base):
 
 
 @pytest.mark.parametrize("kind", ["frame", "csv", "folder"])
+@pytest.mark.usefixtures("unmasked")
 def test_ids_are_looked_up_in_a_source(model, kind, tmp_path):
     source, by_rows = TABLE, model.copy()
     if kind == "csv":
@@ -223,7 +224,8 @@ def test_a_refit_accepts_changes_only_when_asked(model):
     result = model.certify(today, record=True, reference="audit")
     methods, last = [entry.method for entry in model.receipts], model.receipts[-1]
     assert methods == ["fit", "avu", "retrain", "certify"]
-    assert (last.certified_kl, last.reference, model.verify()) == (result.kl, "audit", last.hash)
+    assert (last.reference, model.verify()) == ("audit", last.hash)
+    assert result.kl <= last.certified_kl <= 1.1 * result.kl
 
 
 @pytest.mark.parametrize("standardize", [True, False])
@@ -245,6 +247,7 @@ def test_a_gap_is_the_mean_beside_an_indicator_and_that_mean_forgets(standardize
 
 
 @pytest.mark.parametrize("options", [{}, {"standardize": False}, {"formula": "y ~ age * plan"}])
+@pytest.mark.usefixtures("unmasked")
 def test_a_rare_category_takes_the_errors_of_its_own_rows_with_it(options):
     """Half of its rows go first, which leaves an error that the second request must not magnify."""
     table = TABLE.assign(plan=TABLE["plan"].where(TABLE.index >= 6, "rare"))

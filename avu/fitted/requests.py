@@ -31,6 +31,7 @@ from avu.fitted.recognition import Recognised, recognise, require_retained
 from avu.fitted.row_index import RowIndex, id_digests, row_digests
 from avu.fitted.tolerance import Tolerance
 from avu.tables.expressions import without_reference
+from avu.learners.variational import FIT_ERROR
 from avu.tables.table import Table, each_part, whole
 from avu.unlearners import residue
 from avu.unlearners.expansion import Request
@@ -152,7 +153,8 @@ def _without_at_mode(
         )
     if len(erased.rows.y):
         result = _at_mode(ledger.state, remaining, erased.rows, choice)
-        result = _masked(result, len(erased.positions))
+        if choice.name != "certified_removal":  # its own step comes later
+            result = _masked(result, len(erased.positions))
     else:
         result = Downdate(ledger.state, Unchanged.name)
     if cause := _shortfall(result, tolerance):
@@ -169,6 +171,12 @@ def _without_at_mode(
         if choice.name == "certified_removal":
             state, figures = state.removed(erased.rows, raw)
             notes.append("certified_removal read the retained rows")
+            # Its Hessian is taken afresh, so only its point has a residue.
+            left = Remainder(expected=(state.kl_estimate - FIT_ERROR) ** 0.5)
+            state = _masked(
+                Downdate(state, choice.name, remainder=left), len(erased.positions)
+            ).state
+            assert isinstance(state, AtMode)
             cause = tolerance.breach(state.kl_estimate)
             result = Downdate(state, choice.name, (), figures)
         if cause or choice.name != "certified_removal":
@@ -185,7 +193,7 @@ def _at_mode(state: AtMode, frame: Frame, rows: Rows, choice: Choice) -> Downdat
 
 def _masked(result: Downdate, n_erased: int) -> Downdate:
     """With the noise that hides what the request left of its rows."""
-    if result.state is None or result.remainder is None:
+    if result.state is None or result.remainder is None or not n_erased:
         return result
     state: Snapshot | AtMode
     if isinstance(result.state, AtMode):
