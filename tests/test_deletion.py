@@ -210,6 +210,7 @@ def test_the_dependent_rule_is_right_where_the_naive_one_is_wrong(series, erased
     assert (max(misses) > 0.01) == (erased != [59])
 
 
+@pytest.mark.usefixtures("unmasked")
 def test_erasing_from_a_series_asks_for_its_neighbours_and_matches_the_refit(series):
     model = avu.fit(series, "y", "year", "ar2")
     with pytest.raises(avu.InputError, match="year 1918, 1919, 1921, 1922;"):

@@ -80,9 +80,10 @@ def test_the_eubo_is_the_kl_to_the_refit_plus_the_log_predictive(x64):
 
 
 @pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+@pytest.mark.usefixtures("unmasked")
 def test_a_stored_model_gives_the_same_numbers(x64):
     table = customers().drop(columns="plan").assign(other=lambda t: np.sin(t.age))[:200]
-    stored = avu.fit(table, "y", "customer", standardize=False)
+    stored = avu.fit(table, "y", "customer", standardize=False, intercept_scale=1.0)
     x, y = np.c_[np.ones(200), table[["age", "spend", "other"]]], table.y == "yes"
     state, _ = F.learn(LOGISTIC, x, y)
     for rows in (slice(20), slice(20, 40)):

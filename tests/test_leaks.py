@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import stats
 
@@ -140,5 +139,6 @@ def test_reweighted_draws_keep_no_record_of_the_erased_rows_likelihood():
     table = customers()
     model = avu.fit(table, "y", "customer", draws=4000, seed=0)
     model.forget(table[:2], "importance")
-    counts = pd.Series(model._ledger.state.draws[..., 0].ravel()).value_counts()
-    assert len(counts) > 200 and counts.max() - counts.min() <= 1
+    draws, counts = np.unique(np.concatenate(model._ledger.state.draws), axis=0, return_counts=True)
+    explained = np.linalg.lstsq(draws - draws.mean(0), counts - counts.mean())[0] @ draws.T
+    assert len(counts) > 200 and explained.var() < 0.03 * counts.var()

@@ -47,7 +47,7 @@ def path(tmp_path):
     return tmp_path / "m.avu"
 
 
-def rewrite(path, change, version=1):
+def rewrite(path, change, version=6):
     header, arrays = read_archive(path, "model", 6)
     change(header, arrays)
     write_archive(
@@ -100,7 +100,7 @@ def test_column_sums_are_exact(values):
         lambda header, _: header["receipts"].pop(),
         lambda header, _: header["receipts"].clear(),
         lambda header, _: header["receipts"].insert(1, header["receipts"].pop(2)),
-        lambda header, _: header.update(drift=[0, 0]),
+        lambda header, _: header["accumulated"].update(steps=0.0),
         lambda _, arrays: arrays.update(mean=arrays["mean"] + 1e-9),
         lambda _, arrays: arrays["rows"].put(0, b"another row"),
     ],
@@ -160,7 +160,7 @@ def test_an_older_model_does_not_replace_a_later_fit(tmp_path):
 
 def test_a_file_whose_receipts_cannot_be_read_is_not_replaced(path):
     model, content = avu.load(path), path.read_bytes()
-    rewrite(path, lambda *_: None, version=6)
+    rewrite(path, lambda *_: None, version=7)
     for unreadable in (path.read_bytes(), content[:-50], b"customer,y\n"):
         path.write_bytes(unreadable)
         assert_refused(model, path, "not a model file.*overwrite=True")
@@ -257,7 +257,7 @@ def test_a_newer_or_malformed_file_is_refused_by_name(path):
         with pytest.raises(avu.AvuError):
             avu.load(path)
         path.write_bytes(content)
-    rewrite(path, lambda *_: None, version=6)
+    rewrite(path, lambda *_: None, version=7)
     with pytest.raises(avu.InputError, match="newer version"):
         avu.load(path)
 
@@ -363,6 +363,7 @@ def test_the_shipped_weights_are_small_and_saw_only_simulated_tables():
 
 
 @pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+@pytest.mark.usefixtures("unmasked")
 def test_a_version_3_model_file_opens_whole():
     """It holds a sketch. The file of version 2 is opened with its NumPyro function, elsewhere."""
     model, table = avu.load(FIXTURES / "model-v3.avu"), wide_table(120, 23)

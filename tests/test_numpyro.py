@@ -44,6 +44,7 @@ def assert_exact(model, table, spare=True):
     np.testing.assert_allclose(model.posterior.covariance, covariance, atol=1e-6)
 
 
+@pytest.mark.usefixtures("unmasked")
 def test_a_logistic_function_matches_the_built_in_model_and_the_network_serves_it():
     table = customers().assign(age=lambda t: (t.age - 45) / 12, spend=lambda t: t.spend / 100)
     own = avu.fit(table, "y", "customer", avu.from_numpyro(programs.logistic, observed="y"))
@@ -60,7 +61,7 @@ def test_a_logistic_function_matches_the_built_in_model_and_the_network_serves_i
         assert textbook_kl(model.posterior, twin.posterior) < 1e-9
     model = own.copy()
     receipt = model.forget(table[:30])
-    assert receipt.method == "avu" and "not calibrated for this model" in receipt.notes[0]
+    assert receipt.method == "avu" and not receipt.notes
     assert kls["newton"] / 20 > kls["cubic"] > 2 * textbook_kl(model.posterior, truth.posterior)
     np.testing.assert_allclose(
         model.predict(table[:5].drop(columns="y"))["mean"],

@@ -49,7 +49,7 @@ def network_error(guess: Any, closed_form_error: Any, in_range: Any) -> Any:
         closed_form_error: The size of the series' remainder.
         in_range: Whether the network was trained on such a table and so many rows.
     """
-    share = numerics().where(in_range, 0.015, 0.3)
+    share = numerics().where(in_range, 0.02, 0.3)
     return (2.5 * guess + (share * closed_form_error) ** 2) ** 0.5
 
 
@@ -105,7 +105,7 @@ class Movement(NamedTuple):
         A large request shows that in its worst direction, and a stream of small ones in its drain.
         """
         xp, worst = numerics(), self.losses[2]
-        drained = self.thinning * xp.exp(0.8 * self.drain.clip(-0.05, xp.log(worst)))
+        drained = self.thinning * xp.exp(0.5 * self.drain.clip(-0.05, xp.log(worst)))
         return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
 
 
@@ -162,16 +162,16 @@ class AccumulatedError(NamedTuple):
         net = xp.maximum(xp.linalg.norm(heading), HEADING_NOISE * N_PROJECTIONS**0.5)
         alignment = net / xp.maximum(distance, net)
 
-        aligned, shift = alignment**3, remainder.shift * alignment**3
+        aligned, shift = alignment**5, remainder.shift * alignment**5
         steps, stale = growth * self.steps, growth * self.shift
         noise, slope = typical * self.noise, typical**1.5 * self.noise_slope
-        from_noise = 0.6 * slope * length * alignment**1.5
-        from_error = (steps + noise / 3) * remainder.from_error * aligned
+        from_noise = slope * length * alignment**1.7 / 2
+        from_error = (steps + noise / 14) * remainder.from_error * aligned
         return AccumulatedError(
-            steps=steps + error + stale * remainder.from_shift * aligned + from_noise,
+            steps=steps + error + stale * remainder.from_shift * aligned,
             shift=stale * (1 + shift / 3) + shift,
             gradient=growth**0.5 * self.gradient + from_error,
-            noise=noise,
+            noise=noise + from_noise,
             noise_slope=slope,
             levels=self.levels * xp.where(movement.thinning < 1, least**1.5, 1.0),
             distance=distance,

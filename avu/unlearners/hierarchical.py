@@ -109,7 +109,7 @@ def unlearn_groups(
         along = np.linalg.norm(_whitened(groups, end.root, groups.times(higher.fourth, moved)))
         against = abs(_inner(higher.fourth, end.root @ end.root.mT - covariances))
         sizes = _norm(fourth), along, against, change**2, change * np.linalg.norm(widening)
-        remainder = after_cubic(length, dof, *sizes)
+        remainder = after_cubic(length, dof, losses.max(), *sizes)
     else:
         before, after = whiten(erased.hessian), whiten(of_rows(end.mean, end.root, False).hessian)
         sampled = _norm(after.plus(before, -1)) / (_norm(before) + tiny())

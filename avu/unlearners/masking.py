@@ -110,9 +110,11 @@ def top_up(
     if not (levels > accumulated.levels).any():
         return TopUp(0.0, 0.0, accumulated, partial)
     added = (levels**2 - accumulated.levels**2) ** 0.5
+    # A shift that is a small part of the sum is hidden by the amounts that were added before.
+    exposed = remainder.shift * (remainder.shift > accumulated.shift / 3 or not accumulated.noise)
     accumulated = accumulated._replace(
         steps=accumulated.steps + levels[0] * shares[2],
-        shift=accumulated.shift + remainder.shift * shares[3] * 4 ** shares[5],
+        shift=accumulated.shift + exposed * shares[3] * 4 ** shares[5],
         gradient=accumulated.gradient + levels[0] * shares[4],
         noise=math.hypot(accumulated.noise, added[0] * posterior.cost),
         noise_slope=math.hypot(accumulated.noise_slope, added[1] * derivatives.cost),

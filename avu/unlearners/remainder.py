@@ -42,7 +42,14 @@ class Remainder(NamedTuple):
 
 
 def after_cubic(
-    length: Any, dof: Any, fourth: Any, along: Any, against: Any, squared: Any, crossed: Any
+    length: Any,
+    dof: Any,
+    loss: Any,
+    fourth: Any,
+    along: Any,
+    against: Any,
+    squared: Any,
+    crossed: Any,
 ) -> Remainder:
     """The remainder of a cubic step, which is mostly the fourth derivative's Q[u u' + D].
 
@@ -52,6 +59,8 @@ def after_cubic(
     Args:
         length: |u|.
         dof: The effective number of parameters.
+        loss: The old precision over the new one, at worst. F was taken under the old, narrower
+            posterior, and is too small by up to that much.
         fourth: The norm of F.
         along: |F u|.
         against: The norm of F D.
@@ -63,17 +72,18 @@ def after_cubic(
     """
     dof = numerics().maximum(dof, 1.0)
     concentration = along / (length * fourth + tiny())
-    in_precision = 2 * (along * length / dof**0.5 + against) + squared + 0.1 * crossed
+    of_fourth = (along * length / dof**0.5 + against) * (1 + numerics().minimum(loss, 4.0))
+    in_precision = of_fourth + squared + 0.1 * crossed
     in_third = along * (3 / (dof + 2) + concentration**2) ** 0.5 + squared / (length + tiny())
-    size = 1.5 * in_precision * (1 + length**2 / 9) ** 0.5
     shift = (along * length * concentration**2 + 4 * squared) ** 0.5
+    size = 1.5 * in_precision * ((1 + length**2 / 9) * (1 + shift**2)) ** 0.5
     return Remainder(
         size=size,
         expected=size / 10,
         length=length,
         shift=shift,
         from_shift=shift / 10,
-        from_error=3.5 * length,
+        from_error=5 * length,
         staleness=in_third + against / 2,
         softness=in_third / (length + tiny()),
     )
@@ -94,9 +104,11 @@ def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: 
     Returns:
         The remainder, with nothing `missing`.
     """
-    xp, general = numerics(), softness * (felt**2 + widening**2) ** 0.5
+    xp = numerics()
+    softness = softness * xp.minimum(1.0, 1e5 * sampled)
+    general = softness * (felt**2 + widening**2) ** 0.5
     alike = xp.minimum(sampled, 1.0) * felt / (length + tiny())
-    shift = (general * xp.minimum(1.0, 1e6 * sampled) + alike) / 2
+    shift = (general + alike) / 2
     size = 0.7 * shift * (1 + felt**2 / 2) ** 0.5
     return Remainder(size, 0.0, size / 4, length, shift, shift / 10, felt / 4, 0.0, softness / 4)
 
@@ -127,10 +139,14 @@ def remainder_of(expansion: Expansion) -> Remainder:
         return found._replace(missing=lost_to_rounding(condition, found.length, 2, dtype))
     step, change = cubic_step(expansion)
     widening = expansion.widening + matrix_exponential(-change) - expansion.identity
+    # Where no row reads a direction, only the prior changes there, and that change is exact.
+    read = jnp.linalg.solve(share @ share + 1e-4 * expansion.identity, share @ share)
+    lost = expansion.whiten(expansion.old_precision) - expansion.identity
+    loss, widening = 1 + norm(lost @ lost) ** 0.5, read @ widening @ read
     fourth = expansion.whiten(expansion.retained.fourth_trace)
     of_fourth = norm(fourth), norm(fourth @ step), norm(fourth @ widening)
     of_third = norm(change @ change), norm(change) * norm(widening)
-    found = after_cubic(norm(step), dof, *of_fourth, *of_third)
+    found = after_cubic(norm(step), dof, loss, *of_fourth, *of_third)
     # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
     coverage = expansion.state.higher.coverage
     unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5

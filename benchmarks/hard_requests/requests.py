@@ -86,7 +86,8 @@ def category_just_learnt(rng: np.random.Generator, subject: Subject) -> Trial:
 
 def rows_just_learnt(rng: np.random.Generator, subject: Subject) -> Trial:
     table = subject.table(rng, 30)
-    joined = by_influence(table)[:2]
+    ranked = by_influence(table)
+    joined = ranked[ranked.groupby("plan")["plan"].transform("size") > 2][:2]
     return Trial(table.drop(joined.index), _singly(joined), joined)
 
 
