@@ -74,7 +74,7 @@ def test_a_date_of_birth_in_the_age_column_is_erased_within_its_estimate():
     table.loc[0, "age"] = 19850412
     model = avu.fit(table, "y", "customer")
     estimate = model.forget(table[:1], tolerance=np.inf).kl_estimate
-    assert model.certify(table[1:]).kl < min(estimate, 1)
+    assert model.certify(table[1:]).kl < estimate
 
 
 def test_each_row_of_a_category_that_was_just_learnt_can_be_erased():

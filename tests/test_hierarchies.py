@@ -65,6 +65,7 @@ def wide():
     return table, avu.fit(table, "y", "id", hierarchies.intercepts)
 
 
+@pytest.mark.usefixtures("unmasked")
 def test_a_wide_hierarchy_loses_groups_and_rows_far_closer_than_newton(wide, tmp_path):
     table, model = wide
     model.save(path := tmp_path / "m.avu")

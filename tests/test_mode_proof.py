@@ -76,6 +76,7 @@ def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_it
     assert finite > 450
 
 
+@pytest.mark.usefixtures("unmasked")
 def test_a_head_too_wide_for_eigenvalues_has_a_finite_bound_that_holds():
     x, y, ids = arrays("logistic", 2500, 2050)
     table = x / 45 + 0.02, y, ids

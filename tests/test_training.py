@@ -232,7 +232,7 @@ def test_each_kind_of_request_picks_what_it_says():
     assert np.linalg.norm(rows.x[picked["region"], 1:].mean(0)) > 1.3
     assert rows.x[picked["group"]].var(0).sum() < 1.2
     assert picked["influential"].min() > 160
-    assert len(set(np.concatenate(draw_chain(rng, table, KINDS, [30] * 5)))) == 150
+    assert len(set(np.concatenate(draw_chain(rng, table, KINDS, [25] * 6)))) == 150
     with pytest.raises(InputError, match="leaves none"):
         draw_chain(rng, table, ["uniform"], [200])
 

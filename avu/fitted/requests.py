@@ -30,8 +30,8 @@ from avu.fitted.moving import Deletion
 from avu.fitted.recognition import Recognised, recognise, require_retained
 from avu.fitted.row_index import RowIndex, id_digests, row_digests
 from avu.fitted.tolerance import Tolerance
-from avu.tables.expressions import without_reference
 from avu.learners.variational import FIT_ERROR
+from avu.tables.expressions import without_reference
 from avu.tables.table import Table, each_part, whole
 from avu.unlearners import residue
 from avu.unlearners.expansion import Request

@@ -267,7 +267,7 @@ def _lost(mode: Mode, rows: Rows, t: Predictors, worst: float, length: float) ->
     condition = worst * max((curvature * spreads**2).max(), 1.0)
     # The Hessian took the rows in at an earlier point, and an outlier's logit has moved far since.
     stale = max(worst - _OUTLYING, 0.0) * spreads.max() * mode.accumulated.shift
-    return lost_to_rounding(condition, length, 2, x.dtype) + 10 * stale * (not mode.head.quadratic)
+    return lost_to_rounding(condition, length) + 10 * stale * (not mode.head.quadratic)
 
 
 def _variances(mode: Mode, x: Design) -> PerPair:

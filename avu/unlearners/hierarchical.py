@@ -118,8 +118,10 @@ def unlearn_groups(
         )
     # The last term that the series did use limits those after it, while it converges.
     last = _kl(groups, (end.mean, end.root), newton) ** 0.5 if cubic else np.inf
-    remainder = remainder._replace(size=min(remainder.size, last + remainder.size / 10))
-    error = remainder.size + lost_to_rounding(losses.max(), length, 2 + cubic, step.dtype)
+    # With no third derivative, the scale passes an error on to every group.
+    size = min(remainder.size, last + remainder.size / 10) * (1.0 if cubic else 2.2)
+    remainder = remainder._replace(size=size, expected=min(remainder.expected, last / 25))
+    error = remainder.size + lost_to_rounding(losses.max(), length, float(cubic))
     movement = Movement.of(step, losses, dof, state.n_rows, n_rows)
     accumulated = state.accumulated.after(error, remainder, movement)
     new = replace(state, n_rows=n_rows, mean=q.mean, precision=q.precision, higher=higher)

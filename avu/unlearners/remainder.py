@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from avu.core.arrays import Scalar, norm, tiny
+from avu.core.arrays import Scalar, norm, tiny, widest_float
 from avu.runtime.compilation import numerics
 from avu.unlearners.expansion import Expansion, cubic_step, matrix_exponential
 
@@ -113,30 +113,29 @@ def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: 
     return Remainder(size, 0.0, size / 4, length, shift, shift / 10, felt / 4, 0.0, softness / 4)
 
 
-def lost_to_rounding(condition: Any, length: Any, order: int, dtype: Any) -> Any:
+def lost_to_rounding(condition: Any, length: Any, third: Any = 0.0) -> Any:
     """The error from subtracting nearly equal derivatives, as when an outlier leaves.
 
     Args:
         condition: How many times larger the old precision is than the new one, at worst.
         length: |u|.
-        order: That of the highest derivative that the step reads.
-        dtype: What the derivatives are held in.
+        third: The size of the third derivative that was subtracted, under the old posterior.
     """
-    higher = (order > 2) * condition**0.5 * (1 + length)
-    return numerics().finfo(dtype).eps * condition * (1 + length) * (4 + 0.2 * higher)
+    unit = 4 * numerics().finfo(widest_float()).eps
+    return unit * condition * (1 + length) * (1 + third * condition**0.5 * (1 + length))
 
 
 def remainder_of(expansion: Expansion) -> Remainder:
     """The remainder of the best closed form that the statistic allows."""
     share, step = expansion.data_share, expansion.newton_step
-    dof, dtype = jnp.abs(jnp.trace(share)), step.dtype
+    dof = jnp.abs(jnp.trace(share))
     condition = jnp.abs(expansion.old_precision.diagonal()) @ (expansion.whitener**2).sum(0)
     if expansion.state.higher is None:
         felt = jnp.sqrt(jnp.abs(step @ share @ step) + tiny() ** 2)
         found = after_newton(
             norm(step), felt, jnp.vdot(expansion.widening, share), *_second_order(expansion, dof)
         )
-        return found._replace(missing=lost_to_rounding(condition, found.length, 2, dtype))
+        return found._replace(missing=lost_to_rounding(condition, found.length))
     step, change = cubic_step(expansion)
     widening = expansion.widening + matrix_exponential(-change) - expansion.identity
     # Where no row reads a direction, only the prior changes there, and that change is exact.
@@ -150,7 +149,10 @@ def remainder_of(expansion: Expansion) -> Remainder:
     # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
     coverage = expansion.state.higher.coverage
     unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5
-    return found._replace(missing=lost_to_rounding(condition, found.length, 3, dtype) + unseen / 2)
+    assert expansion.erased_higher is not None
+    trace = expansion.erased_higher.against(expansion.old_covariance)
+    third = jnp.sqrt(jnp.abs(trace @ expansion.old_covariance @ trace) + 1e-8)
+    return found._replace(missing=lost_to_rounding(condition, found.length, third) + unseen / 2)
 
 
 def _second_order(expansion: Expansion, dof: Scalar) -> tuple[Scalar, Scalar]:
