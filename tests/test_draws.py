@@ -108,7 +108,7 @@ def test_draws_go_out_to_arviz_and_come_back_in_any_form(sampled, tmp_path, cli)
         np.column_stack(list(flat.values())),
     ):
         np.testing.assert_allclose(fit(draws=draws).posterior.mean, sampled.posterior.mean)
-    assert sampled.sample(1)[1] in flat["x"]
+    assert np.isclose(sampled.sample(1)[1], flat["x"], 1e-9, 0).any()
     for draws, message in [
         ({**flat, "x": flat["x"] + 2}, "not from this model's posterior"),
         ({"x": flat["x"]}, "no variable 'intercept'"),

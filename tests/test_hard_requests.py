@@ -89,3 +89,14 @@ def test_each_row_of_a_category_that_was_just_learnt_can_be_erased():
             estimate = erased.forget(rows).kl_estimate
             refit = avu.fit(table.drop(rows.index), "y", "customer")
             assert textbook_kl(erased.posterior, refit.posterior) < min(estimate, 0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stream_of_one_label_at_the_mode_is_refused_before_it_goes_wrong(seed):
+    table = customers(seed=seed)
+    model = avu.fit(table, "y", "customer", learner="mode")
+    with pytest.raises(avu.ToleranceError):
+        for row in table.index[table["y"] == "no"][:-1]:
+            model.forget(table.loc[[row]])
+    rest = table[[id in model for id in table["customer"]]]
+    assert model.certify(rest).kl < 1

@@ -55,7 +55,7 @@ class Roster:
     Attributes:
         digests: The hash of the row at each position, or an empty one if it is not in the model.
         grid: What the values were rounded to.
-        ambiguous: Whether a row was erased by its values while a twin stayed. Which row it was is
+        ambiguous: Whether a row was erased while a twin stayed. Which row it was is
             not kept, since the twin would give its values away.
     """
 
@@ -112,11 +112,13 @@ class Roster:
                 raise _refusal(wrong[0], "X", f"Position {place} {cause}. Nothing was changed")
         left = self.digests.copy()
         left[places] = b""
+        # Whichever way this request came, its replay by value would find the twin.
+        stays = bool(_among(np.sort(digests), left).any())
         doubt = (
             f"{twins} rows that stay are identical to erased ones, so a repeated request could "
             "erase a twin. Of identical rows the first was erased. Later requests need positions"
         )
-        new = replace(self, digests=left, ambiguous=self.ambiguous or twins > 0)
+        new = replace(self, digests=left, ambiguous=self.ambiguous or stays)
         return new, doubt if twins else None
 
     def within(self, ledger: Ledger) -> Self:

@@ -106,4 +106,6 @@ def remainder_of(
     # The loss turns linear a few units from its bend, where the series would go on growing.
     size /= (1 + 4 * size) ** 0.5
     shift, staleness = common + local / 2, float(np.hypot(general, local / 3))
-    return Remainder(size, 0.0, size / 5, length, shift, length / 7, shift, staleness, softness)
+    return Remainder(
+        size, 0.0, size / 5, length, shift, length / 3, 0.7 * shift, staleness, softness
+    )

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float
+from scipy.linalg import solve_triangular
 
-from avu.core.arrays import Design, Positions, selected
+from avu.core.arrays import Design, Positions, Vector, selected
 from avu.core.rows import Rows
 from avu.errors import ConvergenceError
 from avu.mode.correction import Skew, cubic_correction, remainder_of
@@ -30,6 +31,8 @@ _NEAR, _FLAT, _STALE, _SLOW = 1e-12, 1e-5, 0.5, 12
 _USABLE = 1e-8
 # A fit's Hessian is taken again at its last point, if that takes at most so many products.
 _CHEAP = 10**9
+# Up to so many parameters, a Cholesky factor costs a request little.
+_QUICK_FACTOR = 256
 # The share of a coefficient's precision that one row gives it, and a loss of precision that marks
 # an outlier.
 _ONE_ROW, _OUTLYING = 0.15, 30.0
@@ -241,11 +244,19 @@ def unlearn(mode: Mode, rows: Rows, method: str = "cubic") -> tuple[Mode, Remain
     remainder = remainder._replace(
         missing=lost, expected=remainder.expected + further, staleness=remainder.staleness + lost
     )
-    whitened = step.ravel() * length / (np.linalg.norm(step) or 1.0)
+    whitened = _direction(new.inverse, step) * length
     dof = w.size if head.quadratic else new.skew.sizes[1].sum()
     movement = Movement.of(whitened, downdate.losses, dof, mode.n_rows, new.n_rows)
     accumulated = mode.accumulated.after(remainder.size + further, remainder, movement)
     return replace(new, w=w, proof=proof, accumulated=accumulated), remainder
+
+
+def _direction(inverse: Symmetric, step: Coefficients) -> Vector:
+    """The step's whitened direction. A wide head is whitened only column by column."""
+    whitened = (step / np.abs(inverse.diagonal()) ** 0.5).ravel()
+    if step.size <= _QUICK_FACTOR:
+        whitened = solve_triangular(np.linalg.cholesky(inverse.dense()), step.ravel(), lower=True)
+    return whitened / (np.linalg.norm(whitened) or 1.0)
 
 
 def _remainder(new: Mode, x: Design, pull: Coefficients, newton: Coefficients) -> Remainder:

@@ -105,7 +105,7 @@ class Movement(NamedTuple):
         A large request shows that in its worst direction, and a stream of small ones in its drain.
         """
         xp, worst = numerics(), self.losses[2]
-        drained = self.thinning * xp.exp(0.5 * self.drain.clip(-0.05, xp.log(worst)))
+        drained = self.thinning * xp.exp(0.3 * self.drain.clip(-0.05, xp.log(worst)))
         return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
 
 
@@ -161,15 +161,19 @@ class AccumulatedError(NamedTuple):
         distance = self.distance + counted
         net = xp.maximum(xp.linalg.norm(heading), HEADING_NOISE * N_PROJECTIONS**0.5)
         alignment = net / xp.maximum(distance, net)
+        # Unrelated steps and the heading's own noise reach up to here, and what is below is chance.
+        chance = 1.2 * (HEADING_NOISE**2 * N_PROJECTIONS + xp.abs(distance)) ** 0.5
+        real = xp.minimum(1.0, xp.maximum(net / chance, alignment)) ** 8
+        aligned = real * alignment**remainder.order
 
-        aligned, shift = alignment**5, remainder.shift * alignment**5
+        shift = remainder.shift * aligned
         steps, stale = growth * self.steps, growth * self.shift
         noise, slope = typical * self.noise, typical**1.5 * self.noise_slope
-        from_noise = slope * length * alignment**1.7 / 2
+        from_noise = 0.75 * slope * length * alignment**2
         from_error = (steps + noise / 14) * remainder.from_error * aligned
         return AccumulatedError(
             steps=steps + error + stale * remainder.from_shift * aligned,
-            shift=stale * (1 + shift / 3) + shift,
+            shift=stale * (1 + shift / 4) + shift,
             gradient=growth**0.5 * self.gradient + from_error,
             noise=noise + from_noise,
             noise_slope=slope,

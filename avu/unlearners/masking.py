@@ -22,7 +22,7 @@ from avu.unlearners.remainder import Remainder
 # A request of up to so many rows is masked whole. A larger one's rows also hide one another.
 FEW_ROWS = 10
 # The noise in the posterior may cost so many nats, or this share of the KL that the request mends.
-_AFFORDABLE, _AFFORDABLE_SHARE = 0.006, 0.3
+_AFFORDABLE, _AFFORDABLE_SHARE = 0.006, 0.05
 # Below this share of the level that it needs, a residue is not hidden.
 _ENOUGH = 0.3
 

@@ -28,6 +28,8 @@ class Remainder(NamedTuple):
         from_error: The error that it makes in the mean for each unit of earlier error.
         staleness: The change in the highest stored derivative that the update cannot make.
         softness: The part of that which comes with the step, over the step's length.
+        order: The power of a stream's alignment with which its error grows. A better update needs
+            steps that are more nearly alike before it goes wrong.
     """
 
     size: Any = 0.0
@@ -39,6 +41,7 @@ class Remainder(NamedTuple):
     from_error: Any = 0.0
     staleness: Any = 0.0
     softness: Any = 0.0
+    order: Any = 1.0
 
 
 def after_cubic(
@@ -82,10 +85,11 @@ def after_cubic(
         expected=size / 10,
         length=length,
         shift=shift,
-        from_shift=shift / 10,
-        from_error=5 * length,
+        from_shift=shift / 35,
+        from_error=9 * length / (1 + 2 * length),
         staleness=in_third + against / 2,
         softness=in_third / (length + tiny()),
+        order=7.0,
     )
 
 
@@ -110,7 +114,9 @@ def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: 
     alike = xp.minimum(sampled, 1.0) * felt / (length + tiny())
     shift = (general + alike) / 2
     size = 0.7 * shift * (1 + felt**2 / 2) ** 0.5
-    return Remainder(size, 0.0, size / 4, length, shift, shift / 10, felt / 4, 0.0, softness / 4)
+    return Remainder(
+        size, 0.0, size / 4, length, shift, shift / 10, felt / (2 + felt), 0.0, softness / 4, 2.0
+    )
 
 
 def lost_to_rounding(condition: Any, length: Any, third: Any = 0.0) -> Any:

@@ -111,6 +111,14 @@ def drain(rng: np.random.Generator, subject: Subject) -> Trial:
     return Trial(table, [rows[i : i + step] for i in range(0, len(rows), step)])
 
 
+def one_label(rng: np.random.Generator, subject: Subject) -> Trial:
+    """Single rows with low targets, from one common category or from the whole table."""
+    table = subject.table(rng, 30)
+    low = table[table["y"] < table["y"].mean()]
+    within = low[low["plan"] == table["plan"].mode()[0]]
+    return Trial(table, _singly((within if rng.random() < 0.5 and len(within) > 20 else low)[:40]))
+
+
 class Kind(NamedTuple):
     """`count` is how many of them a subject gets in each round."""
 
@@ -130,6 +138,7 @@ KINDS = {
     "most influential rows": Kind(influential, 2),
     "nearly separable": Kind(nearly_separable, 2, lambda s: s.classifies),
     "stream that drains a category": Kind(drain, 0.6),
+    "stream of one label": Kind(one_label, 0.25),
 }
 
 # Public tables: the target, and the arguments of `avu.fit`.
