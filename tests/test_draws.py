@@ -50,7 +50,9 @@ def assert_matches(model, rows):
 
 
 def fit(**options):
-    return avu.fit(table(), "y", "id", prior_scale=3, standardize=False, **options)
+    return avu.fit(
+        table(), "y", "id", prior_scale=3, standardize=False, intercept_scale=3, seed=0, **options
+    )
 
 
 @pytest.fixture(scope="module")

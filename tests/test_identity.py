@@ -4,6 +4,7 @@ import warnings
 from decimal import Decimal
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -297,3 +298,17 @@ def test_one_row_past_the_limit_is_refused_before_any_is_split(end, tmp_path, mo
     monkeypatch.delattr(reading, "_split")
     with pytest.raises(avu.InputError, match="past the limit"):
         avu.read_table(path)
+
+
+@pytest.mark.parametrize(
+    ("number_format", "shown"),
+    [('"C"00000', "C00007"), ("000-000", "000-007"), ("00000;@", "00007"), ('0" kg"', "7")],
+)
+def test_an_id_is_as_excels_format_for_codes_shows_it(number_format, shown, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["id", "x", "y"])
+    for row in range(20):
+        book.active.append([row, row % 7, row % 2])
+        book.active.cell(row + 2, 1).number_format = number_format
+    book.save(tmp_path / "rows.xlsx")
+    assert shown in avu.fit(tmp_path / "rows.xlsx", "y", "id", learner="mode")

@@ -1,6 +1,7 @@
 """The cells of an Excel sheet, and the signs that they are not what the sheet shows."""
 
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,8 @@ from avu.tables.table import MAX_FILE_BYTES, check_limit, if_damaged
 
 # Excel keeps 15 digits of a number.
 _EXACT_BELOW = 10**15
+# In a number's format: a place for a digit, or text that is shown as it is.
+_CODE_PART = re.compile(r'0|"[^"]*"|\\.|[-()+ ]')
 
 
 class Sheet(NamedTuple):
@@ -72,16 +75,28 @@ def _records(page: Any) -> list[tuple[int, Sequence[Any]]]:
 
 
 def _value(cell: Any) -> Any:
-    """A whole number has the leading zeros that a format such as 00000 shows."""
+    """A whole number has the zeros and the text that a format such as "C"000-000 shows."""
     value = cell.value
     if type(value) not in (int, float) or value % 1:
         return value
-    text, zeros = as_text(value), cell.number_format
+    text = as_text(value)
     if abs(value) >= _EXACT_BELOW:
         return Rounded(text)
-    if value >= 0 and len(zeros) > len(text) and not zeros.strip("0"):
-        return Respelt.of(text.zfill(len(zeros)), text)
-    return value
+    shown = _in_format(text, cell.number_format) if value >= 0 else text
+    return value if shown == text else Respelt.of(shown, text)
+
+
+def _in_format(digits: str, number_format: str) -> str:
+    """As a format for codes shows them. Any other, such as one for amounts, leaves the number."""
+    section = number_format.partition(";")[0]
+    parts = _CODE_PART.findall(section)
+    places = parts.count("0")
+    if "".join(parts) != section or places < (3 if places < len(parts) else 1):
+        return digits
+    padded = digits.zfill(places)
+    # The first place takes any digits that the others have no room for.
+    each = iter([padded[: len(padded) - places + 1], *padded[len(padded) - places + 1 :]])
+    return "".join(next(each) if part == "0" else part.strip('"\\') for part in parts)
 
 
 def _awaits_calculation(archive: zipfile.ZipFile) -> bool:
