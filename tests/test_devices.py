@@ -91,7 +91,7 @@ def test_sharded_results_match_one_devices(folder, hosts, devices):
             process.kill()
     assert [process.returncode for process in processes] == [0] * hosts
     assert ["KL median" in text for text in outputs] == [True, False][:hosts]
-    assert "['_higher', '_moments', 'fit', 'gradient', 'serve']" in outputs[-1], outputs[-1][-99:]
+    assert "['_higher', 'block_moments', 'fit', 'gradient', 'serve']" in outputs[-1]
 
     sharded, alone = avu.load(folder / f"{name}.avu"), avu.fit(folder / "data.csv", "y", "customer")
     for model in (sharded, alone):

@@ -270,6 +270,7 @@ def test_certified_removal_is_newtons_step_and_its_bound_holds():
     assert "read the retained rows" in receipt.notes[0] and receipt.kl_bound < math.inf
 
 
+@pytest.mark.usefixtures("unmasked")
 def test_a_release_is_the_point_plus_the_noise_and_predictions_are_at_the_point():
     table = arrays("softmax")
     fitted = avu.fit(*table, model="softmax", learner="mode", noise=0.2)

@@ -373,7 +373,8 @@ def test_a_version_3_model_file_opens_whole():
     assert (gaussian.statistic, gaussian.receipts[-1].method) == ("gaussian", "avu")
     model.forget(table[2:8])
     newton.forget(table[2:8], "newton")
-    refit = avu.fit(table[8:], "y", "id", statistic="gaussian").posterior
+    gaussian.refit(table[8:])
+    refit = gaussian.posterior
     assert 2 * textbook_kl(model.posterior, refit) < textbook_kl(newton.posterior, refit)
 
 

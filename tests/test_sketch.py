@@ -49,6 +49,7 @@ def test_the_default_rank_holds_fewer_numbers_than_the_table():
     assert largest_rank(256, 300 * 256) == 0
 
 
+@pytest.mark.usefixtures("unmasked")
 def test_a_wide_model_forgets_through_its_sketch_across_a_restart_and_a_lost_level(tmp_path):
     table = wide_table(2500, 128).assign(plan=["founder"] * 2 + ["basic", "pro"] * 1249)
     model, refit = avu.fit(table, "y", "id"), avu.fit(table[250:], "y", "id", statistic="gaussian")

@@ -100,7 +100,7 @@ class Receipt:
     method: str
     n_erased: int
     n_rows: int
-    kl_estimate: float
+    kl_estimate: float = field(compare=False)
     notes: tuple[str, ...]
     version: str
     model_before: str
@@ -108,12 +108,12 @@ class Receipt:
     previous: str
     hash: str
     diagnostics: Mapping[str, float] = field(default_factory=dict, compare=False)
-    kl_bound: float = math.inf
+    kl_bound: float = field(default=math.inf, compare=False)
     reference: str | None = None
     n_skipped: int = 0
     n_added: int = 0
     n_changed: int = 0
-    certified_kl: float | None = None
+    certified_kl: float | None = field(default=None, compare=False)
     skipped: tuple[str, ...] = field(default=(), compare=False)
     lost_levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
 

@@ -107,5 +107,5 @@ def remainder_of(
     size /= (1 + 4 * size) ** 0.5
     shift, staleness = common + local / 2, float(np.hypot(general, local / 3))
     return Remainder(
-        size, 0.0, size / 5, length, shift, length / 3, 0.7 * shift, staleness, softness
+        size, 0.0, size / 5, length, shift, length / 3, 0.6 * shift, 0.4, staleness, softness
     )

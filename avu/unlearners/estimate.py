@@ -105,7 +105,7 @@ class Movement(NamedTuple):
         A large request shows that in its worst direction, and a stream of small ones in its drain.
         """
         xp, worst = numerics(), self.losses[2]
-        drained = self.thinning * xp.exp(0.3 * self.drain.clip(-0.05, xp.log(worst)))
+        drained = self.thinning * xp.exp(0.8 * self.drain.clip(-0.05, xp.log(worst)))
         return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
 
 
@@ -169,8 +169,10 @@ class AccumulatedError(NamedTuple):
         shift = remainder.shift * aligned
         steps, stale = growth * self.steps, growth * self.shift
         noise, slope = typical * self.noise, typical**1.5 * self.noise_slope
-        from_noise = 0.75 * slope * length * alignment**2
-        from_error = (steps + noise / 14) * remainder.from_error * aligned
+        from_noise = 0.8 * slope * length * alignment**2
+        # Stale derivatives are off by about the square of the shift, until they are wholly wrong.
+        from_stale = stale**2 / (1 + 3 * stale**2) * length * remainder.from_staleness
+        from_error = ((steps + noise / 11) * remainder.from_error + from_stale) * aligned
         return AccumulatedError(
             steps=steps + error + stale * remainder.from_shift * aligned,
             shift=stale * (1 + shift / 4) + shift,

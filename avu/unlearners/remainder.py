@@ -26,6 +26,7 @@ class Remainder(NamedTuple):
             their curvature changes by its own size.
         from_shift: The error that this step makes for each unit of earlier shift.
         from_error: The error that it makes in the mean for each unit of earlier error.
+        from_staleness: The same for each unit of squared shift, in a step of length 1.
         staleness: The change in the highest stored derivative that the update cannot make.
         softness: The part of that which comes with the step, over the step's length.
         order: The power of a stream's alignment with which its error grows. A better update needs
@@ -39,6 +40,7 @@ class Remainder(NamedTuple):
     shift: Any = 0.0
     from_shift: Any = 0.0
     from_error: Any = 0.0
+    from_staleness: Any = 0.0
     staleness: Any = 0.0
     softness: Any = 0.0
     order: Any = 1.0
@@ -86,10 +88,11 @@ def after_cubic(
         length=length,
         shift=shift,
         from_shift=shift / 35,
-        from_error=9 * length / (1 + 2 * length),
+        from_error=length / (1 + 2 * length),
+        from_staleness=1.1,
         staleness=in_third + against / 2,
         softness=in_third / (length + tiny()),
-        order=7.0,
+        order=2.6,
     )
 
 
@@ -115,7 +118,14 @@ def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: 
     shift = (general + alike) / 2
     size = 0.7 * shift * (1 + felt**2 / 2) ** 0.5
     return Remainder(
-        size, 0.0, size / 4, length, shift, shift / 10, felt / (2 + felt), 0.0, softness / 4, 2.0
+        size=size,
+        expected=size / 4,
+        length=length,
+        shift=shift,
+        from_shift=shift / 10,
+        from_error=felt / (2 + felt),
+        softness=softness / 4,
+        order=2.0,
     )
 
 
