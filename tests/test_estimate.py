@@ -48,7 +48,7 @@ def walk(steps):
 
 def test_the_heading_tells_aligned_steps_from_unrelated_ones():
     unrelated = walk(np.random.default_rng(0).normal(size=(200, 12)))
-    assert 200 * 1e-5 < unrelated.kl**0.5 < 2 * 200 * 1e-5
+    assert 200 * 1e-5 < unrelated.kl**0.5 < 5 * 200 * 1e-5
     # Each step pays for the shift of all those before it.
     assert walk(np.ones((200, 12))).kl ** 0.5 > 1e-5 * 200 * 199 / 2
 

@@ -17,7 +17,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 MODE = {"learner": "mode", "noise": 0.1}
 
 
-@pytest.mark.parametrize(("name", "kind"), [("logistic", "rare"), ("mode, logistic", "random")])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("logistic", "rare"), ("mode, logistic", "random"), ("mode, ridge", "random")],
+)
 def test_the_audit_catches_an_unmasked_update_and_neither_a_masked_one_nor_a_refit(name, kind):
     found = {
         mechanism: result for _, mechanism, result in attacked(SUBJECTS[name], kind, [1], 0, 0)

@@ -263,7 +263,7 @@ def test_a_reference_level_goes_as_accurately_as_other_rows(standardize):
     table = TABLE.assign(plan=TABLE["plan"].where(TABLE.index >= 3, "a rare one"))
     model = fit(table, **(options := {"formula": "y ~ age * plan", "standardize": standardize}))
     model.forget(table[:3])
-    assert kl(model, fit(table[3:], **options)) < 5 * model.kl_estimate < 1e-4
+    assert kl(model, fit(table[3:], **options)) < model.kl_estimate < 1e-4
 
 
 def test_a_category_goes_with_its_last_row_and_is_then_scored_from_the_prior(tmp_path):

@@ -124,7 +124,9 @@ class AtMode:
     def advice(self, large: bool) -> list[str]:
         trouble = "the proof's condition fails, so the bound is infinite" if self.unproved else ""
         trouble = trouble or large * "the estimate is large"
-        return [f"{trouble}; refit with `avu refit`"] if trouble else []
+        return (
+            [f"{trouble}; refit with `avu refit`, or polish at the next request"] if trouble else []
+        )
 
     def without(
         self, remaining: Frame, rows: Rows, choice: Choice

@@ -45,7 +45,7 @@ def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> t
     ordinary = masking.ordinary_length(size, mode.n_rows)
     floor, cost = remainder.softness * ordinary, masking.chi_ceiling(size) / 2**0.5
     through = masking.passed_through(accumulated, remainder)
-    left = max(3 * remainder.expected, floor * ordinary / 4, through)
+    left = max(1.2 * remainder.expected, floor * ordinary / 10, through)
     point = Need(left * (n_erased <= masking.FEW_ROWS), cost, masking.affordable(cost, remainder))
     stale, widest = 0.7 * max(remainder.staleness, floor) * share, (2 * size + 16) ** 0.5
     hessian = Need(stale, 0.5 * (size + 1) ** 0.5, _LARGEST_CHANGE / widest)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from avu.core.noise import Secret
+from avu.learners.variational import FIT_ERROR
 from avu.unlearners.estimate import HEADING_NOISE, N_PROJECTIONS, AccumulatedError
 from avu.unlearners.remainder import Remainder
 
@@ -110,12 +111,15 @@ def top_up(
     if not (levels > accumulated.levels).any():
         return TopUp(0.0, 0.0, accumulated, partial)
     added = (levels**2 - accumulated.levels**2) ** 0.5
-    # A shift that is a small part of the sum is hidden by the amounts that were added before.
-    exposed = remainder.shift * (remainder.shift > accumulated.shift / 3 or not accumulated.noise)
+    # The first noise also hides what the fit left. Later, earlier amounts hide a small addition.
+    first = not accumulated.levels.any()
+    exposed = remainder.shift * (remainder.shift > accumulated.shift / 3)
+    exposed = max(exposed, first * accumulated.shift)
+    width = max(levels[0], first * min(accumulated.steps, FIT_ERROR**0.5))
     accumulated = accumulated._replace(
-        steps=accumulated.steps + levels[0] * shares[2],
+        steps=accumulated.steps + width * shares[2],
         shift=accumulated.shift + exposed * shares[3] * 4 ** shares[5],
-        gradient=accumulated.gradient + levels[0] * shares[4],
+        gradient=accumulated.gradient + width * shares[4],
         noise=math.hypot(accumulated.noise, added[0] * posterior.cost),
         noise_slope=math.hypot(accumulated.noise_slope, added[1] * derivatives.cost),
         levels=levels,
