@@ -24,6 +24,8 @@ _LARGEST_CHANGE = 0.2
 # Up to this width an eigenvalue is cheap. Above it, the norm of the noise passes sqrt(2 d) plus
 # `_TAIL` with a probability below 1e-30 (Davidson and Szarek 2001).
 _NARROW, _TAIL = 512, 12.0
+# Even an exact step leaves rounding errors, and a replay would match them bit for bit.
+_LAST_BITS = 1e-9
 
 
 def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> tuple[Mode, bool]:
@@ -45,9 +47,12 @@ def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> t
     ordinary = masking.ordinary_length(size, mode.n_rows)
     floor, cost = remainder.softness * ordinary, masking.chi_ceiling(size) / 2**0.5
     through = masking.passed_through(accumulated, remainder)
-    left = max(1.2 * remainder.expected, floor * ordinary / 10, through)
+    left = max(1.2 * remainder.expected, floor * ordinary / 10, through, _LAST_BITS)
     point = Need(left * (n_erased <= masking.FEW_ROWS), cost, masking.affordable(cost, remainder))
-    stale, widest = 0.7 * max(remainder.staleness, floor) * share, (2 * size + 16) ** 0.5
+    stale, widest = (
+        0.7 * max(remainder.staleness, floor, _LAST_BITS) * share,
+        (2 * size + 16) ** 0.5,
+    )
     hessian = Need(stale, 0.5 * (size + 1) ** 0.5, _LARGEST_CHANGE / widest)
     added = masking.top_up(accumulated, remainder, point, hessian, n_erased, secret)
     mode = replace(mode, accumulated=added.accumulated)
