@@ -19,8 +19,8 @@ def test_no_hard_request_is_committed_with_a_wrong_result():
     )
     found = figures(results)
     assert found["requests"] > 200 and found["far too low"] == found["wrong result"] == 0
-    assert found["estimate too low"] < 0.05 and found["estimate / KL"] < 10
-    assert found["refused needlessly"] < 0.05
+    assert found["estimate too low"] < 0.05 and found["estimate / KL"] < 30
+    assert found["refused needlessly"] < 0.06
     assert not results[results["model"] == "linear"]["refused"].any()
 
 

@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", type=Path, help="the folder of public tables")
     parser.add_argument("--only", nargs="*", help="names of models or of public tables")
-    parser.add_argument("--rounds", type=float, default=4, help="each is over 500 requests")
+    parser.add_argument("--rounds", type=float, default=4, help="each is about 700 requests")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a CSV file for every request's result")
     options, parts = parser.parse_args(), []
