@@ -75,7 +75,7 @@ def masked(
         stale, limit = max(remainder.staleness - echo * remainder.length, floor), math.inf
         if (stale := _THIRD * share * stale) > level:
             # Noise that outweighed T would do worse than no T at all.
-            limit = max(layout.norm(higher) ** 2 / n_third - level**2, level**2 / 2) ** 0.5
+            limit = math.sqrt(max(layout.norm(higher) ** 2 / n_third - level**2, level**2 / 2))
         derivatives = Need(stale, 0.7 * (n_third / n_vector) ** 0.5, limit)
     cost = masking.chi_ceiling(n_matrix + 2 * n_vector) / 2
     limit = min(masking.affordable(cost, remainder), _SAFE_NORM / (2 * size + 16) ** 0.5)
