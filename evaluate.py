@@ -1,6 +1,6 @@
 """`python evaluate.py [overrides]` is the same as `avu evaluate [overrides]`."""
 
-from avu.experiments.launch import launch
+from avu.research.experiments.launch import launch
 
 if __name__ == "__main__":
     launch("evaluate")

@@ -1,6 +1,6 @@
 """`python train.py [overrides]` is the same as `avu train [overrides]`."""
 
-from avu.experiments.launch import launch
+from avu.research.experiments.launch import launch
 
 if __name__ == "__main__":
     launch("train")

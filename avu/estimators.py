@@ -13,10 +13,10 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from avu.errors import AvuError, AvuWarning, ConvergenceError, InputError, as_written
-from avu.fitted.ledger import Ledger
-from avu.fitted.model import FittedModel, fit
-from avu.fitted.roster import Roster, columns_of, grid_for
+from avu.core.errors import AvuError, AvuWarning, ConvergenceError, InputError, as_written
+from avu.store.ledger import Ledger
+from avu.store.model import FittedModel, fit
+from avu.store.roster import Roster, columns_of, grid_for
 
 __all__ = ["Classifier", "Regressor"]
 
@@ -101,7 +101,7 @@ class _Estimator(BaseEstimator):
 
     def _coefficients(self) -> NDArray[np.float64]:
         check_is_fitted(self)
-        shape = self.model_._ledger.state.frame.model.n_outputs, 1 + self.n_features_in_
+        shape = self.model_._ledger.state.preprocessor.model.n_outputs, 1 + self.n_features_in_
         blocks = self.model_.posterior.mean[: shape[0] * shape[1]].reshape(shape)
         return blocks if isinstance(self, ClassifierMixin) else blocks[0]
 

@@ -28,21 +28,29 @@ import numpy as np
 import yaml
 
 from avu.core.arrays import Array, Design, PerRow, Scalar, Status, Vector, cast, widest_float
+from avu.core.compilation import (
+    compiled,
+    double_precision,
+    fetched,
+    numerics,
+    stop_gradient,
+    tracing,
+)
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows, Summable
-from avu.errors import InputError
+from avu.core.user_code import Static, instance_of
 from avu.learners.saddles import checked_fit
 from avu.learners.streaming import Blocks
 from avu.learners.variational import Fit, Laplace, Learner, Variational, fit_error
 from avu.models.catalogue import MODELS, Custom, Likelihood
-from avu.models.model import Model, expected_total_loss
-from avu.runtime.compilation import compiled, double_precision, fetched, held, numerics, tracing
-from avu.runtime.user_code import Held, instance_of
+from avu.models.expectations import expected_total_loss
+from avu.models.family import Family
+from avu.statistics.estimate import AccumulatedError
+from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic, holds_mean
 from avu.unlearners.amortized import Weights, load_weights
-from avu.unlearners.estimate import AccumulatedError
 from avu.unlearners.expansion import Request
 from avu.unlearners.policy import Policy
-from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, Statistic, holds_mean
 from avu.unlearners.unlearner import Info, Unlearner
 
 __all__ = ["Gaussian", "Status", "eubo", "kl", "learn", "load_unlearner", "model", "unlearn"]
@@ -57,13 +65,13 @@ _AIM = 1e-24
 class BayesianModel:
     """A likelihood with its prior. It is hashable, so it can be a static argument."""
 
-    likelihood: Model
+    likelihood: Family
     n_columns: int
     prior_scale: float
 
     @property
     def prior(self) -> Gaussian:
-        return self.likelihood.prior(self.n_columns, self.prior_scale)
+        return self.likelihood.prior(self.n_columns, self.prior_scale).dense()
 
 
 def model(
@@ -112,7 +120,7 @@ def model(
 
 
 def learn(
-    model: BayesianModel | Model,
+    model: BayesianModel | Family,
     x: Design | Summable,
     y: PerRow | None = None,
     weights: PerRow | None = None,
@@ -160,7 +168,7 @@ def learn(
         learner = _LEARNERS[learner](_AIM, acceptable=fit_error())
     if not isinstance(statistic, Statistic):
         usual = "cubic" if prior.mean.size <= MAX_CUBIC_PARAMETERS else "gaussian"
-        statistic = Statistic(statistic or usual, summary and Held.of(summary))
+        statistic = Statistic(statistic or usual, summary and Static.of(summary))
         if key is None and not holds_mean(statistic.rung):
             raise InputError(f"the {statistic.rung!r} statistic has no mean, so it needs a key")
 
@@ -170,14 +178,14 @@ def learn(
     else:
         fit = checked_fit(learner, likelihood, prior, rows, start)
     state = statistic.of(likelihood, learner.smoothing, prior, fit.posterior, rows)
-    error = numerics().where(fit.status == Status.OK, abs(held(fit.kl_estimate)), np.inf)
+    error = numerics().where(fit.status == Status.OK, abs(stop_gradient(fit.kl_estimate)), np.inf)
     draw = None if key is None else fit.posterior.draws(jax.random.normal(key, prior.mean.shape))
     result = replace(state, draw=draw, accumulated=AccumulatedError.of_fit(error)), fit
     return fetched(result) if rows is x else _returned(result, _dtype_of(x))
 
 
 def unlearn(
-    model: BayesianModel | Model,
+    model: BayesianModel | Family,
     state: State,
     x: Design | Rows,
     y: PerRow | None = None,
@@ -300,10 +308,10 @@ def _returned(result: Any, dtype: Any) -> Any:
 
 
 def _inputs(
-    model: BayesianModel | Model, x: Any, y: Any, weights: Any, offset: Any, trials: Any
-) -> tuple[Model, Any]:
+    model: BayesianModel | Family, x: Any, y: Any, weights: Any, offset: Any, trials: Any
+) -> tuple[Family, Any]:
     """The jobs pass rows that they have checked, or blocks of them. A user passes arrays."""
-    if isinstance(model, Model) and isinstance(x, Rows | Blocks):
+    if isinstance(model, Family) and isinstance(x, Rows | Blocks):
         return model, x
     if not isinstance(model, BayesianModel):
         raise InputError(f"the model must come from avu.functional.model, not be {model!r}")
@@ -325,7 +333,7 @@ def _inputs(
 
 
 @compiled(0)
-def _screened(model: Model, rows: Rows) -> Rows:
+def _screened(model: Family, rows: Rows) -> Rows:
     """Padding may hold anything. Any other row with an impossible target must fail the call."""
     usable = jnp.isfinite(rows.x).all(1) & jnp.isfinite(rows.offset) & model.possible(rows.y)
     if rows.known is not None:

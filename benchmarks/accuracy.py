@@ -18,7 +18,7 @@ import avu
 from avu.core.rows import Rows
 from avu.models.glm import Logistic
 from avu.models.linear import Linear
-from avu.training.tasks import Candidates, draw_chain
+from avu.research.training.tasks import Candidates, draw_chain
 from benchmarks.tables import GROUPS, Case
 
 METHODS = ("newton", "cubic", "avu")

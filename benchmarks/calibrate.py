@@ -12,29 +12,29 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from avu.core.arrays import Status
+from avu.core.compilation import double_precision
 from avu.core.gaussian import compiled_kl
 from avu.learners.variational import FIT_ERROR, Variational
 from avu.models.catalogue import MODELS
-from avu.models.model import Model
-from avu.runtime.compilation import double_precision
-from avu.training.likelihoods import named_model, source_for
-from avu.training.simulation import Shape, Simulator
-from avu.training.tasks import KINDS, Sampler, Split
+from avu.models.family import Family
+from avu.research.training.likelihoods import named_model, source_for
+from avu.research.training.simulation import Shape, Simulator
+from avu.research.training.tasks import KINDS, Sampler, Split
+from avu.statistics.estimate import CALIBRATION, guessed_kl
+from avu.statistics.state import Statistic
 from avu.unlearners.amortized import ANY_MODEL, shipped_weights
-from avu.unlearners.estimate import CALIBRATION, guessed_kl
-from avu.unlearners.state import Statistic
 
 COVERAGE, RUNGS = 0.96, ("cubic", "gaussian")
 SHAPE, TABLES, REQUESTS_PER_TABLE = Shape(24, 512, 64, 1, classes=4), 150, 4
 _BINOMIALS = [MODELS[name].with_trials() for name in ("logistic", "probit")]
 # Under each name, the models whose tasks calibrate it. The last is for users' own.
-CALIBRATED: dict[str, list[Model]] = {
+CALIBRATED: dict[str, list[Family]] = {
     **{model.name: [model] for model in (*MODELS.values(), *_BINOMIALS)},
     ANY_MODEL: [named_model(name) for name in ("random", "centred", "noncentred_normal")],
 }
 
 
-def trials(model: Model, count: int) -> np.ndarray:
+def trials(model: Family, count: int) -> np.ndarray:
     """Shaped (table, request, rung, the log of the guess or the true KL). A failed request is
     refused, so it has no estimate that could be wrong, and is NaN here.
     """

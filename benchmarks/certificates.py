@@ -7,11 +7,11 @@ import numpy as np
 
 from avu.certificates.pac_bayes import RiskBounds
 from avu.certificates.rerun import kl_from_gradient, kl_to_refit
-from avu.experiments.amortized import study_of
-from avu.experiments.launch import composed
-from avu.experiments.settings import checked
+from avu.core.compilation import double_precision
 from avu.models.glm import Logistic
-from avu.runtime.compilation import double_precision
+from avu.research.experiments.amortized import study_of
+from avu.research.experiments.launch import composed
+from avu.research.experiments.settings import checked
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.unlearner import Cubic, Newton
 

@@ -23,13 +23,13 @@ from scipy.special import logsumexp
 from tabulate import tabulate
 
 import avu
+from avu.core.compilation import double_precision
 from avu.core.gaussian import Gaussian
-from avu.fitted.fitting import name_of, prepare, resolved_model
-from avu.fitted.settings import Settings
 from avu.learners.nuts import sample_posterior
 from avu.learners.variational import Laplace
 from avu.models.model import log_joints, row_losses, total_losses
-from avu.runtime.compilation import double_precision
+from avu.store.fitting import name_of, prepare, resolved_model
+from avu.store.settings import Settings
 from avu.tables.inference import Roles
 from avu.tables.reading import read_parts
 from benchmarks import brute_force, models
@@ -49,7 +49,11 @@ class Peers:
         roles, model = Roles(target, offset=options.get("offset")), resolved_model(options["model"])
         settings = Settings.of_new_fit(name_of(model), 1.0, None, False, "auto")
         (self.rows,) = prepare(read_parts(table), roles, model, settings).raw
-        self.model, self.prior, self.draws = state.frame.model, state.frame.prior, state.draws
+        self.model, self.prior, self.draws = (
+            state.preprocessor.model,
+            state.preprocessor.prior,
+            state.draws,
+        )
         self.gaussian = state.statistic.posterior
         self.folds = [np.flatnonzero(labels == label) for label in labels.unique()]
         self.noise = np.random.default_rng(0).standard_normal(

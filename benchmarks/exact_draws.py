@@ -7,12 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from avu.experiments.amortized import study_of
-from avu.experiments.exact_draws import exact_report
-from avu.experiments.launch import composed
-from avu.experiments.settings import checked
+from avu.core.compilation import double_precision
 from avu.reports.text import report_text
-from avu.runtime.compilation import double_precision
+from avu.research.experiments.amortized import study_of
+from avu.research.experiments.exact_draws import exact_report
+from avu.research.experiments.launch import composed
+from avu.research.experiments.settings import checked
 from avu.unlearners.amortized import shipped_draw_map, shipped_weights
 from avu.unlearners.draw_map import DrawMap
 from benchmarks.tables import suite_tables

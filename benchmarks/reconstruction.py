@@ -20,9 +20,9 @@ import pandas as pd
 from tabulate import tabulate
 
 import avu
-from avu.fitted import requests
-from avu.reports.reconstruction import N_GUESSES, SIZES, Guess, View, recovery
 from avu.reports.report import Recovery
+from avu.research.evaluation.reconstruction import N_GUESSES, SIZES, Guess, View, recovery
+from avu.store import requests
 from benchmarks.hard_requests.models import RARE, SUBJECTS, Subject
 from benchmarks.hard_requests.requests import by_influence
 
@@ -60,8 +60,8 @@ class Game:
         self.precision = (
             self.refit["precision"] if covariance is None else np.linalg.inv(covariance)
         )
-        self.width = refit._ledger.state.frame.n_columns
-        self.of_refit, self.raw = self.view(refit), refit._ledger.state.frame
+        self.width = refit._ledger.state.preprocessor.n_columns
+        self.of_refit, self.raw = self.view(refit), refit._ledger.state.preprocessor
 
     def fitted(self, rows: pd.DataFrame) -> avu.FittedModel:
         target = None if "formula" in self.options else "y"
@@ -100,8 +100,8 @@ class Game:
         if "covariance" in self.refit:
             step = (new.statistic.w - old.statistic.w).ravel()
         else:
-            matrix, shift = new.frame.model.reparametrisation(new.frame.scaling)
-            step = new.statistic.mean - matrix @ old.frame.to_raw(old.statistic.mean) - shift
+            matrix, shift = new.preprocessor.model.reparametrisation(new.preprocessor.scaling)
+            step = new.statistic.mean - matrix @ old.preprocessor.to_raw(old.statistic.mean) - shift
         return step @ np.linalg.cholesky(self.precision), views
 
 

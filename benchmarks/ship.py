@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from avu.archive import SHIPPED
+from avu.core.archive import SHIPPED
 from avu.core.arrays import cast
 from avu.unlearners.amortized import load_weights
 

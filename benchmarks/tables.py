@@ -8,7 +8,12 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import load_digits
 
-from avu.reports.datasets import from_statsmodels, labelled, packaged_table, survey_tables
+from avu.research.evaluation.datasets import (
+    from_statsmodels,
+    labelled,
+    packaged_table,
+    survey_tables,
+)
 from benchmarks.models import ComplementaryLogLog, LogisticNoise, radon
 
 # Each file of the suite, and its target column.

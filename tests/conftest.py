@@ -66,7 +66,7 @@ def unmasked():
 @pytest.fixture(scope="module")
 def float64():
     """For tests of private functions. The public ones must set their own precision."""
-    from avu.runtime.compilation import double_precision
+    from avu.core.compilation import double_precision
 
     with double_precision():
         yield

@@ -15,11 +15,11 @@ from avu.learners.variational import Variational
 from avu.models.glm import Logistic, Poisson
 from avu.models.linear import GaussianMean, KnownNoiseLinear, Linear
 from avu.models.softmax import Softmax
-from avu.reports.outcomes import serve
+from avu.research.evaluation.outcomes import serve
+from avu.statistics.state import State, Statistic
 from avu.unlearners.amortized import Amortized
 from avu.unlearners.expansion import Request
 from avu.unlearners.networks import structured
-from avu.unlearners.state import State, Statistic
 
 CONJUGATE = [KnownNoiseLinear(0.7), GaussianMean(1.3)]
 MODELS = [Logistic(), Softmax(3), Poisson(), Linear(), *CONJUGATE]

@@ -9,7 +9,7 @@ from avu.core.rows import Rows
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.prediction import predictive_kl
-from avu.reports.audits import (
+from avu.research.evaluation.audits import (
     Laboratory,
     OverEager,
     _auc,
@@ -17,10 +17,10 @@ from avu.reports.audits import (
     membership_audit,
     poison_audit,
 )
-from avu.reports.reconstruction import reconstruction_audit
+from avu.research.evaluation.reconstruction import reconstruction_audit
+from avu.statistics.state import Statistic
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Newton, Unchanged
 from tests.problems import MODELS, erasure
 

@@ -18,12 +18,13 @@ from avu.core.averages import smooth
 from avu.core.gaussian import Gaussian, renyi_divergence
 from avu.core.rows import Rows
 from avu.models.automatic import expected_whole
+from avu.models.family import Family
 from avu.models.glm import Poisson
 from avu.models.linear import KnownNoiseLinear
-from avu.models.model import Model, total_loss
+from avu.models.model import total_loss
+from avu.statistics.state import State
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
-from avu.unlearners.state import State
 from tests.problems import erasure, simulate
 
 pytestmark = [
@@ -85,7 +86,7 @@ def test_the_renyi_divergence_of_gaussians_matches_quadrature(alpha):
 
 
 @dataclass(frozen=True)
-class Bimodal(Model):
+class Bimodal(Family):
     """Takes N(0, 1) to the equal mixture of N(0, 1) and N(2, 1)."""
 
     name = "bimodal"
@@ -193,8 +194,8 @@ def series_log_likelihood(table, parameters):
 
 @pytest.mark.parametrize("erased", [[20], [0], [59], [20, 22, 23, 40]])
 def test_the_dependent_rule_is_right_where_the_naive_one_is_wrong(series, erased):
-    from avu.fitted.recognition import recognise
-    from avu.fitted.requests import changed_terms
+    from avu.store.recognition import recognise
+    from avu.store.requests import changed_terms
 
     table = series.drop(index=25)
     ledger = avu.fit(table, "y", "year", "ar2", standardize=False)._ledger
@@ -205,8 +206,10 @@ def test_the_dependent_rule_is_right_where_the_naive_one_is_wrong(series, erased
     naive, misses = terms.take(slice(len(erased))), []
     for point in np.random.default_rng(0).normal([5, 0.7, -0.2, 0], 0.2, (3, 4)):
         truth = series_log_likelihood(staying, point) - series_log_likelihood(table, point)
-        assert float(total_loss(ledger.state.frame.model, terms, point)) == pytest.approx(truth)
-        misses.append(abs(total_loss(ledger.state.frame.model, naive, point) - truth))
+        assert float(total_loss(ledger.state.preprocessor.model, terms, point)) == pytest.approx(
+            truth
+        )
+        misses.append(abs(total_loss(ledger.state.preprocessor.model, naive, point) - truth))
     assert (max(misses) > 0.01) == (erased != [59])
 
 
@@ -225,8 +228,8 @@ def test_erasing_from_a_series_asks_for_its_neighbours_and_matches_the_refit(ser
 
 def test_a_deletion_for_cross_validation_leaves_the_rest_of_the_series(series):
     from avu.crossval.folds import Deletions
-    from avu.fitted.fitting import prepare
-    from avu.fitted.settings import Settings
+    from avu.store.fitting import prepare
+    from avu.store.settings import Settings
     from avu.tables.inference import Roles
 
     settings = Settings("ar2", 1.0, False, "auto")

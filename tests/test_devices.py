@@ -13,7 +13,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import avu
-from avu.runtime.devices import one_blas_thread
+from avu.core.devices import one_blas_thread
 from avu.unlearners.amortized import load_weights
 from tests.conftest import ROOT
 from tests.problems import customers, textbook_kl

@@ -13,8 +13,8 @@ import yaml
 
 import avu
 from avu.cli.main import app
-from avu.experiments.launch import composed
-from avu.experiments.settings import checked
+from avu.research.experiments.launch import composed
+from avu.research.experiments.settings import checked
 from tests.conftest import ROOT
 from tests.problems import customers
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import avu
-from avu.unlearners.estimate import AccumulatedError, Movement
+from avu.statistics.estimate import AccumulatedError, Movement
 from avu.unlearners.remainder import Remainder
 from tests.problems import customers, textbook_kl
 

@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 
 import avu
-from avu.errors import RowsError
+from avu.core.errors import RowsError
 from avu.estimators import Classifier, Regressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -87,7 +87,7 @@ def test_the_intercept_has_the_prior_that_is_asked_for():
 def test_past_the_tolerance_a_request_is_refused_or_refitted_on_the_retained_rows():
     y = np.array(["a", "b", "c"])[np.digitize(Y, [-1, 0.5])]
     estimator, gone = Classifier().fit(X, y), np.arange(60) < 4
-    with pytest.raises(avu.errors.ToleranceError, match=r"retained=\.\.\."):
+    with pytest.raises(avu.core.errors.ToleranceError, match=r"retained=\.\.\."):
         estimator.forget(X[gone], y[gone], tolerance=0)
     with pytest.raises(avu.InputError, match=r"retained must be \(X, y\)"):
         estimator.forget(X[gone], y[gone], retained=X[~gone])

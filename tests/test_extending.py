@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import avu
-from avu.runtime.user_code import Held, load_code
+from avu.core.user_code import Static, load_code
 from tests.conftest import ROOT
 from tests.problems import customers, textbook_kl
 
@@ -99,11 +99,11 @@ def test_a_change_at_any_depth_makes_another_key_for_compiled_code():
     class Shared:
         options = {"step": 1.0}
 
-    assert Held.of(rule(1.0)) == Held.of(rule(1.0)) != Held.of(rule(1.0 + 1e-12))
-    function, before = closure(options := Options(1.0)), Held.of(Shared())
-    first = Held.of(function)
+    assert Static.of(rule(1.0)) == Static.of(rule(1.0)) != Static.of(rule(1.0 + 1e-12))
+    function, before = closure(options := Options(1.0)), Static.of(Shared())
+    first = Static.of(function)
     options.step = Shared.options["step"] = 0.5
-    assert Held.of(function) != first and Held.of(Shared()) != before
+    assert Static.of(function) != first and Static.of(Shared()) != before
 
 
 def test_a_users_file_runs_in_double_precision_whoever_loads_it(tmp_path):

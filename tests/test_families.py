@@ -14,8 +14,8 @@ from avu import functional as F
 from avu.core.rows import Rows
 from avu.models.families import Gamma, NegativeBinomial, Ordinal, StudentT
 from avu.models.glm import Binomial, Logistic, Probit
-from avu.training.likelihoods import Groups, RandomIntercepts, RandomLoss
-from avu.training.simulation import Shape, Simulator
+from avu.research.training.likelihoods import Groups, RandomIntercepts, RandomLoss
+from avu.research.training.simulation import Shape, Simulator
 from tests.problems import textbook_kl
 
 N = 500
@@ -108,7 +108,7 @@ def simulated(model):
 )
 def test_expected_derivatives_match_sampled_automatic_derivatives(case, float64):
     model, rows = (MODELS[case], rows_of(case)) if case in FAMILIES else simulated(case)
-    rng, prior = np.random.default_rng(0), model.prior(rows.x.shape[1], 1.0)
+    rng, prior = np.random.default_rng(0), model.prior(rows.x.shape[1], 1.0).dense()
     size = prior.mean.size
     root = 0.1 * rng.normal(size=(size, size)) / np.sqrt(size)
     mean, covariance = 0.2 * rng.normal(size=size), root @ root.T + 0.004 * np.eye(size)

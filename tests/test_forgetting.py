@@ -10,12 +10,12 @@ import pytest
 from scipy import special
 
 import avu
-from avu.archive import SHIPPED
+from avu.core.archive import SHIPPED
+from avu.core.compilation import double_precision
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, request_size
 from avu.learners.variational import Variational
 from avu.models.linear import Linear
-from avu.runtime.compilation import double_precision
 from avu.unlearners.amortized import shipped_weights
 from tests.problems import customers, textbook_kl
 

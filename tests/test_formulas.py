@@ -170,5 +170,5 @@ def test_a_fit_that_the_table_rules_out_names_that_cause(y, degree, scale, messa
     x = rng.uniform(-9, -3, 82)
     table = pd.DataFrame({"x": x, "y": y(x, 0.06 * rng.normal(size=82))})
     formula = "y ~ " + " + ".join(f"I(x ** {i + 1})" for i in range(degree))
-    with pytest.raises(avu.errors.ConvergenceError, match=message):
+    with pytest.raises(avu.core.errors.ConvergenceError, match=message):
         avu.fit(table, formula=formula, model="linear", prior_scale=scale)

@@ -12,7 +12,7 @@ from scipy import stats
 
 import avu
 from avu import functional as F
-from avu.runtime.user_code import load_code
+from avu.core.user_code import load_code
 from tests.conftest import ROOT
 from tests.problems import customers, simulate, textbook_kl
 

@@ -12,9 +12,9 @@ from scipy.stats import betabinom, norm
 
 import avu
 from avu.core.averages import gauss_hermite
-from avu.fitted.fitting import prepare
-from avu.fitted.settings import Settings
 from avu.models.groups import Groups
+from avu.store.fitting import prepare
+from avu.store.settings import Settings
 from avu.tables.inference import Roles
 from benchmarks import hierarchies, zoo
 from tests.problems import textbook_kl

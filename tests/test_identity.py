@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import avu
-from avu.fitted.sums import canonical
+from avu.store.sums import canonical
 from avu.tables import reading
 from tests import misread
 from tests.misread import PLAIN, RIDGE

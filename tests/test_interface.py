@@ -8,7 +8,7 @@ import typer
 
 import avu
 from avu.cli.main import app
-from avu.experiments.launch import composed
+from avu.research.experiments.launch import composed
 from tests.conftest import ROOT
 
 

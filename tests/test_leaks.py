@@ -8,7 +8,7 @@ from scipy import stats
 
 import avu
 from avu.core.noise import Secret, gaussian_mechanism
-from avu.reports.reconstruction import N_GUESSES, is_caught
+from avu.research.evaluation.reconstruction import N_GUESSES, is_caught
 from benchmarks.hard_requests.models import SUBJECTS
 from benchmarks.reconstruction import attacked
 from tests.problems import customers, textbook_kl, wide_table

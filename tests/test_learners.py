@@ -10,9 +10,9 @@ from scipy import optimize
 from sklearn.linear_model import LogisticRegression
 
 from avu.core.arrays import Status, require_ok
+from avu.core.errors import ConvergenceError, InputError
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows
-from avu.errors import ConvergenceError, InputError
 from avu.learners import streaming
 from avu.learners.variational import Conjugate, Laplace, Variational, free_energy
 from avu.models.glm import Logistic, Poisson

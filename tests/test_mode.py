@@ -35,7 +35,7 @@ def test_the_fit_is_scikit_learns_and_its_covariance_laplaces(model, intercept_s
     fitted = avu.fit(*table, model, 0.7, learner="mode", intercept_scale=intercept_scale)
     mean, rows = fitted.posterior.mean, designed(table)
     np.testing.assert_allclose(mean, by_scikit_learn(model, table, 0.7, scale), atol=1e-7)
-    likelihood = fitted._ledger.state.frame.model
+    likelihood = fitted._ledger.state.preprocessor.model
     with jax.enable_x64(True):
         hessian = jax.hessian(lambda w: likelihood.losses(w, rows).sum())(jnp.array(mean))
     hessian = np.array(hessian) + np.diag(np.resize(penalty(1 / 0.49, 6, scale**-2), mean.size))

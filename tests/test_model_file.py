@@ -20,16 +20,16 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import avu
-from avu.archive import SHIPPED, read_archive, write_archive
+from avu.core.archive import SHIPPED, read_archive, write_archive
 from avu.core.rows import Rows
-from avu.experiments.launch import composed
-from avu.fitted import ledger
-from avu.fitted.model_file import locked
-from avu.fitted.row_index import RowIndex
-from avu.fitted.sums import ColumnSums, canonical
 from avu.models.catalogue import MODELS
+from avu.research.experiments.launch import composed
+from avu.statistics.estimate import margins
+from avu.store import ledger
+from avu.store.model_file import locked
+from avu.store.row_index import RowIndex
+from avu.store.sums import ColumnSums, canonical
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.estimate import margins
 from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
 
@@ -283,7 +283,7 @@ import os, random, signal, sys, time
 from pathlib import Path
 import avu
 folder, rng = Path(sys.argv[1]), random.Random(0)
-from avu.fitted.model_file import read_ledger, write_ledger
+from avu.store.model_file import read_ledger, write_ledger
 steps = [read_ledger(folder / f"{i}.step") for i in range(6)]
 target, seen = folder / "live.avu", set()
 for _ in range(200):

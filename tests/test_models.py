@@ -5,8 +5,8 @@ import pytest
 from scipy import integrate, special, stats
 
 from avu.core.gaussian import Gaussian, kl_divergence, transport
+from avu.models.coding import scaling_of
 from avu.models.glm import Logistic
-from avu.models.model import scaling_of
 from avu.models.softmax import Softmax
 from tests.problems import MODELS, simulate, textbook_kl
 

@@ -14,9 +14,9 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from scipy.stats import multivariate_normal, norm
 
-from avu.archive import read_archive
+from avu.core.archive import read_archive
+from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.errors import InputError
 from avu.scrubbing.amortized import AmortizedRepair, exposure, lagrangian_bound
 from avu.scrubbing.baselines import (
     FisherScrub,

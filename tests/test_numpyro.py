@@ -15,8 +15,8 @@ from scipy.special import softmax
 from scipy.stats import norm
 
 import avu
-from avu.fitted.fitting import chosen_rank, prepare
-from avu.fitted.settings import Settings
+from avu.store.fitting import chosen_rank, prepare
+from avu.store.settings import Settings
 from avu.tables.inference import Roles
 from tests import programs
 from tests.problems import customers, textbook_kl

@@ -11,11 +11,11 @@ import yaml
 
 import avu
 from avu import functional as F
-from avu.config import PLUG_INS
-from avu.experiments.jobs import train_job
-from avu.experiments.launch import composed
-from avu.experiments.run_folder import RunFolder
-from avu.experiments.settings import checked
+from avu.research.config import PLUG_INS
+from avu.research.experiments.jobs import train_job
+from avu.research.experiments.launch import composed
+from avu.research.experiments.run_folder import RunFolder
+from avu.research.experiments.settings import checked
 from tests.conftest import ROOT
 from tests.problems import customers
 

@@ -10,10 +10,10 @@ from avu import functional as F
 from avu.learners.variational import FIT_ERROR, Laplace
 from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
+from avu.statistics.estimate import AccumulatedError, guessed_kl, margins
+from avu.statistics.state import Statistic
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.estimate import AccumulatedError, guessed_kl, margins
 from avu.unlearners.policy import Fallback, Policy
-from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton, Unchanged
 from benchmarks.reconstruction import without_noise
 from tests.problems import customers, erasure, random_network, simulate, textbook_kl, wide_table

@@ -12,12 +12,12 @@ import yaml
 from omegaconf import OmegaConf
 
 import avu
-from avu.archive import read_archive
-from avu.errors import InputError
-from avu.experiments.gathering import gather_sweep
-from avu.experiments.jobs import train_job
-from avu.experiments.launch import composed, config_folder
-from avu.experiments.settings import checked
+from avu.core.archive import read_archive
+from avu.core.errors import InputError
+from avu.research.experiments.gathering import gather_sweep
+from avu.research.experiments.jobs import train_job
+from avu.research.experiments.launch import composed, config_folder
+from avu.research.experiments.settings import checked
 from avu.unlearners.draw_map import DrawMap
 from tests import programs
 from tests.conftest import ROOT

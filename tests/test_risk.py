@@ -14,9 +14,9 @@ from avu.certificates.pac_bayes import (
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling
 from avu.learners.variational import Variational
+from avu.models.coding import scaling_of
 from avu.models.glm import Logistic
 from avu.models.linear import Linear
-from avu.models.model import scaling_of
 from avu.models.softmax import Softmax
 from tests.problems import erasure, simulate
 from tests.test_certificates import within_confidence

@@ -17,14 +17,14 @@ from omegaconf import OmegaConf
 from playwright.sync_api import sync_playwright
 
 from avu.certificates.certificate import Certificate
-from avu.experiments.launch import config_folder
-from avu.experiments.run_folder import RunFolder
-from avu.experiments.settings import checked, instantiate
 from avu.learners.variational import Laplace
 from avu.models.glm import Logistic
-from avu.reports.study import ReferenceCache
 from avu.reports.tables import SweepLine, write_sweep_table
 from avu.reports.text import certificates_by_method
+from avu.research.evaluation.study import ReferenceCache
+from avu.research.experiments.launch import config_folder
+from avu.research.experiments.run_folder import RunFolder
+from avu.research.experiments.settings import checked, instantiate
 from avu.unlearners.amortized import load_weights
 from tests.conftest import ROOT
 from tests.problems import customers, erasure, textbook_kl

@@ -7,7 +7,7 @@ import pytest
 import avu
 from avu.core.gaussian import Gaussian
 from avu.models.glm import Logistic
-from avu.unlearners.sketch import Sketch, _empty, largest_rank, n_distinct
+from avu.statistics.sketch import Sketch, _empty, largest_rank, n_distinct
 from tests.problems import erasure, simulate, textbook_kl, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import avu
-from avu.fitted.model_file import read_ledger
 from avu.learners import streaming
+from avu.store.model_file import read_ledger
 from avu.tables import parquet
 from avu.tables.reading import read_parts
 from tests.problems import customers, textbook_kl
@@ -33,7 +33,7 @@ def test_a_streamed_fit_and_refit_match_those_in_memory(cli, tmp_path):
     flat = table.reset_index().dropna()
     streamed, held = avu.load("m.avu"), avu.fit(flat, "y", "customer")
     held.save("n.avu")
-    sums = [read_ledger(tmp_path / name).state.frame.sums for name in ("m.avu", "n.avu")]
+    sums = [read_ledger(tmp_path / name).state.preprocessor.sums for name in ("m.avu", "n.avu")]
     assert sums[0] == sums[1] and streamed.posterior.names == held.posterior.names
     for model in (streamed, held):
         model.forget(flat[200:220])

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import avu
-from avu.archive import read_archive, write_archive
-from avu.errors import as_written
-from avu.experiments.launch import _one_line, composed
-from avu.experiments.run_folder import RunFolder
-from avu.experiments.settings import checked
-from avu.training.loop import TrainState
+from avu.core.archive import read_archive, write_archive
+from avu.core.errors import as_written
+from avu.research.experiments.launch import _one_line, composed
+from avu.research.experiments.run_folder import RunFolder
+from avu.research.experiments.settings import checked
+from avu.research.training.loop import TrainState
 
 LIKELIHOOD = """
 import avu

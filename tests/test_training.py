@@ -7,21 +7,21 @@ import pytest
 from scipy import stats
 
 import avu
+from avu.core.errors import ConvergenceError, InputError
 from avu.core.gaussian import Gaussian, matched_noise
-from avu.errors import ConvergenceError, InputError
-from avu.experiments.launch import composed
-from avu.experiments.run_folder import RunFolder
-from avu.experiments.settings import checked
+from avu.core.user_code import Static
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
-from avu.runtime.user_code import Held
-from avu.training.loop import Optimiser, Trainer, schedule
-from avu.training.objective import Eubo, Loss, gaussian_eubo
-from avu.training.simulation import Reference, Shape, Simulator
-from avu.training.tasks import KINDS, Candidates, Sampler, Split, Task, draw_chain, stack
+from avu.research.experiments.launch import composed
+from avu.research.experiments.run_folder import RunFolder
+from avu.research.experiments.settings import checked
+from avu.research.training.loop import Optimiser, Trainer, schedule
+from avu.research.training.objective import Eubo, Loss, gaussian_eubo
+from avu.research.training.simulation import Reference, Shape, Simulator
+from avu.research.training.tasks import KINDS, Candidates, Sampler, Split, Task, draw_chain, stack
+from avu.statistics.state import Statistic
 from avu.unlearners.amortized import Amortized, load_weights, shipped_weights
-from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton
 from tests.problems import (
     MODELS,
@@ -51,7 +51,7 @@ def sampler(rung, model=None, **changes):
 
 
 def loss(name, network):
-    return Loss(network, Held.of(Eubo(name)))
+    return Loss(network, Static.of(Eubo(name)))
 
 
 def muon(steps):

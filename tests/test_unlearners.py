@@ -9,17 +9,17 @@ import pytest
 import yaml
 
 from avu.core.arrays import Status
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, matched_noise
-from avu.errors import InputError
-from avu.experiments.launch import config_folder
+from avu.core.user_code import build
 from avu.learners.variational import Laplace, Variational
 from avu.models.glm import Logistic, Poisson
 from avu.models.linear import GaussianMean, Linear
-from avu.reports.outcomes import kl_over_draws, serve
-from avu.runtime.user_code import build
+from avu.research.evaluation.outcomes import kl_over_draws, serve
+from avu.research.experiments.launch import config_folder
+from avu.statistics.state import RUNGS, Statistic, statistic_size
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import PerRequestEubo
-from avu.unlearners.state import RUNGS, Statistic, statistic_size
 from avu.unlearners.unlearner import Cubic, Influence, Newton, Unchanged
 from tests.problems import CONJUGATE, erasure, random_network, simulate, small_network, textbook_kl
 

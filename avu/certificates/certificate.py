@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.variational import Fit, Learner
-from avu.models.model import Model
+from avu.models.family import Family
 
 RERUN, EXACT_POSTERIOR, POPULATION = "learner rerun", "exact posterior", "population"
 # The scope of a figure about the noisy point that a model at its mode releases.
@@ -59,7 +59,7 @@ class Certificate:
 class Retraining(NamedTuple):
     """The retained rows and the fit to them. An auditor has this; an unlearner never does."""
 
-    model: Model
+    model: Family
     learner: Learner
     prior: Gaussian
     rows: Rows

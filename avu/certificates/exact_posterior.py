@@ -12,23 +12,17 @@ from scipy.stats import multivariate_t
 from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retraining
 from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
 from avu.core.averages import MAX_PARETO_K, log_of_mean, smooth
+from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, symmetric_stretch
 from avu.core.rows import Rows
 from avu.learners.nuts import Chains
 from avu.learners.variational import Conjugate, free_energy
-from avu.models.model import (
-    BoundedCurvature,
-    Model,
-    PerDraw,
-    expected_total_loss,
-    log_joint,
-    log_joint_gradients,
-    log_joints,
-)
-from avu.runtime.compilation import compiled
+from avu.models.expectations import expected_total_loss
+from avu.models.family import BoundedCurvature, Family
+from avu.models.model import PerDraw, log_joint, log_joint_gradients, log_joints
+from avu.statistics.state import State
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import State
 
 ByChain: TypeAlias = Float[Array, "chain draw"]
 Change: TypeAlias = tuple[State, State, Request]
@@ -214,7 +208,11 @@ def moved_bracket(
 
 @compiled(0)
 def _log_weights(
-    model: Model, draw_map: DrawMap, update: Change, sides: list[tuple[Gaussian, Rows]], at: Vectors
+    model: Family,
+    draw_map: DrawMap,
+    update: Change,
+    sides: list[tuple[Gaussian, Rows]],
+    at: Vectors,
 ) -> PerDraw:
     move = draw_map.function(model, *update)
 
@@ -226,7 +224,7 @@ def _log_weights(
 
 
 @compiled(0)
-def _inverse(model: Model, draw_map: DrawMap, update: Change, points: Vectors) -> Vectors:
+def _inverse(model: Family, draw_map: DrawMap, update: Change, points: Vectors) -> Vectors:
     """By fixed-point iteration with the map's affine part."""
     old, new, _ = update
     move = draw_map.function(model, *update)

@@ -13,11 +13,13 @@ from scipy.special import expit, ndtr, rel_entr
 from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.exact_posterior import LogMean, log_mean_exp
 from avu.core.arrays import PerRow, Positions, Status, Vectors
+from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows, Scaling
+from avu.models.coding import scaling_of
+from avu.models.family import Family, class_losses
 from avu.models.glm import predictor_moments
-from avu.models.model import Model, class_losses, row_losses, scaling_of
-from avu.runtime.compilation import compiled
+from avu.models.model import row_losses
 
 # Chosen by hand: the draws that estimate xi, and the requests that they are shared among.
 _DRAWS, _REQUESTS = 2000, 100
@@ -52,7 +54,7 @@ def eubo_bound(eubo: float, log_xi: float, m: int, delta: float) -> float:
 
 
 def estimate_xi(
-    model: Model, fitted: Gaussian, rows: Rows, test: Rows, m: int, rng: np.random.Generator
+    model: Family, fitted: Gaussian, rows: Rows, test: Rows, m: int, rng: np.random.Generator
 ) -> LogMean:
     """log xi_1 from this one D, with the test rows for the population. It tends to be too low."""
     draws = np.asarray(fitted.draws(rng.standard_normal((_DRAWS, fitted.mean.size))))
@@ -72,7 +74,7 @@ def loss_estimate(name: str, method: str, *assumptions: str) -> Certificate:
 
 
 def estimated_eubo_bound(
-    model: Model, loss: Certificate, xi: LogMean | None, m: int, confidence: float
+    model: Family, loss: Certificate, xi: LogMean | None, m: int, confidence: float
 ) -> Certificate:
     """(11) term by term, from a method's information loss."""
     certificate = loss_estimate("pac_bayes_11", loss.method, "rows are independent")
@@ -146,7 +148,7 @@ def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str)
 
 
 def gibbs_error(
-    model: Model, q: Gaussian, rows: Rows, delta: float, rng: np.random.Generator
+    model: Family, q: Gaussian, rows: Rows, delta: float, rng: np.random.Generator
 ) -> tuple[float, float]:
     """An upper bound on q's error rate on these rows, and what is left of `delta`.
 
@@ -164,7 +166,7 @@ def gibbs_error(
 
 
 @compiled(0)
-def _likeliest(model: Model, rows: Rows, draws: Vectors) -> PerRow:
+def _likeliest(model: Family, rows: Rows, draws: Vectors) -> PerRow:
     """Each row's likeliest class under its own draw."""
     singly = rows.each(lambda part: part[:, None])
     return jax.vmap(class_losses, (None, 0, 0))(model, singly, draws)[:, 0].argmin(1)

@@ -11,11 +11,11 @@ from scipy.stats import binom
 from avu.certificates.certificate import RERUN, Certificate, Retraining, attacker_limit
 from avu.certificates.exact_posterior import log_concave_bound
 from avu.core.arrays import Scalar, Status
+from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
 from avu.core.rows import Rows
 from avu.learners.variational import Variational, descend, free_energy
-from avu.models.model import Model
-from avu.runtime.compilation import compiled
+from avu.models.family import Family
 
 # Chosen by hand: the passes of the closer estimate, and the share of future requests to cover.
 _MORE_PASSES, _COVERAGE = 8, 0.95
@@ -61,7 +61,7 @@ def kl_from_gradient(
 
 @compiled(0, 1)
 def _kl_after_passes(
-    model: Model, smoothing: float, prior: Gaussian, rows: Rows, q: Gaussian, passes: int
+    model: Family, smoothing: float, prior: Gaussian, rows: Rows, q: Gaussian, passes: int
 ) -> Scalar:
     near, energy, *_ = descend(
         lambda at: free_energy(model, prior, rows, at, smoothing), q, Variational(0.0, passes)

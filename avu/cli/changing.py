@@ -49,9 +49,9 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit a model to a table."""
-    from avu.fitted.model import outcome
-    from avu.fitted.model_file import locked, require_replaceable
-    from avu.runtime.devices import join_hosts, leads
+    from avu.core.devices import join_hosts, leads
+    from avu.store.model import outcome
+    from avu.store.model_file import locked, require_replaceable
 
     join_hosts()
     parts = reading.parts(table)
@@ -102,7 +102,7 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Erase the rows of a table, or those of some IDs, from a model."""
-    from avu.fitted.recognition import requested_ids
+    from avu.store.recognition import requested_ids
 
     _check_order(table, "forget")
     files = table, source, retained, neighbours
@@ -172,7 +172,7 @@ def refit(
 
 
 def _check_order(table: Path | None, command: str) -> None:
-    from avu.fitted.model_file import is_model_file
+    from avu.store.model_file import is_model_file
 
     if table and is_model_file(table):
         raise avu.InputError(
@@ -188,7 +188,7 @@ def _serve(
     as_json: bool,
     dry_run: bool = False,
 ) -> None:
-    from avu.fitted.model_file import locked
+    from avu.store.model_file import locked
 
     with locked(path):
         model = avu.load(path, function)

@@ -12,14 +12,14 @@ import avu
 from avu.cli import options
 from avu.cli.changing import report
 from avu.cli.options import Fitting, Function, Json, ModelFile, Reading, Retained, TableFile
+from avu.core.user_code import require_extra
 from avu.reports.text import cell_text, certificates_table, dumps, number, text_table, write_csv
-from avu.runtime.user_code import require_extra
 
 
 def show(path: ModelFile, as_json: Json = False) -> None:
     """Print the posterior, in the raw columns' units."""
     model = avu.load(path)
-    posterior, frame = model.posterior, model._ledger.state.frame
+    posterior, frame = model.posterior, model._ledger.state.preprocessor
     label = frame.schema.modelled_class(frame.model)
     if as_json:
         facts = {name: getattr(model, name) for name in ("n_rows", "kl_estimate", "statistic")}
@@ -73,7 +73,7 @@ def certify(
     as_json: Json = False,
 ) -> None:
     """Retrain on the remaining rows, and say how far the model is from that."""
-    from avu.fitted.model_file import locked
+    from avu.store.model_file import locked
 
     if html and html.resolve() in (path.resolve(), retained.resolve()):
         raise avu.InputError(f"--html would overwrite {html}; choose another name")

@@ -32,7 +32,7 @@ from avu.cli.inspecting import (
     verify,
 )
 from avu.cli.options import ungrouped
-from avu.errors import AvuError, AvuWarning, ToleranceError, VerificationError, as_written
+from avu.core.errors import AvuError, AvuWarning, ToleranceError, VerificationError, as_written
 from avu.version import __version__
 
 _STATUSES = {ToleranceError: 3, VerificationError: 3, OutputLostError: 4}

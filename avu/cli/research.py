@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from avu.cli.options import Json
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.reports.text import dumps
 
 
@@ -27,8 +27,8 @@ def gather(
     as_json: Json = False,
 ) -> None:
     """Gather runs into one table with intervals over seeds: Markdown, CSV and LaTeX."""
-    from avu.experiments.gathering import gather_sweep
     from avu.reports.tables import write_sweep_table
+    from avu.research.experiments.gathering import gather_sweep
 
     lines = gather_sweep(folder)
     written = write_sweep_table(lines, out or folder)
@@ -53,7 +53,7 @@ def results(
     """Train, and compare every method on real tables for each kind of request."""
     if odd := [pair for pair in target or [] if "=" not in pair]:
         raise InputError(f"write --target as TABLE=COLUMN, not {odd[0]!r}")
-    from avu.experiments.gathering import regenerate_results
+    from avu.research.experiments.gathering import regenerate_results
 
     targets = dict(pair.split("=", 1) for pair in target or [])
     written = regenerate_results(tables, targets, seeds, overrides or [], out)
@@ -62,7 +62,7 @@ def results(
 
 
 def _launch(command: str, overrides: list[str]) -> None:
-    from avu.experiments.launch import launch
+    from avu.research.experiments.launch import launch
 
     sys.argv = [f"avu {command}", *overrides]
     launch(command)

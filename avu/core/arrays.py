@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
-from avu.errors import ConvergenceError
+from avu.core.errors import ConvergenceError
 
 # Of any shape. It is NumPy's on the host, and JAX's in compiled code.
 Array: TypeAlias = jax.Array | np.ndarray

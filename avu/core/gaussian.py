@@ -8,10 +8,12 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
-from avu.runtime.compilation import compiled
+from avu.core.compilation import compiled, numerics
 
 
 class Gaussian(NamedTuple):
+    """N(mean, precision^-1), as a pytree."""
+
     mean: Vector
     precision: Matrix
 
@@ -41,6 +43,29 @@ class Gaussian(NamedTuple):
     def draws(self, noise: Vectors) -> Vectors:
         """Turn standard normal rows into draws."""
         return self.mean + noise @ inverse_factor(self.precision)
+
+    def dense(self) -> "Gaussian":
+        """Gives itself, so that either kind of prior can be asked for its dense form."""
+        return self
+
+
+class IndependentNormal(NamedTuple):
+    """A Gaussian whose precision is diagonal. A wide model cannot afford a dense prior.
+
+    A precision of zero is a flat prior.
+    """
+
+    mean: Vector
+    precisions: Vector
+
+    def log_density(self, points: Vectors) -> Float[Array, "*stack"]:
+        """Gives the log density at each point. A flat prior adds nothing to it."""
+        logs = jnp.log(jnp.where(self.precisions > 0, self.precisions / (2 * np.pi), 1.0))
+        return (logs - self.precisions * (points - self.mean) ** 2).sum(-1) / 2
+
+    def dense(self) -> Gaussian:
+        """Gives the same distribution with a matrix for its precision."""
+        return Gaussian(self.mean, numerics().diag(self.precisions))
 
 
 def inverse_factor(precision: Matrix) -> Matrix:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from avu.core.arrays import Array, PerRow, Positions
+from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.errors import InputError
-from avu.fitted.frame import Frame
 from avu.models.autoregressive import Autoregressive
+from avu.store.preprocessor import Preprocessor
 from avu.tables.numbers import grouped_rows, is_numeric, labels_of, read_numbers
 from avu.tables.table import Table, check_limit
 
@@ -125,11 +125,11 @@ class Deletions:
         return cls(terms, parts, [np.zeros(0, int)] * len(parts))
 
     @classmethod
-    def of(cls, frame: Frame, raw: Rows, parts: list[Positions]) -> "Deletions":
-        model = frame.model
+    def of(cls, preprocessor: Preprocessor, raw: Rows, parts: list[Positions]) -> "Deletions":
+        model = preprocessor.model
         if not isinstance(model, Autoregressive):
-            return cls.plain(frame.scaled(raw), parts)
-        series = model.series(frame.scaling.apply(raw), raw)
+            return cls.plain(preprocessor.scaled(raw), parts)
+        series = model.series(preprocessor.scaling.apply(raw), raw)
         times, rows = list(series), {time: row for row, time in enumerate(series)}
         wanted, removed, added = [(time, series) for time in times], [], list[Positions]()
         for part in parts:

@@ -9,13 +9,14 @@ from jaxtyping import Float
 
 from avu import functional as F
 from avu.core.arrays import Array, Matrix, PerDraw, PerRow, Scalar, Vector, Vectors
+from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, symmetric_stretch
 from avu.core.rows import Rows
-from avu.models.model import Model, log_joints, total_losses
-from avu.runtime.compilation import compiled
+from avu.models.family import Family
+from avu.models.model import log_joints, total_losses
+from avu.statistics.state import State
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import State
 from avu.unlearners.unlearner import Unlearner
 
 
@@ -36,7 +37,7 @@ def move_between(old: Gaussian, new: Gaussian) -> Move:
 
 @compiled(0)
 def deleted_losses(
-    model: Model, changes: Rows, draws: Vectors, count: int
+    model: Family, changes: Rows, draws: Vectors, count: int
 ) -> Float[Array, "deletion draw"]:
     """-log p(D_e | W, D_r)."""
     return _first(count, lambda rows: total_losses(model, rows, draws), changes)
@@ -44,7 +45,7 @@ def deleted_losses(
 
 @compiled(0)
 def unlearned(
-    model: Model, unlearner: Unlearner, statistic: State, changes: Rows, count: int
+    model: Family, unlearner: Unlearner, statistic: State, changes: Rows, count: int
 ) -> tuple[Gaussian, Move]:
     def of(rows: Rows) -> tuple[Gaussian, Move]:
         q = F.unlearn(model, statistic, rows, unlearner=unlearner)[1].posterior
@@ -55,7 +56,7 @@ def unlearned(
 
 @compiled(0)
 def moved_log_joints(
-    model: Model,
+    model: Family,
     prior: Gaussian,
     terms: Rows,
     batch: tuple[Array, Move],
@@ -74,7 +75,7 @@ def moved_log_joints(
 
 @compiled(0)
 def bent_draws(
-    model: Model, old: State, new: State, change: Rows, draws: Vectors
+    model: Family, old: State, new: State, change: Rows, draws: Vectors
 ) -> tuple[Vectors, PerDraw]:
     move = DrawMap().function(model, old, new, Request(change, old.prior))
     return jax.lax.map(lambda draw: with_log_determinant(move, draw), draws, batch_size=50)

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Float
 
 from avu.core.arrays import Array, PerRow, Vector
+from avu.core.compilation import compiled
 from avu.core.rows import ABSENT, Rows
 from avu.crossval.result import TARGET, Scored
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_tracing import Cells, is_censored, layers_of
-from avu.runtime.compilation import compiled
 
 
 class _Site(NamedTuple):

@@ -13,7 +13,7 @@ import pandas as pd
 
 from avu.core.arrays import PerRow
 from avu.core.averages import pareto_limit
-from avu.errors import AvuWarning, InputError
+from avu.core.errors import AvuWarning, InputError
 from avu.reports.report import Line, Plot
 
 # Of the record that `avu cv --json` prints.

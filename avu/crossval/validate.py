@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from avu.core.compilation import double_precision
+from avu.core.errors import AvuWarning, InputError
+from avu.core.progress import progress_bar
 from avu.core.rows import Rows
 from avu.crossval.folds import Deletions, Folds, at_random, by_group, into_the_future, one_row_each
 from avu.crossval.result import TARGET, CrossValidation, Scored
 from avu.crossval.weighing import METHODS, Estimate, Weigher
-from avu.errors import AvuWarning, InputError
-from avu.fitted.fitting import (
+from avu.models.autoregressive import Autoregressive
+from avu.store.fitting import (
     ModelLike,
     Prepared,
     Sampling,
@@ -23,13 +26,10 @@ from avu.fitted.fitting import (
     resolved_model,
     target_of,
 )
-from avu.fitted.frame import Frame, Snapshot, built_in
-from avu.fitted.model import PathLike, TableLike, own_weights
-from avu.fitted.settings import Settings
-from avu.fitted.sums import canonical
-from avu.models.autoregressive import Autoregressive
-from avu.runtime.compilation import double_precision
-from avu.runtime.progress import progress_bar
+from avu.store.model import PathLike, TableLike, own_weights
+from avu.store.preprocessor import Preprocessor, Snapshot, built_in
+from avu.store.settings import Settings
+from avu.store.sums import canonical
 from avu.tables.inference import Roles
 from avu.tables.reading import read_table
 from avu.unlearners.policy import Policy
@@ -101,7 +101,7 @@ def cross_validate(
     prior = prior_scale, intercept_scale, standardize
     settings = Settings.of_new_fit(name_of(resolved), *prior, statistic)
     prepared = prepare([read_table(table)], roles, resolved, settings)
-    frame, (cells,), (raw,) = prepared
+    preprocessor, (cells,), (raw,) = prepared
 
     if time is not None:
         scheme = into_the_future(cells, time, min_train, horizon)
@@ -115,8 +115,8 @@ def cross_validate(
     else:
         scheme = one_row_each(_row_labels(table, prepared))
 
-    state = fit_state(frame, [raw], sampling, as_guide=True)
-    policy.check_weights(frame.model, state.statistic)
+    state = fit_state(preprocessor, [raw], sampling, as_guide=True)
+    policy.check_weights(preprocessor.model, state.statistic)
     method = policy.proposing(state.statistic)
     result = _scored(state, raw, scheme, method, seed if refit else None, progress)
     if result.n_failed:
@@ -131,10 +131,10 @@ def cross_validate(
 
 def _row_labels(source: TableLike, prepared: Prepared) -> Any:
     """The ID, or else a pandas frame's index, or else the row's position from zero."""
-    frame, (cells,), _ = prepared
-    if frame.schema.id is not None:
-        frame.schema.ids(cells)
-        return cells.column(frame.schema.id)
+    preprocessor, (cells,), _ = prepared
+    if preprocessor.schema.id is not None:
+        preprocessor.schema.ids(cells)
+        return cells.column(preprocessor.schema.id)
     if isinstance(source, pd.DataFrame):
         return source.index[cells.positions]
     return cells.positions
@@ -143,7 +143,7 @@ def _row_labels(source: TableLike, prepared: Prepared) -> Any:
 def _scored(
     state: Snapshot, raw: Rows, scheme: Folds, method: Unlearner, seed: int | None, progress: bool
 ) -> CrossValidation:
-    deletions = Deletions.of(state.frame, raw, scheme.deletions)
+    deletions = Deletions.of(state.preprocessor, raw, scheme.deletions)
     weigher = Weigher(state, deletions, seed)
     with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
         screenings, estimates = weigher.estimate_all(method, bar.update)
@@ -153,12 +153,12 @@ def _scored(
     # For the inner index -1, which deletes nothing.
     estimates.append(Estimate(0.0, 0.0, -np.inf, np.inf, True, "importance"))
     lines, scored = [], Scored(TARGET, np.zeros(len(raw.y)))
-    if state.frame.program:
+    if state.preprocessor.program:
         from avu.crossval.quantities import scored_by  # NumPyro is slow to import
 
-        scored = scored_by(state.frame.program, raw, state.statistic.mean)
+        scored = scored_by(state.preprocessor.program, raw, state.statistic.mean)
     # The density of a standardised or a transformed target goes back to the target's own units.
-    units = scored.log_jacobians - np.log(state.frame.scaling.scale[-1])
+    units = scored.log_jacobians - np.log(state.preprocessor.scaling.scale[-1])
     for fold, (outer, inner) in enumerate(zip(scheme.outer, scheme.inner, strict=True)):
         whole, part = estimates[outer], estimates[inner]
         elpd, size = whole.log_predictive - part.log_predictive, len(scheme.members[fold])
@@ -182,15 +182,15 @@ def _scored(
         len(weigher.draws),
         sum(estimate.method == "refit" for estimate in estimates),
         scheme.fingerprint(canonical(raw.y)),
-        _kind_of_likelihood(state.frame),
+        _kind_of_likelihood(state.preprocessor),
         scored.quantity,
     )
 
 
-def _kind_of_likelihood(frame: Frame) -> str | None:
+def _kind_of_likelihood(preprocessor: Preprocessor) -> str | None:
     sites = (
-        frame.program.discrete_sites()
-        if frame.program
-        else [frame.model.target not in ("real", "positive")]
+        preprocessor.program.discrete_sites()
+        if preprocessor.program
+        else [preprocessor.model.target not in ("real", "positive")]
     )
     return " and ".join(sorted({"discrete" if site else "continuous" for site in sites})) or None

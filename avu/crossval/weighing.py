@@ -34,12 +34,12 @@ from avu.core.rows import Rows
 from avu.crossval import moves
 from avu.crossval.folds import Deletions
 from avu.crossval.moves import Move
-from avu.fitted.frame import Snapshot
 from avu.learners.hierarchical import fit_groups, slopes_of
 from avu.learners.nuts import CHAINS, sample_posterior
 from avu.learners.variational import Variational
 from avu.models.model import PerDraw, log_joints
-from avu.unlearners.state import Statistic
+from avu.statistics.state import Statistic
+from avu.store.preprocessor import Snapshot
 from avu.unlearners.unlearner import Unlearner
 
 METHODS = ("importance", "unlearned", "refined", "refit")
@@ -172,7 +172,7 @@ class Weigher:
 
     def __init__(self, state: Snapshot, deletions: Deletions, seed: int | None):
         assert state.draws is not None
-        self.model, self.old, self.deletions = state.frame.model, state.statistic, deletions
+        self.model, self.old, self.deletions = state.preprocessor.model, state.statistic, deletions
         self.draws, self.seed = np.concatenate(state.draws), seed
         # Each block takes every so many draws, so that the first few are nearly independent.
         count = len(self.draws)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from avu.core.arrays import Flag, Matrix, Scalar, Status, Vector, require_ok
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, inverse_factor, renyi_divergence
 from avu.core.rows import Rows
-from avu.errors import InputError
-from avu.models.model import Model
-from avu.runtime.compilation import compiled
+from avu.models.family import Family
 
 FAMILIES = ("full", "diagonal")
 # On the squared gradient. The objectives are in nats, and their coordinates are whitened.
@@ -62,7 +62,7 @@ def minimise(
     return Gaussian(mean, whitener.T @ whitener), slope < _ACCEPTABLE
 
 
-def mean_field(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> Gaussian:
+def mean_field(model: Family, prior: Gaussian, rows: Rows, start: Gaussian) -> Gaussian:
     """argmin E_q[-log p(rows | W)] + KL(q || prior), from a full-covariance fit."""
     q, converged = _solve(model, prior, rows, start)
     require_ok(Status.OK if converged else Status.NOT_CONVERGED, "the mean-field fit")
@@ -70,7 +70,7 @@ def mean_field(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> Ga
 
 
 @compiled(0)
-def _solve(model: Model, prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Flag]:
+def _solve(model: Family, prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Flag]:
     def energy(mean: Vector, root: Matrix) -> Scalar:
         return model.expected_loss(mean, root @ root.T, rows) + renyi_divergence(
             mean, root, prior, 1

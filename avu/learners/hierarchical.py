@@ -16,15 +16,15 @@ from avu.core.arrays import PerDraw, Status, Vector, Vectors
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.variational import FIT_ERROR, Fit
+from avu.models.family import POINTS, Family, energy_slopes
 from avu.models.groups import Arrow, Derivatives, Groups, Local, Slopes
-from avu.models.model import POINTS, Model, energy_slopes
 
 # All chosen by hand: the rounds of a start, and the steps in each; the steps that the acceleration
 # remembers, the most passes of a fit, and how many may go by without a new best once it is close.
 _ROUNDS, _STEPS, _MEMORY, _MAX_PASSES, _PATIENCE = 12, 60, 20, 1500, 8
 
 
-def slopes_of(model: Model, rows: Rows, prior: Gaussian | None = None) -> Slopes:
+def slopes_of(model: Family, rows: Rows, prior: Gaussian | None = None) -> Slopes:
     """Of the negative log joint density. Any number of points shares one compiled program.
 
     A NumPyro program has its own prior, and any other model needs one.

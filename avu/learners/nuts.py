@@ -8,10 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Code, Vector, Vectors
+from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
-from avu.models.model import Model, log_joint
-from avu.runtime.compilation import compiled
+from avu.models.family import Family
+from avu.models.model import log_joint
 
 # As Vehtari et al. (2021) advise.
 CHAINS, _MAX_R_HAT, _MIN_EFFECTIVE = 4, 1.01, 400
@@ -29,7 +30,7 @@ class Chains(NamedTuple):
 
 
 def sample_posterior(
-    model: Model, prior: Gaussian, rows: Rows, guide: Gaussian, n_draws: int, seed: int
+    model: Family, prior: Gaussian, rows: Rows, guide: Gaussian, n_draws: int, seed: int
 ) -> Chains:
     """Sample in coordinates whitened by `guide`. It affects the speed, not the answer."""
     from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
@@ -53,7 +54,7 @@ def sample_posterior(
 
 @compiled(0, 1, 2)
 def run_chains(
-    model: Model,
+    model: Family,
     warm_up: int,
     n_draws: int,
     prior: Gaussian,

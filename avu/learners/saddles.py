@@ -18,14 +18,15 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from avu.core.arrays import Flag, Status, Vector, Vectors, symmetric
+from avu.core.compilation import compiled, fetched, tracing
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
 from avu.learners.hierarchical import mean_field_start, slopes_of
-from avu.learners.streaming import Blocks, block_moments
+from avu.learners.streaming import Blocks
 from avu.learners.variational import Fit, Learner
+from avu.models.expectations import Moments, block_moments
+from avu.models.family import POINTS, Family
 from avu.models.groups import Slopes
-from avu.models.model import POINTS, Model, Moments
-from avu.runtime.compilation import compiled, fetched, tracing
 
 # A Gaussian density has a curvature of 1, and the middle of a curved ridge has at least -1/2.
 _SADDLE = -1.0
@@ -37,7 +38,7 @@ _NEAR, _SHORT, _LONG, _BLOCKS, _RESTARTS = 0.05, 1e-3, 0.1, 8, 8
 
 
 def checked_fit(
-    learner: Learner, model: Model, prior: Gaussian, rows: Rows | Blocks, start: Gaussian | None
+    learner: Learner, model: Family, prior: Gaussian, rows: Rows | Blocks, start: Gaussian | None
 ) -> Fit:
     """Runs a learner, and does not let a user's model rest at a saddle point.
 

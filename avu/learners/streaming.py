@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from avu.core.arrays import Matrix, Vector
+from avu.core.compilation import compiled
+from avu.core.devices import resident, side_by_side
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows, padded_size
 from avu.learners.variational import (
@@ -24,9 +26,8 @@ from avu.learners.variational import (
     narrow_start,
     propose,
 )
-from avu.models.model import Model, Moments
-from avu.runtime.compilation import compiled
-from avu.runtime.devices import resident, side_by_side
+from avu.models.expectations import Moments, block_moments
+from avu.models.family import Family
 
 # A block takes at most 16 MB.
 _BLOCK_CELLS, _BLOCK_ROWS = 2**21, 16 * CHUNK
@@ -82,7 +83,7 @@ class Streaming(Variational):
 
     on_pass: Callable[[float], Any] = float
 
-    def fit(self, model: Model, prior: Gaussian, rows: Blocks, start: Gaussian | None) -> Fit:
+    def fit(self, model: Family, prior: Gaussian, rows: Blocks, start: Gaussian | None) -> Fit:
         zero = np.zeros_like(prior.precision)
         start = start or self._start(model, prior, rows)
         q, covariance = start, np.linalg.inv(start.precision)
@@ -95,7 +96,7 @@ class Streaming(Variational):
             self.on_pass(float(search.norm))
         return self.finish(search)
 
-    def _start(self, model: Model, prior: Gaussian, rows: Blocks) -> Gaussian:
+    def _start(self, model: Family, prior: Gaussian, rows: Blocks) -> Gaussian:
         """A fit to a sample saves a long table half its passes, unless the rest refutes it."""
         mean, zero = np.asarray(_initial_mean(model, next(iter(rows)))), 0 * prior.precision
         long = len(rows) >= _LONG * jax.device_count()
@@ -111,18 +112,13 @@ class Streaming(Variational):
 
 
 @compiled(0)
-def _initial_mean(model: Model, rows: Rows) -> Vector:
+def _initial_mean(model: Family, rows: Rows) -> Vector:
     return model.initial_mean(rows)
 
 
 @compiled(0)
-def block_moments(model: Model, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
-    return model.moments(mean, covariance, rows)
-
-
-@compiled(0)
 def _advance(
-    model: Model, prior: Gaussian, search: Search, q: Gaussian, covariance: Matrix, data: Moments
+    model: Family, prior: Gaussian, search: Search, q: Gaussian, covariance: Matrix, data: Moments
 ) -> tuple[Search, Gaussian, Matrix]:
     """Take in a pass at q, and say where the next one is to be."""
     energy = energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))

@@ -13,11 +13,12 @@ from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import bicgstab
 
 from avu.core.arrays import Code, Flag, Matrix, Scalar, Status, Vector, status_of, widest_float
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
-from avu.errors import InputError
-from avu.models.model import Model, Moments
-from avu.runtime.compilation import compiled
+from avu.models.expectations import Moments
+from avu.models.family import Family
 
 # A fit converges in tens of passes, and so does the linear solve for its derivative.
 _MAX_ITERATIONS = 200
@@ -61,15 +62,15 @@ class Learner(abc.ABC, struct.PyTreeNode):
     smoothing: ClassVar[float] = 1.0
 
     @abc.abstractmethod
-    def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
+    def solve(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
         """The fit, as a traceable function."""
 
     @compiled(1)
-    def fit(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None = None) -> Fit:
+    def fit(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None = None) -> Fit:
         return self.solve(model, prior, rows, start)
 
     @compiled(1)
-    def differentiable(self, model: Model, prior: Gaussian, rows: Rows, q: Gaussian) -> Gaussian:
+    def differentiable(self, model: Family, prior: Gaussian, rows: Rows, q: Gaussian) -> Gaussian:
         """The fitted q, with its derivatives in the prior and the rows.
 
         A fit is a root of the natural gradient, so the implicit function theorem gives them without
@@ -119,7 +120,7 @@ class FreeEnergy(NamedTuple):
 
 
 def free_energy(
-    model: Model,
+    model: Family,
     prior: Gaussian,
     rows: Rows,
     q: Gaussian,
@@ -218,7 +219,7 @@ class Variational(Learner):
 
     name = "variational"
 
-    def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
+    def solve(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
         start = cold_start(model, prior, rows) if start is None else start
         energy_at = functools.partial(free_energy, model, prior, rows, smoothing=self.smoothing)
         return self.finish(descend(energy_at, start, self))
@@ -234,13 +235,13 @@ class Variational(Learner):
         return Fit(search.q, status, search.n_passes, search.norm)
 
 
-def cold_start(model: Model, prior: Gaussian, rows: Rows) -> Gaussian:
+def cold_start(model: Family, prior: Gaussian, rows: Rows) -> Gaussian:
     mean = model.initial_mean(rows)
     hessian = model.moments(mean, jnp.zeros_like(prior.precision), rows).hessian
     return narrow_start(model, prior, mean, hessian)
 
 
-def narrow_start(model: Model, prior: Gaussian, mean: Vector, hessian: Matrix) -> Gaussian:
+def narrow_start(model: Family, prior: Gaussian, mean: Vector, hessian: Matrix) -> Gaussian:
     """Expectations under a wide prior can overflow. `hessian` is the loss's, at `mean`."""
     if not model.log_concave:
         hessian = jnp.diag(jnp.abs(hessian.diagonal()))
@@ -259,7 +260,7 @@ class Conjugate(Learner):
 
     name = "conjugate"
 
-    def solve(self, model: Model, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
+    def solve(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
         if not model.quadratic:
             raise InputError(f"the {model.name} model is not conjugate; use learner=variational")
         data = model.moments(prior.mean, jnp.zeros_like(prior.precision), rows)

@@ -2,7 +2,7 @@
 
 The step v leaves the retained rows a gradient of about T[v, v] / 2, with T their third derivative.
 T is too large to store. But a row's (D_j.v x_i)^2 is on average in proportion to its variance under
-S, so sums of O(d) numbers, the `Skew`, give T[v, v] on average.
+S, so sums of O(d) numbers, the `ThirdOrderTraces`, give T[v, v] on average.
 """
 
 from typing import NamedTuple, Self
@@ -20,7 +20,7 @@ _TINY = 1e-100
 _FLOOR = 1e-3
 
 
-class Skew(NamedTuple):
+class ThirdOrderTraces(NamedTuple):
     """Sums over the rows, for each pair j. v_ij is the variance of D_j.t_i under S.
 
     Attributes:
@@ -44,7 +44,7 @@ class Skew(NamedTuple):
 
 
 def cubic_correction(
-    head: Head, skew: Skew, pull: Coefficients, step: Coefficients, penalty: Penalty
+    head: Head, skew: ThirdOrderTraces, pull: Coefficients, step: Coefficients, penalty: Penalty
 ) -> Coefficients:
     """Estimates -T[v, v] / 2, which is the gradient that a Newton step v still has to answer.
 
@@ -77,7 +77,7 @@ def cubic_correction(
 
 
 def remainder_of(
-    skew: Skew, length: float, changes: PerPair, variances: PerPair, penalty: Penalty
+    skew: ThirdOrderTraces, length: float, changes: PerPair, variances: PerPair, penalty: Penalty
 ) -> Remainder:
     """The size of what the closed form leaves out, which is what T[v, v] has beyond its average.
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from avu.archive import read_archive
-from avu.errors import AvuWarning, InputError
+from avu.core.archive import read_archive
+from avu.core.errors import AvuWarning, InputError
 from avu.unlearners.amortized import FILE_NAME
 
 

@@ -9,15 +9,15 @@ from jaxtyping import Bool, Float
 from scipy.linalg import solve_triangular
 
 from avu.core.arrays import Design, Positions, Vector, selected
+from avu.core.errors import ConvergenceError
 from avu.core.rows import Rows
-from avu.errors import ConvergenceError
-from avu.mode.correction import Skew, cubic_correction, remainder_of
+from avu.mode.correction import ThirdOrderTraces, cubic_correction, remainder_of
 from avu.mode.curvature import Change, Symmetric, downdated, pair_variances
 from avu.mode.descent import Objective, Reached
 from avu.mode.heads import Coefficients, Head, PerPair, Predictors
 from avu.mode.penalty import Penalty
 from avu.mode.proof import FIT_AIM, Proof
-from avu.unlearners.estimate import AccumulatedError, Movement
+from avu.statistics.estimate import AccumulatedError, Movement
 from avu.unlearners.remainder import Remainder, lost_to_rounding
 
 METHODS = ("cubic", "newton", "influence", "none")
@@ -47,7 +47,7 @@ class Mode:
     n_rows: float
     w: Coefficients
     inverse: Symmetric
-    skew: Skew
+    skew: ThirdOrderTraces
     proof: Proof | None
     accumulated: AccumulatedError
 
@@ -92,7 +92,7 @@ class Mode:
         """For these columns. No row reads those that go, or a new one, whose source is -1."""
         w, trace = (selected(part, sources, 1) for part in (self.w, self.skew.trace))
         new = replace(self, w=w, penalty=penalty, inverse=self.inverse.select(sources, penalty))
-        skew = Skew(trace, self.skew.sizes)
+        skew = ThirdOrderTraces(trace, self.skew.sizes)
         return replace(new, skew=skew, proof=self.proof and self.proof.narrowed())
 
 
@@ -156,11 +156,11 @@ def _measured(objective: Objective, w: Coefficients, proved: bool) -> Mode:
     del exact
     variances = pair_variances(head, inverse)
 
-    def skew_of(rows: Rows) -> Skew:
+    def skew_of(rows: Rows) -> ThirdOrderTraces:
         t = head.predictors(w, rows)
-        return Skew.of(head, t, variances(rows, _bends(head, t)), rows)
+        return ThirdOrderTraces.of(head, t, variances(rows, _bends(head, t)), rows)
 
-    skew = functools.reduce(Skew.plus, map(skew_of, objective.parts))
+    skew = functools.reduce(ThirdOrderTraces.plus, map(skew_of, objective.parts))
     n_rows = float(sum(rows.n_rows for rows in objective.parts))
     return Mode(
         head, objective.penalty, n_rows, w, inverse, skew, proof, AccumulatedError.of_fit(math.inf)
@@ -289,7 +289,7 @@ def _downdated(mode: Mode, rows: Rows, t: Predictors, variances: PerPair) -> tup
     """With a statistic that has lost the rows, whose predictors are t. The point has not moved."""
     head = mode.head
     inverse, change = downdated(mode.inverse, head, rows, head.curvatures(t), mode.penalty)
-    skew = mode.skew.plus(Skew.of(head, t, variances, rows), -1)
+    skew = mode.skew.plus(ThirdOrderTraces.of(head, t, variances, rows), -1)
     proof = mode.proof and mode.proof.downdated(change, inverse, mode.penalty)
     if proof and (rows.weight < 0).any():  # new rows may reach further than any did
         proof = proof.voided()

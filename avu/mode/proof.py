@@ -13,8 +13,8 @@ import numpy as np
 import scipy
 from scipy.linalg import eigvalsh
 
+from avu.core.errors import InputError
 from avu.core.rows import CHUNK, Rows
-from avu.errors import InputError
 from avu.mode.curvature import Change, Symmetric, hessian, pair_variances
 from avu.mode.descent import Objective
 from avu.mode.heads import Coefficients, PerPair

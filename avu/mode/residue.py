@@ -12,7 +12,7 @@ from scipy.linalg import cholesky, eigvalsh, solve_triangular
 from scipy.linalg.blas import dtrmm
 
 from avu.core.noise import Secret
-from avu.mode.correction import Skew
+from avu.mode.correction import ThirdOrderTraces
 from avu.mode.curvature import Symmetric
 from avu.mode.point import Mode
 from avu.unlearners import masking
@@ -90,10 +90,12 @@ def _with_noisy_curvature(mode: Mode, root: np.ndarray, level: float, secret: Se
     return replace(mode, inverse=inverse, skew=skew, proof=proof)
 
 
-def _noisy_skew(skew: Skew, root: np.ndarray, level: float, secret: Secret) -> Skew:
+def _noisy_skew(
+    skew: ThirdOrderTraces, root: np.ndarray, level: float, secret: Secret
+) -> ThirdOrderTraces:
     """Relative to their sizes, these sums go stale about as much as the Hessian does."""
     sizes = skew.sizes * np.exp(level * secret.normals(*skew.sizes.shape))
     whitened = secret.normals(len(root), len(skew.trace))
     trace = solve_triangular(root.T, whitened, check_finite=False).T.reshape(skew.trace.shape)
     typical = sizes[1].clip(0) / (sizes[0].clip(0).sum() + 1.0) ** 0.5
-    return Skew(skew.trace + level * typical[:, None, None] * trace, sizes)
+    return ThirdOrderTraces(skew.trace + level * typical[:, None, None] * trace, sizes)

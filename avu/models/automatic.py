@@ -21,7 +21,7 @@ from jaxtyping import Float
 
 from avu.core.arrays import Array, Code, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.averages import Rule, gauss_hermite, power_of_two, sobol, trapezoid
-from avu.models.model import Higher, Moments
+from avu.models.expectations import DenseThirdOrder, Moments
 
 # Nodes along each of r directions, chosen by hand so that a row has at most 729 in all.
 _PER_AXIS = {2: 11, 3: 5, 4: 3, 5: 3, 6: 3}
@@ -48,7 +48,7 @@ class Expected(NamedTuple):
     """Whatever a caller leaves unused is dropped by the compiler."""
 
     moments: Moments
-    higher: Higher
+    higher: DenseThirdOrder
 
 
 def expected_terms(terms: Terms, mean: Vector, covariance: Matrix) -> Expected:
@@ -135,7 +135,7 @@ def _stein(rule: Rule, values: PerRow, gradients: Vectors) -> Expected:
     fourth = beyond.T @ (z * ((z**2).sum(1, keepdims=True) - size - 2))
     third = (third + third.transpose(1, 0, 2) + third.transpose(2, 1, 0)) / 3
     moments = Moments(rule.weights @ values, gradient, (hessian + hessian.T) / 2)
-    return Expected(moments, Higher(third, (fourth + fourth.T) / 2))
+    return Expected(moments, DenseThirdOrder(third, (fourth + fourth.T) / 2))
 
 
 def _lifted(local: Expected, duals: Float[Array, "n r d"]) -> Expected:
@@ -149,7 +149,7 @@ def _lifted(local: Expected, duals: Float[Array, "n r d"]) -> Expected:
         lambda column: matrix(jnp.einsum("nabk,nk->nab", third, column)), duals.transpose(2, 0, 1)
     )
     moments = Moments(value.sum(), jnp.tensordot(gradient, duals, 2), matrix(hessian))
-    return Expected(moments, Higher(slices, matrix(fourth)))
+    return Expected(moments, DenseThirdOrder(slices, matrix(fourth)))
 
 
 def root_of(covariance: Matrix) -> Matrix:

@@ -12,8 +12,10 @@ from jaxtyping import Bool, Float
 from avu.core.arrays import Array, Matrix, PerRow, Scalar, Vector
 from avu.core.rows import ABSENT, Affine, Rows, Scaling
 from avu.models.automatic import expected_whole
+from avu.models.expectations import DenseThirdOrder, Moments, sum_over_chunks
+from avu.models.family import Family
 from avu.models.linear import HALF_LOG_TWO_PI
-from avu.models.model import Higher, Model, Moments, sum_over_chunks, total_loss
+from avu.models.model import total_loss
 
 # Limits chosen by hand: on the steps back that a row can look across gaps, and on the lags.
 MEMORY, MAX_ORDER = 64, 16
@@ -21,7 +23,7 @@ _Belief: TypeAlias = tuple[Vector, Matrix]
 
 
 @dataclass(frozen=True)
-class Autoregressive(Model):
+class Autoregressive(Family):
     """y_t - m = sum_k a_k (y_{t-k} - m) + Normal(0, exp(s)), with y = m before the series starts.
 
     A row's loss is -log p(y_t | the earlier rows that are present, W), with gaps integrated out.
@@ -59,8 +61,8 @@ class Autoregressive(Model):
     def chunk_moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
         return expected_whole(lambda at: total_loss(self, rows, at), mean, covariance).moments
 
-    def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> Higher:
-        def of(chunk: Rows) -> Higher:
+    def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> DenseThirdOrder:
+        def of(chunk: Rows) -> DenseThirdOrder:
             return expected_whole(lambda at: total_loss(self, chunk, at), mean, covariance).higher
 
         return sum_over_chunks(of, rows)

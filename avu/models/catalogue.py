@@ -11,16 +11,16 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from avu.core.arrays import Array, Design, PerRow
-from avu.errors import InputError
+from avu.core.errors import InputError
+from avu.core.user_code import Static, load_code
 from avu.models.families import Gamma, NegativeBinomial, Ordinal, StudentT
+from avu.models.family import Family
 from avu.models.glm import GeneralisedLinear, Logistic, Poisson, Probit, averaged
 from avu.models.linear import Linear
-from avu.models.model import Model
 from avu.models.softmax import Softmax
-from avu.runtime.user_code import Held, load_code
 
 _KINDS = (Logistic, Softmax, Linear, Poisson, Probit, NegativeBinomial, Gamma, StudentT, Ordinal)
-MODELS: dict[str, Model] = {kind.name: kind() for kind in _KINDS}
+MODELS: dict[str, Family] = {kind.name: kind() for kind in _KINDS}
 _TARGETS = ("binary", "count", "real")
 
 
@@ -61,7 +61,7 @@ class Custom(GeneralisedLinear):
     `probe` is the loss at fixed points, by which the same code is known again.
     """
 
-    likelihood: Held[Likelihood] | None
+    likelihood: Static[Likelihood] | None
     name: str  # type: ignore[misc]
     target: Any  # type: ignore[misc]
     probe: tuple[float, ...]
@@ -80,7 +80,7 @@ class Custom(GeneralisedLinear):
         if probe.shape != (6,) or not np.isfinite(probe).all():
             raise InputError(f"the loss of the {name} model must give one finite value for each y")
         probe = np.append(probe, _far_out(likelihood))
-        held = Held.of(likelihood)
+        held = Static.of(likelihood)
         return cls(likelihood=held, name=f"custom:{name}", target=target, probe=(*probe.tolist(),))
 
     def matches(self, other: "Custom") -> bool:

@@ -15,11 +15,11 @@ import numpy as np
 from jaxtyping import Float, Integer
 
 from avu.core.arrays import Array, PerDraw, Vector, Vectors, small_root
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
 from avu.models.groups import Groups
 from avu.models.model import log_joint
 from avu.models.numpyro_program import Program
-from avu.runtime.compilation import compiled
 
 # Chosen by hand: the draws in one call, the most Newton steps, and the squared step, in standard
 # deviations, that no longer matters.

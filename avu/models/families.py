@@ -4,7 +4,7 @@ import abc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector
 from avu.core.rows import Affine, Rows, Scaling
 from avu.models.glm import Logistic, LogLink, Poisson
 from avu.models.linear import Linear
-from avu.models.model import Model
 from avu.models.shaped import PerNode, Shaped, Shapes
 
 
@@ -134,8 +133,8 @@ class Ordinal(Shaped):
     def n_shapes(self) -> int:
         return self.n_classes - 2
 
-    def with_classes(self, n_classes: int) -> Model:
-        return Ordinal(n_classes)
+    def with_classes(self, n_classes: int) -> Self:
+        return type(self)(n_classes)
 
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:
         return [*columns, *(f"log_gap:{label}" for label in classes[1:-1])]

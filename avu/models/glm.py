@@ -14,7 +14,8 @@ from jaxtyping import Float
 from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector, tiny
 from avu.core.rows import Rows
 from avu.models.automatic import rule_for
-from avu.models.model import Model, Moments
+from avu.models.expectations import Moments
+from avu.models.family import Family
 
 # exp(1.5 times this), a Poisson rate at this mean and variance, is finite in float32.
 SAFE_EXPONENT = 30.0
@@ -32,7 +33,7 @@ _MIXTURE = (
 
 
 @dataclass(frozen=True)
-class GeneralisedLinear(Model):
+class GeneralisedLinear(Family):
     """A loss l(y, x.w + offset). Its k-th expected derivative is a scalar times x^k."""
 
     @abc.abstractmethod
@@ -104,7 +105,7 @@ class Logistic(GeneralisedLinear):
     log_concave = True
     saturates = True
 
-    def with_trials(self) -> Model:
+    def with_trials(self) -> Family:
         return Binomial(self)
 
     def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
@@ -152,7 +153,7 @@ class Probit(GeneralisedLinear):
     log_concave = True
     saturates = True
 
-    def with_trials(self) -> Model:
+    def with_trials(self) -> Family:
         return Binomial(self)
 
     def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
@@ -239,7 +240,7 @@ def simulate_labels(rng: np.random.Generator, scores: Design) -> PerRow:
 
 
 @dataclass(frozen=True)
-class LogLink(Model):
+class LogLink(Family):
     """The mean of y is exp(x.w + offset)."""
 
     def response(self, predictor: PerRow) -> PerRow:

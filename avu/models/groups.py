@@ -22,9 +22,9 @@ from jaxtyping import Bool, Float, Integer
 
 from avu.core.arrays import Array, Matrices, Matrix, PerDraw, Positions, Scalar, Vector, Vectors
 from avu.core.averages import Rule, gauss_hermite
+from avu.core.compilation import numerics, tracing
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
-from avu.runtime.compilation import numerics, tracing
 
 Local = Float[Array, "*stack k p p"]
 # From points to the values and gradients of a loss there.

@@ -9,8 +9,8 @@ from jaxtyping import Float
 
 from avu.core.arrays import Design, Matrix, PerRow, Scalar, Vector
 from avu.core.rows import Affine, Rows, Scaling
+from avu.models.family import Family
 from avu.models.glm import GeneralisedLinear
-from avu.models.model import Model
 
 HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
 
@@ -45,7 +45,7 @@ class Ridge(KnownNoiseLinear):
 
 
 @dataclass(frozen=True)
-class Linear(Model):
+class Linear(Family):
     """y ~ Normal(x.w, exp(s)). The log noise s is the last parameter."""
 
     name = "linear"
@@ -116,7 +116,7 @@ def _simulate_response(rng: np.random.Generator, score: PerRow) -> PerRow:
 
 
 @dataclass(frozen=True)
-class GaussianMean(Model):
+class GaussianMean(Family):
     """x ~ Normal(w, noise^2 I). Each row of x is an observation, and y is not read."""
 
     noise: float = 1.0

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from avu.core.arrays import PerRow
+from avu.core.errors import InputError, as_written
 from avu.core.rows import ABSENT, Rows
-from avu.errors import InputError, as_written
 from avu.models import numpyro_tracing as tracing
 from avu.models.catalogue import NumPyroModel
 from avu.models.numpyro_checks import measured

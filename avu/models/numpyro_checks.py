@@ -9,15 +9,15 @@ import numpy as np
 from jax.experimental import checkify
 
 from avu.core.arrays import Array, Code, Flag, Scalar, Vector
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import MAX_RANK, measure_rank
 from avu.models.numpyro_identity import fingerprint_of, responses_of
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_structure import with_groups
 from avu.models.numpyro_tracing import Layout, cells_of
-from avu.runtime.compilation import compiled
 from avu.tables.table import Table
 
 # Chosen by hand. Measuring a row's rank takes a gradient for each number in its distributions.

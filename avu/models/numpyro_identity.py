@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from avu.core.arrays import Array, PerRow, Scalar, Vector
+from avu.core.compilation import compiled
+from avu.core.errors import AvuWarning, InputError
 from avu.core.rows import ABSENT
-from avu.errors import AvuWarning, InputError
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_tracing import Cells, Layout, floats_of
-from avu.runtime.compilation import compiled
 
 # In a fingerprint: the prior, the likelihood and its declared parameters, at two made-up rows.
 _N_VALUES = 6

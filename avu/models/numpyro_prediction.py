@@ -18,13 +18,13 @@ from numpyro.distributions import (
 )
 
 from avu.core.arrays import Array, Vector, Vectors
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.numpyro_program import Program
 from avu.models.numpyro_structure import read_by_level
 from avu.models.numpyro_tracing import Argument, cells_of
-from avu.runtime.compilation import compiled
 
 # Rows predicted at a time, chosen by hand: each holds a mean and an outcome for every draw.
 _PIECE = 512

@@ -1,4 +1,4 @@
-"""A NumPyro function as a `Model`."""
+"""A NumPyro function as a `Family`."""
 
 import functools
 import math
@@ -24,15 +24,17 @@ from avu.core.arrays import (
     small_root,
 )
 from avu.core.averages import gauss_hermite
-from avu.core.gaussian import Gaussian
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
+from avu.core.gaussian import Gaussian, IndependentNormal
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
-from avu.errors import InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import Expected, Terms, expected_terms, expected_whole, root_of
+from avu.models.expectations import DenseThirdOrder, Moments, sum_over_chunks
+from avu.models.family import Family
 from avu.models.groups import MAX_LOCAL, Groups, Slopes
-from avu.models.model import Higher, Model, Moments, parameters_read, sum_over_chunks, total_loss
+from avu.models.model import parameters_read, total_loss
 from avu.models.numpyro_tracing import Cells, Layout, cells_of
-from avu.runtime.compilation import compiled
 
 # Chosen by hand: the width from which a hierarchy is sparse, the steps to the mode of a row's own
 # latent variables, and the nodes for each of them if it has so many.
@@ -42,7 +44,7 @@ _FOUND = "centre curvature row_rank prior_rank fingerprint responses grouping ow
 
 
 @dataclass(frozen=True)
-class Program(Model):
+class Program(Family):
     """The function is run on one row at a time, under `vmap`.
 
     `function` is None in a model that was loaded without it. A file never names code to run.
@@ -194,16 +196,21 @@ class Program(Model):
 
     def prior(
         self, n_columns: int = 0, scale: float = 1.0, intercept_scale: float | None = None
-    ) -> Gaussian:
-        return Gaussian(np.array(self.layout.centre), np.diag(self.layout.curvature))
+    ) -> IndependentNormal:
+        return IndependentNormal(np.array(self.layout.centre), np.array(self.layout.curvature))
 
     def log_prior(self, prior: Gaussian | None, parameters: Vector) -> Scalar:
         return self.trace(parameters).prior_terms().sum()
 
     def with_penalty(self, data: Any, mean: Vector, covariance: Matrix) -> Any:
+        part = self.prior().dense()
         if self.layout.prior_rank == 0:  # the Gaussian part is all of it, up to a constant
-            constant = self.prior().log_normaliser - self.log_prior(None, self.prior().mean)
-            return data if isinstance(data, Higher) else data._replace(value=data.value + constant)
+            constant = part.log_normaliser - self.log_prior(None, part.mean)
+            return (
+                data
+                if isinstance(data, DenseThirdOrder)
+                else data._replace(value=data.value + constant)
+            )
         if self.sparse:
             found = self._sparsely(
                 self.prior_slopes, mean, covariance, not isinstance(data, Moments)
@@ -215,9 +222,8 @@ class Program(Model):
             own = expected_whole(lambda at: -self.log_prior(None, at), mean, covariance)
         else:
             own = expected_terms(self.prior_terms(), mean, covariance)
-        if isinstance(data, Higher):
+        if isinstance(data, DenseThirdOrder):
             return jax.tree.map(jnp.add, data, own.higher)
-        part = self.prior()
         spread = 0.5 * jnp.vdot(part.precision, covariance)
         gaussian = Moments(
             spread - part.log_density(mean), part.precision @ (mean - part.mean), part.precision

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from avu.core.arrays import Vector
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.errors import InputError
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_survey import survey
 from avu.models.numpyro_tracing import Cells, Latent, Layout
-from avu.runtime.compilation import compiled
 
 # A column, its least and greatest code, and its number of codes.
 Range = tuple[int, ...]

@@ -7,13 +7,13 @@ import numpy as np
 from jaxtyping import Bool, Integer
 
 from avu.core.arrays import Array, Vector, Vectors
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
 from avu.models.conditionals import Hierarchy
+from avu.models.family import POINTS, energy_slopes
 from avu.models.groups import Groups
-from avu.models.model import POINTS, energy_slopes
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_tracing import Argument, Layout
-from avu.runtime.compilation import compiled
 from avu.tables.table import MAX_PARAMETERS
 
 # Chosen by hand: the most parameters of one group, and how often the codes are dealt out afresh,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.models import numpyro_tracing as tracing
 from avu.models.numpyro_tracing import Latent, Layout
 

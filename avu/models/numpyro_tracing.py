@@ -17,8 +17,8 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import IdentityTransform, biject_to
 
 from avu.core.arrays import Array, Flag, Scalar, Vector
+from avu.core.errors import InputError
 from avu.core.rows import ABSENT, Rows
-from avu.errors import InputError
 
 # The design matrix with the target appended.
 Cells: TypeAlias = Float[Array, "n width"]

@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from avu.core.arrays import Array, PerRow, Vectors
 from avu.core.averages import gauss_hermite
+from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.core.rows import CHUNK, Rows
 from avu.models.families import Dispersed
+from avu.models.family import Classifies, Family, Responds, class_losses
 from avu.models.glm import predictor_moments
-from avu.models.model import Classifies, Model, Responds, class_losses
-from avu.runtime.compilation import compiled
 
 # Chosen by hand, for the intervals of classes: their draws, and the rows held at a time.
 _DRAWS, _PIECE = 1000, 64
@@ -35,7 +35,7 @@ class Prediction(NamedTuple):
     upper: Float[Array, "n ..."]
 
 
-def predict(model: Model, q: Gaussian, rows: Rows, level: float) -> Prediction:
+def predict(model: Family, q: Gaussian, rows: Rows, level: float) -> Prediction:
     mean = _means(model, q, rows)
     if isinstance(model, Classifies):
         draws = q.draws(matched_noise(np.random.default_rng(0), _DRAWS, q.mean.size))
@@ -76,7 +76,7 @@ def outcome_interval(
     return np.floor(ends) if model.target == "count" else ends
 
 
-def predictive_kl(model: Model, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
+def predictive_kl(model: Family, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
     """For each row, the KL between q's and p's class probabilities, or else linear predictors.
 
     By the data-processing inequality each is at most KL(q || p). So it can refute a claim
@@ -97,7 +97,7 @@ def _predictor(q: Gaussian, rows: Rows) -> tuple[PerRow, PerRow]:
     return jax.device_get(predictor_moments(q.mean[:d], np.asarray(q.covariance)[:d, :d], rows))
 
 
-def _means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
+def _means(model: Family, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
     pieces = rows.pieces(CHUNK)
     return np.concatenate(
         [np.asarray(_chunk_means(model, q, piece.padded()))[: len(piece.y)] for piece in pieces]
@@ -105,7 +105,7 @@ def _means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
 
 
 @compiled(0)
-def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
+def _chunk_means(model: Family, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]:
     if isinstance(model, Classifies):
         return model.mean_probabilities(q.mean, q.covariance, rows)
     d = rows.x.shape[1]
@@ -114,5 +114,5 @@ def _chunk_means(model: Model, q: Gaussian, rows: Rows) -> Float[Array, "n ..."]
 
 
 @compiled(0)
-def _probabilities(model: Model, rows: Rows, draws: Vectors) -> Float[Array, "draw n k"]:
+def _probabilities(model: Family, rows: Rows, draws: Vectors) -> Float[Array, "draw n k"]:
     return jnp.exp(-jax.vmap(lambda draw: class_losses(model, rows, draw))(draws))

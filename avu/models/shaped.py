@@ -17,8 +17,9 @@ from jaxtyping import Float
 from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector, tiny
 from avu.core.averages import Rule, gauss_hermite, power_of_two, sobol
 from avu.core.rows import CHUNK, Rows
+from avu.models.expectations import Moments
+from avu.models.family import Family
 from avu.models.glm import SAFE_EXPONENT
-from avu.models.model import Model, Moments
 
 # A value at each node of the rule for the shapes, and the shapes at those nodes.
 PerNode: TypeAlias = Float[Array, " node"]
@@ -36,7 +37,7 @@ class Given(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shaped(Model):
+class Shaped(Family):
     """A loss l(y, x.w + offset, s). The shapes s come last among the parameters.
 
     A family gives `link_loss`, and `smoothed` too if it has a better way than quadrature.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,13 @@ from jaxtyping import Float
 from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector
 from avu.core.averages import Rule, gauss_hermite, sobol
 from avu.core.rows import Rows
+from avu.models.expectations import Moments
+from avu.models.family import Family
 from avu.models.glm import simulate_labels
-from avu.models.model import Model, Moments
 
 
 @dataclass(frozen=True)
-class Softmax(Model):
+class Softmax(Family):
     """y ~ Categorical(softmax(W x)), with one block of parameters for each class.
 
     Expectations use one fixed cubature rule, the same in the fit and in every downdate.
@@ -34,8 +36,8 @@ class Softmax(Model):
     def n_outputs(self) -> int:
         return self.n_classes
 
-    def with_classes(self, n_classes: int) -> Model:
-        return Softmax(n_classes)
+    def with_classes(self, n_classes: int) -> Self:
+        return type(self)(n_classes)
 
     def n_third_sums(self, n_columns: int) -> int:
         return math.comb(self.n_classes + 1, 3) * math.comb(n_columns + 2, 3)

@@ -1,1 +1,1 @@
-"""Measuring methods against retraining, and showing the result."""
+"""Showing results as pages, tables and plots."""

@@ -18,9 +18,9 @@ from avu.certificates.certificate import Certificate
 from avu.certificates.exact_posterior import log_mean_exp
 from avu.certificates.pac_bayes import general_bound, loss_estimate
 from avu.core.arrays import Array, Code, PerRow, Scalar, Vector
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
 from avu.models.model import PerDraw
-from avu.runtime.compilation import compiled
 from avu.scrubbing.classifier import Logits, Sgd
 from avu.scrubbing.descent import Budget, Descent, Start, descend, start_of
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, Settings, Source, Spectrum, information

@@ -14,9 +14,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Integer
 
 from avu.core.arrays import Array, Code, Design, PerRow, Positions, Scalar, Vector, Vectors
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.errors import InputError
-from avu.runtime.compilation import compiled
 
 # Chosen by hand. A wider dense layer keeps only its diagonal, since its factors would be too large.
 _MAX_FACTOR = 2048

@@ -12,9 +12,9 @@ import numpy as np
 from avu.certificates.certificate import Certificate
 from avu.core.arrays import Array, Positions, Vector
 from avu.core.rows import Rows
-from avu.reports.outcomes import spread
 from avu.reports.report import Findings, Line, Plot, Table
 from avu.reports.text import number
+from avu.research.evaluation.outcomes import spread
 from avu.scrubbing import readouts
 from avu.scrubbing.amortized import AmortizedRepair, AmortizedScrub, lagrangian_bound
 from avu.scrubbing.classifier import Classifier

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Float
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 
 
 class Mlp(nnx.Module):

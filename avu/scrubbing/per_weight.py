@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Code, Scalar, Vector
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.runtime.compilation import compiled
 from avu.scrubbing.amortized import ScrubScores
 from avu.scrubbing.classifier import Classifier, Sgd
 from avu.scrubbing.scrubs import (

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from avu.core.arrays import Array, PerRow, Scalar, Vector, Vectors
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.runtime.compilation import compiled
 from avu.scrubbing.classifier import Classifier, Logits, Sgd
 from avu.scrubbing.scrubs import Scrubbed, information
 

@@ -20,8 +20,8 @@ from avu.certificates.pac_bayes import (
     mean_bound,
 )
 from avu.core.arrays import Array, Code, PerRow, Positions, Scalar, Vector, Vectors
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.runtime.compilation import compiled
 from avu.scrubbing.classifier import Classifier, Seeds
 from avu.scrubbing.readouts import wrong
 from avu.scrubbing.scrubs import Scrubbed, Spectrum, Sums, mean_curvature, stored_sums

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from avu.core.arrays import Array, Code, Design, Matrix, PerRow, Scalar, Vector, Vectors
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.models.model import sum_over_chunks
-from avu.runtime.compilation import compiled
+from avu.models.expectations import sum_over_chunks
 from avu.scrubbing.classifier import Classifier, Logits, Sgd
 
 Pairs: TypeAlias = Sequence[tuple[Matrix, Matrix]]

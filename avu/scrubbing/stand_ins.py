@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Code
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.runtime.compilation import compiled
 
 # Chosen by hand: above this many squares in all, only each input's own square is kept.
 _MAX_SQUARES = 2**25

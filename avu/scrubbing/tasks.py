@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.runtime.compilation import compiled
+from avu.research.training.tasks import stack
 from avu.scrubbing.amortized import ScrubTask
 from avu.scrubbing.classifier import Sgd
 from avu.scrubbing.descent import start_of
 from avu.scrubbing.per_weight import PerWeightTask, describe
 from avu.scrubbing.scrubs import Knowledge
 from avu.scrubbing.trials import Bench, new_seeds
-from avu.training.tasks import stack
 
 # Chosen by hand: the most rows that a task's loss reads of each sort, and the smallest request as
 # a share of the evaluated size.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from avu.core.arrays import Positions, Vectors
+from avu.core.errors import ConvergenceError, InputError
 from avu.core.rows import Rows
-from avu.errors import ConvergenceError, InputError
 from avu.scrubbing.classifier import Seeds, Sgd
 from avu.scrubbing.scrubs import Knowledge, Scrub, Scrubbed, knowledge_of, stored_sums
 from avu.scrubbing.stand_ins import Moments, moments_of, stand_ins

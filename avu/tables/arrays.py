@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.errors import InputError
 from avu.tables.table import MAX_CLASSES, MAX_FILE_BYTES, check_limit, if_damaged
 
 # MNIST's file names, and the first bytes of an idx file of that type.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import DATE, DURATION, FIRST_RULES, Column, as_text, meaning, text_column
 from avu.tables.numbers import is_numeric, missing_cells, read_numbers
 from avu.tables.table import Table

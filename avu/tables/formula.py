@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import as_text
 from avu.tables.expressions import columns_in, without_coding
 from avu.tables.table import Table

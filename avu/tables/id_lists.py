@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from avu.errors import AvuWarning, InputError
+from avu.core.errors import AvuWarning, InputError
 from avu.tables.cells import FIRST_RULES, Column, as_text, cell_column
 from avu.tables.identity import Identity, is_single
 from avu.tables.numbers import with_its_decimal

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import (
     FIRST_RULES,
     Column,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from avu.errors import AvuWarning, InputError
+from avu.core.errors import AvuWarning, InputError
 from avu.tables.cells import RULES, TypedNumber, as_text, text_column
 from avu.tables.expressions import Types, kind_of, with_factors
 from avu.tables.formula import Formula
@@ -22,7 +22,7 @@ from avu.tables.schema import Schema
 from avu.tables.table import Table, each_part
 
 if TYPE_CHECKING:
-    from avu.models.model import Model
+    from avu.models.family import Family
 
 MISSING_POLICIES = ("refuse", "drop", "indicator", "level", "keep")
 # Chosen by hand: so many levels such as "39 mm", or so many that hardly repeat, raise no doubt.
@@ -88,7 +88,7 @@ class Roles:
 
 
 def infer_schema(
-    parts: Iterable[Table], model: Model, roles: Roles
+    parts: Iterable[Table], model: Family, roles: Roles
 ) -> tuple[Schema, Iterable[Table]]:
     """The schema of a built-in model, and the rows of the table that it covers."""
     if roles.offset is not None and model.n_outputs > 1:
@@ -121,7 +121,7 @@ def infer_schema(
 
 def infer_columns(
     parts: Iterable[Table],
-    model: Model | None,
+    model: Family | None,
     roles: Roles,
     columns: list[str],
     coded: Sequence[str] = (),
@@ -218,7 +218,7 @@ def _under(formula: Formula, schema: Schema, table: Table) -> Schema:
     return replace(schema, features=features, formula=terms, computed=computed, **types)
 
 
-def _with_positive(schema: Schema, positive: Any, model: Model | None) -> Schema:
+def _with_positive(schema: Schema, positive: Any, model: Family | None) -> Schema:
     if not (model and model.target == "binary" and schema.classes):
         raise InputError("--positive chooses one of two classes, for a logistic or probit model")
     label = as_text(positive)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import Column, Respelt, meaning
 from avu.tables.expressions import reference_of
 from avu.tables.numbers import missing_cells

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import FIRST_RULES, Column, Respelt, TypedNumber
 from avu.tables.table import MAX_MAGNITUDE, MISSING, Table
 

@@ -15,7 +15,7 @@ import pyarrow.compute
 import pyarrow.fs
 import pyarrow.parquet
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import Respelt, as_text, cell_column, exact_below
 from avu.tables.table import Reread, Table, check_limit, check_shape, if_damaged, joined, read_frame
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.errors import AvuWarning, InputError
+from avu.core.errors import AvuWarning, InputError
 from avu.tables.cells import as_text, cell_column, text_column
 from avu.tables.numbers import looks_numeric, missing_cells
 from avu.tables.table import (

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from avu.core.errors import AvuWarning, InputError
 from avu.core.rows import ABSENT, Rows
-from avu.errors import AvuWarning, InputError
 from avu.tables.cells import FIRST_RULES, Column, text_column
 from avu.tables.expressions import Types, with_factors, without_reference
 from avu.tables.formula import Terms
@@ -41,7 +41,7 @@ from avu.tables.table import (
 )
 
 if TYPE_CHECKING:
-    from avu.models.model import Model
+    from avu.models.family import Family
 
 _UNKNOWN = "is not a level that the model has"
 # A column of a table, and one of its levels, or None for its numbers.
@@ -151,7 +151,7 @@ class Schema:
         gaps = {name: {MISSING_LEVEL} for name in self.gappy}
         return {name: set(own or ()) for name, own in self.features.items()} | gaps
 
-    def parameter_names(self, model: Model) -> list[str]:
+    def parameter_names(self, model: Family) -> list[str]:
         return model.parameter_names(list(self.products.values()), self.classes or [])
 
     def with_factors(self, table: Table, with_target: bool = True) -> Table:
@@ -212,7 +212,7 @@ class Schema:
                 source, factors = zip(*chosen, strict=True)
                 yield places[source], column, math.prod(factors)
 
-    def modelled_class(self, model: Model) -> str | None:
+    def modelled_class(self, model: Family) -> str | None:
         """The class whose probability is modelled, unless each class has its own."""
         classes = self.classes or []
         return classes[1] if len(classes) == 2 and model.target != "classes" else None
@@ -288,7 +288,7 @@ class Schema:
         offset = read_numbers(table, self.offset) if self.offset else None
         return Rows.of(x, np.zeros(len(table)), offset)
 
-    def encode(self, table: Table, model: Model, unknown: str = _UNKNOWN) -> Rows:
+    def encode(self, table: Table, model: Family, unknown: str = _UNKNOWN) -> Rows:
         rows = self.design(table, unknown)
         rows = rows._replace(weight=self._weights(table)) if self.weights else rows
         if self.classes is not None:
@@ -332,7 +332,7 @@ class Schema:
     def ids(self, table: Table) -> Column | None:
         return None if self.id is None else self.identity.checked(table)
 
-    def with_levels_of(self, parts: Iterable[Table], model: Model | None) -> Schema:
+    def with_levels_of(self, parts: Iterable[Table], model: Family | None) -> Schema:
         """The same columns, with the levels and classes that this table holds.
 
         Classes that the schema already lists keep their order.
@@ -421,7 +421,7 @@ class Schema:
         gaps = missing_cells(table.column(name)) if indicated else np.zeros(len(table), bool)
         return np.array(["", MISSING_LEVEL], object)[gaps.astype(int)]
 
-    def sized(self, model: Model) -> Model:
+    def sized(self, model: Family) -> Family:
         """The model for these classes, or for these trials."""
         if self.trials and model.target == "binary":
             return model.with_trials()
@@ -452,7 +452,7 @@ class Schema:
         distinct = np.unique(numbers)
         return text_column(distinct.tolist()), distinct.searchsorted(numbers)
 
-    def _classes(self, labels: set[str], model: Model | None) -> list[str]:
+    def _classes(self, labels: set[str], model: Family | None) -> list[str]:
         classes = [label for label in dict.fromkeys(self.classes or []) if label in labels]
         others = sorted(map(str, labels.difference(classes)))
         classes += sorted(others, key=float if self.numeric_target else str.casefold)

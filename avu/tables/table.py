@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from jaxtyping import Shaped
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import (
     FIRST_RULES,
     RULES,

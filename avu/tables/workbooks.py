@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import openpyxl
 from openpyxl.utils import range_boundaries
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.cells import Respelt, Rounded, as_text
 from avu.tables.table import MAX_FILE_BYTES, check_limit, if_damaged
 

@@ -10,19 +10,19 @@ import jax
 import numpy as np
 from flax import struct
 
-from avu.archive import SHIPPED, read_archive, write_archive
+from avu.core.archive import SHIPPED, read_archive, write_archive
 from avu.core.arrays import cast
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
-from avu.errors import InputError
-from avu.models.model import Model
-from avu.runtime.programs import remembered
-from avu.runtime.user_code import build
+from avu.core.programs import remembered
+from avu.core.user_code import build
+from avu.models.family import Family
+from avu.statistics.state import State, holds_mean
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import answer
 from avu.unlearners.expansion import Request
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of
 from avu.unlearners.remainder import Remainder
-from avu.unlearners.state import State, holds_mean
 from avu.unlearners.unlearner import Info, Unlearner, Update
 
 # It is slow to import, and a request whose program is on disk never builds its network.
@@ -100,7 +100,7 @@ class Amortized(Unlearner):
         n_inputs, _, width, depth = sizes_of(self.parameters)
         return structure(kind, self.needs, n_inputs, width, depth, limit)
 
-    def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
+    def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
         """Tracing the network takes a second, so a program of avu's own code is kept on disk."""
         plain = state.rung == self.rung and state.draw is None and state.summariser is None
         if not (plain and model.packaged and self.structure is None):
@@ -109,7 +109,7 @@ class Amortized(Unlearner):
         like = state, Info(Gaussian(0, 0), True, True, 0, 0, 0, 0, remainder)  # type: ignore[arg-type]
         return remembered(_unlearn, model, (self, state, request), like)
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         state = state.lowered(self.rung or state.rung)
         if self.with_summary and state.summariser is None:
             raise InputError("this network was trained with a statistic that the state lacks")
@@ -122,7 +122,7 @@ class Amortized(Unlearner):
 
 
 def _unlearn(
-    model: Model, network: Amortized, state: State, request: Request
+    model: Family, network: Amortized, state: State, request: Request
 ) -> tuple[State, Info]:
     return Unlearner.unlearn(network, model, state, request)
 

@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from avu.archive import read_archive, write_archive
+from avu.core.archive import read_archive, write_archive
 from avu.core.arrays import Matrix, Scalar, Tensor, Vector, Vectors, norm
+from avu.core.compilation import compiled
 from avu.core.gaussian import symmetric_stretch
-from avu.models.model import Higher, Model
-from avu.runtime.compilation import compiled
+from avu.models.expectations import DenseThirdOrder
+from avu.models.family import Family
+from avu.statistics.rowwise import whole_tensor
+from avu.statistics.state import State
 from avu.unlearners.expansion import Expansion, Request, expand
 from avu.unlearners.invariants import (
     Coefficients,
@@ -25,8 +28,6 @@ from avu.unlearners.invariants import (
     landmarks,
     log_size,
 )
-from avu.unlearners.rowwise import whole_tensor
-from avu.unlearners.state import State
 
 _KIND, _VERSION = "draw map", 1
 # The invariants and the terms in `bend`.
@@ -60,11 +61,11 @@ class DrawMap(struct.PyTreeNode):
         return None if self.parameters is None else as_function(self.parameters)
 
     def function(
-        self, model: Model, old: State, new: State, request: Request
+        self, model: Family, old: State, new: State, request: Request
     ) -> Callable[[Vector], Vector]:
         factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
         displacement: Callable[[Vector], Vector] = jnp.zeros_like
-        if self.bends and isinstance(new.higher, Higher):
+        if self.bends and isinstance(new.higher, DenseThirdOrder):
             expansion = expand(model, old, request)
             displacement = bend(expansion, new, root, stretch, self.network())
 
@@ -76,7 +77,7 @@ class DrawMap(struct.PyTreeNode):
 
     @compiled(1)
     def move(
-        self, model: Model, old: State, new: State, request: Request, draws: Vectors
+        self, model: Family, old: State, new: State, request: Request, draws: Vectors
     ) -> Vector:
         return jax.lax.map(self.function(model, old, new, request), draws, batch_size=100)
 
@@ -101,7 +102,7 @@ def bend(
     The old draw is mean + root z, and the new covariance's root is root stretch.
     """
     old, identity = expansion.state, expansion.identity
-    assert isinstance(old.higher, Higher)
+    assert isinstance(old.higher, DenseThirdOrder)
     before, erased = (_whitened(part, root) for part in (old.higher, expansion.erased_higher))
     stretched, after = (_whitened(part, root @ stretch) for part in (expansion.higher, new.higher))
     causes = jnp.stack([erased, before - erased - stretched, stretched - after]) / 6

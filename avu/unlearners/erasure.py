@@ -11,12 +11,13 @@ from flax import struct
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Design, Matrices, Matrix, PerRow, Scalar, Vector, Vectors
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
-from avu.errors import InputError
-from avu.models.model import Model, total_loss
-from avu.runtime.user_code import Held
+from avu.core.user_code import Static
+from avu.models.family import Family
+from avu.models.model import total_loss
+from avu.statistics.state import State
 from avu.unlearners.expansion import Expansion, Request, expand
-from avu.unlearners.state import State
 from avu.unlearners.unlearner import Unlearner, Update
 
 
@@ -106,7 +107,7 @@ class Erasure:
 
 
 def answer(
-    function: Callable[[Erasure], Any], name: str, model: Model, state: State, request: Request
+    function: Callable[[Erasure], Any], name: str, model: Family, state: State, request: Request
 ) -> Update:
     """Put a request to a rule or a network, and check what it returns."""
     expansion = expand(model, state, request)
@@ -138,7 +139,7 @@ class UpdateRule(abc.ABC):
 
 
 class CustomUnlearner(Unlearner):
-    rule: Held[UpdateRule] = struct.field(pytree_node=False)
+    rule: Static[UpdateRule] = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, rule: UpdateRule) -> "CustomUnlearner":
@@ -147,7 +148,7 @@ class CustomUnlearner(Unlearner):
             raise InputError(
                 f"{type(rule).__name__} needs a name of letters, digits and underscores"
             )
-        return cls(Held.of(rule))
+        return cls(Static.of(rule))
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -157,5 +158,5 @@ class CustomUnlearner(Unlearner):
     def needs(self) -> str:
         return "gaussian"
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         return answer(self.rule.value.update, self.name, model, state, request)

@@ -9,9 +9,10 @@ from jax.scipy.linalg import solve_triangular
 from avu.core.arrays import Matrices, Matrix, Scalar, Vector, Vectors, tiny
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
-from avu.models.model import Model, Moments
-from avu.unlearners.rowwise import downdated
-from avu.unlearners.state import OpenDerivative, State
+from avu.models.expectations import Moments
+from avu.models.family import Family
+from avu.statistics.rowwise import downdated
+from avu.statistics.state import OpenDerivative, State
 
 
 class Request(NamedTuple):
@@ -33,7 +34,7 @@ class Expansion:
     the Newton step is N(newton_step, I). Every term is taken at the same point, the old fit.
     """
 
-    model: Model
+    model: Family
     state: State
     request: Request
     origin: Vector
@@ -112,7 +113,7 @@ class Expansion:
         return Gaussian(self.origin + step @ self.whitener, precision)
 
 
-def expand(model: Model, state: State, request: Request) -> Expansion:
+def expand(model: Family, state: State, request: Request) -> Expansion:
     """Downdate at the stored posterior, or at the draw W_l if T(D) holds no mean.
 
     The old fit's total gradient is zero, so the retained rows' is minus the erased rows'.

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 
-from avu.errors import InputError
+from avu.core.errors import InputError
 from avu.tables.table import check_limit
 
 Values: TypeAlias = NDArray[np.float64]

@@ -19,9 +19,9 @@ from avu.core.rows import Rows
 from avu.learners.hierarchical import stationary
 from avu.learners.variational import Fit
 from avu.models.groups import Arrow, Derivatives, GroupedThird, Groups, Local, Slopes
-from avu.unlearners.estimate import AccumulatedError, Movement
+from avu.statistics.estimate import AccumulatedError, Movement
+from avu.statistics.state import State
 from avu.unlearners.remainder import after_cubic, after_newton, lost_to_rounding
-from avu.unlearners.state import State
 from avu.unlearners.unlearner import Info
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from avu.core.arrays import Array, Features, Matrix, Scalar, Vector, norm, tiny, unit
-from avu.errors import InputError
+from avu.core.errors import InputError
+from avu.statistics.state import OpenDerivative
 from avu.unlearners.expansion import Expansion
-from avu.unlearners.state import OpenDerivative
 
 Parameters: TypeAlias = dict[str, Any]
 # From invariants to coefficients.

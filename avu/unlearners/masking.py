@@ -17,7 +17,7 @@ import numpy as np
 
 from avu.core.noise import Secret
 from avu.learners.variational import FIT_ERROR
-from avu.unlearners.estimate import HEADING_NOISE, N_PROJECTIONS, AccumulatedError
+from avu.statistics.estimate import HEADING_NOISE, N_PROJECTIONS, AccumulatedError
 from avu.unlearners.remainder import Remainder
 
 # A request of up to so many rows is masked whole. A larger one's rows also hide one another.

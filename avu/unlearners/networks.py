@@ -11,10 +11,11 @@ import numpy as np
 from flax import nnx
 
 from avu.core.arrays import Array, Features, Matrix, Vector, capped
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
-from avu.errors import InputError
 from avu.models.glm import Logistic
+from avu.statistics.state import Statistic
 from avu.unlearners.erasure import Erasure
 from avu.unlearners.expansion import Request, expand, matrix_exponential
 from avu.unlearners.invariants import Correction, clip_backwards
@@ -24,7 +25,6 @@ from avu.unlearners.second_order import (
     correct_draw,
     correct_newton,
 )
-from avu.unlearners.state import Statistic
 from avu.unlearners.third_order import N_CUBIC_OUTPUTS, N_UNIVERSAL_OUTPUTS, correct_cubic
 from avu.unlearners.unlearner import Update
 

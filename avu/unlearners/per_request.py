@@ -19,15 +19,16 @@ from jax.scipy.special import gammainc
 
 from avu.core.arrays import Flag, Matrices, Matrix, PerDraw, Scalar, Status, Vector, Vectors
 from avu.core.averages import Smoothed, power_of_two, smooth, sobol
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, renyi_divergence
 from avu.core.rows import Rows
-from avu.errors import InputError
 from avu.learners.direct import check_family, minimise
 from avu.learners.variational import FIT_ERROR, Variational, descend, fit_error, free_energy
-from avu.models.model import Model, total_loss, total_losses
-from avu.runtime.compilation import compiled
+from avu.models.family import Family
+from avu.models.model import total_loss, total_losses
+from avu.statistics.state import State
 from avu.unlearners.expansion import Expansion, Request, expand
-from avu.unlearners.state import State
 from avu.unlearners.unlearner import Unlearner, Update
 
 # Chosen by hand: the nodes on a ray, how many standard deviations it spans, and the pairs of draws.
@@ -52,7 +53,7 @@ def with_new_prior(expansion: Expansion) -> Gaussian:
 
 
 def adjusted_loss(
-    model: Model, rows: Rows, fitted: Gaussian, limit: Scalar | float
+    model: Family, rows: Rows, fitted: Gaussian, limit: Scalar | float
 ) -> Callable[[Vector, Matrix], Scalar]:
     """(mean, root) -> -E_q log p_adj(D_e | W), where `limit` is the squared radius.
 
@@ -109,7 +110,7 @@ class PerRequestEubo(Unlearner):
     def needs(self) -> str:
         return "gaussian"
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
         fitted = with_new_prior(expansion)
         if (self.threshold, self.family, self.alpha) != (0, "full", 1):
@@ -132,7 +133,7 @@ class PerRequestEubo(Unlearner):
 
 @compiled(0, 1, 2, 3)
 def minimise_eubo(
-    model: Model,
+    model: Family,
     family: str,
     alpha: float,
     max_steps: int,
@@ -171,7 +172,7 @@ class ReverseKl(Unlearner):
     def needs(self) -> str:
         return "gaussian"
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
         if model.quadratic and not self.threshold:
             exact = expansion.gaussian(expansion.newton_step)
@@ -189,7 +190,7 @@ class ReverseKl(Unlearner):
 
 
 def weighted_nodes(
-    model: Model, erased: Rows, fitted: Gaussian, limit: Scalar | float
+    model: Family, erased: Rows, fitted: Gaussian, limit: Scalar | float
 ) -> tuple[Vectors, PerDraw]:
     """Fixed draws of q_D, and -log p_adj(D_e | W) at each."""
     noise = sobol(fitted.mean.size, power_of_two(max(_PAIRS, 4 * fitted.mean.size))).nodes
@@ -200,7 +201,7 @@ def weighted_nodes(
 
 @compiled(0, 1)
 def reweighted_gaussian(
-    model: Model, family: str, erased: Rows, fitted: Gaussian, limit: Scalar | float
+    model: Family, family: str, erased: Rows, fitted: Gaussian, limit: Scalar | float
 ) -> Gaussian:
     return _matched(*weighted_nodes(model, erased, fitted, limit), family)
 
@@ -217,7 +218,7 @@ def _in_family(mean: Vector, covariance: Matrix, family: str) -> Gaussian:
     return Gaussian(mean, jnp.linalg.inv(covariance))
 
 
-def deletion_weights(model: Model, prior: Gaussian, request: Request, draws: Vectors) -> Smoothed:
+def deletion_weights(model: Family, prior: Gaussian, request: Request, draws: Vectors) -> Smoothed:
     """Weights 1 / p(D_e | W) for draws of the posterior. Their mean estimates 1 / p(D_e | D_r).
 
     This is the optimal rule of *Optimal information deletion and Bayes' theorem*, (6) and (14).

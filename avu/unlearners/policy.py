@@ -12,13 +12,15 @@ from flax import struct
 from jaxtyping import Bool
 
 from avu.core.arrays import Code, Flag, PerRow, cast
+from avu.core.compilation import either, fetched, numerics, stop_gradient
+from avu.core.errors import InputError
 from avu.core.gaussian import compiled_kl
-from avu.errors import InputError
+from avu.core.user_code import instance_of
 from avu.learners.variational import FIT_ERROR
-from avu.models.model import Model
-from avu.runtime.compilation import either, fetched, held, numerics
-from avu.runtime.user_code import instance_of
-from avu.unlearners import estimate
+from avu.models.family import Family
+from avu.statistics import estimate
+from avu.statistics.sketch import MAX_SKETCHED_PARAMETERS, Sketch
+from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, holds_mean, movement, rung_height
 from avu.unlearners.amortized import (
     ANY_MODEL,
     Amortized,
@@ -32,8 +34,6 @@ from avu.unlearners.expansion import Request
 from avu.unlearners.hierarchical import SERIES, unlearn_groups
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
 from avu.unlearners.remainder import Remainder
-from avu.unlearners.sketch import MAX_SKETCHED_PARAMETERS, Sketch
-from avu.unlearners.state import MAX_CUBIC_PARAMETERS, State, holds_mean, movement, rung_height
 from avu.unlearners.unlearner import Cubic, Influence, Info, Newton, Unchanged, Unlearner
 
 _KINDS = (Cubic, Newton, Influence, PerRequestEubo, ReverseKl, Importance, Unchanged)
@@ -109,7 +109,7 @@ class Policy(struct.PyTreeNode):
     def moves_draws(self, rung: str) -> bool:
         return bool(self.weights and self.weights.unlearner.marginal)
 
-    def check_weights(self, model: Model, state: State) -> None:
+    def check_weights(self, model: Family, state: State) -> None:
         """A network for the `gaussian` statistic also serves a sketch, which is then dropped."""
         if self.weights is None or self.name not in ("avu", "importance"):
             return
@@ -124,7 +124,7 @@ class Policy(struct.PyTreeNode):
                 f"but this fit needs {model.lineage}, variational and {rung}"
             )
 
-    def objection(self, model: Model, state: State, weight: PerRow) -> Code:
+    def objection(self, model: Family, state: State, weight: PerRow) -> Code:
         """The `Fallback` for a request with these weights."""
         if self.unlearner is None:
             return _objection(self._network(model, state), state, weight)
@@ -135,7 +135,7 @@ class Policy(struct.PyTreeNode):
             )
         return Fallback.NONE
 
-    def serving(self, model: Model, state: State, fallback: Code = Fallback.NONE) -> Unlearner:
+    def serving(self, model: Family, state: State, fallback: Code = Fallback.NONE) -> Unlearner:
         if self.unlearner:
             return self.unlearner
         network = None if fallback else self._network(model, state)
@@ -150,14 +150,14 @@ class Policy(struct.PyTreeNode):
         """If draws are to be reweighted, the policy for the Gaussian that later requests need."""
         return Policy(weights=self.weights) if self.name == "importance" else None
 
-    def draw_map(self, model: Model, state: State, fallback: Code) -> DrawMap | None:
+    def draw_map(self, model: Family, state: State, fallback: Code) -> DrawMap | None:
         """Each method moves draws as far as it can see: only `cubic` and `avu` know the skew."""
         used = self.serving(model, state, fallback).name
         if used == "avu":
             return shipped_draw_map(model.name)
         return None if used == "none" else DrawMap(bends=used == "cubic")
 
-    def notes(self, model: Model, state: State, fallback: Code) -> list[str]:
+    def notes(self, model: Family, state: State, fallback: Code) -> list[str]:
         """Why the request was not served as it was asked for, if so."""
         network, notes = self._network(model, state), []
         if self.weights and not self.unlearner and not _suits(self.weights, state):
@@ -184,7 +184,7 @@ class Policy(struct.PyTreeNode):
         notes = self.notes(model, state, info.fallback)
         return new, info, self.serving(model, state, info.fallback).name, notes
 
-    def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
+    def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
         """Serve a request, and estimate the error.
 
         Two results have an estimate of their own: the closed form's, from the remainder of its
@@ -200,7 +200,7 @@ class Policy(struct.PyTreeNode):
         sketch = state.higher if isinstance(state.higher, Sketch) else None
         if self.weights and not (sketch or self.unlearner):
             state = state.lowered(max(self.needs, "gaussian", key=rung_height))
-        old, weight = held(state), held(request.rows.weight)
+        old, weight = stop_gradient(state), stop_gradient(request.rows.weight)
         fallback, chosen = self.objection(model, old, weight), self.serving(model, state)
         closed_form = _closed_form(state)
         run = _Runs(model, replace(state, accumulated=None), request, {id(chosen): fallback == 0})
@@ -208,12 +208,12 @@ class Policy(struct.PyTreeNode):
         # A wider model is far from the network's range, where it costs many times the closed form.
         shipped = self._shipped(model, state) if old.mean.size <= MAX_SKETCHED_PARAMETERS else None
         first = run(shipped.unlearner if shipped else closed_form)
-        reference, remainder, xp = first, held(first.remainder), numerics()
+        reference, remainder, xp = first, stop_gradient(first.remainder), numerics()
         error, expected = remainder.size, remainder.expected
         if shipped:
             margins = estimate.margins()
             margin = margins.get(f"{model.name}-{state.rung}", margins[f"{ANY_MODEL}-{state.rung}"])
-            guess = estimate.guessed_kl(margin, held(first.log_kl_guess))
+            guess = estimate.guessed_kl(margin, stop_gradient(first.log_kl_guess))
             own = estimate.network_error(guess, error, _objection(shipped, old, weight) == 0)
             # Where both are within a fit's own error, there is nothing to choose between them.
             sure = first.finite & (own <= error + remainder.missing + FIT_ERROR**0.5)
@@ -223,10 +223,10 @@ class Policy(struct.PyTreeNode):
                 fallback = fallback + (fallback == 0) * ~sure * int(Fallback.UNSURE)
 
         result = either(fallback != 0, lambda: run(closed_form), lambda: run(chosen))
-        new, converged, finite = held(result.state), result.converged, result.finite
+        new, converged, finite = stop_gradient(result.state), result.converged, result.finite
         gap = 0.0 if result is reference else compiled_kl(new.posterior, reference.state.posterior)
         with np.errstate(all="ignore"):
-            further = remainder.missing + held(gap) ** 0.5
+            further = remainder.missing + stop_gradient(gap) ** 0.5
             error, remainder = error + further, remainder._replace(expected=expected + further)
             finite = finite & reference.finite & (error < np.inf)
             error = xp.where(finite & converged, error, np.inf)
@@ -238,12 +238,12 @@ class Policy(struct.PyTreeNode):
         info = Info(result.state.posterior, converged, finite, *figures)
         return replace(result.state, accumulated=accumulated), info
 
-    def _network(self, model: Model, state: State) -> Weights | None:
+    def _network(self, model: Family, state: State) -> Weights | None:
         if self.weights and _suits(self.weights, state):
             return cast(self.weights, self.dtype)
         return self._shipped(model, state)
 
-    def _shipped(self, model: Model, state: State) -> Weights | None:
+    def _shipped(self, model: Family, state: State) -> Weights | None:
         if not state.smoothing:  # they were trained on derivatives averaged over the posterior
             return None
         return shipped_weights(model.name, state.rung, state.learned.size, self.dtype)
@@ -299,7 +299,7 @@ class _Run(NamedTuple):
 class _Runs:
     """Runs each method on one request, at most once. `selected` says if a result will be used."""
 
-    model: Model
+    model: Family
     state: State
     request: Request
     selected: dict[int, Flag]
@@ -310,7 +310,7 @@ class _Runs:
             # A result that is passed over must not put its NaNs into the gradient.
             inputs = self.state, self.request
             given = either(
-                self.selected.get(id(method), True), lambda: inputs, lambda: held(inputs)
+                self.selected.get(id(method), True), lambda: inputs, lambda: stop_gradient(inputs)
             )
             new, info = fetched(method.unlearn(self.model, *given))
             guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from avu.core.arrays import Scalar, norm, tiny, widest_float
-from avu.runtime.compilation import numerics
+from avu.core.compilation import numerics
 from avu.unlearners.expansion import Expansion, cubic_step, matrix_exponential
 
 

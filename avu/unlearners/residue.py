@@ -10,13 +10,13 @@ from scipy.linalg import solve_triangular
 
 from avu.core.arrays import Matrix, Vector
 from avu.core.noise import Secret
+from avu.models.expectations import DenseThirdOrder
 from avu.models.groups import Arrow, GroupedThird, Groups
-from avu.models.model import Higher
+from avu.statistics.sketch import Sketch, n_distinct
+from avu.statistics.state import State
 from avu.unlearners import masking
 from avu.unlearners.masking import Need
 from avu.unlearners.remainder import Remainder
-from avu.unlearners.sketch import Sketch, n_distinct
-from avu.unlearners.state import State
 
 Mask = Bool[np.ndarray, " d"]
 # Chosen with the reconstruction audit: the noise that each unit of the likely error calls for in
@@ -113,12 +113,12 @@ class _Dense:
         result = _in_each_axis(self.secret.symmetric(*self.factor.shape), self.colouring)
         return (result + result.T) / 2
 
-    def norm(self, higher: Higher) -> float:
+    def norm(self, higher: DenseThirdOrder) -> float:
         return float(np.linalg.norm(_in_each_axis(higher.third, np.linalg.inv(self.factor))))
 
-    def noisy(self, higher: Higher, level: float) -> Higher:
+    def noisy(self, higher: DenseThirdOrder, level: float) -> DenseThirdOrder:
         third = _in_each_axis(self.secret.symmetric(*higher.third.shape, order=3), self.colouring)
-        return higher.plus(Higher(third, _FOURTH * self.matrix()), level)
+        return higher.plus(DenseThirdOrder(third, _FOURTH * self.matrix()), level)
 
 
 class _Sketched(_Dense):

@@ -32,7 +32,8 @@ from avu.core.arrays import (
     tiny,
     unit,
 )
-from avu.models.model import Higher
+from avu.models.expectations import DenseThirdOrder
+from avu.statistics.rowwise import whole_tensor
 from avu.unlearners.expansion import Expansion, congruent, cubic_step, matrix_exponential
 from avu.unlearners.heavy_tails import N_TAIL_MATRICES, N_TAIL_SHARES, Tails
 from avu.unlearners.invariants import (
@@ -44,7 +45,6 @@ from avu.unlearners.invariants import (
     landmarks,
     log_size,
 )
-from avu.unlearners.rowwise import whole_tensor
 
 # How many terms of each kind there are. They, their order and their scales are the weights' format.
 N_FACTORS, N_PARTNERS, N_MATRICES, N_VECTORS = 12, 3, 18, 11
@@ -70,7 +70,7 @@ class CubicSolution(NamedTuple):
         return cls(u, log_precision, spread, bend)
 
 
-class Terms(NamedTuple):
+class Corrections(NamedTuple):
     """Everything that the coefficients multiply. Each vanishes if the loss is quadratic."""
 
     factors: Matrices  # matrices F_i, for the products F_i (x) F_j in Q
@@ -82,7 +82,7 @@ class Terms(NamedTuple):
     tails: Tails | None
 
 
-def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
+def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Corrections:
     u, log_precision, spread, bend = cubic
     marks = landmarks(expansion)
     prior_share = expansion.identity - marks.share
@@ -182,7 +182,7 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Terms:
         geometry(jnp.concatenate([partners, root * unit(jnp.stack([u, *bend]))]), root + tiny()),
     ]
     features = jnp.concatenate(invariants + further)
-    return Terms(factors, partners, matrix_stack, vector_stack, scale, features, tails)
+    return Corrections(factors, partners, matrix_stack, vector_stack, scale, features, tails)
 
 
 def _factors(
@@ -297,7 +297,7 @@ class FourthDerivative(NamedTuple):
 
 
 def correct_cubic(
-    expansion: Expansion, network: Network, hold: Callable[[Terms], Terms]
+    expansion: Expansion, network: Network, hold: Callable[[Corrections], Corrections]
 ) -> Correction:
     cubic = CubicSolution.of(expansion)
     u, terms = cubic.step, hold(gather_terms(expansion, cubic))
@@ -324,14 +324,16 @@ def correct_cubic(
         growth = jnp.trace(cubic.log_precision) / jnp.trace(expansion.data_share).clip(1)
         of_fourth = terms.tails.renewed(outputs, from_spread, cubic.log_precision, growth)
         of_fourth = congruent(expansion.factor, capped(of_fourth, norm(terms.tails.fourth) / 2))
-    if isinstance(expansion.state.higher, Higher):
+    if isinstance(expansion.state.higher, DenseThirdOrder):
         dense = whole_tensor(higher)
-        higher = dense.plus(Higher(for_third.along_step(expansion, cubic, dense.third), of_fourth))
+        higher = dense.plus(
+            DenseThirdOrder(for_third.along_step(expansion, cubic, dense.third), of_fourth)
+        )
     log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.last()
     return Correction(u + move, cubic.log_precision + change, higher, log_kl)
 
 
-def _guesses(terms: Terms, outputs: Coefficients) -> list[FourthDerivative]:
+def _guesses(terms: Corrections, outputs: Coefficients) -> list[FourthDerivative]:
     """One guess at Q, and two adjustments of it for its other uses."""
 
     def take(*shape: int) -> Array:

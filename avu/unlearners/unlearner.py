@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from flax import struct
 
 from avu.core.arrays import Code, Flag, Scalar, status_of
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, transport
-from avu.errors import InputError
-from avu.models.model import Model
-from avu.runtime.compilation import compiled
+from avu.models.family import Family
+from avu.statistics.state import OpenDerivative, State, holds_mean, rung_height
 from avu.unlearners.expansion import Expansion, Request, cubic_step, expand
 from avu.unlearners.remainder import Remainder, remainder_of
-from avu.unlearners.state import OpenDerivative, State, holds_mean, rung_height
 
 
 class Update(NamedTuple):
@@ -79,11 +79,11 @@ class Unlearner(abc.ABC, struct.PyTreeNode):
         return not holds_mean(rung)
 
     @abc.abstractmethod
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         """The method itself, as a traceable function."""
 
     @compiled(1)
-    def unlearn(self, model: Model, state: State, request: Request) -> tuple[State, Info]:
+    def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
         """The update, with W_l moved to it and T(D) renewed for the next request."""
         if rung_height(state.rung) < rung_height(self.needs):
             raise InputError(
@@ -117,7 +117,7 @@ class Unchanged(Unlearner):
 
     name = "none"
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
         return Update(Gaussian(expansion.origin, expansion.old_precision), expansion.higher)
 
@@ -127,7 +127,7 @@ class Influence(Unlearner):
 
     name = "influence"
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
         shift = expansion.old_covariance @ expansion.pull
         return Update(Gaussian(expansion.origin + shift, expansion.old_precision), expansion.higher)
@@ -138,7 +138,7 @@ class Newton(Unlearner):
 
     name = "newton"
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
         return Update(
             expansion.gaussian(expansion.newton_step), expansion.higher, expansion=expansion
@@ -154,7 +154,7 @@ class Cubic(Unlearner):
     def needs(self) -> str:
         return "cubic"
 
-    def update(self, model: Model, state: State, request: Request) -> Update:
+    def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
         return Update(
             expansion.gaussian(*cubic_step(expansion)), expansion.higher, expansion=expansion

@@ -8,10 +8,10 @@ import pyarrow
 import pyarrow.parquet
 
 import avu
-from avu.fitted.fitting import Sampling, fit_state, prepare
-from avu.fitted.settings import Settings
+from avu.core.compilation import double_precision
 from avu.learners.variational import FIT_ERROR
-from avu.runtime.compilation import double_precision
+from avu.store.fitting import Sampling, fit_state, prepare
+from avu.store.settings import Settings
 from avu.tables.inference import Roles
 from avu.tables.reading import read_parts
 from benchmarks.speed import peers

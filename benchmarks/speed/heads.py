@@ -10,10 +10,10 @@ from sklearn.linear_model import LogisticRegression
 
 import avu
 from avu.core.rows import Rows
-from avu.experiments.wide import embedded
 from avu.mode.descent import Objective
 from avu.mode.heads import Classifier
 from avu.mode.penalty import penalty_of
+from avu.research.experiments.wide import embedded
 from avu.tables.arrays import read_labelled
 from benchmarks.speed.measuring import Results, in_own_process, medians, simulated, timed
 

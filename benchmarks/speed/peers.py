@@ -15,10 +15,10 @@ from sklearn.linear_model import LogisticRegression
 
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
-from avu.fitted.draws import gaussian_like
 from avu.learners.nuts import run_chains
 from avu.learners.streaming import Blocks, Streaming
 from avu.models.glm import Logistic
+from avu.store.draws import gaussian_like
 from benchmarks.speed.measuring import timed
 
 _SOLVERS = ("lbfgs", "newton-cholesky", "newton-cg")

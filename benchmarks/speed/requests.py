@@ -9,17 +9,17 @@ import numpy as np
 import pandas as pd
 
 import avu
+from avu.core.compilation import double_precision
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
 from avu.learners.variational import FIT_ERROR
+from avu.models.coding import refit_prior
 from avu.models.glm import Logistic
-from avu.models.model import refit_prior
 from avu.reports.plots import save_plots
 from avu.reports.report import Line, Plot
-from avu.runtime.compilation import double_precision
+from avu.statistics.state import Statistic
 from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import PerRequestEubo
-from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Newton
 from benchmarks.accuracy import kl
 from benchmarks.speed import peers

@@ -8,14 +8,14 @@ import numpy as np
 from scipy.special import expit
 
 import avu
+from avu.core.compilation import compiled, double_precision
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
-from avu.runtime.compilation import compiled, double_precision
+from avu.statistics.state import Statistic
 from avu.unlearners.amortized import shipped_weights
 from avu.unlearners.expansion import Request
-from avu.unlearners.state import Statistic
 from avu.unlearners.unlearner import Cubic, Newton
 from benchmarks.speed.measuring import Results, design, medians, simulated
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import avu
-from avu.training.simulation import simulate_columns, standardised
+from avu.research.training.simulation import simulate_columns, standardised
 from benchmarks.accuracy import kl, requests
 from benchmarks.speed.measuring import Results, in_own_process, simulated, timed
 from benchmarks.tables import Case

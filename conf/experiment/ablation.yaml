@@ -20,4 +20,4 @@ hydra:
       seed: 0,1,2
   callbacks:
     table:
-      _target_: avu.experiments.launch.AblationTable
+      _target_: avu.research.experiments.launch.AblationTable

@@ -1,0 +1,104 @@
+"""Versioned files of named arrays with a JSON header. Written atomically, read without pickle."""
+
+import json
+import os
+import stat
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from avu.core.errors import AvuWarning, InputError
+
+_HEADER = "__header__"
+# The trained weights that come with avu, and their calibration.
+SHIPPED = Path(__file__).parents[1] / "shipped"
+
+
+def write_archive(
+    path: Path,
+    kind: str,
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    mode: int = 0o666,
+) -> None:
+    """A kill or a full disk leaves either the old file or the new one.
+
+    `mode` is for a new file. One that is replaced keeps its mode, its owner and its group.
+    """
+    text = json.dumps({"format": kind, "version": version, **header})
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:  # noqa: PTH123
+            if path.exists():
+                _take_over(path, partial)
+            np.savez(
+                file,
+                allow_pickle=False,
+                **{_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays},
+            )
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path} ({error.strerror}); it is unchanged") from error
+    finally:
+        partial.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename itself must survive a power cut
+        try:
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:  # an error would say that the file is unchanged
+            message = f"{path} is written, but a power cut could undo that ({error.strerror})"
+            warnings.warn(message, AvuWarning, stacklevel=2)
+
+
+def _take_over(old: Path, new: Path) -> None:
+    """Only the superuser can give a file away, and anyone else can only choose among own groups."""
+    wanted = old.stat()
+    if os.name == "posix":
+        for owner, group in ((-1, wanted.st_gid), (wanted.st_uid, -1)):
+            with suppress(OSError):  # what could not be kept is reported below
+                os.chown(new, owner, group)
+    found = new.stat()
+    # What the old group was allowed must not pass to another.
+    new.chmod(wanted.st_mode & ~(stat.S_IRWXG * (found.st_gid != wanted.st_gid)))
+    if (found.st_uid, found.st_gid) != (wanted.st_uid, wanted.st_gid):
+        message = (
+            f"{old} belonged to {wanted.st_uid}:{wanted.st_gid}, and this user can save it only as "
+            f"{found.st_uid}:{found.st_gid}; check that its readers still have access"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=2)
+
+
+def read_archive(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise InputError(f"cannot read the {kind} file {path} ({error.strerror})") from error
+    try:
+        with file, np.load(file, allow_pickle=False) as archive:
+            # NumPy may stop short of a member's end, where its checksum is compared.
+            if archive.zip.testzip():
+                raise ValueError("a checksum does not match")
+            arrays = dict(archive)
+        header = json.loads(arrays.pop(_HEADER).tobytes())
+        found = header["format"], int(header["version"])
+    except Exception as error:  # a damaged archive fails in many ways inside the libraries
+        raise InputError(
+            f"{path} is corrupt, truncated or not a {kind} file; restore or replace it"
+        ) from error
+    if found[0] != kind:
+        raise InputError(f"{path} is a {found[0]} file, not a {kind} file")
+    if found[1] > version:
+        raise InputError(
+            f"{path} has {kind} format {found[1]}, from a newer version of avu; upgrade avu"
+        )
+    return header, arrays

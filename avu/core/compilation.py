@@ -1,0 +1,104 @@
+"""How avu runs JAX: in which precision, with which options, and on the host or under a trace."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import take_current_trace
+
+# Together these halve both the compile time and the run time of a training step.
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_use_fusion_emitters": False,
+    # Handing a small product to another thread takes longer than the product.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # The higher levels compile a third longer, for programs that run no quicker.
+    "xla_backend_optimization_level": 1,
+    # Each part has a fixed cost, and XLA makes 32 however few cores there are to compile them.
+    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
+}
+# Two threads that differentiate the same library function at once can corrupt its shared trace.
+_TRACING = threading.RLock()
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """Compute in float64 with full-precision products, in this thread and block only.
+
+    A KL of 1e-5 is a difference between numbers near 1e4, so float32 would swamp it.
+    """
+    with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        yield
+
+
+def tracing() -> bool:
+    """Whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
+    with take_current_trace() as trace:
+        return type(trace).__name__ != "EvalTrace"
+
+
+def numerics() -> Any:
+    """NumPy on the host, where each call to JAX would be compiled and cost more than its work."""
+    return jnp if tracing() else np
+
+
+def fetched(tree: Any) -> Any:
+    """On the host, as NumPy arrays."""
+    return tree if tracing() else jax.tree.map(np.asarray, tree)
+
+
+def stop_gradient(tree: Any) -> Any:
+    """The same, for what only chooses or estimates, and so carries no gradient."""
+    return jax.lax.stop_gradient(tree) if tracing() else fetched(tree)
+
+
+def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    """The host runs only the branch that it needs. Traced code runs both, and selects."""
+    if isinstance(condition, jax.core.Tracer):
+        return jax.tree.map(functools.partial(jnp.where, condition), first(), second())
+    return first() if condition else second()
+
+
+def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
+    """Like `jax.jit`. It adds compiler options to an outermost call, where JAX allows them."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def trace(*arguments: Any) -> Any:
+            with _TRACING:
+                return function(*arguments)
+
+        @functools.cache
+        def jitted(nested: bool) -> Callable[..., Any]:
+            options = None if nested else _options()
+            return jax.jit(trace, static_argnums=static_argnums, compiler_options=options)
+
+        return functools.wraps(function)(lambda *arguments: jitted(tracing())(*arguments))
+
+    return decorate
+
+
+@functools.cache
+def _options() -> dict[str, Any]:
+    """Those of the options that this release of XLA knows, and that the user has not set."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    wanted = {name: value for name, value in _CPU_OPTIONS.items() if name not in flags}
+    if jax.default_backend() != "cpu":
+        return {}
+
+    def accepted(options: dict[str, Any]) -> bool:
+        try:
+            jax.jit(lambda: None).lower().compile(options)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    if accepted(wanted):
+        return wanted
+    return {name: value for name, value in wanted.items() if accepted({name: value})}

@@ -1,0 +1,182 @@
+"""Code from outside the package: a user's own functions and classes, and optional libraries."""
+
+import copy
+import functools
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from avu.core.errors import AvuError, InputError
+
+_Object = TypeVar("_Object")
+# Saved configs name these classes in the modules where they then were. Add any class that moves.
+_HOMES = {
+    "learners.variational": ("Conjugate", "Laplace"),
+    "research.experiments.launch": ("AblationTable",),
+    "research.training.loop": ("clipped_sgd",),
+    "research.training.objective": ("Eubo",),
+    "research.training.simulation": ("Simulator",),
+    "statistics.state": ("Statistic",),
+    "models.glm": ("Logistic", "Poisson"),
+    "models.linear": ("GaussianMean",),
+    "unlearners.per_request": ("Importance", "PerRequestEubo", "ReverseKl"),
+    "unlearners.unlearner": ("Cubic", "Influence", "Newton", "Unchanged"),
+}
+
+
+def names_code(text: object) -> bool:
+    return isinstance(text, str) and ".py:" in text
+
+
+def load_code(text: str) -> Callable[..., Any]:
+    if not names_code(text):
+        raise InputError(f"{text!r} does not name code; write it as file.py:name")
+    file, _, name = text.rpartition(":")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise InputError(f"there is no file {file}")
+    function = getattr(_run_file(path, path.read_bytes()), name, None)
+    if not callable(function):
+        raise InputError(f"{file} defines no function or class {name!r}")
+    return function
+
+
+@functools.cache
+def _run_file(path: Path, content: bytes) -> Any:
+    """Once for each content, so that its functions keep their compiled code."""
+    from avu.core.compilation import double_precision  # `avu --help` must not wait for JAX
+
+    spec = importlib.util.spec_from_file_location(f"_avu_model_{abs(hash((path, content)))}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    try:
+        with double_precision():  # so that its constants are the same whoever loads it first
+            exec(compile(content, path, "exec"), vars(module))
+    except Exception as error:  # the user's own code can raise anything
+        raise InputError(f"{path} failed to run: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.parent))
+    return module
+
+
+@dataclass(frozen=True)
+class Static(Generic[_Object]):
+    """A copy of a user's object, as a static argument.
+
+    Compiled code is reused only for the same class with equal settings, however deeply nested. A
+    later change to the user's own object cannot reach it.
+    """
+
+    value: _Object = field(compare=False)
+    key: Hashable
+
+    @classmethod
+    def of(cls, value: _Object) -> "Static[_Object]":
+        return cls(copy.deepcopy(value), _contents(value, ()))
+
+
+def _contents(value: Any, within: tuple[int, ...]) -> Any:
+    """All that a copy would take along, and what closures and classes hold. A repr omits much."""
+    if isinstance(value, str | bytes | int | float | complex | None):
+        return type(value), value if isinstance(value, bytes) else repr(value)
+    if id(value) in within:
+        return within.index(id(value))
+    of = functools.partial(_contents, within=(*within, id(value)))
+    if type(value) in (list, tuple) or isinstance(value, Iterator):
+        return tuple(map(of, value))
+    if type(value) is dict:
+        return of(list(value.items()))
+    if hasattr(value, "shape") and hasattr(value, "tolist") and not isinstance(value, type):
+        return value.shape, repr(value.tolist())
+    if isinstance(value, type):
+        classes = [vars(base) for base in value.__mro__]
+        settings = [part for names in classes for name, part in names.items() if name[0] != "_"]
+        return value, of([part for part in settings if not hasattr(part, "__get__")])
+    if inspect.isfunction(value):
+        return value, of(inspect.getclosurevars(value).nonlocals), of(value.__defaults__)
+    if not hasattr(value, "__wrapped__"):  # a compiled function holds caches, and no settings
+        with suppress(TypeError):
+            return type(value), of(value.__reduce_ex__(4))
+    return id(value)
+
+
+def instance_of(kind: type, given: Any) -> Any:
+    """`given` as an instance, if it is one, or a subclass, or names a subclass. Else None."""
+    found = load_code(given) if names_code(given) else given
+    if isinstance(found, type) and issubclass(found, kind):
+        try:
+            return found()
+        except TypeError as error:
+            raise InputError(f"{found.__name__} cannot be built: {error}") from error
+    return found if isinstance(found, kind) else None
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{purpose} needs the {extra} extra; {install_hint(extra)}")
+
+
+def install_hint(extra: str) -> str:
+    return f'in a clone of avu, run: pip install ".[{extra}]"'
+
+
+def resolve(target: str) -> Callable[..., Any]:
+    """`target` is a dotted name, or file.py:name."""
+    if names_code(target):
+        return load_code(target)
+    name = target.rpartition(".")[2]
+    for home, names in _HOMES.items():
+        if target.startswith("avu.") and name in names:
+            target = f"avu.{home}.{name}"
+    try:
+        found = pkgutil.resolve_name(target)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise InputError(
+            f"cannot find {target!r} ({error}); write a _target_ as package.Class or file.py:Class"
+        ) from error
+    if not callable(found):
+        raise InputError(f"{target!r} is not a class or a function")
+    return found
+
+
+def arguments_of(target: str) -> Mapping[str, inspect.Parameter]:
+    found: Any = resolve(target)
+    # Flax's metaclass would hide a module's own signature.
+    return inspect.signature(found.__init__ if inspect.isclass(found) else found).parameters
+
+
+def build(node: Mapping[str, Any], **offered: Any) -> Any:
+    """Call the `_target_` with the node's other keys, and with the `offered` ones that it names.
+
+    This runs code, so the node must come from a trusted config.
+    """
+    from hydra.errors import InstantiationException
+    from hydra.utils import instantiate
+
+    target, resolved = node["_target_"], _resolved(node)
+    named = arguments_of(target)
+    extra = {key: value for key, value in offered.items() if key in named and key not in node}
+    try:
+        factory = instantiate({**resolved, "_partial_": True}, _convert_="all")
+        return functools.partial(factory, **extra) if node.get("_partial_") else factory(**extra)
+    except AvuError:
+        raise
+    except Exception as error:  # the user's own code can raise anything
+        cause = error.__cause__ if isinstance(error, InstantiationException) else None
+        raise InputError(f"{target} cannot be built: {cause or error}") from error
+
+
+def _resolved(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return {
+            key: resolve(value) if key == "_target_" else _resolved(value)
+            for key, value in node.items()
+        }
+    return list(map(_resolved, node)) if isinstance(node, list) else node

@@ -1,0 +1,115 @@
+"""A model that can be fitted to a table, and the further things that only some of them can do."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from avu.core.arrays import Array, Design, Matrix, PerDraw, PerRow, Scalar, Vector, Vectors
+from avu.core.compilation import compiled
+from avu.core.errors import InputError
+from avu.core.rows import Rows
+from avu.models.coding import Coding
+from avu.models.expectations import Expectations
+from avu.models.model import log_joint
+
+# How many points `energy_slopes` is given at a time, so that its callers share one program.
+POINTS = 16
+
+
+@dataclass(frozen=True)
+class Family(Coding, Expectations):
+    """A regression family, a user's likelihood or a NumPyro program.
+
+    A subclass gives `losses` and `expected_loss`, and whatever else differs from a regression with
+    one linear predictor.
+
+    Attributes:
+        built_in: False for a NumPyro program, which sets its own prior and reads raw columns.
+        packaged: False if its code is a user's, which can change without its name changing.
+    """
+
+    built_in: ClassVar[bool] = True
+    packaged: ClassVar[bool] = True
+
+    @property
+    def lineage(self) -> str:
+        """Trained weights carry over between models that agree in this."""
+        return self.name
+
+    @property
+    def ungrouped(self) -> "Family":
+        """The same densities, without what was found out about them, so that code is shared."""
+        return self
+
+    def targets(self, rows: Rows) -> Any:
+        """Gives what a row's loss reads besides its predictors."""
+        return rows.y
+
+    def with_trials(self) -> "Family":
+        """Gives this model for counts of successes, each out of a known number of trials."""
+        raise InputError(f"trials belong to the logistic and probit models, not to {self.name}")
+
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
+        """Gives the point at which a fit to these rows starts."""
+        return jnp.zeros(self.n_parameters(rows.x.shape[1]))
+
+
+@runtime_checkable
+class Simulates(Protocol):
+    """A model that can make up targets, so that a network can be trained for it."""
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        """Targets, offsets and anything `known`, from `n_outputs` standardised signals."""
+
+
+@runtime_checkable
+class Responds(Protocol):
+    """A model whose target's mean is a function of one linear predictor, and not the predictor."""
+
+    def response(self, predictor: PerRow) -> PerRow:
+        """E[y | the predictor]."""
+
+    def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
+        """The same for a predictor that is N(mean, variance)."""
+
+
+@runtime_checkable
+class Classifies(Protocol):
+    """A model of more than two classes."""
+
+    def mean_probabilities(self, mean: Vector, covariance: Matrix, rows: Rows) -> Design:
+        """Each row's probability of each class, averaged over N(mean, covariance)."""
+
+
+@runtime_checkable
+class BoundedCurvature(Protocol):
+    """A model whose Hessian has an upper limit that does not depend on the parameters."""
+
+    def curvature_ceiling(self, rows: Rows) -> Matrix:
+        """A matrix that no Hessian of the summed loss exceeds."""
+
+
+def energy_slopes(
+    model: Family, prior: Any, rows: Rows, points: Vectors
+) -> tuple[PerDraw, Vectors]:
+    """Gives the energy, -log p(W, rows), and its gradient at each of the points."""
+    return _energy_slopes(model.ungrouped, prior, rows, points)
+
+
+@compiled(0)
+def _energy_slopes(model: Family, prior: Any, rows: Rows, points: Vectors) -> Any:
+    energy = jax.value_and_grad(lambda point: -log_joint(model, prior, rows, point))
+    return jax.lax.map(energy, points) if len(rows.y) > 1024 else jax.vmap(energy)(points)
+
+
+def class_losses(model: Family, rows: Rows, parameters: Vector) -> Float[Array, "n k"]:
+    """Gives -log p(y = k | W) for each row and class."""
+
+    def of(label: Scalar) -> PerRow:
+        return model.losses(parameters, rows._replace(y=jnp.full_like(rows.offset, label)))
+
+    return jax.vmap(of, out_axes=1)(jnp.arange(model.n_labels))

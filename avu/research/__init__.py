@@ -1,0 +1,1 @@
+"""Training networks, and evaluating methods against retraining, with Hydra and wandb."""

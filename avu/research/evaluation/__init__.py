@@ -1,0 +1,1 @@
+"""Measuring methods against retraining, and attacking what they leave."""

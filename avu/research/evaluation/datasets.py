@@ -1,0 +1,159 @@
+"""Tables to evaluate on: those inside packages, simulated and published ones, or any file."""
+
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from avu.core.arrays import Design, Positions
+from avu.core.errors import AvuWarning, InputError
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.core.user_code import install_hint, require_extra
+from avu.models.catalogue import NumPyroModel
+from avu.models.family import Family
+from avu.models.glm import Logistic
+from avu.research.config import Config, Data
+from avu.research.training.simulation import simulate_columns, simulate_targets
+from avu.research.training.tasks import Split
+from avu.tables.inference import Roles, infer_schema
+from avu.tables.numbers import read_numbers
+from avu.tables.reading import read_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+_IN_SCIKIT_LEARN = ("breast_cancer", "diabetes", "wine", "iris")
+
+
+class Dataset(NamedTuple):
+    """Rows in raw units, and the model sized for their classes."""
+
+    name: str
+    model: Family
+    rows: Rows
+    parameter_names: list[str]
+
+
+class Setup(NamedTuple):
+    """A published experiment's logistic regression, with its one request."""
+
+    name: str
+    rows: Rows
+    prior: Gaussian
+    erased: Positions
+
+
+def packaged_table(name: str) -> tuple["pd.DataFrame", str]:
+    """The table and its usual target."""
+    if name in _IN_SCIKIT_LEARN:
+        from sklearn import datasets
+
+        return getattr(datasets, f"load_{name}")(as_frame=True).frame, "target"
+    if name == "doctor_visits":
+        # Every tenth row of the RAND health insurance experiment.
+        return from_statsmodels("randhie").iloc[::10], "mdvis"
+    names = ", ".join([*_IN_SCIKIT_LEARN, "doctor_visits", "simulated"])
+    raise InputError(f"unknown data set {name!r}; choose from {names}, or give data.path")
+
+
+def from_statsmodels(name: str) -> "pd.DataFrame":
+    require_extra("datasets", "statsmodels", f"the {name} table")
+    from statsmodels import datasets
+
+    return getattr(datasets, name).load_pandas().data
+
+
+def labelled(table: "pd.DataFrame", target: str, positive: "pd.Series") -> "pd.DataFrame":
+    """With a last column `y` of two classes in place of the target."""
+    return table.drop(columns=target).assign(y=positive.astype(int)).reset_index(drop=True)
+
+
+def two_class_tables() -> dict[str, "pd.DataFrame"]:
+    cancer, diabetes, wine = (packaged_table(name)[0] for name in _IN_SCIKIT_LEARN[:3])
+    tables = {
+        "breast_cancer": labelled(cancer, "target", cancer["target"] == 1),
+        "diabetes": labelled(diabetes, "target", diabetes["target"] > diabetes["target"].median()),
+        "wine": labelled(wine, "target", wine["target"] == 1),
+    }
+    if importlib.util.find_spec("statsmodels"):
+        return tables | survey_tables()
+    message = f"three more tables need the datasets extra; {install_hint('datasets')}"
+    warnings.warn(message, AvuWarning, stacklevel=2)
+    return tables
+
+
+def survey_tables() -> dict[str, "pd.DataFrame"]:
+    vote, affairs, travel = map(from_statsmodels, ("anes96", "fair", "modechoice"))
+    return {
+        "anes96": labelled(vote, "vote", vote["vote"] > 0),
+        "fair": labelled(affairs, "affairs", affairs["affairs"] > 0),
+        "modechoice": labelled(travel.drop(columns="individual"), "choice", travel["choice"] > 0),
+    }
+
+
+def load_dataset(settings: Data, model: Family | NumPyroModel) -> Dataset:
+    name, source, target = str(settings.name), settings.path, settings.target
+    if source is not None:
+        if target is None:
+            raise InputError(f"name the target column of {source}, as in data.target=y")
+        name = Path(source).name
+    elif name == "simulated" and isinstance(model, Family):
+        return _simulated(model)
+    else:
+        source, usual_target = packaged_table(name)
+        target = usual_target if target is None else target
+    columns = {"id", "offset", "trials", "features", "categorical", "missing"}
+    roles = Roles(target, **settings.model_dump(include=columns))
+    if isinstance(model, NumPyroModel):
+        from avu.models.numpyro_binding import bind
+
+        program, schema, _, rows = bind(model, read_table(source), roles)
+        return Dataset(name, program, rows, schema.parameter_names(program))
+    schema, (table,) = infer_schema([read_table(source)], model, roles)
+    model = schema.sized(model)
+    return Dataset(name, model, schema.encode(table, model), schema.parameter_names(model))
+
+
+def _simulated(model: Family, n_rows: int = 500, n_features: int = 7) -> Dataset:
+    rng = Split.EVALUATION.rng(0)
+    features, scores = simulate_columns(rng, n_rows, n_features, model.n_outputs)
+    x = np.column_stack([np.ones(n_rows), features])
+    columns = ["intercept", *(f"x{i}" for i in range(n_features))]
+    names = model.parameter_names(columns, list(map(str, range(model.n_labels))))
+    return Dataset("simulated", model, Rows.of(x, *simulate_targets(model, rng, scores)), names)
+
+
+def moons() -> Setup:
+    """A sparse Gaussian process: the logit is K_xu K_uu^-1 u, with u ~ N(0, K_uu)."""
+    from sklearn.datasets import make_moons
+
+    def kernel(first: Design, second: Design) -> Design:
+        return 4.7432 * np.exp(-((first[:, None] - second) ** 2) @ np.array([2.4232, 1.8230]) / 2)
+
+    x, y = make_moons(100, noise=0.2, random_state=0)
+    inducing = make_moons(20, noise=0.2, random_state=0)[0]
+    precision = np.linalg.inv(kernel(inducing, inducing))
+    rows = Rows.of(kernel(x, inducing) @ precision, y)
+    return Setup("moons", rows, Gaussian(np.zeros(20), precision), np.argsort(x[:, 0])[-20:])
+
+
+def from_table(config: Config, listing: str | None) -> Setup:
+    """Raw columns. The erased rows are those listed in a file, or else random ones."""
+    dataset = load_dataset(config.data, Logistic())
+    n, n_columns = dataset.rows.x.shape
+    order = np.random.default_rng(config.requests.seed).permutation(n)
+    erased = order[: max(1, round(config.requests.fraction * n))]
+    if listing is not None:
+        table = read_table(listing)
+        numbers = read_numbers(table, next(iter(table.columns)))
+        erased = np.intersect1d(numbers, order).astype(int)
+        if not 0 < len(erased) == len(numbers) < n:
+            raise InputError(
+                f"{listing} must list distinct row numbers from 0 to {n - 1}, and not all"
+            )
+    prior = Gaussian.isotropic(n_columns, config.data.prior_scale)
+    return Setup(dataset.name, dataset.rows, prior, erased)

@@ -1,0 +1,222 @@
+"""What one method does with one request."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from avu import functional as F
+from avu.core.arrays import Array, Scalar, Status, Vector, Vectors
+from avu.core.compilation import compiled
+from avu.core.devices import over_devices
+from avu.core.gaussian import Gaussian, kl_divergence
+from avu.learners.variational import Learner
+from avu.models.expectations import expected_total_loss
+from avu.models.family import Family
+from avu.reports.report import MethodRow, kl_summary
+from avu.research.evaluation.study import Case, Study
+from avu.statistics.state import State, holds_mean
+from avu.unlearners.expansion import Request
+from avu.unlearners.policy import Method, Policy
+from avu.unlearners.unlearner import Info
+
+
+class Outcome(NamedTuple):
+    """A failed request has no posterior, and every figure of it is infinite.
+
+    `exact` says that `posterior` is the marginal itself, and not only its first two moments.
+    `kl` is the marginal KL for a method that moves draws, and the mean conditional one otherwise.
+    """
+
+    kl: float
+    marginal: float
+    conditional: Float[Array, " draw"]
+    posterior: Gaussian | None
+    exact: bool
+    seconds: float
+    test_loss: float | None = None
+
+
+class OverDraws(NamedTuple):
+    marginal: Scalar
+    conditional: Float[Array, " draw"]
+    moments: Gaussian  # the marginal's mean and precision
+
+
+def serve(model: Family, method: Method, state: State, request: Request) -> tuple[State, Info]:
+    if not isinstance(method, Policy):  # it keeps no estimate, so one program serves every state
+        state = replace(state, accumulated=None)
+    return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
+
+
+def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
+    """Whether the result depends on W_l. Then it is a mixture, and its KL only an estimate."""
+    if not holds_mean(rung := study.rung_for(method)):
+        return True
+    state, model = study.statistic.lowered(rung), study.full.model
+    draws = state.mean + np.random.default_rng(0).standard_normal((2, state.mean.size))
+    for case in cases:  # the first one on which the method gives a result
+        first, second = (
+            np.vstack(
+                serve(model, method, replace(state, draw=draw), case.requests[0])[1].posterior
+            )
+            for draw in draws
+        )
+        if np.isfinite([first, second]).any():
+            return not np.array_equal(first, second)
+    return False
+
+
+def unlearn_cases(
+    study: Study, method: Method, cases: Sequence[Case], noise: Vectors
+) -> list[Outcome]:
+    """The cases must have equally many links. They share out the devices."""
+    model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
+    stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
+    exact, outcomes = not reads_draw(study, method, cases), []
+    for wave in _waves(cases):
+        states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(wave)
+        worked, start = np.ones(len(wave), bool), time.perf_counter()
+        for link in zip(*(case.requests for case in wave), strict=True):
+            calls = ((model, method, *pair) for pair in zip(states, link, strict=True))
+            states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
+            worked &= [result.status == Status.OK for result in results]
+        seconds = time.perf_counter() - start
+        refits = [case.retraining.fit.posterior for case in wave]
+        figures: Iterable[Any]
+        if exact:
+            posteriors = [result.posterior for result in results]
+            kls = np.array(list(map(F.kl, posteriors, refits)))
+            figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
+        else:
+            pairs = zip(wave, refits, strict=True)
+            draws = ((method, model, stored, c.requests, fitted, noise, q) for c, q in pairs)
+            figures = map(jax.device_get, over_devices(kl_over_draws, draws))
+        for case, succeeded, (marginal, conditional, q) in zip(wave, worked, figures, strict=True):
+            kl = float(marginal if moves else conditional.mean())
+            outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds)
+            outcomes.append(_completed(study, case, outcome, succeeded))
+    return outcomes
+
+
+def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
+    """Fits from scratch. The reference starts from the old fit, so each checks the other."""
+    model, learner, outcomes = study.full.model, study.full.learner, []
+    for wave in _waves(cases):
+        start = time.perf_counter()
+        calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in wave)
+        fits = jax.device_get(list(over_devices(Learner.fit, calls)))
+        seconds = time.perf_counter() - start
+        for case, fit in zip(wave, fits, strict=True):
+            kl = float(F.kl(fit.posterior, case.retraining.fit.posterior))
+            outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds)
+            outcomes.append(_completed(study, case, outcome, fit.status == Status.OK))
+    return outcomes
+
+
+def _waves(cases: Sequence[Case]) -> list[Sequence[Case]]:
+    """As many as run at once, so that a wave's time is one request's."""
+    size = jax.device_count()
+    return [cases[start : start + size] for start in range(0, len(cases), size)]
+
+
+def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> Outcome:
+    """With its test loss, or as a failure."""
+    q, n_test = outcome.posterior, len(study.test.y)
+    if q and succeeded and np.isfinite(outcome.kl) and case.retraining.fit.status == Status.OK:
+        loss = float(expected_total_loss(study.full.model, q, study.test)) if n_test else 0.0
+    else:
+        loss, lost = np.inf, np.full_like(outcome.conditional, np.inf)
+        outcome = outcome._replace(kl=np.inf, marginal=np.inf, conditional=lost, posterior=None)
+    return outcome._replace(test_loss=loss / n_test if n_test else None)
+
+
+def spread(values: Sequence[float] | Array) -> dict[str, float]:
+    """The 95th percentile is one of the values, so that infinite ones need no special case."""
+    return {
+        "median": float(np.median(values)),
+        "mean": float(np.mean(values)),
+        "p95": float(np.quantile(values, 0.95, method="higher")),
+        "max": float(np.max(values)),
+    }
+
+
+def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> MethodRow:
+    kls = np.array([outcome.kl for outcome in outcomes])
+    kinds = np.array([case.kind for case in cases])
+    losses = [outcome.test_loss for outcome in outcomes if outcome.test_loss is not None]
+    return {
+        **kl_summary(kls),
+        "kl_kind": "exact" if outcomes[0].exact else "estimate",
+        "marginal": spread([outcome.marginal for outcome in outcomes]),
+        "conditional": spread(np.concatenate([outcome.conditional for outcome in outcomes])),
+        "by_kind": {
+            str(kind): {**spread(own := kls[kinds == kind]), "failed": int(np.isinf(own).sum())}
+            for kind in dict.fromkeys(kinds)
+        },
+        "test_loss": float(np.median(losses)) if losses else None,
+        # The first request also pays for compilation, which the median leaves out.
+        "seconds": float(np.median([outcome.seconds for outcome in outcomes])),
+    }
+
+
+@compiled(1)
+def kl_over_draws(
+    method: Method,
+    model: Family,
+    statistic: State,
+    requests: list[Request],
+    fitted: Gaussian,
+    noise: Vectors,
+    reference: Gaussian,
+) -> OverDraws:
+    """Estimates from draws with matched moments, exact if the method is affine in W_l.
+
+    A deterministic map f has (5) infinite, and (4) = E[log q_D(W_l) - log det f' - log p_r(f)].
+    That needs f to be invertible, so a determinant that is not positive counts as a failure.
+
+    Otherwise (4) = E (5) - I(W; W_l). The information is at least that of a Gaussian with the
+    same covariances, so the estimate errs upwards.
+    """
+    draws = fitted.draws(noise)
+    conditional: Float[Array, " draw"]
+
+    def run(draw: Vector) -> tuple[State, Info]:
+        state, info = serve(model, method, replace(statistic, draw=draw), requests[0])
+        for request in requests[1:]:
+            state, info = serve(model, method, state, request)
+        return state, info
+
+    if method.moves_draws(statistic.rung):
+
+        def moved(draw: Vector) -> tuple[Vector, Scalar]:
+            jacobian, (state, info) = jax.jacfwd(
+                lambda at: ((result := run(at))[0].learned, result), has_aux=True
+            )(draw)
+            sign, log_det = jnp.linalg.slogdet(jacobian)
+            valid = (sign > 0) & (info.status == Status.OK)
+            return state.learned, jnp.where(valid, log_det, -jnp.inf)
+
+        points, log_dets = jax.lax.map(moved, draws, batch_size=4)
+        marginal = jnp.mean(fitted.log_density(draws) - log_dets - reference.log_density(points))
+        conditional, covariance = jnp.full(len(draws), jnp.inf), _covariance(points)
+    else:
+        outputs = jax.lax.map(lambda draw: run(draw)[1].posterior, draws, batch_size=16)
+        conditional = jax.vmap(lambda q: kl_divergence(q, reference))(outputs)
+        points = outputs.mean
+        covariance = _covariance(points) + jax.vmap(lambda q: q.covariance)(outputs).mean(0)
+        explained = points.T @ noise / len(noise)
+        residual = covariance - explained @ explained.T
+        information = (jnp.linalg.slogdet(covariance)[1] - jnp.linalg.slogdet(residual)[1]) / 2
+        marginal = jnp.mean(conditional) - information
+    marginal = jnp.where(jnp.isfinite(marginal), jnp.maximum(marginal, 0.0), jnp.inf)
+    return OverDraws(marginal, conditional, Gaussian(points.mean(0), jnp.linalg.inv(covariance)))
+
+
+def _covariance(points: Vectors) -> jax.Array:
+    return jnp.atleast_2d(jnp.cov(points, rowvar=False, bias=True))

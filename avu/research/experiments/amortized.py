@@ -1,0 +1,156 @@
+"""The main experiment: train a network on the EUBO, and compare it with retraining."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from avu.core.errors import InputError
+from avu.core.rows import Rows
+from avu.core.user_code import Static
+from avu.research.config import PLUG_INS, Config
+from avu.research.evaluation.datasets import load_dataset
+from avu.research.evaluation.evaluator import build_report
+from avu.research.evaluation.study import Study, prepare_study
+from avu.research.experiments.jobs import Recipe, Report
+from avu.research.experiments.run_folder import RunFolder, TrainingRun
+from avu.research.experiments.settings import instantiate
+from avu.research.experiments.tracking import Tracker
+from avu.research.training.likelihoods import named_model, source_for
+from avu.research.training.objective import Loss
+from avu.research.training.simulation import OwnTasks, Reference, Shape, Simulator, Source
+from avu.research.training.tasks import Sampler
+from avu.statistics.state import Statistic, holds_mean
+from avu.unlearners.amortized import ANY_MODEL, Provenance, Weights, load_weights, untrained
+from avu.unlearners.policy import Policy
+
+
+class AmortizedRecipe(Recipe):
+    plug_ins = PLUG_INS
+
+    def __init__(self, config: Config):
+        super().__init__(config)
+        self._baselines, self._study = self.baselines(), study_of(config)
+
+    def prepare(self, folder: RunFolder) -> None:
+        config, study, tasks = self.config, self._study, self.config.tasks
+        objective = _callable(config.objective.build(), "an objective")
+        marginal, located = bool(getattr(objective, "moves_draws", False)), holds_mean(study.rung)
+        if marginal and not (located or config.network.with_draw):
+            raise InputError("this objective is for a map of W_l, so it needs network.with_draw")
+        samplers, simulated = build_samplers(
+            config, study, Sampler, 1 if located else config.objective.draws
+        )
+        widest = max(sampler.shape.parameters for sampler in samplers)
+        widths = [sampler.source.n_columns(sampler.model, sampler.shape) for sampler in samplers]
+        sizes = {study.keeps.n_summaries(width) for width in (*widths, study.rows.x.shape[1])}
+        self._blueprint: dict[str, Any] = {
+            "seed": config.seed,
+            "rung": study.rung,
+            "marginal": marginal,
+            "model": study.full.model.name,
+            "max_parameters": max(widest, study.full.prior.mean.size),
+            "n_summaries": sizes.pop() if len(sizes) == 1 else None,
+        }
+        network = untrained(config.network.model_dump(), **self._blueprint)
+        lineages = {sampler.model.lineage for sampler in samplers}
+        lineage = lineages.pop() if len(lineages) == 1 else ANY_MODEL
+        limits = widest, tasks.min_rows, tasks.max_fraction, tasks.added_share > 0
+        provenance = Provenance(lineage, study.full.learner.name, simulated, *limits)
+        self._weights = Weights(network, provenance)
+        loss = Loss(replace(network, parameters={}), Static.of(objective))
+        self._run = TrainingRun(config, samplers, loss, network.parameters, folder)
+
+    def train(self, folder: RunFolder, tracker: Tracker) -> None:
+        network = replace(self._weights.unlearner, parameters=self._run.finish(tracker))
+        self._weights = self._weights._replace(unlearner=network)
+        self._weights.save(folder.weights, self._blueprint)
+        tracker.log_weights(folder.weights)
+
+    def restore(self, run: Path) -> None:
+        self._weights = load_weights(run, self.config.network.model_dump())
+
+    def report(self) -> Report:
+        weights = jax.device_put(self._weights)
+        own = Policy(weights=weights) if self.config.evaluation.policy else weights.unlearner
+        return build_report(self._study, {**self._baselines, "avu": own}, self.config)
+
+
+def study_of(config: Config) -> Study:
+    part, summariser = config.statistic, None
+    if not part.built_in:
+        summariser = Static.of(_callable(part.build(), "a statistic"))
+    dataset = load_dataset(config.data, instantiate(config.model))
+    return prepare_study(
+        dataset, instantiate(config.learner), Statistic(part.rung, summariser), config
+    )
+
+
+def build_samplers(
+    config: Config, study: Study, kind: type[Sampler], n_draws: int
+) -> tuple[list[Sampler], bool]:
+    """One for each shape of task, and whether their tables are simulated."""
+    tasks, model, rows = config.tasks, study.dataset.model, study.dataset.rows
+    listed = list(filter(None, tasks.shapes.values()))
+    shapes = [Shape(**shape.model_dump(exclude={"model"})) for shape in listed]
+    source: Source = Simulator(
+        tasks.min_rows, tasks.max_rows, tasks.raw_share, tasks.default_prior_share
+    )
+    models = [(named_model(s.model) if s.model else model).with_classes(s.classes) for s in listed]
+    simulated = not tasks.reference
+    if any(s.model for s in listed) and (
+        not (simulated and tasks.built_in) or tasks.prior_predictive
+    ):
+        raise InputError("only the simulator makes tables for a shape with a model of its own")
+    if model.built_in == bool(tasks.prior_predictive):
+        raise InputError(
+            "a NumPyro model and tasks=prior_predictive go together; try experiment=numpyro"
+        )
+    if predictive := tasks.prior_predictive:
+        from avu.research.training.prior_predictive import PriorPredictive
+
+        source = PriorPredictive.like(rows)
+        n = min(int(float(f"{len(rows.y):.0e}")), predictive.max_rows)
+        erased = max(1, int(n * tasks.max_fraction))
+        shapes = [
+            Shape(model.n_parameters(0), n, erased, predictive.batch)
+        ] * config.training.threads
+        models = [model] * len(shapes)
+    elif tasks.reference:
+        reference = load_dataset(tasks.reference, model)
+        _require_disjoint(reference.rows, rows)
+        source = Reference(reference.rows, tasks.reference.prior_scale)
+        models = [reference.model] * len(shapes)
+    if not tasks.built_in:
+        own = tasks.build(n_classes=model.n_labels)
+        if hasattr(own, "table"):
+            if not isinstance(source, Simulator):
+                raise InputError(
+                    f"{tasks.target} makes its own tables; use it with tasks=simulated"
+                )
+            models, simulated = [model] * len(shapes), bool(getattr(own, "simulated", False))
+        source = OwnTasks(own, source)
+    shares = tasks.restandardized_share, tasks.added_share, tasks.drained_share
+    shared = tasks.kinds, tasks.max_fraction, n_draws, *shares
+    return [
+        kind(sized, study.full.learner, study.keeps, source_for(sized, source), shape, *shared)
+        for sized, shape in zip(models, shapes, strict=True)
+    ], simulated
+
+
+def _callable(part: Any, role: str) -> Any:
+    if not callable(part):
+        raise InputError(f"{role} must have a __call__ method, and {type(part).__name__} has none")
+    return part
+
+
+def _require_disjoint(reference: Rows, evaluated: Rows) -> None:
+    """A few equal rows occur by chance in coarse tables. A large share is the same table."""
+    known = {row.tobytes() for row in np.column_stack([reference.x, reference.y])}
+    shared = sum(row.tobytes() in known for row in np.column_stack([evaluated.x, evaluated.y]))
+    if shared > 0.1 * min(len(reference.y), len(evaluated.y)):
+        raise InputError(
+            f"{shared} evaluation rows are also in tasks.reference; the two tables must be disjoint"
+        )

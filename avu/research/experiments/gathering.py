@@ -1,0 +1,186 @@
+"""Many runs in one table: a sweep's, or the main table of every method on real data."""
+
+import itertools
+import json
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.stats import t as student_t
+
+from avu.core.errors import AvuError, AvuWarning, InputError
+from avu.core.progress import progress_bar
+from avu.reports.report import MethodRow, Report
+from avu.reports.tables import Cell, SweepLine, write_main_table
+from avu.research.config import Config
+from avu.research.evaluation.datasets import load_dataset, two_class_tables
+from avu.research.experiments.jobs import evaluate_job, train_job
+from avu.research.experiments.launch import composed
+from avu.research.experiments.run_folder import RunFolder
+from avu.research.experiments.settings import checked, instantiate, override_key
+from avu.tables.reading import read_table
+
+# Overrides of these keys, or of keys under them, do not make another setting.
+_INCIDENTAL = re.compile(r"(seed|requests.seed|run|run_dir|tracking|evaluation.cache_dir|hydra)\b")
+_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
+# Log KLs that agree this closely differ only by rounding. Chosen by hand.
+_SAME = 1e-6
+
+
+class _Run(NamedTuple):
+    label: list[str]
+    seed: int | None
+    requests_seed: int | None
+    report: Report | None
+
+
+def gather_sweep(folder: Path) -> list[SweepLine]:
+    """Runs that differ only in their seeds form one setting. A run without a report has failed."""
+    paths = [p for p in folder.rglob("config.yaml") if "wandb" not in p.relative_to(folder).parts]
+    if not (runs := [_read_run(RunFolder(path.parent)) for path in sorted(paths, key=_by_job)]):
+        raise InputError(f"there are no runs under {folder}")
+    shared, settings = set.intersection(*(set(run.label) for run in runs)), defaultdict(list)
+    for run in runs:
+        name = " ".join(item for item in run.label if item not in shared)
+        settings[name or "all runs"].append(run)
+    return [line for setting, own in settings.items() for line in _lines(setting, own)]
+
+
+def _by_job(path: Path) -> list[str]:
+    """Job 10 comes after job 9."""
+    return [part.zfill(9) if part.isdigit() else part for part in path.parts]
+
+
+def _read_run(folder: RunFolder) -> _Run:
+    config = folder.read_config()
+    label = sorted(o for o in config["overrides"] if not _INCIDENTAL.match(override_key(o)))
+    return _Run(label, config.get("seed"), config.get("requests", {}).get("seed"), _report(folder))
+
+
+def _report(folder: RunFolder) -> Report | None:
+    try:
+        return json.loads(folder.report.read_text(encoding="utf-8"))
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _lines(setting: str, runs: list[_Run]) -> list[SweepLine]:
+    finished = [run.report for run in runs if run.report]
+    pairs = {(run.seed, run.requests_seed) for run in runs}
+    blank = SweepLine(setting, "all", seeds=len(pairs), failed_jobs=len(runs) - len(finished))
+    if not finished:
+        return [blank]
+    # Runs that share their requests are one observation, unless all do. So are repeats of a seed.
+    units, covers = [run.requests_seed for run in runs], "training and requests"
+    if len(set(units)) == 1:
+        units, covers = [run.seed for run in runs], "training alone"
+    elif len({seed for seed, _ in pairs}) < len(pairs):
+        covers = "requests alone"
+
+    def over_seeds(kls: list[float]) -> tuple[float, float, float]:
+        if blank.failed_jobs:  # so that no average is over the lucky seeds alone
+            return np.inf, np.nan, np.nan
+        groups = [np.compress([u == unit for u in units], kls) for unit in dict.fromkeys(units)]
+        return seed_interval([seed_interval(group)[0] for group in groups])
+
+    def line(method: str, first: MethodRow) -> SweepLine:
+        rows = [report["methods"][method] for report in finished]
+        kl = marginal = over_seeds([row["kl_median"] for row in rows])
+        conditional = np.nan, np.nan, np.nan
+        if "marginal" in first:
+            marginal = over_seeds([row["marginal"]["median"] for row in rows])
+            conditional = over_seeds([row["conditional"]["median"] for row in rows])
+        stored = finished[0]["setting"] if first.get("within_statistic") else None
+        rung = (stored["statistic"], stored["statistic_size"]) if stored else (None, None)
+        counts = blank.seeds, blank.failed_jobs, sum(row["failed"] for row in rows)
+        return SweepLine(setting, method, *kl, *counts, marginal[0], *rung)._replace(
+            interval_covers=covers if np.isfinite(kl[2]) else None,
+            reads=first.get("reads"),
+            marginal_lower=marginal[1],
+            marginal_upper=marginal[2],
+            conditional_kl=conditional[0],
+            conditional_lower=conditional[1],
+            conditional_upper=conditional[2],
+        )
+
+    return [line(*item) for item in finished[0]["methods"].items()]
+
+
+def seed_interval(kls: list[float] | np.ndarray) -> tuple[float, float, float]:
+    """The geometric mean, with Student's 95% interval on the log scale if the values vary."""
+    logs, reach = np.log(np.maximum(np.array(kls, float), 1e-300)), np.nan
+    if np.isfinite(logs).all() and np.ptp(logs) > _SAME:
+        reach = student_t.ppf(0.975, len(logs) - 1) * logs.std(ddof=1) / np.sqrt(len(logs))
+    centre, lower, upper = np.exp(logs.mean() + np.array([0, -reach, reach])).tolist()
+    return centre, lower, upper
+
+
+def regenerate_results(
+    folder: Path | None, targets: Mapping[str, str], seeds: int, overrides: list[str], out: Path
+) -> list[Path]:
+    """Each seed trains its own network, and draws its own requests. Training resumes."""
+    if seeds < 1:
+        raise InputError(f"the number of seeds must be at least 1, not {seeds}")
+    base = checked(composed(["experiment=results", *overrides]), overrides)
+    if folder is None:
+        (folder := out / "tables").mkdir(parents=True, exist_ok=True)
+        for name, table in two_class_tables().items():
+            table.to_csv(folder / f"{name}.csv", index=False)
+    tables = _usable(folder, targets, base)
+    reports: dict[str, list[Report | None]] = {name: [] for name in tables}
+    for seed in range(seeds):
+        run, own = out / f"seed{seed}", [*overrides, f"seed={seed}", f"requests.seed={seed}"]
+        config = composed(["experiment=results", *own]) | {"run_dir": str(run)}
+        with redirect_stdout(None):
+            train_job(config, run, own, evaluate=False)
+        trained = RunFolder(run).read_settings()
+        for name, data in progress_bar(f"seed {seed}", iterable=tables.items()):
+            settings = trained | {"data": data, "run": str(run)}
+            reports[name].append(_evaluated(settings, run / "evaluations" / name, own))
+    keys = itertools.product(tables, base.requests.kinds, [*base.method, "avu", "retrain"])
+    cells = [_cell(*key, reports[key[0]], base.requests.count) for key in keys]
+    return write_main_table(cells, out)
+
+
+def _usable(folder: Path, targets: Mapping[str, str], config: Config) -> dict[str, Any]:
+    """Each table's `data` settings. Its target is its last column, unless another is named."""
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES)
+    stems = [path.stem for path in paths]
+    if unknown := set(targets) - set(stems):
+        raise InputError(f"a target is named for {unknown.pop()!r}, which is not in {folder}")
+    tables, model = {}, instantiate(config.model)
+    for path in paths:
+        try:
+            target = targets.get(path.stem) or config.data.target
+            data = {"path": str(path), "target": target or list(read_table(path).columns)[-1]}
+            load_dataset(settings := config.data.model_copy(update=data), model)
+            tables[path.stem if stems.count(path.stem) == 1 else path.name] = settings.model_dump()
+        except InputError as error:
+            warnings.warn(f"left out {path.name}: {error}", AvuWarning, stacklevel=2)
+    if not tables:
+        raise InputError(f"{folder} has no table that the {model.name} model can fit")
+    return tables
+
+
+def _evaluated(config: dict[str, Any], folder: Path, overrides: list[str]) -> Report | None:
+    try:
+        with redirect_stdout(None):
+            evaluate_job(config, folder, overrides)
+    except AvuError as error:
+        warnings.warn(f"every request on {folder.name} failed: {error}", AvuWarning, stacklevel=2)
+        return None
+    return _report(RunFolder(folder))
+
+
+def _cell(table: str, kind: str, method: str, reports: list[Report | None], count: int) -> Cell:
+    lost = {"median": np.inf, "failed": count}
+    rows = [report["methods"][method]["by_kind"][kind] if report else lost for report in reports]
+    kls, failed = seed_interval([row["median"] for row in rows]), sum(row["failed"] for row in rows)
+    return Cell(table, kind, method, *kls, int(failed), count * len(rows))

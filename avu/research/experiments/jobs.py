@@ -1,0 +1,130 @@
+"""The two jobs, training and evaluating, and the recipe that each kind of experiment gives them."""
+
+import abc
+import pkgutil
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from avu.core.compilation import double_precision
+from avu.core.errors import InputError
+from avu.reports.page import report_page
+from avu.reports.report import Report
+from avu.reports.text import dumps, report_text
+from avu.research.config import PLUG_INS, Config
+from avu.research.experiments.run_folder import RunFolder
+from avu.research.experiments.settings import checked, instantiate, override_key
+from avu.research.experiments.tracking import Tracker, track
+from avu.unlearners.policy import Method
+
+REPORT_VERSION = 1
+# A preset chooses one with `recipe.name`.
+_RECIPES = {
+    "amortized": "amortized:AmortizedRecipe",
+    "exact_draws": "exact_draws:ExactDrawsRecipe",
+    "lambda_grid": "published:LambdaGridRecipe",
+    "renyi": "published:RenyiRecipe",
+    "scrubbing": "scrubbing:ScrubbingRecipe",
+    "head": "head:HeadRecipe",
+    "wide": "wide:WideRecipe",
+}
+
+
+@dataclass
+class Recipe(abc.ABC):
+    """Building one, and `prepare`, check the input before anything is written."""
+
+    config: Config
+    # The parts of the design that it reads from the config.
+    plug_ins: ClassVar[tuple[str, ...]] = ()
+
+    def baselines(self) -> dict[str, Method]:
+        methods = {name: instantiate(part) for name, part in self.config.method.items() if part}
+        for name, method in methods.items():
+            if not isinstance(method, Method):
+                raise InputError(f"the _target_ of method.{name} must be an avu.UpdateRule")
+        return methods
+
+    def prepare(self, folder: RunFolder) -> None:  # noqa: B027
+        """Get ready to train in this folder."""
+
+    def train(self, folder: RunFolder, tracker: Tracker) -> None:  # noqa: B027
+        """Train, and save the weights."""
+
+    def restore(self, run: Path) -> None:  # noqa: B027
+        """Read the weights of a saved run."""
+
+    @abc.abstractmethod
+    def report(self) -> Report: ...
+
+
+@double_precision()
+def train_job(
+    settings: Mapping[str, Any], output: Path, overrides: list[str], evaluate: bool = True
+) -> None:
+    folder = RunFolder(output)
+    with _recording_failure(folder, settings, overrides):
+        resumes = folder.checkpoint.exists() and folder.config.exists()
+        if resumes and "requests.seed" not in map(override_key, overrides):
+            # It keeps its requests' seed, which earlier releases did not tie to `seed`.
+            seed = folder.read_config()["requests"]["seed"]
+            settings = {**settings, "requests": {**settings["requests"], "seed": seed}}
+        if resumes:
+            settings = {**settings, **folder.superseded(settings, overrides)}
+        config = checked(settings, overrides)
+        recipe = _recipe(config)
+        recipe.prepare(folder)
+        folder.begin(config.model_dump(), overrides)
+        with track(config, folder.path, "train") as tracker:
+            recipe.train(folder, tracker)
+            if evaluate:
+                _publish(recipe, folder, tracker)
+
+
+@double_precision()
+def evaluate_job(settings: Mapping[str, Any], output: Path, overrides: list[str]) -> None:
+    folder = RunFolder(output)
+    with _recording_failure(folder, settings, overrides):
+        config = checked(settings)
+        recipe = _recipe(config)
+        recipe.restore(Path(str(config.run)))
+        folder.begin(config.model_dump(), overrides)
+        with track(config, folder.path, "evaluate") as tracker:
+            _publish(recipe, folder, tracker)
+
+
+def _recipe(config: Config) -> Recipe:
+    kind = pkgutil.resolve_name(f"avu.research.experiments.{_RECIPES[config.recipe.name]}")
+    for group in PLUG_INS:
+        if group not in kind.plug_ins and not getattr(config, group).built_in:
+            raise InputError(f"the {config.recipe.name} recipe does not use another {group}")
+    return kind(config)
+
+
+def _publish(recipe: Recipe, folder: RunFolder, tracker: Tracker) -> None:
+    report: Report = {"format_version": REPORT_VERSION, **recipe.report()}
+    folder.page.write_text(report_page(report), encoding="utf-8")
+    folder.report.write_text(dumps(report), encoding="utf-8")
+    tracker.log_report(report)
+    print(f"Report: {folder.page}\nData:   {folder.report}\n\n{report_text(report)}")
+    if not (report["certificates"] or recipe.config.evaluation.certificates):
+        run = shlex.quote(recipe.config.run or str(folder.path))
+        print(f"\nFor the certificates: avu evaluate run={run} evaluation.certificates=true")
+
+
+@contextmanager
+def _recording_failure(
+    folder: RunFolder, config: Mapping[str, Any], overrides: list[str]
+) -> Iterator[None]:
+    """Leave enough behind for a gathered sweep to show this job as failed."""
+    try:
+        yield
+    except Exception as error:
+        if not folder.config.exists():
+            folder.begin(config, overrides)
+        if not folder.report.exists():
+            folder.failure.write_text(f"{error}\n", encoding="utf-8")
+        raise

@@ -1,0 +1,207 @@
+"""The files that a job leaves behind, and training that resumes from them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import yaml
+
+from avu.core.archive import read_archive, write_archive
+from avu.core.devices import from_leader
+from avu.core.errors import ConvergenceError, InputError
+from avu.core.progress import progress_bar
+from avu.reports.text import dumps
+from avu.research.config import Config
+from avu.research.experiments.own_code import code_digest
+from avu.research.experiments.settings import (
+    checked,
+    fingerprint,
+    from_version_1,
+    version_1_fingerprint,
+)
+from avu.research.experiments.tracking import Tracker
+from avu.research.training.loop import (
+    Gradient,
+    Optimiser,
+    TaskSource,
+    Trainer,
+    TrainState,
+    schedule,
+)
+from avu.unlearners.amortized import FILE_NAME
+from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
+
+# Version 2 names its plug-ins, and holds no unknown key. A version 2 checkpoint names its arrays.
+_VERSION = _CHECKPOINT_VERSION = 2
+_CHECKPOINT_PARTS = ("parameters", "optimiser", "step", "skipped")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.npz"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / FILE_NAME
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.json"
+
+    @property
+    def page(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def failure(self) -> Path:
+        return self.path / "failure.txt"
+
+    def begin(self, config: Mapping[str, Any], overrides: list[str]) -> None:
+        """Record the settings, and clear any outcome that came from other ones."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        for outcome in (self.report, self.page, self.failure):
+            outcome.unlink(missing_ok=True)
+        record = {**config, "format_version": _VERSION, "overrides": overrides}
+        self.config.write_text(yaml.safe_dump(record, sort_keys=False), encoding="utf-8")
+
+    def read_config(self) -> dict[str, Any]:
+        """As it was recorded, with its `format_version` and the command line's `overrides`."""
+        try:
+            config = yaml.safe_load(self.config.read_text(encoding="utf-8"))
+            newer = config["format_version"] > _VERSION
+        except FileNotFoundError as error:
+            raise InputError(f"{self.path} is not a run folder: it has no config.yaml") from error
+        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self.config} is corrupt; restore it") from error
+        if newer:
+            raise InputError(f"{self.path} was written by a newer avu; upgrade avu")
+        return config
+
+    def read_settings(self) -> dict[str, Any]:
+        """The recorded settings, as this release would write them."""
+        record = self.read_config()
+        del record["overrides"]
+        return from_version_1(record) if record.pop("format_version") == 1 else record
+
+    def superseded(self, settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]:
+        """A run of the first scrub resumes with its own sections, since their presets moved on."""
+        sections, record = ("recipe", "training"), self.read_settings()
+        then, now = (
+            {typed for typed in line if typed.lstrip("+~").startswith(sections)}
+            for line in (self.read_config()["overrides"], overrides)
+        )
+        old, new = (each.get("recipe") or {} for each in (record, settings))
+        first = old.get("name") == "scrubbing" and new.get("descent") and not old.get("descent")
+        return {key: record[key] for key in sections} if first and then == now else {}
+
+    def save_checkpoint(self, state: TrainState, config: Config, code: str | None = None) -> None:
+        """`code` is the `code_digest` from when the run began, since files can change meanwhile."""
+        arrays = as_arrays(jax.device_get(_named(state)))
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise ConvergenceError(
+                "training reached non-finite weights; lower training.learning_rate"
+            )
+        header = {"fingerprint": fingerprint(config), "code": code or code_digest(config)}
+        write_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION, header, arrays)
+
+    def load_checkpoint(self, like: TrainState, config: Config) -> TrainState:
+        """Resume only a run with the same settings, so that its numbers match an unbroken run's."""
+        header, arrays = read_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION)
+        found, positional = header.get("fingerprint"), header["version"] == 1
+        if positional and found == version_1_fingerprint(self.read_config()):
+            found = fingerprint(checked(self.read_settings()))
+        code = code_digest(config)
+        if found != fingerprint(config) or header.get("code", code) != code:
+            raise InputError(
+                f"{self.checkpoint} comes from other settings or code; choose another run_dir"
+            )
+        try:
+            if positional:
+                names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
+                arrays = {name: arrays[str(i)] for i, name in enumerate(names)}
+            state = TrainState(*map(from_arrays(arrays, _named(like)).get, _CHECKPOINT_PARTS))
+        except (InputError, KeyError) as error:
+            raise InputError(
+                f"the checkpoint file {self.checkpoint} is corrupt, or its network's code has "
+                "changed; delete it to train afresh"
+            ) from error
+        if positional:  # the config that vouches for it is about to be rewritten
+            self.save_checkpoint(state, config)
+        return state
+
+    def append_metrics(self, metrics: Mapping[str, float]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(dumps(metrics, indent=None) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drop the lines that a killed run wrote after its last checkpoint."""
+        lines = (
+            self.metrics.read_text(encoding="utf-8").splitlines(True)
+            if self.metrics.exists()
+            else []
+        )
+        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
+        self.metrics.write_text("".join(kept), encoding="utf-8")
+
+
+def _named(state: TrainState) -> dict[str, Any]:
+    return dict(zip(_CHECKPOINT_PARTS, state, strict=True))
+
+
+class TrainingRun:
+    """Building one reads any checkpoint, so that a bad one is refused before a file is touched."""
+
+    def __init__(
+        self,
+        config: Config,
+        samplers: Sequence[TaskSource],
+        objective: Gradient,
+        untrained: Parameters,
+        folder: RunFolder,
+    ):
+        training, self._config, self._folder = config.training, config, folder
+        rate = schedule(training.steps, training.learning_rate)
+        transformation = config.optimizer.build(learning_rate=rate, steps=training.steps)
+        if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
+            raise InputError(f"{config.optimizer.target} must give an Optax transformation")
+        if not jax.tree.leaves(untrained):
+            raise InputError("the network has no nnx.Param, so there is nothing to train")
+        optimiser = Optimiser(training.steps, transformation)
+        self._trainer = Trainer(samplers, objective, optimiser, config.seed, training)
+        self._code = code_digest(config)
+        self._first, self._state = untrained, optimiser.start(untrained)
+        if folder.checkpoint.exists():
+            self._state = folder.load_checkpoint(self._state, config)
+
+    def finish(self, tracker: Tracker) -> Parameters:
+        """Train to the last step. Only with `keep_better` are weights picked by their score."""
+        self._state = from_leader(self._state)
+        done, total = int(self._state.step), self._trainer.optimiser.steps
+        self._folder.rewind_metrics(done)
+        with progress_bar("training", total=total, initial=done, leave=True, delay=0) as bar:
+            for self._state, metrics in self._trainer.rounds(self._state, bar.update):  # noqa: B020
+                self._folder.append_metrics(metrics)
+                self._folder.save_checkpoint(self._state, self._config, self._code)
+                tracker.log_metrics(metrics)
+                bar.set_postfix(dict([list(metrics.items())[-1]]), refresh=False)
+        last = self._state.parameters
+        if self._config.training.keep_better and not self._trainer.improves(self._first, last):
+            print("Training gained nothing clear on held-out tasks, so the first weights are kept.")
+            last = self._first
+        return jax.device_get(last)

@@ -1,0 +1,243 @@
+"""The training loop and its optimiser."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from avu.core.arrays import Scalar
+from avu.core.compilation import compiled, double_precision
+from avu.core.devices import one_blas_thread, over_devices
+from avu.core.errors import ConvergenceError
+from avu.research.config import Training
+from avu.research.training.tasks import Split
+from avu.unlearners.invariants import Parameters
+
+# The learning rate rises over this many steps, and then falls linearly to a hundredth.
+_WARM_UP = 50
+# Chosen by hand: the floor of a KL whose logarithm is averaged, and one as bad as a failure.
+_SMALLEST_KL, _USELESS_KL = 1e-12, 100.0
+Metrics = dict[str, float]
+# A named pair: each task's loss, and its KL.
+Scores = Any
+
+
+class TrainState(NamedTuple):
+    parameters: Parameters
+    optimiser: Any
+    step: jax.Array
+    skipped: jax.Array
+
+
+def schedule(steps: int, learning_rate: float) -> optax.Schedule:
+    def at(step: Any) -> Scalar:
+        shape = jnp.minimum((step + 1) / min(_WARM_UP, steps), 1.01 - step / steps)
+        return (learning_rate * shape).astype(jnp.float32)
+
+    return at
+
+
+def clipped_sgd(
+    learning_rate: optax.Schedule, momentum: float, max_norm: float
+) -> optax.GradientTransformation:
+    """A step's gradient is a sum over tasks of very different sizes, so plain SGD needs a cap."""
+    return optax.chain(optax.clip_by_global_norm(max_norm), optax.sgd(learning_rate, momentum))
+
+
+@dataclass(frozen=True)
+class Optimiser:
+    """Any Optax transformation, with the number of steps to take."""
+
+    steps: int
+    transformation: optax.GradientTransformation
+
+    def start(self, parameters: Parameters) -> TrainState:
+        zero = jnp.zeros((), jnp.int32)
+        return TrainState(parameters, self.transformation.init(parameters), zero, zero)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def step(self, state: TrainState, gradients: list[Parameters]) -> TrainState:
+        """Apply the summed gradients. If anything is not finite, count the step as skipped."""
+        gradient = jax.tree.map(lambda *parts: sum(parts), *gradients)
+        updates, optimiser = self.transformation.update(gradient, state.optimiser, state.parameters)
+        new, old = (optax.apply_updates(state.parameters, updates), optimiser), state[:2]
+        finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
+        kept = jax.tree.map(lambda a, b: jax.lax.select(finite, a.astype(b.dtype), b), new, old)
+        return TrainState(kept[0], kept[1], state.step + 1, state.skipped + ~finite)
+
+
+class TaskSource(Protocol):
+    """`table` does the costly part of a task, which several steps then share."""
+
+    @property
+    def model(self) -> Any: ...
+
+    @property
+    def batch_size(self) -> int: ...
+
+    @property
+    def every(self) -> int:
+        """It takes part in one step of so many."""
+
+    def table(self, rng: np.random.Generator) -> Any: ...
+
+    def batches(
+        self, rng: np.random.Generator, tables: Sequence[Any], count: int
+    ) -> Iterable[Any]: ...
+
+
+class Gradient(Protocol):
+    """A training loss, by the gradient of its sum over a batch of tasks."""
+
+    def gradient(
+        self, model: Any, parameters: Parameters, tasks: Any
+    ) -> tuple[Parameters, Scores]: ...
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Trains in rounds. Each round draws fresh tables, and each step draws fresh requests.
+
+    Every random stream is named by its seed, round and shape, so a run that resumes at the
+    start of a round repeats an unbroken run exactly.
+    """
+
+    samplers: Sequence[TaskSource]
+    objective: Gradient
+    optimiser: Optimiser
+    seed: int
+    settings: Training
+    _validation: list[list[Any]] = field(default_factory=list, init=False)
+
+    def rounds(
+        self, state: TrainState, on_step: Callable[[], Any]
+    ) -> Iterator[tuple[TrainState, Metrics]]:
+        """Yield the state and its metrics after each round.
+
+        A step only starts compiled programs on data that the device already holds. Meanwhile
+        another thread prepares the next round.
+        """
+        if int(state.step) >= self.optimiser.steps:
+            return
+        # Small products keep one core busy, so shapes run side by side. Several devices must all
+        # start their programs in the same order, which rules that out.
+        threads = self.settings.threads if jax.device_count() == 1 else 1
+        with (
+            ThreadPoolExecutor(threads) as pool,
+            ThreadPoolExecutor(1) as preparing,
+            one_blas_thread(),
+        ):
+
+            def each_shape(work: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+                return list(pool.map(double_precision()(work), *arguments))
+
+            def gradients(batches: Iterable[Any]) -> tuple[list[Parameters], list[Scores]]:
+                work = functools.partial(self._gradients, state.parameters)
+                results = itertools.chain(*each_shape(work, self.samplers, batches))
+                return tuple(map(list, zip(*results, strict=True)))  # type: ignore[return-value]
+
+            shapes, first = range(len(self.samplers)), int(state.step)
+            if not self._validation:
+                self._validation.extend(each_shape(self._validation_tasks, shapes))
+            prepared = each_shape(functools.partial(self._training_tasks, first), shapes)
+            while (first := int(state.step)) < self.optimiser.steps:
+                steps, skipped, seen = self._steps_from(first), int(state.skipped), []
+                upcoming = preparing.map(
+                    self._training_tasks, itertools.repeat(first + steps), shapes
+                )
+                for batches in zip(*prepared, strict=True):
+                    parts, scores = gradients(batches)
+                    with double_precision():
+                        state = self.optimiser.step(state, parts)
+                    seen += scores
+                    on_step()
+                if int(state.skipped) - skipped == steps:
+                    raise ConvergenceError(
+                        f"no step after {first} was finite; lower training.learning_rate"
+                    )
+                # The gradient is thrown away, which costs less than compiling a second program.
+                held_out = [
+                    s for part in zip(*self._validation, strict=True) for s in gradients(part)[1]
+                ]
+                metrics = _summary("train", seen) | _summary("validation", held_out)
+                yield state, {"step": first + steps, "skipped_steps": int(state.skipped), **metrics}
+                prepared = list(upcoming)
+
+    @double_precision()
+    def improves(self, first: Parameters, last: Parameters) -> bool:
+        """Whether the held-out tasks' log KL fell by two standard errors. A failure counts."""
+        shapes = range(len(self.samplers))
+        validation = self._validation or map(self._validation_tasks, shapes)
+        tasks = [
+            (sampler, batch)
+            for sampler, batches in zip(self.samplers, validation, strict=True)
+            for batch in batches
+        ]
+
+        def log_kls(parameters: Parameters) -> np.ndarray:
+            kls = [scores[1] for task in tasks for _, scores in self._gradients(parameters, *task)]
+            return np.log(np.fmin(np.concatenate(kls), _USELESS_KL) + _SMALLEST_KL)
+
+        before, after = log_kls(first), log_kls(last)
+        return bool((before - after).mean() > 2 * (before - after).std() / np.sqrt(len(before)))
+
+    def _steps_from(self, first: int) -> int:
+        return min(self.settings.steps_per_round, self.optimiser.steps - first)
+
+    def _training_tasks(self, first: int, shape: int) -> Iterable[Any]:
+        """A batch for each step of the round, or None where this shape sits out."""
+        steps, every = range(first, first + self._steps_from(first)), self.samplers[shape].every
+        joins = [(step + shape) % every == 0 for step in steps]
+        rng = Split.TRAINING.rng(self.seed, first, shape)
+        batches = iter(self._tasks(rng, shape, sum(joins), sum(joins)))
+        return (double_precision()(next)(batches) if joining else None for joining in joins)
+
+    def _validation_tasks(self, shape: int) -> list[Any]:
+        rng, count = Split.VALIDATION.rng(self.seed, 0, shape), self.settings.validation_batches
+        return list(self._tasks(rng, shape, count, 3 * count))
+
+    @double_precision()
+    def _tasks(self, rng: np.random.Generator, shape: int, count: int, steps: int) -> Iterable[Any]:
+        """`count` batches, from as many tables as `steps` steps would use."""
+        sampler = self.samplers[shape]
+        n_tables = -(-steps * sampler.batch_size // self.settings.requests_per_table)
+        tables = [sampler.table(rng) for _ in range(n_tables)]
+        return sampler.batches(rng, tables, count) if count else []
+
+    def _gradients(
+        self, parameters: Parameters, sampler: TaskSource, batch: Any
+    ) -> list[tuple[Parameters, Scores]]:
+        """One for each equal part of the batch, on as many devices as divide it."""
+        if batch is None:
+            return []
+        size = sampler.batch_size
+        count = max(k for k in range(1, jax.device_count() + 1) if size % k == 0)
+        parts = [batch] if count == 1 else _split(batch, count)
+        calls = ((self.objective, sampler.model, parameters, part) for part in parts)
+        return jax.block_until_ready(list(over_devices(type(self.objective).gradient, calls)))
+
+
+@compiled(1)
+def _split(batch: Any, count: int) -> list[Any]:
+    return [jax.tree.map(lambda part, i=i: jnp.split(part, count)[i], batch) for i in range(count)]
+
+
+def _summary(split: str, scores: list[Scores]) -> Metrics:
+    """Averages over the tasks that worked, beside the share that did not."""
+    loss_name, kl_name = scores[0]._fields
+    loss, kl = (np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True))
+    worked = np.isfinite(loss) & np.isfinite(kl)
+    metrics = {"failed_share": 1 - worked.mean()}
+    if worked.any():
+        metrics |= {
+            f"{loss_name}_mean": loss[worked].mean(),
+            f"{kl_name}_geometric_mean": np.exp(np.log(kl[worked] + _SMALLEST_KL).mean()),
+        }
+    return {f"{split}/{name}": float(value) for name, value in metrics.items()}

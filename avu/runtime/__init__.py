@@ -1,1 +1,0 @@
-"""How code is run: precision, compilation, devices, and code from outside."""

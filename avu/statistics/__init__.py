@@ -1,0 +1,1 @@
+"""The state of a fitted model, and the statistic T(D) that it keeps of the rows."""

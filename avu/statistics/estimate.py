@@ -1,0 +1,201 @@
+"""An upper estimate of the KL that has built up since the last full fit, without the retained rows.
+
+It is an estimate, not a bound, and docs/method.md derives it. Errors are held as distances, whose
+squares are nats, because that is how they add. The constants were chosen on simulated hard
+requests, with other seeds than the benchmark's.
+"""
+
+import functools
+import json
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from scipy.linalg.lapack import dposv, dpotrf, dsygv
+
+from avu.core.archive import SHIPPED
+from avu.core.arrays import Matrix, Vector, tiny, widest_float
+from avu.core.compilation import numerics, tracing
+from avu.core.gaussian import Gaussian, inverse_factor
+from avu.learners.variational import FIT_ERROR
+
+if TYPE_CHECKING:
+    from avu.unlearners.remainder import Remainder
+
+CALIBRATION = SHIPPED / "calibration.json"
+# The heading's size, and the standard deviation of the noise that a stored model adds to it.
+N_PROJECTIONS, HEADING_NOISE = 8, 2.0
+
+
+@functools.cache
+def margins() -> dict[str, float]:
+    """For each model and rung that was calibrated, what the network's guess is multiplied by."""
+    return json.loads(CALIBRATION.read_text(encoding="utf-8"))
+
+
+def guessed_kl(margin: float, log_guess: Any) -> Any:
+    """The network's own guess at its error, with its margin."""
+    return margin * numerics().exp(numerics().minimum(log_guess, 50.0))
+
+
+def network_error(guess: Any, closed_form_error: Any, in_range: Any) -> Any:
+    """The error of a network's step.
+
+    The network's guess is sharp where the request is like those of its training. But the guess
+    cannot be the only safeguard, so a share of the closed form's error always counts too.
+
+    Args:
+        guess: From `guessed_kl`.
+        closed_form_error: The size of the series' remainder.
+        in_range: Whether the network was trained on such a table and so many rows.
+    """
+    share = numerics().where(in_range, 0.02, 0.3)
+    return (2.5 * guess + (share * closed_form_error) ** 2) ** 0.5
+
+
+class Movement(NamedTuple):
+    """What a request did to the precision, which decides how much earlier errors now count.
+
+    Attributes:
+        step: The mean's move, whitened by the new precision.
+        thinning: The old number of rows over the new one.
+        losses: The old precision over the new one: at least, as a root mean square, and at most.
+        drain: By how much more the log determinant fell than the loss of rows explains. Over
+            unrelated rows it cancels, and over those of one category it adds up.
+        n_rows: How many rows stay.
+    """
+
+    step: Vector
+    thinning: Any
+    losses: tuple[Any, Any, Any]
+    drain: Any
+    n_rows: Any
+
+    @classmethod
+    def of(cls, step: Vector, losses: Vector, dof: Any, n_before: Any, n_after: Any) -> "Movement":
+        """From the ratios of the old precision to the new one. Those that are left out are 1."""
+        xp, thinning = numerics(), n_before / n_after
+        drain = xp.log(losses.clip(1e-30)).sum() - dof * xp.log(thinning)
+        typical = (1 + (losses**2 - 1).sum() / step.size) ** 0.5
+        extremes = losses.min(initial=1.0), typical, losses.max(initial=1.0)
+        return cls(step, thinning, extremes, drain, n_after)
+
+    @classmethod
+    def between(
+        cls, old: Gaussian, new: Gaussian, prior: Matrix, n_before: Any, n_after: Any
+    ) -> "Movement":
+        """From two posteriors in the same coordinates, and the new prior's precision."""
+        before, after = old.precision, new.precision
+        from_prior: Any
+        if tracing():
+            factor, whitener = jnp.linalg.cholesky(after), inverse_factor(after)
+            losses = jnp.linalg.eigvalsh(whitener @ before @ whitener.T)
+            from_prior = jnp.vdot(whitener @ prior, whitener)
+        else:  # the checks in SciPy's usual wrappers would take longer than the work
+            losses, _, failed = dsygv(before, after, jobz="N", lwork=66 * len(after))
+            factor = dpotrf(after, lower=True)[0]
+            from_prior = np.nan if failed else dposv(after, prior)[1].trace()
+        step = (new.mean - old.mean) @ factor
+        return cls.of(step, losses, len(after) - from_prior, n_before, n_after)
+
+    @property
+    def growth(self) -> Any:
+        """How many times more an earlier error counts, now that less precision holds it down.
+
+        A large request shows that in its worst direction, and a stream of small ones in its drain.
+        """
+        xp, worst = numerics(), self.losses[2]
+        drained = self.thinning * xp.exp(0.8 * self.drain.clip(-0.05, xp.log(worst)))
+        return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
+
+
+class AccumulatedError(NamedTuple):
+    """The error that has built up since the last full fit.
+
+    A row is subtracted at today's posterior, but the statistic took it in at an earlier one. So the
+    stored derivatives go stale as the predictors move, and each later step pays for that. Steps
+    that point the same way go much further than unrelated ones. No earlier posterior is kept to
+    measure that from, since it would give the erased rows away. The heading stands in for it.
+
+    Attributes:
+        steps: The steps' own errors, and what stale derivatives have added to the precision.
+        shift: The net shift of the predictors, which is how stale the derivatives are.
+        gradient: What an error in the precision has added to the mean, as the mean moved on.
+        noise: The error from the noise that masks erased rows.
+        noise_slope: What the noise in the derivatives adds for each standard deviation of a move.
+        levels: The least noise that the posterior and the derivatives hold, in every direction.
+        distance: The sum of the steps' lengths, each at most 1.
+        heading: The sum of a few random projections of each step, scaled to that length.
+    """
+
+    steps: Any
+    shift: Any
+    gradient: Any
+    noise: Any
+    noise_slope: Any
+    levels: Vector
+    distance: Any
+    heading: Vector
+
+    @classmethod
+    def of_fit(cls, kl: Any) -> "AccumulatedError":
+        """For a fit that is about so many nats from its optimum. An outlier can magnify that."""
+        xp = numerics()
+        zero, error = xp.zeros(()), 2 * kl**0.5 + 16 * xp.finfo(widest_float()).eps
+        return cls(error + zero, zero, zero, zero, zero, xp.zeros(2), zero, xp.zeros(N_PROJECTIONS))
+
+    def after(self, error: Any, remainder: "Remainder", movement: Movement) -> "AccumulatedError":
+        """With one more request.
+
+        Args:
+            error: That of the request by itself, had it been the first.
+            remainder: What it did that the series cannot follow.
+            movement: What it did to the posterior.
+        """
+        xp, step, growth = numerics(), movement.step, movement.growth
+        (least, typical, _), length = movement.losses, xp.linalg.norm(step)
+        # A typical row's step has the length 1 here, and no request counts for more.
+        counted = xp.minimum(1.0, (movement.n_rows / step.size) ** 0.5 * length)
+        projected = step @ _projections(step.size).copy()
+        heading = self.heading + counted * projected / (xp.linalg.norm(projected) + tiny())
+        distance = self.distance + counted
+        net = xp.maximum(xp.linalg.norm(heading), HEADING_NOISE * N_PROJECTIONS**0.5)
+        alignment = net / xp.maximum(distance, net)
+        # Unrelated steps and the heading's own noise reach up to here, and what is below is chance.
+        chance = 1.2 * (HEADING_NOISE**2 * N_PROJECTIONS + xp.abs(distance)) ** 0.5
+        real = xp.minimum(1.0, xp.maximum(net / chance, alignment)) ** 8
+        aligned = real * alignment**remainder.order
+
+        shift = remainder.shift * aligned
+        steps, stale = growth * self.steps, growth * self.shift
+        noise, slope = typical * self.noise, typical**1.5 * self.noise_slope
+        from_noise = 0.8 * slope * length * alignment**2
+        # Stale derivatives are off by about the square of the shift, until they are wholly wrong.
+        from_stale = stale**2 / (1 + 3 * stale**2) * length * remainder.from_staleness
+        from_error = ((steps + noise / 11) * remainder.from_error + from_stale) * aligned
+        return AccumulatedError(
+            steps=steps + error + stale * remainder.from_shift * aligned,
+            shift=stale * (1 + shift / 4) + shift,
+            gradient=growth**0.5 * self.gradient + from_error,
+            noise=noise + from_noise,
+            noise_slope=slope,
+            levels=self.levels * xp.where(movement.thinning < 1, least**1.5, 1.0),
+            distance=distance,
+            heading=heading,
+        )
+
+    def plus(self, kl: Any) -> "AccumulatedError":
+        """With a further error that did not come from the series, such as that of moved draws."""
+        return self._replace(noise=(self.noise**2 + kl) ** 0.5)
+
+    @property
+    def kl(self) -> Any:
+        """In nats. A NaN counts as infinite."""
+        total = FIT_ERROR + self.steps**2 + self.gradient**2 + self.noise**2
+        return numerics().where(total >= 0, total, np.inf)
+
+
+@functools.cache
+def _projections(size: int) -> np.ndarray:
+    """Stored headings depend on them, and this generator is frozen. Traced code needs a copy."""
+    return np.random.RandomState(0).standard_normal((size, N_PROJECTIONS))

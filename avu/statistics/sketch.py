@@ -1,0 +1,218 @@
+"""A low-rank stand-in for the third derivative T of a wide generalised linear model.
+
+In coordinates whitened by the precision's Cholesky factor, it keeps the first k slices T[e_j] and
+the trace of T. The factor is triangular, so those slices stand for the same k columns after every
+request, and are downdated as exact sums. Where all three indices are past k, T is guessed as
+s (x) G, symmetrised, for the data's share G of the precision. That is its form for Gaussian
+features (Stein's identity), and s is set to match the trace.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from avu.core.arrays import Array, Matrices, Matrix, Positions, Scalar, Vector, Vectors, selected
+from avu.core.compilation import compiled
+from avu.core.gaussian import Gaussian, inverse_factor
+from avu.core.rows import Rows, Summable
+from avu.models.expectations import sum_over_chunks
+from avu.models.family import Family
+from avu.models.glm import GeneralisedLinear
+
+# Beyond this, few slices fit in memory. Accuracy has been measured at half of it.
+MAX_SKETCHED_PARAMETERS = 512
+# The slices take 67 MB in float32 at this size, and a request holds a few copies.
+MAX_ENTRIES = 2**24 + 2**20
+# Rows summed at once. Their products in pairs then take as much room as the slices.
+_CHUNK = 256
+
+
+class Sketch(NamedTuple):
+    """`order` lists the parameters as they are whitened, the intercept first.
+
+    `slices` times `scale` are the whitened slices. Whitening leaves nothing ill-conditioned, so
+    half precision is enough for them. `fourth_trace` is in the model's own coordinates.
+    """
+
+    order: Positions
+    slices: Float[Array, "k d d"]
+    scale: Scalar
+    trace: Vector
+    fourth_trace: Matrix
+
+    @property
+    def coverage(self) -> float:
+        rank, size, _ = self.slices.shape
+        return n_distinct(rank, size) / n_distinct(size, size)
+
+    def opened(self, precision: Matrix, prior: Gaussian) -> "OpenSketch":
+        slices = self.slices.astype(jnp.float32) * self.scale.astype(jnp.float32)
+        frame = _whitening(self.order, precision)
+        return OpenSketch(self.order, *frame, prior, slices, self.trace, self.fourth_trace)
+
+    def transformed(self, transform: Callable[[Array], Array]) -> "Sketch":
+        """The rest of it is whitened, and no change of scale moves that.
+
+        Holding a parameter that goes turns it slightly, by much less than a sketch leaves out.
+        """
+        return self._replace(fourth_trace=transform(self.fourth_trace))
+
+    def select(self, sources: Positions) -> "Sketch":
+        """New parameters are whitened last, which leaves the others as they were."""
+        places = np.where(sources < 0, -1, np.argsort(self.order)[sources])
+        order = np.argsort(np.where(sources < 0, len(self.order), places), kind="stable")
+        inner, rank = places[order], len(self.slices)
+        slices = selected(self.slices[inner[(inner >= 0) & (inner < rank)]], inner, 2)
+        traces = selected(self.trace, inner), selected(self.fourth_trace, sources)
+        return Sketch(order, slices, self.scale, *traces)
+
+    def packed(self) -> dict[str, Array]:
+        """Its arrays, with each distinct entry of the slices once."""
+        distinct = self.slices[_ascending(*self.slices.shape[:2])]
+        return {**self._asdict(), "slices": distinct}
+
+    @classmethod
+    def unpacked(cls, arrays: dict[str, np.ndarray]) -> "Sketch":
+        """Raises a built-in exception if the arrays do not fit together."""
+        sketch, size = cls(*(arrays[name] for name in cls._fields)), len(arrays["order"])
+        rank = [n_distinct(k, size) for k in range(size + 1)].index(sketch.slices.size)
+        if not np.array_equal(np.sort(sketch.order), np.arange(size)) or not rank:
+            raise ValueError("the sketch is not of these parameters")
+        slices = np.zeros((rank, size, size), np.float16)
+        slices[_ascending(rank, size)] = sketch.slices
+        for j, part in enumerate(slices):
+            part += np.triu(part, 1).T
+            part[:j] = slices[:j, j]
+            part[:, :j] = part[:j].T
+        return sketch._replace(slices=slices)
+
+
+class OpenSketch(NamedTuple):
+    """A sketch with its whitening: z = w `factor`, and w = z `whitener`."""
+
+    order: Positions
+    factor: Matrix
+    whitener: Matrix
+    prior: Gaussian
+    slices: Float[Array, "k d d"]
+    trace: Vector
+    fourth_trace: Matrix
+
+    def of_rows(
+        self, model: GeneralisedLinear, mean: Vector, covariance: Matrix, rows: Rows
+    ) -> "OpenSketch":
+        """The same sums over other rows: c_i z_i (x) z_i (x) z_i, where c_i = E l'''."""
+
+        def of(chunk: Rows) -> tuple[Matrices, Vector, Matrix]:
+            z, third = chunk.x @ self.whitener.T, model.weighted(mean, covariance, chunk)[3]
+            short, scaled = z.astype(jnp.float32), (third * z.T).astype(jnp.float32)
+            pairs = scaled[: len(self.slices), None] * short.T
+            fourth = model.chunk_fourth_trace(mean, covariance, chunk)
+            return pairs @ short, (third * (z**2).sum(1)) @ z, fourth
+
+        slices, trace, fourth = sum_over_chunks(of, rows, _CHUNK)
+        return self._replace(slices=slices, trace=trace, fourth_trace=fourth)
+
+    def plus(self, other: "OpenSketch", sign: float = 1.0) -> "OpenSketch":
+        parts = ("slices", "trace", "fourth_trace")
+        return self._replace(**{k: getattr(self, k) + sign * getattr(other, k) for k in parts})
+
+    def along(self, vectors: Vectors) -> Matrices:
+        k, z = len(self.slices), jnp.atleast_2d(vectors) @ self.factor
+        short, (guess, share) = z.astype(jnp.float32), self._rest()
+        top = jnp.moveaxis(self.slices @ short.T, 2, 0)
+        crossed = guess[:, None] * (z[:, k:] @ share)[:, None]
+        corner = jnp.tensordot(short[:, :k], self.slices, 1)[:, k:, k:]
+        corner += (z[:, k:] @ guess)[:, None, None] * share + crossed + crossed.mT
+        whole = jnp.concatenate([top, jnp.concatenate([top[:, :, k:].mT, corner], 2)], 1)
+        return (self.factor @ whole @ self.factor.T).reshape(*vectors.shape, -1)
+
+    def against(self, matrices: Matrices) -> Vectors:
+        whitened = self.factor.T @ matrices @ self.factor
+        return jnp.vectorize(self._against, signature="(a,a)->(a)")(whitened) @ self.factor.T
+
+    def settled(self, posterior: Gaussian) -> Sketch:
+        """Whitened afresh, so that nothing of the old posterior is kept."""
+        turn = self.factor.T @ _whitening(self.order, posterior.precision)[1].T
+        k, short = len(self.slices), turn.astype(jnp.float32)
+        slices = (jnp.tensordot(short[:k, :k], self.slices, (0, 0)) @ short).mT @ short
+        scale = jnp.maximum(jnp.abs(slices).max() / 2**15, 1e-30)
+        trace = self._against(turn @ turn.T) @ turn
+        rounded = (slices / scale).astype(jnp.float16)
+        return Sketch(self.order, rounded, scale.astype(trace.dtype), trace, self.fourth_trace)
+
+    def _against(self, matrix: Matrix) -> Vector:
+        k, (guess, share) = len(self.slices), self._rest()
+        short, corner = matrix.astype(jnp.float32), matrix[k:, k:]
+        # An entry with one index below k occurs in two orders.
+        counted = short[:k] * np.where(np.arange(len(matrix)) < k, 1, 2).astype(np.float32)
+        rest = (counted[:, None] @ self.slices).sum((0, 1))[k:]
+        rest += guess * jnp.vdot(share, corner) + 2 * share @ corner @ guess
+        return jnp.concatenate([jnp.tensordot(self.slices, short, 2), rest])
+
+    def _rest(self) -> tuple[Vector, Matrix]:
+        """s and G, from trace = s tr G + 2 G s."""
+        k = len(self.slices)
+        beyond = self.whitener[k:]
+        identity = jnp.eye(len(beyond))
+        share = identity - beyond @ self.prior.precision @ beyond.T
+        missing = self.trace[k:] - jnp.trace(self.slices[:, :k, k:])
+        return jnp.linalg.solve((jnp.trace(share) + 1e-6) * identity + 2 * share, missing), share
+
+
+def sketch_of(
+    model: Family, rank: int, prior: Gaussian, posterior: Gaussian, rows: Summable
+) -> Sketch:
+    return _settled(posterior, prior, *rows.total(_sums, model, rank, posterior, prior))
+
+
+@compiled(0, 1)
+def _sums(
+    model: GeneralisedLinear, rank: int, posterior: Gaussian, prior: Gaussian, rows: Rows
+) -> tuple[Matrices, Vector, Matrix]:
+    sums = _empty(rank, posterior, prior).of_rows(model, posterior.mean, posterior.covariance, rows)
+    return sums.slices, sums.trace, sums.fourth_trace
+
+
+@compiled()
+def _settled(
+    posterior: Gaussian, prior: Gaussian, slices: Matrices, trace: Vector, fourth_trace: Matrix
+) -> Sketch:
+    empty = _empty(len(slices), posterior, prior)
+    return empty._replace(slices=slices, trace=trace, fourth_trace=fourth_trace).settled(posterior)
+
+
+def _empty(rank: int, posterior: Gaussian, prior: Gaussian) -> OpenSketch:
+    """A fixed shuffle spreads the kept columns over the table, whose neighbours are often alike."""
+    size = posterior.mean.size
+    order = np.r_[0, 1 + np.random.default_rng(0).permutation(size - 1)]
+    zeros = jnp.zeros((rank, size, size), jnp.float32), jnp.zeros(size), jnp.zeros((size, size))
+    return OpenSketch(order, *_whitening(order, posterior.precision), prior, *zeros)
+
+
+def n_distinct(rank: int, size: int) -> int:
+    """How many different entries of T the first `rank` slices hold."""
+    return math.comb(size + 2, 3) - math.comb(size - rank + 2, 3)
+
+
+def largest_rank(size: int, n_cells: int) -> int:
+    """The most slices with which all of T(D) holds fewer numbers than the table has cells."""
+    room = n_cells - size * (size + 4)
+    affordable = range(1, min(size, MAX_ENTRIES // size**2) + 1)
+    return max((rank for rank in affordable if n_distinct(rank, size) < room), default=0)
+
+
+def _whitening(order: Positions, precision: Matrix) -> tuple[Matrix, Matrix]:
+    shuffled, back = jnp.asarray(precision)[order][:, order], jnp.argsort(order)
+    return jnp.linalg.cholesky(shuffled)[back], inverse_factor(shuffled)[:, back]
+
+
+@functools.lru_cache(1)
+def _ascending(rank: int, size: int) -> Array:
+    j, b, c = np.ogrid[:rank, :size, :size]
+    return (j <= b) & (b <= c)

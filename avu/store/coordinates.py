@@ -1,0 +1,282 @@
+"""The change of coordinates that follows a request.
+
+A fit's scales, fill values and levels follow from its rows, so a request changes them. The update
+runs in the old coordinates, under the prior that a refit would have. Its result is carried over.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from avu import functional as F
+from avu.core.arrays import Array, Matrix, Positions, Vector, selected
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Affine, Rows
+from avu.models.expectations import DenseThirdOrder
+from avu.statistics.sketch import Sketch
+from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
+from avu.store.preprocessor import NAMELESS, Mask, Preprocessor, Snapshot
+
+
+@dataclass(frozen=True)
+class Change:
+    """From the coordinates of `old` to those of `new`, which has the same columns.
+
+    Given the `statistic`, parameters that no row will read are held: they keep their distribution
+    given the others, and get their prior only afterwards. That is exact, since they affect no
+    other. Let go, they would lose nearly all their precision, and magnify every earlier error.
+    """
+
+    old: Preprocessor
+    new: Preprocessor
+    statistic: State | None = None
+
+    @functools.cached_property
+    def end(self) -> Preprocessor:
+        """It differs from `new` where a level that joins becomes a formula's reference."""
+        return self.new.reordered()
+
+    @functools.cached_property
+    def held(self) -> Mask:
+        if self.statistic is None:
+            return np.zeros(self.old.n_parameters, bool)
+        columns = self.new.unread & ~self.old.unread
+        columns[list(self._new_references)] = True
+        return parameters_of(self.new, columns)
+
+    @functools.cached_property
+    def _new_references(self) -> dict[int, Vector]:
+        """The columns of levels that become a formula's reference, as sums of those that stay."""
+        preprocessor = self.new
+        if preprocessor.schema.formula is None or not preprocessor.empty_levels:
+            return {}
+        schema = _with_rows_only(preprocessor).schema
+        sums, kept = preprocessor.schema.in_terms_of(schema), preprocessor.columns_for(schema)
+        centre, scale = (part[:-1] for part in preprocessor.scaling)
+        scaled = np.zeros((preprocessor.n_columns,) * 2)
+        scaled[:, kept] = sums * scale[kept]
+        scaled[:, 0] += sums @ centre[kept] - centre
+        gone = np.setdiff1d(np.flatnonzero(sums.any(1)), kept)
+        return {column: scaled[column] / scale[column] for column in gone}
+
+    @property
+    def moves(self) -> bool:
+        recoded = self.end is not self.new or bool(self.held.any())
+        return self.old.settings.standardize or bool(self.old.fills) or recoded
+
+    @functools.cached_property
+    def maps(self) -> tuple[Affine, Affine]:
+        """For the parameters: forward, and back.
+
+        A new reference level hands its effect to the others. Then each held parameter loses its
+        regression on them.
+        """
+        maps, held, width = self._rescaling(), self.held, self.new.n_columns
+        if self.end is not self.new:
+            ahead, back = _recoding(self.new, self.end), _recoding(self.end, self.new)
+            maps = _followed(maps[0], ahead), _followed(back, maps[1])
+        if not (self.statistic and held.any()):
+            return maps
+        handed, slopes = np.zeros((2, len(held), len(held)))
+        for start in range(0, self.new.model.n_outputs * width, width):
+            for column, shares in self._new_references.items():
+                handed[start : start + width, start + column] = shares
+        maps = _sheared(*maps, handed * ~held[:, None])
+        coupling = maps[1].pull_back_derivative(self.statistic.precision)[held]
+        slopes[held] = np.linalg.solve(coupling[:, held], coupling) * ~held
+        return _sheared(*maps, slopes)
+
+    def _rescaling(self) -> tuple[Affine, Affine]:
+        old, new = self.old, self.new
+        scaling = new.scaling.relative_to(old.scaling)
+        # A column that turns constant no longer meets the data, so its scale is free. Keeping the
+        # old one makes the change of prior small. Its coefficient is then reset to the prior.
+        scaling.scale[:-1][new.flat] = 1.0
+        forward, back = map(old.model.reparametrisation, (scaling, scaling.inverse()))
+        if not old.fills:
+            return forward, back
+        return (
+            forward._replace(matrix=forward.matrix @ self._refilling(1)),
+            Affine(self._refilling(-1) @ back.matrix, back.shift),
+        )
+
+    def _refilling(self, sign: int) -> Matrix:
+        """When a fill value moves, the coefficient of its indicator makes up for that."""
+        old, matrix = self.old, np.eye(self.old.n_parameters)
+        moves = {
+            name: sign * float(fill - self.new.fills[name]) for name, fill in old.fills.items()
+        }
+        starts = np.arange(old.model.n_outputs) * old.n_columns
+        for source, column, factor in old.schema.filling(moves):
+            matrix[starts + source, starts + column] = factor
+        return old.model.reparametrisation(old.scaling).matrix @ matrix @ old.unscaling.matrix
+
+    @functools.cached_property
+    def refit_prior(self) -> Gaussian:
+        """In the old coordinates."""
+        prior, held = self.end.prior, self.held
+        if self.statistic and held.any():
+            q = self.maps[1].pull_back(self.statistic.posterior)
+            precision = np.where(np.outer(held, held), q.precision, prior.precision)
+            prior = Gaussian(np.where(held, q.mean, prior.mean), precision)
+        return self.maps[0].pull_back(prior) if self.moves else prior
+
+    def terms(self, raw: Rows) -> Rows:
+        """Rows that leave or join, in the old coordinates."""
+        return self.old.scaled(raw, self.old.flat & self.new.flat)
+
+    def warm_start(self, statistic: State, added: Rows) -> State:
+        """Start the parameters that only `added` reads near their end, which no series would reach.
+
+        Their prior is swapped for their conditional distribution in a fit to those rows. No other
+        row reads them, so the statistic stays exact, and the request swaps the prior back.
+        """
+        own = parameters_of(self.old, self.old.unread & ~self.new.unread)
+        if not own.any():
+            return statistic
+        prior, plain = statistic.prior, Statistic("gaussian")
+        start = _swapped(statistic.posterior, prior, self.refit_prior)
+        fit = jax.device_get(F.learn(self.old.model, added.padded(), prior=start, statistic=plain))[
+            0
+        ]
+        coupling = fit.precision[own]
+        conditional = coupling.T @ np.linalg.solve(coupling[:, own], coupling)
+        factors = Gaussian(prior.mean, prior.precision * own), Gaussian(fit.mean, conditional)
+        q = _swapped(statistic.posterior, *factors)
+        higher = statistic.higher and statistic.higher.opened(statistic.precision, prior).settled(q)
+        warm_start = replace(statistic, mean=q.mean, precision=q.precision, higher=higher)
+        return jax.device_get(replace(warm_start, prior=_swapped(prior, *factors)))
+
+    def carry(self, state: Snapshot) -> Snapshot:
+        """From the old coordinates to the new."""
+        statistic, draws, end = state.statistic, state.draws, self.end
+        if self.moves:
+            (matrix, shift), back = self.maps
+            mean = matrix @ statistic.mean + shift
+            statistic = _mapped(statistic, mean, back.pull_back_derivative)
+            if end.flat.any() or self.held.any():
+                idle = self.held | parameters_of(end, end.flat)
+                statistic = _reset(statistic, idle, end.prior)
+            draws = None if draws is None else draws @ matrix.T + shift
+        statistic = replace(statistic, prior=end.prior, n_rows=np.array(end.total_weight))
+        state = reindex(Snapshot(end, statistic, draws), _with_rows_only(end))
+        return replace(state, preprocessor=_renamed(state.preprocessor))
+
+
+def _recoding(source: Preprocessor, target: Preprocessor) -> Affine:
+    """The map between the parameters of two preprocessors that differ in their reference levels."""
+    matrix, width = np.eye(source.n_parameters), source.n_columns
+    shares = source.schema.in_terms_of(target.schema).T
+    for start in range(0, source.model.n_outputs * width, width):
+        matrix[start : start + width, start : start + width] = shares
+    raw = _followed(source.unscaling, Affine(matrix, np.zeros(len(matrix))))
+    return _followed(raw, target.model.reparametrisation(target.scaling))
+
+
+def _followed(first: Affine, second: Affine) -> Affine:
+    return Affine(second.matrix @ first.matrix, second.matrix @ first.shift + second.shift)
+
+
+def _sheared(forward: Affine, back: Affine, by: Matrix) -> tuple[Affine, Affine]:
+    """Followed by w -> w + B w. Since B B = 0, its inverse is w -> w - B w."""
+    ahead = Affine(*(part + by @ part for part in forward))
+    return ahead, back._replace(matrix=back.matrix - back.matrix @ by)
+
+
+def _swapped(q: Gaussian, old: Gaussian, new: Gaussian) -> Gaussian:
+    """q x new / old. The two factors may be improper."""
+    precision = q.precision - old.precision + new.precision
+    pull = new.precision @ (new.mean - q.mean) - old.precision @ (old.mean - q.mean)
+    return Gaussian(q.mean + np.linalg.solve(precision, pull), precision)
+
+
+def _mapped(statistic: State, mean: Vector, transform: Callable[[Array], Array]) -> State:
+    """At a new mean, with each derivative passed through `transform`."""
+    higher = statistic.higher and statistic.higher.transformed(transform)
+    return replace(statistic, mean=mean, precision=transform(statistic.precision), higher=higher)
+
+
+def _reset(statistic: State, idle: Mask, prior: Gaussian) -> State:
+    """Give these parameters their prior, independent of the others."""
+
+    def cleared(derivative: Array) -> Array:
+        result, block = np.zeros_like(derivative), np.ix_(*[~idle] * derivative.ndim)
+        result[block] = derivative[block]
+        return result
+
+    statistic = _mapped(statistic, cleared(statistic.mean), cleared)
+    return replace(statistic, precision=statistic.precision + prior.precision * idle)
+
+
+def without_empty_levels(preprocessor: Preprocessor) -> Preprocessor:
+    """With the levels, reference levels and names that a fit to its rows would have."""
+    return _renamed(_with_rows_only(preprocessor.reordered()))
+
+
+def _renamed(preprocessor: Preprocessor) -> Preprocessor:
+    schema = preprocessor.schema.without_lost_references()
+    return preprocessor if schema is preprocessor.schema else replace(preprocessor, schema=schema)
+
+
+def _with_rows_only(preprocessor: Preprocessor) -> Preprocessor:
+    """A NumPyro model's parameters are fixed, so there an empty level loses only its name."""
+    if not (gone := preprocessor.empty_levels):
+        return preprocessor
+    schema = preprocessor.schema
+    if not preprocessor.program:
+        left = {
+            name: own - {b for a, b in gone if a == name} for name, own in schema.levels.items()
+        }
+        return preprocessor.reindex(replace(schema.with_levels(left), due={}))
+    features = {
+        name: levels
+        and [f"{NAMELESS}{i}" if (name, level) in gone else level for i, level in enumerate(levels)]
+        for name, levels in schema.features.items()
+    }
+    return replace(preprocessor, schema=replace(schema, features=features))
+
+
+def reindex(state: Snapshot, preprocessor: Preprocessor) -> Snapshot:
+    """In the columns of `preprocessor`. A new parameter has its prior, and one that goes is set to zero.
+
+    What goes is read by no row, unless draws keep a formula's new reference level from being held.
+    """
+    old, statistic, draws = state.preprocessor, state.statistic, state.draws
+    if preprocessor.n_columns == old.n_columns:
+        return replace(state, preprocessor=preprocessor)
+    sources = _parameters_for(old, preprocessor)
+    gone = np.isin(np.arange(old.n_parameters), sources, invert=True)
+    precision = selected(statistic.precision, sources) + preprocessor.prior.precision * (
+        sources < 0
+    )
+    slopes = np.linalg.solve(precision, selected(statistic.precision[gone], sources, 1).T)
+
+    def moved(points: Array) -> np.ndarray:
+        return selected(points, sources, 1) + points[..., gone] @ slopes.T
+
+    higher = statistic.higher
+    too_wide = isinstance(higher, DenseThirdOrder) and len(sources) > MAX_CUBIC_PARAMETERS
+    was_read = isinstance(higher, Sketch) and (gone & ~parameters_of(old, old.unread)).any()
+    higher = higher.select(sources) if higher and not (too_wide or was_read) else None
+    statistic = replace(statistic, mean=moved(statistic.mean), precision=precision, higher=higher)
+    statistic = replace(statistic, prior=preprocessor.prior)
+    return Snapshot(preprocessor, statistic, None if draws is None else moved(draws))
+
+
+def _parameters_for(old: Preprocessor, new: Preprocessor) -> Positions:
+    """Where each of the new parameters is among the old, or -1."""
+    columns, width, n_outputs = old.columns_for(new.schema), old.n_columns, old.model.n_outputs
+    blocks = [np.where(columns < 0, -1, columns + k * width) for k in range(n_outputs)]
+    return np.concatenate([*blocks, np.arange(n_outputs * width, old.n_parameters)])
+
+
+def parameters_of(preprocessor: Preprocessor, columns: Mask) -> Mask:
+    """The parameters that multiply these columns of x."""
+    mask = np.zeros(preprocessor.n_parameters, bool)
+    mask[: preprocessor.model.n_outputs * len(columns)] = np.tile(
+        columns, preprocessor.model.n_outputs
+    )
+    return mask

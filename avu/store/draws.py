@@ -1,0 +1,177 @@
+"""A stored model's draws of the exact posterior: taken, and exchanged with ArviZ."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from avu.core.arrays import Array, Vectors
+from avu.core.errors import AvuWarning, InputError
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.core.user_code import require_extra
+from avu.learners.hierarchical import slopes_of
+from avu.learners.nuts import sample_posterior
+from avu.models.model import log_joint_gradients
+from avu.store.preprocessor import Draws, Preprocessor
+from avu.tables.table import check_limit, if_damaged
+
+# Chosen by hand: fewer draws say little of a tail, and each request rewrites them all.
+MIN_DRAWS, MAX_DRAWS = 200, 100_000
+# How far, in posterior standard deviations, given draws may be off centre. Chosen by hand.
+_MAX_SHIFT = 0.4
+
+
+def exact_draws(
+    preprocessor: Preprocessor, rows: Rows, guide: Gaussian, per_chain: int, seed: int
+) -> Draws:
+    chains = sample_posterior(preprocessor.model, preprocessor.prior, rows, guide, per_chain, seed)
+    if chains.problem:
+        remedy = "take more draws, or write a hierarchical model in its non-centred form"
+        warnings.warn(f"{chains.problem}; {remedy}", AvuWarning, stacklevel=2)
+    return np.asarray(chains.draws)
+
+
+def moments_of(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+    flat = draws.reshape(-1, draws.shape[-1])
+    return flat.mean(0), np.atleast_2d(np.cov(flat, rowvar=False))
+
+
+def gaussian_like(draws: Draws) -> Gaussian:
+    mean, covariance = moments_of(draws)
+    return Gaussian(mean, np.linalg.inv(covariance))
+
+
+def import_draws(source: Any, preprocessor: Preprocessor, rows: Rows) -> Draws:
+    """A user's draws, in the fit's coordinates. `rows` are in those too."""
+    model, names, program = preprocessor.model, preprocessor.names, preprocessor.program
+    shapes = program.variable_shapes() if program else dict.fromkeys(names, ())
+    variables = _variables(source, preprocessor)
+    arrays = {}
+    for name, shape in shapes.items():
+        if (key := name if name in variables else _legal(name)) not in variables:
+            listed = ", ".join(map(str, list(variables)[:12]))
+            raise InputError(f"the draws have no variable {name!r}; they have {listed}")
+        try:
+            array = np.asarray(variables[key], np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the draws of {name!r} are not an array of numbers") from error
+        arrays[name] = array = array[None] if array.ndim == len(shape) + 1 else array
+        if array.shape != (*next(iter(arrays.values())).shape[:2], *shape) or array.ndim < 2:
+            raise InputError(
+                f"the draws of {name!r} have shape {array.shape}; each variable needs the same "
+                f"chain and draw axes, and this one then the shape {shape}"
+            )
+    count = int(np.prod(array.shape[:2]))
+    check_limit(count, MAX_DRAWS, "draws", "thin them")
+    if count < MIN_DRAWS:
+        raise InputError(f"there are {count} draws; at least {MIN_DRAWS} are needed")
+    matrix, shift = model.reparametrisation(preprocessor.scaling)
+    flat = program.flattened(arrays) if program else np.stack(list(arrays.values()), axis=-1)
+    draws = np.asarray(flat @ matrix.T + shift)
+    if not np.isfinite(draws).all():
+        raise InputError("some draws are NaN, infinite or outside their site's support")
+    _require_posterior(preprocessor, rows, draws.reshape(count, -1))
+    return draws
+
+
+def export_draws(preprocessor: Preprocessor, draws: Draws) -> Any:
+    """An ArviZ `DataTree` with a `posterior` group, in the raw columns' units."""
+    from arviz_base import from_dict  # slow to import
+
+    variables = _named(preprocessor, preprocessor.to_raw(draws))
+    dims, coords = _labelled(preprocessor, variables)
+    posterior = {_legal(name): part for name, part in variables.items()}
+    return from_dict({"posterior": posterior}, dims=dims, coords=coords)
+
+
+def _labelled(preprocessor: Preprocessor, variables: Mapping[str, Array]) -> tuple[Any, Any]:
+    """Name a variable's axis after the column whose levels it runs along, where only one fits."""
+    if not preprocessor.program:
+        return None, None
+    layout, schema = preprocessor.program.layout, preprocessor.schema
+    indexing = {part.start for part in layout.arguments if part.kind in ("code", "level")}
+    labels: dict[str, Any] = {}
+    for name, (start, _) in schema.spans.items():
+        if start in indexing:
+            labels[name] = [level.strip() for level in schema.features[name] or []]
+        elif layout.grouping[:1] == (start,):
+            labels[name] = layout.grouping[1] + np.arange(len(layout.own))
+    labels = {f"{name}_" if name in variables else _legal(name): v for name, v in labels.items()}
+    dims = {}
+    for name, values in variables.items():
+        shape = values.shape[2:]
+        fits = [[key for key, part in labels.items() if len(part) == size] for size in shape]
+        dims[_legal(name)] = [
+            keys[0] if len(keys) == shape.count(size) == 1 else f"{_legal(name)}_dim_{axis}"
+            for axis, (size, keys) in enumerate(zip(shape, fits, strict=True))
+        ]
+    return dims, labels
+
+
+def _named(preprocessor: Preprocessor, draws: Float[np.ndarray, "*stack d"]) -> Mapping[str, Array]:
+    """Draws, whose last axis is the parameter, as variables that a user would know."""
+    if preprocessor.program:
+        return preprocessor.program.named(draws)
+    return dict(zip(preprocessor.names, np.moveaxis(draws, -1, 0), strict=True))
+
+
+def _legal(name: str) -> str:
+    """xarray keeps the slash for its paths, and ArviZ two names for its axes."""
+    return f"{name}_" if name in ("chain", "draw") else name.replace("/", "|")
+
+
+def _variables(source: Any, preprocessor: Preprocessor) -> Mapping[str, Any]:
+    if isinstance(source, str | os.PathLike):
+        source = _read(Path(source))
+    if hasattr(source, "get_samples"):
+        return source.get_samples(group_by_chain=True)
+    source = getattr(source, "posterior", source)
+    if hasattr(source, "data_vars"):
+        if not {"chain", "draw"} <= set(source.dims):
+            raise InputError("ArviZ data needs a posterior group with chain and draw dimensions")
+        return {name: source[name].transpose("chain", "draw", ...) for name in source.data_vars}
+    if isinstance(source, Mapping):
+        return source
+    if preprocessor.program is None and np.shape(source)[-1:] == (len(preprocessor.names),):
+        return _named(preprocessor, np.asarray(source))
+    raise InputError(
+        "draws must be a NumPyro MCMC, ArviZ data, a dictionary of arrays, or a .nc or .npz file"
+    )
+
+
+def _read(path: Path) -> Any:
+    import xarray  # slow to import
+
+    with if_damaged(f"{path} is not a readable NetCDF-4 or .npz file of draws"):
+        if not path.exists():
+            raise InputError(f"there is no file {path}")
+        with path.open("rb") as file:
+            if file.read(2) == b"PK":
+                with np.load(path, allow_pickle=False) as archive:
+                    return dict(archive)
+        require_extra("netcdf", "h5netcdf", f"reading {path}")
+        with xarray.open_datatree(path, engine="h5netcdf") as tree:
+            return tree.load()
+
+
+def _require_posterior(preprocessor: Preprocessor, rows: Rows, draws: Vectors) -> None:
+    """Under the right posterior the gradient of the log density has mean zero."""
+    sample = draws[:: -(-len(draws) // 1000)]
+    if preprocessor.program:  # the fit needs this program anyway
+        slopes = slopes_of(preprocessor.program, rows)(sample)[1]
+    else:
+        slopes = np.asarray(
+            log_joint_gradients(preprocessor.model, preprocessor.prior, rows, sample)
+        )
+    with np.errstate(all="ignore"):
+        shifts = np.nan_to_num(np.abs(slopes.mean(0)) / slopes.std(0), nan=np.inf)
+    if shifts.max() > max(_MAX_SHIFT, 8 / np.sqrt(len(sample))):
+        raise InputError(
+            f"the draws are not from this model's posterior: {preprocessor.names[shifts.argmax()]!r} is "
+            f"{shifts.max():.2g} standard deviations off. Check the rows, the prior and standardize"
+        )

@@ -1,0 +1,308 @@
+"""Keeping erased rows out of a NumPyro model's codes, sizes and names.
+
+A function is not known to treat its groups alike, so each change here is a proposal. It is made
+only if the function then gives the same densities. Otherwise only a refit can make it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from avu.core.arrays import Positions
+from avu.core.errors import InputError
+from avu.core.rows import Rows
+from avu.models.numpyro_binding import bind_again, in_code_order
+from avu.models.numpyro_checks import described
+from avu.models.numpyro_program import Program, nearby
+from avu.models.numpyro_sizes import USUAL_FIRST, Range, gives_size, narrowed, with_range
+from avu.models.numpyro_structure import prior_terms_at, read_by_level, whole_span
+from avu.models.numpyro_survey import survey
+from avu.models.numpyro_tracing import Argument, Layout
+from avu.store.fitting import Prepared
+from avu.store.preprocessor import NAMELESS, Preprocessor, Snapshot
+from avu.store.reindexing import reindexed
+from avu.store.sums import UNIT
+from avu.tables.levels import levels_of
+from avu.tables.table import Table
+
+# The relative gap between two log densities that counts as none. Chosen by hand.
+_ROUNDING = 1e-9
+
+
+class ClosedUp(NamedTuple):
+    """`cause` says why the request needs a refit, if it does. `notes` say what the file keeps."""
+
+    state: Snapshot
+    cause: str | None
+    notes: list[str]
+
+
+def closed_up(state: Snapshot, erased: Rows) -> ClosedUp:
+    """Removes what a model's layout still shows of rows that have left it.
+
+    The levels of a text column get the codes that a fresh fit would give them. Those that lost
+    their rows come last, without names. A site whose size comes from a column's greatest code
+    shrinks with it.
+
+    Args:
+        state: The model after the request.
+        erased: The request's rows, as they were encoded before it.
+    """
+    cells, schema = np.column_stack([erased.x, erased.y]), state.preprocessor.schema
+    # Whether this request brought it about, for each column that cannot be closed up.
+    stuck = dict[str, bool]()
+    for name in filter(schema.features.get, schema.features):
+        if closed := _with_spares_last(state, name, erased):
+            state = closed
+        else:
+            block = cells[:, slice(*schema.spans[name])]
+            codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
+            stuck[name] = not _live(state.preprocessor, name)[codes].all()
+
+    program = _program(state.preprocessor)
+    state = _narrowed(state, erased)
+    coded = {schema.spans[name][0] for name in schema.coded}
+    for own in _program(state.preprocessor).layout.ranges or ():
+        column, layout = own[0], _program(state.preprocessor).layout
+        if column in coded:
+            continue
+        at_an_end = bool(np.isin(cells[:, column], own[1:3]).any())
+        if (
+            str(column) not in state.preprocessor.tallies
+        ):  # an older file cannot tell which codes remain
+            stuck |= {layout.name_of(column): False} if at_an_end else {}
+        elif closed := _shrunk(state, own, erased):
+            state = closed
+        else:
+            stuck[layout.name_of(column)] = at_an_end and gives_size(program.code, layout, own)
+
+    if classes := schema.classes:
+        live = np.array(state.preprocessor.class_counts) > 0
+        # A row's hash holds the number of its class, so classes cannot be renumbered here.
+        if live.sum() > 1 and not live[: live.sum()].all():
+            stuck[schema.target] = not live[erased.y.astype(int)].all()
+        named = replace(state.preprocessor.schema, classes=_named(classes, live))
+        state = replace(state, preprocessor=replace(state.preprocessor, schema=named))
+
+    causes = (
+        f"a value of {name!r} goes with its last row, and the function is another model without it"
+        for name, now in stuck.items()
+        if now
+    )
+    notes = [f"the file may show which values {name!r} once had, until a refit" for name in stuck]
+    return ClosedUp(_trimmed(state), next(causes, None), notes)
+
+
+def prepared_again(preprocessor: Preprocessor, table: Table) -> tuple[Prepared, list[str]]:
+    """The rows that stay, ready for a refit that keeps nothing of any others, and notes on it."""
+    old = preprocessor.schema
+    features = {
+        name: levels and list(filter(set(levels_of(table, name)).__contains__, levels))
+        for name, levels in old.features.items()
+    }
+    schema = replace(old, features=features)
+    if old.classes:
+        live = np.isin(old.classes, table.text(old.target))
+        remaining = np.array(old.classes, object)[live].tolist()
+        schema = replace(schema, classes=remaining if live.sum() > 1 else _named(old.classes, live))
+    new = in_code_order(schema, table)
+    moved = [name for name in new.coded if new.features[name] != schema.features[name]]
+    moved += [new.target] * (new.classes != schema.classes)
+    notes = [
+        f"the levels of {name!r} have new codes, in the order of their values" for name in moved
+    ]
+    program, raw = bind_again(_program(preprocessor), old, new, table)
+    return Prepared(
+        Preprocessor.of(preprocessor.settings, new, [raw], program), [table], [raw]
+    ), notes
+
+
+def _with_spares_last(state: Snapshot, name: str, erased: Rows) -> Snapshot | None:
+    """None unless the levels can change places, each with the parameters that only it reads."""
+    preprocessor, model, live = (
+        state.preprocessor,
+        _program(state.preprocessor),
+        _live(state.preprocessor, name),
+    )
+    count, order = int(live.sum()), np.argsort(~live, kind="stable")
+    if live[:count].all():
+        return state
+    schema, start = preprocessor.schema, preprocessor.schema.spans[name][0]
+    part = Argument(name, "code" if name in schema.coded else "level", start, start + len(live))
+    if model.layout.grouping[:1] == (start,):
+        own = list(np.array(model.layout.own))
+    else:
+        reads = read_by_level(model, part)
+        own = list(map(np.flatnonzero, reads & (reads.sum(0) == 1)))
+    if [len(own[level]) for level in order] != list(map(len, own)):
+        return None
+    sources = np.arange(preprocessor.n_parameters)
+    sources[np.concatenate(own)] = np.concatenate([own[level] for level in order])
+    before, after = (_dealt(erased, part, codes) for codes in (order[:count], np.arange(count)))
+    if not _agree(model, before, model, after, sources):
+        return None
+
+    levels = _named(np.array(schema.features[name], object)[order].tolist(), live[order])
+    schema = replace(schema, features=schema.features | {name: levels})
+    sums, tallies = preprocessor.sums, preprocessor.tallies
+    if part.kind == "level":
+        columns = np.arange(schema.n_columns)
+        columns[part.start : part.stop] = start + order
+        sums = sums.select(columns.tolist())
+    else:
+        tally = tuple(tallies[str(start)][level] for level in order)
+        first, second = list(sums.first), list(sums.second)
+        first[start], second[start] = (
+            sum(n * (code * UNIT) ** power for code, n in enumerate(tally)) for power in (1, 2)
+        )
+        sums = replace(sums, first=tuple(first), second=tuple(second))
+        tallies = tallies | {str(start): tally}
+    return reindexed(
+        state, replace(preprocessor, schema=schema, sums=sums, tallies=tallies), sources
+    )
+
+
+def _narrowed(state: Snapshot, erased: Rows) -> Snapshot:
+    """An older file has ranges that its function never reads, and least codes that it may not."""
+    model = _program(state.preprocessor)
+    new = replace(model, layout=narrowed(model.code, model.layout))
+    if not set(new.layout.ranges or ()) <= set(model.layout.ranges or ()):
+        rows = erased.padded()
+        if not _agree(model, rows, new, rows, np.arange(state.preprocessor.n_parameters)):
+            return state
+    return state if new == model else _under(state, _described(new))
+
+
+def _shrunk(state: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
+    """With the range of the codes that remain. None if the function is then another model."""
+    model, (column, least, greatest, count) = _program(state.preprocessor), own
+    codes = _codes(state.preprocessor, column)
+    part, top = Argument("", "whole", column, column + 1), int(codes[-1])
+    rows = _dealt(erased, part, codes)
+
+    # The least code stays if the function has it written in, as `group - 5` does.
+    for bottom in dict.fromkeys([least if least <= USUAL_FIRST else int(codes[0]), least]):
+        if (bottom, top) == (least, greatest):
+            return state
+        layout = with_range(model.layout, (column, bottom, top, min(count, top - bottom + 1)))
+        try:
+            layout = layout._replace(latents=survey(model.code, layout, 1).latents)
+            sources = np.concatenate(list(_blocks(model.layout, layout, bottom - least)))
+            layout = _described(replace(model, layout=_regrouped(layout, sources)))
+        except (InputError, ValueError):  # the sites are not blocks of the old ones
+            continue
+        if _agree(model, rows, replace(model, layout=layout), rows, sources):
+            return reindexed(state, _retallied(state.preprocessor, layout), sources)
+    return None
+
+
+def _trimmed(state: Snapshot) -> Snapshot:
+    """Where the groups span the rows' own least and greatest codes, those of the rows that stay."""
+    layout = _program(state.preprocessor).layout
+    if not layout.grouping or whole_span(layout) == (span := layout.spans[layout.grouping[0]]):
+        return state
+    column, codes = layout.grouping[0], _codes(state.preprocessor, layout.grouping[0])
+    by_text = any(part.kind == "code" and part.start == column for part in layout.arguments)
+    own = layout.own[codes[0] - span[0] : codes[-1] - span[0] + 1]
+    if by_text or own == layout.own:
+        return state
+    return _under(state, _with_groups(layout, int(codes[0]), own))
+
+
+def _under(state: Snapshot, layout: Layout) -> Snapshot:
+    """The same parameters under another layout."""
+    if layout == _program(state.preprocessor).layout:
+        return state
+    return reindexed(
+        state, _retallied(state.preprocessor, layout), np.arange(state.preprocessor.n_parameters)
+    )
+
+
+def _described(model: Program) -> Layout:
+    """Only a fit may record responses that a file lacks: the function may not be the fitted one."""
+    layout = described(model)[0]
+    return layout if model.layout.responses else layout._replace(responses=())
+
+
+def _blocks(old: Layout, new: Layout, skipped: int) -> Iterator[Positions]:
+    """Where each new site is among the old parameters, if axes that shrink lose `skipped` first."""
+    start = 0
+    for before, after in zip(old.latents, new.latents, strict=True):
+        sizes = zip(before.free_shape, after.free_shape, strict=True)
+        block = tuple(slice(None) if a == b else slice(skipped, skipped + b) for a, b in sizes)
+        positions = start + np.arange(before.size).reshape(before.free_shape)[block]
+        yield positions.reshape(after.size)
+        start += before.size
+
+
+def _regrouped(layout: Layout, sources: Positions) -> Layout:
+    """With the groups whose parameters are all among the `sources`, at their new positions."""
+    if not layout.grouping:
+        return layout
+    kept = np.flatnonzero(np.isin(layout.own, sources).all(1))
+    own = sources.searchsorted(np.array(layout.own)[kept]).tolist()
+    return _with_groups(layout, layout.grouping[1] + int(kept[:1].sum()), tuple(map(tuple, own)))
+
+
+def _with_groups(layout: Layout, first: int, own: tuple[tuple[int, ...], ...]) -> Layout:
+    if len(own) < 2:
+        return layout._replace(grouping=(), own=())
+    return layout._replace(grouping=(layout.grouping[0], first), own=own)
+
+
+def _retallied(preprocessor: Preprocessor, layout: Layout) -> Preprocessor:
+    """The preprocessor under this layout, with its counts of rows moved to the layout's spans."""
+    model, tallies = _program(preprocessor), {}
+    for column, (first, count) in layout.spans.items():
+        if (tally := preprocessor.tallies.get(str(column))) is not None:
+            counts = dict(enumerate(tally, model.layout.spans[column][0]))
+            tallies[str(column)] = tuple(counts.get(first + k, 0) for k in range(count))
+    return replace(preprocessor, own_model=replace(model, layout=layout), tallies=tallies)
+
+
+def _agree(old: Program, before: Rows, new: Program, after: Rows, sources: Positions) -> bool:
+    """Whether the rows' loss is the same, and each of the new prior's terms is one of the old."""
+    centre = np.array(old.layout.centre)
+    point = (centre + 20 * nearby(0 * centre, 7))[None]
+    losses = old.row_slopes(before, point)[0], new.row_slopes(after, point[:, sources])[0]
+    terms = np.sort(prior_terms_at(old.ungrouped, point)[0])
+    wanted = np.asarray(prior_terms_at(new.ungrouped, point[:, sources]))[0]
+    slack = _ROUNDING * (1 + np.abs(wanted))
+    found = terms.searchsorted(wanted + slack) > terms.searchsorted(wanted - slack)
+    return bool(found.all() and np.allclose(*losses, rtol=_ROUNDING))
+
+
+def _dealt(rows: Rows, part: Argument, codes: Positions) -> Rows:
+    """Copies of the rows with each of these codes in turn, and weights that tell them apart."""
+    rows = rows.take(np.arange(len(codes)) % len(rows.y))
+    cells = np.column_stack([rows.x, rows.y])
+    if part.kind == "level":
+        cells[:, part.start : part.stop] = np.eye(part.size)[codes]
+    else:
+        cells[:, part.start] = codes
+    weight = np.random.default_rng(0).uniform(0.5, 1.5, len(codes))
+    return rows._replace(x=cells[:, :-1], y=cells[:, -1], weight=weight).padded()
+
+
+def _codes(preprocessor: Preprocessor, column: int) -> Positions:
+    """Those that some row has."""
+    return _program(preprocessor).layout.spans[column][0] + np.flatnonzero(
+        preprocessor.tallies[str(column)]
+    )
+
+
+def _live(preprocessor: Preprocessor, name: str) -> np.ndarray:
+    return np.array(
+        [not level.startswith(NAMELESS) for level in preprocessor.schema.features[name] or []]
+    )
+
+
+def _named(levels: list[str], live: np.ndarray) -> list[str]:
+    return [level if live[i] else f"{NAMELESS}{i}" for i, level in enumerate(levels)]
+
+
+def _program(preprocessor: Preprocessor) -> Program:
+    assert preprocessor.program
+    return preprocessor.program

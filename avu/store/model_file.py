@@ -1,0 +1,117 @@
+"""Reading, locking and replacing a model file.
+
+Each update writes a whole new file and renames it over the old one. So the file is always one
+model or the other, and has no free pages in which an erased row's hash could linger.
+"""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import filelock
+
+from avu.core.archive import read_archive, write_archive
+from avu.core.errors import InputError
+from avu.migrations.model_file import VERSION, upgraded
+from avu.store.ledger import Ledger, Opened, Receipt, hash_of
+
+_KIND = "model"
+# Chosen by hand, to outlast another process's refit.
+_LOCK_SECONDS = 600
+
+
+def read_ledger(path: Path) -> Ledger:
+    """An older format is upgraded. Its hash is taken first, from the parts as they were stored."""
+    header, arrays = read_archive(path, _KIND, VERSION)
+    try:
+        if header["version"] == VERSION:
+            return Ledger.from_parts(header, arrays)
+        ledger = Ledger.from_parts(*upgraded(header, arrays))
+        version = header.pop("version")
+        del header["format"], header["receipts"], arrays["rows"]
+        stored = hash_of(header, arrays, ledger.index.checksum)
+        return replace(ledger, opened=Opened(version, stored))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = "its parts do not fit together"
+        raise InputError(f"{path} is corrupt: {cause}; restore it or fit again") from error
+
+
+def is_model_file(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(read_archive(path, _KIND, VERSION))  # never drain a pipe
+    except InputError:
+        return False
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the file against other writers. The operating system releases it after a kill."""
+    path = path.resolve()
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent}")
+    lock = filelock.FileLock(path.with_name(f"{path.name}.lock"), is_singleton=True)
+    try:
+        lock.acquire(timeout=_LOCK_SECONDS)
+    except filelock.Timeout as error:
+        raise InputError(
+            f"another process has held {path} for {_LOCK_SECONDS} s; try again later"
+        ) from error
+    except OSError as error:
+        raise InputError(f"cannot lock {path} ({error.strerror}); it is unchanged") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_ledger(path: Path, ledger: Ledger, overwrite: bool) -> None:
+    path = path.resolve()
+    with locked(path):
+        require_replaceable(path, ledger.log, overwrite)
+        # What a killed writer left behind may hold rows that are being erased now.
+        for leftover in path.parent.glob(f"{glob.escape(path.name)}.[0-9]*.partial"):
+            leftover.unlink()
+        write_archive(path, _KIND, VERSION, *ledger.parts(), mode=0o600)
+
+
+def require_replaceable(path: Path, log: Sequence[Receipt], overwrite: bool) -> None:
+    """Refuse to bring erased rows back, or leave them behind. An empty `log` is a fit to come."""
+    if not path.exists():
+        return
+    status, remedy = path.stat(), "choose another path, or pass --force"
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file; choose another path")
+    # A rename would get past both of these. The superuser has access whatever the mode says.
+    if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise InputError(f"{path} is read-only, so it is unchanged; make it writable")
+    if status.st_nlink > 1:
+        raise InputError(
+            f"{path} has another hard link, which would keep the old model and its rows, "
+            "so it is unchanged; remove the link, or make it a symbolic one"
+        )
+    if overwrite or not status.st_size:
+        return
+    try:
+        stored = read_ledger(path).log
+    except InputError as error:  # a damaged file, or a newer avu's, may well record requests
+        raise InputError(
+            f"{path} exists and is not a model file that this avu can read; {remedy}"
+        ) from error
+    if stored == tuple(log[: len(stored)]):
+        return
+    if log and log[0] == stored[0]:
+        raise InputError(
+            f"{path} records requests that this copy lacks, and saving would bring their rows "
+            "back; load it again and repeat your request, or pass overwrite=True"
+        )
+    if len(stored) > 1:
+        raise InputError(
+            f"{path} holds another model's receipts, and replacing it could bring erased rows "
+            f"back; refit it to keep them, {remedy}"
+        )
+    # Fitting again without some rows erases them too, and leaves no receipt but the fit's.
+    if log and log[0].time < stored[0].time:
+        raise InputError(f"{path} holds a later fit than this model; {remedy}")

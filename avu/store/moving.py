@@ -1,0 +1,197 @@
+"""Unlearning a model's draws: moving them, and checking the move against the erased rows.
+
+Weighting the draws by 1 / p(D_e | W) is exact but noisy. A move is smooth but follows a Gaussian,
+so in a funnel it can be far off. Each is the other's check, on the user's own draws.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from avu.core.arrays import PerDraw, Scalar, Vectors
+from avu.core.averages import MIN_EFFECTIVE, Smoothed, chain_error, log_of_mean, smooth
+from avu.core.gaussian import compiled_kl
+from avu.core.noise import Secret
+from avu.core.rows import Rows
+from avu.models.model import total_losses
+from avu.statistics.state import State, movement
+from avu.store.preprocessor import Snapshot
+from avu.unlearners.draw_map import DrawMap
+from avu.unlearners.expansion import Request
+from avu.unlearners.hierarchical import transported
+from avu.unlearners.masking import share_of_one_row
+from avu.unlearners.remainder import Remainder
+
+# A move is refuted if a moment is so many standard errors from where the weights put it. Where the
+# weights are unreliable, it is if it shifts the rows' likelihood so many times more than its
+# Gaussian does, and by over a nat. Both are chosen by hand.
+_REFUTED, _IMPLAUSIBLE = 5.0, 4.0
+
+
+class Outcome(NamedTuple):
+    """`state` is None if the request failed. `method` is set if another one stood in."""
+
+    state: Snapshot | None
+    notes: Sequence[str] = ()
+    diagnostics: Mapping[str, float] = {}
+    method: str | None = None
+
+
+class Deletion:
+    """The draws with their weights. A group that goes whole has its prior effects again."""
+
+    def __init__(self, state: Snapshot, request: Request, emptied: Bool[np.ndarray, " k"]):
+        assert state.draws is not None
+        self.state, self.request, self.emptied = state, request, emptied
+        self.draws: Vectors = state.draws.reshape(-1, state.draws.shape[-1])
+        preprocessor, self.others = state.preprocessor, request.rows
+        self.log_weights: PerDraw = np.zeros(len(self.draws))
+        if emptied.any():
+            from avu.models.conditionals import Effects  # NumPyro is slow to import
+            from avu.models.numpyro_structure import hierarchy_of
+
+            assert preprocessor.program
+            hierarchy = hierarchy_of(preprocessor.program, request.rows)
+            self._effects = Effects(preprocessor.program, hierarchy, self.draws)
+            self._noise, before = self._effects.whitened(request.rows)
+            self.draws, after = self._refreshed(self.draws)
+            self.log_weights = (before - after)[:, :-1][:, emptied].sum(1)
+            self.others = request.rows.without(emptied[hierarchy.of_rows])
+        self.log_weights = self.plain = self.log_weights + self.losses(self.draws)
+        if not preprocessor.program:
+            swap = request.prior.log_density(self.draws) - preprocessor.prior.log_density(
+                self.draws
+            )
+            self.log_weights = self.plain + np.asarray(swap)
+
+    def losses(self, draws: Vectors) -> PerDraw:
+        if not self.others.weight.any():
+            return np.zeros(len(draws))
+        return np.asarray(total_losses(self.state.preprocessor.model, self.others, draws))
+
+    def moved(self, new: State, draw_map: DrawMap | None, may_reweight: bool) -> Outcome:
+        """The estimate gains whatever the check finds left. `new` counts the request already."""
+        state, preprocessor, old = self.state, self.state.preprocessor, self.state.statistic
+        assert state.draws is not None and new.accumulated is not None
+        flat = state.draws.reshape(self.draws.shape)
+        moved: Any = flat
+        if draw_map and preprocessor.program and preprocessor.program.sparse:
+            moved = transported(preprocessor.program.sparse, old.posterior, new.posterior, flat)
+        elif draw_map:
+            moved = np.asarray(draw_map.move(preprocessor.model, old, new, self.request, flat))
+        moved = self._refreshed(moved)[0] if draw_map and self.emptied.any() else moved
+        left, refuted = self._checked(moved, new) if np.isfinite(moved).all() else (np.inf, True)
+        if refuted and may_reweight:
+            outcome = self.reweighted(new, 0.0, lenient=True)
+            cause = "the erased rows' likelihood refutes the moved draws, so they were reweighted"
+            return outcome._replace(notes=[cause, *outcome.notes], method="importance")
+        if not np.isfinite(left):
+            return Outcome(None)
+        new = replace(new, accumulated=new.accumulated.plus(left))
+        notes = ["the erased rows' likelihood refutes the moved draws"] * (
+            refuted and bool(draw_map)
+        )
+        return Outcome(Snapshot(preprocessor, new, np.reshape(moved, state.draws.shape)), notes)
+
+    def reweighted(self, new: State, step_kl: Scalar | float, lenient: bool = False) -> Outcome:
+        """By the optimal deletion rule. Draws are resampled, as weights would record the rows.
+
+        `step_kl` is the error of `new`. If `lenient`, a heavy tail is only reported.
+        """
+        state, preprocessor, flat = self.state, self.state.preprocessor, self.draws
+        assert state.draws is not None and state.statistic.accumulated is not None
+        weights = smooth(self.log_weights)
+        shares = weights.ratios / len(flat)
+        # Copies of one draw, from an earlier request, count once.
+        originals = np.unique(flat[:, 0], return_inverse=True)[1]
+        merged = np.bincount(originals, shares)
+        units = self.request.rows.weight.sum() * np.log(preprocessor.scaling.scale[-1])
+        diagnostics = {
+            "pareto_k": weights.pareto_k,
+            "effective_draws": float(1 / (merged @ merged)),
+            "log_predictive": float(-smooth(self.plain).log_mean - units),
+        }
+        if not (weights.reliable or lenient and diagnostics["effective_draws"] >= MIN_EFFECTIVE):
+            return Outcome(None, (), diagnostics)
+        effective = diagnostics["effective_draws"]
+        if share_of_one_row(int(np.count_nonzero(self.request.rows.weight)), 3 * flat.shape[1]):
+            # How often each draw is repeated would be a record of a few rows' likelihood. Rejection
+            # sampling keeps fewer draws, and no record.
+            chances = Secret().uniforms(len(merged))[originals]
+            kept = np.flatnonzero(chances * shares.max() <= shares)
+            chosen, effective = np.resize(kept, len(flat)), len(np.unique(originals[kept]))
+            if effective < 2 * flat.shape[1]:
+                return Outcome(None, (), diagnostics)
+        else:
+            chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
+        # The KL that the Monte Carlo error of a mean alone amounts to. A heavy tail hides more.
+        error, notes = flat.shape[1] / (2 * effective), []
+        if not weights.reliable:
+            error += np.log(len(flat) / weights.effective_size)
+            notes.append("the weights have a heavy tail")
+        accumulated = state.statistic.accumulated.after(
+            step_kl**0.5, Remainder(), movement(state.statistic, new)
+        ).plus(error)
+        resampled = np.reshape(flat[chosen], state.draws.shape)
+        return Outcome(
+            Snapshot(preprocessor, replace(new, accumulated=accumulated), resampled),
+            notes,
+            diagnostics,
+        )
+
+    def _checked(self, moved: Vectors, new: State) -> tuple[float, bool]:
+        """An estimate of the KL that the move leaves, and whether it is clearly above noise."""
+        weights, losses = smooth(self.log_weights), self.losses(moved)
+        if weights.reliable:
+            return _gap(self._moments(self.draws), weights, self._moments(moved), moved.shape[1])
+        # Learning the rows again must bring the old draws back, and its weights are bounded.
+        shown = losses.mean() + log_of_mean(-losses)
+        steered = float(compiled_kl(new.posterior, self.state.statistic.posterior))
+        if not shown < _IMPLAUSIBLE * steered + 1:
+            return float(np.nan_to_num(shown**0.5 - steered**0.5, nan=np.inf) ** 2), True
+        back = smooth(-losses)
+        if self.emptied.any() or not back.reliable or self.log_weights is not self.plain:
+            return 0.0, False
+        return _gap(self._moments(moved), back, self._moments(self.draws), moved.shape[1])[0], False
+
+    def _moments(self, draws: Vectors) -> Float[np.ndarray, "draw quantity"]:
+        """The parameters, then what the user's function derives from them, and the rows' loss."""
+        program, parts = self.state.preprocessor.program, [draws]
+        if program and program.layout.derived:
+            named = program.named(draws)
+            parts += [named[name].reshape(len(draws), -1) for name in program.layout.derived]
+        return np.column_stack([*parts, self.losses(draws)])
+
+    def _refreshed(self, draws: Vectors) -> tuple[Vectors, np.ndarray]:
+        groups, rows = self._effects.hierarchy.groups, self.request.rows
+        no_rows: Rows = rows.without(slice(None))
+        own, energies = self._effects.coloured(no_rows, draws[:, groups.shared], self._noise)
+        draws = np.array(draws)
+        draws[:, groups.own[self.emptied]] = own[:, self.emptied]
+        return draws, energies
+
+
+def _gap(source: np.ndarray, weights: Smoothed, found: np.ndarray, size: int) -> tuple[float, bool]:
+    """Compare the first two moments of `found` with those of the weighted `source`."""
+    ratios, count = weights.ratios, len(source)
+    centre = ratios @ source / count
+    scale = np.sqrt(ratios @ (source - centre) ** 2 / count)
+    scale[scale <= 1e-12 * np.abs(centre)] = np.inf
+    source, found = (source - centre) / scale, (found - centre) / scale
+    excess, refuted = np.zeros(source.shape[1]), False
+    for target, moved in ((source, found), ((source**2 - 1) / 2**0.5, (found**2 - 1) / 2**0.5)):
+        # The weights' own noise, about as much for the move, and that of resampling.
+        variance = (
+            chain_error((ratios[:, None] - 1) * target) ** 2
+            + ratios.var() * chain_error(target) ** 2
+        )
+        variance += np.abs(ratios - 1).mean() * target.var(0) / count + 1e-18
+        squares = (moved.mean(0) - ratios @ target / count) ** 2
+        excess, refuted = (
+            excess + squares - variance,
+            refuted or not (squares < _REFUTED**2 * variance).all(),
+        )
+    return float(np.log1p(max(excess[:size].sum(), excess.max(), 0.0) / 2)), refuted

@@ -1,0 +1,338 @@
+"""Everything that a stored model knows about its rows: sums, never the rows themselves."""
+
+import functools
+import math
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from avu.core.arrays import Positions, Vectors, selected
+from avu.core.errors import InputError
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Affine, Rows, Scaling
+from avu.learners.nuts import CHAINS
+from avu.models.autoregressive import MAX_ORDER, Autoregressive
+from avu.models.catalogue import MODELS
+from avu.models.family import Family
+from avu.models.linear import Linear, Ridge
+from avu.statistics.state import MAX_CUBIC_PARAMETERS, State
+from avu.store.settings import Settings
+from avu.store.standardising import Interaction, centred_precision, interactions, numbers_in
+from avu.store.sums import ColumnSums, CrossProducts, canonical, count_non_binary
+from avu.tables.schema import Schema, Term
+from avu.tables.table import check_limit, whole
+
+if TYPE_CHECKING:
+    from avu.models.numpyro_program import Program
+
+Draws = Float[np.ndarray, "chain draw d"]
+Mask = Bool[np.ndarray, " k"]
+
+# Starts the name of a level that has no rows. No cell starts with a space.
+NAMELESS = " erased "
+
+
+def built_in(name: object) -> Family:
+    if isinstance(name, str) and name in MODELS:
+        return MODELS[name]
+    if name == Ridge.name:
+        return Ridge()
+    if isinstance(name, str) and (match := re.fullmatch(r"ar([1-9]\d?)", name)):
+        check_limit(int(match[1]), MAX_ORDER, "lags", "choose a lower order")
+        return Autoregressive(int(match[1]))
+    raise InputError(
+        f"unknown model {name!r}; choose from {', '.join(MODELS)}, an autoregression such as ar2, "
+        "or your own as file.py:name"
+    )
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """The coordinates of a fit. They follow from the rows that are in it now, and no others."""
+
+    settings: Settings
+    schema: Schema
+    sums: ColumnSums
+    class_counts: tuple[int, ...]
+    own_model: Family | None = None
+    # For a NumPyro model: how many rows have each code, by the position of each column of codes.
+    tallies: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # Under a formula: of the design matrix. Like `sums`, they have zeros in place of gaps.
+    product_sums: ColumnSums | None = None
+    # If indicators are told from numbers: how many values of each encoded column are not 0 or 1.
+    non_binary: tuple[int, ...] = ()
+    # For a linear model that is not too wide: of the design matrix, with zeros in place of gaps.
+    cross_products: CrossProducts | None = None
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        schema: Schema,
+        raw: Iterable[Rows],
+        own_model: Family | None = None,
+    ) -> "Preprocessor":
+        blank = cls(settings, schema, ColumnSums((), (), 0), (), own_model)
+        if isinstance(blank.model, Linear) and schema.n_columns < MAX_CUBIC_PARAMETERS:
+            blank = replace(blank, cross_products=CrossProducts(np.zeros((0, 0), object)))
+        preprocessor = functools.reduce(
+            cls._plus, map(blank._over, [whole(raw)] if blank.program else raw)
+        )
+        preprocessor.require_fittable("the table has", "a fit needs every class")
+        return preprocessor
+
+    def without(self, raw: Rows) -> "Preprocessor":
+        """It still has a column for each level that has just lost its last row."""
+        return self._plus(self._over(raw), -1)
+
+    def including(self, raw: Rows) -> "Preprocessor":
+        return self._plus(self._over(raw))
+
+    def _over(self, raw: Rows) -> "Preprocessor":
+        """Of these rows alone. What is summed of a scaled target is what its offset leaves."""
+        schema, tallies = self.schema, self.program.tallies(raw) if self.program else {}
+        counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
+        if self.model.scales_target and raw.offset.any():
+            raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
+        at_mode = self.settings.at_mode
+        sums = ColumnSums.counting(raw, schema.indicators) if at_mode else ColumnSums.of(raw)
+        design, settings = schema.multiplied(raw), self.settings
+        tells_indicators = settings.standardize and not settings.scales_indicators
+        return replace(
+            self,
+            sums=sums,
+            class_counts=counts,
+            tallies=tallies,
+            product_sums=None if schema.formula is None else ColumnSums.of(design),
+            non_binary=count_non_binary(raw.x) if tells_indicators else (),
+            cross_products=self.cross_products and CrossProducts.of(design),
+        )
+
+    def _plus(self, other: "Preprocessor", sign: int = 1) -> "Preprocessor":
+        def combined(own: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(a + sign * b for a, b in zip(own, others, strict=False))
+
+        products, own, cross = other.product_sums, self.cross_products, other.cross_products
+        return replace(
+            self,
+            sums=self.sums.plus(other.sums, sign),
+            class_counts=combined(self.class_counts, other.class_counts),
+            tallies={key: combined(own, other.tallies[key]) for key, own in self.tallies.items()},
+            product_sums=products and self._design_sums.plus(products, sign),
+            non_binary=combined(self.non_binary, other.non_binary),
+            cross_products=own and cross and own.plus(cross, sign),
+        )
+
+    def reindex(self, schema: Schema) -> "Preprocessor":
+        """The same rows under a schema with other levels."""
+        sources = _sources([None, *self.schema.terms], [None, *schema.terms])
+        counts = self.non_binary and tuple(selected(np.array(self.non_binary), sources).tolist())
+        columns = self.columns_for(schema)
+        return replace(
+            self,
+            schema=schema,
+            sums=self.sums.select(sources),
+            product_sums=self.product_sums and self.product_sums.select(columns),
+            non_binary=counts,
+            cross_products=self.cross_products and self.cross_products.select(columns),
+        )
+
+    def reordered(self) -> "Preprocessor":
+        """The same rows and levels, with the reference levels that a fit would choose."""
+        if not self.schema.due:
+            return self
+        schema = self.schema.reordered()
+        shares = schema.in_terms_of(self.schema)
+        return replace(
+            self.reindex(schema),
+            product_sums=self._design_sums.combined(shares),
+            cross_products=self.cross_products and self.cross_products.combined(shares),
+        )
+
+    def columns_for(self, schema: Schema) -> Positions:
+        """Where each of that schema's columns is in this design matrix, or -1."""
+        return _sources(self.schema.products, schema.products)
+
+    @functools.cached_property
+    def empty_levels(self) -> list[Term]:
+        """Those that have a name but no row."""
+        schema = self.schema
+        counts = dict(zip(schema.terms, self.sums.first[1:], strict=False))
+        for name in schema.coded:
+            tally = self.tallies.get(str(schema.spans[name][0]), ())
+            levels = zip(schema.features[name] or [], tally, strict=False)
+            counts |= {(name, level): n for level, n in levels if not level.startswith(NAMELESS)}
+        return [term for term, count in counts.items() if not count and term[1] is not None]
+
+    @property
+    def empty_groups(self) -> Mask:
+        grouping = self.program.layout.grouping if self.program else ()
+        return np.equal(self.tallies[str(grouping[0])] if grouping else [], 0)
+
+    @functools.cached_property
+    def model(self) -> Family:
+        return self.own_model or self.schema.sized(built_in(self.settings.model))
+
+    @property
+    def program(self) -> "Program | None":
+        """The model, if it is a NumPyro function."""
+        return None if self.model.built_in else cast("Program", self.model)
+
+    @property
+    def series(self) -> Autoregressive | None:
+        """The model, if its rows depend on one another."""
+        return self.model if isinstance(self.model, Autoregressive) else None
+
+    @property
+    def n_columns(self) -> int:
+        return len(self._design_sums.first) - 1
+
+    @property
+    def _design_sums(self) -> ColumnSums:
+        return self.product_sums or self.sums
+
+    @property
+    def n_parameters(self) -> int:
+        return self.model.n_parameters(self.n_columns)
+
+    @property
+    def total_weight(self) -> float:
+        return self.sums.total_weight
+
+    @property
+    def names(self) -> list[str]:
+        return self.schema.parameter_names(self.model)
+
+    @functools.cached_property
+    def prior(self) -> Gaussian:
+        model, width, settings = self.model, self.n_columns, self.settings
+        mean, precision = model.prior(width, settings.prior_scale, settings.intercept_prior).dense()
+        starts = range(0, model.n_outputs * width, width)
+        return Gaussian(mean, centred_precision(precision, starts, self._interactions))
+
+    @functools.cached_property
+    def fills(self) -> dict[str, Fraction]:
+        """What stands in each column's gaps: the mean of its numbers. At a mode, zeros stay."""
+        first, spans = self.sums.first, self.schema.spans
+        return {
+            name: Fraction(first[spans[name][0]], first[0] - first[spans[name][0] + 1] or 1)
+            for name in self.schema.gappy
+        }
+
+    @functools.cached_property
+    def moments(self) -> Scaling:
+        return self._design_sums.with_added(self.schema.filling(self.fills)).moments()
+
+    @functools.cached_property
+    def flat(self) -> Mask:
+        """The columns of x that standardising turns into zeros."""
+        return self._standardised & np.equal(self.moments.scale[:-1], 0)
+
+    @functools.cached_property
+    def unread(self) -> Mask:
+        """The columns of x whose coefficients have their prior, whatever the others are."""
+        centre, scale = self.moments
+        zeros = self.flat | ((centre == 0) & (scale == 0))[:-1]
+        for mixed in self._interactions:
+            if mixed.indicator is not None:
+                zeros[mixed.column] &= zeros[mixed.indicator]
+        return zeros
+
+    @functools.cached_property
+    def _numbers(self) -> list[tuple[Term, ...]]:
+        return numbers_in(self.schema, np.equal(self.non_binary, 0))
+
+    @functools.cached_property
+    def _standardised(self) -> Mask:
+        """The columns of x that are centred and scaled by their own moments."""
+        chosen = np.full(self.n_columns, self.settings.standardize)
+        if self.non_binary:
+            chosen &= np.equal(list(map(len, self._numbers)), list(map(len, self.schema.products)))
+        chosen[0] = False
+        return chosen
+
+    @functools.cached_property
+    def _interactions(self) -> list[Interaction]:
+        if not (self.non_binary and self.schema.formula):
+            return []
+        return interactions(self.schema, self._numbers, self.moments, self.sums.moments())
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        scaled = np.append(
+            self._standardised, self.settings.standardize and self.model.scales_target
+        )
+        centre, scale = self.moments
+        scale = np.where(scaled & (scale > 0), scale, 1.0)
+        for mixed in self._interactions:
+            scale[mixed.column] = mixed.scale
+        return Scaling(np.where(scaled, centre, 0.0), scale)
+
+    def design(self, raw: Rows) -> Rows:
+        """Any encoded rows, in the fit's coordinates."""
+        raw = raw._replace(x=np.array(raw.x)) if self.fills else raw
+        for name, fill in self.fills.items():
+            start = self.schema.spans[name][0]
+            raw.x[:, start] += float(fill) * raw.x[:, start + 1]
+        return self.scaling.apply(self.schema.multiplied(raw))
+
+    def scaled(self, raw: Rows, flat: Mask | None = None) -> Rows:
+        """The same for rows that are in the fit, with no rounding left in a constant column."""
+        rows = self.design(raw)
+        rows.x[:, self.flat if flat is None else flat] = 0.0
+        return self.series.arranged(rows, raw) if self.series else rows
+
+    @property
+    def unscaling(self) -> Affine:
+        """The map from the fit's parameters to those of the raw columns."""
+        return self.model.reparametrisation(self.scaling.inverse())
+
+    def to_raw(self, parameters: Vectors) -> np.ndarray:
+        if self.settings.at_mode:
+            return np.asarray(parameters)
+        matrix, shift = self.unscaling
+        return np.asarray(parameters @ matrix.T + shift)
+
+    def require_fittable(self, context: str, remedy: str) -> None:
+        if self.sums.n_rows == 0:
+            raise InputError(f"{context} no rows; to erase every row, delete the model file")
+        for label, count in zip(self.schema.classes or [], self.class_counts, strict=True):
+            if count == 0 and self.program is None:
+                raise InputError(f"{context} no row of the class {label!r}; {remedy}")
+        if self.model.scales_target and self.moments.scale[-1] == 0:
+            raise InputError(
+                f"{context} a constant target {self.schema.target!r}, so its noise cannot be fitted"
+            )
+
+
+def _sources(old: Iterable[Hashable], new: Iterable[Hashable]) -> Positions:
+    places = {key: i for i, key in enumerate(old)}
+    return np.array([places.get(key, -1) for key in new])
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A model at one time. It has `draws` if the posterior is held as draws."""
+
+    preprocessor: Preprocessor
+    statistic: State
+    draws: Draws | None = None
+
+    @property
+    def draws_per_chain(self) -> int:
+        """For a new run of NUTS that takes as many draws as there are now."""
+        return 0 if self.draws is None else self.draws[..., 0].size // CHAINS
+
+    @property
+    def kl_bound(self) -> float:
+        return math.inf
+
+    @functools.cached_property
+    def kl_estimate(self) -> float:
+        assert self.statistic.accumulated is not None
+        return float(self.statistic.accumulated.kl)

@@ -1,0 +1,173 @@
+"""Recognises the rows that are still in a model, by keyed hashes."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from itertools import repeat
+
+import numpy as np
+from jaxtyping import Shaped, UInt64
+
+from avu.core.arrays import Positions
+from avu.core.rows import ABSENT, Rows
+from avu.store.sums import canonical, near_ties
+from avu.tables.schema import Schema
+from avu.tables.table import Table
+
+Digests = Shaped[np.ndarray, " n"]
+Checksum = UInt64[np.ndarray, "3"]
+
+# Part of the file's format. The ID's hash groups rows, and the longer one tells them apart.
+_ID_BYTES, _ROW_BYTES = 8, 16
+DIGEST = np.dtype(f"S{_ID_BYTES + _ROW_BYTES}")
+# How many of a row's values are tried both ways, in every combination. Chosen by hand.
+_MOST_TIES = 6
+_OWNER = np.dtype(f"S{_ID_BYTES}")
+
+
+def _id_digest(key: bytes, name: bytes) -> bytes:
+    return hashlib.blake2b(name, key=key, digest_size=_ID_BYTES).digest()
+
+
+def id_digests(key: bytes, ids: Iterable[str]) -> Digests:
+    """What the hashes of these IDs' rows start with."""
+    each = (_id_digest(key, text.encode(errors="surrogatepass")) for text in ids)
+    return np.frombuffer(b"".join(each), _OWNER)
+
+
+def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests:
+    """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
+    # A level is hashed by its name, since its column moves when another level disappears.
+    others = ([] if rows.known is None else [rows.known]) + [rows.weight] * bool(schema.weights)
+    values = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *others]))
+    numbers, kept = values.view("<u8"), [0, 1, *range(-len(others), 0)]
+    for name, (start, stop) in schema.spans.items():
+        if (levels := schema.features[name]) is not None:
+            block = rows.x[:, start:stop]
+            codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
+            used, places = np.unique(codes, return_inverse=True)
+            names = (_id_digest(key, levels[code].encode(errors="replace")) for code in used)
+            numbers[:, start + 1], stop = np.frombuffer(b"".join(names), "<u8")[places], start + 1
+        elif name in schema.gappy:  # and an indicator of gaps comes and goes
+            values[rows.x[:, start + 1] != 0, start + 1], stop = ABSENT, start + 1
+        kept.extend(range(start + 1, stop + 1))
+    contents, ids = numbers.take(kept, 1).view(f"V{8 * len(kept)}").ravel(), schema.ids(table)
+    of_id, of_row = (hashlib.blake2b(key=key, digest_size=n).copy for n in (_ID_BYTES, _ROW_BYTES))
+    digests = bytearray()
+    for content, text in zip(contents.tolist(), repeat("") if ids is None else ids, strict=False):
+        owner, first, second = text.encode("utf-8", "surrogatepass"), of_id(), of_row()
+        first.update(owner)
+        second.update(content + owner)
+        digests += first.digest()
+        digests += second.digest()
+    return np.frombuffer(digests, DIGEST)
+
+
+def as_learnt(index: "RowIndex", key: bytes, schema: Schema, table: Table, rows: Rows) -> Rows:
+    """Rounds the other way any values whose last digits kept their row from being recognised.
+
+    Args:
+        index, key, schema: The model's.
+        table, rows: Rows that the index lacks as they stand, and the same encoded.
+
+    Returns:
+        The rows. Each has the values that were hashed and summed, if those were found.
+    """
+
+    def rebuilt(values: np.ndarray) -> Rows:
+        y, offset, weight, known = values[:, :4].T
+        known = None if rows.known is None else known
+        return rows._replace(x=values[:, 4:], y=y, offset=offset, weight=weight, known=known)
+
+    known = np.zeros(len(rows.y)) if rows.known is None else rows.known
+    values = np.column_stack([rows.y, rows.offset, rows.weight, known, rows.x])
+    other, distances = near_ties(values)
+    nearest = np.argsort(distances, axis=1)[:, :_MOST_TIES]
+    n_ties = np.isfinite(distances).sum(1).clip(max=_MOST_TIES)
+    for subset in range(1, 2**_MOST_TIES):
+        if not len(tried := np.flatnonzero(n_ties >= subset.bit_length())):
+            break
+        columns = nearest[tried][:, [i for i in range(_MOST_TIES) if subset >> i & 1]]
+        moved = values[tried]
+        np.put_along_axis(moved, columns, other[tried[:, None], columns], 1)
+        found = index.locate(row_digests(key, schema, table.take(tried), rebuilt(moved))) >= 0
+        values[tried[found]], n_ties[tried[found]] = moved[found], 0
+    return rebuilt(values)
+
+
+def checksum(digests: Digests) -> Checksum:
+    """A hash of a set of rows that can be downdated: their sum, in wrapping 64-bit lanes."""
+    lanes = np.ascontiguousarray(digests).view("<u8").reshape(-1, DIGEST.itemsize // 8)
+    return lanes.sum(0, dtype="<u8")
+
+
+class RowIndex:
+    """A sorted array of hashes, one for each row, so that a request takes logarithmic time."""
+
+    def __init__(self, digests: Digests):
+        in_order = (digests[:-1] <= digests[1:]).all()
+        self._digests = digests if in_order else np.sort(digests, kind="stable")
+        self._present = np.ones(len(digests), bool)
+        self.checksum = checksum(digests)
+
+    @classmethod
+    def of(cls, key: bytes, schema: Schema, parts: Iterable[tuple[Table, Rows]]) -> "RowIndex":
+        content = bytearray()  # it grows and is sorted in place, so no hash is ever held twice
+        for part in parts:
+            content += row_digests(key, schema, *part).tobytes()
+        digests = np.frombuffer(content, DIGEST)
+        digests.sort()
+        return cls(digests)
+
+    @property
+    def digests(self) -> Digests:
+        """What is stored. It is the same whether or not an erased row was ever there."""
+        return self._digests if self._present.all() else self._digests[self._present]
+
+    def locate(self, digests: Digests) -> Positions:
+        """A distinct position for each row, or -1 if the model has no more copies of it."""
+        starts = self._digests.searchsorted(digests)
+        firsts = np.minimum(starts, len(self._digests) - 1)
+        found = (self._digests[firsts] == digests) & self._present[firsts]
+        if found.all() and len(set(firsts.tolist())) == len(firsts):
+            return firsts
+        ends = self._digests.searchsorted(digests, "right")
+        used: Counter[int] = Counter()
+        positions = np.full(len(digests), -1)
+        for row in np.flatnonzero(starts < ends):
+            copies = np.flatnonzero(self._present[(start := starts[row]) : ends[row]])
+            if used[start] < len(copies):
+                positions[row] = start + copies[used[start]]
+                used[start] += 1
+        return positions
+
+    def others_with_same_id(self, positions: Positions) -> int:
+        """How many rows would stay under the IDs of these rows."""
+        ids = self._digests.view("<u8")[:: DIGEST.itemsize // 8]
+        if not (ids[(positions + [[-1], [1]]) % len(ids)] == ids[positions]).any():
+            return 0
+        owners = np.unique(self._digests[positions].astype(_OWNER))
+        return int(self.counts_under(owners, positions).sum())
+
+    def counts_under(self, owners: Digests, leaving: Positions | None = None) -> Positions:
+        """How many rows each of these `id_digests` has, but for those that are `leaving`."""
+        owners = owners.astype(_OWNER)
+        tops = [owner.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for owner in owners]
+        starts = self._digests.searchsorted(owners.astype(DIGEST))
+        ends = self._digests.searchsorted(np.array(tops, DIGEST), "right")
+        counts = np.array(
+            [self._present[a:b].sum() for a, b in zip(starts, ends, strict=True)], int
+        )
+        gone = np.sort([] if leaving is None else leaving)
+        return counts - (gone.searchsorted(ends) - gone.searchsorted(starts))
+
+    def changes_to(self, other: "RowIndex", by_id: bool) -> tuple[int, int, int]:
+        """How many rows `other` has added, changed and lost. A changed row kept its ID."""
+        pairs = (self, other.digests), (other, self.digests)
+        new, gone = (Counter(own[index.locate(own) < 0].astype(_OWNER)) for index, own in pairs)
+        changed = (new & gone).total() * by_id
+        return new.total() - changed, changed, gone.total() - changed
+
+    def remove(self, positions: Positions) -> None:
+        self.checksum = self.checksum - checksum(self._digests[positions])
+        self._present[positions] = False
