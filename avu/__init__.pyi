@@ -13,13 +13,13 @@ from .crossval.validate import cross_validate as cross_validate
 from .models.catalogue import Likelihood as Likelihood
 from .models.catalogue import NumPyroModel as NumPyroModel
 from .models.catalogue import from_numpyro as from_numpyro
+from .store.certification import Certification as Certification
 from .store.ledger import Receipt as Receipt
 from .store.model import FittedModel as FittedModel
 from .store.model import fit as fit
 from .store.model import load as load
-from .store.readout import Certification as Certification
-from .store.readout import Posterior as Posterior
-from .store.readout import Preview as Preview
+from .store.posterior import Posterior as Posterior
+from .store.preview import Preview as Preview
 from .tables.reading import read_table as read_table
 from .unlearners.erasure import Erasure as Erasure
 from .unlearners.erasure import UpdateRule as UpdateRule

@@ -101,7 +101,7 @@ class _Estimator(BaseEstimator):
 
     def _coefficients(self) -> NDArray[np.float64]:
         check_is_fitted(self)
-        shape = self.model_._ledger.state.preprocessor.model.n_outputs, 1 + self.n_features_in_
+        shape = self.model_._ledger.snapshot.preprocessor.model.n_outputs, 1 + self.n_features_in_
         blocks = self.model_.posterior.mean[: shape[0] * shape[1]].reshape(shape)
         return blocks if isinstance(self, ClassifierMixin) else blocks[0]
 

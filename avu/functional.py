@@ -1,7 +1,9 @@
 """Learning and unlearning as pure functions on arrays and pytrees.
 
 They work under `jax.jit`, `vmap`, `scan` and `grad`, and return the dtype that they are given. So
-a failure is a status and not an exception. Everything else in avu is built on them.
+a failure is a status and not an exception. The one exception is a state at its mode, whose kernels
+are NumPy's: it is kept in float64, and cannot be traced. Everything else in avu is built on these
+functions.
 
 >>> import numpy as np
 >>> from avu import functional as F
@@ -28,34 +30,39 @@ import numpy as np
 import yaml
 
 from avu.core.arrays import Array, Design, PerRow, Scalar, Status, Vector, cast, widest_float
-from avu.core.compilation import (
-    compiled,
-    double_precision,
-    fetched,
-    numerics,
-    stop_gradient,
-    tracing,
-)
+from avu.core.compilation import double_precision, fetched, numerics, tracing
 from avu.core.errors import InputError
-from avu.core.gaussian import Gaussian, compiled_kl
-from avu.core.rows import Rows, Summable
+from avu.core.gaussian import Gaussian, IndependentNormal, compiled_kl
+from avu.core.rows import Rows
 from avu.core.user_code import Static, instance_of
-from avu.learners.saddles import checked_fit
-from avu.learners.streaming import Blocks
-from avu.learners.variational import Fit, Laplace, Learner, Variational, fit_error
+from avu.learners.learner import Fit, Learner
+from avu.learners.mode import Mode
+from avu.learners.variational import Laplace, Variational
 from avu.models.catalogue import MODELS, Custom, Likelihood
 from avu.models.expectations import expected_total_loss
 from avu.models.family import Family
-from avu.statistics.estimate import AccumulatedError
+from avu.models.heads import HEADS
+from avu.models.linear import Ridge
+from avu.models.model import Model
+from avu.statistics.estimate import fit_error
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic, holds_mean
 from avu.unlearners.amortized import Weights, load_weights
-from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Policy
-from avu.unlearners.unlearner import Info, Unlearner
+from avu.unlearners.methods import DEFAULT, method_for
+from avu.unlearners.unlearner import Info, Repair, Request, Unlearner
 
-__all__ = ["Gaussian", "Status", "eubo", "kl", "learn", "load_unlearner", "model", "unlearn"]
+__all__ = [
+    "Gaussian",
+    "Status",
+    "eubo",
+    "kl",
+    "learn",
+    "load_unlearner",
+    "model",
+    "repair",
+    "summarize",
+    "unlearn",
+]
 
-_LEARNERS = {kind.name: kind for kind in (Variational, Laplace)}
 # Below what float64 can reach, so that a fit goes on until rounding stalls it. Only then is it
 # smooth enough in the rows for finite differences.
 _AIM = 1e-24
@@ -70,8 +77,9 @@ class BayesianModel:
     prior_scale: float
 
     @property
-    def prior(self) -> Gaussian:
-        return self.likelihood.prior(self.n_columns, self.prior_scale).dense()
+    def prior(self) -> IndependentNormal:
+        """Normal(0, `prior_scale`) on each parameter."""
+        return self.likelihood.prior(self.n_columns, self.prior_scale)
 
 
 def model(
@@ -81,7 +89,7 @@ def model(
     *,
     n_classes: int | None = None,
 ) -> BayesianModel:
-    """A likelihood, with the prior Normal(0, `prior_scale`) on each parameter.
+    """Gives a likelihood with the prior Normal(0, `prior_scale`) on each parameter.
 
     Args:
         likelihood: A family's name, as for `avu.fit`, or an `avu.Likelihood`. The log of any shape
@@ -96,7 +104,7 @@ def model(
     """
     with double_precision(), jax.core.eval_context():
         own = instance_of(Likelihood, likelihood)
-        found = Custom.of(own) if own else MODELS.get(str(likelihood))
+        found = Custom.of(own) if own else (MODELS | {Ridge.name: Ridge()}).get(str(likelihood))
     if found is None:
         raise InputError(
             f"unknown model {likelihood!r}; choose from {', '.join(MODELS)}, or an avu.Likelihood"
@@ -120,13 +128,13 @@ def model(
 
 
 def learn(
-    model: BayesianModel | Family,
-    x: Design | Summable,
+    model: BayesianModel | Model,
+    x: Design | Any,
     y: PerRow | None = None,
     weights: PerRow | None = None,
     *,
     offset: PerRow | None = None,
-    prior: Gaussian | None = None,
+    prior: Gaussian | IndependentNormal | None = None,
     learner: str | Learner = "variational",
     start: Gaussian | None = None,
     statistic: str | Statistic | None = None,
@@ -134,9 +142,10 @@ def learn(
     key: jax.Array | None = None,
     trials: PerRow | None = None,
 ) -> tuple[State, Fit]:
-    """Fit a Gaussian posterior, argmin_q KL(q || p(W | D)), and compute the statistic T(D).
+    """Fits a model, and computes the statistic T(D) from which rows can be unlearnt.
 
-    Gradients come from the implicit function theorem, and not from unrolling the search.
+    The default learner finds the Gaussian argmin_q KL(q || p(W | D)). Its gradients come from the
+    implicit function theorem, and not from unrolling the search.
 
     Args:
         model: From `model`.
@@ -146,7 +155,9 @@ def learn(
         offset: Added to each row's linear predictor.
         trials: For "logistic" and "probit": each row's number of trials, of which y succeeded.
         prior: A `Gaussian` to use in place of the model's.
-        learner: "variational", or "laplace" for the mode and its curvature.
+        learner: "variational", or "laplace" for the mode and its curvature. "mode" finds the same
+            point for a wide "logistic", "softmax" or "ridge" model, and keeps the inverse Hessian,
+            so that a request costs O(d^2) for each row. It has a statistic of its own.
         start: A `Gaussian` to start the search from.
         statistic: What T(D) holds: "none", "curvature", "gaussian" or "cubic". By default it is
             "cubic" up to 128 parameters, and "gaussian" above.
@@ -157,37 +168,76 @@ def learn(
         The state, with `mean`, `covariance` and `precision`; and information on the fit, with a
         `status` that is 0 if it converged, `n_passes`, and `kl_estimate` to the exact optimum.
     """
-    likelihood, rows = _inputs(model, x, y, weights, offset, trials)
-    if prior is None:
-        assert isinstance(model, BayesianModel), "a bare likelihood needs a prior"
-        prior = model.prior
-    prior, start = cast((prior, start), widest_float())
-    if isinstance(learner, str):
-        if learner not in _LEARNERS:
-            raise InputError(f"unknown learner {learner!r}; choose from {', '.join(_LEARNERS)}")
-        learner = _LEARNERS[learner](_AIM, acceptable=fit_error())
-    if not isinstance(statistic, Statistic):
-        usual = "cubic" if prior.mean.size <= MAX_CUBIC_PARAMETERS else "gaussian"
-        statistic = Statistic(statistic or usual, summary and Static.of(summary))
-        if key is None and not holds_mean(statistic.rung):
-            raise InputError(f"the {statistic.rung!r} statistic has no mean, so it needs a key")
+    learner = _learner(learner)
+    likelihood, rows = _inputs(model, x, y, weights, offset, trials, learner.on_host)
+    prior, start = _prior(model, prior), cast(start, _float(learner.on_host))
+    statistic = _statistic(statistic, summary, prior.mean.size)
+    if key is None and rows is not x and not holds_mean(statistic.rung):
+        raise InputError(f"the {statistic.rung!r} statistic has no mean, so it needs a key")
+    state, fit = learner.learn(likelihood, prior, rows, statistic, start)
+    if key is not None:
+        noise = jax.random.normal(key, prior.mean.shape)
+        draw = (
+            fit.posterior.draws(noise)
+            if fit.posterior
+            else state.mean + state.curvature.sample(noise)
+        )
+        state = replace(state, draw=draw)
+    return fetched((state, fit)) if rows is x or learner.on_host else _returned((state, fit), x)
 
-    if tracing():
-        fit = checked_fit(learner, likelihood, *jax.lax.stop_gradient((prior, rows, start)))
-        fit = fit._replace(posterior=learner.differentiable(likelihood, prior, rows, fit.posterior))
-    else:
-        fit = checked_fit(learner, likelihood, prior, rows, start)
-    state = statistic.of(likelihood, learner.smoothing, prior, fit.posterior, rows)
-    error = numerics().where(fit.status == Status.OK, abs(stop_gradient(fit.kl_estimate)), np.inf)
-    draw = None if key is None else fit.posterior.draws(jax.random.normal(key, prior.mean.shape))
-    result = replace(state, draw=draw, accumulated=AccumulatedError.of_fit(error)), fit
-    return fetched(result) if rows is x else _returned(result, _dtype_of(x))
+
+def summarize(
+    model: BayesianModel,
+    params: Vector,
+    x: Design,
+    y: PerRow,
+    weights: PerRow | None = None,
+    *,
+    offset: PerRow | None = None,
+    prior: Gaussian | None = None,
+    learner: str | Learner | None = None,
+    statistic: str | None = None,
+    summary: Callable[[Vector, Scalar], Array] | None = None,
+    trials: PerRow | None = None,
+) -> tuple[State, Fit]:
+    """Computes the statistic T(D) for parameters that were fitted elsewhere.
+
+    The derivatives are taken at the parameters, which need not be exactly at the optimum. The state
+    carries the gradient g that remains there, and the first request's step answers that too. So
+    the result of a request approaches the mode of the retained rows, wherever the fit had stopped.
+
+    Args:
+        model: From `model`. Its prior must be the penalty that the fit had.
+        params: The fitted parameters, as one vector in the order of a state's `mean`.
+        x, y, weights, offset, trials: The rows that they were fitted to, as for `learn`.
+        prior, statistic, summary: As for `learn`.
+        learner: Whose form of state to make: "laplace" or "mode". By default it is "mode" for a
+            "logistic", "softmax" or "ridge" model of over 128 parameters, unless the call is traced
+            or gives a prior or a statistic.
+
+    Returns:
+        The state, whose `params` are the given ones; and information as from `learn`. Its
+        `kl_estimate` is g' S g / 2, which estimates how far the parameters are from the optimum.
+    """
+    size = _prior(model, prior).mean.size
+    if learner is None:
+        plain = prior is None and statistic is None and summary is None and trials is None
+        wide = size > MAX_CUBIC_PARAMETERS and model.likelihood.name in HEADS
+        learner = Mode.name if wide and plain and not tracing() else Laplace.name
+    learner = _learner(learner)
+    likelihood, rows = _inputs(model, x, y, weights, offset, trials, learner.on_host)
+    if getattr(params := _array(params, learner.on_host), "shape", None) != (size,):
+        raise InputError(f"params must have the shape ({size},), not {np.shape(params)}")
+    if not holds_mean((kept := _statistic(statistic, summary, size)).rung):
+        raise InputError(f"the {kept.rung!r} statistic cannot hold the parameters")
+    result = learner.summarize(likelihood, _prior(model, prior), params, rows, kept)
+    return result if learner.on_host else _returned(result, x)
 
 
 def unlearn(
-    model: BayesianModel | Family,
+    model: BayesianModel | Model,
     state: State,
-    x: Design | Rows,
+    x: Design | Rows | Request,
     y: PerRow | None = None,
     weights: PerRow | None = None,
     unlearner: Any = "avu",
@@ -196,11 +246,11 @@ def unlearn(
     prior: Gaussian | None = None,
     trials: PerRow | None = None,
 ) -> tuple[State, Info]:
-    """Remove rows from a state, without the rows that stay: P(W | W_l, T(D), D_e).
+    """Removes rows from a state without the rows that stay, by a mechanism P(W | W_l, T(D), D_e).
 
     Args:
         model: The one that the state was learned with.
-        state: From `learn`, or from an earlier `unlearn`.
+        state: From `learn` or `summarize`, or from an earlier `unlearn` or `repair`.
         x, y, offset, trials: The rows, as they were learned.
         weights: 1 erases a row, 0 pads, and -1 adds a new one. The default is 1 for each.
         unlearner: A method's name, an `avu.UpdateRule`, a Flax module that takes an `avu.Erasure`,
@@ -214,20 +264,59 @@ def unlearn(
         is not 0 if a closed form stood in. Its `kl_estimate` is an upper estimate, not a bound, of
         the KL to a refit, for all requests since `learn`. The estimate carries no gradient.
     """
-    if not isinstance(state, State):
-        raise InputError("the state must be the first result of learn or of unlearn")
-    if not isinstance(unlearner, Unlearner | Policy):
-        unlearner = replace(Policy.of(unlearner), dtype=widest_float().name)
-    likelihood, rows = _inputs(model, x, y, weights, offset, trials)
-    dtype = _dtype_of(state.prior.mean)
-    request = Request(rows, state.prior if prior is None else cast(prior, widest_float()))
-    state = state if dtype == widest_float() else cast(state, widest_float())
-    result = unlearner.unlearn(likelihood, state, request)
-    return result if rows is x else _returned(result, dtype)
+    on_host = _is_on_host(state)
+    if not isinstance(unlearner, Unlearner):
+        method = method_for(state.curvature, unlearner, dtype=widest_float().name)
+        if method.reads_retained:
+            raise InputError(f"the method {method.name!r} needs the retained rows; see repair")
+        unlearner = method.unlearner
+    likelihood, rows = _inputs(model, x, y, weights, offset, trials, on_host)
+    wide = _widened(state, on_host)
+    request = Request(rows, wide.prior if prior is None else cast(prior, _float(on_host)))
+    result = unlearner.unlearn(likelihood, wide, x if isinstance(x, Request) else request)
+    return result if rows is x or on_host else _returned(result, state.prior.mean)
+
+
+def repair(
+    model: BayesianModel | Model,
+    state: State,
+    x: Design | Any,
+    y: PerRow | None = None,
+    weights: PerRow | None = None,
+    *,
+    passes: int | None = None,
+    offset: PerRow | None = None,
+    trials: PerRow | None = None,
+    method: Repair | None = None,
+) -> tuple[State, Info]:
+    """Moves a state towards the refit by reading the retained rows, which `unlearn` never does.
+
+    The search starts from the state and uses its curvature, so it needs fewer passes than a fit.
+
+    Args:
+        model: The one that the state was learned with.
+        state: Usually the result of `unlearn`.
+        x, y, weights, offset, trials: Exactly the rows that stay, as for `learn`.
+        passes: The most times that the search reads the rows, the first of which only measures
+            where it starts. By default it goes on until it is within 1e-8 nats. A dense state then
+            takes one more pass to renew T(D).
+        method: A `Repair` of your own, in place of that search.
+
+    Returns:
+        The new state, and information as from `unlearn`. Running out of passes is no failure, and
+        `kl_estimate` says how far the search got.
+    """
+    on_host = _is_on_host(state)
+    if passes is not None and not (isinstance(passes, numbers.Integral) and passes > 0):
+        raise InputError(f"passes must be a whole number of at least 1, not {passes!r}")
+    method = method or replace(method_for(state.curvature, DEFAULT).polish, passes=passes)
+    likelihood, rows = _inputs(model, x, y, weights, offset, trials, on_host)
+    result = method.repair(likelihood, _widened(state, on_host), rows)
+    return result if rows is x or on_host else _returned(result, state.prior.mean)
 
 
 def kl(state: State | Gaussian, other: State | Gaussian) -> Scalar:
-    """KL(state || other) between two Gaussian posteriors, in nats and in closed form.
+    """Gives KL(state || other) between two Gaussian posteriors, in nats and in closed form.
 
     Args:
         state, other: States, or anything with a `mean` and a `precision`.
@@ -249,7 +338,7 @@ def eubo(
     offset: PerRow | None = None,
     trials: PerRow | None = None,
 ) -> Scalar:
-    """The EUBO, E_q log p(D_e | W) + KL(q || P(W | D)): Jose and Simeone (2021), equation (10).
+    """Gives the evidence upper bound, EUBO = E_q log p(D_e | W) + KL(q || P(W | D)).
 
     Where the state is the exact posterior, this is log p(D_e | D_r) + KL(q || p(W | D_r)), so the
     refit minimises it. Where the state only approximates that, its minimum is biased.
@@ -262,6 +351,10 @@ def eubo(
 
     Returns:
         Its value, in nats.
+
+    References:
+        Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via
+        information risk minimization, equation (10).
     """
     q, (likelihood, rows) = _gaussian(candidate), _inputs(model, x, y, weights, offset, trials)
     value = compiled_kl(q, _gaussian(state)) - expected_total_loss(likelihood, q, rows)
@@ -269,7 +362,7 @@ def eubo(
 
 
 def load_unlearner(run: str | os.PathLike[str]) -> Weights:
-    """The network that `train.py` left in a run folder.
+    """Loads the network that `train.py` left in a run folder.
 
     Args:
         run: The folder. Its config may name code, which is then run, so it must be one you trust.
@@ -290,15 +383,55 @@ def _gaussian(state: State | Gaussian) -> Gaussian:
     return cast(q, widest_float())
 
 
-def _dtype_of(x: Any) -> Any:
-    """Half precision cannot hold a precision matrix, so it counts as single."""
-    given = getattr(x, "dtype", widest_float())
-    narrow = jnp.issubdtype(given, jnp.floating) and given.itemsize < 8
-    return np.dtype(np.float32) if narrow else widest_float()
+def _learner(given: str | Learner) -> Learner:
+    known = Variational(_AIM, acceptable=fit_error()), Laplace(_AIM, acceptable=fit_error()), Mode()
+    by_name = {learner.name: learner for learner in known}
+    if not (found := given if isinstance(given, Learner) else by_name.get(str(given))):
+        raise InputError(f"unknown learner {given!r}; choose from {', '.join(by_name)}")
+    return found
 
 
-def _returned(result: Any, dtype: Any) -> Any:
+def _prior(model: BayesianModel | Model, given: Any) -> Any:
+    return _checked(model).prior if given is None else given
+
+
+def _statistic(given: str | Statistic | None, summary: Any, size: int) -> Statistic:
+    usual = "cubic" if size <= MAX_CUBIC_PARAMETERS else "gaussian"
+    return (
+        given
+        if isinstance(given, Statistic)
+        else Statistic(given or usual, summary and Static.of(summary))
+    )
+
+
+def _is_on_host(state: State) -> bool:
+    if not isinstance(state, State):
+        raise InputError("the state must be the first result of learn or of unlearn")
+    return state.curvature is not None and state.curvature.on_host
+
+
+def _float(on_host: bool) -> Any:
+    """What a call computes in."""
+    return np.dtype(np.float64) if on_host else widest_float()
+
+
+def _widened(state: State, on_host: bool) -> State:
+    return state if state.prior.mean.dtype == _float(on_host) else cast(state, _float(on_host))
+
+
+def _array(values: Any, on_host: bool) -> Any:
+    if on_host and tracing():
+        raise InputError("a state at its mode is computed in NumPy, so it cannot be traced")
+    return numerics().asarray(values).astype(_float(on_host), copy=False)
+
+
+def _returned(result: Any, like: Any) -> Any:
     """Every leaf as a JAX array of a fixed type, so that a state can be the carry of a `scan`."""
+    given = getattr(like, "dtype", widest_float())
+    # Half precision cannot hold a precision matrix, so it counts as single.
+    dtype = (
+        np.float32 if jnp.issubdtype(given, jnp.floating) and given.itemsize < 8 else widest_float()
+    )
 
     def of(leaf: Any) -> Any:
         leaf = numerics().asarray(leaf)
@@ -307,16 +440,22 @@ def _returned(result: Any, dtype: Any) -> Any:
     return jax.tree.map(of, result)
 
 
-def _inputs(
-    model: BayesianModel | Family, x: Any, y: Any, weights: Any, offset: Any, trials: Any
-) -> tuple[Family, Any]:
-    """The jobs pass rows that they have checked, or blocks of them. A user passes arrays."""
-    if isinstance(model, Family) and isinstance(x, Rows | Blocks):
-        return model, x
+def _checked(model: Any) -> BayesianModel:
     if not isinstance(model, BayesianModel):
         raise InputError(f"the model must come from avu.functional.model, not be {model!r}")
-    if np.ndim(x) != 2 or np.shape(x)[1] != model.n_columns:
-        raise InputError(f"x must have the shape (rows, {model.n_columns}), not {np.shape(x)}")
+    return model
+
+
+def _inputs(
+    model: Any, x: Any, y: Any, weights: Any, offset: Any, trials: Any, on_host: bool = False
+) -> tuple[Any, Any]:
+    """A user passes arrays. The jobs pass a bare `Model`, with rows that they have checked."""
+    if isinstance(model, Model):
+        return model, x
+    if np.ndim(x) != 2 or np.shape(x)[1] != _checked(model).n_columns:
+        raise InputError(
+            f"x must have the shape (rows, {_checked(model).n_columns}), not {np.shape(x)}"
+        )
     n, likelihood = len(x), model.likelihood
     columns = {
         "y": y,
@@ -328,15 +467,15 @@ def _inputs(
     for name, column in columns.items():
         if np.shape(column) != (n,):
             raise InputError(f"{name} must have the shape ({n},), not {np.shape(column)}")
-    parts = (numerics().asarray(part).astype(widest_float()) for part in (x, *columns.values()))
-    return likelihood, _screened(likelihood, Rows(*parts))
+    rows = Rows(*(_array(part, on_host) for part in (x, *columns.values())))
+    return likelihood, _screened(likelihood, rows)
 
 
-@compiled(0)
 def _screened(model: Family, rows: Rows) -> Rows:
     """Padding may hold anything. Any other row with an impossible target must fail the call."""
-    usable = jnp.isfinite(rows.x).all(1) & jnp.isfinite(rows.offset) & model.possible(rows.y)
+    xp = numerics()
+    usable = xp.isfinite(rows.x).all(1) & xp.isfinite(rows.offset) & model.possible(rows.y)
     if rows.known is not None:
-        usable &= (rows.y < rows.known + 0.5) & jnp.isfinite(rows.known)
-    weight = jnp.where(usable | (rows.weight == 0), rows.weight, jnp.nan)
-    return rows.each(lambda part: jnp.where(usable, part.T, 0.0).T)._replace(weight=weight)
+        usable &= (rows.y < rows.known + 0.5) & xp.isfinite(rows.known)
+    weight = xp.where(usable | (rows.weight == 0), rows.weight, np.nan)
+    return rows.each(lambda part: xp.where(usable, part.T, 0.0).T)._replace(weight=weight)

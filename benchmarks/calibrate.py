@@ -14,15 +14,16 @@ from threadpoolctl import threadpool_limits
 from avu.core.arrays import Status
 from avu.core.compilation import double_precision
 from avu.core.gaussian import compiled_kl
-from avu.learners.variational import FIT_ERROR, Variational
+from avu.learners.variational import Variational
 from avu.models.catalogue import MODELS
 from avu.models.family import Family
 from avu.research.training.likelihoods import named_model, source_for
 from avu.research.training.simulation import Shape, Simulator
 from avu.research.training.tasks import KINDS, Sampler, Split
-from avu.statistics.estimate import CALIBRATION, guessed_kl
+from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.state import Statistic
 from avu.unlearners.amortized import ANY_MODEL, shipped_weights
+from avu.unlearners.remainder import CALIBRATION, guessed_kl
 
 COVERAGE, RUNGS = 0.96, ("cubic", "gaussian")
 SHAPE, TABLES, REQUESTS_PER_TABLE = Shape(24, 512, 64, 1, classes=4), 150, 4

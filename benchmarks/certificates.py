@@ -13,7 +13,7 @@ from avu.research.experiments.amortized import study_of
 from avu.research.experiments.launch import composed
 from avu.research.experiments.settings import checked
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.unlearner import Cubic, Newton
+from avu.unlearners.gaussian import Cubic, Newton
 
 
 @double_precision()

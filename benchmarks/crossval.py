@@ -45,16 +45,16 @@ class Peers:
         self, table: pd.DataFrame, target: str, options: dict[str, Any], labels: pd.Series
     ):
         fitted = avu.fit(table, target, learner="nuts", **options)
-        self.data, state = fitted.to_arviz(), fitted._ledger.state
+        self.data, snapshot = fitted.to_arviz(), fitted._ledger.snapshot
         roles, model = Roles(target, offset=options.get("offset")), resolved_model(options["model"])
         settings = Settings.of_new_fit(name_of(model), 1.0, None, False, "auto")
         (self.rows,) = prepare(read_parts(table), roles, model, settings).raw
         self.model, self.prior, self.draws = (
-            state.preprocessor.model,
-            state.preprocessor.prior,
-            state.draws,
+            snapshot.preprocessor.model,
+            snapshot.preprocessor.prior,
+            snapshot.state.draws,
         )
-        self.gaussian = state.statistic.posterior
+        self.gaussian = snapshot.state.posterior
         self.folds = [np.flatnonzero(labels == label) for label in labels.unique()]
         self.noise = np.random.default_rng(0).standard_normal(
             (self.draws[..., 0].size, self.draws.shape[-1])

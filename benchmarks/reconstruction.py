@@ -9,7 +9,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,6 +23,7 @@ import avu
 from avu.reports.report import Recovery
 from avu.research.evaluation.reconstruction import N_GUESSES, SIZES, Guess, View, recovery
 from avu.store import requests
+from avu.store.escalation import Candidate
 from benchmarks.hard_requests.models import RARE, SUBJECTS, Subject
 from benchmarks.hard_requests.requests import by_influence
 
@@ -30,10 +31,14 @@ KINDS = ("random", "influential", "rare")
 _ROWS, _RARE_ROWS = 900, 5
 
 
-def without_noise() -> AbstractContextManager[Any]:
+@contextmanager
+def without_noise() -> Iterator[None]:
     """No setting turns the noise off, but an attacker can run any code."""
-    keep = {"_masked": lambda result, _: result, "_with_heading": lambda ledger: ledger}
-    return mock.patch.multiple(requests, **keep)
+    with (
+        mock.patch.object(Candidate, "masked", lambda candidate, _: candidate),
+        mock.patch.object(requests, "with_secret_heading", lambda accumulated, _: accumulated),
+    ):
+        yield
 
 
 def population(subject: Subject, kind: str, seed: int) -> tuple[pd.DataFrame, ...]:
@@ -60,8 +65,8 @@ class Game:
         self.precision = (
             self.refit["precision"] if covariance is None else np.linalg.inv(covariance)
         )
-        self.width = refit._ledger.state.preprocessor.n_columns
-        self.of_refit, self.raw = self.view(refit), refit._ledger.state.preprocessor
+        self.width = refit._ledger.snapshot.preprocessor.n_columns
+        self.of_refit, self.raw = self.view(refit), refit._ledger.snapshot.preprocessor
 
     def fitted(self, rows: pd.DataFrame) -> avu.FittedModel:
         target = None if "formula" in self.options else "y"
@@ -75,8 +80,9 @@ class Game:
         if "slices" in arrays:
             arrays["slices"] = arrays["slices"] * arrays.pop("scale")
         if "inverse" in arrays:
-            arrays["mean"], _ = arrays.pop("point").ravel(), arrays.pop("inverse")
-            arrays["covariance"] = model._ledger.state.statistic.inverse.dense()
+            curvature, _ = model._ledger.snapshot.state.curvature, arrays.pop("inverse")
+            arrays["mean"] = curvature.head.coefficients(arrays["mean"]).ravel()
+            arrays["covariance"] = curvature.inverse.dense()
         if "draws" in arrays:  # two runs of a sampler can be compared only by their moments
             arrays["draws"] = arrays["draws"].mean((0, 1))
         logged = [header["receipts"][-1].get(key, 0.0) for key in ("kl_estimate", "kl_bound")]
@@ -96,12 +102,12 @@ class Game:
                     model.forget(rows, tolerance=np.inf)
             views[name] = list(map(self.view, models))
         # The old point, in the coordinates that the remaining rows have.
-        old, new = before._ledger.state, models[0]._ledger.state
+        old, new = before._ledger.snapshot, models[0]._ledger.snapshot
         if "covariance" in self.refit:
-            step = (new.statistic.w - old.statistic.w).ravel()
+            step = new.state.curvature.head.coefficients(new.state.mean - old.state.mean).ravel()
         else:
             matrix, shift = new.preprocessor.model.reparametrisation(new.preprocessor.scaling)
-            step = new.statistic.mean - matrix @ old.preprocessor.to_raw(old.statistic.mean) - shift
+            step = new.state.mean - matrix @ old.preprocessor.to_raw(old.state.mean) - shift
         return step @ np.linalg.cholesky(self.precision), views
 
 

@@ -7,10 +7,13 @@ import numpy as np
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 
+from avu import functional as F
+from avu.core.gaussian import IndependentNormal
 from avu.core.rows import Rows
-from avu.mode.heads import Classifier, Head
+from avu.learners.mode import Mode
+from avu.models.heads import ClassifierHead, Head
 
-HEADS = {"logistic": Classifier(), "softmax": Classifier(3), "ridge": Head()}
+HEADS = {"logistic": ClassifierHead(), "softmax": ClassifierHead(3), "ridge": Head()}
 
 
 def arrays(model, n=600, c=5, seed=0, tails=0.0):
@@ -31,6 +34,16 @@ def designed(table):
 
 def penalty(ridge, n_columns, intercept=0.0):
     return np.r_[intercept, np.full(n_columns - 1, float(ridge))]
+
+
+def likelihood(model):
+    return F.model(model, 1, n_classes=3 if model == "softmax" else None).likelihood
+
+
+def learned(model, rows, ridge, proved=False):
+    precisions = np.tile(ridge, likelihood(model).n_outputs)
+    prior = IndependentNormal(0 * precisions, precisions)
+    return F.learn(likelihood(model), rows, prior=prior, learner=Mode(proved))[0]
 
 
 def by_scikit_learn(model, table, prior_scale=1.0, intercept_scale=math.inf):

@@ -18,8 +18,8 @@ from avu.models.softmax import Softmax
 from avu.research.evaluation.outcomes import serve
 from avu.statistics.state import State, Statistic
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.expansion import Request
 from avu.unlearners.networks import structured
+from avu.unlearners.unlearner import Request
 
 CONJUGATE = [KnownNoiseLinear(0.7), GaussianMean(1.3)]
 MODELS = [Logistic(), Softmax(3), Poisson(), Linear(), *CONJUGATE]

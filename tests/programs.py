@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pandas as pd
 from scipy.stats import multivariate_normal
 
-from avu.store.readout import Posterior
+from avu.store.posterior import Posterior
 
 CLINICS = ["north", "east", "south", "west", "lone"]
 

@@ -20,8 +20,8 @@ from avu.research.evaluation.audits import (
 from avu.research.evaluation.reconstruction import reconstruction_audit
 from avu.statistics.state import Statistic
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.expansion import Request
-from avu.unlearners.unlearner import Newton, Unchanged
+from avu.unlearners.gaussian import Newton, Unchanged
+from avu.unlearners.unlearner import Request
 from tests.problems import MODELS, erasure
 
 pytestmark = pytest.mark.usefixtures("float64")

@@ -23,7 +23,7 @@ from avu.learners.nuts import Chains, sample_posterior
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic, Poisson
 from avu.models.linear import Linear
-from avu.unlearners.unlearner import Cubic, Influence, Newton, Unchanged
+from avu.unlearners.gaussian import Cubic, Influence, Newton, Unchanged
 from tests.problems import CONJUGATE, MODELS, erasure, random_network, simulate, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")

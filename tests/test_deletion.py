@@ -22,9 +22,10 @@ from avu.models.family import Family
 from avu.models.glm import Poisson
 from avu.models.linear import KnownNoiseLinear
 from avu.models.model import total_loss
+from avu.statistics.curvature import Dense
 from avu.statistics.state import State
-from avu.unlearners.expansion import Request
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
+from avu.unlearners.unlearner import Request
 from tests.problems import erasure, simulate
 
 pytestmark = [
@@ -100,7 +101,7 @@ class Bimodal(Family):
 
 def unlearn_bimodal(method):
     prior, rows = Gaussian.isotropic(1, 1.0), Rows.of(np.ones((1, 1)), np.zeros(1))
-    statistic = State(np.array(2.0), prior, np.eye(1) / 1.394**2, np.ones(1), None, 1.0)
+    statistic = State(np.array(2.0), prior, Dense(np.eye(1) / 1.394**2), np.ones(1), None, 1.0)
     _, result = method.unlearn(Bimodal(), statistic, Request(rows, prior))
     assert result.status == 0
     return float(result.posterior.mean[0]), float(result.posterior.precision[0, 0]) ** -0.5
@@ -195,21 +196,20 @@ def series_log_likelihood(table, parameters):
 @pytest.mark.parametrize("erased", [[20], [0], [59], [20, 22, 23, 40]])
 def test_the_dependent_rule_is_right_where_the_naive_one_is_wrong(series, erased):
     from avu.store.recognition import recognise
-    from avu.store.requests import changed_terms
+    from avu.store.series import changed_terms
 
     table = series.drop(index=25)
     ledger = avu.fit(table, "y", "year", "ar2", standardize=False)._ledger
     leaving, staying = table.loc[erased], table.drop(index=erased)
-    terms, _ = changed_terms(
-        ledger, *(recognise(ledger, avu.read_table(part)).rows for part in (leaving, staying))
-    )
+    gone = recognise(ledger, avu.read_table(leaving)).rows
+    terms, _ = changed_terms(ledger, gone, [avu.read_table(staying)])
     naive, misses = terms.take(slice(len(erased))), []
     for point in np.random.default_rng(0).normal([5, 0.7, -0.2, 0], 0.2, (3, 4)):
         truth = series_log_likelihood(staying, point) - series_log_likelihood(table, point)
-        assert float(total_loss(ledger.state.preprocessor.model, terms, point)) == pytest.approx(
+        assert float(total_loss(ledger.snapshot.preprocessor.model, terms, point)) == pytest.approx(
             truth
         )
-        misses.append(abs(total_loss(ledger.state.preprocessor.model, naive, point) - truth))
+        misses.append(abs(total_loss(ledger.snapshot.preprocessor.model, naive, point) - truth))
     assert (max(misses) > 0.01) == (erased != [59])
 
 

@@ -15,7 +15,7 @@ from avu.learners.nuts import sample_posterior
 from avu.models.glm import Logistic
 from avu.unlearners.amortized import shipped_draw_map
 from avu.unlearners.draw_map import DrawMap
-from avu.unlearners.unlearner import Cubic
+from avu.unlearners.gaussian import Cubic
 from tests.problems import erasure, simulate
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")

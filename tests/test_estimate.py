@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 import avu
-from avu.statistics.estimate import AccumulatedError, Movement
-from avu.unlearners.remainder import Remainder
+from avu.statistics.estimate import AccumulatedError, Movement, Remainder
 from tests.problems import customers, textbook_kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")

@@ -72,6 +72,6 @@ def test_a_refit_takes_the_present_rules(name, allow_changes, tmp_path):
     assert (receipt.n_added, receipt.n_changed, receipt.n_erased) == (0, 0, 0)
     fresh = avu.fit(source, id="id", **options)
     assert model.posterior.names == fresh.posterior.names
-    assert model._ledger.state.preprocessor.sums == fresh._ledger.state.preprocessor.sums
-    ids = fresh._ledger.state.preprocessor.schema.ids(avu.read_table(source))
+    assert model._ledger.snapshot.preprocessor.sums == fresh._ledger.snapshot.preprocessor.sums
+    ids = fresh._ledger.snapshot.preprocessor.schema.ids(avu.read_table(source))
     assert all(id in model for id in ids)

@@ -12,7 +12,6 @@ import pandas as pd
 import pytest
 
 import avu
-from avu.store.readout import raw_posterior
 from avu.store.reindexing import reindexed
 from tests.fixtures.programs import functions
 from tests.fixtures.programs.functions import by_level, by_maximum, by_median, effects
@@ -112,9 +111,9 @@ def test_a_centred_hierarchy_without_its_spare_effect_is_the_smaller_fit():
         numpyro.sample("y", dist.Normal(mu[g], 1), obs=y)
 
     large, small = (fit(TABLE[TABLE.g < 4], partial(centred, count=count)) for count in (5, 4))
-    found = reindexed(large._ledger.state, small._ledger.state.preprocessor, np.arange(5))
+    found = reindexed(large._ledger.snapshot, small._ledger.snapshot.preprocessor, np.arange(5))
     plain = textbook_kl(marginal(large.posterior, small.posterior.names), small.posterior)
-    assert 100 * textbook_kl(raw_posterior(found), small.posterior) < plain < 2 * found.kl_estimate
+    assert 100 * textbook_kl(found.posterior, small.posterior) < plain < 2 * found.kl_estimate
 
 
 def test_a_function_that_tells_its_groups_apart_is_refitted():

@@ -102,7 +102,7 @@ def test_the_noise_is_topped_up_and_does_not_add_up_over_a_stream():
     newton.forget(table[:90], "newton")
     for row in range(90):
         model.forget(table[row : row + 1])
-        levels.add(tuple(model._ledger.state.statistic.accumulated.levels))
+        levels.add(tuple(model._ledger.snapshot.state.accumulated.levels))
     own, baseline = (textbook_kl(one.posterior, refit.posterior) for one in (model, newton))
     assert len(levels) < 15 and own < min(model.kl_estimate, baseline / 3)
 
@@ -142,6 +142,8 @@ def test_reweighted_draws_keep_no_record_of_the_erased_rows_likelihood():
     table = customers()
     model = avu.fit(table, "y", "customer", draws=4000, seed=0)
     model.forget(table[:2], "importance")
-    draws, counts = np.unique(np.concatenate(model._ledger.state.draws), axis=0, return_counts=True)
+    draws, counts = np.unique(
+        np.concatenate(model._ledger.snapshot.state.draws), axis=0, return_counts=True
+    )
     explained = np.linalg.lstsq(draws - draws.mean(0), counts - counts.mean())[0] @ draws.T
     assert len(counts) > 200 and explained.var() < 0.03 * counts.var()

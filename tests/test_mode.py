@@ -15,16 +15,29 @@ from scipy.linalg import null_space
 from scipy.special import softmax
 
 import avu
-from avu.mode import point
-from avu.mode.certified_removal import CertifiedRemoval
-from avu.mode.curvature import downdated, pair_variances
-from avu.mode.descent import Objective
-from avu.mode.heads import Classifier, Head
+from avu import functional as F
+from avu.learners.mode import minimum
+from avu.models.head_hessian import pair_variances
+from avu.models.head_objective import HeadObjective
+from avu.models.heads import ClassifierHead
+from avu.statistics.inverse import downdated
+from avu.unlearners.certified_removal import newton_step, residual_scale
 from tests.conftest import ROOT
 from tests.fixtures.models.record import variants
-from tests.heads import HEADS, arrays, by_scikit_learn, derivatives, designed, part, penalty
+from tests.heads import (
+    HEADS,
+    arrays,
+    by_scikit_learn,
+    derivatives,
+    designed,
+    learned,
+    likelihood,
+    part,
+    penalty,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
+RIDGE, LOGISTIC = likelihood("ridge"), likelihood("logistic")
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
@@ -35,16 +48,16 @@ def test_the_fit_is_scikit_learns_and_its_covariance_laplaces(model, intercept_s
     fitted = avu.fit(*table, model, 0.7, learner="mode", intercept_scale=intercept_scale)
     mean, rows = fitted.posterior.mean, designed(table)
     np.testing.assert_allclose(mean, by_scikit_learn(model, table, 0.7, scale), atol=1e-7)
-    likelihood = fitted._ledger.state.preprocessor.model
+    family = fitted._ledger.snapshot.preprocessor.model
     with jax.enable_x64(True):
-        hessian = jax.hessian(lambda w: likelihood.losses(w, rows).sum())(jnp.array(mean))
+        hessian = jax.hessian(lambda w: family.losses(w, rows).sum())(jnp.array(mean))
     hessian = np.array(hessian) + np.diag(np.resize(penalty(1 / 0.49, 6, scale**-2), mean.size))
     # Intercepts with no prior are held to a sum of zero.
     held = model == "softmax" and intercept_scale is None
     free = null_space(held * np.resize(np.eye(1, 6), (1, mean.size)))
     expected = free @ np.linalg.inv(free.T @ hessian @ free) @ free.T
     np.testing.assert_allclose(fitted.posterior.covariance, expected, atol=1e-7)
-    root = fitted._ledger.state.statistic.root
+    root = fitted._ledger.snapshot.state.curvature.sample(np.eye(mean.size)).T
     np.testing.assert_allclose(root @ root.T, expected, atol=1e-7)
 
 
@@ -65,7 +78,7 @@ def test_a_strong_prior_leaves_the_intercept_of_a_rare_class_or_a_large_target_a
 
 @pytest.mark.parametrize("n_classes", [None, 4])
 def test_the_third_derivative_and_its_variances_are_the_automatic_ones(n_classes):
-    head, rng = Classifier(n_classes), np.random.default_rng(0)
+    head, rng = ClassifierHead(n_classes), np.random.default_rng(0)
     t, v, root = (rng.normal(size=(k, head.pairs.shape[1])) for k in (1, 1, 5))
     with jax.enable_x64(True):
         third = jax.jacfwd(jax.hessian(lambda t: jax.nn.logsumexp(head.logits @ t)))(t[0])
@@ -81,39 +94,40 @@ def test_the_third_derivative_and_its_variances_are_the_automatic_ones(n_classes
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_downdate_is_the_inverse_of_the_new_hessian(model, m, sign):
     head, rows = HEADS[model], designed(arrays(model))
-    mode = point.learn(Objective(head, penalty(2, 6), [rows]), proved=False)
+    mode = learned(model, rows, penalty(2, 6))
+    w = head.coefficients(mode.mean)
     some = rows.take(slice(m))._replace(weight=np.full(m, float(sign)))
-    curvatures = head.curvatures(head.predictors(mode.w, some))
-    new, change = downdated(mode.inverse, head, some, curvatures, mode.penalty)
-    old = np.linalg.inv(mode.inverse.dense())
-    expected = np.linalg.inv(old - derivatives(head, some, 0.0, mode.w)[1])
+    curvatures = head.curvatures(head.predictors(w, some))
+    new, change = downdated(mode.curvature.inverse, head, some, curvatures, mode.curvature.penalty)
+    old = np.linalg.inv(mode.curvature.inverse.dense())
+    expected = np.linalg.inv(old - derivatives(head, some, 0.0, w)[1])
     np.testing.assert_allclose(new.dense(), expected, atol=1e-12)
     assert change.inflation == pytest.approx(max(1, np.linalg.eigvals(expected @ old).real.max()))
-    assert change.rise >= np.linalg.eigvalsh(expected - mode.inverse.dense())[-1] - 1e-12
+    assert change.rise >= np.linalg.eigvalsh(expected - mode.curvature.inverse.dense())[-1] - 1e-12
     spread = pair_variances(head, new)(some, np.ones(curvatures.shape, bool))
     np.testing.assert_allclose(spread, np.vecdot(head.pairs @ new.of_rows(some.x), head.pairs))
 
 
 def test_ten_thousand_requests_leave_a_ridge_at_its_refit_with_a_small_bound():
     rows, noise = designed(arrays("ridge", 10_500, 20, tails=0.5)), 1e-3
-    mode = point.learn(Objective(Head(), penalty(1, 21), [rows]), proved=True)
+    mode = learned("ridge", rows, penalty(1, 21), proved=True)
     for row in range(10_000):
-        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))[0]
+        mode = F.unlearn(RIDGE, mode, rows.take(slice(row, row + 1)))[0]
     rest = rows.take(slice(10_000, None))
-    inverse = np.linalg.inv(rest.x.T @ rest.x + np.diag(mode.penalty))
-    np.testing.assert_allclose(mode.inverse.dense(), inverse, atol=1e-13)
-    kl = (((mode.w - inverse @ (rest.y @ rest.x)) / noise) ** 2).sum() / 2
-    assert kl < 1e-15 and kl < mode.kl_bound(noise) < 1e-2
+    inverse = np.linalg.inv(rest.x.T @ rest.x + np.diag(mode.curvature.penalty))
+    np.testing.assert_allclose(mode.curvature.inverse.dense(), inverse, atol=1e-13)
+    kl = (((mode.mean - inverse @ (rest.y @ rest.x)) / noise) ** 2).sum() / 2
+    assert kl < 1e-15 and kl < mode.proof.kl(mode.mean, mode.curvature.penalty, noise) < 1e-2
 
 
 def test_a_stale_curvature_cannot_take_more_than_the_hessian_holds():
     """Each of the first rows has a column to itself, and the point moves far before they go."""
     x, y, _ = arrays("logistic", 300)
     rows = designed((np.c_[x, 30 * np.eye(300, 10)], y))
-    mode = point.learn(Objective(Classifier(), penalty(1, 16, 1.0), [rows]), proved=False)
+    mode = learned("logistic", rows, penalty(1, 16, 1.0))
     for row in [*range(10, 250), *range(10)]:
-        mode = point.unlearn(mode, rows.take(slice(row, row + 1)))[0]
-    values = np.linalg.eigvalsh(mode.inverse.dense())
+        mode = F.unlearn(LOGISTIC, mode, rows.take(slice(row, row + 1)))[0]
+    values = np.linalg.eigvalsh(mode.curvature.inverse.dense())
     assert values[0] > 0 and values[-1] < 3  # the prior's variance is 1
 
 
@@ -163,7 +177,9 @@ def test_a_stream_that_drains_a_class_stays_finite_and_a_polish_mends_it(model, 
     fitted = avu.fit(*table, model, prior_scale, learner="mode", noise=0.1)
     for index in np.arange(950).reshape(-1, 50):
         fitted.forget(part(table, index), tolerance=math.inf)
-    assert np.isfinite(np.linalg.cholesky(fitted._ledger.state.statistic.inverse.dense())).all()
+    assert np.isfinite(
+        np.linalg.cholesky(fitted._ledger.snapshot.state.curvature.inverse.dense())
+    ).all()
     rest = part(table, slice(951, None))
     receipt = fitted.forget(part(table, [950]), "polish", math.inf, rest)
     expected = by_scikit_learn(model, rest, prior_scale)
@@ -197,7 +213,7 @@ def test_certify_names_the_error_of_the_point_and_gives_the_kl_of_a_release(nois
     fitted.forget(part(table, slice(60)), "none")
     result, refit = fitted.certify(rest), by_scikit_learn("logistic", rest)
     gap = fitted.posterior.mean - refit
-    hessian = derivatives(Classifier(), designed(rest), penalty(1, 6), refit[None])[1]
+    hessian = derivatives(ClassifierHead(), designed(rest), penalty(1, 6), refit[None])[1]
     assert result.kl == pytest.approx(gap @ hessian @ gap / 2, rel=1e-4)
     assert result.release_kl == (noise and pytest.approx(gap @ gap / (2 * noise**2), rel=1e-4))
     assert f"Error of the point: {result.kl:.3g} nats" in repr(result)
@@ -249,15 +265,16 @@ def test_an_old_network_is_passed_over_with_one_notice(run):
 def test_certified_removal_is_newtons_step_and_its_bound_holds():
     rows = designed(arrays("logistic"))
     tilt = np.random.default_rng(0).normal(size=(1, 6))
-    whole = Objective(Classifier(), np.ones(6), [rows], tilt)
-    removal = CertifiedRemoval.of(whole, whole.minimum(0 * tilt, 1e-20).w)
+    whole = HeadObjective(ClassifierHead(), np.ones(6), [rows], tilt)
+    w, scale, residual = minimum(whole, 0 * tilt, 1e-20).w, residual_scale(whole), 0.0
     for row in range(20):
         rest = rows.take(slice(row + 1, None))
-        removal = removal.without(
-            rows.take([row]), Objective(Classifier(), np.ones(6), [rest], tilt)
+        erased = derivatives(ClassifierHead(), rows.take([row]), 0.0, w)[0]
+        w, more = newton_step(
+            HeadObjective(ClassifierHead(), np.ones(6), [rest], tilt), w, -erased, scale
         )
-        gradient = derivatives(Classifier(), rest, 1.0, removal.w)[0] + tilt
-        assert 0 < np.linalg.norm(gradient) < min(removal.residual, 0.1)
+        gradient, residual = derivatives(ClassifierHead(), rest, 1.0, w)[0] + tilt, residual + more
+        assert 0 < np.linalg.norm(gradient) < min(residual, 0.1)
     table = arrays("logistic")
     ours, theirs = (avu.fit(*table, learner="mode", noise=0.1) for _ in range(2))
     ours.forget(part(table, slice(9)), "newton")

@@ -8,16 +8,18 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 import avu
-from avu.mode import point
-from avu.mode.descent import Objective
-from avu.mode.heads import Classifier
-from avu.mode.proof import gaussian_epsilon
+from avu import functional as F
+from avu.models.heads import ClassifierHead
+from avu.statistics.proof import gaussian_epsilon
+from avu.unlearners.head import STEPS
 from tests.heads import (
     HEADS,
     arrays,
     by_scikit_learn,
     derivatives,
     designed,
+    learned,
+    likelihood,
     newton_refit,
     part,
     penalty,
@@ -32,7 +34,7 @@ def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_it
     model, as_if_wide, monkeypatch
 ):
     for width in ("_NARROW", "_QUICK", "_AFFORDABLE") * as_if_wide:
-        monkeypatch.setattr(f"avu.mode.proof.{width}", 0)
+        monkeypatch.setattr(f"avu.statistics.proof.{width}", 0)
     head, rng, finite = HEADS[model], np.random.default_rng(0), 0
     for seed in range(24):
         n, c = int(rng.choice([150, 500, 1500])), int(rng.integers(1, 5))
@@ -41,35 +43,40 @@ def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_it
         rows.x[:, 1:] += rng.choice([0, 3])
         ridge = rng.choice([0.1, 1, 10, 1000])
         ridge = penalty(ridge, c + 1, rng.choice([0, 0, 0.01, ridge]))
-        mode = point.learn(Objective(head, ridge, [rows]), proved=True)
-        slopes = head.loss(head.predictors(mode.w, rows), rows)[1]
-        influence = np.vecdot(slopes, np.matvec(mode.inverse.of_rows(rows.x), slopes))
+        mode = learned(model, rows, ridge, proved=True)
+        w, family = head.coefficients(mode.mean), likelihood(model)
+        slopes = head.loss(head.predictors(w, rows), rows)[1]
+        influence = np.vecdot(slopes, np.matvec(mode.curvature.inverse.of_rows(rows.x), slopes))
         order = np.argsort([rng.random(n), -influence, rows.x[:, 1]][seed % 3])
         for index in order[: 40 * (size := 1 + seed % 2)].reshape(-1, size):
-            method = rng.choice(point.METHODS, p=[0.7, 0.2, 0.08, 0.02])
-            mode, rows = point.unlearn(mode, rows.take(index), method)[0], rows.without(index)
+            method = rng.choice(STEPS, p=[0.7, 0.2, 0.08, 0.02])
+            mode, rows = (
+                F.unlearn(family, mode, rows.take(index), unlearner=str(method))[0],
+                rows.without(index),
+            )
             if len(set(rows.y[rows.weight > 0])) < len(set(rows.y)) and not head.quadratic:
                 # Without a class, an intercept that has no prior has no mode.
                 assert ridge[0] or math.isinf(mode.proof.distance)
                 break
             if math.isinf(mode.proof.distance):
-                mode = point.polish(mode, Objective(head, ridge, [rows]), 1e-8)[0]
+                mode = F.repair(family, mode, rows)[0]
             else:
                 finite += 1
-            proof, root = mode.proof, np.linalg.cholesky(mode.inverse.dense())
-            gradient, hessian = derivatives(head, rows, ridge, mode.w)
-            gap = (mode.w - newton_refit(head, rows, ridge, mode.w)).ravel()
+            w = head.coefficients(mode.mean)
+            proof, root = mode.proof, np.linalg.cholesky(mode.curvature.inverse.dense())
+            gradient, hessian = derivatives(head, rows, ridge, w)
+            gap = (w - newton_refit(head, rows, ridge, w)).ravel()
             assert np.linalg.norm(gradient @ root) <= proof.gradient
             assert np.linalg.norm(gradient) <= proof.plain_gradient
             assert np.abs(np.linalg.eigvalsh(root.T @ hessian @ root) - 1).max() <= proof.slack
             assert np.linalg.norm(root, 2) ** 2 <= proof.widest
             assert np.linalg.norm(np.linalg.solve(root, gap)) <= proof.distance + 1e-13
-            assert gap @ gap / 2 <= mode.kl_bound(1.0)
+            assert gap @ gap / 2 <= proof.kl(w, ridge, 1.0)
             if not head.quadratic:
-                spread = np.vecdot(head.pairs @ mode.inverse.of_rows(rows.x), head.pairs)
+                spread = np.vecdot(head.pairs @ mode.curvature.inverse.of_rows(rows.x), head.pairs)
                 assert spread[rows.weight > 0].max() <= proof.reach**2
-                t, v = head.predictors(mode.w, rows), root @ rng.normal(size=mode.w.size)
-                v = mode.w if seed % 2 else v.reshape(mode.w.shape)
+                t, v = head.predictors(w, rows), root @ rng.normal(size=w.size)
+                v = w if seed % 2 else v.reshape(w.shape)
                 moves = rows.x @ v.T / np.linalg.norm(np.linalg.solve(root, v.ravel()))
                 cubes = np.matvec(head.tilts(t), moves) * (moves @ head.pairs.T) ** 2
                 assert rows.weight @ np.abs(np.vecdot(head.curvatures(t), cubes)) <= proof.bend
@@ -85,7 +92,7 @@ def test_a_head_too_wide_for_eigenvalues_has_a_finite_bound_that_holds():
     gap = fitted.posterior.mean - by_scikit_learn("logistic", rest, 0.3)
     assert gap @ gap / (2 * 0.05**2) < receipt.kl_bound < 1
     widest = np.linalg.eigvalsh(fitted.posterior.covariance)[-1]
-    assert widest <= fitted._ledger.state.statistic.proof.widest < 3 * widest
+    assert widest <= fitted._ledger.snapshot.state.proof.widest < 3 * widest
 
 
 def test_the_bound_is_tight_on_a_long_table():
@@ -94,8 +101,8 @@ def test_the_bound_is_tight_on_a_long_table():
     for index in np.arange(5 * 32).reshape(5, -1):
         after, rest = fitted.copy(), rows.without(index)
         receipt, w = after.forget(part(table, index)), after.posterior.mean[None]
-        gap = (w - newton_refit(Classifier(), rest, penalty(1, 16), w))[0]
-        distance = (gap @ derivatives(Classifier(), rest, penalty(1, 16), w)[1] @ gap) ** 0.5
+        gap = (w - newton_refit(ClassifierHead(), rest, penalty(1, 16), w))[0]
+        distance = (gap @ derivatives(ClassifierHead(), rest, penalty(1, 16), w)[1] @ gap) ** 0.5
         ratios.append(receipt.diagnostics["distance_bound"] / distance)
         assert 1 < receipt.kl_bound / (gap @ gap / 2e-4) < 300**2
     assert min(ratios) > 1 and np.median(ratios) < 60

@@ -24,12 +24,12 @@ from avu.core.archive import SHIPPED, read_archive, write_archive
 from avu.core.rows import Rows
 from avu.models.catalogue import MODELS
 from avu.research.experiments.launch import composed
-from avu.statistics.estimate import margins
 from avu.store import ledger
 from avu.store.model_file import locked
 from avu.store.row_index import RowIndex
 from avu.store.sums import ColumnSums, canonical
 from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.remainder import margins
 from tests.problems import customers, textbook_kl, wide_table
 from tests.test_tables import FUZZ, mutations
 

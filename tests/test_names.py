@@ -43,8 +43,8 @@ def test_a_level_that_goes_and_returns_leaves_a_fresh_fit(terms, categories, opt
     model.learn(table[:6])
     assert kl(model, whole) < min(0.01, model.kl_estimate + 1e-9)
     assert (
-        model._ledger.state.preprocessor.product_sums
-        == whole._ledger.state.preprocessor.product_sums
+        model._ledger.snapshot.preprocessor.product_sums
+        == whole._ledger.snapshot.preprocessor.product_sums
     )
     model.refit(table)
     assert kl(model, whole) < 1e-9

@@ -15,7 +15,8 @@ from scipy.special import softmax
 from scipy.stats import norm
 
 import avu
-from avu.store.fitting import chosen_rank, prepare
+from avu.store.fitting import prepare
+from avu.store.gaussian_fit import chosen_rank
 from avu.store.settings import Settings
 from avu.tables.inference import Roles
 from tests import programs

@@ -7,14 +7,15 @@ import pytest
 
 import avu
 from avu import functional as F
-from avu.learners.variational import FIT_ERROR, Laplace
+from avu.learners.variational import Laplace
 from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
-from avu.statistics.estimate import AccumulatedError, guessed_kl, margins
+from avu.statistics.estimate import FIT_ERROR, AccumulatedError
 from avu.statistics.state import Statistic
 from avu.unlearners.amortized import shipped_weights
+from avu.unlearners.gaussian import Cubic, Newton, Unchanged
 from avu.unlearners.policy import Fallback, Policy
-from avu.unlearners.unlearner import Cubic, Newton, Unchanged
+from avu.unlearners.remainder import guessed_kl, margins
 from benchmarks.reconstruction import without_noise
 from tests.problems import customers, erasure, random_network, simulate, textbook_kl, wide_table
 

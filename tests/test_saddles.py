@@ -11,8 +11,8 @@ from scipy.optimize import minimize
 import avu
 from avu import functional as F
 from avu.core.gaussian import Gaussian
+from avu.learners.learner import Fit
 from avu.learners.saddles import off_saddles
-from avu.learners.variational import Fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 SEED, NOISE, SCALE = 0, 0.9, 0.5
@@ -48,7 +48,7 @@ def test_a_factorisation_leaves_zero_and_so_does_its_refit(shape, rank):
     top = 5 * max(shape) ** 0.5
     table, leading = rated(shape, [top, 5.0, 3.0])
     model = avu.fit(table, "r", "user", model=factorisation(rank), statistic="gaussian")
-    assert bool(model._ledger.state.preprocessor.program.sparse) == (shape[0] > 100)
+    assert bool(model._ledger.snapshot.preprocessor.program.sparse) == (shape[0] > 100)
     product = factors(model, "users", rank) @ factors(model, "items", rank).T
     mode = (top - (NOISE / SCALE) ** 2) * leading
     assert np.linalg.norm(product - mode) < 0.2 * np.linalg.norm(mode)

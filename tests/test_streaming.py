@@ -33,7 +33,7 @@ def test_a_streamed_fit_and_refit_match_those_in_memory(cli, tmp_path):
     flat = table.reset_index().dropna()
     streamed, held = avu.load("m.avu"), avu.fit(flat, "y", "customer")
     held.save("n.avu")
-    sums = [read_ledger(tmp_path / name).state.preprocessor.sums for name in ("m.avu", "n.avu")]
+    sums = [read_ledger(tmp_path / name).snapshot.preprocessor.sums for name in ("m.avu", "n.avu")]
     assert sums[0] == sums[1] and streamed.posterior.names == held.posterior.names
     for model in (streamed, held):
         model.forget(flat[200:220])

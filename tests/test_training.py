@@ -22,7 +22,7 @@ from avu.research.training.simulation import Reference, Shape, Simulator
 from avu.research.training.tasks import KINDS, Candidates, Sampler, Split, Task, draw_chain, stack
 from avu.statistics.state import Statistic
 from avu.unlearners.amortized import Amortized, load_weights, shipped_weights
-from avu.unlearners.unlearner import Cubic, Newton
+from avu.unlearners.gaussian import Cubic, Newton
 from tests.problems import (
     MODELS,
     customers,

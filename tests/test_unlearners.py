@@ -18,9 +18,9 @@ from avu.models.linear import GaussianMean, Linear
 from avu.research.evaluation.outcomes import kl_over_draws, serve
 from avu.research.experiments.launch import config_folder
 from avu.statistics.state import RUNGS, Statistic, statistic_size
-from avu.unlearners.expansion import Request
+from avu.unlearners.gaussian import Cubic, Influence, Newton, Unchanged
 from avu.unlearners.per_request import PerRequestEubo
-from avu.unlearners.unlearner import Cubic, Influence, Newton, Unchanged
+from avu.unlearners.unlearner import Request
 from tests.problems import CONJUGATE, erasure, random_network, simulate, small_network, textbook_kl
 
 pytestmark = pytest.mark.usefixtures("float64")

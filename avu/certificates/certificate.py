@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
-from avu.learners.variational import Fit, Learner
+from avu.learners.learner import Fit
+from avu.learners.variational import GaussianLearner
 from avu.models.family import Family
 
 RERUN, EXACT_POSTERIOR, POPULATION = "learner rerun", "exact posterior", "population"
@@ -60,7 +61,7 @@ class Retraining(NamedTuple):
     """The retained rows and the fit to them. An auditor has this; an unlearner never does."""
 
     model: Family
-    learner: Learner
+    learner: GaussianLearner
     prior: Gaussian
     rows: Rows
     fit: Fit

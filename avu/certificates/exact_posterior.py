@@ -22,7 +22,7 @@ from avu.models.family import BoundedCurvature, Family
 from avu.models.model import PerDraw, log_joint, log_joint_gradients, log_joints
 from avu.statistics.state import State
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
-from avu.unlearners.expansion import Request
+from avu.unlearners.unlearner import Request
 
 ByChain: TypeAlias = Float[Array, "chain draw"]
 Change: TypeAlias = tuple[State, State, Request]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.stats import binom
 
-from avu.certificates.certificate import RERUN, Certificate, Retraining, attacker_limit
+from avu.certificates.certificate import ONE_RELEASE, RERUN, Certificate, Retraining, attacker_limit
 from avu.certificates.exact_posterior import log_concave_bound
-from avu.core.arrays import Scalar, Status
+from avu.core.arrays import Scalar, Status, Vector
 from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
 from avu.core.rows import Rows
@@ -96,3 +96,29 @@ def future_request_bound(
         needed = int(np.ceil(np.log1p(-confidence) / np.log(_COVERAGE)))
         return certificate.withhold(f"it needs {needed} requests, and there are {len(kls)}")
     return certificate.at(np.sort(kls)[rank - 1], rank=rank, requests=len(kls))
+
+
+def point_certificates(
+    error: float, gap: Vector, noise: float | None, kl_bound: float
+) -> tuple[Certificate, ...]:
+    """Describes how far a point is from its refit, and what one noisy release of it shows.
+
+    A release is N(point, noise^2 I), so its KL to a refit's release is |gap|^2 / (2 noise^2).
+
+    Args:
+        error: Half the squared distance to the refit, in the refit's Hessian.
+        gap: The point less the refit.
+        noise: The standard deviation of a release, or None if the model makes none.
+        kl_bound: The bound on that KL which was proved without the retained rows.
+
+    Returns:
+        The error of the point. With a noise, the KL, an attacker's limit and the bound follow.
+    """
+    half_square = "half the squared distance to the refit, in the refit's Hessian"
+    of_point = Certificate("error_of_point", "this model", "exact", RERUN, half_square).at(error)
+    if not noise:
+        return (of_point,)
+    kl = Certificate("kl_to_refit", "this model", "exact", RERUN, scope=ONE_RELEASE)
+    kl = kl.at(float(gap @ gap) / noise**2 / 2)
+    bound = replace(kl, name="kl_bound", kind="bound", confidence=1.0, measured=kl.value)
+    return of_point, kl, attacker_limit(kl), bound.at(kl_bound)

@@ -19,7 +19,7 @@ from avu.reports.text import cell_text, certificates_table, dumps, number, text_
 def show(path: ModelFile, as_json: Json = False) -> None:
     """Print the posterior, in the raw columns' units."""
     model = avu.load(path)
-    posterior, frame = model.posterior, model._ledger.state.preprocessor
+    posterior, frame = model.posterior, model._ledger.snapshot.preprocessor
     label = frame.schema.modelled_class(frame.model)
     if as_json:
         facts = {name: getattr(model, name) for name in ("n_rows", "kl_estimate", "statistic")}

@@ -1,6 +1,6 @@
 """Rows of data in shapes that compiled code can share, and changes of their scales."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -83,6 +83,11 @@ class Rows(NamedTuple):
         rows = self.each(longer)
         spare = n_columns and n_columns - self.x.shape[1]
         return rows._replace(x=np.pad(rows.x, ((0, 0), (0, spare)))) if spare else rows
+
+
+def parts_of(rows: Rows | Iterable[Rows]) -> Iterable[Rows]:
+    """Gives rows a part at a time, for a pass on the host, whether or not they came in parts."""
+    return rows.pieces(CHUNK) if isinstance(rows, Rows) else rows
 
 
 def request_size(n: int) -> int:

@@ -26,7 +26,7 @@ _HOMES = {
     "models.glm": ("Logistic", "Poisson"),
     "models.linear": ("GaussianMean",),
     "unlearners.per_request": ("Importance", "PerRequestEubo", "ReverseKl"),
-    "unlearners.unlearner": ("Cubic", "Influence", "Newton", "Unchanged"),
+    "unlearners.gaussian": ("Cubic", "Influence", "Newton", "Unchanged"),
 }
 
 

@@ -125,11 +125,11 @@ class Deletions:
         return cls(terms, parts, [np.zeros(0, int)] * len(parts))
 
     @classmethod
-    def of(cls, preprocessor: Preprocessor, raw: Rows, parts: list[Positions]) -> "Deletions":
-        model = preprocessor.model
+    def of(cls, prep: Preprocessor, raw: Rows, parts: list[Positions]) -> "Deletions":
+        model = prep.model
         if not isinstance(model, Autoregressive):
-            return cls.plain(preprocessor.scaled(raw), parts)
-        series = model.series(preprocessor.scaling.apply(raw), raw)
+            return cls.plain(prep.scaled(raw), parts)
+        series = model.series(prep.scaling.apply(raw), raw)
         times, rows = list(series), {time: row for row, time in enumerate(series)}
         wanted, removed, added = [(time, series) for time in times], [], list[Positions]()
         for part in parts:

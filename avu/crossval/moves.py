@@ -16,8 +16,7 @@ from avu.models.family import Family
 from avu.models.model import log_joints, total_losses
 from avu.statistics.state import State
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
-from avu.unlearners.expansion import Request
-from avu.unlearners.unlearner import Unlearner
+from avu.unlearners.unlearner import Request, Unlearner
 
 
 class Move(NamedTuple):

@@ -16,19 +16,14 @@ from avu.crossval.folds import Deletions, Folds, at_random, by_group, into_the_f
 from avu.crossval.result import TARGET, CrossValidation, Scored
 from avu.crossval.weighing import METHODS, Estimate, Weigher
 from avu.models.autoregressive import Autoregressive
-from avu.store.fitting import (
-    ModelLike,
-    Prepared,
-    Sampling,
-    fit_state,
-    name_of,
-    prepare,
-    resolved_model,
-    target_of,
-)
-from avu.store.model import PathLike, TableLike, own_weights
-from avu.store.preprocessor import Preprocessor, Snapshot, built_in
+from avu.store.draws import Sampling
+from avu.store.fitting import ModelLike, Prepared, name_of, prepare, resolved_model, target_of
+from avu.store.gaussian import GaussianSnapshot
+from avu.store.gaussian_fit import fit_state
+from avu.store.model import PathLike, TableLike
+from avu.store.preprocessor import Preprocessor, built_in
 from avu.store.settings import Settings
+from avu.store.snapshot import Snapshot
 from avu.store.sums import canonical
 from avu.tables.inference import Roles
 from avu.tables.reading import read_table
@@ -97,11 +92,11 @@ def cross_validate(
     roles = Roles(target_of(target, resolved, formula), *columns, formula=formula)
     if id is None and isinstance(resolved, str) and isinstance(built_in(resolved), Autoregressive):
         roles = replace(roles, id=time)
-    policy = Policy(weights=own_weights(unlearner))
+    policy = Policy(weights=GaussianSnapshot.network(unlearner))
     prior = prior_scale, intercept_scale, standardize
     settings = Settings.of_new_fit(name_of(resolved), *prior, statistic)
     prepared = prepare([read_table(table)], roles, resolved, settings)
-    preprocessor, (cells,), (raw,) = prepared
+    prep, (cells,), (raw,) = prepared
 
     if time is not None:
         scheme = into_the_future(cells, time, min_train, horizon)
@@ -115,10 +110,10 @@ def cross_validate(
     else:
         scheme = one_row_each(_row_labels(table, prepared))
 
-    state = fit_state(preprocessor, [raw], sampling, as_guide=True)
-    policy.check_weights(preprocessor.model, state.statistic)
-    method = policy.proposing(state.statistic)
-    result = _scored(state, raw, scheme, method, seed if refit else None, progress)
+    snapshot = GaussianSnapshot(prep, fit_state(prep, [raw], sampling, as_guide=True))
+    policy.check_weights(prep.model, snapshot.state)
+    method = policy.proposing(snapshot.state)
+    result = _scored(snapshot, raw, scheme, method, seed if refit else None, progress)
     if result.n_failed:
         first, reason = next(result.folds["reason"][~result.folds["passed"]].items())
         message = (
@@ -131,20 +126,25 @@ def cross_validate(
 
 def _row_labels(source: TableLike, prepared: Prepared) -> Any:
     """The ID, or else a pandas frame's index, or else the row's position from zero."""
-    preprocessor, (cells,), _ = prepared
-    if preprocessor.schema.id is not None:
-        preprocessor.schema.ids(cells)
-        return cells.column(preprocessor.schema.id)
+    prep, (cells,), _ = prepared
+    if prep.schema.id is not None:
+        prep.schema.ids(cells)
+        return cells.column(prep.schema.id)
     if isinstance(source, pd.DataFrame):
         return source.index[cells.positions]
     return cells.positions
 
 
 def _scored(
-    state: Snapshot, raw: Rows, scheme: Folds, method: Unlearner, seed: int | None, progress: bool
+    snapshot: Snapshot,
+    raw: Rows,
+    scheme: Folds,
+    method: Unlearner,
+    seed: int | None,
+    progress: bool,
 ) -> CrossValidation:
-    deletions = Deletions.of(state.preprocessor, raw, scheme.deletions)
-    weigher = Weigher(state, deletions, seed)
+    deletions = Deletions.of(snapshot.preprocessor, raw, scheme.deletions)
+    weigher = Weigher(snapshot, deletions, seed)
     with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
         screenings, estimates = weigher.estimate_all(method, bar.update)
     before = [screening.plain.pareto_k for screening in screenings]
@@ -153,12 +153,12 @@ def _scored(
     # For the inner index -1, which deletes nothing.
     estimates.append(Estimate(0.0, 0.0, -np.inf, np.inf, True, "importance"))
     lines, scored = [], Scored(TARGET, np.zeros(len(raw.y)))
-    if state.preprocessor.program:
+    if snapshot.preprocessor.program:
         from avu.crossval.quantities import scored_by  # NumPyro is slow to import
 
-        scored = scored_by(state.preprocessor.program, raw, state.statistic.mean)
+        scored = scored_by(snapshot.preprocessor.program, raw, snapshot.state.mean)
     # The density of a standardised or a transformed target goes back to the target's own units.
-    units = scored.log_jacobians - np.log(state.preprocessor.scaling.scale[-1])
+    units = scored.log_jacobians - np.log(snapshot.preprocessor.scaling.scale[-1])
     for fold, (outer, inner) in enumerate(zip(scheme.outer, scheme.inner, strict=True)):
         whole, part = estimates[outer], estimates[inner]
         elpd, size = whole.log_predictive - part.log_predictive, len(scheme.members[fold])
@@ -182,15 +182,15 @@ def _scored(
         len(weigher.draws),
         sum(estimate.method == "refit" for estimate in estimates),
         scheme.fingerprint(canonical(raw.y)),
-        _kind_of_likelihood(state.preprocessor),
+        _kind_of_likelihood(snapshot.preprocessor),
         scored.quantity,
     )
 
 
-def _kind_of_likelihood(preprocessor: Preprocessor) -> str | None:
+def _kind_of_likelihood(prep: Preprocessor) -> str | None:
     sites = (
-        preprocessor.program.discrete_sites()
-        if preprocessor.program
-        else [preprocessor.model.target not in ("real", "positive")]
+        prep.program.discrete_sites()
+        if prep.program
+        else [prep.model.target not in ("real", "positive")]
     )
     return " and ".join(sorted({"discrete" if site else "continuous" for site in sites})) or None

@@ -12,6 +12,7 @@ Averaging the likelihood under those weights instead can be far too low with no 
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -34,12 +35,13 @@ from avu.core.rows import Rows
 from avu.crossval import moves
 from avu.crossval.folds import Deletions
 from avu.crossval.moves import Move
-from avu.learners.hierarchical import fit_groups, slopes_of
+from avu.learners.hierarchical import fit_groups
 from avu.learners.nuts import CHAINS, sample_posterior
+from avu.learners.starts import slopes_of
 from avu.learners.variational import Variational
 from avu.models.model import PerDraw, log_joints
 from avu.statistics.state import Statistic
-from avu.store.preprocessor import Snapshot
+from avu.store.snapshot import Snapshot
 from avu.unlearners.unlearner import Unlearner
 
 METHODS = ("importance", "unlearned", "refined", "refit")
@@ -170,10 +172,14 @@ _Attempt = tuple[int, Estimate, Gaussian | None]
 class Weigher:
     """Without a `seed` for refits, there are none."""
 
-    def __init__(self, state: Snapshot, deletions: Deletions, seed: int | None):
-        assert state.draws is not None
-        self.model, self.old, self.deletions = state.preprocessor.model, state.statistic, deletions
-        self.draws, self.seed = np.concatenate(state.draws), seed
+    def __init__(self, snapshot: Snapshot, deletions: Deletions, seed: int | None):
+        assert snapshot.state.draws is not None
+        self.model, self.old, self.deletions = (
+            snapshot.preprocessor.model,
+            replace(snapshot.state, draws=None),
+            deletions,
+        )
+        self.draws, self.seed = np.concatenate(snapshot.state.draws), seed
         # Each block takes every so many draws, so that the first few are nearly independent.
         count = len(self.draws)
         self._order = np.argsort(np.arange(count) % -(-count // _BLOCK), kind="stable")

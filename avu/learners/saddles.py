@@ -21,9 +21,8 @@ from avu.core.arrays import Flag, Status, Vector, Vectors, symmetric
 from avu.core.compilation import compiled, fetched, tracing
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
-from avu.learners.hierarchical import mean_field_start, slopes_of
-from avu.learners.streaming import Blocks
-from avu.learners.variational import Fit, Learner
+from avu.learners.learner import Fit
+from avu.learners.starts import mean_field_start, slopes_of
 from avu.models.expectations import Moments, block_moments
 from avu.models.family import POINTS, Family
 from avu.models.groups import Slopes
@@ -38,19 +37,19 @@ _NEAR, _SHORT, _LONG, _BLOCKS, _RESTARTS = 0.05, 1e-3, 0.1, 8, 8
 
 
 def checked_fit(
-    learner: Learner, model: Family, prior: Gaussian, rows: Rows | Blocks, start: Gaussian | None
+    solve: Callable[..., Fit], model: Family, prior: Gaussian, rows: Any, start: Gaussian | None
 ) -> Fit:
     """Runs a learner, and does not let a user's model rest at a saddle point.
 
     Args:
-        learner: It must suit the kind of `rows`.
+        solve: A learner's `fit`. It must suit the kind of `rows`, which may come in blocks.
         model, prior, rows: What to fit.
         start: Where the search begins, if not at the learner's own start.
 
     Returns:
         The fit. Under a trace it cannot start again, so a saddle only sets its status.
     """
-    search = functools.partial(learner.fit, model, prior, rows)
+    search = functools.partial(solve, model, prior, rows)
     fit = search(start) if tracing() else fetched(search(start))
     if model.packaged or tracing() and not model.built_in:
         return fit
@@ -61,7 +60,7 @@ def checked_fit(
             return fit._replace(status=jnp.where(suspect, Status.SADDLE, fit.status))
         if not suspect:
             return fit
-    if isinstance(rows, Blocks):
+    if not isinstance(rows, Rows):
         rows = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
     slopes = slopes_of(model, rows, prior if model.built_in else None)
     return off_saddles(fit, slopes, lambda start: fetched(search(start)))

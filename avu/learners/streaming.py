@@ -15,8 +15,8 @@ from avu.core.compilation import compiled
 from avu.core.devices import resident, side_by_side
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows, padded_size
+from avu.learners.learner import Fit
 from avu.learners.variational import (
-    Fit,
     FreeEnergy,
     Search,
     Variational,

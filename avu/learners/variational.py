@@ -3,27 +3,38 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import bicgstab
 
-from avu.core.arrays import Code, Flag, Matrix, Scalar, Status, Vector, status_of, widest_float
-from avu.core.compilation import compiled
+from avu.core.arrays import (
+    Code,
+    Flag,
+    Matrix,
+    Scalar,
+    Status,
+    Vector,
+    cast,
+    status_of,
+    widest_float,
+)
+from avu.core.compilation import compiled, tracing
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
-from avu.models.expectations import Moments
+from avu.learners.learner import Fit, Learner
+from avu.learners.saddles import checked_fit
+from avu.models.expectations import Moments, block_moments
 from avu.models.family import Family
+from avu.statistics.state import Prior, State, Statistic
 
 # A fit converges in tens of passes, and so does the linear solve for its derivative.
 _MAX_ITERATIONS = 200
-# A float64 fit is only this close to its own optimum: on ill-conditioned tables rounding stops it.
-FIT_ERROR = 1e-10
 # A natural-gradient step of 1 is exact for a conjugate model, and past 2 it diverges there.
 _LONGEST_STEP, _SHORTEST_STEP = 2.0, 1e-14
 # Chosen by hand: a step this short goes ahead on trust, until the norm is down to rounding.
@@ -32,34 +43,29 @@ _PATIENT_STEP, _ROUNDING = 0.15, 1e-9
 _PATIENCE = 8
 
 
-def fit_error() -> float:
-    """The same for the present precision. For float32 it is chosen by hand, as a negligible KL."""
-    return FIT_ERROR if widest_float() == np.float64 else 1e-4
+class GaussianLearner(Learner[Family]):
+    """A learner that fits a Gaussian with a dense precision. A subclass gives `solve`.
 
+    Retraining is the same call with the erased rows' weights set to zero.
 
-class Fit(NamedTuple):
-    """How a fit ended: a `Status`, and how many passes over the rows it took."""
-
-    posterior: Gaussian
-    status: Code
-    n_passes: Code
-    squared_gradient_norm: Scalar
-
-    @property
-    def kl_estimate(self) -> Scalar:
-        """An estimate, in nats, of the KL from the result to the learner's exact optimum."""
-        return self.squared_gradient_norm / 2
-
-
-class Learner(abc.ABC, struct.PyTreeNode):
-    """Retraining is the same call with the erased rows' weights set to zero.
-
-    A subclass, which is a frozen dataclass and a pytree, gives `solve`.
+    Attributes:
+        smoothing: 1 if derivatives are averaged over the posterior, and 0 if they are taken at its
+            mean.
     """
 
-    name: ClassVar[str]
-    # 1 if derivatives are averaged over the posterior, 0 if they are taken at its mean.
     smoothing: ClassVar[float] = 1.0
+
+    def learn(
+        self, model: Family, prior: Prior, rows: Any, statistic: Statistic, start: Gaussian | None
+    ) -> tuple[State, Fit]:
+        """Under a trace, gradients come from the implicit function theorem."""
+        prior = cast(prior.dense(), widest_float())
+        fixed = jax.lax.stop_gradient((prior, rows, start)) if tracing() else (prior, rows, start)
+        fit = checked_fit(self.fit, model, *fixed)
+        if tracing():
+            fit = fit._replace(posterior=self.differentiable(model, prior, rows, fit.posterior))
+        state = statistic.of(model, self.smoothing, prior, fit.posterior, rows)
+        return replace(state, accumulated=fit.accumulated), fit
 
     @abc.abstractmethod
     def solve(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
@@ -207,7 +213,7 @@ def judge(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
     return jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, stayed)
 
 
-class Variational(Learner):
+class Variational(GaussianLearner):
     """argmin_q KL(q || p(W | rows)), to a squared natural-gradient norm below `tolerance`.
 
     If rounding stalls the search first, a norm below `acceptable` counts as converged too.
@@ -254,8 +260,29 @@ class Laplace(Variational):
     name = "laplace"
     smoothing = 0.0
 
+    def summarize(
+        self, model: Family, prior: Prior, parameters: Vector, rows: Any, statistic: Statistic
+    ) -> tuple[State, Fit]:
+        prior = cast(prior.dense(), widest_float())
+        data = rows.total(block_moments, model, parameters, 0 * prior.precision)
+        q, gradient, norm = _expanded_at(model, prior, parameters, data)
+        fit = Fit(q, status_of(True, norm < np.inf), 1, norm)
+        state = statistic.of(model, self.smoothing, prior, q, rows)
+        return replace(state, gradient=gradient, accumulated=fit.at_optimum().accumulated), fit
 
-class Conjugate(Learner):
+
+@compiled(0)
+def _expanded_at(
+    model: Family, prior: Gaussian, point: Vector, data: Moments
+) -> tuple[Gaussian, Vector, Scalar]:
+    """The Gaussian with the objective's Hessian at a point, the gradient g there, and g' S g."""
+    data = model.with_penalty(data, point, 0 * prior.precision)
+    q = Gaussian(point, prior.precision + data.hessian)
+    gradient = data.gradient + prior.precision @ (point - prior.mean)
+    return q, gradient, gradient @ q.covariance @ gradient
+
+
+class Conjugate(GaussianLearner):
     """P = P_0 + H and m = m_0 - P^-1 g, with the loss's derivatives g and H at the prior mean."""
 
     name = "conjugate"

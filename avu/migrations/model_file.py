@@ -7,6 +7,7 @@ the upgrade.
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy.linalg import helmert
 
 Header: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, Any]
@@ -15,6 +16,23 @@ Arrays: TypeAlias = dict[str, Any]
 # gaps. Format 6 has today's priors and estimate, and holds nothing that gives an erased row back.
 VERSION = 6
 _N_PROJECTIONS = 8
+# Those formats left out what a model did not use. They scaled indicators like any other column,
+# gave the intercept no prior of its own, and read rows by the first rules.
+_ABSENT: Header = dict.fromkeys(("product_sums", "cross_products", "program", "likelihood"))
+_ABSENT |= {"non_binary": [], "tallies": {}}
+_SETTINGS: Header = {"at_mode": False, "noise": None, "scales_indicators": True}
+_SCHEMA: Header = dict.fromkeys(("trials", "weights", "formula")) | {
+    "rules": 1,
+    "drops_tails": False,
+}
+_SCHEMA |= {"coded": (), "gappy": (), "computed": (), "widths": {}, "kinds": {}, "orders": {}}
+_PROGRAM: Header = dict.fromkeys(("row_plates", "integrated", "grouping", "own", "responses"), ())
+_PROGRAM |= {"ranges": None}
+
+
+def needs_upgrade(release: str) -> bool:
+    """Says whether the release that a receipt names wrote a format older than today's."""
+    return release == "0.1.0"
 
 
 def upgraded(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
@@ -26,13 +44,20 @@ def upgraded(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     Returns:
         New ones. The posterior, the rows' hashes and the receipts are as they were.
     """
-    header, arrays = dict(header), dict(arrays)
+    header, arrays = _ABSENT | header, dict(arrays)
+    settings = header["settings"] = _SETTINGS | header["settings"]
+    settings["intercept_scale"] = settings["prior_scale"]
+    header["schema"] = _SCHEMA | header["schema"]
+    header["program"] = header["program"] and _PROGRAM | header["program"]
     header["accumulated"] = _accumulated(header.pop("drift"), header.pop("heading", None))
     if "stretch" in arrays:
         # It was the stored Hessian times an earlier point, which gave the last step away. The third
         # of the sizes was never needed.
         del arrays["stretch"]
-        arrays["sizes"] = np.delete(arrays["sizes"], 2, 0)
+        arrays["sizes"], point = np.delete(arrays["sizes"], 2, 0), arrays.pop("point")
+        # A softmax was stored as the contrasts between its classes.
+        contrasts = helmert(len(point) + 1).T if settings["model"] == "softmax" else np.eye(1)
+        arrays["mean"] = (contrasts @ point).ravel()
     return header, arrays
 
 

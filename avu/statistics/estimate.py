@@ -6,51 +6,57 @@ requests, with other seeds than the benchmark's.
 """
 
 import functools
-import json
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from scipy.linalg.lapack import dposv, dpotrf, dsygv
 
-from avu.core.archive import SHIPPED
 from avu.core.arrays import Matrix, Vector, tiny, widest_float
 from avu.core.compilation import numerics, tracing
 from avu.core.gaussian import Gaussian, inverse_factor
-from avu.learners.variational import FIT_ERROR
 
-if TYPE_CHECKING:
-    from avu.unlearners.remainder import Remainder
-
-CALIBRATION = SHIPPED / "calibration.json"
+# A float64 fit is only this close to its own optimum: on ill-conditioned tables rounding stops it.
+FIT_ERROR = 1e-10
 # The heading's size, and the standard deviation of the noise that a stored model adds to it.
 N_PROJECTIONS, HEADING_NOISE = 8, 2.0
 
 
-@functools.cache
-def margins() -> dict[str, float]:
-    """For each model and rung that was calibrated, what the network's guess is multiplied by."""
-    return json.loads(CALIBRATION.read_text(encoding="utf-8"))
+def fit_error() -> float:
+    """Gives `FIT_ERROR` for the present precision. In float32 it is a negligible KL."""
+    return FIT_ERROR if widest_float() == np.float64 else 1e-4
 
 
-def guessed_kl(margin: float, log_guess: Any) -> Any:
-    """The network's own guess at its error, with its margin."""
-    return margin * numerics().exp(numerics().minimum(log_guess, 50.0))
+class Remainder(NamedTuple):
+    """What a request does that the series cannot follow.
 
-
-def network_error(guess: Any, closed_form_error: Any, in_range: Any) -> Any:
-    """The error of a network's step.
-
-    The network's guess is sharp where the request is like those of its training. But the guess
-    cannot be the only safeguard, so a share of the closed form's error always counts too.
-
-    Args:
-        guess: From `guessed_kl`.
-        closed_form_error: The size of the series' remainder.
-        in_range: Whether the network was trained on such a table and so many rows.
+    Attributes:
+        size: An upper estimate of the closed form's error, from the series' next terms.
+        missing: The error that no correction can remove, because rounding or a sketch has lost it.
+        expected: The likely error of the result, which is well below its upper estimate.
+        length: |u|, in standard deviations.
+        shift: How far the request moves the predictors of the rows that stay, in units in which
+            their curvature changes by its own size.
+        from_shift: The error that this step makes for each unit of earlier shift.
+        from_error: The error that it makes in the mean for each unit of earlier error.
+        from_staleness: The same for each unit of squared shift, in a step of length 1.
+        staleness: The change in the highest stored derivative that the update cannot make.
+        softness: The part of that which comes with the step, over the step's length.
+        order: The power of a stream's alignment with which its error grows. A better update needs
+            steps that are more nearly alike before it goes wrong.
     """
-    share = numerics().where(in_range, 0.02, 0.3)
-    return (2.5 * guess + (share * closed_form_error) ** 2) ** 0.5
+
+    size: Any = 0.0
+    missing: Any = 0.0
+    expected: Any = 0.0
+    length: Any = 0.0
+    shift: Any = 0.0
+    from_shift: Any = 0.0
+    from_error: Any = 0.0
+    from_staleness: Any = 0.0
+    staleness: Any = 0.0
+    softness: Any = 0.0
+    order: Any = 1.0
 
 
 class Movement(NamedTuple):
@@ -144,7 +150,7 @@ class AccumulatedError(NamedTuple):
         zero, error = xp.zeros(()), 2 * kl**0.5 + 16 * xp.finfo(widest_float()).eps
         return cls(error + zero, zero, zero, zero, zero, xp.zeros(2), zero, xp.zeros(N_PROJECTIONS))
 
-    def after(self, error: Any, remainder: "Remainder", movement: Movement) -> "AccumulatedError":
+    def after(self, error: Any, remainder: Remainder, movement: Movement) -> "AccumulatedError":
         """With one more request.
 
         Args:

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Float
 
@@ -18,7 +19,9 @@ from avu.core.rows import Rows, Summable
 from avu.core.user_code import Static
 from avu.models.expectations import DenseThirdOrder
 from avu.models.family import Family
+from avu.statistics.curvature import Curvature, Dense
 from avu.statistics.estimate import AccumulatedError, Movement
+from avu.statistics.proof import Proof
 from avu.statistics.sketch import sketch_of
 
 # Each rung stores everything that the one before it does.
@@ -26,6 +29,10 @@ RUNGS = ("none", "curvature", "gaussian", "cubic")
 # The third derivative takes 16 MB at this size, and each request rewrites it.
 MAX_CUBIC_PARAMETERS = 128
 
+C = TypeVar("C", bound=Curvature)
+# A `Gaussian`, or an `IndependentNormal` where the curvature is not dense either.
+Prior: TypeAlias = Any
+Draws: TypeAlias = Float[np.ndarray, "chain draw d"]
 # A user's function of one row's x and y. Its sum over the rows is part of T(D).
 Summary = Static[Callable[[Vector, Scalar], Array]]
 
@@ -83,61 +90,97 @@ class OpenDerivative(Protocol):
         """What is stored beside this posterior."""
 
 
-class State(struct.PyTreeNode):
-    """A posterior and its stored statistic T(D), as a pytree. What T(D) does not hold is None.
+class State(Generic[C], struct.PyTreeNode):
+    """A fitted model and its stored statistic T(D), as a pytree. What it does not hold is None.
 
     Attributes:
         n_rows: How many rows are in the model.
-        prior: The prior, as a `Gaussian`.
-        precision, mean: The Gaussian posterior. `covariance` is the precision's inverse.
-        higher: The third derivative of the rows' loss.
+        prior: The prior.
+        curvature: The Hessian of the objective, which is the posterior's precision.
+        mean: The point: the posterior's mean, or its mode. `params` is another name for it.
+        higher: What is kept of the third derivative of the rows' loss.
         smoothing: 1 if derivatives are averaged over the posterior, 0 if taken at its mean.
-        draw: The learned model W_l, if one was drawn. Otherwise the mean stands for it.
-        summary: The sum over the rows of a user's function, `summariser`.
+        gradient: The objective's gradient at the point, if that is not an optimum. The next
+            request's step takes it into account.
         accumulated: What the estimate of the KL to a refit needs to remember.
+        proof: Bounds from which the distance to a refit can be proved.
+        draw: The learned model W_l, if one was drawn. Otherwise the mean stands for it.
+        draws: Draws of the exact posterior, in chains. The Gaussian is then their guide.
+        summary: The sum over the rows of a user's function, `summariser`.
     """
 
     n_rows: Scalar
-    prior: Gaussian
-    precision: Matrix
+    prior: Prior
+    curvature: C
     mean: Vector
-    higher: ThirdDerivative | None
+    higher: Any
     smoothing: float = struct.field(pytree_node=False)
+    gradient: Vector | None = None
+    accumulated: AccumulatedError | None = None
+    proof: Proof | None = struct.field(pytree_node=False, default=None)
     draw: Vector | None = None
+    draws: Draws | None = None
     summary: Float[Array, "..."] | None = None
     summariser: Summary | None = struct.field(pytree_node=False, default=None)
-    accumulated: AccumulatedError | None = None
 
     @property
-    def rung(self) -> str:
-        return RUNGS[sum(part is not None for part in (self.precision, self.mean, self.higher))]
+    def params(self) -> Vector:
+        """The parameters, in the form in which `summarize` takes them."""
+        return self.mean
 
     @property
-    def kind(self) -> str:
-        """The rung, or "sketch" if its third derivative is of low rank."""
-        return "sketch" if self.higher and self.higher.coverage < 1 else self.rung
+    def precision(self) -> Matrix:
+        """The curvature as a dense matrix."""
+        return self.curvature.precision
+
+    @property
+    def covariance(self) -> Matrix:
+        """The inverse of `precision`."""
+        return self.curvature.covariance
 
     @property
     def posterior(self) -> Gaussian:
+        """The Gaussian with this mean and this precision."""
         if self.mean is None:
             raise InputError(f"the {self.rung!r} statistic holds no posterior mean")
         return Gaussian(self.mean, self.precision)
 
     @property
-    def covariance(self) -> Matrix:
-        return _covariance(self.posterior)
+    def learned(self) -> Vector:
+        """The learned model W_l."""
+        return self.mean if self.draw is None else self.draw
 
     @property
-    def learned(self) -> Vector:
-        """W_l."""
-        return self.posterior.mean if self.draw is None else self.draw
+    def kl_estimate(self) -> Scalar | float:
+        """An upper estimate, not a bound, of the KL in nats that requests have built up."""
+        return np.inf if self.accumulated is None else self.accumulated.kl
+
+    @property
+    def rung(self) -> str:
+        """How much of T(D) it holds, as one of `RUNGS`."""
+        return RUNGS[sum(part is not None for part in (self.curvature, self.mean, self.higher))]
+
+    def at(self, posterior: Gaussian, **changes: Any) -> "State":
+        """Gives the state with this Gaussian for its point and curvature, and any other changes."""
+        changes |= {"mean": posterior.mean, "curvature": Dense(posterior.precision)}
+        return replace(self, **changes)
+
+    def after(self, request_rows: Rows, **changes: Any) -> "State":
+        """Gives the state once a step has taken these rows, and its own gradient, out of it."""
+        gradient = None if self.gradient is None else 0 * self.gradient
+        counted: dict[str, Any] = {
+            "n_rows": self.n_rows - request_rows.n_rows,
+            "gradient": gradient,
+        }
+        return replace(self, **counted | changes)
 
     def lowered(self, rung: str) -> "State":
-        """Drop whatever lies above `rung`."""
-        dropped = ("precision", "mean", "higher")[rung_height(rung) :]
+        """Gives the state without whatever lies above `rung`."""
+        dropped = ("curvature", "mean", "higher")[rung_height(rung) :]
         return replace(self, **dict.fromkeys(dropped))  # type: ignore[arg-type]
 
     def summary_without(self, rows: Rows) -> Array | None:
+        """Gives the sum of the user's function over the rows that stay, if there is one."""
         return self.summary - _summed(self.summariser, rows) if self.summariser else None
 
 
@@ -170,7 +213,9 @@ class Statistic:
             sums = rows.total(_higher, model, smoothing, posterior)
             higher = _with_penalty(model, smoothing, posterior, sums)
         summary = rows.total(_summed, self.summariser) if self.summariser else None
-        whole = State(rows.n_rows, prior, posterior.precision, posterior.mean, higher, smoothing)
+        whole = State(
+            rows.n_rows, prior, Dense(posterior.precision), posterior.mean, higher, smoothing
+        )
         return replace(whole, summary=summary, summariser=self.summariser).lowered(self.rung)
 
     def n_summaries(self, n_columns: int) -> int:
@@ -198,8 +243,3 @@ def _summed(summariser: Summary, rows: Rows) -> Array:
         raise InputError("a statistic must return one array for a row")
     # Padding is all zeros, where the function need not be finite.
     return jnp.where((rows.weight != 0) | jnp.isfinite(values.T), values.T, 0.0).dot(rows.weight).T
-
-
-@compiled()
-def _covariance(posterior: Gaussian) -> Matrix:
-    return posterior.covariance

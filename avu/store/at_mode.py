@@ -2,193 +2,145 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import scipy
 
-from avu.core.arrays import Array
-from avu.core.errors import InputError
+from avu import functional as F
+from avu.core.arrays import require_ok, selected
+from avu.core.gaussian import IndependentNormal
 from avu.core.noise import Secret
 from avu.core.progress import progress_bar
 from avu.core.rows import CHUNK, Rows
-from avu.mode import point, residue
-from avu.mode.certified_removal import CertifiedRemoval
-from avu.mode.correction import ThirdOrderTraces
-from avu.mode.curvature import Symmetric
-from avu.mode.descent import Objective
-from avu.mode.heads import Classifier, Head
-from avu.mode.old_runs import pass_over_network
-from avu.mode.penalty import Penalty, penalty_of
-from avu.mode.point import Mode
-from avu.mode.proof import Proof
-from avu.statistics.estimate import AccumulatedError
-from avu.store.coordinates import reindex, without_empty_levels
-from avu.store.preprocessor import Preprocessor, Snapshot
-from avu.tables.schema import Schema
-from avu.unlearners.remainder import Remainder
+from avu.learners import mode
+from avu.migrations.wide_run import pass_over_network
+from avu.models.head_hessian import Symmetric
+from avu.models.heads import ClassifierHead, head_of
+from avu.models.prediction import Prediction
+from avu.statistics.estimate import AccumulatedError, Remainder
+from avu.statistics.inverse import StoredInverse
+from avu.statistics.proof import Proof
+from avu.statistics.state import State
+from avu.statistics.traces import ThirdOrderTraces
+from avu.store.coordinates import parameters_for, without_empty_levels
+from avu.store.draws import Sampling
+from avu.store.posterior import Posterior, WidePosterior
+from avu.store.preprocessor import Preprocessor
+from avu.store.snapshot import Parts, PreparedRequest, Snapshot, require_shapes
+from avu.tables.inference import Roles
+from avu.unlearners import head_residue
+from avu.unlearners.amortized import Weights
+from avu.unlearners.methods import Method, method_for
+from avu.unlearners.polish import HeadPolish
+from avu.unlearners.unlearner import Request, Unlearner
 
-_READ_RETAINED = ("polish", "certified_removal", "retrain")
-_METHODS = ("avu", *point.METHODS, *_READ_RETAINED)
-# Where a polish ends if no finite tolerance is given, in nats.
-_POLISHED = 1e-8
-# The file's keys, in their order.
-_PROOF = "gradient plain_gradient slack plain_slack reach plain_reach bend widest stiffest".split()  # noqa: SIM905
-_SKEW = ("trace", "sizes")
-
-
-class Choice(NamedTuple):
-    """The method that a request asks for."""
-
-    name: str
-
-    @classmethod
-    def of(cls, method: Any, run: Any = None) -> Self:
-        if not (isinstance(method, str) and method in _METHODS):
-            known = ", ".join(_METHODS)
-            raise InputError(f"a model at its mode has the methods {known}, and not {method!r}")
-        if run is not None:
-            pass_over_network(Path(run), stacklevel=5)
-        return cls(method)
-
-    def step(self, mode: Mode) -> str:
-        """The update that runs on the erased rows. One that reads the retained rows comes after."""
-        if self.name in ("avu", "cubic", "polish"):
-            return "newton" if mode.head.quadratic else "cubic"
-        return "none" if self.reads_retained else self.name
-
-    @property
-    def refits(self) -> bool:
-        return self.name == "retrain"
-
-    @property
-    def reads_retained(self) -> bool:
-        return self.name in _READ_RETAINED
-
-
-def _head(preprocessor: Preprocessor) -> Head:
-    if preprocessor.settings.model == "ridge":
-        return Head()
-    return Classifier(
-        preprocessor.model.n_outputs if preprocessor.settings.model == "softmax" else None
-    )
-
-
-def _penalty(preprocessor: Preprocessor) -> Penalty:
-    return penalty_of(
-        preprocessor.n_columns,
-        preprocessor.settings.prior_scale,
-        preprocessor.settings.intercept_prior,
-    )
-
-
-def with_columns_of(schema: Schema, state: "Snapshot | AtMode") -> "Snapshot | AtMode":
-    """Either kind of state under a schema with more levels, whose parameters have their prior."""
-    preprocessor = state.preprocessor.reindex(schema)
-    return (
-        state.reindex(preprocessor) if isinstance(state, AtMode) else reindex(state, preprocessor)
-    )
-
-
-def objective_of(preprocessor: Preprocessor, raw: Iterable[Rows]) -> Objective:
-    return Objective(_head(preprocessor), _penalty(preprocessor), raw)
+# How near its mode, in nats, the refit of a certificate is.
+_REFIT_ERROR = 1e-18
 
 
 @dataclass(frozen=True)
-class AtMode:
-    """What `Snapshot` is to a Gaussian posterior."""
+class AtMode(Snapshot):
+    """It does not standardise, so a request changes neither its coordinates nor its prior."""
 
-    preprocessor: Preprocessor
-    statistic: Mode
+    state: State[StoredInverse]
 
-    draws = None
+    max_parameters = mode.MAX_PARAMETERS
+    polishes = many_passes = True
+    statistic = "mode"
 
     @classmethod
-    def fitted(cls, preprocessor: Preprocessor, raw: Iterable[Rows]) -> Self:
-        with progress_bar("fitting", unit=" passes") as bar:
-            objective = replace(objective_of(preprocessor, raw), on_pass=bar.update)
-            return cls(preprocessor, point.learn(objective, bool(preprocessor.settings.noise)))
+    def objection(cls, roles: Roles) -> str | None:
+        if roles.formula is not None:
+            return "learner='mode' takes no formula; put its terms in the table"
+        return roles.trials and "learner='mode' takes no trials; give each trial a row"
 
-    @functools.cached_property
-    def kl_estimate(self) -> float:
-        return float(self.statistic.accumulated.kl)
+    @classmethod
+    def network(cls, run: Any) -> None:
+        if run is not None:
+            pass_over_network(Path(run), stacklevel=5)
+
+    @classmethod
+    def fitted(cls, prep: Preprocessor, raw: Iterable[Rows], sampling: Sampling) -> Self:
+        with progress_bar("fitting", unit=" passes") as bar:
+            learner = mode.Mode(bool(prep.settings.noise), bar.update)
+            state, fit = F.learn(prep.model, raw, prior=_prior(prep), learner=learner)
+        require_ok(fit.status, "the fit")
+        return cls(prep, state)
+
+    def method(self, asked: Any, given: Weights | None, own: Weights | None) -> Method:
+        return method_for(self.state.curvature, asked)
+
+    def prepared(self, after: Preprocessor, raw: Rows, unlearner: Unlearner) -> PreparedRequest:
+        def carry(new: State) -> Snapshot:
+            counted = replace(new, n_rows=np.array(after.total_weight))
+            return type(self)(after, counted).reindex(without_empty_levels(after))
+
+        return PreparedRequest(self.state, Request(raw, self.state.prior), unlearner, carry)
+
+    def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
+        state, partial = head_residue.masked(self.state, remainder, n_erased, Secret())
+        return replace(self, state=state), partial
+
+    def reindex(self, prep: Preprocessor) -> Self:
+        old, state = self.preprocessor, self.state
+        if prep.n_columns == old.n_columns:
+            return type(self)(prep, state)
+        columns, sources, prior = (
+            old.columns_for(prep.schema),
+            parameters_for(old, prep),
+            _prior(prep),
+        )
+        traces = state.higher
+        new = replace(
+            state,
+            prior=prior,
+            curvature=state.curvature.select(columns, mode.penalty_of(prep.model, prior)),
+            mean=selected(state.mean, sources),
+            gradient=None if state.gradient is None else selected(state.gradient, sources),
+            higher=traces and traces._replace(trace=selected(traces.trace, columns, 1)),
+            proof=state.proof and state.proof.narrowed(),
+        )
+        return type(self)(prep, new)
 
     @functools.cached_property
     def kl_bound(self) -> float:
-        return self.statistic.kl_bound(self.preprocessor.settings.noise)
-
-    @property
-    def unproved(self) -> bool:
-        return bool(self.preprocessor.settings.noise) and math.isinf(self.kl_bound)
-
-    @property
-    def diagnostics(self) -> dict[str, float]:
-        proof = self.statistic.proof
-        return {"distance_bound": proof.distance} if proof else {}
-
-    def advice(self, large: bool) -> list[str]:
-        trouble = "the proof's condition fails, so the bound is infinite" if self.unproved else ""
-        trouble = trouble or large * "the estimate is large"
+        proof, noise = self.state.proof, self.preprocessor.settings.noise
         return (
-            [f"{trouble}; refit with `avu refit`, or polish at the next request"] if trouble else []
+            proof.kl(self.state.mean, self.state.curvature.penalty, noise)
+            if proof and noise
+            else math.inf
         )
 
-    def without(
-        self, remaining: Preprocessor, rows: Rows, choice: Choice
-    ) -> tuple[Self, Remainder] | None:
-        """None if the update is not finite."""
-        try:
-            with np.errstate(all="ignore"):
-                mode, remainder = point.unlearn(self.statistic, rows, choice.step(self.statistic))
-        except np.linalg.LinAlgError:
-            return None
-        if not (np.isfinite(mode.w).all() and np.isfinite(mode.accumulated.kl)):
-            return None
-        new = replace(
-            self, preprocessor=remaining, statistic=replace(mode, n_rows=remaining.total_weight)
+    @property
+    def posterior(self) -> Posterior:
+        return WidePosterior(
+            self.preprocessor.names, np.array(self.state.mean), self.state.curvature
         )
-        return new.reindex(without_empty_levels(remaining)), remainder
 
-    def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
-        """With the noise that hides a request's residue, and whether that noise falls short."""
-        mode, partial = residue.masked(self.statistic, remainder, n_erased, Secret())
-        return replace(self, statistic=mode), partial
+    def influence(self, other: State) -> float:
+        """It is half the squared step, in the present Hessian."""
+        step = self.state.curvature.head.coefficients(other.mean - self.state.mean)
+        return float((step * self._hessian.times(step)).sum() / 2)
 
-    def reindex(self, preprocessor: Preprocessor) -> Self:
-        if preprocessor.n_columns == self.preprocessor.n_columns:
-            return replace(self, preprocessor=preprocessor)
-        mode = self.statistic.select(
-            self.preprocessor.columns_for(preprocessor.schema), _penalty(preprocessor)
-        )
-        return replace(self, preprocessor=preprocessor, statistic=mode)
+    @functools.cached_property
+    def _hessian(self) -> Symmetric:
+        return self.state.curvature.inverse.inverse()
 
-    def polished(
-        self, raw: Iterable[Rows], tolerance: float | None
-    ) -> tuple[Self, Mapping[str, float]]:
-        aim = _POLISHED if tolerance is None or math.isinf(tolerance) else tolerance
-        mode, n_passes, renewed = point.polish(
-            self.statistic, objective_of(self.preprocessor, raw), aim
-        )
-        return replace(self, statistic=mode), {"n_passes": n_passes, "renewed_hessian": renewed}
-
-    def removed(self, erased: Rows, raw: Iterable[Rows]) -> tuple[Self, Mapping[str, float]]:
-        """The baseline's step. Its guarantee needs a perturbed fit, so only ours is recorded."""
-        objective = objective_of(self.preprocessor, raw)
-        removal = CertifiedRemoval.of(objective, self.statistic.w).without(erased, objective)
-        mode = point.moved_to(self.statistic, objective, removal.w)
-        return replace(self, statistic=mode), {"residual_bound": removal.residual}
-
-    def predicted(self, rows: Rows, level: float) -> tuple[Array, Array, Array]:
+    def predicted(self, rows: Rows, level: float) -> Prediction:
         """At the point. The intervals are Laplace's, on the scale of each class's log odds."""
-        head, inverse = self.statistic.head, self.statistic.inverse
-        t, z = head.predictors(self.statistic.w, rows), scipy.special.ndtri((1 + level) / 2)
+        head, inverse = self.state.curvature.head, self.state.curvature.inverse
+        t, z = (
+            head.predictors(head.coefficients(self.state.mean), rows),
+            scipy.special.ndtri((1 + level) / 2),
+        )
         covariances = np.concatenate([inverse.of_rows(piece.x) for piece in rows.pieces(CHUNK)])
-        if not isinstance(head, Classifier):
+        if not isinstance(head, ClassifierHead):
             reach = z * covariances[:, 0, 0].clip(0) ** 0.5
-            return t[:, 0], t[:, 0] - reach, t[:, 0] + reach
+            return Prediction(t[:, 0], t[:, 0] - reach, t[:, 0] + reach)
         log_p, odds, reach = head.log_probabilities(t).T, [], []
         for k, own in enumerate(head.logits):
             others = np.delete(log_p, k, 1)
@@ -197,39 +149,46 @@ class AtMode:
             odds.append(log_p[:, k] - rest)
             reach.append(z * np.vecdot(np.matvec(covariances, slope), slope).clip(0) ** 0.5)
         ends = (scipy.special.expit(np.array(odds) + sign * np.array(reach)) for sign in (0, -1, 1))
-        return tuple(end.T if head.n_classes else end[1] for end in ends)
+        return Prediction(*(end.T if head.n_classes else end[1] for end in ends))
 
-    def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        mode = self.statistic
-        proof = mode.proof and {key: float(getattr(mode.proof, key)) for key in _PROOF}
-        arrays = {key: getattr(mode.skew, key) for key in _SKEW}
-        return {"proof": proof}, {"point": mode.w, "inverse": mode.inverse.blocks, **arrays}
+    def certificates(self, retained: Iterable[Rows], n_erased: int) -> Any:
+        from avu.certificates.rerun import point_certificates  # slow to import
+        from avu.reports.report import Contours
+
+        model, state = self.preprocessor.model, self.state
+        refit, info = F.repair(
+            model, replace(state, proof=None), retained, method=HeadPolish(None, _REFIT_ERROR)
+        )
+        require_ok(info.status, "the refit")
+        points = state.curvature.head.coefficients(np.stack([state.mean, refit.mean]))
+        error = mode.objective_of(model, state.prior, retained).error(*points)
+        noise, gap = self.preprocessor.settings.noise, state.mean - refit.mean
+        return point_certificates(error, gap, noise, self.kl_bound), Contours()
+
+    def parts(self) -> Parts:
+        state = self.state
+        proof = state.proof and {key: float(own) for key, own in asdict(state.proof).items()}
+        arrays = {"mean": state.mean, "inverse": state.curvature.inverse.blocks}
+        return {"proof": proof}, arrays | state.higher._asdict()
 
     @classmethod
-    def from_parts(
-        cls,
-        preprocessor: Preprocessor,
-        accumulated: AccumulatedError,
-        header: dict[str, Any],
-        arrays: dict[str, Any],
-    ) -> Self:
-        head, c = _head(preprocessor), preprocessor.n_columns
+    def from_parts(cls, prep: Preprocessor, accumulated: AccumulatedError, parts: Parts) -> Self:
+        (header, arrays), head, c, prior = parts, head_of(prep.model), prep.n_columns, _prior(prep)
         j, r = head.pairs.shape
-        shapes = {"point": (r, c), "inverse": (r * (r + 1) // 2, c, c)}
-        shapes |= dict(zip(_SKEW, ((j, r, c), (3, j)), strict=True))
-        for key, shape in shapes.items():
-            part = arrays[key]
-            if part.shape != shape or part.dtype != np.float64 or not np.isfinite(part).all():
-                raise ValueError("an array has the wrong shape or values")
-        proof = header["proof"] and Proof(**{key: float(header["proof"][key]) for key in _PROOF})
-        stored = (
-            arrays["point"],
-            Symmetric(arrays["inverse"]),
-            ThirdOrderTraces(*(arrays[key] for key in _SKEW)),
+        shapes = {"inverse": (r * (r + 1) // 2, c, c), "trace": (j, r, c), "sizes": (3, j)}
+        require_shapes(arrays, shapes | {"mean": (prep.n_parameters,)})
+        proof = header["proof"] and Proof(
+            *(float(header["proof"][own.name]) for own in fields(Proof))
         )
-        return cls(
-            preprocessor,
-            Mode(
-                head, _penalty(preprocessor), preprocessor.total_weight, *stored, proof, accumulated
-            ),
+        curvature = StoredInverse(
+            head, mode.penalty_of(prep.model, prior), Symmetric(arrays["inverse"])
         )
+        traces = ThirdOrderTraces(arrays["trace"], arrays["sizes"])
+        stored = np.array(prep.total_weight), prior, curvature, arrays["mean"], traces
+        return cls(prep, State(*stored, 0.0, accumulated=accumulated, proof=proof))
+
+
+def _prior(prep: Preprocessor) -> IndependentNormal:
+    return prep.model.prior(
+        prep.n_columns, prep.settings.prior_scale, prep.settings.intercept_scale
+    )

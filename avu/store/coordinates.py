@@ -18,21 +18,21 @@ from avu.core.rows import Affine, Rows
 from avu.models.expectations import DenseThirdOrder
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
-from avu.store.preprocessor import NAMELESS, Mask, Preprocessor, Snapshot
+from avu.store.preprocessor import NAMELESS, Mask, Preprocessor
 
 
 @dataclass(frozen=True)
 class Change:
     """From the coordinates of `old` to those of `new`, which has the same columns.
 
-    Given the `statistic`, parameters that no row will read are held: they keep their distribution
+    Given the `state`, parameters that no row will read are frozen: they keep their distribution
     given the others, and get their prior only afterwards. That is exact, since they affect no
     other. Let go, they would lose nearly all their precision, and magnify every earlier error.
     """
 
     old: Preprocessor
     new: Preprocessor
-    statistic: State | None = None
+    state: State | None = None
 
     @functools.cached_property
     def end(self) -> Preprocessor:
@@ -40,8 +40,8 @@ class Change:
         return self.new.reordered()
 
     @functools.cached_property
-    def held(self) -> Mask:
-        if self.statistic is None:
+    def frozen(self) -> Mask:
+        if self.state is None:
             return np.zeros(self.old.n_parameters, bool)
         columns = self.new.unread & ~self.old.unread
         columns[list(self._new_references)] = True
@@ -50,13 +50,13 @@ class Change:
     @functools.cached_property
     def _new_references(self) -> dict[int, Vector]:
         """The columns of levels that become a formula's reference, as sums of those that stay."""
-        preprocessor = self.new
-        if preprocessor.schema.formula is None or not preprocessor.empty_levels:
+        prep = self.new
+        if prep.schema.formula is None or not prep.empty_levels:
             return {}
-        schema = _with_rows_only(preprocessor).schema
-        sums, kept = preprocessor.schema.in_terms_of(schema), preprocessor.columns_for(schema)
-        centre, scale = (part[:-1] for part in preprocessor.scaling)
-        scaled = np.zeros((preprocessor.n_columns,) * 2)
+        schema = _with_rows_only(prep).schema
+        sums, kept = prep.schema.in_terms_of(schema), prep.columns_for(schema)
+        centre, scale = (part[:-1] for part in prep.scaling)
+        scaled = np.zeros((prep.n_columns,) * 2)
         scaled[:, kept] = sums * scale[kept]
         scaled[:, 0] += sums @ centre[kept] - centre
         gone = np.setdiff1d(np.flatnonzero(sums.any(1)), kept)
@@ -64,29 +64,29 @@ class Change:
 
     @property
     def moves(self) -> bool:
-        recoded = self.end is not self.new or bool(self.held.any())
+        recoded = self.end is not self.new or bool(self.frozen.any())
         return self.old.settings.standardize or bool(self.old.fills) or recoded
 
     @functools.cached_property
     def maps(self) -> tuple[Affine, Affine]:
         """For the parameters: forward, and back.
 
-        A new reference level hands its effect to the others. Then each held parameter loses its
+        A new reference level hands its effect to the others. Then each frozen parameter loses its
         regression on them.
         """
-        maps, held, width = self._rescaling(), self.held, self.new.n_columns
+        maps, frozen, width = self._rescaling(), self.frozen, self.new.n_columns
         if self.end is not self.new:
             ahead, back = _recoding(self.new, self.end), _recoding(self.end, self.new)
             maps = _followed(maps[0], ahead), _followed(back, maps[1])
-        if not (self.statistic and held.any()):
+        if not (self.state and frozen.any()):
             return maps
-        handed, slopes = np.zeros((2, len(held), len(held)))
+        handed, slopes = np.zeros((2, len(frozen), len(frozen)))
         for start in range(0, self.new.model.n_outputs * width, width):
             for column, shares in self._new_references.items():
                 handed[start : start + width, start + column] = shares
-        maps = _sheared(*maps, handed * ~held[:, None])
-        coupling = maps[1].pull_back_derivative(self.statistic.precision)[held]
-        slopes[held] = np.linalg.solve(coupling[:, held], coupling) * ~held
+        maps = _sheared(*maps, handed * ~frozen[:, None])
+        coupling = maps[1].pull_back_derivative(self.state.precision)[frozen]
+        slopes[frozen] = np.linalg.solve(coupling[:, frozen], coupling) * ~frozen
         return _sheared(*maps, slopes)
 
     def _rescaling(self) -> tuple[Affine, Affine]:
@@ -117,18 +117,18 @@ class Change:
     @functools.cached_property
     def refit_prior(self) -> Gaussian:
         """In the old coordinates."""
-        prior, held = self.end.prior, self.held
-        if self.statistic and held.any():
-            q = self.maps[1].pull_back(self.statistic.posterior)
-            precision = np.where(np.outer(held, held), q.precision, prior.precision)
-            prior = Gaussian(np.where(held, q.mean, prior.mean), precision)
+        prior, frozen = self.end.prior, self.frozen
+        if self.state and frozen.any():
+            q = self.maps[1].pull_back(self.state.posterior)
+            precision = np.where(np.outer(frozen, frozen), q.precision, prior.precision)
+            prior = Gaussian(np.where(frozen, q.mean, prior.mean), precision)
         return self.maps[0].pull_back(prior) if self.moves else prior
 
     def terms(self, raw: Rows) -> Rows:
         """Rows that leave or join, in the old coordinates."""
         return self.old.scaled(raw, self.old.flat & self.new.flat)
 
-    def warm_start(self, statistic: State, added: Rows) -> State:
+    def warm_start(self, state: State, added: Rows) -> State:
         """Start the parameters that only `added` reads near their end, which no series would reach.
 
         Their prior is swapped for their conditional distribution in a fit to those rows. No other
@@ -136,34 +136,35 @@ class Change:
         """
         own = parameters_of(self.old, self.old.unread & ~self.new.unread)
         if not own.any():
-            return statistic
-        prior, plain = statistic.prior, Statistic("gaussian")
-        start = _swapped(statistic.posterior, prior, self.refit_prior)
+            return state
+        prior, plain = state.prior, Statistic("gaussian")
+        start = _swapped(state.posterior, prior, self.refit_prior)
         fit = jax.device_get(F.learn(self.old.model, added.padded(), prior=start, statistic=plain))[
             0
         ]
         coupling = fit.precision[own]
         conditional = coupling.T @ np.linalg.solve(coupling[:, own], coupling)
         factors = Gaussian(prior.mean, prior.precision * own), Gaussian(fit.mean, conditional)
-        q = _swapped(statistic.posterior, *factors)
-        higher = statistic.higher and statistic.higher.opened(statistic.precision, prior).settled(q)
-        warm_start = replace(statistic, mean=q.mean, precision=q.precision, higher=higher)
-        return jax.device_get(replace(warm_start, prior=_swapped(prior, *factors)))
+        q = _swapped(state.posterior, *factors)
+        higher = state.higher and state.higher.opened(state.precision, prior).settled(q)
+        return jax.device_get(state.at(q, higher=higher, prior=_swapped(prior, *factors)))
 
-    def carry(self, state: Snapshot) -> Snapshot:
-        """From the old coordinates to the new."""
-        statistic, draws, end = state.statistic, state.draws, self.end
+    def carry(self, state: State) -> tuple[Preprocessor, State]:
+        """Takes the result of the update from the old coordinates to the new, and gives those."""
+        end = self.end
         if self.moves:
             (matrix, shift), back = self.maps
-            mean = matrix @ statistic.mean + shift
-            statistic = _mapped(statistic, mean, back.pull_back_derivative)
-            if end.flat.any() or self.held.any():
-                idle = self.held | parameters_of(end, end.flat)
-                statistic = _reset(statistic, idle, end.prior)
-            draws = None if draws is None else draws @ matrix.T + shift
-        statistic = replace(statistic, prior=end.prior, n_rows=np.array(end.total_weight))
-        state = reindex(Snapshot(end, statistic, draws), _with_rows_only(end))
-        return replace(state, preprocessor=_renamed(state.preprocessor))
+            draws = None if state.draws is None else state.draws @ matrix.T + shift
+            state = _mapped(
+                replace(state, draws=draws), matrix @ state.mean + shift, back.pull_back_derivative
+            )
+            if end.flat.any() or self.frozen.any():
+                state = _reset(state, self.frozen | parameters_of(end, end.flat), end.prior)
+        state, final = (
+            replace(state, prior=end.prior, n_rows=np.array(end.total_weight)),
+            _with_rows_only(end),
+        )
+        return _renamed(final), reindex(state, end, final)
 
 
 def _recoding(source: Preprocessor, target: Preprocessor) -> Affine:
@@ -193,13 +194,13 @@ def _swapped(q: Gaussian, old: Gaussian, new: Gaussian) -> Gaussian:
     return Gaussian(q.mean + np.linalg.solve(precision, pull), precision)
 
 
-def _mapped(statistic: State, mean: Vector, transform: Callable[[Array], Array]) -> State:
+def _mapped(state: State, mean: Vector, transform: Callable[[Array], Array]) -> State:
     """At a new mean, with each derivative passed through `transform`."""
-    higher = statistic.higher and statistic.higher.transformed(transform)
-    return replace(statistic, mean=mean, precision=transform(statistic.precision), higher=higher)
+    higher = state.higher and state.higher.transformed(transform)
+    return state.at(Gaussian(mean, transform(state.precision)), higher=higher)
 
 
-def _reset(statistic: State, idle: Mask, prior: Gaussian) -> State:
+def _reset(state: State, idle: Mask, prior: Gaussian) -> State:
     """Give these parameters their prior, independent of the others."""
 
     def cleared(derivative: Array) -> Array:
@@ -207,76 +208,73 @@ def _reset(statistic: State, idle: Mask, prior: Gaussian) -> State:
         result[block] = derivative[block]
         return result
 
-    statistic = _mapped(statistic, cleared(statistic.mean), cleared)
-    return replace(statistic, precision=statistic.precision + prior.precision * idle)
+    state = _mapped(state, cleared(state.mean), cleared)
+    return state.at(Gaussian(state.mean, state.precision + prior.precision * idle))
 
 
-def without_empty_levels(preprocessor: Preprocessor) -> Preprocessor:
+def without_empty_levels(prep: Preprocessor) -> Preprocessor:
     """With the levels, reference levels and names that a fit to its rows would have."""
-    return _renamed(_with_rows_only(preprocessor.reordered()))
+    return _renamed(_with_rows_only(prep.reordered()))
 
 
-def _renamed(preprocessor: Preprocessor) -> Preprocessor:
-    schema = preprocessor.schema.without_lost_references()
-    return preprocessor if schema is preprocessor.schema else replace(preprocessor, schema=schema)
+def _renamed(prep: Preprocessor) -> Preprocessor:
+    schema = prep.schema.without_lost_references()
+    return prep if schema is prep.schema else replace(prep, schema=schema)
 
 
-def _with_rows_only(preprocessor: Preprocessor) -> Preprocessor:
+def _with_rows_only(prep: Preprocessor) -> Preprocessor:
     """A NumPyro model's parameters are fixed, so there an empty level loses only its name."""
-    if not (gone := preprocessor.empty_levels):
-        return preprocessor
-    schema = preprocessor.schema
-    if not preprocessor.program:
+    if not (gone := prep.empty_levels):
+        return prep
+    schema = prep.schema
+    if not prep.program:
         left = {
             name: own - {b for a, b in gone if a == name} for name, own in schema.levels.items()
         }
-        return preprocessor.reindex(replace(schema.with_levels(left), due={}))
+        return prep.reindex(replace(schema.with_levels(left), due={}))
     features = {
         name: levels
         and [f"{NAMELESS}{i}" if (name, level) in gone else level for i, level in enumerate(levels)]
         for name, levels in schema.features.items()
     }
-    return replace(preprocessor, schema=replace(schema, features=features))
+    return replace(prep, schema=replace(schema, features=features))
 
 
-def reindex(state: Snapshot, preprocessor: Preprocessor) -> Snapshot:
-    """In the columns of `preprocessor`. A new parameter has its prior, and one that goes is set to zero.
+def reindex(state: State, old: Preprocessor, prep: Preprocessor) -> State:
+    """Gives a state in other columns. A new parameter has its prior.
 
-    What goes is read by no row, unless draws keep a formula's new reference level from being held.
+    No row reads one that goes, unless draws keep a formula's new reference level from being frozen.
     """
-    old, statistic, draws = state.preprocessor, state.statistic, state.draws
-    if preprocessor.n_columns == old.n_columns:
-        return replace(state, preprocessor=preprocessor)
-    sources = _parameters_for(old, preprocessor)
+    if prep.n_columns == old.n_columns:
+        return state
+    sources = parameters_for(old, prep)
     gone = np.isin(np.arange(old.n_parameters), sources, invert=True)
-    precision = selected(statistic.precision, sources) + preprocessor.prior.precision * (
-        sources < 0
-    )
-    slopes = np.linalg.solve(precision, selected(statistic.precision[gone], sources, 1).T)
+    precision = selected(state.precision, sources) + prep.prior.precision * (sources < 0)
+    slopes = np.linalg.solve(precision, selected(state.precision[gone], sources, 1).T)
 
     def moved(points: Array) -> np.ndarray:
         return selected(points, sources, 1) + points[..., gone] @ slopes.T
 
-    higher = statistic.higher
+    higher = state.higher
     too_wide = isinstance(higher, DenseThirdOrder) and len(sources) > MAX_CUBIC_PARAMETERS
     was_read = isinstance(higher, Sketch) and (gone & ~parameters_of(old, old.unread)).any()
     higher = higher.select(sources) if higher and not (too_wide or was_read) else None
-    statistic = replace(statistic, mean=moved(statistic.mean), precision=precision, higher=higher)
-    statistic = replace(statistic, prior=preprocessor.prior)
-    return Snapshot(preprocessor, statistic, None if draws is None else moved(draws))
+    q, draws = (
+        Gaussian(moved(state.mean), precision),
+        None if state.draws is None else moved(state.draws),
+    )
+    return state.at(q, higher=higher, prior=prep.prior, draws=draws)
 
 
-def _parameters_for(old: Preprocessor, new: Preprocessor) -> Positions:
+def parameters_for(old: Preprocessor, new: Preprocessor) -> Positions:
     """Where each of the new parameters is among the old, or -1."""
     columns, width, n_outputs = old.columns_for(new.schema), old.n_columns, old.model.n_outputs
     blocks = [np.where(columns < 0, -1, columns + k * width) for k in range(n_outputs)]
     return np.concatenate([*blocks, np.arange(n_outputs * width, old.n_parameters)])
 
 
-def parameters_of(preprocessor: Preprocessor, columns: Mask) -> Mask:
+def parameters_of(prep: Preprocessor, columns: Mask) -> Mask:
     """The parameters that multiply these columns of x."""
-    mask = np.zeros(preprocessor.n_parameters, bool)
-    mask[: preprocessor.model.n_outputs * len(columns)] = np.tile(
-        columns, preprocessor.model.n_outputs
-    )
+    mask = np.zeros(prep.n_parameters, bool)
+    mask[: prep.model.n_outputs * len(columns)] = np.tile(columns, prep.model.n_outputs)
     return mask

@@ -13,36 +13,31 @@ from avu.store.preprocessor import Preprocessor
 _EXACT, _COLLINEAR, _CELLS = 1e-6, 1e-5, 2**23
 
 
-def refuse_degenerate(preprocessor: Preprocessor, raw: Iterable[Rows]) -> None:
+def refuse_degenerate(prep: Preprocessor, raw: Iterable[Rows]) -> None:
     """Names an exact fit or nearly collinear columns, after a fit has failed.
 
     Args:
-        preprocessor: Of a model with a design matrix.
+        prep: Of a model with a design matrix.
         raw: Its rows. A sample of the first part is enough.
 
     Raises:
         ConvergenceError: If either is found.
     """
     part = next(own for own in raw if len(own.y))
-    rows = preprocessor.design(
-        part.take(slice(None, None, 1 + len(part.y) * preprocessor.n_columns // _CELLS))
-    )
-    if preprocessor.series or len(rows.y) <= preprocessor.n_columns:
+    rows = prep.design(part.take(slice(None, None, 1 + len(part.y) * prep.n_columns // _CELLS)))
+    if prep.series or len(rows.y) <= prep.n_columns:
         return
     x, y = _standardised(np.asarray(rows.x)), _standardised(np.asarray(rows.y - rows.offset))
-    if (
-        preprocessor.model.scales_target
-        and np.linalg.norm(y - x @ np.linalg.lstsq(x, y)[0]) < _EXACT
-    ):
+    if prep.model.scales_target and np.linalg.norm(y - x @ np.linalg.lstsq(x, y)[0]) < _EXACT:
         raise ConvergenceError(
-            f"the columns give the target {preprocessor.schema.target!r} exactly, so its noise cannot be "
+            f"the columns give the target {prep.schema.target!r} exactly, so its noise cannot be "
             "fitted; leave out any column that it was computed from, or that was computed from it"
         )
     # A category's indicators always add up to one, and the prior is meant to settle that.
     numbers = np.flatnonzero(((x != x.min(0)) & (x != x.max(0))).any(0))
     _, sizes, directions = np.linalg.svd(x[:, numbers], full_matrices=False)
     if len(numbers) > 1 and sizes[-1] < _COLLINEAR:
-        shares, names = np.abs(directions[-1]), list(preprocessor.schema.products.values())
+        shares, names = np.abs(directions[-1]), list(prep.schema.products.values())
         involved = [repr(names[i]) for i in numbers[shares > 0.1 * shares.max()]]
         raise ConvergenceError(
             f"the columns {', '.join(involved[:8])} are nearly collinear, so the fit cannot tell "

@@ -1,10 +1,12 @@
 """A stored model's draws of the exact posterior: taken, and exchanged with ArviZ."""
 
+import numbers
 import os
+import secrets
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -14,10 +16,11 @@ from avu.core.errors import AvuWarning, InputError
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.core.user_code import require_extra
-from avu.learners.hierarchical import slopes_of
-from avu.learners.nuts import sample_posterior
+from avu.learners.nuts import CHAINS, sample_posterior
+from avu.learners.starts import slopes_of
 from avu.models.model import log_joint_gradients
-from avu.store.preprocessor import Draws, Preprocessor
+from avu.statistics.state import Draws, State
+from avu.store.preprocessor import Preprocessor
 from avu.tables.table import check_limit, if_damaged
 
 # Chosen by hand: fewer draws say little of a tail, and each request rewrites them all.
@@ -26,10 +29,41 @@ MIN_DRAWS, MAX_DRAWS = 200, 100_000
 _MAX_SHIFT = 0.4
 
 
+class Sampling(NamedTuple):
+    """Draws of the exact posterior: `given` ones, or `per_chain` new ones, or none."""
+
+    per_chain: int = 0
+    seed: int = 0
+    given: Any = None
+
+    @classmethod
+    def secret(cls, per_chain: int) -> Self:
+        return cls(per_chain, secrets.randbits(63))
+
+    @classmethod
+    def of(cls, learner: str, draws: Any, seed: int | None) -> Self:
+        """Without a seed, the draws take a secret one."""
+        if seed is None:
+            return cls.of(learner, draws, 0)._replace(seed=cls.secret(0).seed)
+        if learner not in ("variational", "nuts", "mode"):
+            raise InputError(f"unknown learner {learner!r}; choose variational, nuts or mode")
+        if learner == "mode" and draws is not None:
+            raise InputError("learner='mode' keeps a point, and no draws")
+        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
+            raise InputError(f"seed must be a whole number from 0 to 2^31, not {seed!r}")
+        if draws is None:
+            return cls(1000 if learner == "nuts" else 0, int(seed))
+        if not isinstance(draws, numbers.Integral):
+            return cls(0, int(seed), draws)
+        if not MIN_DRAWS <= int(draws) <= MAX_DRAWS:
+            raise InputError(f"draws must be from {MIN_DRAWS} to {MAX_DRAWS:,}, not {draws}")
+        return cls(-(-int(draws) // CHAINS), int(seed))
+
+
 def exact_draws(
-    preprocessor: Preprocessor, rows: Rows, guide: Gaussian, per_chain: int, seed: int
+    prep: Preprocessor, rows: Rows, guide: Gaussian, per_chain: int, seed: int
 ) -> Draws:
-    chains = sample_posterior(preprocessor.model, preprocessor.prior, rows, guide, per_chain, seed)
+    chains = sample_posterior(prep.model, prep.prior, rows, guide, per_chain, seed)
     if chains.problem:
         remedy = "take more draws, or write a hierarchical model in its non-centred form"
         warnings.warn(f"{chains.problem}; {remedy}", AvuWarning, stacklevel=2)
@@ -46,11 +80,21 @@ def gaussian_like(draws: Draws) -> Gaussian:
     return Gaussian(mean, np.linalg.inv(covariance))
 
 
-def import_draws(source: Any, preprocessor: Preprocessor, rows: Rows) -> Draws:
+def gaussian_of(state: State) -> Gaussian:
+    """Gives a state's Gaussian, or the one with the moments of its draws if it has any."""
+    return state.posterior if state.draws is None else gaussian_like(state.draws)
+
+
+def draws_per_chain(state: State) -> int:
+    """Gives the length of the chains with which NUTS takes as many draws as a state holds."""
+    return 0 if state.draws is None else state.draws[..., 0].size // CHAINS
+
+
+def import_draws(source: Any, prep: Preprocessor, rows: Rows) -> Draws:
     """A user's draws, in the fit's coordinates. `rows` are in those too."""
-    model, names, program = preprocessor.model, preprocessor.names, preprocessor.program
+    model, names, program = prep.model, prep.names, prep.program
     shapes = program.variable_shapes() if program else dict.fromkeys(names, ())
-    variables = _variables(source, preprocessor)
+    variables = _variables(source, prep)
     arrays = {}
     for name, shape in shapes.items():
         if (key := name if name in variables else _legal(name)) not in variables:
@@ -70,30 +114,30 @@ def import_draws(source: Any, preprocessor: Preprocessor, rows: Rows) -> Draws:
     check_limit(count, MAX_DRAWS, "draws", "thin them")
     if count < MIN_DRAWS:
         raise InputError(f"there are {count} draws; at least {MIN_DRAWS} are needed")
-    matrix, shift = model.reparametrisation(preprocessor.scaling)
+    matrix, shift = model.reparametrisation(prep.scaling)
     flat = program.flattened(arrays) if program else np.stack(list(arrays.values()), axis=-1)
     draws = np.asarray(flat @ matrix.T + shift)
     if not np.isfinite(draws).all():
         raise InputError("some draws are NaN, infinite or outside their site's support")
-    _require_posterior(preprocessor, rows, draws.reshape(count, -1))
+    _require_posterior(prep, rows, draws.reshape(count, -1))
     return draws
 
 
-def export_draws(preprocessor: Preprocessor, draws: Draws) -> Any:
+def export_draws(prep: Preprocessor, draws: Draws) -> Any:
     """An ArviZ `DataTree` with a `posterior` group, in the raw columns' units."""
     from arviz_base import from_dict  # slow to import
 
-    variables = _named(preprocessor, preprocessor.to_raw(draws))
-    dims, coords = _labelled(preprocessor, variables)
+    variables = _named(prep, prep.to_raw(draws))
+    dims, coords = _labelled(prep, variables)
     posterior = {_legal(name): part for name, part in variables.items()}
     return from_dict({"posterior": posterior}, dims=dims, coords=coords)
 
 
-def _labelled(preprocessor: Preprocessor, variables: Mapping[str, Array]) -> tuple[Any, Any]:
+def _labelled(prep: Preprocessor, variables: Mapping[str, Array]) -> tuple[Any, Any]:
     """Name a variable's axis after the column whose levels it runs along, where only one fits."""
-    if not preprocessor.program:
+    if not prep.program:
         return None, None
-    layout, schema = preprocessor.program.layout, preprocessor.schema
+    layout, schema = prep.program.layout, prep.schema
     indexing = {part.start for part in layout.arguments if part.kind in ("code", "level")}
     labels: dict[str, Any] = {}
     for name, (start, _) in schema.spans.items():
@@ -113,11 +157,11 @@ def _labelled(preprocessor: Preprocessor, variables: Mapping[str, Array]) -> tup
     return dims, labels
 
 
-def _named(preprocessor: Preprocessor, draws: Float[np.ndarray, "*stack d"]) -> Mapping[str, Array]:
+def _named(prep: Preprocessor, draws: Float[np.ndarray, "*stack d"]) -> Mapping[str, Array]:
     """Draws, whose last axis is the parameter, as variables that a user would know."""
-    if preprocessor.program:
-        return preprocessor.program.named(draws)
-    return dict(zip(preprocessor.names, np.moveaxis(draws, -1, 0), strict=True))
+    if prep.program:
+        return prep.program.named(draws)
+    return dict(zip(prep.names, np.moveaxis(draws, -1, 0), strict=True))
 
 
 def _legal(name: str) -> str:
@@ -125,7 +169,7 @@ def _legal(name: str) -> str:
     return f"{name}_" if name in ("chain", "draw") else name.replace("/", "|")
 
 
-def _variables(source: Any, preprocessor: Preprocessor) -> Mapping[str, Any]:
+def _variables(source: Any, prep: Preprocessor) -> Mapping[str, Any]:
     if isinstance(source, str | os.PathLike):
         source = _read(Path(source))
     if hasattr(source, "get_samples"):
@@ -137,8 +181,8 @@ def _variables(source: Any, preprocessor: Preprocessor) -> Mapping[str, Any]:
         return {name: source[name].transpose("chain", "draw", ...) for name in source.data_vars}
     if isinstance(source, Mapping):
         return source
-    if preprocessor.program is None and np.shape(source)[-1:] == (len(preprocessor.names),):
-        return _named(preprocessor, np.asarray(source))
+    if prep.program is None and np.shape(source)[-1:] == (len(prep.names),):
+        return _named(prep, np.asarray(source))
     raise InputError(
         "draws must be a NumPyro MCMC, ArviZ data, a dictionary of arrays, or a .nc or .npz file"
     )
@@ -159,19 +203,17 @@ def _read(path: Path) -> Any:
             return tree.load()
 
 
-def _require_posterior(preprocessor: Preprocessor, rows: Rows, draws: Vectors) -> None:
+def _require_posterior(prep: Preprocessor, rows: Rows, draws: Vectors) -> None:
     """Under the right posterior the gradient of the log density has mean zero."""
     sample = draws[:: -(-len(draws) // 1000)]
-    if preprocessor.program:  # the fit needs this program anyway
-        slopes = slopes_of(preprocessor.program, rows)(sample)[1]
+    if prep.program:  # the fit needs this program anyway
+        slopes = slopes_of(prep.program, rows)(sample)[1]
     else:
-        slopes = np.asarray(
-            log_joint_gradients(preprocessor.model, preprocessor.prior, rows, sample)
-        )
+        slopes = np.asarray(log_joint_gradients(prep.model, prep.prior, rows, sample))
     with np.errstate(all="ignore"):
         shifts = np.nan_to_num(np.abs(slopes.mean(0)) / slopes.std(0), nan=np.inf)
     if shifts.max() > max(_MAX_SHIFT, 8 / np.sqrt(len(sample))):
         raise InputError(
-            f"the draws are not from this model's posterior: {preprocessor.names[shifts.argmax()]!r} is "
+            f"the draws are not from this model's posterior: {prep.names[shifts.argmax()]!r} is "
             f"{shifts.max():.2g} standard deviations off. Check the rows, the prior and standardize"
         )

@@ -21,8 +21,9 @@ from avu.models.numpyro_structure import prior_terms_at, read_by_level, whole_sp
 from avu.models.numpyro_survey import survey
 from avu.models.numpyro_tracing import Argument, Layout
 from avu.store.fitting import Prepared
-from avu.store.preprocessor import NAMELESS, Preprocessor, Snapshot
+from avu.store.preprocessor import NAMELESS, Preprocessor
 from avu.store.reindexing import reindexed
+from avu.store.snapshot import Snapshot
 from avu.store.sums import UNIT
 from avu.tables.levels import levels_of
 from avu.tables.table import Table
@@ -34,12 +35,12 @@ _ROUNDING = 1e-9
 class ClosedUp(NamedTuple):
     """`cause` says why the request needs a refit, if it does. `notes` say what the file keeps."""
 
-    state: Snapshot
+    snapshot: Snapshot
     cause: str | None
     notes: list[str]
 
 
-def closed_up(state: Snapshot, erased: Rows) -> ClosedUp:
+def closed_up(snapshot: Snapshot, erased: Rows) -> ClosedUp:
     """Removes what a model's layout still shows of rows that have left it.
 
     The levels of a text column get the codes that a fresh fit would give them. Those that lost
@@ -47,44 +48,44 @@ def closed_up(state: Snapshot, erased: Rows) -> ClosedUp:
     shrinks with it.
 
     Args:
-        state: The model after the request.
+        snapshot: The model after the request.
         erased: The request's rows, as they were encoded before it.
     """
-    cells, schema = np.column_stack([erased.x, erased.y]), state.preprocessor.schema
+    cells, schema = np.column_stack([erased.x, erased.y]), snapshot.preprocessor.schema
     # Whether this request brought it about, for each column that cannot be closed up.
     stuck = dict[str, bool]()
     for name in filter(schema.features.get, schema.features):
-        if closed := _with_spares_last(state, name, erased):
-            state = closed
+        if closed := _with_spares_last(snapshot, name, erased):
+            snapshot = closed
         else:
             block = cells[:, slice(*schema.spans[name])]
             codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
-            stuck[name] = not _live(state.preprocessor, name)[codes].all()
+            stuck[name] = not _live(snapshot.preprocessor, name)[codes].all()
 
-    program = _program(state.preprocessor)
-    state = _narrowed(state, erased)
+    program = _program(snapshot.preprocessor)
+    snapshot = _narrowed(snapshot, erased)
     coded = {schema.spans[name][0] for name in schema.coded}
-    for own in _program(state.preprocessor).layout.ranges or ():
-        column, layout = own[0], _program(state.preprocessor).layout
+    for own in _program(snapshot.preprocessor).layout.ranges or ():
+        column, layout = own[0], _program(snapshot.preprocessor).layout
         if column in coded:
             continue
         at_an_end = bool(np.isin(cells[:, column], own[1:3]).any())
         if (
-            str(column) not in state.preprocessor.tallies
+            str(column) not in snapshot.preprocessor.tallies
         ):  # an older file cannot tell which codes remain
             stuck |= {layout.name_of(column): False} if at_an_end else {}
-        elif closed := _shrunk(state, own, erased):
-            state = closed
+        elif closed := _shrunk(snapshot, own, erased):
+            snapshot = closed
         else:
             stuck[layout.name_of(column)] = at_an_end and gives_size(program.code, layout, own)
 
     if classes := schema.classes:
-        live = np.array(state.preprocessor.class_counts) > 0
+        live = np.array(snapshot.preprocessor.class_counts) > 0
         # A row's hash holds the number of its class, so classes cannot be renumbered here.
         if live.sum() > 1 and not live[: live.sum()].all():
             stuck[schema.target] = not live[erased.y.astype(int)].all()
-        named = replace(state.preprocessor.schema, classes=_named(classes, live))
-        state = replace(state, preprocessor=replace(state.preprocessor, schema=named))
+        named = replace(snapshot.preprocessor.schema, classes=_named(classes, live))
+        snapshot = replace(snapshot, preprocessor=replace(snapshot.preprocessor, schema=named))
 
     causes = (
         f"a value of {name!r} goes with its last row, and the function is another model without it"
@@ -92,12 +93,12 @@ def closed_up(state: Snapshot, erased: Rows) -> ClosedUp:
         if now
     )
     notes = [f"the file may show which values {name!r} once had, until a refit" for name in stuck]
-    return ClosedUp(_trimmed(state), next(causes, None), notes)
+    return ClosedUp(_trimmed(snapshot), next(causes, None), notes)
 
 
-def prepared_again(preprocessor: Preprocessor, table: Table) -> tuple[Prepared, list[str]]:
+def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str]]:
     """The rows that stay, ready for a refit that keeps nothing of any others, and notes on it."""
-    old = preprocessor.schema
+    old = prep.schema
     features = {
         name: levels and list(filter(set(levels_of(table, name)).__contains__, levels))
         for name, levels in old.features.items()
@@ -113,23 +114,21 @@ def prepared_again(preprocessor: Preprocessor, table: Table) -> tuple[Prepared, 
     notes = [
         f"the levels of {name!r} have new codes, in the order of their values" for name in moved
     ]
-    program, raw = bind_again(_program(preprocessor), old, new, table)
-    return Prepared(
-        Preprocessor.of(preprocessor.settings, new, [raw], program), [table], [raw]
-    ), notes
+    program, raw = bind_again(_program(prep), old, new, table)
+    return Prepared(Preprocessor.of(prep.settings, new, [raw], program), [table], [raw]), notes
 
 
-def _with_spares_last(state: Snapshot, name: str, erased: Rows) -> Snapshot | None:
+def _with_spares_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot | None:
     """None unless the levels can change places, each with the parameters that only it reads."""
-    preprocessor, model, live = (
-        state.preprocessor,
-        _program(state.preprocessor),
-        _live(state.preprocessor, name),
+    prep, model, live = (
+        snapshot.preprocessor,
+        _program(snapshot.preprocessor),
+        _live(snapshot.preprocessor, name),
     )
     count, order = int(live.sum()), np.argsort(~live, kind="stable")
     if live[:count].all():
-        return state
-    schema, start = preprocessor.schema, preprocessor.schema.spans[name][0]
+        return snapshot
+    schema, start = prep.schema, prep.schema.spans[name][0]
     part = Argument(name, "code" if name in schema.coded else "level", start, start + len(live))
     if model.layout.grouping[:1] == (start,):
         own = list(np.array(model.layout.own))
@@ -138,7 +137,7 @@ def _with_spares_last(state: Snapshot, name: str, erased: Rows) -> Snapshot | No
         own = list(map(np.flatnonzero, reads & (reads.sum(0) == 1)))
     if [len(own[level]) for level in order] != list(map(len, own)):
         return None
-    sources = np.arange(preprocessor.n_parameters)
+    sources = np.arange(prep.n_parameters)
     sources[np.concatenate(own)] = np.concatenate([own[level] for level in order])
     before, after = (_dealt(erased, part, codes) for codes in (order[:count], np.arange(count)))
     if not _agree(model, before, model, after, sources):
@@ -146,7 +145,7 @@ def _with_spares_last(state: Snapshot, name: str, erased: Rows) -> Snapshot | No
 
     levels = _named(np.array(schema.features[name], object)[order].tolist(), live[order])
     schema = replace(schema, features=schema.features | {name: levels})
-    sums, tallies = preprocessor.sums, preprocessor.tallies
+    sums, tallies = prep.sums, prep.tallies
     if part.kind == "level":
         columns = np.arange(schema.n_columns)
         columns[part.start : part.stop] = start + order
@@ -159,33 +158,31 @@ def _with_spares_last(state: Snapshot, name: str, erased: Rows) -> Snapshot | No
         )
         sums = replace(sums, first=tuple(first), second=tuple(second))
         tallies = tallies | {str(start): tally}
-    return reindexed(
-        state, replace(preprocessor, schema=schema, sums=sums, tallies=tallies), sources
-    )
+    return reindexed(snapshot, replace(prep, schema=schema, sums=sums, tallies=tallies), sources)
 
 
-def _narrowed(state: Snapshot, erased: Rows) -> Snapshot:
+def _narrowed(snapshot: Snapshot, erased: Rows) -> Snapshot:
     """An older file has ranges that its function never reads, and least codes that it may not."""
-    model = _program(state.preprocessor)
+    model = _program(snapshot.preprocessor)
     new = replace(model, layout=narrowed(model.code, model.layout))
     if not set(new.layout.ranges or ()) <= set(model.layout.ranges or ()):
         rows = erased.padded()
-        if not _agree(model, rows, new, rows, np.arange(state.preprocessor.n_parameters)):
-            return state
-    return state if new == model else _under(state, _described(new))
+        if not _agree(model, rows, new, rows, np.arange(snapshot.preprocessor.n_parameters)):
+            return snapshot
+    return snapshot if new == model else _under(snapshot, _described(new))
 
 
-def _shrunk(state: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
+def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
     """With the range of the codes that remain. None if the function is then another model."""
-    model, (column, least, greatest, count) = _program(state.preprocessor), own
-    codes = _codes(state.preprocessor, column)
+    model, (column, least, greatest, count) = _program(snapshot.preprocessor), own
+    codes = _codes(snapshot.preprocessor, column)
     part, top = Argument("", "whole", column, column + 1), int(codes[-1])
     rows = _dealt(erased, part, codes)
 
     # The least code stays if the function has it written in, as `group - 5` does.
     for bottom in dict.fromkeys([least if least <= USUAL_FIRST else int(codes[0]), least]):
         if (bottom, top) == (least, greatest):
-            return state
+            return snapshot
         layout = with_range(model.layout, (column, bottom, top, min(count, top - bottom + 1)))
         try:
             layout = layout._replace(latents=survey(model.code, layout, 1).latents)
@@ -194,29 +191,31 @@ def _shrunk(state: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
         except (InputError, ValueError):  # the sites are not blocks of the old ones
             continue
         if _agree(model, rows, replace(model, layout=layout), rows, sources):
-            return reindexed(state, _retallied(state.preprocessor, layout), sources)
+            return reindexed(snapshot, _retallied(snapshot.preprocessor, layout), sources)
     return None
 
 
-def _trimmed(state: Snapshot) -> Snapshot:
+def _trimmed(snapshot: Snapshot) -> Snapshot:
     """Where the groups span the rows' own least and greatest codes, those of the rows that stay."""
-    layout = _program(state.preprocessor).layout
+    layout = _program(snapshot.preprocessor).layout
     if not layout.grouping or whole_span(layout) == (span := layout.spans[layout.grouping[0]]):
-        return state
-    column, codes = layout.grouping[0], _codes(state.preprocessor, layout.grouping[0])
+        return snapshot
+    column, codes = layout.grouping[0], _codes(snapshot.preprocessor, layout.grouping[0])
     by_text = any(part.kind == "code" and part.start == column for part in layout.arguments)
     own = layout.own[codes[0] - span[0] : codes[-1] - span[0] + 1]
     if by_text or own == layout.own:
-        return state
-    return _under(state, _with_groups(layout, int(codes[0]), own))
+        return snapshot
+    return _under(snapshot, _with_groups(layout, int(codes[0]), own))
 
 
-def _under(state: Snapshot, layout: Layout) -> Snapshot:
+def _under(snapshot: Snapshot, layout: Layout) -> Snapshot:
     """The same parameters under another layout."""
-    if layout == _program(state.preprocessor).layout:
-        return state
+    if layout == _program(snapshot.preprocessor).layout:
+        return snapshot
     return reindexed(
-        state, _retallied(state.preprocessor, layout), np.arange(state.preprocessor.n_parameters)
+        snapshot,
+        _retallied(snapshot.preprocessor, layout),
+        np.arange(snapshot.preprocessor.n_parameters),
     )
 
 
@@ -252,14 +251,14 @@ def _with_groups(layout: Layout, first: int, own: tuple[tuple[int, ...], ...]) -
     return layout._replace(grouping=(layout.grouping[0], first), own=own)
 
 
-def _retallied(preprocessor: Preprocessor, layout: Layout) -> Preprocessor:
+def _retallied(prep: Preprocessor, layout: Layout) -> Preprocessor:
     """The preprocessor under this layout, with its counts of rows moved to the layout's spans."""
-    model, tallies = _program(preprocessor), {}
+    model, tallies = _program(prep), {}
     for column, (first, count) in layout.spans.items():
-        if (tally := preprocessor.tallies.get(str(column))) is not None:
+        if (tally := prep.tallies.get(str(column))) is not None:
             counts = dict(enumerate(tally, model.layout.spans[column][0]))
             tallies[str(column)] = tuple(counts.get(first + k, 0) for k in range(count))
-    return replace(preprocessor, own_model=replace(model, layout=layout), tallies=tallies)
+    return replace(prep, own_model=replace(model, layout=layout), tallies=tallies)
 
 
 def _agree(old: Program, before: Rows, new: Program, after: Rows, sources: Positions) -> bool:
@@ -286,23 +285,19 @@ def _dealt(rows: Rows, part: Argument, codes: Positions) -> Rows:
     return rows._replace(x=cells[:, :-1], y=cells[:, -1], weight=weight).padded()
 
 
-def _codes(preprocessor: Preprocessor, column: int) -> Positions:
+def _codes(prep: Preprocessor, column: int) -> Positions:
     """Those that some row has."""
-    return _program(preprocessor).layout.spans[column][0] + np.flatnonzero(
-        preprocessor.tallies[str(column)]
-    )
+    return _program(prep).layout.spans[column][0] + np.flatnonzero(prep.tallies[str(column)])
 
 
-def _live(preprocessor: Preprocessor, name: str) -> np.ndarray:
-    return np.array(
-        [not level.startswith(NAMELESS) for level in preprocessor.schema.features[name] or []]
-    )
+def _live(prep: Preprocessor, name: str) -> np.ndarray:
+    return np.array([not level.startswith(NAMELESS) for level in prep.schema.features[name] or []])
 
 
 def _named(levels: list[str], live: np.ndarray) -> list[str]:
     return [level if live[i] else f"{NAMELESS}{i}" for i, level in enumerate(levels)]
 
 
-def _program(preprocessor: Preprocessor) -> Program:
-    assert preprocessor.program
-    return preprocessor.program
+def _program(prep: Preprocessor) -> Program:
+    assert prep.program
+    return prep.program

@@ -14,25 +14,27 @@ from numpy.typing import NDArray
 
 from avu.core.compilation import double_precision
 from avu.core.errors import AvuWarning, InputError
-from avu.mode.old_runs import pass_over_network
 from avu.store import fitting, readout
-from avu.store.at_mode import AtMode, Choice
-from avu.store.draws import export_draws
+from avu.store.certification import Certification, certification
+from avu.store.draws import Sampling, export_draws
+from avu.store.escalation import Tolerance
 from avu.store.fitting import ModelLike
 from avu.store.ledger import UPGRADE, Ledger, Receipt
 from avu.store.model_file import read_ledger, write_ledger
-from avu.store.readout import Certification, Posterior, Preview
+from avu.store.posterior import Posterior
+from avu.store.predictions import predictions
+from avu.store.preview import Preview, preview
 from avu.store.recognition import check_reference, holds, recognise, requested, require_retained
-from avu.store.references import reference_text
-from avu.store.requests import Served, add, erase, refit, refit_as_it_stands
-from avu.store.row_index import RowIndex, checksum
+from avu.store.refitting import refit, refit_as_it_stands
+from avu.store.requests import add, erase
+from avu.store.row_index import RowIndex
 from avu.store.settings import Settings
-from avu.store.tolerance import Tolerance
+from avu.store.transaction import Transaction
 from avu.tables.inference import Roles
 from avu.tables.reading import read_as_it_is, read_parts, read_table
-from avu.unlearners.amortized import Weights, load_weights
+from avu.unlearners.amortized import Weights
 from avu.unlearners.erasure import UpdateRule
-from avu.unlearners.policy import Policy
+from avu.unlearners.methods import DEFAULT, Method
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,16 +43,6 @@ if TYPE_CHECKING:
 PathLike: TypeAlias = str | os.PathLike[str]
 # A pandas or polars frame, a path, or what `read_table` returns.
 TableLike: TypeAlias = Any
-
-
-class _TrueByDefault(int):
-    """True, but not the `True` that a caller passes, so that a fit can tell if it was asked."""
-
-    def __repr__(self) -> str:
-        return "True"
-
-
-_WHERE_IT_CAN: Any = _TrueByDefault(1)
 
 
 class FittedModel:
@@ -63,39 +55,39 @@ class FittedModel:
         self._ledger, self._updating = ledger, threading.Lock()
 
     def __repr__(self) -> str:
-        preprocessor = self._ledger.state.preprocessor
-        sizes = f"{self.n_rows} rows, {preprocessor.n_parameters} parameters"
-        return f"<avu {preprocessor.model.name} model of {outcome(self)}: {sizes}>"
+        prep = self._ledger.snapshot.preprocessor
+        sizes = f"{self.n_rows} rows, {prep.n_parameters} parameters"
+        return f"<avu {prep.model.name} model of {outcome(self)}: {sizes}>"
 
     def __contains__(self, id: object) -> bool:
         """Whether the model holds any row with this ID."""
         with self._updating:
-            identity = self._ledger.state.preprocessor.schema.identity
+            identity = self._ledger.snapshot.preprocessor.schema.identity
             return holds(self._ledger, *identity.of_values([id]))
 
     @property
     def classes(self) -> list[str] | None:
         """The target's classes in the model's order, if it has any. Logistic models the last."""
-        classes = self._ledger.state.preprocessor.schema.classes
+        classes = self._ledger.snapshot.preprocessor.schema.classes
         return list(classes) if classes else None
 
     @property
     def n_rows(self) -> int:
-        return self._ledger.state.preprocessor.sums.n_rows
+        return self._ledger.snapshot.preprocessor.sums.n_rows
 
     @property
     def posterior(self) -> Posterior:
-        return readout.raw_posterior(self._ledger.state)
+        return self._ledger.snapshot.posterior
 
     @property
     def statistic(self) -> str:
         """What is stored of the rows: "cubic", "sketch", "gaussian" or "mode"."""
-        return self._ledger.state.statistic.kind
+        return self._ledger.snapshot.statistic
 
     @property
     def kl_estimate(self) -> float:
         """An upper estimate, not a bound, of the KL to retraining since the last full fit."""
-        return self._ledger.state.kl_estimate
+        return self._ledger.snapshot.kl_estimate
 
     @property
     def receipts(self) -> tuple[Receipt, ...]:
@@ -141,14 +133,15 @@ class FittedModel:
         Returns:
             The receipt.
         """
-        policy = self._policy(method, unlearner)
+        chosen = self._method(method, unlearner)
         rest = None if retained is None else read_parts(retained)
-        allowed = Tolerance(tolerance, policy.name == "avu", rest, source)
+        allowed = Tolerance(tolerance, chosen.name == DEFAULT, rest, source)
         near = None if neighbours is None else read_as_it_is(neighbours)
         with self._updating:
             erased = requested(self._ledger, rows, ids, source, unknown, reference)
-            served = erase(self._ledger, erased, policy, allowed, near)
-            return self._commit(served, reference, dry_run)
+            return self._commit(
+                erase(self._ledger, erased, chosen, allowed, near), reference, dry_run
+            )
 
     @double_precision()
     def learn(
@@ -172,11 +165,11 @@ class FittedModel:
         Returns:
             The receipt.
         """
-        policy, table = self._policy(method, unlearner), read_table(rows)
-        allowed = Tolerance(tolerance, policy.name == "avu")
+        chosen, table = self._method(method, unlearner), read_table(rows)
+        allowed = Tolerance(tolerance, chosen.name == DEFAULT)
         with self._updating:
             check_reference(self._ledger, reference, table)
-            return self._commit(add(self._ledger, table, policy, allowed), reference, dry_run)
+            return self._commit(add(self._ledger, table, chosen, allowed), reference, dry_run)
 
     @double_precision()
     def preview(
@@ -197,7 +190,7 @@ class FittedModel:
         table = read_table(rows)
         with self._updating:
             ledger, raw = self._ledger, recognise(self._ledger, table, remedy="").rows
-        return readout.preview(ledger.state, table, raw, self._policy(method), by)
+        return preview(ledger.snapshot, table, raw, self._method(method), by)
 
     @double_precision()
     def refit(
@@ -234,14 +227,14 @@ class FittedModel:
             `mean`, and `outcome_lower` and `outcome_upper` too, which for "linear" and "poisson"
             match two moments. An ID column named like an output becomes `lower_id`, and so on.
         """
-        return readout.predictions(self._ledger.state, read_table(rows), level)
+        return predictions(self._ledger.snapshot, read_table(rows), level)
 
     def sample(self, seed: int | None = None) -> NDArray[np.float64]:
         """One draw of the parameters, in the order of `posterior.names`.
 
         It is what a KL certificate protects, while `seed` is secret.
         """
-        return readout.one_draw(self._ledger.state, seed)
+        return readout.one_draw(self._ledger.snapshot, seed)
 
     def release(self, seed: int | None = None) -> NDArray[np.float64]:
         """The point plus the noise that was set at the fit, in the order of `posterior.names`.
@@ -249,13 +242,13 @@ class FittedModel:
         It is what a receipt's `kl_bound` protects. Without a `seed` it is the same until the point
         changes, so asking again costs nothing. Each seed must stay secret, and costs that KL again.
         """
-        return readout.release(self._ledger.state, self._ledger.key, seed)
+        return readout.release(self._ledger.snapshot, self._ledger.key, seed)
 
     @double_precision()
     def to_arviz(self, seed: int | None = None) -> "xr.DataTree":
         """The stored draws as ArviZ data. A Gaussian posterior is sampled, with `seed`."""
         return export_draws(
-            self._ledger.state.preprocessor, readout.all_draws(self._ledger.state, seed)
+            self._ledger.snapshot.preprocessor, readout.all_draws(self._ledger.snapshot.state, seed)
         )
 
     @double_precision()
@@ -271,8 +264,6 @@ class FittedModel:
         Returns:
             The KL to retraining, or at the mode the error of the point, and the certificates.
         """
-        from avu.store.certifying import certification  # slow to import
-
         if reference is not None and not record:
             raise InputError("a reference goes on a receipt, so it needs --record")
         with self._updating:
@@ -280,10 +271,10 @@ class FittedModel:
             result = certification(ledger, require_retained(ledger, read_parts(retained))[1])
             if record:
                 notes = ["certified_kl is an estimate, from moments"] * (
-                    ledger.state.draws is not None
+                    ledger.snapshot.state.draws is not None
                 )
                 self._commit(
-                    Served(ledger, "certify", notes, {"certified_kl": result.kl}), reference
+                    Transaction(ledger, "certify", notes, {"certified_kl": result.kl}), reference
                 )
             return result
 
@@ -323,32 +314,15 @@ class FittedModel:
             write_ledger(Path(path), ledger, overwrite)
             self._ledger = ledger
 
-    def _policy(self, method: Any, run: PathLike | None = None) -> Policy | Choice:
-        """Weights that come with a request must suit the model. Its own did at the fit."""
-        if hasattr(method, "__array__") or isinstance(method, list):
+    def _method(self, asked: Any, run: PathLike | None = None) -> Method:
+        if hasattr(asked, "__array__") or isinstance(asked, list):
             raise InputError("give the arrays as one table, (x, y) or (x, y, id)")
-        if isinstance(state := self._ledger.state, AtMode):
-            return Choice.of(method, run)
-        given = own_weights(run)
-        if isinstance(method, Weights):
-            if given:
-                raise InputError("give a trained network as method or as unlearner, not as both")
-            own_weights(method)
-        policy = Policy.of(method, given)
-        policy.check_weights(state.preprocessor.model, state.statistic)
-        return policy if policy.weights else replace(policy, weights=self._ledger.weights)
+        snapshot = self._ledger.snapshot
+        return snapshot.method(asked, snapshot.network(run), self._ledger.weights)
 
-    def _commit(self, served: Served, reference: object, dry_run: bool = False) -> Receipt:
-        ledger, method, notes, facts, leaving = served
-        text = reference_text(reference)
-        rows = ledger.index.checksum - (checksum(leaving.digests) if leaving else 0)
-        ledger, receipt = ledger.recorded(rows, method, notes, reference=text, **facts)
-        for note in notes:  # first, since a warning can be made to raise
-            warnings.warn(note, AvuWarning, stacklevel=4)
-        if not dry_run:
-            if leaving:
-                ledger.index.remove(leaving.positions)
-            self._ledger = ledger
+    def _commit(self, change: Transaction, reference: object, dry_run: bool = False) -> Receipt:
+        ledger, receipt = change.committed(reference, dry_run)
+        self._ledger = self._ledger if dry_run else ledger
         return receipt
 
 
@@ -359,7 +333,7 @@ def fit(
     id: str | None = None,
     model: ModelLike = "logistic",
     prior_scale: float = 1.0,
-    standardize: bool = _WHERE_IT_CAN,
+    standardize: bool | None = None,
     *,
     features: Sequence[str] | None = None,
     offset: str | None = None,
@@ -390,7 +364,8 @@ def fit(
             `Likelihood`, or what `from_numpyro` returns.
         prior_scale, standardize: The prior is Normal(0, `prior_scale`) on each parameter but the
             intercept. If `standardize`, that is for numbers that are centred and scaled. A column
-            that holds only 0 and 1, such as a category's indicator, is left as it is.
+            that holds only 0 and 1, such as a category's indicator, is left as it is. By default
+            every learner but "mode" standardises.
         intercept_scale: The standard deviation of the intercept's prior. By default it is 10, or
             infinite for learner="mode", where the intercept is then not penalised.
         features: The columns to use. By default, all others.
@@ -413,21 +388,19 @@ def fit(
         The model, with the fit as its first receipt.
     """
     at_mode = learner == "mode"
-    if at_mode and unlearner is not None:
-        pass_over_network(Path(unlearner), stacklevel=3)
-    standardize = standardize and not (at_mode and standardize is _WHERE_IT_CAN)
+    standardize = not at_mode if standardize is None else standardize
     if hasattr(target, "__len__") and not isinstance(target, str):
         table, target, id = (
             (table, target, id)[: 3 - (id is None)],
             "y",
             None if id is None else "id",
         )
-    own = None if at_mode else own_weights(unlearner)
+    own = fitting.kind_of(at_mode).network(unlearner)
     if own and not own.self_contained:
         raise InputError("a model file holds no code, so give this network to each forget instead")
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":
         statistic = "gaussian"
-    resolved, sampling = fitting.resolved_model(model), fitting.Sampling.of(learner, draws, seed)
+    resolved, sampling = fitting.resolved_model(model), Sampling.of(learner, draws, seed)
     columns = id, offset, features, categorical, missing
     target = fitting.target_of(target, resolved, formula)
     roles = Roles(target, *columns, (), trials, weights, positive, formula)
@@ -436,13 +409,12 @@ def fit(
     settings = Settings.of_new_fit(fitting.name_of(resolved), *prior, statistic, at_mode, noise)
     prepared = fitting.prepare(parts, roles, resolved, settings)
     key = secrets.token_bytes(32)
-    state, index = prepared.fitted_and_indexed(sampling, key)
-    if not isinstance(state, AtMode):
-        Policy(weights=own).check_weights(state.preprocessor.model, state.statistic)
-    if state.preprocessor.schema.id is None:
+    snapshot, index = prepared.fitted_and_indexed(sampling, key)
+    snapshot.method(DEFAULT, own, None)  # the network must suit the model
+    if snapshot.preprocessor.schema.id is None:
         risk = "there is no ID column, so a repeated request could erase a duplicate row's twin"
         warnings.warn(f"{risk}; name one with --id", AvuWarning, stacklevel=3)
-    return FittedModel(Ledger(state, index, key, own).recorded(index.checksum, "fit")[0])
+    return FittedModel(Ledger(snapshot, index, key, own).recorded(index.checksum, "fit")[0])
 
 
 @double_precision()
@@ -459,23 +431,13 @@ def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
     ledger = read_ledger(Path(path))
     ledger.verify()
     if model is not None:
-        preprocessor = fitting.with_code(ledger.state.preprocessor, fitting.resolved_model(model))
-        ledger = replace(ledger, state=replace(ledger.state, preprocessor=preprocessor))
+        prep = fitting.with_code(ledger.snapshot.preprocessor, fitting.resolved_model(model))
+        ledger = replace(ledger, snapshot=replace(ledger.snapshot, preprocessor=prep))
     return FittedModel(ledger)
 
 
 def outcome(model: FittedModel) -> str:
     """The target, with the class whose probability is modelled if there is just one."""
-    preprocessor = model._ledger.state.preprocessor
-    modelled = preprocessor.schema.modelled_class(preprocessor.model)
-    return repr(preprocessor.schema.target) + ("" if modelled is None else f" = {modelled!r}")
-
-
-def own_weights(given: PathLike | Weights | None) -> Weights | None:
-    if given is None:
-        return None
-    weights = given if isinstance(given, Weights) else load_weights(Path(given))
-    if not weights.provenance.simulated:
-        risk = "this unlearner was trained on a real table; no request erases rows from its weights"
-        warnings.warn(risk, AvuWarning, stacklevel=4)
-    return weights
+    prep = model._ledger.snapshot.preprocessor
+    modelled = prep.schema.modelled_class(prep.model)
+    return repr(prep.schema.target) + ("" if modelled is None else f" = {modelled!r}")

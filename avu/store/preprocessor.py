@@ -1,7 +1,6 @@
 """Everything that a stored model knows about its rows: sums, never the rows themselves."""
 
 import functools
-import math
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
@@ -9,18 +8,17 @@ from fractions import Fraction
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
 from avu.core.arrays import Positions, Vectors, selected
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Affine, Rows, Scaling
-from avu.learners.nuts import CHAINS
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
 from avu.models.family import Family
 from avu.models.linear import Linear, Ridge
-from avu.statistics.state import MAX_CUBIC_PARAMETERS, State
+from avu.statistics.state import MAX_CUBIC_PARAMETERS
 from avu.store.settings import Settings
 from avu.store.standardising import Interaction, centred_precision, interactions, numbers_in
 from avu.store.sums import ColumnSums, CrossProducts, canonical, count_non_binary
@@ -30,7 +28,6 @@ from avu.tables.table import check_limit, whole
 if TYPE_CHECKING:
     from avu.models.numpyro_program import Program
 
-Draws = Float[np.ndarray, "chain draw d"]
 Mask = Bool[np.ndarray, " k"]
 
 # Starts the name of a level that has no rows. No cell starts with a space.
@@ -80,11 +77,9 @@ class Preprocessor:
         blank = cls(settings, schema, ColumnSums((), (), 0), (), own_model)
         if isinstance(blank.model, Linear) and schema.n_columns < MAX_CUBIC_PARAMETERS:
             blank = replace(blank, cross_products=CrossProducts(np.zeros((0, 0), object)))
-        preprocessor = functools.reduce(
-            cls._plus, map(blank._over, [whole(raw)] if blank.program else raw)
-        )
-        preprocessor.require_fittable("the table has", "a fit needs every class")
-        return preprocessor
+        prep = functools.reduce(cls._plus, map(blank._over, [whole(raw)] if blank.program else raw))
+        prep.require_fittable("the table has", "a fit needs every class")
+        return prep
 
     def without(self, raw: Rows) -> "Preprocessor":
         """It still has a column for each level that has just lost its last row."""
@@ -99,8 +94,8 @@ class Preprocessor:
         counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
         if self.model.scales_target and raw.offset.any():
             raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
-        at_mode = self.settings.at_mode
-        sums = ColumnSums.counting(raw, schema.indicators) if at_mode else ColumnSums.of(raw)
+        summed = self.settings.sums_columns
+        sums = ColumnSums.of(raw) if summed else ColumnSums.counting(raw, schema.indicators)
         design, settings = schema.multiplied(raw), self.settings
         tells_indicators = settings.standardize and not settings.scales_indicators
         return replace(
@@ -211,7 +206,7 @@ class Preprocessor:
     @functools.cached_property
     def prior(self) -> Gaussian:
         model, width, settings = self.model, self.n_columns, self.settings
-        mean, precision = model.prior(width, settings.prior_scale, settings.intercept_prior).dense()
+        mean, precision = model.prior(width, settings.prior_scale, settings.intercept_scale).dense()
         starts = range(0, model.n_outputs * width, width)
         return Gaussian(mean, centred_precision(precision, starts, self._interactions))
 
@@ -293,7 +288,7 @@ class Preprocessor:
         return self.model.reparametrisation(self.scaling.inverse())
 
     def to_raw(self, parameters: Vectors) -> np.ndarray:
-        if self.settings.at_mode:
+        if not self.settings.standardize:
             return np.asarray(parameters)
         matrix, shift = self.unscaling
         return np.asarray(parameters @ matrix.T + shift)
@@ -313,26 +308,3 @@ class Preprocessor:
 def _sources(old: Iterable[Hashable], new: Iterable[Hashable]) -> Positions:
     places = {key: i for i, key in enumerate(old)}
     return np.array([places.get(key, -1) for key in new])
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A model at one time. It has `draws` if the posterior is held as draws."""
-
-    preprocessor: Preprocessor
-    statistic: State
-    draws: Draws | None = None
-
-    @property
-    def draws_per_chain(self) -> int:
-        """For a new run of NUTS that takes as many draws as there are now."""
-        return 0 if self.draws is None else self.draws[..., 0].size // CHAINS
-
-    @property
-    def kl_bound(self) -> float:
-        return math.inf
-
-    @functools.cached_property
-    def kl_estimate(self) -> float:
-        assert self.statistic.accumulated is not None
-        return float(self.statistic.accumulated.kl)

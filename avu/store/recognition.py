@@ -52,7 +52,7 @@ def holds(ledger: Ledger, id: str) -> bool:
 
 
 def requested_ids(ledger: Ledger, ids: Any, **options: Any) -> list[str]:
-    identity = ledger.state.preprocessor.schema.identity
+    identity = ledger.snapshot.preprocessor.schema.identity
     return read_ids(ids, identity, lambda id: holds(ledger, id), **options)
 
 
@@ -85,7 +85,7 @@ def requested(
 
 
 def check_reference(ledger: Ledger, reference: object, table: Table) -> None:
-    if reference is not None and (schema := ledger.state.preprocessor.schema).id:
+    if reference is not None and (schema := ledger.snapshot.preprocessor.schema).id:
         require_no_id(reference, schema.identity.spelt(table))
 
 
@@ -94,7 +94,7 @@ def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _S
     found, absent = _located(ledger, table)
     if not len(absent):
         return found
-    schema = ledger.state.preprocessor.schema
+    schema = ledger.snapshot.preprocessor.schema
     table = schema.with_factors(table.take(absent))
     ids = schema.ids(table)
     labels = (
@@ -119,7 +119,7 @@ def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _S
 
 def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -> Recognised:
     """Every row that the model has under these IDs. Their other rows in `source` do not matter."""
-    identity, labels = ledger.state.preprocessor.schema.identity, np.array(ids, object)
+    identity, labels = ledger.snapshot.preprocessor.schema.identity, np.array(ids, object)
     owners = id_digests(ledger.key, ids)
     known = ledger.index.counts_under(owners) > 0
     table = read_rows_of(source, identity, set(labels[known]))
@@ -152,7 +152,7 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
 
 def _other_spellings(ledger: Ledger, unknown: Iterable[str]) -> list[str]:
     """A sentence for each of these IDs whose number the model has in another spelling."""
-    if ledger.state.preprocessor.schema.id is None:
+    if ledger.snapshot.preprocessor.schema.id is None:
         return []
     ids = itertools.islice(dict.fromkeys(unknown), _MOST_NAMED)
     pairs = [(id, other) for id in ids for other in other_spellings(id)]
@@ -167,16 +167,14 @@ def require_retained(
     ledger: Ledger, parts: Iterable[Table], erased: Recognised | None = None
 ) -> tuple[Iterable[Table], Iterable[Rows]]:
     """The table must be exactly the rows that stay, or a refit would be of some other data."""
-    preprocessor, schema = ledger.state.preprocessor, ledger.state.preprocessor.schema
+    prep, schema = ledger.snapshot.preprocessor, ledger.snapshot.preprocessor.schema
     leaving = erased.digests if erased else np.zeros(0, DIGEST)
     complete = schema.complete_parts(each_part(schema.with_factors, parts))
     parts = in_parts(complete, schema)
-    raw = each_part(lambda table: schema.encode(table, preprocessor.model), parts)
+    raw = each_part(lambda table: schema.encode(table, prep.model), parts)
     with suppress(InputError):  # the rows are named below
         raw = (
-            resident(raw, preprocessor.sums.n_rows * preprocessor.n_columns)
-            if preprocessor.settings.at_mode
-            else raw
+            resident(raw, prep.sums.n_rows * prep.n_columns) if ledger.snapshot.many_passes else raw
         )
         each = (row_digests(ledger.key, schema, *part) for part in zip(parts, raw, strict=True))
         digests = np.concatenate([leaving, *each])
@@ -189,8 +187,8 @@ def require_retained(
         return complete, raw  # only the last digits of some values differed
     given = sum(map(len, found))
     raise InputError(
-        f"the retained table must hold exactly the {preprocessor.sums.n_rows - len(leaving)} rows that "
-        f"stay in the model; it has {given}, and lacks some or includes erased ones. {remedy}"
+        f"the retained table must hold exactly the {prep.sums.n_rows - len(leaving)} rows "
+        f"that stay in the model; it has {given}, and lacks some or includes erased ones. {remedy}"
     )
 
 
@@ -203,7 +201,9 @@ def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> Iterable[
         return table.take(present[np.isin(found.positions, erased.positions, invert=True)])
 
     parts = each_part(staying, read_parts(source))
-    enough = sum(map(len, parts)) == ledger.state.preprocessor.sums.n_rows - len(erased.positions)
+    enough = sum(map(len, parts)) == ledger.snapshot.preprocessor.sums.n_rows - len(
+        erased.positions
+    )
     return parts if enough else None
 
 
@@ -236,21 +236,21 @@ def _located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions,
 
 def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:
     """The rows that are in the model, and where in the table the others are."""
-    preprocessor, schema, usable = (
-        ledger.state.preprocessor,
-        ledger.state.preprocessor.schema,
+    prep, schema, usable = (
+        ledger.snapshot.preprocessor,
+        ledger.snapshot.preprocessor.schema,
         np.arange(len(table)),
     )
     try:
         part = table = schema.with_factors(table)
-        rows = schema.encode(table, preprocessor.model)
+        rows = schema.encode(table, prep.model)
     except InputError:  # finding the rows that cannot be in the model would slow every request
         needed = [schema.target, *schema.features, schema.offset, schema.trials, schema.weights]
         for name in filter(None, needed):
             _require_column(table, name, schema.computed)
         table = schema.with_factors(table)
         part = table.take(usable := np.flatnonzero(schema.encodable(table)))
-        rows = schema.encode(part, preprocessor.model)
+        rows = schema.encode(part, prep.model)
     digests = row_digests(ledger.key, schema, part, rows)
     positions = ledger.index.locate(digests)
     if len(part) == len(table) and (positions >= 0).all():
@@ -282,7 +282,7 @@ def _require_column(table: Table, name: str, computed: Sequence[str]) -> None:
 
 def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
     """One row that was not found, and why."""
-    preprocessor, schema = ledger.state.preprocessor, ledger.state.preprocessor.schema
+    prep, schema = ledger.snapshot.preprocessor, ledger.snapshot.preprocessor.schema
     facts = [f"ID {schema.identity.spelt(row)[0]!r}"] if schema.id else []
     who, cause = (
         row.where(0),
@@ -295,7 +295,7 @@ def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
         elif not len(_located(ledger, row)[1]):
             cause, edited = "the table repeats it more often than the model holds it", False
         else:
-            schema.encode(row, preprocessor.model, _UNKNOWN_LEVEL)
+            schema.encode(row, prep.model, _UNKNOWN_LEVEL)
     except InputError as error:
         facts.append(str(error).removeprefix(who).lstrip(",: "))
     return who + f" ({', '.join(facts)})" * bool(facts), _EDITED if edited else cause

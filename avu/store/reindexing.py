@@ -15,37 +15,36 @@ from avu.models.family import Family
 from avu.models.groups import Arrow, GroupedThird
 from avu.models.numpyro_program import nearby
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State
-from avu.store.preprocessor import Preprocessor, Snapshot
+from avu.store.preprocessor import Preprocessor
+from avu.store.snapshot import Snapshot
 
 # To the fixed point under a new prior. Chosen by hand.
 _STEPS = 8
 
 
-def reindexed(state: Snapshot, preprocessor: Preprocessor, sources: Positions) -> Snapshot:
+def reindexed(snapshot: Snapshot, prep: Preprocessor, sources: Positions) -> Snapshot:
     """Carries a model over to a preprocessor that has the same density for the parameters it keeps.
 
     Args:
-        state: The model. No row reads the parameters that go, and they are integrated out.
-        preprocessor: The new preprocessor.
+        snapshot: The model. No row reads the parameters that go, and they are integrated out.
+        prep: The new preprocessor.
         sources: Where each of its parameters is among the old ones.
     """
-    old = state.statistic
+    old = snapshot.state
     gone = np.setdiff1d(np.arange(len(old.mean)), sources)
     coupling = old.precision[np.ix_(gone, sources)]
     lost = coupling.T @ np.linalg.solve(old.precision[np.ix_(gone, gone)], coupling)
     precision = selected(old.precision, sources) - (lost + lost.T) / 2
-    higher = old.higher and _higher(old.higher, preprocessor, sources, len(old.mean))
-    new = replace(
-        old, prior=preprocessor.prior, mean=old.mean[sources], precision=precision, higher=higher
-    )
-    if state.draws is not None:
-        return Snapshot(preprocessor, new, state.draws[..., sources])
-    if len(gone) and _prior_changes(state.preprocessor, preprocessor, sources):
-        new = _settled(state, preprocessor.model, new, sources)
-    return Snapshot(preprocessor, new)
+    higher = old.higher and _higher(old.higher, prep, sources, len(old.mean))
+    new = old.at(Gaussian(old.mean[sources], precision), prior=prep.prior, higher=higher)
+    if old.draws is not None:
+        new = replace(new, draws=old.draws[..., sources])
+    elif len(gone) and _prior_changes(snapshot.preprocessor, prep, sources):
+        new = _settled(snapshot, prep.model, new, sources)
+    return replace(snapshot, preprocessor=prep, state=new)
 
 
-def _higher(higher: Any, preprocessor: Preprocessor, sources: Positions, size: int) -> Any:
+def _higher(higher: Any, prep: Preprocessor, sources: Positions, size: int) -> Any:
     """A third derivative for the new parameters, in the form that the new preprocessor keeps."""
     if isinstance(higher, DenseThirdOrder):
         return higher.select(sources)
@@ -54,7 +53,7 @@ def _higher(higher: Any, preprocessor: Preprocessor, sources: Positions, size: i
     def along(positions: Positions) -> Matrix:
         return selected(higher.along(np.isin(np.arange(size), sources[positions]) * 1.0), sources)
 
-    if not (groups := preprocessor.program and preprocessor.program.sparse):
+    if not (groups := prep.program and prep.program.sparse):
         if len(sources) > MAX_CUBIC_PARAMETERS:
             return None
         return DenseThirdOrder(np.stack(list(map(along, np.arange(len(sources))[:, None]))), fourth)
@@ -73,15 +72,15 @@ def _prior_changes(old: Preprocessor, new: Preprocessor, sources: Positions) -> 
     return not np.allclose(before, new.program.prior_slopes(point[:, sources])[1], 1e-9, 1e-12)
 
 
-def _settled(state: Snapshot, model: Family, marginal: State, sources: Positions) -> State:
+def _settled(snapshot: Snapshot, model: Family, marginal: State, sources: Positions) -> State:
     """The Gaussian that a fit of the smaller model would reach.
 
     An effect whose scale is a parameter makes a funnel, and narrows the best Gaussian although no
     row reads it. So the rows' part is held as a quadratic, and solved again under the new prior.
     The whole move counts towards the estimate.
     """
-    old, q = state.statistic, marginal.posterior
-    slope, curvature = jax.device_get(_of_prior(state.preprocessor.model, old.posterior))
+    old, q = snapshot.state, marginal.posterior
+    slope, curvature = jax.device_get(_of_prior(snapshot.preprocessor.model, old.posterior))
     slope, curvature = -slope[sources], selected(old.precision - curvature, sources)
     for _ in range(_STEPS):
         gradient, hessian = jax.device_get(_of_prior(model, q))
@@ -92,7 +91,7 @@ def _settled(state: Snapshot, model: Family, marginal: State, sources: Positions
     q = q if np.isfinite(error) else marginal.posterior
     assert old.accumulated is not None
     accumulated = old.accumulated.plus(max(error, 0.0))
-    return replace(marginal, mean=q.mean, precision=q.precision, accumulated=accumulated)
+    return marginal.at(q, accumulated=accumulated)
 
 
 @compiled(0)

@@ -169,13 +169,8 @@ class Roster:
 
 
 def _digests(ledger: Ledger, columns: Columns) -> Digests:
-    preprocessor, table = ledger.state.preprocessor, read_table(columns)
-    return row_digests(
-        ledger.key,
-        preprocessor.schema,
-        table,
-        preprocessor.schema.encode(table, preprocessor.model),
-    )
+    prep, table = ledger.snapshot.preprocessor, read_table(columns)
+    return row_digests(ledger.key, prep.schema, table, prep.schema.encode(table, prep.model))
 
 
 def _among(in_order: Digests, digests: Digests) -> Bool[np.ndarray, " n"]:

@@ -7,20 +7,20 @@ from typing import Any, Self
 
 from avu.core.errors import InputError
 from avu.models.coding import INTERCEPT_SCALE
+from avu.models.heads import HEADS
 from avu.models.linear import Ridge
 
-HEADS = ("logistic", "softmax", Ridge.name)
 STATISTICS = ("auto", "gaussian", "sketch", "cubic")
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-10, 1e10
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A file leaves out what is at its default here, so the defaults are the earliest rules.
+    """The arguments of `fit` that a model keeps.
 
     Attributes:
-        intercept_scale: The standard deviation of the intercept's prior. With None, it has
-            `prior_scale` like any other coefficient.
+        model, prior_scale, intercept_scale, standardize, statistic, noise: As for `fit`.
+        at_mode: Whether the learner was "mode".
         scales_indicators: Whether standardising also covers columns that hold only 0 and 1.
     """
 
@@ -30,8 +30,8 @@ class Settings:
     statistic: str
     at_mode: bool = False
     noise: float | None = None
-    intercept_scale: float | None = None
-    scales_indicators: bool = True
+    intercept_scale: float = INTERCEPT_SCALE
+    scales_indicators: bool = False
 
     @classmethod
     def of_new_fit(
@@ -44,7 +44,7 @@ class Settings:
         at_mode: bool = False,
         noise: Any = None,
     ) -> Self:
-        """From the arguments of `fit`, with today's rules for the prior."""
+        """Makes them from the arguments of `fit`, as a user gave them."""
         if intercept_scale is None:
             intercept_scale = math.inf if at_mode else INTERCEPT_SCALE
         prior_scale, intercept_scale, noise = (
@@ -52,17 +52,17 @@ class Settings:
             for value in (prior_scale, intercept_scale, noise)
         )
         choices = bool(standardize), statistic, at_mode, noise
-        return cls(model, prior_scale, *choices, intercept_scale, scales_indicators=False)
+        return cls(model, prior_scale, *choices, intercept_scale)
 
     @property
-    def intercept_prior(self) -> float:
-        """The standard deviation of the intercept's prior. It can be infinite only at the mode."""
-        return self.prior_scale if self.intercept_scale is None else self.intercept_scale
+    def sums_columns(self) -> bool:
+        """Whether the model keeps each column's sums. One that can never standardise needs none."""
+        return not self.at_mode
 
     def __post_init__(self) -> None:
         _check_scale("prior_scale", self.prior_scale)
-        if not (self.at_mode and self.intercept_prior == math.inf):
-            _check_scale("intercept_scale", self.intercept_prior, ", or infinite at the mode")
+        if not (self.at_mode and self.intercept_scale == math.inf):
+            _check_scale("intercept_scale", self.intercept_scale, ", or infinite at the mode")
         if self.statistic not in STATISTICS:
             raise InputError(
                 f"unknown statistic {self.statistic!r}; choose from {', '.join(STATISTICS)}"

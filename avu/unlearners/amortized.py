@@ -17,13 +17,13 @@ from avu.core.gaussian import Gaussian
 from avu.core.programs import remembered
 from avu.core.user_code import build
 from avu.models.family import Family
+from avu.statistics.estimate import Remainder
 from avu.statistics.state import State, holds_mean
 from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import answer
-from avu.unlearners.expansion import Request
+from avu.unlearners.gaussian import GaussianUnlearner, Update
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of
-from avu.unlearners.remainder import Remainder
-from avu.unlearners.unlearner import Info, Unlearner, Update
+from avu.unlearners.unlearner import Info, Request
 
 # It is slow to import, and a request whose program is on disk never builds its network.
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _STRUCTURED = "avu.unlearners.networks.Structured", "avu.unlearners.networks.Universal"
 
 
-class Amortized(Unlearner):
+class Amortized(GaussianUnlearner):
     """The mechanism of Jose and Simeone (2021), equation (8): any Flax module, taken apart.
 
     It reads one `rung` of T(D), or whatever there is if that is None. If `marginal`, it was trained
@@ -124,7 +124,7 @@ class Amortized(Unlearner):
 def _unlearn(
     model: Family, network: Amortized, state: State, request: Request
 ) -> tuple[State, Info]:
-    return Unlearner.unlearn(network, model, state, request)
+    return GaussianUnlearner.unlearn(network, model, state, request)
 
 
 @jax.tree_util.register_static

@@ -15,7 +15,7 @@ from avu.models.expectations import DenseThirdOrder
 from avu.models.family import Family
 from avu.statistics.rowwise import whole_tensor
 from avu.statistics.state import State
-from avu.unlearners.expansion import Expansion, Request, expand
+from avu.unlearners.expansion import Expansion, expand
 from avu.unlearners.invariants import (
     Coefficients,
     Network,
@@ -28,6 +28,7 @@ from avu.unlearners.invariants import (
     landmarks,
     log_size,
 )
+from avu.unlearners.unlearner import Request
 
 _KIND, _VERSION = "draw map", 1
 # The invariants and the terms in `bend`.

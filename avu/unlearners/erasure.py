@@ -17,8 +17,9 @@ from avu.core.user_code import Static
 from avu.models.family import Family
 from avu.models.model import total_loss
 from avu.statistics.state import State
-from avu.unlearners.expansion import Expansion, Request, expand
-from avu.unlearners.unlearner import Unlearner, Update
+from avu.unlearners.expansion import Expansion, expand
+from avu.unlearners.gaussian import GaussianUnlearner, Update
+from avu.unlearners.unlearner import Request
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Erasure:
         return cls(
             expansion.origin,
             expansion.old_precision,
-            gradient=expansion.pull,
+            gradient=expansion.negative_gradient,
             hessian=expansion.old_precision - expansion.precision,
             n_rows=expansion.state.n_rows,
             n_erased=expansion.request.rows.n_rows,
@@ -138,7 +139,7 @@ class UpdateRule(abc.ABC):
         """The unlearned mean and precision. It runs under `jax.jit`."""
 
 
-class CustomUnlearner(Unlearner):
+class CustomUnlearner(GaussianUnlearner):
     rule: Static[UpdateRule] = struct.field(pytree_node=False)
 
     @classmethod

@@ -1,29 +1,17 @@
 """The retained rows' loss as a Taylor series, found by subtracting the erased rows from T(D)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from avu.core.arrays import Matrices, Matrix, Scalar, Vector, Vectors, tiny
 from avu.core.gaussian import Gaussian
-from avu.core.rows import Rows
 from avu.models.expectations import Moments
 from avu.models.family import Family
 from avu.statistics.rowwise import downdated
 from avu.statistics.state import OpenDerivative, State
-
-
-class Request(NamedTuple):
-    """The erased rows D_e, and the prior that a refit would use. A negative weight adds a row.
-
-    The prior differs from the fit's when it is set on standardised columns, because erasing
-    rows changes their scales.
-    """
-
-    rows: Rows
-    prior: Gaussian
+from avu.unlearners.unlearner import Request
 
 
 @dataclass(frozen=True)
@@ -44,7 +32,7 @@ class Expansion:
     precision: Matrix
     factor: Matrix
     whitener: Matrix
-    pull: Vector
+    negative_gradient: Vector
     higher: OpenDerivative | None
     erased_higher: OpenDerivative | None
     # For the universal network, which has further terms and is not told the kind of likelihood.
@@ -52,8 +40,8 @@ class Expansion:
 
     @property
     def newton_step(self) -> Vector:
-        """delta. `pull` is minus the retained gradient, in the model's own coordinates."""
-        return self.whitener @ self.pull
+        """The Newton step delta, which is the whitened `negative_gradient` of the retained rows."""
+        return self.whitener @ self.negative_gradient
 
     @property
     def n_erased(self) -> Scalar:
@@ -116,7 +104,14 @@ class Expansion:
 def expand(model: Family, state: State, request: Request) -> Expansion:
     """Downdate at the stored posterior, or at the draw W_l if T(D) holds no mean.
 
-    The old fit's total gradient is zero, so the retained rows' is minus the erased rows'.
+    The retained rows' gradient is the whole objective's, which is zero at an optimum, less that of
+    the erased rows.
+
+    Args:
+        model, state, request: As an unlearner is given them.
+
+    Returns:
+        The series about the old fit.
     """
     import chex  # slow to import, and needed only while tracing
 
@@ -140,6 +135,7 @@ def expand(model: Family, state: State, request: Request) -> Expansion:
             erased_higher, higher = downdated(whole, model, origin, spread, request.rows)
     precision = old_precision - removed + (prior.precision - old_prior.precision)
     swap = old_prior.precision @ (origin - old_prior.mean) - prior.precision @ (origin - prior.mean)
+    swap = swap if state.gradient is None else swap - state.gradient
     factor = jnp.linalg.cholesky(precision)
     whitener = solve_triangular(factor, jnp.eye(origin.size), lower=True)
     return Expansion(
@@ -153,7 +149,7 @@ def expand(model: Family, state: State, request: Request) -> Expansion:
         precision=precision,
         factor=factor,
         whitener=whitener,
-        pull=erased.gradient + swap,
+        negative_gradient=erased.gradient + swap,
         higher=higher,
         erased_higher=erased_higher,
     )
@@ -168,8 +164,9 @@ def _curvature_without_mean(
     state: State, request: Request, hessian: Matrix
 ) -> tuple[Matrix, Matrix]:
     """The old precision, and how much of it to remove, given the erased rows' Hessian at W_l."""
-    precision = state.precision
-    if precision is None:
+    if state.curvature is not None:
+        precision = state.precision
+    else:
         # The erased rows are the only sample of the curvature. Few rows fix only its diagonal.
         m, diagonal = request.rows.weight.sum(), jnp.abs(jnp.diagonal(hessian))
         guess = 2.0 * (diagonal > 0).sum()

@@ -6,45 +6,69 @@ group that loses its last row has no series left at all. No network takes part.
 """
 
 import functools
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool
 
-from avu.core.arrays import Array, Status, Vector, Vectors, tiny
+from avu.core.arrays import Array, Vector, Vectors, tiny
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.hierarchical import stationary
-from avu.learners.variational import Fit
-from avu.models.groups import Arrow, Derivatives, GroupedThird, Groups, Local, Slopes
-from avu.statistics.estimate import AccumulatedError, Movement
-from avu.statistics.state import State
+from avu.models.groups import Arrow, Derivatives, GroupedThird, Groups, Local
+from avu.statistics.estimate import Movement
+from avu.statistics.state import MAX_CUBIC_PARAMETERS, State
+from avu.unlearners.policy import Policy
 from avu.unlearners.remainder import after_cubic, after_newton, lost_to_rounding
-from avu.unlearners.unlearner import Info
+from avu.unlearners.unlearner import Info, Request, Unlearner
 
 if TYPE_CHECKING:
     from avu.models.numpyro_program import Program
 
-# What a receipt calls this method.
-SERIES = "taylor"
 # The series is solved until so small a share of the first squared gradient is left.
 _LEFT, _ROUNDING = 1e-9, 1e-16
 
 
-def grouped_state(
-    groups: Groups, slopes: Slopes, fit: Fit, prior: Gaussian, n_rows: Array, rung: str
-) -> State:
-    """T(D) for a hierarchy's fit. `slopes` are those of its whole joint density."""
-    (mean, precision), higher = fit.posterior, None
-    if rung == "cubic" and fit.status != Status.NOT_FINITE:
-        higher = groups.higher(slopes, mean, groups.arrow(precision).root())
-    accumulated = AccumulatedError.of_fit(abs(float(fit.kl_estimate)))
-    return State(n_rows, prior, precision, mean, higher, 1.0, accumulated=accumulated)
+class Taylor(Unlearner[Any]):
+    """Solves the series of a hierarchy.
+
+    Attributes:
+        emptied: Marks the groups that have no rows once the request is served.
+        otherwise: It serves the request if the series has no solution.
+    """
+
+    emptied: Bool[np.ndarray, " k"]
+    otherwise: Policy
+
+    name = "taylor"
+
+    def unlearn(self, model: Any, state: State, request: Request) -> tuple[State, Info]:
+        if solved := _solved(model, state, request.rows, self.emptied):
+            return solved
+        new, info = self.otherwise.unlearn(model, state, request)
+        return new, info._replace(account=self.otherwise.account(model, state, info))
 
 
-def unlearn_groups(
+def by_groups(model: Any, state: State, policy: Any, emptied: Bool[np.ndarray, " k"]) -> Unlearner:
+    """Chooses the series for a hierarchy that the shipped network cannot serve.
+
+    That is one which is too wide, or which keeps no third derivative for the network to weigh.
+
+    Args:
+        model, state: Any model, and its state before the request.
+        policy: The unlearner that was asked for.
+        emptied: As for `Taylor`.
+
+    Returns:
+        A `Taylor`, or else `policy` itself.
+    """
+    by_default = getattr(model, "sparse", None) and policy.name == "avu" and not policy.weights
+    unsuited = state.mean.size > MAX_CUBIC_PARAMETERS or not state.higher
+    return Taylor(emptied, policy) if by_default and unsuited else policy
+
+
+def _solved(
     model: "Program", state: State, rows: Rows, emptied: Bool[np.ndarray, " k"]
 ) -> tuple[State, Info] | None:
     """None if the series has no solution."""
@@ -60,7 +84,7 @@ def unlearn_groups(
     of_rows = functools.partial(
         groups.expected, lambda at: jax.device_get(model.row_slopes(rows, at))
     )
-    whole = Derivatives(np.zeros(()), 0 * origin, precision, higher.third if cubic else None)  # type: ignore[union-attr]
+    whole = Derivatives(np.zeros(()), 0 * origin, precision, higher.third if cubic else None)
     prior = of_prior(origin, root, cubic)
     erased = of_rows(origin, root, cubic)
     _, slope, curvature, third = whole.plus(prior, -1).plus(erased, -1)
@@ -69,9 +93,9 @@ def unlearn_groups(
 
     def derivatives(mean: Vector, new_root: Local) -> Derivatives:
         step, widening = mean - origin, new_root @ new_root.mT - covariances
-        pull = groups.times(curvature, step)
-        value = step @ (slope + pull / 2) + _inner(curvature, widening) / 2
-        series = Derivatives(value, slope + pull, curvature, None)
+        pushed = groups.times(curvature, step)
+        value = step @ (slope + pushed / 2) + _inner(curvature, widening) / 2
+        series = Derivatives(value, slope + pushed, curvature, None)
         if third:
             square = step[groups.local][:, :, None] * step[groups.local][:, None]
             bent, spread = groups.against(third, np.stack([square, widening])) / 2
@@ -86,8 +110,8 @@ def unlearn_groups(
         first, _ = stationary(groups, derivatives, (origin, curvature.plus(prior.hessian)), np.inf)
         if first is None:
             return None
-        pull = groups.whitened(first.root, slope + prior.gradient)
-        newton = origin - groups.coloured(first.root, *pull), first.precision
+        pushed = groups.whitened(first.root, slope + prior.gradient)
+        newton = origin - groups.coloured(first.root, *pushed), first.precision
         aim = _LEFT * first.norm + _ROUNDING
         end, _ = stationary(groups, derivatives, newton, aim)
     if end is None or not end.norm <= 1e4 * aim:
@@ -124,9 +148,9 @@ def unlearn_groups(
     error = remainder.size + lost_to_rounding(losses.max(), length, float(cubic))
     movement = Movement.of(step, losses, dof, state.n_rows, n_rows)
     accumulated = state.accumulated.after(error, remainder, movement)
-    new = replace(state, n_rows=n_rows, mean=q.mean, precision=q.precision, higher=higher)
+    new = state.at(q).after(rows, higher=higher, accumulated=accumulated)
     info = Info(q, True, True, accumulated.kl, error**2, remainder=remainder)
-    return replace(new, accumulated=accumulated), info
+    return new, info
 
 
 def _whitened(groups: Groups, root: Local, gradient: Vector) -> np.ndarray:

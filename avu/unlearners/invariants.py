@@ -55,7 +55,7 @@ def landmarks(expansion: Expansion) -> Landmarks:
     model, share = expansion.model, expansion.data_share
     mask = model.anchors(expansion.request.rows.x.shape[1])
     curvature = jnp.diagonal(expansion.precision)
-    anchor = unit(mask * expansion.pull / curvature) @ expansion.factor
+    anchor = unit(mask * expansion.negative_gradient / curvature) @ expansion.factor
     signal = (expansion.universal or model.saturates) * expansion.origin @ expansion.factor
     softness = mask.sum() / (mask @ curvature)
     dimension = jnp.abs(jnp.trace(share)) + 1e-3

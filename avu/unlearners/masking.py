@@ -16,9 +16,13 @@ from typing import NamedTuple
 import numpy as np
 
 from avu.core.noise import Secret
-from avu.learners.variational import FIT_ERROR
-from avu.statistics.estimate import HEADING_NOISE, N_PROJECTIONS, AccumulatedError
-from avu.unlearners.remainder import Remainder
+from avu.statistics.estimate import (
+    FIT_ERROR,
+    HEADING_NOISE,
+    N_PROJECTIONS,
+    AccumulatedError,
+    Remainder,
+)
 
 # A request of up to so many rows is masked whole. A larger one's rows also hide one another.
 FEW_ROWS = 10

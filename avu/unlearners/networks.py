@@ -17,7 +17,8 @@ from avu.core.rows import Rows
 from avu.models.glm import Logistic
 from avu.statistics.state import Statistic
 from avu.unlearners.erasure import Erasure
-from avu.unlearners.expansion import Request, expand, matrix_exponential
+from avu.unlearners.expansion import expand, matrix_exponential
+from avu.unlearners.gaussian import Update
 from avu.unlearners.invariants import Correction, clip_backwards
 from avu.unlearners.second_order import (
     N_DRAW_OUTPUTS,
@@ -26,7 +27,7 @@ from avu.unlearners.second_order import (
     correct_newton,
 )
 from avu.unlearners.third_order import N_CUBIC_OUTPUTS, N_UNIVERSAL_OUTPUTS, correct_cubic
-from avu.unlearners.unlearner import Update
+from avu.unlearners.unlearner import Request
 
 # Chosen by hand. The plain network changes the log precision by a diagonal and so many products.
 _RANK = 4

@@ -24,12 +24,14 @@ from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, renyi_divergence
 from avu.core.rows import Rows
 from avu.learners.direct import check_family, minimise
-from avu.learners.variational import FIT_ERROR, Variational, descend, fit_error, free_energy
+from avu.learners.variational import Variational, descend, free_energy
 from avu.models.family import Family
 from avu.models.model import total_loss, total_losses
+from avu.statistics.estimate import FIT_ERROR, fit_error
 from avu.statistics.state import State
-from avu.unlearners.expansion import Expansion, Request, expand
-from avu.unlearners.unlearner import Unlearner, Update
+from avu.unlearners.expansion import Expansion, expand
+from avu.unlearners.gaussian import GaussianUnlearner, Update
+from avu.unlearners.unlearner import Request
 
 # Chosen by hand: the nodes on a ray, how many standard deviations it spans, and the pairs of draws.
 _RADIAL_NODES, _RADIAL_REACH, _PAIRS = 12, 4.0, 4096
@@ -48,7 +50,7 @@ def squared_radius(threshold: float) -> float:
 def with_new_prior(expansion: Expansion) -> Gaussian:
     """q_D times the refit's prior over the old one."""
     precision = expansion.precision + expansion.erased.hessian
-    swap = jnp.linalg.solve(precision, expansion.pull - expansion.erased.gradient)
+    swap = jnp.linalg.solve(precision, expansion.negative_gradient - expansion.erased.gradient)
     return Gaussian(expansion.origin + swap, precision)
 
 
@@ -86,7 +88,7 @@ def adjusted_loss(
     return lambda mean, root: jax.vmap(lambda ray: along(mean, root @ ray))(rays).mean()
 
 
-class PerRequestEubo(Unlearner):
+class PerRequestEubo(GaussianUnlearner):
     """argmin_q E_q log p_adj(D_e | W) + D(q || q_D) (Nguyen, Low and Jaillet 2020).
 
     `threshold` is their lambda. D is the Renyi divergence of order `alpha`, which at 1 is the KL.
@@ -153,7 +155,7 @@ def minimise_eubo(
     return minimise(eubo, fitted, family, max_steps)
 
 
-class ReverseKl(Unlearner):
+class ReverseKl(GaussianUnlearner):
     """argmax_q E_{q_D}[log q(W) / p_adj(D_e | W)] (Nguyen, Low and Jaillet 2020).
 
     For a Gaussian q that is the mean and covariance of q_D's draws under those weights.

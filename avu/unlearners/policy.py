@@ -1,46 +1,34 @@
-"""The one policy: which method serves a request, what replaces it, and what to advise.
+"""For a Gaussian posterior: whether the network or a closed form serves a request, and its error.
 
 It is written once, for the host and for traced code.
 """
 
 import enum
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import struct
-from jaxtyping import Bool
 
 from avu.core.arrays import Code, Flag, PerRow, cast
 from avu.core.compilation import either, fetched, numerics, stop_gradient
 from avu.core.errors import InputError
 from avu.core.gaussian import compiled_kl
 from avu.core.user_code import instance_of
-from avu.learners.variational import FIT_ERROR
 from avu.models.family import Family
-from avu.statistics import estimate
+from avu.statistics.estimate import FIT_ERROR, Remainder
 from avu.statistics.sketch import MAX_SKETCHED_PARAMETERS, Sketch
-from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, holds_mean, movement, rung_height
-from avu.unlearners.amortized import (
-    ANY_MODEL,
-    Amortized,
-    Weights,
-    shipped_draw_map,
-    shipped_weights,
-)
-from avu.unlearners.draw_map import DrawMap
+from avu.statistics.state import State, holds_mean, movement, rung_height
+from avu.unlearners.amortized import ANY_MODEL, Amortized, Weights, shipped_weights
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
-from avu.unlearners.expansion import Request
-from avu.unlearners.hierarchical import SERIES, unlearn_groups
+from avu.unlearners.gaussian import Cubic, GaussianUnlearner, Influence, Newton, Unchanged
 from avu.unlearners.per_request import Importance, PerRequestEubo, ReverseKl
-from avu.unlearners.remainder import Remainder
-from avu.unlearners.unlearner import Cubic, Influence, Info, Newton, Unchanged, Unlearner
+from avu.unlearners.remainder import guessed_kl, margins, network_error
+from avu.unlearners.unlearner import Account, Info, Request, Unlearner
 
 _KINDS = (Cubic, Newton, Influence, PerRequestEubo, ReverseKl, Importance, Unchanged)
-_BASELINES: dict[str, Unlearner] = {kind.name: kind() for kind in _KINDS}
+_BASELINES: dict[str, GaussianUnlearner] = {kind.name: kind() for kind in _KINDS}
 METHODS = ("avu", *_BASELINES, "retrain")
-# From here on, one draw can give an attacker an advantage of over a fifth.
-ADVISE_REFIT_ABOVE = 0.1
 
 
 class Fallback(enum.IntEnum):
@@ -69,38 +57,38 @@ _REASONS = {
 }
 
 
-class Policy(struct.PyTreeNode):
-    """`unlearner` is None for `avu`, whose network depends on the request, and for `retrain`.
+class Policy(Unlearner[Family]):
+    """Runs a method, puts a closed form in its place where it must, and estimates the error.
 
-    `weights` replace the shipped network. The networks compute in `dtype`.
+    Attributes:
+        name: The method that was asked for.
+        unlearner: That method. It is None for "avu", whose network depends on the request.
+        weights: A network that replaces the shipped one.
+        dtype: What the networks compute in.
     """
 
-    name: str = struct.field(pytree_node=False, default="avu")
-    unlearner: Unlearner | None = None
+    name: str = struct.field(pytree_node=False, default="avu")  # type: ignore[misc]
+    unlearner: GaussianUnlearner | None = None
     weights: Weights | None = None
     dtype: str = struct.field(pytree_node=False, default="float32")
 
     @classmethod
-    def of(cls, method: Any, weights: Weights | None = None) -> "Policy":
-        """From a method's name, an update rule, a Flax module, or a trained network."""
+    def of(cls, method: Any, weights: Weights | None = None, dtype: str = "float32") -> "Policy":
+        """Makes it from a method's name, an update rule, a Flax module or a trained network."""
         if isinstance(method, str) and method in METHODS:
-            return cls(method, _BASELINES.get(method), weights)
+            return cls(method, _BASELINES.get(method), weights, dtype)
         if isinstance(method, Weights):
-            return cls(weights=method)
+            return cls(weights=method, dtype=dtype)
         from flax import nnx  # slow to import
 
         if isinstance(method, nnx.Module):
-            return cls(f"custom:{type(method).__name__}", Amortized.of(method))
+            return cls(f"custom:{type(method).__name__}", Amortized.of(method), None, dtype)
         if rule := instance_of(UpdateRule, method):
-            return cls((unlearner := CustomUnlearner.of(rule)).name, unlearner)
+            return cls((unlearner := CustomUnlearner.of(rule)).name, unlearner, None, dtype)
         raise InputError(
             f"unknown method {method!r}; choose from {', '.join(METHODS)}, "
             "or an avu.UpdateRule as file.py:Class"
         )
-
-    @property
-    def refits(self) -> bool:
-        return self.name == "retrain"
 
     @property
     def needs(self) -> str:
@@ -110,7 +98,10 @@ class Policy(struct.PyTreeNode):
         return bool(self.weights and self.weights.unlearner.marginal)
 
     def check_weights(self, model: Family, state: State) -> None:
-        """A network for the `gaussian` statistic also serves a sketch, which is then dropped."""
+        """Raises `InputError` if the weights were trained for another model or statistic.
+
+        A network for the `gaussian` statistic also serves a sketch, which is then dropped.
+        """
         if self.weights is None or self.name not in ("avu", "importance"):
             return
         network, provenance = self.weights
@@ -125,7 +116,7 @@ class Policy(struct.PyTreeNode):
             )
 
     def objection(self, model: Family, state: State, weight: PerRow) -> Code:
-        """The `Fallback` for a request with these weights."""
+        """Gives the `Fallback` for a request whose rows have these weights."""
         if self.unlearner is None:
             return _objection(self._network(model, state), state, weight)
         if holds_mean(state.rung) and rung_height(self.unlearner.needs) > rung_height(state.rung):
@@ -135,30 +126,24 @@ class Policy(struct.PyTreeNode):
             )
         return Fallback.NONE
 
-    def serving(self, model: Family, state: State, fallback: Code = Fallback.NONE) -> Unlearner:
+    def serving(
+        self, model: Family, state: State, fallback: Code = Fallback.NONE
+    ) -> GaussianUnlearner:
+        """Gives the unlearner that serves a request with this `Fallback`."""
         if self.unlearner:
             return self.unlearner
         network = None if fallback else self._network(model, state)
         return network.unlearner if network else _closed_form(state)
 
-    def proposing(self, state: State) -> Unlearner:
-        """For cross-validation, whose weights correct any error: a shipped network is not worth its
-        compilation there."""
+    def proposing(self, state: State) -> GaussianUnlearner:
+        """Gives the unlearner for cross-validation.
+
+        Its importance weights correct any error, so a shipped network is not worth its compilation.
+        """
         return self.weights.unlearner if self.weights else _closed_form(state)
 
-    def reweighting(self) -> "Policy | None":
-        """If draws are to be reweighted, the policy for the Gaussian that later requests need."""
-        return Policy(weights=self.weights) if self.name == "importance" else None
-
-    def draw_map(self, model: Family, state: State, fallback: Code) -> DrawMap | None:
-        """Each method moves draws as far as it can see: only `cubic` and `avu` know the skew."""
-        used = self.serving(model, state, fallback).name
-        if used == "avu":
-            return shipped_draw_map(model.name)
-        return None if used == "none" else DrawMap(bends=used == "cubic")
-
     def notes(self, model: Family, state: State, fallback: Code) -> list[str]:
-        """Why the request was not served as it was asked for, if so."""
+        """Says why the request was not served as it was asked for, if so."""
         network, notes = self._network(model, state), []
         if self.weights and not self.unlearner and not _suits(self.weights, state):
             notes.append("your own network needs third derivatives, which this model now lacks")
@@ -168,33 +153,21 @@ class Policy(struct.PyTreeNode):
             notes.append(f"fell back to {_closed_form(state).name}: {reason}")
         return notes
 
-    def served(
-        self, model: Any, state: State, request: Request, emptied: Bool[np.ndarray, " k"]
-    ) -> tuple[State, Info, str, list[str]]:
-        """On the host: `unlearn`, with the method that served and the notes on that.
-
-        A hierarchy has a closed form of its own, for when it is too wide for the network, or keeps
-        no third derivative for the network to weigh. `emptied` marks its groups that have no rows.
-        """
-        grouped = self.name == "avu" and not self.weights and getattr(model, "sparse", None)
-        grouped = grouped and (state.mean.size > MAX_CUBIC_PARAMETERS or not state.higher)
-        if grouped and (solved := unlearn_groups(model, state, request.rows, emptied)):
-            return *solved, SERIES, []
-        new, info = self.unlearn(model, state, request)
-        notes = self.notes(model, state, info.fallback)
-        return new, info, self.serving(model, state, info.fallback).name, notes
+    def account(self, model: Family, state: State, info: Info) -> Account:
+        used, notes = (
+            self.serving(model, state, info.fallback),
+            self.notes(model, state, info.fallback),
+        )
+        return Account(used.name, notes)
 
     def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
-        """Serve a request, and estimate the error.
+        """Serves a request, and estimates the error.
 
         Two results have an estimate of their own: the closed form's, from the remainder of its
         series, and the shipped network's. The one with the smaller estimate is the reference. Any
-        other method's estimate adds its distance from that.
+        other method's estimate adds its distance from that. The arguments and the result are those
+        of `Unlearner.unlearn`.
         """
-        if self.refits:
-            raise InputError(
-                "the method 'retrain' needs the retained rows; give them with --retained"
-            )
         if not holds_mean(state.rung):
             return self.serving(model, state).unlearn(model, state, request)
         sketch = state.higher if isinstance(state.higher, Sketch) else None
@@ -211,10 +184,10 @@ class Policy(struct.PyTreeNode):
         reference, remainder, xp = first, stop_gradient(first.remainder), numerics()
         error, expected = remainder.size, remainder.expected
         if shipped:
-            margins = estimate.margins()
-            margin = margins.get(f"{model.name}-{state.rung}", margins[f"{ANY_MODEL}-{state.rung}"])
-            guess = estimate.guessed_kl(margin, stop_gradient(first.log_kl_guess))
-            own = estimate.network_error(guess, error, _objection(shipped, old, weight) == 0)
+            usual = margins()[f"{ANY_MODEL}-{state.rung}"]
+            margin = margins().get(f"{model.name}-{state.rung}", usual)
+            guess = guessed_kl(margin, stop_gradient(first.log_kl_guess))
+            own = network_error(guess, error, _objection(shipped, old, weight) == 0)
             # Where both are within a fit's own error, there is nothing to choose between them.
             sure = first.finite & (own <= error + remainder.missing + FIT_ERROR**0.5)
             reference = either(sure, lambda: first, lambda: run(closed_form))
@@ -249,21 +222,11 @@ class Policy(struct.PyTreeNode):
         return shipped_weights(model.name, state.rung, state.learned.size, self.dtype)
 
 
-# What can serve a request: a bare method, or a policy with its fallback and its estimate.
-Method: TypeAlias = Unlearner | Policy
-
-
-def advice(kl_estimate: float) -> list[str]:
-    if kl_estimate <= ADVISE_REFIT_ABOVE:
-        return []
-    return ["the estimate is large; refit with `avu refit`"]
-
-
 def _suits(weights: Weights, state: State) -> bool:
     return rung_height(weights.unlearner.needs) <= rung_height(state.rung)
 
 
-def _closed_form(state: State) -> Unlearner:
+def _closed_form(state: State) -> GaussianUnlearner:
     """The best one that the statistic allows."""
     return _BASELINES["cubic" if state.rung == "cubic" else "newton"]
 
@@ -305,7 +268,7 @@ class _Runs:
     selected: dict[int, Flag]
     done: dict[int, _Run] = field(default_factory=dict)
 
-    def __call__(self, method: Unlearner) -> _Run:
+    def __call__(self, method: GaussianUnlearner) -> _Run:
         if id(method) not in self.done:
             # A result that is passed over must not put its NaNs into the gradient.
             inputs = self.state, self.request

@@ -9,14 +9,15 @@ from jaxtyping import Bool
 from scipy.linalg import solve_triangular
 
 from avu.core.arrays import Matrix, Vector
+from avu.core.gaussian import Gaussian
 from avu.core.noise import Secret
 from avu.models.expectations import DenseThirdOrder
 from avu.models.groups import Arrow, GroupedThird, Groups
+from avu.statistics.estimate import Remainder
 from avu.statistics.sketch import Sketch, n_distinct
 from avu.statistics.state import State
 from avu.unlearners import masking
 from avu.unlearners.masking import Need
-from avu.unlearners.remainder import Remainder
 
 Mask = Bool[np.ndarray, " d"]
 # Chosen with the reconstruction audit: the noise that each unit of the likely error calls for in
@@ -87,9 +88,7 @@ def masked(
         state = replace(state, higher=layout.noisy(higher, added.derivatives))
     if added.posterior:
         mean = state.mean + added.posterior * layout.vector()
-        state = replace(
-            state, mean=mean, precision=state.precision + added.posterior * layout.matrix()
-        )
+        state = state.at(Gaussian(mean, state.precision + added.posterior * layout.matrix()))
     return state, added.partial
 
 
@@ -100,9 +99,9 @@ class _Dense:
     `norm` is that of the whitened third derivative. The other layouts have the same members.
     """
 
-    def __init__(self, statistic: State, read: Mask, secret: Secret):
+    def __init__(self, state: State, read: Mask, secret: Secret):
         self.secret = secret
-        self.factor, size = np.linalg.cholesky(statistic.precision), int(read.sum())
+        self.factor, size = np.linalg.cholesky(state.precision), int(read.sum())
         self.read, self.colouring = read, self.factor * read[:, None]
         self.counts = size, math.comb(size + 1, 2), math.comb(size + 2, 3)
 
@@ -124,10 +123,10 @@ class _Dense:
 class _Sketched(_Dense):
     """A sketch is stored whitened already."""
 
-    def __init__(self, statistic: State, read: Mask, secret: Secret):
-        super().__init__(statistic, read, secret)
-        assert isinstance(statistic.higher, Sketch)
-        self.counts = *self.counts[:2], n_distinct(*statistic.higher.slices.shape[:2])
+    def __init__(self, state: State, read: Mask, secret: Secret):
+        super().__init__(state, read, secret)
+        assert isinstance(state.higher, Sketch)
+        self.counts = *self.counts[:2], n_distinct(*state.higher.slices.shape[:2])
 
     def norm(self, higher: Any) -> float:
         squares, k = np.square(higher.slices, dtype=np.float32), len(higher.slices)

@@ -115,7 +115,7 @@ def correct_draw(expansion: Expansion, network: Network, _: object) -> Correctio
     prior_share = whitener @ prior.precision @ whitener.T
     swap = prior_share - whitener @ expansion.state.prior.precision @ whitener.T
     roughness = whitener @ (at_draw.gradient - averaged.gradient)
-    pull = whitener @ expansion.pull - roughness
+    pull = whitener @ expansion.negative_gradient - roughness
     downdated = expansion.identity - removed + swap
     delta, roughness = jnp.linalg.solve(downdated, jnp.stack([pull, roughness], axis=1)).T
 

@@ -1,58 +1,74 @@
-"""The contract that every unlearner meets, and the closed forms."""
+"""The two ways to take rows out of a state: from the erased rows, and from those that stay."""
 
 import abc
-from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
-from avu.core.arrays import Code, Flag, Scalar, status_of
-from avu.core.compilation import compiled
-from avu.core.errors import InputError
-from avu.core.gaussian import Gaussian, transport
-from avu.models.family import Family
-from avu.statistics.state import OpenDerivative, State, holds_mean, rung_height
-from avu.unlearners.expansion import Expansion, Request, cubic_step, expand
-from avu.unlearners.remainder import Remainder, remainder_of
+from avu.core.arrays import Code, Flag, Scalar, Status, status_of
+from avu.core.rows import Rows
+from avu.learners.learner import Fit, M
+from avu.statistics.estimate import Remainder
+from avu.statistics.state import Prior, State, holds_mean
 
 
-class Update(NamedTuple):
-    """What a method computes. It gives `higher` if it can carry T(D) to the new posterior.
+class Request(NamedTuple):
+    """The erased rows D_e, and the prior that a refit would use. A negative weight adds a row.
 
-    It gives its `expansion` if the estimate of the error can start from its result.
+    The prior differs from the fit's when it is set on standardised columns, because erasing
+    rows changes their scales.
     """
 
-    posterior: Gaussian
-    higher: OpenDerivative | None = None
-    log_kl_guess: Scalar | None = None
-    converged: Flag = True
-    expansion: Expansion | None = None
+    rows: Rows
+    prior: Prior
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Account:
+    """What a receipt says of a request: the method that really ran, notes, and further figures."""
+
+    method: str
+    notes: Sequence[str] = ()
+    diagnostics: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 class Info(NamedTuple):
     """How a request went, as a pytree.
 
     Attributes:
-        posterior: The unlearned Gaussian. The new state holds it too, unless T(D) has no mean.
+        posterior: The unlearned `Gaussian`, or None if the curvature is not dense. The new state
+            holds it too, unless T(D) has no mean.
         converged, finite: What `status` sums up.
         kl_estimate: An upper estimate, not a bound, of the KL in nats to a refit, for all requests
             since the fit. It is infinite after a failure, and where there is no estimate.
         step_kl_estimate: The same for this request alone.
         fallback: 0 if the method asked for served the request, and otherwise a code for why not.
         log_kl_guess: A network's own guess at its error, before calibration, or None.
-        remainder: The sizes of what the closed form's series leaves out, or None.
+        remainder: The sizes of what the update's series leaves out. It is None if the update is
+            exact, or has no such series. A stored model sizes its masking noise from it.
+        account: What a method that runs on the host has to say, if anything.
     """
 
-    posterior: Gaussian
+    posterior: Any
     converged: Flag
     finite: Flag
-    kl_estimate: Scalar | float = jnp.inf
-    step_kl_estimate: Scalar | float = jnp.inf
+    kl_estimate: Scalar | float = np.inf
+    step_kl_estimate: Scalar | float = np.inf
     fallback: Code = 0
     log_kl_guess: Scalar | None = None
     remainder: Remainder | None = None
+    account: Account | None = None
+
+    @classmethod
+    def of_fit(cls, state: State, fit: Fit, account: Account | None = None) -> "Info":
+        """Describes a method that has fitted the state afresh."""
+        finite, error = fit.status != Status.NOT_FINITE, state.kl_estimate
+        return cls(fit.posterior, fit.status == Status.OK, finite, error, error, account=account)
 
     @property
     def status(self) -> Code:
@@ -60,14 +76,34 @@ class Info(NamedTuple):
         return status_of(self.converged, self.finite)
 
 
-class Unlearner(abc.ABC, struct.PyTreeNode):
-    """A mechanism P(W | W_l, T(D), D_e) (Jose and Simeone 2021, Definition 2.1).
+class Unlearner(Generic[M], abc.ABC, struct.PyTreeNode):
+    """A mechanism P(W | W_l, T(D), D_e). It is never given the retained rows.
 
-    A subclass, which is a frozen dataclass and a pytree, gives `update`. It is never
-    given the retained rows. It has no estimate of its own error: a `Policy` adds that.
+    A subclass is a frozen dataclass and a pytree, and gives a `name` and `unlearn`.
+
+    References:
+        Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via
+        information risk minimization, Definition 2.1.
     """
 
     name: ClassVar[str]
+
+    @abc.abstractmethod
+    def unlearn(self, model: M, state: State, request: Request) -> tuple[State, Info]:
+        """Takes rows out of a state.
+
+        Args:
+            model: The one that the state was learnt with.
+            state: W_l and T(D).
+            request: The rows to erase.
+
+        Returns:
+            The new state, and how the request went. A failure is a status, and not an exception.
+        """
+
+    def account(self, model: M, state: State, info: Info) -> Account:
+        """Says, on the host, what served a request. `state` is the one from before it."""
+        return info.account or Account(self.name)
 
     @property
     def needs(self) -> str:
@@ -75,87 +111,27 @@ class Unlearner(abc.ABC, struct.PyTreeNode):
         return "none"
 
     def moves_draws(self, rung: str) -> bool:
-        """Whether the output is a deterministic map of W_l, not a fresh draw from a Gaussian."""
+        """Says whether the output is a deterministic map of W_l, and not a fresh draw."""
         return not holds_mean(rung)
 
+
+class Repair(Generic[M], abc.ABC, struct.PyTreeNode):
+    """Brings a state nearer to a refit by reading the rows that stay.
+
+    A subclass is a frozen dataclass and a pytree, and gives a `name` and `repair`.
+    """
+
+    name: ClassVar[str]
+
     @abc.abstractmethod
-    def update(self, model: Family, state: State, request: Request) -> Update:
-        """The method itself, as a traceable function."""
+    def repair(self, model: M, state: State, retained: Any) -> tuple[State, Info]:
+        """Moves a state towards the optimum of the retained rows.
 
-    @compiled(1)
-    def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
-        """The update, with W_l moved to it and T(D) renewed for the next request."""
-        if rung_height(state.rung) < rung_height(self.needs):
-            raise InputError(
-                f"method {self.name!r} needs the {self.needs!r} statistic, not {state.rung!r}"
-            )
-        q, higher, log_kl_guess, converged, expansion = self.update(model, state, request)
-        draw = None if holds_mean(state.rung) else q.mean
-        if holds_mean(state.rung) and state.draw is not None:
-            draw = transport(state.posterior, q, state.draw)
-        renewed = replace(
-            state,
-            n_rows=state.n_rows - request.rows.n_rows,
-            prior=request.prior,
-            precision=q.precision,
-            mean=q.mean,
-            higher=higher.settled(q) if higher else None,
-            draw=draw,
-            summary=state.summary_without(request.rows),
-            accumulated=jax.tree.map(lambda part: jnp.full_like(part, jnp.inf), state.accumulated),
-        )
-        finite = jnp.isfinite(q.mean.sum() + q.log_normaliser) & (renewed.n_rows >= 0)
-        if higher is not None:  # a NaN anywhere in T reaches this
-            finite &= jnp.isfinite(higher.along(q.mean) + higher.fourth_trace).all()
-        remainder = remainder_of(expansion) if expansion and holds_mean(state.rung) else None
-        info = Info(q, converged, finite, log_kl_guess=log_kl_guess, remainder=remainder)
-        return renewed.lowered(state.rung), info
+        Args:
+            model: The one that the state was learnt with.
+            state: Usually the result of an unlearner.
+            retained: `Rows`, or an iterable of them that can be read many times.
 
-
-class Unchanged(Unlearner):
-    """Returns the learned model as it is."""
-
-    name = "none"
-
-    def update(self, model: Family, state: State, request: Request) -> Update:
-        expansion = expand(model, state, request)
-        return Update(Gaussian(expansion.origin, expansion.old_precision), expansion.higher)
-
-
-class Influence(Unlearner):
-    """m <- m + Lambda^-1 sum_e g_i, with the old covariance (Koh and Liang 2017)."""
-
-    name = "influence"
-
-    def update(self, model: Family, state: State, request: Request) -> Update:
-        expansion = expand(model, state, request)
-        shift = expansion.old_covariance @ expansion.pull
-        return Update(Gaussian(expansion.origin + shift, expansion.old_precision), expansion.higher)
-
-
-class Newton(Unlearner):
-    """P = Lambda - sum_e H_i and m <- m + P^-1 sum_e g_i. Exact for a quadratic loss."""
-
-    name = "newton"
-
-    def update(self, model: Family, state: State, request: Request) -> Update:
-        expansion = expand(model, state, request)
-        return Update(
-            expansion.gaussian(expansion.newton_step), expansion.higher, expansion=expansion
-        )
-
-
-class Cubic(Unlearner):
-    """The closed-form cubic step, which is also where the untrained network starts."""
-
-    name = "cubic"
-
-    @property
-    def needs(self) -> str:
-        return "cubic"
-
-    def update(self, model: Family, state: State, request: Request) -> Update:
-        expansion = expand(model, state, request)
-        return Update(
-            expansion.gaussian(*cubic_step(expansion)), expansion.higher, expansion=expansion
-        )
+        Returns:
+            The new state, and how the repair went.
+        """

@@ -9,8 +9,10 @@ import pyarrow.parquet
 
 import avu
 from avu.core.compilation import double_precision
-from avu.learners.variational import FIT_ERROR
-from avu.store.fitting import Sampling, fit_state, prepare
+from avu.statistics.estimate import FIT_ERROR
+from avu.store.draws import Sampling
+from avu.store.fitting import prepare
+from avu.store.gaussian_fit import fit_state
 from avu.store.settings import Settings
 from avu.tables.inference import Roles
 from avu.tables.reading import read_parts

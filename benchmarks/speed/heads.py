@@ -10,9 +10,9 @@ from sklearn.linear_model import LogisticRegression
 
 import avu
 from avu.core.rows import Rows
-from avu.mode.descent import Objective
-from avu.mode.heads import Classifier
-from avu.mode.penalty import penalty_of
+from avu.learners.mode import minimum
+from avu.models.head_objective import HeadObjective
+from avu.models.heads import ClassifierHead
 from avu.research.experiments.wide import embedded
 from avu.tables.arrays import read_labelled
 from benchmarks.speed.measuring import Results, in_own_process, medians, simulated, timed
@@ -69,13 +69,13 @@ def _own(model: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def _peer(model: str, points: dict[str, np.ndarray]) -> dict[str, Any]:
     x, y, _ = _data(model)
-    head, design = Classifier(10 if model == "softmax" else None), np.c_[np.ones(len(x)), x]
-    penalty = penalty_of(design.shape[1], 1.0, np.inf)
+    head, design = ClassifierHead(10 if model == "softmax" else None), np.c_[np.ones(len(x)), x]
+    penalty = np.r_[0.0, np.ones(x.shape[1])]
     before, after = (points[key].reshape(-1, design.shape[1]) for key in ("before", "after"))
 
     def error_of(rows: slice, start: np.ndarray) -> Callable[[np.ndarray], float]:
-        objective = Objective(head, penalty, [Rows.of(design[rows], y[rows])])
-        best = objective.minimum(head.outputs.T @ start, 1e-14).w
+        objective = HeadObjective(head, penalty, [Rows.of(design[rows], y[rows])])
+        best = minimum(objective, head.outputs.T @ start, 1e-14).w
         return lambda w: objective.error(head.outputs.T @ w, best)
 
     error = error_of(slice(32, None), after)

@@ -12,15 +12,15 @@ import avu
 from avu.core.compilation import double_precision
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows
-from avu.learners.variational import FIT_ERROR
 from avu.models.coding import refit_prior
 from avu.models.glm import Logistic
 from avu.reports.plots import save_plots
 from avu.reports.report import Line, Plot
+from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.state import Statistic
-from avu.unlearners.expansion import Request
+from avu.unlearners.gaussian import Newton
 from avu.unlearners.per_request import PerRequestEubo
-from avu.unlearners.unlearner import Newton
+from avu.unlearners.unlearner import Request
 from benchmarks.accuracy import kl
 from benchmarks.speed import peers
 from benchmarks.speed.measuring import Results, design, medians, simulated, timed

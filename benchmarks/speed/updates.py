@@ -15,8 +15,8 @@ from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.statistics.state import Statistic
 from avu.unlearners.amortized import shipped_weights
-from avu.unlearners.expansion import Request
-from avu.unlearners.unlearner import Cubic, Newton
+from avu.unlearners.gaussian import Cubic, Newton
+from avu.unlearners.unlearner import Request
 from benchmarks.speed.measuring import Results, design, medians, simulated
 
 _BATCH = 4096

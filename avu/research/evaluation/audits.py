@@ -25,9 +25,8 @@ from avu.reports.report import Attack, Audit, Guesses
 from avu.research.evaluation.outcomes import serve
 from avu.statistics.estimate import AccumulatedError
 from avu.statistics.state import State, Statistic, rung_height
-from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Method
-from avu.unlearners.unlearner import Influence, Update
+from avu.unlearners.gaussian import Influence, Update
+from avu.unlearners.unlearner import Request, Unlearner
 
 if TYPE_CHECKING:
     from avu.scrubbing.classifier import Classifier
@@ -54,7 +53,7 @@ class Laboratory:
     full: Retraining
     keeps: Statistic
     as_request: Callable[[Rows], Request]
-    methods: Mapping[str, tuple[Method, str]]
+    methods: Mapping[str, tuple[Unlearner, str]]
 
     @property
     def model(self) -> Family:

@@ -35,12 +35,13 @@ from avu.research.evaluation.study import Case, Study
 from avu.research.training.tasks import Split
 from avu.statistics.state import holds_mean, rung_height, statistic_size
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.policy import Method, Policy
+from avu.unlearners.policy import Policy
+from avu.unlearners.unlearner import Unlearner
 
 _REQUESTS_PER_SIZE = 9  # chosen by hand: enough for a median on a plot
 
 
-def build_report(study: Study, methods: Mapping[str, Method], config: Config) -> Report:
+def build_report(study: Study, methods: Mapping[str, Unlearner], config: Config) -> Report:
     """Every method gets the same requests and the same draws of W_l."""
     requests, settings = config.requests, config.evaluation
 
@@ -93,7 +94,7 @@ def _setting(study: Study, cases: Sequence[Case], config: Config) -> Setting:
     }
 
 
-def _inputs(study: Study, method: Method | None, outcome: Outcome) -> MethodRow:
+def _inputs(study: Study, method: Unlearner | None, outcome: Outcome) -> MethodRow:
     if method is None:
         return {"reads": "all the retained rows", "within_statistic": False, "moves_draws": False}
     rung = study.rung_for(method)
@@ -107,7 +108,7 @@ def _inputs(study: Study, method: Method | None, outcome: Outcome) -> MethodRow:
 
 def _kl_by_size(
     study: Study,
-    methods: Mapping[str, Method],
+    methods: Mapping[str, Unlearner],
     fractions: list[float],
     noise: Vectors,
     rng: np.random.Generator,
@@ -125,7 +126,7 @@ def _kl_by_size(
 
 def _audits(
     study: Study,
-    methods: Mapping[str, Method],
+    methods: Mapping[str, Unlearner],
     case: Case,
     outcomes: Mapping[str, list[Outcome]],
     settings: Evaluation,

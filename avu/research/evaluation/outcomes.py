@@ -15,15 +15,14 @@ from avu.core.arrays import Array, Scalar, Status, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.devices import over_devices
 from avu.core.gaussian import Gaussian, kl_divergence
-from avu.learners.variational import Learner
+from avu.learners.variational import GaussianLearner
 from avu.models.expectations import expected_total_loss
 from avu.models.family import Family
 from avu.reports.report import MethodRow, kl_summary
 from avu.research.evaluation.study import Case, Study
 from avu.statistics.state import State, holds_mean
-from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Method, Policy
-from avu.unlearners.unlearner import Info
+from avu.unlearners.policy import Policy
+from avu.unlearners.unlearner import Info, Request, Unlearner
 
 
 class Outcome(NamedTuple):
@@ -48,13 +47,13 @@ class OverDraws(NamedTuple):
     moments: Gaussian  # the marginal's mean and precision
 
 
-def serve(model: Family, method: Method, state: State, request: Request) -> tuple[State, Info]:
+def serve(model: Family, method: Unlearner, state: State, request: Request) -> tuple[State, Info]:
     if not isinstance(method, Policy):  # it keeps no estimate, so one program serves every state
         state = replace(state, accumulated=None)
-    return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
+    return F.unlearn(model, state, request, unlearner=method)
 
 
-def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
+def reads_draw(study: Study, method: Unlearner, cases: Sequence[Case]) -> bool:
     """Whether the result depends on W_l. Then it is a mixture, and its KL only an estimate."""
     if not holds_mean(rung := study.rung_for(method)):
         return True
@@ -73,7 +72,7 @@ def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
 
 
 def unlearn_cases(
-    study: Study, method: Method, cases: Sequence[Case], noise: Vectors
+    study: Study, method: Unlearner, cases: Sequence[Case], noise: Vectors
 ) -> list[Outcome]:
     """The cases must have equally many links. They share out the devices."""
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
@@ -110,7 +109,7 @@ def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
     for wave in _waves(cases):
         start = time.perf_counter()
         calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in wave)
-        fits = jax.device_get(list(over_devices(Learner.fit, calls)))
+        fits = jax.device_get(list(over_devices(GaussianLearner.fit, calls)))
         seconds = time.perf_counter() - start
         for case, fit in zip(wave, fits, strict=True):
             kl = float(F.kl(fit.posterior, case.retraining.fit.posterior))
@@ -167,7 +166,7 @@ def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> Me
 
 @compiled(1)
 def kl_over_draws(
-    method: Method,
+    method: Unlearner,
     model: Family,
     statistic: State,
     requests: list[Request],

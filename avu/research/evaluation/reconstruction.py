@@ -6,7 +6,7 @@ hold some guesses at one of those, of which one is right, and they replay its er
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ from avu.core.errors import ConvergenceError
 from avu.core.noise import Secret
 from avu.reports.report import Attack, Audit, Recovery
 from avu.research.evaluation.audits import MIN_ROWS, Laboratory, powerless
+from avu.research.evaluation.outcomes import serve
 from avu.statistics.estimate import AccumulatedError
 from avu.statistics.state import State, holds_mean
 from avu.unlearners import residue
@@ -182,7 +183,7 @@ def reconstruction_audit(laboratory: Laboratory, rng: Generator) -> Audit:
     method, rung = laboratory.methods["avu"]
     if laboratory.n_rows < 2 * MIN_ROWS or not holds_mean(rung):
         return powerless(f"it needs {2 * MIN_ROWS} rows, and a statistic that holds the mean")
-    policy = method if isinstance(method, Policy) else Policy(method.name, method)
+    policy = method if isinstance(method, Policy) else Policy(method.name, cast(Any, method))
     try:
         found = _Game(laboratory, policy, rung, rng).play()
     except ConvergenceError as failure:
@@ -238,7 +239,7 @@ class _Game:
         """The step, and under each mechanism the model twice, with different secrets."""
         laboratory, before = self.laboratory, self._learnt(rows)
         request = laboratory.as_request(laboratory.rows.take(rows))
-        plain, info = self.policy.unlearn(laboratory.model, before, request)
+        plain, info = serve(laboratory.model, self.policy, before, request)
         if info.status != Status.OK or info.remainder is None or plain.accumulated is None:
             raise ConvergenceError("a request inside the audit failed")
         masked = []

@@ -18,15 +18,15 @@ from avu.core.devices import over_devices
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling, padded_size
-from avu.learners.variational import Fit, Learner
+from avu.learners.learner import Fit
+from avu.learners.variational import GaussianLearner
 from avu.models.coding import refit_prior, scaling_of
 from avu.models.family import Family
 from avu.research.config import Config
 from avu.research.evaluation.datasets import Dataset
 from avu.research.training.tasks import Candidates, Split, draw_chain, influence
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic, rung_height
-from avu.unlearners.expansion import Request
-from avu.unlearners.policy import Method
+from avu.unlearners.unlearner import Request, Unlearner
 from avu.version import __version__
 
 _KIND, _VERSION = "reference", 1  # of a cached refit's archive
@@ -41,7 +41,7 @@ class ReferenceCache:
     def refits(
         self,
         model: Family,
-        learner: Learner,
+        learner: GaussianLearner,
         problems: list[tuple[Gaussian, Rows]],
         start: Gaussian,
     ) -> list[Fit]:
@@ -49,14 +49,14 @@ class ReferenceCache:
         paths = [self._path(model, learner, *problem) for problem in problems]
         known = list(map(_read, paths))
         missing = (problem for problem, fit in zip(problems, known, strict=True) if not fit)
-        fresh = over_devices(Learner.fit, ((learner, model, *p, start) for p in missing))
+        fresh = over_devices(GaussianLearner.fit, ((learner, model, *p, start) for p in missing))
         return [
             fit or _written(path, jax.device_get(next(fresh)))
             for path, fit in zip(paths, known, strict=True)
         ]
 
     def _path(
-        self, model: Family, learner: Learner, prior: Gaussian, retained: Rows
+        self, model: Family, learner: GaussianLearner, prior: Gaussian, retained: Rows
     ) -> Path | None:
         """The key covers the model, the learner, the prior, the rows and which are masked."""
         if self.folder is None:
@@ -110,7 +110,7 @@ class Study:
     def rung(self) -> str:
         return self.keeps.rung
 
-    def rung_for(self, method: Method) -> str:
+    def rung_for(self, method: Unlearner) -> str:
         """A baseline gets the run's T(D), or the least that it needs if that is more."""
         return max(self.rung, method.needs, key=rung_height)
 
@@ -142,7 +142,9 @@ class Study:
         ]
 
 
-def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: Config) -> Study:
+def prepare_study(
+    dataset: Dataset, learner: GaussianLearner, keeps: Statistic, config: Config
+) -> Study:
     data, requests, model = config.data, config.requests, dataset.model
     if requests.restandardize and not (data.standardize and model.built_in):
         raise InputError("requests.restandardize needs data.standardize, and a built-in model")

@@ -24,7 +24,8 @@ from avu.research.experiments.tracking import Tracker
 from avu.research.training.objective import DrawObjective
 from avu.research.training.tasks import ExactSampler, Split
 from avu.unlearners.draw_map import DrawMap
-from avu.unlearners.policy import Method, Policy
+from avu.unlearners.policy import Policy
+from avu.unlearners.unlearner import Unlearner
 
 _BEST_GAUSSIAN = "retrain"
 # For each request, the lower and the upper end.
@@ -75,7 +76,7 @@ class ExactDrawsRecipe(Recipe):
 
 
 def exact_report(
-    study: Study, methods: Mapping[str, tuple[Method, DrawMap]], config: Config
+    study: Study, methods: Mapping[str, tuple[Unlearner, DrawMap]], config: Config
 ) -> Report:
     """Each method is a Gaussian update and a map. The KL is the bracket's upper end."""
     requests, model, old = config.requests, study.full.model, study.statistic

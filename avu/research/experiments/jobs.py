@@ -18,7 +18,7 @@ from avu.research.config import PLUG_INS, Config
 from avu.research.experiments.run_folder import RunFolder
 from avu.research.experiments.settings import checked, instantiate, override_key
 from avu.research.experiments.tracking import Tracker, track
-from avu.unlearners.policy import Method
+from avu.unlearners.unlearner import Unlearner
 
 REPORT_VERSION = 1
 # A preset chooses one with `recipe.name`.
@@ -41,10 +41,10 @@ class Recipe(abc.ABC):
     # The parts of the design that it reads from the config.
     plug_ins: ClassVar[tuple[str, ...]] = ()
 
-    def baselines(self) -> dict[str, Method]:
+    def baselines(self) -> dict[str, Unlearner]:
         methods = {name: instantiate(part) for name, part in self.config.method.items() if part}
         for name, method in methods.items():
-            if not isinstance(method, Method):
+            if not isinstance(method, Unlearner):
                 raise InputError(f"the _target_ of method.{name} must be an avu.UpdateRule")
         return methods
 

@@ -1,35 +1,43 @@
 """A wide head at its mode: each method against the refit, and how many removals fit in a budget."""
 
+import functools
 import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.core.arrays import Design, Positions
+from avu import functional as F
+from avu.core.arrays import Design, Positions, require_ok
 from avu.core.errors import InputError
+from avu.core.gaussian import IndependentNormal
 from avu.core.progress import progress_bar
-from avu.core.rows import CHUNK, Rows
-from avu.mode import point
-from avu.mode.certified_removal import CertifiedRemoval, budget
-from avu.mode.descent import Objective
-from avu.mode.heads import Classifier, Coefficients
-from avu.mode.old_runs import warn_of_unused_network
-from avu.mode.penalty import penalty_of
-from avu.mode.point import Mode
-from avu.mode.proof import FIT_AIM, gaussian_epsilon
+from avu.core.rows import Rows
+from avu.learners.mode import MAX_PARAMETERS, Mode, minimum, objective_of
+from avu.migrations.wide_run import warn_of_unused_network
+from avu.models.family import Family
+from avu.models.glm import Logistic
+from avu.models.head_objective import HeadObjective
+from avu.models.heads import Coefficients, head_of
+from avu.models.softmax import Softmax
 from avu.reports.report import Findings, Line, MethodRow, Plot, Report, Table, kl_summary
 from avu.research.config import Budget, Config, Wide
 from avu.research.experiments.jobs import Recipe
 from avu.research.experiments.run_folder import RunFolder
 from avu.research.training.tasks import Split
+from avu.statistics.inverse import StoredInverse
+from avu.statistics.proof import FIT_AIM, gaussian_epsilon
+from avu.statistics.state import State
 from avu.tables.arrays import read_labelled, with_test_rows
 from avu.tables.table import check_limit
+from avu.unlearners.certified_removal import budget, newton_step, residual_scale
+from avu.unlearners.head import STEPS
+from avu.unlearners.polish import POLISHED, HeadPolish
 
-_POLISHED, _REFIT = 1e-8, 1e-16  # nats
+_REFIT = 1e-16  # nats
 # How many draws of its noise a method's accuracy is averaged over.
 _DRAWS = 8
 
@@ -43,19 +51,30 @@ def embedded(train: Design, others: Design, width: int | None) -> Design:
 
 
 class _Problem(NamedTuple):
-    head: Classifier
+    """The intercept is penalised too, or the baseline's perturbed fit might have no mode."""
+
+    model: Family
     prior_scale: float
     rows: Rows
     test: Rows
 
-    def objective(self, rows: Rows) -> Objective:
-        """The intercept is penalised too, or the baseline's perturbed fit might have no mode."""
-        penalty = penalty_of(rows.x.shape[1], self.prior_scale, self.prior_scale)
-        return Objective(self.head, penalty, rows.pieces(CHUNK))
+    @property
+    def prior(self) -> IndependentNormal:
+        return self.model.prior(self.rows.x.shape[1], self.prior_scale)
+
+    def objective(self, rows: Rows) -> HeadObjective:
+        return objective_of(self.model, self.prior, rows)
+
+    def learned(self, proved: bool) -> State[StoredInverse]:
+        state, fit = F.learn(self.model, self.rows, prior=self.prior, learner=Mode(proved))
+        require_ok(fit.status, "the fit")
+        return state
 
     def accuracy(self, w: Coefficients) -> float:
-        chosen = self.head.log_probabilities(self.head.predictors(w, self.test)).argmax(0)
-        return float((chosen == self.test.y).mean())
+        head: Any = head_of(self.model)
+        return float(
+            (head.log_probabilities(head.predictors(w, self.test)).argmax(0) == self.test.y).mean()
+        )
 
 
 class _Outcome(NamedTuple):
@@ -78,9 +97,9 @@ class WideRecipe(Recipe):
         self._name, self._rng = data.name, Split.EVALUATION.rng(config.requests.seed, 0)
         parts = with_test_rows(data, config.data.test_fraction, self._rng)
         binary = self._settings.head == "logistic"
-        head, features = Classifier(None if binary else data.n_classes), self._settings.features
-        size = len(head.outputs) * (1 + (features or parts[0].x.shape[1]))
-        check_limit(size, point.MAX_PARAMETERS, "parameters", "use fewer recipe.features")
+        model, features = Logistic() if binary else Softmax(data.n_classes), self._settings.features
+        size = model.n_parameters(1 + (features or parts[0].x.shape[1]))
+        check_limit(size, MAX_PARAMETERS, "parameters", "use fewer recipe.features")
         if max(self._settings.sizes) >= len(parts[0].y):
             raise InputError(f"recipe.sizes must be below the {len(parts[0].y)} rows")
         rows, test = (
@@ -90,7 +109,7 @@ class WideRecipe(Recipe):
             )
             for part in parts
         )
-        self._problem = _Problem(head, config.data.prior_scale, rows, test)
+        self._problem = _Problem(model, config.data.prior_scale, rows, test)
 
     def prepare(self, folder: RunFolder) -> None:
         if self.config.training.steps or folder.weights.exists():
@@ -102,7 +121,7 @@ class WideRecipe(Recipe):
     def report(self) -> Report:
         problem, settings, count = self._problem, self._settings, self.config.requests.count
         n, outcomes = len(problem.rows.y), dict[str, dict[int, list[_Outcome]]]()
-        mode = point.learn(problem.objective(problem.rows), proved=False)
+        mode = problem.learned(proved=False)
         for size in progress_bar("evaluating", iterable=list(settings.sizes) * count):
             index = self._rng.choice(n, size, replace=False)
             for name, outcome in _compared(problem, mode, index).items():
@@ -132,25 +151,38 @@ class WideRecipe(Recipe):
         return {"methods": methods, "certificates": [], "findings": findings}
 
 
-def _compared(problem: _Problem, mode: Mode, index: Positions) -> dict[str, _Outcome]:
-    erased, retained = problem.rows.take(index), problem.objective(problem.rows.without(index))
+def _compared(problem: _Problem, state: State, index: Positions) -> dict[str, _Outcome]:
+    model, erased, rest = problem.model, problem.rows.take(index), problem.rows.without(index)
+    retained, head = problem.objective(rest), state.curvature.head
 
-    def unlearnt(method: str = "cubic") -> Mode:
-        return point.unlearn(mode, erased, method)[0]
+    def stepped(method: str) -> Coefficients:
+        return head.coefficients(F.unlearn(model, state, erased, unlearner=method)[0].mean)
+
+    def polished(tolerance: float) -> Coefficients:
+        start, polish = F.unlearn(model, state, erased)[0], HeadPolish(tolerance=tolerance)
+        return head.coefficients(F.repair(model, start, rest, method=polish)[0].mean)
 
     work: dict[str, Callable[[], Coefficients]] = {
-        name: lambda name=name: unlearnt(name).w  # type: ignore[misc]
-        for name in reversed(point.METHODS)
+        name: functools.partial(stepped, name) for name in reversed(STEPS)
     }
-    work["certified_removal"] = lambda: CertifiedRemoval(mode.w, 0).without(erased, retained).w
-    work["polish"] = lambda: point.polish(unlearnt(), retained, _POLISHED)[0].w
-    refit, outcomes = point.polish(unlearnt(), retained, _REFIT)[0].w, {}
+    w = head.coefficients(state.mean)
+    work["certified_removal"] = lambda: _removed(w, erased, retained, 0.0)[0]
+    work["polish"] = functools.partial(polished, POLISHED)
+    refit, outcomes = polished(_REFIT), {}
     for name, run in work.items():
         start = time.perf_counter()
-        w, seconds = run(), time.perf_counter() - start
-        error = np.nan_to_num(retained.error(w, refit), nan=np.inf)
-        outcomes[name] = _Outcome(error, seconds, problem.accuracy(w))
+        end, seconds = run(), time.perf_counter() - start
+        error = np.nan_to_num(retained.error(end, refit), nan=np.inf)
+        outcomes[name] = _Outcome(error, seconds, problem.accuracy(end))
     return outcomes
+
+
+def _removed(
+    w: Coefficients, erased: Rows, retained: HeadObjective, scale: float
+) -> tuple[Coefficients, float]:
+    """The baseline's bare step. It is not charged for renewing a statistic that it never reads."""
+    head = retained.head
+    return newton_step(retained, w, -head.gradient(head.predictors(w, erased), erased), scale)
 
 
 def _budget_table(problem: _Problem, settings: Budget, rng: np.random.Generator) -> Table:
@@ -159,24 +191,23 @@ def _budget_table(problem: _Problem, settings: Budget, rng: np.random.Generator)
         part._replace(x=part.x / np.linalg.norm(part.x, axis=1, keepdims=True))
         for part in (problem.rows, problem.test)
     )
-    problem = _Problem(problem.head, settings.prior_scale, rows, test)
+    problem = _Problem(problem.model, settings.prior_scale, rows, test)
     order = rng.permutation(len(rows.y))[: len(rows.y) // 2]
     objective = problem.objective(rows)
-    mode = point.learn(objective, proved=True)
-    noises = rng.normal(size=(_DRAWS, *mode.w.shape))
-    perturbed = [
-        replace(objective, tilt=settings.sigma * noise).minimum(mode.w, FIT_AIM).w
-        for noise in noises
-    ]
+    ours, model = problem.learned(proved=True), problem.model
+    first = np.atleast_2d(ours.mean)
+    noises = rng.normal(size=(_DRAWS, *first.shape))
+    tilted = (replace(objective, tilt=settings.sigma * noise) for noise in noises)
+    perturbed = [minimum(own, first, FIT_AIM).w for own in tilted]
     theirs = np.mean(list(map(problem.accuracy, perturbed)))
 
     def accuracy(w: Coefficients, noise: float) -> float:
         return float(np.mean([problem.accuracy(w + noise * draw) for draw in noises]))
 
     ladder = 2 ** np.arange(2, -20, -0.25)
-    noise = next((s for s in ladder if accuracy(mode.w, s) >= theirs), ladder[-1])
+    noise = next((s for s in ladder if accuracy(first, s) >= theirs), ladder[-1])
 
-    def stream(remove: Callable[[Rows, Objective], bool], seconds: float) -> tuple[int, float]:
+    def stream(remove: Callable[[Rows, HeadObjective], bool], seconds: float) -> tuple[int, float]:
         staying = rows._replace(weight=np.ones(len(rows.y)))
         retained, start, count = problem.objective(staying), time.perf_counter(), 0
         for row in progress_bar("removing", iterable=order):
@@ -186,24 +217,29 @@ def _budget_table(problem: _Problem, settings: Budget, rng: np.random.Generator)
             count += 1
         return count, time.perf_counter() - start
 
-    removal, ours, n_polishes = CertifiedRemoval.of(objective, perturbed[0]), mode, 0
+    removed, scale, residual, n_polishes = perturbed[0], residual_scale(objective), 0.0, 0
 
-    def by_baseline(row: Rows, retained: Objective) -> bool:
-        nonlocal removal
-        removal = removal.without(row, retained)
-        return removal.residual <= budget(settings.sigma, settings.epsilon, settings.delta)
+    def by_baseline(row: Rows, retained: HeadObjective) -> bool:
+        nonlocal removed, residual
+        removed, more = _removed(removed, row, retained, scale)
+        residual += more
+        return residual <= budget(settings.sigma, settings.epsilon, settings.delta)
 
-    def by_cubic(row: Rows, retained: Objective) -> bool:
+    def within_budget() -> bool:
+        kl = ours.proof.kl(ours.mean, objective.penalty, noise) if ours.proof else math.inf
+        return gaussian_epsilon(kl, settings.delta) <= settings.epsilon
+
+    def by_cubic(row: Rows, retained: HeadObjective) -> bool:
         nonlocal ours, n_polishes
-        ours = point.unlearn(ours, row)[0]
-        if gaussian_epsilon(ours.kl_bound(noise), settings.delta) > settings.epsilon:
-            ours, n_polishes = point.polish(ours, retained, _POLISHED)[0], n_polishes + 1
-        return gaussian_epsilon(ours.kl_bound(noise), settings.delta) <= settings.epsilon
+        ours = F.unlearn(model, ours, row)[0]
+        if not within_budget():
+            ours, n_polishes = F.repair(model, ours, retained.parts)[0], n_polishes + 1
+        return within_budget()
 
     baseline = stream(by_baseline, math.inf)
     own = stream(by_cubic, baseline[1])
-    before, after = (f"{accuracy(state.w, noise):.4f}" for state in (mode, ours))
-    last = f"{problem.accuracy(removal.w):.4f}"
+    before, after = (f"{accuracy(w, noise):.4f}" for w in (first, np.atleast_2d(ours.mean)))
+    last = f"{problem.accuracy(removed):.4f}"
     return Table(
         f"Removals within epsilon = {settings.epsilon:g} and delta = {settings.delta:g}, on rows "
         "of length 1, up to half of them. The baseline reads the retained rows for each removal, "

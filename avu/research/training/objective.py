@@ -33,9 +33,9 @@ from avu.research.training.tasks import Task
 from avu.statistics.state import State, holds_mean
 from avu.unlearners.amortized import Amortized
 from avu.unlearners.draw_map import DrawMap, with_log_determinant
-from avu.unlearners.expansion import Request
+from avu.unlearners.gaussian import GaussianUnlearner
 from avu.unlearners.invariants import Network, Parameters, as_function, clip_backwards, clipped
-from avu.unlearners.unlearner import Info, Unlearner
+from avu.unlearners.unlearner import Info, Request
 
 OBJECTIVES = ("plain", "weighted", "marginal")
 # On one task's gradient, so that a task on which the series diverges cannot undo the rest.
@@ -170,11 +170,13 @@ def whole_table(task: Task) -> Rows:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, _erased_rows(task))
 
 
-def follow_chain(model: Family, method: Unlearner, task: Task, draw: Vector) -> tuple[State, Info]:
+def follow_chain(
+    model: Family, method: GaussianUnlearner, task: Task, draw: Vector
+) -> tuple[State, Info]:
     """The state after the task's last request."""
 
     def link(state: State, request: Request) -> tuple[State, Info]:
-        return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
+        return F.unlearn(model, state, request, unlearner=method)
 
     first = replace(task.statistic, draw=draw)
     if len(task.requests.rows.x) == 1:
@@ -268,7 +270,7 @@ class DrawObjective(struct.PyTreeNode):
     `gaussian` gives the affine part, and is not trained here.
     """
 
-    gaussian: Unlearner
+    gaussian: GaussianUnlearner
 
     @compiled(1)
     def gradient(

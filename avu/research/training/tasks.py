@@ -18,7 +18,7 @@ from avu.core.errors import ConvergenceError, InputError
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
 from avu.learners.nuts import run_chains
-from avu.learners.variational import Learner
+from avu.learners.variational import GaussianLearner
 from avu.models.coding import refit_prior
 from avu.models.family import Family
 from avu.research.training.simulation import (
@@ -30,7 +30,7 @@ from avu.research.training.simulation import (
     standardised,
 )
 from avu.statistics.state import State, Statistic
-from avu.unlearners.expansion import Request
+from avu.unlearners.unlearner import Request
 
 # Chosen by hand: tries at a table that can be fitted, and the length of a short NUTS chain.
 _MAX_ATTEMPTS, _WARM_UP, _KEPT = 20, 60, 192
@@ -187,7 +187,7 @@ class Sampler:
     """
 
     model: Family
-    learner: Learner
+    learner: GaussianLearner
     statistic: Statistic
     source: Source
     shape: Shape

@@ -1,40 +1,21 @@
-"""The Hessian P of a head, and its stored inverse S, which a request changes by a low rank."""
+"""The Hessian of a head, held as a block for each two of its predictors."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy.linalg import eigh
 from scipy.linalg.lapack import dpotrf, dpotri
 
 from avu.core.arrays import Design, Positions, selected
 from avu.core.rows import Rows
-from avu.mode.heads import Head, PerPair
-from avu.mode.penalty import Penalty, with_firm_intercept
-
-# Chosen by timing: the rank of one update, and how many times as many rows as columns make it
-# quicker to decompose the whole of a larger matrix.
-_RANK, _WORTH_WHOLE = 512, 6
-# A leverage below this is rounding.
-_TINY = 1e-14
+from avu.models.heads import Head, Penalty, PerPair
 
 
-class Change(NamedTuple):
-    """What a downdate from P to P' did.
-
-    P <= `inflation` P', the largest eigenvalue of S rose by at most `rise`, and P' is within
-    `excess` P of P less the rows. `losses` are the eigenvalues of P over P' that are not 1.
-    """
-
-    inflation: float
-    rise: float
-    excess: float
-    losses: np.ndarray
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Symmetric:
     """A matrix with a c x c block for each two predictors. Only the lower blocks are held."""
@@ -113,9 +94,18 @@ def hessian(
     curvatures: Callable[[Rows], PerPair],
     penalty: Penalty | float = 0.0,
 ) -> Symmetric:
-    """I (x) diag(penalty) + sum_ij h_ij D_j D_j' (x) x_i x_i', where `curvatures` gives h >= 0.
+    """Sums the Hessian I (x) diag(penalty) + sum_ij h_ij D_j D_j' (x) x_i x_i' in one pass.
 
     That takes one symmetric product for each pair of classes, over the rows where its h is not 0.
+
+    Args:
+        head: It gives the directions D_j.
+        parts: The rows.
+        curvatures: Gives h for some rows, with their weights in it. None of them may be negative.
+        penalty: The prior's precision for each column.
+
+    Returns:
+        The Hessian.
     """
     pairs, grams = head.pairs, None
     for rows in parts:
@@ -149,70 +139,3 @@ def pair_variances(
         return result.clip(0)
 
     return of
-
-
-def downdated(
-    inverse: Symmetric, head: Head, rows: Rows, curvatures: PerPair, penalty: Penalty
-) -> tuple[Symmetric, Change]:
-    """(P - U U')^-1 = S + S U (I - U' S U)^-1 U' S (Woodbury 1950), with r columns of U for a row.
-
-    That is S + sum_k z_k z_k' / (1 - m_k), where m_k are the eigenvalues of U' S U, and z_k is S U
-    times their eigenvectors. Rows of negative weight are added.
-    """
-    x, (r, c), sign = np.asarray(rows.x), inverse.shape, -1 if (rows.weight < 0).any() else 1
-    h = np.abs(rows.weight[:, None] * curvatures)
-    if len(x) > c * (1 if r * c <= _RANK else _WORTH_WHOLE):
-        lost = hessian(head, [rows], lambda _: h).dense()
-        leverages, z = eigh(lost, inverse.dense(), type=3, overwrite_a=True, overwrite_b=True)
-        return _widened(inverse, (z * np.sqrt(leverages.clip(0))).T, leverages, sign, penalty)
-    total, size = Change(1.0, 0.0, 0.0, np.ones(0)), _RANK // r
-    for part in (slice(start, start + size) for start in range(0, len(x), size)):
-        values, vectors = np.linalg.eigh(head.pairs.T @ (h[part, :, None] * head.pairs))
-        roots, m = (vectors * np.sqrt(values.clip(0))[:, None]).mT, len(values)
-        products = (roots @ inverse.times_rows(x[part]).reshape(m, r, -1)).reshape(m * r, -1)
-        inner = roots @ (x[part] @ products.reshape(-1, c).T).reshape(m, -1, r).mT
-        leverages, axes = np.linalg.eigh(inner.reshape(m * r, -1))
-        inverse, (times, rise, excess, losses) = _widened(
-            inverse, axes.T @ products, leverages, sign, penalty
-        )
-        total = Change(
-            total.inflation * times,
-            total.rise + rise,
-            total.excess + excess,
-            np.append(total.losses, losses),
-        )
-    return inverse, total
-
-
-def _widened(
-    inverse: Symmetric,
-    z: Float[np.ndarray, "k d"],
-    leverages: np.ndarray,
-    sign: int,
-    penalty: Penalty,
-) -> tuple[Symmetric, Change]:
-    """The rows' curvatures are taken at today's point, and P's at an earlier one, so they may be
-    more than P holds. Along each z_k, no more is taken than leaves the prior's precision.
-
-    That may be none at all along an intercept. So where the rows would overdraw P, as much again is
-    left to the intercepts, up to their stand-in penalty. `excess` tells the proof of both.
-    """
-    r, c = inverse.shape
-    squares = (z**2).reshape(-1, r, c).sum(1) / leverages.clip(_TINY)[:, None]
-    from_prior, from_stand_in = (
-        squares @ penalty,
-        squares @ (with_firm_intercept(penalty) - penalty),
-    )
-    kept = from_prior + (leverages + from_prior - 1).clip(0, from_stand_in)
-    taken = -leverages if sign < 0 else np.minimum(leverages, (1 - kept).clip(_TINY, 1 - _TINY))
-    share = np.where(leverages > _TINY, np.abs(taken) / leverages.clip(_TINY), 1.0)
-    z = z * np.sqrt(share / (1 - taken))[:, None]
-    result, left = Symmetric(np.empty_like(inverse.blocks)), sign * z.T
-    for (a, b, new), old in zip(result, inverse.blocks, strict=True):
-        np.matmul(left[a * c : (a + 1) * c], z[:, b * c : (b + 1) * c], out=new)
-        new += old
-    # No eigenvalue is above the largest sum of a row's magnitudes (Gershgorin 1931).
-    rise, excess = np.abs(z @ z.T).sum(1).max(), (sign * leverages - taken).max()
-    return result, Change(
-        1 / (1 - max(taken.max(), 0.0)), float(rise), float(excess), 1 / (1 - taken)
-    )

@@ -1,50 +1,26 @@
-"""What a Newton step misses, in closed form.
+"""What a head's Newton step misses: a correction in closed form, and the size of what is left.
 
-The step v leaves the retained rows a gradient of about T[v, v] / 2, with T their third derivative.
-T is too large to store. But a row's (D_j.v x_i)^2 is on average in proportion to its variance under
-S, so sums of O(d) numbers, the `ThirdOrderTraces`, give T[v, v] on average.
+The step v leaves the retained rows a gradient of about T[v, v] / 2, where T is their third
+derivative. The stored traces of T give that on average.
 """
 
-from typing import NamedTuple, Self
-
 import numpy as np
-from jaxtyping import Float
 
-from avu.core.rows import Rows
-from avu.mode.heads import Coefficients, Head, PerPair, Predictors
-from avu.mode.penalty import Penalty
-from avu.unlearners.remainder import Remainder
+from avu.models.heads import Coefficients, Head, Penalty, PerPair
+from avu.statistics.estimate import Remainder
+from avu.statistics.traces import ThirdOrderTraces
 
 _TINY = 1e-100
 # Added to the sizes, so that a pair of classes that no row confuses has harmless ratios.
 _FLOOR = 1e-3
 
 
-class ThirdOrderTraces(NamedTuple):
-    """Sums over the rows, for each pair j. v_ij is the variance of D_j.t_i under S.
-
-    Attributes:
-        trace: Of h v q (x) x, which is T[S].
-        sizes: Of h, h v and (h v)^2.
-    """
-
-    trace: Float[np.ndarray, "j r c"]
-    sizes: Float[np.ndarray, "3 j"]
-
-    @classmethod
-    def of(cls, head: Head, t: Predictors, variances: PerPair, rows: Rows) -> Self:
-        h, weight = head.curvatures(t), np.asarray(rows.weight)[:, None]
-        mass, leverages = weight * h, weight * h * variances
-        sizes = [mass, leverages, leverages * h * variances]
-        trace = np.tensordot(leverages[:, :, None] * head.tilts(t), rows.x, (0, 0))
-        return cls(trace, np.sum(sizes, 1))
-
-    def plus(self, other: Self, sign: int = 1) -> Self:
-        return type(self)(*(own + sign * part for own, part in zip(self, other, strict=True)))
-
-
 def cubic_correction(
-    head: Head, skew: ThirdOrderTraces, pull: Coefficients, step: Coefficients, penalty: Penalty
+    head: Head,
+    traces: ThirdOrderTraces,
+    gradient: Coefficients,
+    step: Coefficients,
+    penalty: Penalty,
 ) -> Coefficients:
     """Estimates -T[v, v] / 2, which is the gradient that a Newton step v still has to answer.
 
@@ -58,26 +34,26 @@ def cubic_correction(
 
     Args:
         head: The loss.
-        skew: The sums over the rows that stay.
-        pull: The erased rows' gradient g.
+        traces: The sums over the rows that stay.
+        gradient: The erased rows' gradient g.
         step: Newton's step, v = S g.
         penalty: The prior's part of P.
 
     Returns:
         The correction u, with which the step is S (g + u). It is of second order in the request.
     """
-    pairs, (mass, dof) = head.pairs, skew.sizes[:2].clip(0) + _FLOOR
-    whole, moves = (pull * step).sum() + _TINY, pairs @ step
-    from_rows = pull - penalty * step
+    pairs, (mass, dof) = head.pairs, traces.sizes[:2].clip(0) + _FLOOR
+    whole, moves = (gradient * step).sum() + _TINY, pairs @ step
+    from_rows = gradient - penalty * step
     shaped = mass[:, None] * pairs @ np.linalg.solve((pairs.T * mass) @ pairs, from_rows)
     energy = np.abs(np.vecdot(moves, shaped)) + 1e-9 * whole
-    mean_trace = (skew.trace.T / dof).T
+    mean_trace = (traces.trace.T / dof).T
     along = np.tensordot(mean_trace, step, 2)
     return -np.tensordot(energy, mean_trace, 1) / 2 - pairs.T @ (along[:, None] * shaped)
 
 
-def remainder_of(
-    skew: ThirdOrderTraces, length: float, changes: PerPair, variances: PerPair, penalty: Penalty
+def head_remainder(
+    traces: ThirdOrderTraces, length: float, changes: PerPair, variances: PerPair, penalty: Penalty
 ) -> Remainder:
     """The size of what the closed form leaves out, which is what T[v, v] has beyond its average.
 
@@ -86,7 +62,7 @@ def remainder_of(
     large variance, though unlike an outlier's it is no larger than the prior allows.
 
     Args:
-        skew: The sums over the rows that stay.
+        traces: The sums over the rows that stay.
         length: That of the step, in standard deviations.
         changes: How far the step moves each erased row's differences of logits.
         variances: Their variances once the rows have left, or 0 where a row has no curvature.
@@ -95,7 +71,7 @@ def remainder_of(
     Returns:
         The remainder, with nothing `missing`.
     """
-    mass, dof, peaks = skew.sizes.clip(0).sum(1) + _FLOOR
+    mass, dof, peaks = traces.sizes.clip(0).sum(1) + _FLOOR
     typical, of_prior = dof / mass, 2 / penalty[1:].min(initial=np.inf) + _TINY
     rare = (1 - typical / (variances + _TINY)).clip(0) ** 2
     shared = rare / (1 + (variances / (4 * (of_prior + typical))) ** 2)

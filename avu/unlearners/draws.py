@@ -9,21 +9,26 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax import struct
 from jaxtyping import Bool, Float
 
-from avu.core.arrays import PerDraw, Scalar, Vectors
+from avu.core.arrays import PerDraw, Scalar, Status, Vectors
 from avu.core.averages import MIN_EFFECTIVE, Smoothed, chain_error, log_of_mean, smooth
+from avu.core.compilation import fetched
 from avu.core.gaussian import compiled_kl
 from avu.core.noise import Secret
 from avu.core.rows import Rows
+from avu.models.family import Family
 from avu.models.model import total_losses
+from avu.statistics.estimate import Remainder
 from avu.statistics.state import State, movement
-from avu.store.preprocessor import Snapshot
+from avu.unlearners.amortized import shipped_draw_map
 from avu.unlearners.draw_map import DrawMap
-from avu.unlearners.expansion import Request
-from avu.unlearners.hierarchical import transported
+from avu.unlearners.gaussian import Unchanged
+from avu.unlearners.hierarchical import by_groups, transported
 from avu.unlearners.masking import share_of_one_row
-from avu.unlearners.remainder import Remainder
+from avu.unlearners.policy import Policy
+from avu.unlearners.unlearner import Account, Info, Request, Unlearner
 
 # A move is refuted if a moment is so many standard errors from where the weights put it. Where the
 # weights are unreliable, it is if it shifts the rows' likelihood so many times more than its
@@ -31,100 +36,158 @@ from avu.unlearners.remainder import Remainder
 _REFUTED, _IMPLAUSIBLE = 5.0, 4.0
 
 
-class Outcome(NamedTuple):
-    """`state` is None if the request failed. `method` is set if another one stood in."""
+class MoveDraws(Unlearner[Family]):
+    """Updates the Gaussian that guides a state's draws, and takes the draws along.
 
-    state: Snapshot | None
+    The default method reweights the draws if the check refutes their move. The method "importance"
+    always reweights them, and the default policy then updates the Gaussian for later requests.
+
+    Attributes:
+        policy: The method that was asked for.
+        empty: Marks the groups that have no rows after the request.
+        emptied: Marks those of them that had rows before it.
+        target_scale: The unit of a standardised target, in which a density is reported.
+        secret: The source of any resampling.
+    """
+
+    policy: Policy
+    empty: Bool[np.ndarray, " k"]
+    emptied: Bool[np.ndarray, " k"]
+    target_scale: float
+    secret: Secret = struct.field(pytree_node=False)
+
+    name = "importance"
+
+    def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
+        policy, old, reweights = (
+            self.policy,
+            replace(state, draws=None),
+            self.policy.name == self.name,
+        )
+        guide = by_groups(
+            model, old, Policy(weights=policy.weights) if reweights else policy, self.empty
+        )
+        new, info = guide.unlearn(model, old, request)
+        usable = info.status == Status.OK and np.isfinite(info.kl_estimate)
+        account = Account(self.name) if reweights else guide.account(model, old, info)
+        deletion = _Deletion(self, model, state, request)
+        if usable and reweights:
+            moved = deletion.reweighted(new, info.step_kl_estimate)
+        elif usable:
+            # Each method moves draws as far as it can see: only two of them know the skew.
+            used = policy.serving(model, old, info.fallback).name
+            draw_map = (
+                shipped_draw_map(model.name) if used == "avu" else DrawMap(bends=used == "cubic")
+            )
+            moved = deletion.moved(new, None if used == "none" else draw_map)
+        elif (
+            reweights or policy.name == "avu"
+        ):  # the weights need no Gaussian, so the old one stays
+            moved = deletion.reweighted(fetched(Unchanged().unlearn(model, old, request)[0]), 0.0)
+        else:
+            return state, Info(None, True, False, account=account)
+        account = Account(
+            moved.method or account.method, [*account.notes, *moved.notes], moved.diagnostics
+        )
+        if (new := moved.state) is None:
+            return state, Info(None, False, True, account=account)
+        remainder, error = info.remainder if usable else None, new.kl_estimate
+        return new, Info(new.posterior, True, True, error, remainder=remainder, account=account)
+
+
+class _Moved(NamedTuple):
+    """`state` is None if the request failed. `method` is set if the draws were reweighted."""
+
+    state: Any
     notes: Sequence[str] = ()
     diagnostics: Mapping[str, float] = {}
     method: str | None = None
 
 
-class Deletion:
+class _Deletion:
     """The draws with their weights. A group that goes whole has its prior effects again."""
 
-    def __init__(self, state: Snapshot, request: Request, emptied: Bool[np.ndarray, " k"]):
+    def __init__(self, method: MoveDraws, model: Any, state: State, request: Request):
         assert state.draws is not None
-        self.state, self.request, self.emptied = state, request, emptied
-        self.draws: Vectors = state.draws.reshape(-1, state.draws.shape[-1])
-        preprocessor, self.others = state.preprocessor, request.rows
+        self.method, self.model, self.request = method, model, request
+        self.old, self.shape = replace(state, draws=None), state.draws.shape
+        self.program: Any = None if model.built_in else model
+        self.others, self.emptied = request.rows, (emptied := method.emptied)
+        self.stored: Vectors = state.draws.reshape(-1, self.shape[-1])
+        self.draws = self.stored
         self.log_weights: PerDraw = np.zeros(len(self.draws))
         if emptied.any():
             from avu.models.conditionals import Effects  # NumPyro is slow to import
             from avu.models.numpyro_structure import hierarchy_of
 
-            assert preprocessor.program
-            hierarchy = hierarchy_of(preprocessor.program, request.rows)
-            self._effects = Effects(preprocessor.program, hierarchy, self.draws)
+            hierarchy = hierarchy_of(model, request.rows)
+            self._effects = Effects(model, hierarchy, self.draws)
             self._noise, before = self._effects.whitened(request.rows)
             self.draws, after = self._refreshed(self.draws)
             self.log_weights = (before - after)[:, :-1][:, emptied].sum(1)
             self.others = request.rows.without(emptied[hierarchy.of_rows])
         self.log_weights = self.plain = self.log_weights + self.losses(self.draws)
-        if not preprocessor.program:
-            swap = request.prior.log_density(self.draws) - preprocessor.prior.log_density(
-                self.draws
-            )
+        if not self.program:
+            swap = request.prior.log_density(self.draws) - state.prior.log_density(self.draws)
             self.log_weights = self.plain + np.asarray(swap)
 
     def losses(self, draws: Vectors) -> PerDraw:
         if not self.others.weight.any():
             return np.zeros(len(draws))
-        return np.asarray(total_losses(self.state.preprocessor.model, self.others, draws))
+        return np.asarray(total_losses(self.model, self.others, draws))
 
-    def moved(self, new: State, draw_map: DrawMap | None, may_reweight: bool) -> Outcome:
+    def moved(self, new: State, draw_map: DrawMap | None) -> _Moved:
         """The estimate gains whatever the check finds left. `new` counts the request already."""
-        state, preprocessor, old = self.state, self.state.preprocessor, self.state.statistic
-        assert state.draws is not None and new.accumulated is not None
-        flat = state.draws.reshape(self.draws.shape)
+        assert new.accumulated is not None
+        old, flat = self.old, self.stored
         moved: Any = flat
-        if draw_map and preprocessor.program and preprocessor.program.sparse:
-            moved = transported(preprocessor.program.sparse, old.posterior, new.posterior, flat)
+        if draw_map and self.program and self.program.sparse:
+            moved = transported(self.program.sparse, old.posterior, new.posterior, flat)
         elif draw_map:
-            moved = np.asarray(draw_map.move(preprocessor.model, old, new, self.request, flat))
+            moved = np.asarray(draw_map.move(self.model, old, new, self.request, flat))
         moved = self._refreshed(moved)[0] if draw_map and self.emptied.any() else moved
         left, refuted = self._checked(moved, new) if np.isfinite(moved).all() else (np.inf, True)
-        if refuted and may_reweight:
+        if refuted and self.method.policy.name == "avu":
             outcome = self.reweighted(new, 0.0, lenient=True)
             cause = "the erased rows' likelihood refutes the moved draws, so they were reweighted"
-            return outcome._replace(notes=[cause, *outcome.notes], method="importance")
+            return outcome._replace(notes=[cause, *outcome.notes])
         if not np.isfinite(left):
-            return Outcome(None)
+            return _Moved(None)
         new = replace(new, accumulated=new.accumulated.plus(left))
         notes = ["the erased rows' likelihood refutes the moved draws"] * (
             refuted and bool(draw_map)
         )
-        return Outcome(Snapshot(preprocessor, new, np.reshape(moved, state.draws.shape)), notes)
+        return _Moved(replace(new, draws=np.reshape(moved, self.shape)), notes)
 
-    def reweighted(self, new: State, step_kl: Scalar | float, lenient: bool = False) -> Outcome:
+    def reweighted(self, new: State, step_kl: Scalar | float, lenient: bool = False) -> _Moved:
         """By the optimal deletion rule. Draws are resampled, as weights would record the rows.
 
         `step_kl` is the error of `new`. If `lenient`, a heavy tail is only reported.
         """
-        state, preprocessor, flat = self.state, self.state.preprocessor, self.draws
-        assert state.draws is not None and state.statistic.accumulated is not None
+        flat, name = self.draws, self.method.name
+        assert self.old.accumulated is not None
         weights = smooth(self.log_weights)
         shares = weights.ratios / len(flat)
         # Copies of one draw, from an earlier request, count once.
         originals = np.unique(flat[:, 0], return_inverse=True)[1]
         merged = np.bincount(originals, shares)
-        units = self.request.rows.weight.sum() * np.log(preprocessor.scaling.scale[-1])
+        units = self.request.rows.weight.sum() * np.log(self.method.target_scale)
         diagnostics = {
             "pareto_k": weights.pareto_k,
             "effective_draws": float(1 / (merged @ merged)),
             "log_predictive": float(-smooth(self.plain).log_mean - units),
         }
         if not (weights.reliable or lenient and diagnostics["effective_draws"] >= MIN_EFFECTIVE):
-            return Outcome(None, (), diagnostics)
+            return _Moved(None, (), diagnostics, name)
         effective = diagnostics["effective_draws"]
         if share_of_one_row(int(np.count_nonzero(self.request.rows.weight)), 3 * flat.shape[1]):
             # How often each draw is repeated would be a record of a few rows' likelihood. Rejection
             # sampling keeps fewer draws, and no record.
-            chances = Secret().uniforms(len(merged))[originals]
+            chances = self.method.secret.uniforms(len(merged))[originals]
             kept = np.flatnonzero(chances * shares.max() <= shares)
             chosen, effective = np.resize(kept, len(flat)), len(np.unique(originals[kept]))
             if effective < 2 * flat.shape[1]:
-                return Outcome(None, (), diagnostics)
+                return _Moved(None, (), diagnostics, name)
         else:
             chosen = np.searchsorted(np.cumsum(shares), (np.arange(len(flat)) + 0.5) / len(flat))
         # The KL that the Monte Carlo error of a mean alone amounts to. A heavy tail hides more.
@@ -132,14 +195,12 @@ class Deletion:
         if not weights.reliable:
             error += np.log(len(flat) / weights.effective_size)
             notes.append("the weights have a heavy tail")
-        accumulated = state.statistic.accumulated.after(
-            step_kl**0.5, Remainder(), movement(state.statistic, new)
+        accumulated = self.old.accumulated.after(
+            step_kl**0.5, Remainder(), movement(self.old, new)
         ).plus(error)
-        resampled = np.reshape(flat[chosen], state.draws.shape)
-        return Outcome(
-            Snapshot(preprocessor, replace(new, accumulated=accumulated), resampled),
-            notes,
-            diagnostics,
+        resampled = np.reshape(flat[chosen], self.shape)
+        return _Moved(
+            replace(new, accumulated=accumulated, draws=resampled), notes, diagnostics, name
         )
 
     def _checked(self, moved: Vectors, new: State) -> tuple[float, bool]:
@@ -149,7 +210,7 @@ class Deletion:
             return _gap(self._moments(self.draws), weights, self._moments(moved), moved.shape[1])
         # Learning the rows again must bring the old draws back, and its weights are bounded.
         shown = losses.mean() + log_of_mean(-losses)
-        steered = float(compiled_kl(new.posterior, self.state.statistic.posterior))
+        steered = float(compiled_kl(new.posterior, self.old.posterior))
         if not shown < _IMPLAUSIBLE * steered + 1:
             return float(np.nan_to_num(shown**0.5 - steered**0.5, nan=np.inf) ** 2), True
         back = smooth(-losses)
@@ -159,7 +220,7 @@ class Deletion:
 
     def _moments(self, draws: Vectors) -> Float[np.ndarray, "draw quantity"]:
         """The parameters, then what the user's function derives from them, and the rows' loss."""
-        program, parts = self.state.preprocessor.program, [draws]
+        program, parts = self.program, [draws]
         if program and program.layout.derived:
             named = program.named(draws)
             parts += [named[name].reshape(len(draws), -1) for name in program.layout.derived]

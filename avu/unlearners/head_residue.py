@@ -12,12 +12,13 @@ from scipy.linalg import cholesky, eigvalsh, solve_triangular
 from scipy.linalg.blas import dtrmm
 
 from avu.core.noise import Secret
-from avu.mode.correction import ThirdOrderTraces
-from avu.mode.curvature import Symmetric
-from avu.mode.point import Mode
+from avu.models.head_hessian import Symmetric
+from avu.statistics.estimate import Remainder
+from avu.statistics.inverse import StoredInverse
+from avu.statistics.state import State
+from avu.statistics.traces import ThirdOrderTraces
 from avu.unlearners import masking
 from avu.unlearners.masking import Need
-from avu.unlearners.remainder import Remainder
 
 # The most that the noise may change the Hessian by. More would spoil later steps, and the proof.
 _LARGEST_CHANGE = 0.2
@@ -28,11 +29,13 @@ _NARROW, _TAIL = 512, 12.0
 _LAST_BITS = 1e-9
 
 
-def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> tuple[Mode, bool]:
+def masked(
+    state: State[StoredInverse], remainder: Remainder, n_erased: int, secret: Secret
+) -> tuple[State[StoredInverse], bool]:
     """Hides what a request has left of its rows.
 
     Args:
-        mode: The head after the request.
+        state: The head after the request.
         remainder: The request's.
         n_erased: How many rows it erased.
         secret: The source of the noise.
@@ -40,11 +43,12 @@ def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> t
     Returns:
         The head with its noise, which its proof covers, and whether the noise falls short.
     """
-    size, accumulated = mode.w.size, mode.accumulated
+    size, accumulated = math.prod(state.curvature.inverse.shape), state.accumulated
+    assert accumulated is not None
     share = masking.share_of_one_row(n_erased, 3 * size)
     if not (share and math.isfinite(accumulated.kl)):
-        return mode, False
-    ordinary = masking.ordinary_length(size, mode.n_rows)
+        return state, False
+    ordinary = masking.ordinary_length(size, float(state.n_rows))
     floor, cost = remainder.softness * ordinary, masking.chi_ceiling(size) / 2**0.5
     through = masking.passed_through(accumulated, remainder)
     left = max(1.2 * remainder.expected, floor * ordinary / 10, through, _LAST_BITS)
@@ -55,47 +59,60 @@ def masked(mode: Mode, remainder: Remainder, n_erased: int, secret: Secret) -> t
     )
     hessian = Need(stale, 0.5 * (size + 1) ** 0.5, _LARGEST_CHANGE / widest)
     added = masking.top_up(accumulated, remainder, point, hessian, n_erased, secret)
-    mode = replace(mode, accumulated=added.accumulated)
+    state = replace(state, accumulated=added.accumulated)
     if added.posterior or added.derivatives:
         # Its transpose is in Fortran's order, so LAPACK works on it in place.
-        root = cholesky(mode.inverse.dense().T, lower=True, overwrite_a=True, check_finite=False)
-        mode = _with_noisy_point(mode, root, added.posterior, secret)
-        mode = (
-            _with_noisy_curvature(mode, root, added.derivatives, secret)
-            if added.derivatives
-            else mode
+        root = cholesky(
+            state.curvature.inverse.dense().T, lower=True, overwrite_a=True, check_finite=False
         )
-        mode = replace(mode, proof=mode.proof and mode.proof.blurred(secret.uniforms(9)))
-    return mode, added.partial
+        state = _with_noisy_point(state, root, added.posterior, secret)
+        state = (
+            _with_noisy_curvature(state, root, added.derivatives, secret)
+            if added.derivatives
+            else state
+        )
+        state = replace(state, proof=state.proof and state.proof.blurred(secret.uniforms(9)))
+    return state, added.partial
 
 
-def _with_noisy_point(mode: Mode, root: np.ndarray, level: float, secret: Secret) -> Mode:
+def _with_noisy_point(
+    state: State[StoredInverse], root: np.ndarray, level: float, secret: Secret
+) -> State[StoredInverse]:
     """To the proof, the noise is one more step, which no gradient asked for."""
-    whitened = level * secret.normals(mode.w.size)
-    step, length = (root @ whitened).reshape(mode.w.shape), float(np.linalg.norm(whitened))
-    proof = mode.proof and mode.proof.stepped(mode.w + step, step, length, length)
-    return replace(mode, w=mode.w + step, proof=proof)
+    whitened, head = level * secret.normals(len(root)), state.curvature.head
+    w, length = head.coefficients(state.mean), float(np.linalg.norm(whitened))
+    step = (root @ whitened).reshape(w.shape)
+    proof = state.proof and state.proof.stepped(w + step, step, length, length)
+    return replace(state, mean=head.parameters(w + step), proof=proof)
 
 
-def _with_noisy_curvature(mode: Mode, root: np.ndarray, level: float, secret: Secret) -> Mode:
+def _with_noisy_curvature(
+    state: State[StoredInverse], root: np.ndarray, level: float, secret: Secret
+) -> State[StoredInverse]:
     """S becomes R (I + N) R', where R R' is S and N is the noise."""
-    size, r = len(root), len(mode.w)
+    size, r = len(root), state.curvature.inverse.shape[0]
     change = secret.symmetric(size, size).T
     spread = np.abs(eigvalsh(change)).max() if size <= _NARROW else (2 * size) ** 0.5 + _TAIL
     change = dtrmm(level, root, change, lower=True, overwrite_b=True)
     change = dtrmm(1.0, root, change, side=1, lower=True, trans_a=True, overwrite_b=True)
-    inverse = Symmetric(mode.inverse.blocks + Symmetric.of(change.T, r).blocks)
-    proof = mode.proof and mode.proof.perturbed(level * spread)
-    skew = mode.skew if mode.head.quadratic else _noisy_skew(mode.skew, root, level, secret)
-    return replace(mode, inverse=inverse, skew=skew, proof=proof)
+    inverse = Symmetric(state.curvature.inverse.blocks + Symmetric.of(change.T, r).blocks)
+    proof = state.proof and state.proof.perturbed(level * spread)
+    traces = (
+        state.higher
+        if state.curvature.head.quadratic
+        else _noisy_traces(state.higher, root, level, secret)
+    )
+    return replace(
+        state, curvature=replace(state.curvature, inverse=inverse), higher=traces, proof=proof
+    )
 
 
-def _noisy_skew(
-    skew: ThirdOrderTraces, root: np.ndarray, level: float, secret: Secret
+def _noisy_traces(
+    traces: ThirdOrderTraces, root: np.ndarray, level: float, secret: Secret
 ) -> ThirdOrderTraces:
     """Relative to their sizes, these sums go stale about as much as the Hessian does."""
-    sizes = skew.sizes * np.exp(level * secret.normals(*skew.sizes.shape))
-    whitened = secret.normals(len(root), len(skew.trace))
-    trace = solve_triangular(root.T, whitened, check_finite=False).T.reshape(skew.trace.shape)
+    sizes = traces.sizes * np.exp(level * secret.normals(*traces.sizes.shape))
+    whitened = secret.normals(len(root), len(traces.trace))
+    trace = solve_triangular(root.T, whitened, check_finite=False).T.reshape(traces.trace.shape)
     typical = sizes[1].clip(0) / (sizes[0].clip(0).sum() + 1.0) ** 0.5
-    return ThirdOrderTraces(skew.trace + level * typical[:, None, None] * trace, sizes)
+    return ThirdOrderTraces(traces.trace + level * typical[:, None, None] * trace, sizes)

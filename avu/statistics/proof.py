@@ -13,12 +13,13 @@ import numpy as np
 import scipy
 from scipy.linalg import eigvalsh
 
+from avu.core.arrays import Array
 from avu.core.errors import InputError
 from avu.core.rows import CHUNK, Rows
-from avu.mode.curvature import Change, Symmetric, hessian, pair_variances
-from avu.mode.descent import Objective
-from avu.mode.heads import Coefficients, PerPair
-from avu.mode.penalty import Penalty
+from avu.models.head_hessian import Symmetric, hessian, pair_variances
+from avu.models.head_objective import HeadObjective
+from avu.models.heads import Coefficients, Penalty, PerPair
+from avu.statistics.inverse import Downdate
 
 # A fit ends within so many nats of its mode, unless rounding stops it first.
 FIT_AIM = 1e-20
@@ -57,7 +58,7 @@ class Proof:
 
     @classmethod
     def measured(
-        cls, objective: Objective, w: Coefficients, exact: Symmetric, inverse: Symmetric
+        cls, objective: HeadObjective, w: Coefficients, exact: Symmetric, inverse: Symmetric
     ) -> Self:
         """From the rows, for their `exact` Hessian at w. The gradient is not yet known."""
         head, small = objective.head, w.size <= _AFFORDABLE
@@ -80,7 +81,7 @@ class Proof:
         blank = cls(math.inf, math.inf, 0, 0, reach, plain_reach, bend, _coarse(widest), stiffest)
         return blank._slackened(_ROUNDING * blank.widest * stiffest)
 
-    def rounding(self, w: Coefficients) -> float:
+    def rounding(self, w: Array) -> float:
         """What rounding the point, and sums at it, may add to |g|."""
         return _ROUNDING * (self.stiffest**0.5 * float(np.linalg.norm(w)) + w.size**0.5)
 
@@ -90,7 +91,7 @@ class Proof:
         exact = replace(self, gradient=lengths[0], plain_gradient=lengths[1])
         return exact._loosened(self.rounding(w))
 
-    def downdated(self, change: Change, inverse: Symmetric, penalty: Penalty) -> Self:
+    def downdated(self, change: Downdate, inverse: Symmetric, penalty: Penalty) -> Self:
         """Once the rows' Hessian has left P and H, with g now less the rows' known gradient.
 
         Each bound in P's norm grows by a power of the inflation. Its Euclidean twin does not,
@@ -179,7 +180,7 @@ class Proof:
         linear = self.gradient / (1 - self.slack)
         return -math.log1p(-self.reach * linear) / self.reach if self.reach else linear
 
-    def kl(self, w: Coefficients, penalty: Penalty, noise: float) -> float:
+    def kl(self, w: Array, penalty: Penalty, noise: float) -> float:
         """Bounds KL(N(w, noise^2 I) || the same about a retrain's point) by b^2 / (2 noise^2).
 
         All the way from w to the mode, the Hessian is at least (1 - slack) exp(-reach distance) P.
@@ -243,7 +244,7 @@ def gaussian_epsilon(kl: float, delta: float) -> float:
     return high
 
 
-def _bend_by_moments(objective: Objective, w: Coefficients, inverse: Symmetric) -> float:
+def _bend_by_moments(objective: HeadObjective, w: Coefficients, inverse: Symmetric) -> float:
     """For one predictor, sum_i |t_i| |z.u| (z.v)^2 <= sqrt(sum |t| (z.u)^2 sum |t| (z.v)^4).
 
     Here t is the loss's third derivative, and z a whitened row. The last sum is a quadratic form M

@@ -10,14 +10,21 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.linalg import helmert
 
+from avu.core.arrays import Vector, Vectors
+from avu.core.errors import InputError
 from avu.core.rows import Rows
+from avu.models.coding import Coding
 
 Coefficients: TypeAlias = Float[np.ndarray, "r c"]
 Predictors: TypeAlias = Float[np.ndarray, "n r"]
 PerPair: TypeAlias = Float[np.ndarray, "n j"]
+# The prior of a head, as a precision for each column. The first column is the intercept's.
+Penalty: TypeAlias = Float[np.ndarray, " c"]
+# Chosen by hand: a row with less curvature adds nothing that a request could use.
+_FLAT = 1e-5
 
 
 @dataclass(frozen=True)
@@ -33,19 +40,39 @@ class Head:
 
     @property
     def pairs(self) -> Float[np.ndarray, "j r"]:
+        """The directions D_j."""
         return np.ones((1, 1))
 
+    def coefficients(self, parameters: Vectors) -> Coefficients:
+        """Gives W from the model's flat parameters, or a gradient in W from one in those."""
+        blocks = np.reshape(parameters, (*parameters.shape[:-1], len(self.outputs), -1))
+        return self.outputs.T @ blocks
+
+    def parameters(self, w: Coefficients) -> Vector:
+        """Gives the model's flat parameters from W."""
+        return (self.outputs @ w).reshape(*w.shape[:-2], -1)
+
     def predictors(self, w: Coefficients, rows: Rows) -> Predictors:
+        """Gives each row's t = W x, with its offset."""
         return np.asarray(rows.x @ w.T + rows.offset[:, None])
 
     def loss(self, t: Predictors, rows: Rows) -> tuple[float, Predictors]:
-        """The weighted sum of the losses, and its slope in each predictor."""
+        """Gives the weighted sum of the losses, and its slope in each row's predictors."""
         residuals = t[:, 0] - rows.y
         slopes = np.asarray(rows.weight * residuals)
         return float((slopes * residuals).sum() / 2), slopes[:, None]
 
+    def gradient(self, t: Predictors, rows: Rows) -> Coefficients:
+        """Gives the gradient in W of the rows' weighted loss, at their predictors t."""
+        return np.asarray(self.loss(t, rows)[1].T @ rows.x)
+
     def curvatures(self, t: Predictors) -> PerPair:
+        """Gives each row's h_j."""
         return np.ones_like(t)
+
+    def bends(self, t: Predictors) -> Bool[np.ndarray, "n j"]:
+        """Marks the rows and pairs whose third derivative is large enough to count."""
+        return (self.curvatures(t) > _FLAT) & (not self.quadratic)
 
     def tilts(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
         """q_j = d log h_j / dt. So the third derivative is l'''[u, v, v] = sum h (q.u) (D.v)^2."""
@@ -57,7 +84,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Classifier(Head):
+class ClassifierHead(Head):
     """Softmax regression, or logistic if `n_classes` is None.
 
     Softmax ignores a shift of all its logits, so only the k - 1 orthonormal contrasts are kept.
@@ -112,3 +139,31 @@ class Classifier(Head):
         means = np.vecdot(table, p[:, None])
         overall = np.vecdot(means, p)[:, None]
         return (2 * (means[:, first] + means[:, second] - overall) - variances).clip(0)
+
+
+# The models that can be fitted at their mode.
+HEADS = ("logistic", "softmax", "ridge")
+
+
+def head_of(model: Coding) -> Head:
+    """Gives the NumPy kernels for a model's loss, or raises `InputError` if it has none."""
+    if model.name not in HEADS:
+        raise InputError(f"learner='mode' fits {', '.join(HEADS)} models, not {model.name}")
+    if model.name == "ridge":
+        return Head()
+    return ClassifierHead(model.n_outputs if model.name == "softmax" else None)
+
+
+def with_firm_intercept(penalty: Penalty) -> Penalty:
+    """Gives a stand-in penalty for a Hessian that may have lost the rows' hold on the intercepts.
+
+    Every class has a row, which gives its intercept a curvature of about 1. So the intercepts get
+    at least that, or the other columns' penalty if it is smaller. No objective uses the result.
+
+    Args:
+        penalty: The real one.
+
+    Returns:
+        A penalty that is positive in every column.
+    """
+    return np.maximum(penalty, penalty[1:].min(initial=1.0))

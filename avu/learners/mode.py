@@ -1,0 +1,202 @@
+"""Fitting a wide head at its mode, with the inverse Hessian there."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from avu.core.arrays import Status, Vector
+from avu.core.errors import InputError
+from avu.core.gaussian import IndependentNormal
+from avu.core.rows import Rows, parts_of
+from avu.learners.lbfgs import Reached, descend
+from avu.learners.learner import Fit, Learner
+from avu.models.coding import Coding
+from avu.models.head_hessian import Symmetric, pair_variances
+from avu.models.head_objective import HeadObjective
+from avu.models.heads import Coefficients, Penalty, head_of
+from avu.statistics.estimate import AccumulatedError
+from avu.statistics.inverse import StoredInverse
+from avu.statistics.proof import FIT_AIM, Proof
+from avu.statistics.state import Prior, State, Statistic
+from avu.statistics.traces import ThirdOrderTraces
+
+# The inverse Hessian of a logistic head then takes 800 MB.
+MAX_PARAMETERS = 10_000
+# All chosen by hand. A descent from the exact Hessian needs no more than `FEW_PASSES`. A rough one
+# is taken again after `_PATIENCE` passes, up to `_ROUNDS` times.
+FEW_PASSES, _PATIENCE, _ROUNDS = 12, 20, 30
+# In nats: how near the mode the exact Hessian is taken, and what is accepted where rounding stalls
+# a fit that needs no proof.
+_NEAR, _USABLE = 1e-12, 1e-8
+# A fit's Hessian is taken again at its last point, if that takes at most so many products.
+_CHEAP = 10**9
+
+
+class Mode(Learner[Coding]):
+    """Finds W* = argmin F, the rows' summed loss plus the penalty, and keeps a `StoredInverse`.
+
+    Attributes:
+        proved: Whether the state also gets a `Proof`, which takes further passes.
+        on_pass: It is called after each pass over the rows.
+    """
+
+    proved: bool = False
+    on_pass: Callable[[], object] = tuple
+
+    name = "mode"
+    on_host = True
+
+    def learn(
+        self, model: Coding, prior: Prior, rows: Any, statistic: Statistic, start: Any
+    ) -> tuple[State, Fit]:
+        objective = replace(objective_of(model, prior, rows), on_pass=self.on_pass)
+        first = prior.mean if start is None else start.mean
+        return converged(objective, objective.head.coefficients(first), self.proved)
+
+    def summarize(
+        self, model: Coding, prior: Prior, parameters: Vector, rows: Any, statistic: Statistic
+    ) -> tuple[State, Fit]:
+        objective = objective_of(model, prior, rows)
+        head, w = objective.head, objective.head.coefficients(parameters)
+        try:
+            state, data = measured(objective, w, False), objective.at(w)[1] - objective.penalty * w
+        except np.linalg.LinAlgError:
+            return _failed(objective)
+        gradient = head.parameters(data) + prior.precisions * parameters
+        fit = Fit(None, Status.OK, 3, gradient @ state.curvature.solve(gradient))
+        accumulated = fit.at_optimum().accumulated
+        return replace(state, mean=parameters, gradient=gradient, accumulated=accumulated), fit
+
+
+def penalty_of(model: Coding, prior: Prior) -> Penalty:
+    """Gives the prior's precision for each column, which all of a head's predictors share."""
+    if not isinstance(prior, IndependentNormal):
+        raise InputError("learner='mode' takes the model's own prior, and no other")
+    return np.split(np.asarray(prior.precisions), model.n_outputs)[0]
+
+
+def objective_of(model: Coding, prior: Prior, rows: Any) -> HeadObjective:
+    """Gives F for a model and its rows, or raises `InputError` if the mode cannot serve them."""
+    return HeadObjective(head_of(model), penalty_of(model, prior), parts_of(rows))
+
+
+def converged(objective: HeadObjective, w: Coefficients, proved: bool) -> tuple[State, Fit]:
+    """Finds the mode from any start, and takes the statistic there.
+
+    Args:
+        objective: F. It must have no tilt if `proved`.
+        w: The start.
+        proved: Whether to measure a `Proof`.
+
+    Returns:
+        The state, and how the fit ended.
+    """
+    head, near = objective.head, Reached(w, w, 0, 0, 0)
+    try:
+        with np.errstate(all="ignore"):
+            # A quadratic's Hessian is the same everywhere.
+            near = near if head.quadratic else minimum(objective, w, _NEAR)
+            state = measured(objective, near.w, proved)
+            end = _descend(objective, near.w, state.curvature.inverse, FIT_AIM, FEW_PASSES)
+            n_passes = near.n_passes + end.n_passes
+            if end.moved and not head.quadratic and state.n_rows * w.size**2 <= _CHEAP:
+                # Erasing an outlier magnifies the least difference between the two points.
+                state = measured(objective, end.w, proved)
+                end = _descend(objective, end.w, state.curvature.inverse, FIT_AIM, FEW_PASSES)
+                n_passes += end.n_passes
+    except np.linalg.LinAlgError:
+        return _failed(objective)
+    rounding = state.proof.rounding(end.w) ** 2 / 2 if state.proof else _USABLE
+    status = Status.OK if end.error <= max(FIT_AIM, rounding) else Status.NOT_CONVERGED
+    return arrived(state, end), Fit(None, status, n_passes, 2 * end.error)
+
+
+def minimum(objective: HeadObjective, start: Coefficients, aim: float) -> Reached:
+    """Descends to within `aim` nats with rough Hessians, which cost far less than the exact one."""
+    reached = Reached(start, start, np.inf, 0.0, 0)
+    for turn in range(_ROUNDS):
+        # Rough ones can miss a direction that few rows have, so the later rounds are Newton's.
+        exact = objective.head.quadratic or turn >= _ROUNDS // 5
+        inverse = (objective.hessian if exact else objective.rough_hessian)(reached.w).inverse()
+        more = _descend(objective, reached.w, inverse, aim, _PATIENCE)
+        stalled = exact and more.error < 1e-6 and more.error > reached.error / 2
+        reached = more._replace(n_passes=reached.n_passes + more.n_passes)
+        if stalled or not reached.error > aim:
+            break
+    return reached
+
+
+def measured(objective: HeadObjective, w: Coefficients, proved: bool) -> State:
+    """Takes everything at w from the rows but its gradient, so its error is not yet known."""
+    head, exact = objective.head, objective.hessian(w)
+    inverse = exact.inverse()
+    proof = Proof.measured(objective, w, exact, inverse) if proved else None
+    del exact
+    variances = pair_variances(head, inverse)
+
+    def traces_of(rows: Rows) -> ThirdOrderTraces:
+        t = head.predictors(w, rows)
+        return ThirdOrderTraces.of(head, t, variances(rows, head.bends(t)), rows)
+
+    traces = functools.reduce(ThirdOrderTraces.plus, map(traces_of, objective.parts))
+    n_rows = np.array(sum(rows.n_rows for rows in objective.parts))
+    return replace(
+        state_of(StoredInverse(head, objective.penalty, inverse), w, traces, n_rows), proof=proof
+    )
+
+
+def state_of(
+    curvature: StoredInverse, w: Coefficients, traces: ThirdOrderTraces | None, n_rows: Any
+) -> State:
+    """Puts a head's parts together. Its estimate is infinite until the caller gives it one."""
+    precisions = np.tile(curvature.penalty, len(curvature.head.outputs))
+    prior, unknown = (
+        IndependentNormal(0 * precisions, precisions),
+        AccumulatedError.of_fit(math.inf),
+    )
+    mean = curvature.head.parameters(w)
+    return State(n_rows, prior, curvature, mean, traces, 0.0, accumulated=unknown)
+
+
+def arrived(state: State[StoredInverse], end: Reached) -> State:
+    """Moves a state to where a descent from its point has ended.
+
+    A Hessian that was not renewed stays as stale and as noisy as it was, and the estimate says so.
+
+    Args:
+        state: The state from which the descent started.
+        end: Its end.
+
+    Returns:
+        The state there, with its proof and its estimate.
+    """
+    head, old, proof = state.curvature.head, state.accumulated, state.proof
+    assert old is not None
+    proof = proof and proof.stepped(end.w, end.w - head.coefficients(state.mean), end.moved, 0.0)
+    proof = proof and proof.knowing(end.gradient, end.error, end.w)
+    steps = AccumulatedError.of_fit(abs(end.error) / 2).steps
+    shift, levels = old.shift + end.moved, old.levels * np.array([0, 1])
+    accumulated = old._replace(steps=steps, shift=shift, gradient=0.0, noise=0.0, levels=levels)
+    return replace(
+        state, mean=head.parameters(end.w), gradient=None, proof=proof, accumulated=accumulated
+    )
+
+
+def _descend(
+    objective: HeadObjective, w: Coefficients, inverse: Symmetric, aim: float, max_passes: int
+) -> Reached:
+    return descend(objective.at, inverse.times, w, aim, max_passes)
+
+
+def _failed(objective: HeadObjective) -> tuple[State, Fit]:
+    """A Hessian that is singular in float64 leaves a state of NaNs."""
+    head, c = objective.head, len(objective.penalty)
+    r = head.pairs.shape[1]
+    inverse = Symmetric(np.broadcast_to(np.nan, (r * (r + 1) // 2, c, c)))
+    curvature = StoredInverse(head, objective.penalty, inverse)
+    state = state_of(curvature, np.full((r, c), np.nan), None, np.array(np.nan))
+    return state, Fit(None, Status.NOT_FINITE, 0, math.inf)

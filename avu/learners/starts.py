@@ -1,0 +1,79 @@
+"""A safe start for the fit of a user's model, which needs only its density's gradient."""
+
+import jax
+import numpy as np
+import scipy
+
+from avu.core.arrays import PerDraw, Vector, Vectors
+from avu.core.gaussian import Gaussian
+from avu.core.rows import Rows
+from avu.models.family import POINTS, Family, energy_slopes
+from avu.models.groups import Slopes
+
+# Chosen by hand: the rounds of a start, and the steps in each.
+_ROUNDS, _STEPS = 12, 60
+
+
+def slopes_of(model: Family, rows: Rows, prior: Gaussian | None = None) -> Slopes:
+    """Of the negative log joint density. Any number of points shares one compiled program.
+
+    A NumPyro program has its own prior, and any other model needs one.
+    """
+    fixed = jax.device_put(rows)
+
+    def slopes(points: Vectors) -> tuple[PerDraw, Vectors]:
+        padded = np.resize(points, (-(-len(points) // POINTS), POINTS, points.shape[1]))
+        values, gradients = zip(
+            *[energy_slopes(model, prior, fixed, p) for p in padded], strict=True
+        )
+        return np.concatenate(values)[: len(points)], np.concatenate(gradients)[: len(points)]
+
+    return slopes
+
+
+def mean_field_start(slopes: Slopes, centre: Vector) -> Gaussian:
+    """Independent normals, by L-BFGS on fixed draws (Giordano, Ingram and Broderick 2024).
+
+    Unlike a mode, it does not fall into a funnel. Each round rescales by the spreads so far, so the
+    columns' units do not matter.
+    """
+    half = np.random.default_rng(0).standard_normal((POINTS // 2, len(centre)))
+    noise = np.concatenate([half, -half]) / np.sqrt((half**2).mean(0))
+    mean, scale, last = _finite_near(slopes, centre), np.full(len(centre), 0.01), np.inf
+
+    def energy(change: np.ndarray) -> tuple[float, np.ndarray]:
+        shift, log_ratio = change.reshape(2, -1)
+        moves = noise * scale * np.exp(log_ratio)
+        values, gradients = slopes(mean + scale * shift + moves)
+        value = values.mean() - (np.log(scale) + log_ratio).sum()
+        slope = np.r_[scale * gradients.mean(0), (gradients * moves).mean(0) - 1]
+        if not np.isfinite(value + slope.sum()):
+            return np.inf, np.zeros_like(slope)
+        # The same minimum, but an overflow far out no longer ends the line search.
+        excess = value - (last if last < np.inf else 0.0)
+        return np.arcsinh(excess / 1e3) * 1e3, slope / np.hypot(1, excess / 1e3)
+
+    for _ in range(_ROUNDS):
+        with np.errstate(all="ignore"):
+            found = scipy.optimize.minimize(
+                energy,
+                np.zeros(2 * len(mean)),
+                jac=True,
+                method="L-BFGS-B",
+                options={"maxiter": _STEPS},
+            )
+        shift, log_ratio = found.x.reshape(2, -1)
+        mean, scale = mean + scale * shift, scale * np.exp(log_ratio)
+        gain, last = last, np.sinh(found.fun / 1e3) * 1e3 + (last if last < np.inf else 0.0)
+        if gain < np.inf and not gain - last > 0.1:
+            break
+    return Gaussian(mean, np.diag(scale**-2.0))
+
+
+def _finite_near(slopes: Slopes, centre: Vector) -> Vector:
+    """The centre, unless the gradient overflows there. Then it is the best of some other points."""
+    points = centre + np.random.default_rng(0).uniform(-2, 2, (4 * POINTS, len(centre)))
+    points[0] = centre
+    values, gradients = slopes(points)
+    values = np.where(np.isfinite(values) & np.isfinite(gradients).all(1), values, np.inf)
+    return points[0 if values[0] < np.inf else values.argmin()]

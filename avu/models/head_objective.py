@@ -1,0 +1,65 @@
+"""What a head minimises on some rows, with its gradient and its Hessian."""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from avu.core.rows import Rows
+from avu.models.head_hessian import Symmetric, hessian
+from avu.models.heads import Coefficients, Head, Penalty, PerPair, with_firm_intercept
+
+# Chosen by hand: how many terms a rough Hessian has, for each column and pair of classes.
+_TERMS = 4
+
+
+@dataclass(frozen=True)
+class HeadObjective:
+    """F(W) = the rows' summed loss + penalty . W^2 / 2 + tilt . W. Each pass reads `parts`."""
+
+    head: Head
+    penalty: Penalty
+    parts: Iterable[Rows]
+    tilt: Coefficients | float = 0.0
+    on_pass: Callable[[], object] = tuple
+
+    def at(self, w: Coefficients) -> tuple[float, Coefficients]:
+        """The value and the gradient, in one pass."""
+        gradient = self.penalty * w + self.tilt
+        value = float((w * (gradient + self.tilt)).sum() / 2)
+        for rows in self.parts:
+            loss, slopes = self.head.loss(self.head.predictors(w, rows), rows)
+            value, gradient = value + loss, gradient + slopes.T @ rows.x
+        self.on_pass()
+        return value, gradient
+
+    def curvatures(self, w: Coefficients, rows: Rows) -> PerPair:
+        return np.asarray(
+            rows.weight[:, None] * self.head.curvatures(self.head.predictors(w, rows))
+        )
+
+    def error(self, w: Coefficients, mode: Coefficients) -> float:
+        """Half the squared distance from w to the mode, in the Hessian there."""
+        moves = self.head.pairs @ (w - mode)
+        each = ((self.curvatures(mode, r) * (r.x @ moves.T) ** 2).sum() for r in self.parts)
+        return float(sum(each) + (self.penalty * (w - mode) ** 2).sum()) / 2
+
+    def hessian(self, w: Coefficients) -> Symmetric:
+        return hessian(self.head, self.parts, functools.partial(self.curvatures, w), self.penalty)
+
+    def rough_hessian(self, w: Coefficients) -> Symmetric:
+        """An estimate from few terms, each drawn in proportion to its trace."""
+
+        def traces(rows: Rows) -> PerPair:
+            return self.curvatures(w, rows) * np.vecdot(rows.x, rows.x)[:, None]
+
+        rng, total = np.random.default_rng(0), sum(traces(rows).sum() for rows in self.parts)
+        rate = _TERMS * max(w.shape[1], 256) * (len(self.head.pairs) + 1) / (total or 1.0)
+
+        def drawn(rows: Rows) -> PerPair:
+            chance = (rate * traces(rows)).clip(1e-300, 1)
+            return (rng.random(chance.shape) < chance) * self.curvatures(w, rows) / chance
+
+        # The draw can miss a rare class, whose intercept would then have no curvature at all.
+        return hessian(self.head, self.parts, drawn, with_firm_intercept(self.penalty))

@@ -1,0 +1,127 @@
+"""The keys of a model file that describe its model. A kind of snapshot adds its own arrays.
+
+A receipt's hash covers these keys and their order. So a change to either needs a new version of the
+format, and a step in `migrations`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from avu.models.catalogue import Custom
+from avu.models.family import Family
+from avu.statistics.estimate import AccumulatedError
+from avu.store.fitting import kind_of
+from avu.store.preprocessor import Preprocessor
+from avu.store.row_index import DIGEST, Digests
+from avu.store.settings import Settings
+from avu.store.snapshot import Parts, Snapshot
+from avu.store.sums import UNIT, ColumnSums, CrossProducts
+from avu.tables.schema import Schema
+
+_SETTINGS = [own.name for own in fields(Settings)]
+# What is `due` is settled before a request ends.
+_SCHEMA = [own.name for own in fields(Schema) if own.name != "due"]
+_SUMS, _LIKELIHOOD = ("first", "second"), ("target", "probe")
+
+
+def parts_of(snapshot: Snapshot) -> Parts:
+    """Gives a snapshot as a JSON header and named arrays."""
+    prep, accumulated, (own, arrays) = (
+        snapshot.preprocessor,
+        snapshot.state.accumulated,
+        snapshot.parts(),
+    )
+    assert accumulated is not None
+    header: dict[str, Any] = {
+        "settings": stored(prep.settings, _SETTINGS),
+        "schema": stored(prep.schema, _SCHEMA),
+        "sums": _in_hex(prep.sums),
+        "product_sums": prep.product_sums and _in_hex(prep.product_sums),
+        "cross_products": prep.cross_products and prep.cross_products.packed(),
+        "class_counts": prep.class_counts,
+        "non_binary": prep.non_binary,
+        "tallies": prep.tallies,
+        "program": prep.program and prep.program.layout._asdict(),
+        "likelihood": stored(prep.model, _LIKELIHOOD) if isinstance(prep.model, Custom) else None,
+        "accumulated": {
+            key: np.asarray(part, float).tolist() for key, part in accumulated._asdict().items()
+        },
+    }
+    return header | own, arrays
+
+
+def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
+    """Undoes `parts_of`. It raises a built-in exception if the parts do not fit together."""
+    digests, products = arrays["rows"], header["product_sums"]
+    prep = Preprocessor(
+        Settings(**read(header["settings"], _SETTINGS)),
+        Schema(**read(header["schema"], _SCHEMA)),
+        _from_hex(header["sums"], len(digests)),
+        tuple(header["class_counts"]),
+        _without_code(header),
+        read(header["tallies"], header["tallies"], frozen),
+        products and _from_hex(products, len(digests)),
+        tuple(header["non_binary"]),
+    )
+    if texts := header["cross_products"]:
+        prep = replace(prep, cross_products=CrossProducts.unpacked(texts, prep.n_columns + 1))
+    _check(prep, digests)
+    blank = AccumulatedError.of_fit(0.0)._asdict().items()
+    sums = (np.array(header["accumulated"][key], float).reshape(part.shape) for key, part in blank)
+    return kind_of(prep.settings.at_mode).from_parts(
+        prep, AccumulatedError(*sums), (header, arrays)
+    )
+
+
+def stored(source: Any, keys: Sequence[str]) -> dict[str, Any]:
+    """Gives these attributes of an object, for a header."""
+    return {key: getattr(source, key) for key in keys}
+
+
+def read(
+    header: Any, keys: Sequence[str], convert: Callable[[Any], Any] = lambda own: own
+) -> dict[str, Any]:
+    """Gives these keys of a header, as arguments for a constructor."""
+    return {key: convert(header[key]) for key in keys}
+
+
+def frozen(value: Any) -> Any:
+    """Turns JSON's lists back into tuples."""
+    return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+
+def _in_hex(sums: ColumnSums) -> dict[str, list[str]]:
+    return {key: list(map(hex, getattr(sums, key))) for key in _SUMS}
+
+
+def _from_hex(header: Any, n_rows: int) -> ColumnSums:
+    sums = read(header, _SUMS, lambda totals: tuple(int(total, 16) for total in totals))
+    return ColumnSums(n_rows=n_rows, **sums)
+
+
+def _without_code(header: dict[str, Any]) -> Family | None:
+    if own := header["likelihood"]:
+        return Custom(
+            likelihood=None, name=header["settings"]["model"], **read(own, _LIKELIHOOD, frozen)
+        )
+    if not header["program"]:
+        return None
+    from avu.models.numpyro_program import Program  # NumPyro is slow to import
+    from avu.models.numpyro_tracing import Argument, Latent, Layout
+
+    layout = read(header["program"], Layout._fields, frozen)
+    for key, kind in {"arguments": Argument, "conditioned": Argument, "latents": Latent}.items():
+        layout[key] = tuple(map(kind._make, layout[key]))  # type: ignore[attr-defined]
+    return Program(None, Layout(**layout))
+
+
+def _check(prep: Preprocessor, digests: Digests) -> None:
+    found = digests.dtype, digests.shape, len(prep.names)
+    counted = prep.schema.weights or prep.sums.first[0] == len(digests) * UNIT
+    if not counted or found != (DIGEST, (prep.sums.n_rows,), prep.n_parameters):
+        raise ValueError("the sums do not match the rows")
+    prep.require_fittable("it has", "")
+    prep.sums.moments()

@@ -1,0 +1,137 @@
+"""A stored model's predictions for a table, as a frame."""
+
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy
+
+from avu.core.arrays import Array, PerRow
+from avu.core.errors import AvuWarning, InputError
+from avu.core.rows import Rows
+from avu.models.families import Dispersed
+from avu.models.prediction import Prediction, outcome_interval
+from avu.store.draws import gaussian_like, gaussian_of
+from avu.store.readout import all_draws
+from avu.store.snapshot import Snapshot
+from avu.tables.table import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame":
+    """Gives a line for each row of the table, as `FittedModel.predict` describes."""
+    import pandas as pd  # slow to import
+
+    if not 0 < level < 1:
+        raise InputError(f"level must be between 0 and 1, not {level!r}")
+    prep, schema = snapshot.preprocessor, snapshot.preprocessor.schema
+    if prep.series:
+        raise InputError("an autoregression does not forecast; read its posterior instead")
+    table = schema.with_factors(table, with_target=False)
+    scored = np.flatnonzero(~schema.incomplete(table, with_target=False))
+    complete = table.take(scored) if len(scored) < len(table) else table
+    if complete is not table:
+        gaps = schema.gaps(table, with_target=False)
+        first = table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
+        message = (
+            f"{len(table) - len(scored)} rows have a missing value, so their predictions are NaN; "
+            f"the first is {first}. A fit with --missing indicator scores such rows"
+        )
+        warnings.warn(message, AvuWarning, stacklevel=4)
+    snapshot, complete = (snapshot, complete) if prep.program else _with_unseen(snapshot, complete)
+    rows = snapshot.preprocessor.design(snapshot.preprocessor.schema.design(complete, None))
+    result = pd.DataFrame(_predicted_columns(snapshot, complete, rows, level), scored)
+    result = result.reindex(pd.RangeIndex(len(table)))
+    result.index = result.index if table.index is None else table.index
+    if schema.id and schema.id in table.columns:
+        name = f"{schema.id}_id" if schema.id in result else schema.id
+        if name != schema.id:
+            message = f"predict has a column {schema.id!r} of its own, so the IDs are in {name!r}"
+            warnings.warn(message, AvuWarning, stacklevel=4)
+        result.insert(0, name, table.text(schema.id))
+    if label := schema.modelled_class(prep.model):
+        result.attrs["modelled_class"] = label
+        result.columns.name = f"P({schema.target} = {label})"
+    return result
+
+
+def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
+    """One more level, whose parameters have their prior, stands for all of a column's new ones."""
+    schema, columns = snapshot.preprocessor.schema, {}
+    levels = schema.levels
+    for name, known in schema.levels.items():
+        cells = schema.level_of_each(table, name)
+        if len(new := np.flatnonzero(np.isin(cells, ["", *known], invert=True))):
+            message = (
+                f"{len(new)} rows have a level that the model lacks, whose effect comes from the "
+                f"prior; the first is {cells[new[0]][:40]!r}, at {table.where(new[0], name)}"
+            )
+            warnings.warn(message, AvuWarning, stacklevel=5)
+            levels[name].add(cells[new[0]])
+            if schema.features[name] is not None:
+                cells[new] = cells[new[0]]
+                columns[name] = cells
+    if levels == schema.levels:
+        return snapshot, table
+    if (state := snapshot.state).draws is not None:
+        state = state.at(gaussian_like(state.draws), draws=None)
+    snapshot = replace(snapshot, state=replace(state, higher=None))
+    table = replace(table, columns={**table.columns, **columns})
+    return snapshot.with_columns_of(schema.with_levels(levels)), table
+
+
+def _predicted_columns(
+    snapshot: Snapshot, table: Table, rows: Rows, level: float
+) -> dict[str, Array]:
+    prep = snapshot.preprocessor
+    if prep.program:
+        from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
+        from avu.models.numpyro_prediction import predict_sites, with_stand_ins
+
+        draws, (rows, unseen) = (
+            np.concatenate(all_draws(snapshot.state, 0)),
+            with_stand_ins(prep.program, rows),
+        )
+        for part, mask in unseen.items():
+            message = (
+                f"{mask.sum()} rows have a new {part.name!r}, whose effect comes from the prior"
+            )
+            warnings.warn(message, AvuWarning, stacklevel=5)
+        check_rows(prep.program, rows, table, draws[0], with_target=False)
+        return predict_sites(prep.program, draws, rows, unseen, level)
+    result = snapshot.predicted(rows, level)
+    columns = dict(zip(("probability", "lower", "upper"), result, strict=True))
+    if prep.model.target == "binary" or prep.schema.trials:
+        return columns
+    if prep.model.target == "classes":
+        labels = enumerate(prep.schema.classes or [])
+        return {f"{label}:{key}": columns[key][:, i] for i, label in labels for key in columns}
+    names = ("mean", "lower", "upper", "outcome_lower", "outcome_upper")
+    if prep.model.quadratic:  # its noise is not fitted
+        return dict(zip(names, result, strict=False))
+    outcomes: Any = ()
+    if isinstance(prep.model, Dispersed):
+        outcomes = outcome_interval(prep.model, gaussian_of(snapshot.state), rows, level)
+    elif prep.model.packaged:
+        outcomes = _matched_interval(snapshot, result, level)
+    parts = np.array([*result, *outcomes]) * prep.scaling.scale[-1] + prep.scaling.centre[-1]
+    return dict(zip(names, parts, strict=False))
+
+
+def _matched_interval(
+    snapshot: Snapshot, result: Prediction, level: float
+) -> tuple[PerRow, PerRow]:
+    """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
+    from scipy.stats import nbinom  # slow to import
+
+    z = scipy.special.ndtri((1 + level) / 2)
+    if snapshot.preprocessor.model.target == "count":
+        size = 1 / np.expm1((np.log(result.upper / result.lower) / (2 * z)) ** 2).clip(1e-9)
+        return nbinom.ppf([[(1 - level) / 2], [(1 + level) / 2]], size, size / (size + result.mean))
+    q = gaussian_of(snapshot.state)
+    variance = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
+    reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * variance)
+    return result.mean - reach, result.mean + reach

@@ -1,0 +1,48 @@
+"""Fitting a stored model again, which resets its estimate and keeps its log."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from avu.store.draws import Sampling, draws_per_chain
+from avu.store.fitting import Prepared, indexed_as_before, prepare_again, prepare_retained
+from avu.store.ledger import Ledger
+from avu.store.recognition import Recognised, require_retained
+from avu.store.transaction import Transaction
+from avu.tables.table import Table, whole
+
+
+def refit(
+    ledger: Ledger,
+    retained: Iterable[Table],
+    erased: Recognised | None = None,
+    notes: Sequence[str] = (),
+) -> Transaction:
+    """A full fit to the rows that stay. It renews the statistic and resets the estimate."""
+    prep = ledger.snapshot.preprocessor
+    retained = [whole(retained)] if prep.program or prep.series else retained
+    parts = require_retained(ledger, retained, erased)[0]
+    if prep.program:
+        from avu.store.group_codes import prepared_again  # NumPyro is slow to import
+
+        prepared, renumbered = prepared_again(prep, whole(parts))
+        return Transaction(_refitted(ledger, prepared), "retrain", [*notes, *renumbered])
+    return Transaction(_refitted(ledger, prepare_retained(prep, parts)), "retrain", notes)
+
+
+def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Transaction:
+    """A full fit to any table with the model's columns."""
+    new = _refitted(ledger, prepared := prepare_again(ledger.snapshot.preprocessor, parts))
+    index = indexed_as_before(ledger.snapshot.preprocessor, prepared, ledger.key) or new.index
+    added, changed, gone = ledger.index.changes_to(index, bool(new.snapshot.preprocessor.schema.id))
+    notes = [f"accepted the table as it stands: {added} rows added, {changed} changed, {gone} gone"]
+    if added and any(receipt.n_erased for receipt in ledger.log):
+        notes.append("a model cannot know its erased rows again, so check that none was added")
+    return Transaction(
+        new, "retrain", notes, {"n_added": added, "n_changed": changed, "n_erased": gone}
+    )
+
+
+def _refitted(ledger: Ledger, prepared: Prepared) -> Ledger:
+    per_chain = draws_per_chain(ledger.snapshot.state)
+    snapshot, index = prepared.fitted_and_indexed(Sampling.secret(per_chain), ledger.key)
+    return replace(ledger, snapshot=snapshot, index=index)

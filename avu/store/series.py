@@ -1,0 +1,61 @@
+"""Erasing rows of an autoregression, which changes the terms of the rows around them."""
+
+import functools
+from collections.abc import Iterable
+
+from avu.core.errors import InputError
+from avu.core.rows import Rows
+from avu.store.ledger import Ledger
+from avu.store.recognition import recognise
+from avu.store.row_index import id_digests
+from avu.tables.table import Table, whole
+
+
+def _offered(ledger: Ledger, neighbours: Iterable[Table] | None) -> Rows | None:
+    if neighbours is None:
+        return None
+    (table,) = ledger.snapshot.preprocessor.schema.complete_parts([whole(neighbours)])
+    return recognise(ledger, table, remedy="").rows
+
+
+def changed_terms(ledger: Ledger, erased: Rows, near: Iterable[Table] | None) -> tuple[Rows, str]:
+    """Finds the terms whose weighted loss is -log p(D_e | W, D_r).
+
+    Args:
+        ledger: The model.
+        erased: The encoded rows that leave.
+        near: Rows of the model that include the erased rows' neighbours.
+
+    Returns:
+        The terms, in the fit's coordinates, and a note of how many other rows were read.
+    """
+    neighbours = _offered(ledger, near)
+    prep = ledger.snapshot.preprocessor
+    model = prep.series
+    assert model is not None
+
+    @functools.cache
+    def present(time: int) -> bool:
+        return bool(ledger.index.counts_under(id_digests(ledger.key, [str(time)])))
+
+    leaving = model.series(prep.scaling.apply(erased), erased)
+    offered = model.series(prep.scaling.apply(neighbours), neighbours) if neighbours else {}
+    affected = model.affected(leaving, present)
+    needed = set(affected)
+    for time in (*leaving, *affected):
+        needed.update(model.history(time, present))
+    for time in affected:
+        needed.update(model.history(time, lambda step: step not in leaving and present(step)))
+    needed -= set(leaving)
+    if absent := sorted(needed - set(offered)):
+        listed = ", ".join(map(str, absent[:40])) + (" and more" if len(absent) > 40 else "")
+        raise InputError(
+            f"rows of a series depend on one another, so this request needs the rows with "
+            f"{prep.schema.id} {listed}; give them with --neighbours. Nothing was changed"
+        )
+    after = {time: offered[time] for time in needed}
+    before = after | leaving
+    removed = [(time, before) for time in (*leaving, *affected)]
+    terms = model.terms(removed + [(time, after) for time in affected])
+    terms.weight[len(removed) :] = -1.0
+    return terms, f"read {len(needed)} neighbouring rows, which stay in the model"

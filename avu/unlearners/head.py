@@ -1,0 +1,163 @@
+"""The closed forms for a wide head at its mode. They cost O(m d^2) for m rows, in NumPy."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from flax import struct
+from scipy.linalg import solve_triangular
+
+from avu.core.arrays import Design, Vector
+from avu.core.errors import InputError
+from avu.core.rows import Rows
+from avu.models.head_hessian import Symmetric
+from avu.models.heads import Coefficients, PerPair, Predictors
+from avu.statistics.estimate import Movement, Remainder
+from avu.statistics.inverse import Downdate, StoredInverse
+from avu.statistics.state import State
+from avu.statistics.traces import ThirdOrderTraces
+from avu.unlearners.head_series import cubic_correction, head_remainder
+from avu.unlearners.remainder import lost_to_rounding
+from avu.unlearners.unlearner import Info, Request, Unlearner
+
+STEPS = ("cubic", "newton", "influence", "none")
+# Up to so many parameters, a Cholesky factor costs a request little.
+_QUICK_FACTOR = 256
+# The share of a coefficient's precision that one row gives it, and a loss of precision that marks
+# an outlier.
+_ONE_ROW, _OUTLYING = 0.15, 30.0
+
+
+class HeadStep(Unlearner[Any]):
+    """Moves the point to W + S (g + u), and keeps the statistic and the proof true.
+
+    S is the inverse Hessian once the rows have left it, and g is their gradient less the state's.
+    The method chooses the correction u, which is 0 for a Newton step.
+
+    Attributes:
+        name: One of `STEPS`. For ridge regression "cubic" is the Newton step, which is exact.
+    """
+
+    name: str = struct.field(pytree_node=False, default="cubic")  # type: ignore[misc]
+
+    def unlearn(self, model: Any, state: State, request: Request) -> tuple[State, Info]:
+        if request.prior is not state.prior:
+            raise InputError("a state at its mode keeps its prior; leave the prior out")
+        rows, signs, error, remainder = request.rows, np.sign(request.rows.weight), 0.0, None
+        try:
+            with np.errstate(all="ignore"):
+                # One change of the inverse either adds rows or takes them away.
+                for sign in np.unique(signs[signs != 0]):
+                    part = rows if (signs == sign).all() else rows.take(signs == sign)
+                    state, remainder, own = _stepped(state, part, self.name)
+                    error += own
+        except (np.linalg.LinAlgError, ValueError):  # SciPy raises the second for a NaN
+            error = np.inf
+        if not np.isfinite(error + state.mean.sum() + state.kl_estimate + signs.sum()):
+            return replace(state, accumulated=None), Info(None, True, False)
+        return state, Info(
+            None, True, state.n_rows >= 0, state.kl_estimate, error**2, remainder=remainder
+        )
+
+
+def _stepped(
+    state: State[StoredInverse], rows: Rows, method: str
+) -> tuple[State, Remainder, float]:
+    """The new state, what the series leaves out, and the error of this step by itself."""
+    old, head, x = state.curvature, state.curvature.head, np.asarray(rows.x)
+    w = head.coefficients(state.mean)
+    t = head.predictors(w, rows)
+    new, downdate = _downdated(state, rows, t)
+    inverse, gradient = new.curvature.inverse, head.gradient(t, rows)
+    if state.gradient is not None:
+        gradient = gradient - head.coefficients(state.gradient)
+    newton, cubic = inverse.times(gradient), np.zeros_like(gradient)
+    if not head.quadratic:
+        cubic = cubic_correction(head, new.higher, gradient, newton, old.penalty)
+        size = _length(cubic, inverse.times(cubic))
+        # A series whose second term nears its first says nothing, so it is cut to half of that.
+        cubic = cubic / max(2 * size / (_length(gradient, newton) or 1.0), 1.0)
+    own = {"cubic": cubic, "newton": 0 * gradient, "none": -gradient}.get(method)
+    if own is None:  # the old S times g
+        change = x @ old.inverse.times(gradient).T @ head.pairs.T
+        own = -(np.asarray(rows.weight)[:, None] * head.curvatures(t) * change @ head.pairs).T @ x
+    scaled, gap = inverse.times(np.stack([own, own - cubic]))
+    step = newton + scaled
+    length, apart = _length(gradient + own, step), _length(own - cubic, gap) / 2**0.5
+    proof = new.proof and new.proof.stepped(w + step, step, length, _length(own, scaled))
+
+    remainder = _remainder(new, x, gradient, newton)
+    lost = _lost(state, rows, t, downdate.losses.max(initial=1.0), remainder.length)
+    # What the rows would have overdrawn shows how far off the stored Hessian is.
+    further = lost + apart + max(downdate.excess, 0.0) * remainder.length
+    remainder = remainder._replace(
+        missing=lost, expected=remainder.expected + further, staleness=remainder.staleness + lost
+    )
+    whitened = _direction(inverse, step) * length
+    dof = w.size if head.quadratic else new.higher.sizes[1].sum()
+    movement = Movement.of(whitened, downdate.losses, dof, state.n_rows, new.n_rows)
+    error = remainder.size + further
+    accumulated = state.accumulated and state.accumulated.after(error, remainder, movement)
+    mean = head.parameters(w + step)
+    return replace(new, mean=mean, proof=proof, accumulated=accumulated), remainder, error
+
+
+def _downdated(state: State[StoredInverse], rows: Rows, t: Predictors) -> tuple[State, Downdate]:
+    """With a statistic that has lost the rows, whose predictors are t. The point has not moved."""
+    old, head = state.curvature, state.curvature.head
+    curvature, downdate = old.downdated(rows, head.curvatures(t))
+    erased = ThirdOrderTraces.of(head, t, _variances(old, rows.x) * head.bends(t), rows)
+    proof = state.proof and state.proof.downdated(downdate, curvature.inverse, old.penalty)
+    if proof and (rows.weight < 0).any():  # new rows may reach further than any did
+        proof = proof.voided()
+    traces = state.higher.plus(erased, -1)
+    return state.after(rows, curvature=curvature, higher=traces, proof=proof), downdate
+
+
+def _direction(inverse: Symmetric, step: Coefficients) -> Vector:
+    """The step's whitened direction. A wide head is whitened only column by column."""
+    whitened = (step / np.abs(inverse.diagonal()) ** 0.5).ravel()
+    if step.size <= _QUICK_FACTOR:
+        whitened = solve_triangular(np.linalg.cholesky(inverse.dense()), step.ravel(), lower=True)
+    return whitened / (np.linalg.norm(whitened) or 1.0)
+
+
+def _remainder(
+    new: State[StoredInverse], x: Design, gradient: Coefficients, newton: Coefficients
+) -> Remainder:
+    """A coefficient that no row reads any more goes exactly to its prior, so it does not count."""
+    curvature, head, penalty = new.curvature, new.curvature.head, new.curvature.penalty
+    read = ((1 - penalty * curvature.inverse.diagonal().min(0)) / _ONE_ROW).clip(0, 1)
+    squared = (gradient * newton).sum() - (penalty * (1 - read) * newton**2).sum()
+    length = max(float(squared), 0.0) ** 0.5
+    if head.quadratic:
+        return Remainder(length=length)
+    changes = x * read @ newton.T @ head.pairs.T
+    return head_remainder(new.higher, length, changes, _variances(curvature, x * read), penalty)
+
+
+def _lost(
+    old: State[StoredInverse], rows: Rows, t: Predictors, worst: float, length: float
+) -> float:
+    """The error from subtracting rows that held nearly all of the precision in some direction."""
+    head, x, shift = (
+        old.curvature.head,
+        np.asarray(rows.x),
+        old.accumulated.shift if old.accumulated else 0,
+    )
+    # A row's leverage is a sum of terms that cancel where the columns are large or nearly alike.
+    spreads = (np.abs(x) @ np.abs(old.curvature.inverse.diagonal()).T ** 0.5).max(1)
+    condition = worst * max((head.curvatures(t).max(1) * spreads**2).max(), 1.0)
+    # The Hessian took the rows in at an earlier point, and an outlier's logit has moved far since.
+    stale = max(worst - _OUTLYING, 0.0) * spreads.max() * shift
+    return lost_to_rounding(condition, length) + 10 * stale * (not head.quadratic)
+
+
+def _variances(curvature: StoredInverse, x: Design) -> PerPair:
+    pairs = curvature.head.pairs
+    return np.vecdot(pairs @ curvature.inverse.of_rows(x), pairs).clip(0)
+
+
+def _length(gradient: Coefficients, move: Coefficients) -> float:
+    """sqrt(u' S u), from u and S u."""
+    return abs(float((gradient * move).sum())) ** 0.5
