@@ -114,7 +114,7 @@ class _Deletion:
         self.program: Any = None if model.built_in else model
         self.others, self.emptied = request.rows, (emptied := method.emptied)
         self.stored: Vectors = state.draws.reshape(-1, self.shape[-1])
-        self.draws = self.stored
+        self.draws: Vectors = self.stored
         self.log_weights: PerDraw = np.zeros(len(self.draws))
         if emptied.any():
             from avu.models.conditionals import Effects  # NumPyro is slow to import
