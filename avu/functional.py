@@ -43,6 +43,7 @@ from avu.core.user_code import Static, instance_of
 from avu.learners.saddles import checked_fit
 from avu.learners.streaming import Blocks
 from avu.learners.variational import Fit, Laplace, Learner, Variational, fit_error
+from avu.migrations.run_folder import upgraded
 from avu.models.catalogue import MODELS, Custom, Likelihood
 from avu.models.expectations import expected_total_loss
 from avu.models.family import Family
@@ -278,7 +279,7 @@ def load_unlearner(run: str | os.PathLike[str]) -> Weights:
         A pytree, to pass as `unlearner` here, or as the method of `FittedModel.forget`.
     """
     try:
-        node = yaml.safe_load((Path(run) / "config.yaml").read_bytes())["network"]
+        node = upgraded(yaml.safe_load((Path(run) / "config.yaml").read_bytes()))["network"]
     except (OSError, yaml.YAMLError, KeyError, TypeError) as error:
         raise InputError(f"{run} is not a run folder with a readable config.yaml") from error
     with jax.core.eval_context():

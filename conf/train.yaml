@@ -25,10 +25,10 @@ run_dir: outputs/${now:%Y-%m-%d_%H-%M-%S}
 network:
   with_draw: true # false hides W_l from the network
 statistic:
-  _target_: avu.statistics.state.Statistic
+  _target_: statistic
   rung: cubic
 objective:
-  _target_: avu.research.training.objective.Eubo
+  _target_: eubo
   draws: 2 # of W_l for each task, where T(D) has no mean
 
 training:

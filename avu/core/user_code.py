@@ -15,18 +15,38 @@ from typing import Any, Generic, TypeVar
 from avu.core.errors import AvuError, InputError
 
 _Object = TypeVar("_Object")
-# Saved configs name these classes in the modules where they then were. Add any class that moves.
-_HOMES = {
-    "learners.variational": ("Conjugate", "Laplace"),
-    "research.experiments.launch": ("AblationTable",),
-    "research.training.loop": ("clipped_sgd",),
-    "research.training.objective": ("Eubo",),
-    "research.training.simulation": ("Simulator",),
-    "statistics.state": ("Statistic",),
-    "models.glm": ("Logistic", "Poisson"),
-    "models.linear": ("GaussianMean",),
-    "unlearners.per_request": ("Importance", "PerRequestEubo", "ReverseKl"),
-    "unlearners.unlearner": ("Cubic", "Influence", "Newton", "Unchanged"),
+# What a `_target_` calls each built-in part. Saved configs hold these names, so a class may move
+# and its name must stay. A user's own `_target_` has a dot in it, so the two cannot clash.
+BUILT_IN = {
+    "logistic": "models.glm:Logistic",
+    "probit": "models.glm:Probit",
+    "poisson": "models.glm:Poisson",
+    "softmax": "models.softmax:Softmax",
+    "linear": "models.linear:Linear",
+    "linear_known_noise": "models.linear:KnownNoiseLinear",
+    "gaussian_mean": "models.linear:GaussianMean",
+    "negative_binomial": "models.families:NegativeBinomial",
+    "gamma": "models.families:Gamma",
+    "student_t": "models.families:StudentT",
+    "ordinal": "models.families:Ordinal",
+    "variational": "learners.variational:Variational",
+    "laplace": "learners.variational:Laplace",
+    "conjugate": "learners.variational:Conjugate",
+    "structured": "unlearners.networks:structured",
+    "deep_sets": "unlearners.networks:DeepSets",
+    "pretrained": "unlearners.amortized:pretrained",
+    "statistic": "statistics.state:Statistic",
+    "eubo": "research.training.objective:Eubo",
+    "simulator": "research.training.simulation:Simulator",
+    "clipped_sgd": "research.training.loop:clipped_sgd",
+    "unchanged": "unlearners.unlearner:Unchanged",
+    "influence": "unlearners.unlearner:Influence",
+    "newton": "unlearners.unlearner:Newton",
+    "cubic": "unlearners.unlearner:Cubic",
+    "per_request_eubo": "unlearners.per_request:PerRequestEubo",
+    "reverse_kl": "unlearners.per_request:ReverseKl",
+    "importance": "unlearners.per_request:Importance",
+    "policy": "unlearners.policy:Policy",
 }
 
 
@@ -118,6 +138,12 @@ def instance_of(kind: type, given: Any) -> Any:
     return found if isinstance(found, kind) else None
 
 
+def bundled(name: str) -> Path:
+    """Returns a folder that lies beside the package in a clone, and inside it once installed."""
+    package = Path(__file__).resolve().parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
 def require_extra(extra: str, module: str, purpose: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise InputError(f"{purpose} needs the {extra} extra; {install_hint(extra)}")
@@ -131,12 +157,8 @@ def resolve(target: str) -> Callable[..., Any]:
     """`target` is a dotted name, or file.py:name."""
     if names_code(target):
         return load_code(target)
-    name = target.rpartition(".")[2]
-    for home, names in _HOMES.items():
-        if target.startswith("avu.") and name in names:
-            target = f"avu.{home}.{name}"
     try:
-        found = pkgutil.resolve_name(target)
+        found = pkgutil.resolve_name(f"avu.{BUILT_IN[target]}" if target in BUILT_IN else target)
     except (AttributeError, ImportError, ValueError) as error:
         raise InputError(
             f"cannot find {target!r} ({error}); write a _target_ as package.Class or file.py:Class"

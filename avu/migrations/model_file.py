@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from avu.migrations import weights
+
 Header: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, Any]
 # Format 2 added draws and NumPyro models, and 3 sketches and users' likelihoods. Format 4 added
@@ -28,6 +30,7 @@ def upgraded(header: Header, arrays: Arrays) -> tuple[Header, Arrays]:
     """
     header, arrays = dict(header), dict(arrays)
     header["accumulated"] = _accumulated(header.pop("drift"), header.pop("heading", None))
+    header["weights"] = header["weights"] and weights.upgraded(header["weights"])
     if "stretch" in arrays:
         # It was the stored Hessian times an earlier point, which gave the last step away. The third
         # of the sizes was never needed.

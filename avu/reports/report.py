@@ -1,17 +1,26 @@
 """What a report holds. `report.json` has the same keys, and a recipe fills those that it has."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Required, TypedDict
+from typing import Any, Required, TypedDict
 
 import numpy as np
 
 from avu.certificates.certificate import Certificate
+from avu.core.arrays import Array
 from avu.core.gaussian import Gaussian
+
+# What a recipe can measure its methods by, in nats: its keys' prefix, and its name in a table.
+QUANTITIES = {
+    "kl": "KL",
+    "kl_upper": "KL to exact Bayes",
+    "point_error": "error of the point",
+    "information": "information",
+}
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     caption: str
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -45,7 +54,7 @@ class Plot:
 class Findings:
     description: str
     verdict: list[str]
-    tables: list[Table]
+    tables: list[ReportTable]
     plots: list[Plot]
 
 
@@ -66,11 +75,20 @@ class Setting(TypedDict):
 
 
 class MethodRow(TypedDict, total=False):
-    """One method's figures in `report.json`. Every recipe gives the first four.
+    """One method's figures in `report.json`.
+
+    A recipe gives `failed`, `requests`, and the `_median`, `_mean`, `_p95` and `_max` of one of the
+    four `QUANTITIES`. Equation numbers are those of Jose and Simeone (2021).
 
     Attributes:
         kl_median, kl_mean, kl_max, kl_p95: The KL to the refit over all requests: the conditional
             (5), or the marginal (4) for a method that moves draws.
+        kl_upper_median: For `experiment=exact_draws`, the upper end of a bracket on the KL to the
+            exact retained posterior. `kl_lower_median` is its lower end.
+        point_error_median: For `experiment=wide`, half the squared distance to the refit's mode,
+            in the refit's Hessian.
+        information_median: For a neural network, the KL between a scrubbed network and its retrain
+            from the same seed, both under the scrub's noise.
         failed: Requests on which the method or the refit failed. Each counts as infinite.
         kl_kind: "exact", or "estimate" where the output depends on W_l.
         marginal, conditional, by_kind: The `median`, `mean`, `p95` and `max` of (4), of (5) over
@@ -95,6 +113,9 @@ class MethodRow(TypedDict, total=False):
     reads: str
     within_statistic: bool  # false if the method had to be given more than the run's T(D)
     moves_draws: bool
+    kl_upper_median: float
+    point_error_median: float
+    information_median: float
     kl_lower_median: float
     kl_standard_error: float
     kl_of_predictions: dict[str, float]
@@ -186,16 +207,37 @@ class Report(TypedDict, total=False):
     lambda_sweep: dict[str, dict[str, dict[str, list[float]]]]
 
 
-def kl_summary(kls: Sequence[float] | np.ndarray) -> MethodRow:
-    """A failed request has an infinite KL."""
+def spread(values: Sequence[float] | Array) -> dict[str, float]:
+    """Returns the median, the mean, the 95th percentile and the maximum.
+
+    The percentile is one of the values, so that infinite ones need no special case.
+    """
     return {
-        "kl_median": float(np.median(kls)),
-        "kl_mean": float(np.mean(kls)),
-        "kl_p95": float(np.quantile(kls, 0.95, method="higher")),
-        "kl_max": float(np.max(kls)),
-        "failed": int((~np.isfinite(kls)).sum()),
-        "requests": len(kls),
+        "median": float(np.median(values)),
+        "mean": float(np.mean(values)),
+        "p95": float(np.quantile(values, 0.95, method="higher")),
+        "max": float(np.max(values)),
     }
+
+
+def summary(quantity: str, values: Sequence[float] | Array) -> MethodRow:
+    """Summarises one method's results.
+
+    Args:
+        quantity: What was measured, as a key of `QUANTITIES`.
+        values: One for each request. It is infinite where the request failed.
+
+    Returns:
+        The `spread` of the values under keys such as `kl_median`, and the counts of requests.
+    """
+    row: Any = {f"{quantity}_{name}": value for name, value in spread(values).items()}
+    return row | {"failed": int((~np.isfinite(values)).sum()), "requests": len(values)}
+
+
+def headline(row: Mapping[str, Any]) -> tuple[str, float]:
+    """Returns the quantity that a method was measured by, and its median."""
+    quantity = next(name for name in QUANTITIES if f"{name}_median" in row)
+    return quantity, float(row[f"{quantity}_median"])
 
 
 def contour_data(

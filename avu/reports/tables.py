@@ -10,14 +10,15 @@ import numpy as np
 from tabulate import tabulate
 
 from avu.reports.plots import KL_LABEL, save_plots, save_statistic_plot
-from avu.reports.report import Line, Plot
+from avu.reports.report import QUANTITIES, Line, Plot
 from avu.reports.text import latex, markdown, number, wrapped, write_csv
 
 
 class SweepLine(NamedTuple):
     """One method in one setting. Each KL is the geometric mean, over seeds, of the median KL.
 
-    `lower` and `upper` are the ends of its 95% interval, or NaN if there is none.
+    `lower` and `upper` are the ends of its 95% interval, or NaN if there is none. `quantity` says
+    what the run measured, as a key of `QUANTITIES`. Only for "kl" is it the KL to the refit.
     """
 
     setting: str
@@ -38,6 +39,7 @@ class SweepLine(NamedTuple):
     conditional_kl: float = math.nan
     conditional_lower: float = math.nan
     conditional_upper: float = math.nan
+    quantity: str | None = None
 
 
 class Cell(NamedTuple):
@@ -55,11 +57,14 @@ class Cell(NamedTuple):
 
 def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
     """Also plots KL against the size of T(D), if each setting has its own rung."""
+    usual = next((line.quantity for line in lines if line.quantity), "kl")
     rows = [
         {
             "setting": line.setting,
             "method": line.method,
-            "median KL": "failed" if line.failed_jobs else number(line.kl),
+            f"median {QUANTITIES[line.quantity or usual]}": (
+                "failed" if line.failed_jobs else number(line.kl)
+            ),
             "95% interval": _ends(line.lower, line.upper) or "-",
             "interval covers": line.interval_covers or "-",
             "seeds": str(line.seeds),

@@ -55,23 +55,23 @@ class Part(Section):
         return self.target == type(self).model_fields["target"].default
 
 
-class Network(Part):
-    target: str = Field("avu.unlearners.networks.structured", alias="_target_")
+class NetworkConfig(Part):
+    target: str = Field("structured", alias="_target_")
     with_draw: bool = True
 
 
-class Statistic(Part):
-    target: str = Field("avu.statistics.state.Statistic", alias="_target_")
+class StatisticConfig(Part):
+    target: str = Field("statistic", alias="_target_")
     rung: str = "cubic"
     requests: Count | None = None
 
 
-class Objective(Part):
-    target: str = Field("avu.research.training.objective.Eubo", alias="_target_")
+class ObjectiveConfig(Part):
+    target: str = Field("eubo", alias="_target_")
     draws: Count = 2
 
 
-class Optimizer(Part):
+class OptimizerConfig(Part):
     target: str = Field("optax.contrib.muon", alias="_target_")
 
 
@@ -101,15 +101,15 @@ class TaskShape(Section):
     model: str | None = None
 
 
-class PriorPredictive(Section):
+class PriorPredictiveConfig(Section):
     batch: Count
     max_rows: Count
 
 
-class Tasks(Part):
-    target: str = Field("avu.research.training.simulation.Simulator", alias="_target_")
+class TasksConfig(Part):
+    target: str = Field("simulator", alias="_target_")
     reference: Data | None
-    prior_predictive: PriorPredictive | None = None
+    prior_predictive: PriorPredictiveConfig | None = None
     min_rows: Annotated[int, Field(ge=10)]
     max_rows: Annotated[int, Field(ge=10)]
     raw_share: Share
@@ -164,27 +164,14 @@ class Plain(Section):
     name: Literal["amortized", "exact_draws"]
 
 
-class LambdaGrid(Section):
-    name: Literal["lambda_grid"]
-    setup: Literal["moons", "table"]
-    thresholds: list[Share]
-    families: list[Literal["full", "diagonal"]]
-    erased: Name | None = None
+class Published(Section):
+    """A reproduction in `examples/published`, whose file declares and checks its other keys."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Literal["lambda_grid", "renyi"]
 
 
-class Renyi(Section):
-    name: Literal["renyi"]
-    alphas: Annotated[list[Positive], Field(min_length=1)]
-    rows: Annotated[int, Field(ge=2)]
-    tables: Annotated[int, Field(ge=2)]
-
-
-class Head(Section):
-    name: Literal["head"]
-    extractor: Count | None
-
-
-class Budget(Section):
+class BudgetConfig(Section):
     epsilon: Positive
     delta: Fraction
     sigma: Positive
@@ -195,18 +182,19 @@ class Wide(Section):
     name: Literal["wide"]
     head: Literal["logistic", "softmax"]
     features: Count | None
-    sizes: Annotated[list[Count], Field(min_length=1)]
-    budget: Budget | None
+    extractor: Count | None = None
+    sizes: Annotated[list[Count], Field(min_length=1)] | None
+    budget: BudgetConfig | None
 
 
-class Sgd(Section):
+class SgdConfig(Section):
     epochs: Count
     batch: Count
     learning_rate: Annotated[float, Field(gt=0, lt=100)]
     decay: Annotated[float, Field(gt=0, lt=100)]
 
 
-class Descent(Section):
+class DescentConfig(Section):
     steps: Count
     scrub_cost: Positive
     repair_cost: Positive
@@ -217,7 +205,7 @@ class Scrubbing(Section):
     name: Literal["scrubbing"]
     module: str | None
     hidden: list[Count]
-    sgd: Sgd
+    sgd: SgdConfig
     statistic: Literal["kronecker", "diagonal"]
     kinds: Annotated[list[Literal["uniform", "mislabelled", "class"]], Field(min_length=1)]
     members: Count
@@ -225,10 +213,9 @@ class Scrubbing(Section):
     batch: Count
     sweep: list[Positive]
     tuning: dict[str, dict[str, Any] | None]
-    # Runs from before these were settings used these values.
-    channels: list[Count] = []
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    descent: Descent | None = None
+    channels: list[Count]
+    dropout: Annotated[float, Field(ge=0, lt=1)]
+    descent: DescentConfig | None
 
 
 class Config(Section):
@@ -237,18 +224,17 @@ class Config(Section):
     run: Name | None = None
     model: Part
     learner: Part
-    network: Network
-    statistic: Statistic
-    objective: Objective
-    tasks: Tasks
-    # Runs from before this was a group used these settings.
-    optimizer: Optimizer = Optimizer.model_validate({"weight_decay": 0.02})
+    network: NetworkConfig
+    statistic: StatisticConfig
+    objective: ObjectiveConfig
+    tasks: TasksConfig
+    optimizer: OptimizerConfig
     training: Training
     data: Data
     requests: Requests
     evaluation: Evaluation
     method: dict[str, Part | None] = {}
     tracking: Tracking
-    recipe: Plain | LambdaGrid | Renyi | Head | Wide | Scrubbing = Field(
+    recipe: Plain | Published | Wide | Scrubbing = Field(
         Plain(name="amortized"), discriminator="name"
     )

@@ -12,9 +12,8 @@ import numpy as np
 from avu.certificates.certificate import Certificate
 from avu.core.arrays import Array, Positions, Vector
 from avu.core.rows import Rows
-from avu.reports.report import Findings, Line, Plot, Table
+from avu.reports.report import Findings, Line, Plot, ReportTable, spread
 from avu.reports.text import number
-from avu.research.evaluation.outcomes import spread
 from avu.scrubbing import readouts
 from avu.scrubbing.amortized import AmortizedRepair, AmortizedScrub, lagrangian_bound
 from avu.scrubbing.classifier import Classifier
@@ -187,10 +186,12 @@ def scrub_findings(description: str, report: Mapping[str, Any]) -> Findings:
         for name, row in methods.items()
     ]
     headers = ["method", "predictive KL", "test error", "cost", "ms", "reads"]
-    tables = [Table("Means over all requests.", headers, overall)]
+    tables = [ReportTable("Means over all requests.", headers, overall)]
     for kind in methods["retrain"]["by_kind"]:
         rows = [[name, *map(row["by_kind"][kind].get, _COLUMNS)] for name, row in methods.items()]
-        tables.append(Table(f"Requests of the kind {kind}.", ["method", *_COLUMNS.values()], rows))
+        tables.append(
+            ReportTable(f"Requests of the kind {kind}.", ["method", *_COLUMNS.values()], rows)
+        )
     for kind, key in AUDITS.items():
         if audit := report["audits"].get(key):
             tables += _attack_tables(kind, audit)
@@ -200,7 +201,7 @@ def scrub_findings(description: str, report: Mapping[str, Any]) -> Findings:
             "Bounds on the error rate of an unlearned network. Those with a prior are for the "
             "network under weight noise, and use no test rows."
         )
-        tables.append(Table(caption, ["method", "certificate", "bound", "test error"], rows))
+        tables.append(ReportTable(caption, ["method", "certificate", "bound", "test error"], rows))
     plots, axes = [], ("information (nats)", "loss on the retained rows")
     for kind, sweeps in report["lambda_sweep"].items():
         caption = f"The sweep over lambda, on the first request of the kind {kind}."
@@ -209,10 +210,10 @@ def scrub_findings(description: str, report: Mapping[str, Any]) -> Findings:
     return Findings(description, [_standing(methods), *_MEANINGS], tables, plots)
 
 
-def _attack_tables(kind: str, audit: Mapping[str, Any]) -> list[Table]:
+def _attack_tables(kind: str, audit: Mapping[str, Any]) -> list[ReportTable]:
     attacks, about = audit["methods"], f"The membership attack on requests of the kind {kind}"
     if not attacks:
-        return [Table(f"{about} has no power: {audit['reason']}.", ["method"], [])]
+        return [ReportTable(f"{about} has no power: {audit['reason']}.", ["method"], [])]
 
     def cells(attack: Mapping[str, Any], figure: str, interval: str) -> list[str]:
         return [
@@ -230,8 +231,10 @@ def _attack_tables(kind: str, audit: Mapping[str, Any]) -> list[Table]:
         f"{audit['canaries']} erased rows clearly stayed or were pushed too far."
     )
     return [
-        Table(f"{about}: AUC, with 99% intervals.", ["method", "on erased", *_ATTACKED], aucs),
-        Table(caption, ["method", *_ATTACKED, "stayed", "overshot"], hits),
+        ReportTable(
+            f"{about}: AUC, with 99% intervals.", ["method", "on erased", *_ATTACKED], aucs
+        ),
+        ReportTable(caption, ["method", *_ATTACKED, "stayed", "overshot"], hits),
     ]
 
 

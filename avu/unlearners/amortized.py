@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +16,7 @@ from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
 from avu.core.programs import remembered
 from avu.core.user_code import build
+from avu.migrations.weights import VERSION, upgraded
 from avu.models.family import Family
 from avu.statistics.state import State, holds_mean
 from avu.unlearners.draw_map import DrawMap
@@ -29,7 +30,8 @@ from avu.unlearners.unlearner import Info, Unlearner, Update
 if TYPE_CHECKING:
     from flax import nnx
 
-_STRUCTURED = "avu.unlearners.networks.Structured", "avu.unlearners.networks.Universal"
+# The kinds of network that their parameters' shapes describe in full. Weights files hold these.
+_STRUCTURED = "structured", "universal"
 
 
 class Amortized(Unlearner):
@@ -53,13 +55,16 @@ class Amortized(Unlearner):
     def of(cls, module: Any, rung: str | None = None, **options: Any) -> "Amortized":
         from flax import nnx
 
+        from avu.unlearners.networks import Structured, Universal
+
         if not (isinstance(module, nnx.Module) and callable(module)):
             raise InputError(
                 f"a network must be a flax.nnx.Module with a __call__, and {type(module).__name__} "
                 "is not; flax.nnx.bridge can wrap a Linen module"
             )
         trained, fixed = map(nnx.to_pure_dict, nnx.state(module, nnx.Param, ...))
-        kind = f"{type(module).__module__}.{type(module).__name__}"
+        kinds = dict(zip((Structured, Universal), _STRUCTURED, strict=True))
+        kind = kinds.get(type(module), f"custom:{type(module).__name__}")
         return cls(trained, nnx.graphdef(module), kind, rung, constants=fixed, **options)
 
     @classmethod
@@ -74,7 +79,7 @@ class Amortized(Unlearner):
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return "avu" if self.is_structured else f"custom:{self.kind.rpartition('.')[2]}"
+        return "avu" if self.is_structured else self.kind
 
     @property
     def needs(self) -> str:
@@ -143,11 +148,7 @@ class Provenance:
 
 # The model of a network that was trained on a mixture of them, and the name of its shipped files.
 ANY_MODEL = "universal"
-# Version 1 is the structured network, and also fixes the meaning of its inputs and outputs.
-# Version 2 is any other, whose code only its run's config may name. Version 3 is for a header
-# with the key "universal" or "adds_rows". Each is written only if true, since hashes cover it.
-_KIND, _VERSION = "weights", 3
-_PROVENANCE = ("model", "learner", "simulated", "max_parameters", "min_rows", "max_fraction")
+_KIND = "weights"
 FILE_NAME = "weights.npz"
 
 
@@ -167,33 +168,24 @@ class Weights(NamedTuple):
         """A header and arrays, for an archive."""
         network = self.unlearner
         header = {
+            "network": network.kind,
             "rung": network.rung,
             "marginal": network.marginal,
-            "provenance": {key: getattr(self.provenance, key) for key in _PROVENANCE},
+            "provenance": asdict(self.provenance),
         }
-        optional = {
-            "universal": network.kind == _STRUCTURED[True],
-            "adds_rows": self.provenance.adds_rows,
-        }
-        header |= {key: True for key, holds in optional.items() if holds}
         return header, as_arrays(network.parameters)
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
-        options = header["rung"], header["marginal"], "universal" in header
-        return cls(Amortized.structured(from_arrays(arrays), *options), _provenance(header))
+        options = header["rung"], header["marginal"], bool(_STRUCTURED.index(header["network"]))
+        network = Amortized.structured(from_arrays(arrays), *options)
+        return cls(network, Provenance(**header["provenance"]))
 
     def save(self, path: Path, blueprint: Mapping[str, Any] | None = None) -> None:
         """`blueprint` holds the arguments of `untrained`, which are numbers and flags."""
         header, arrays = self.parts()
-        version = 3 if header.keys() & {"universal", "adds_rows"} else 2 - self.self_contained
         header |= {} if self.self_contained else {"blueprint": blueprint}
-        write_archive(path, _KIND, version, header, arrays)
-
-
-def _provenance(header: dict[str, Any]) -> Provenance:
-    stored = {key: header["provenance"][key] for key in _PROVENANCE}
-    return Provenance(**stored, adds_rows="adds_rows" in header)
+        write_archive(path, _KIND, VERSION, header, arrays)
 
 
 def untrained(
@@ -214,13 +206,13 @@ def untrained(
 def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
     """Read a weights file, or the one in a run folder. Only a trusted `node` leads to any code."""
     path = path / FILE_NAME if path.is_dir() else path
-    header, arrays = read_archive(path, _KIND, _VERSION)
+    header, arrays = read_archive(path, _KIND, VERSION)
     # The shipped files are in half precision, which is too coarse to compute in.
     arrays = {k: v.astype(np.promote_types(v.dtype, np.float32)) for k, v in arrays.items()}
     try:
-        if "blueprint" not in header:
+        if "blueprint" not in (header := upgraded(header)):
             return Weights.from_parts(header, arrays)
-        blueprint, provenance = header["blueprint"], _provenance(header)
+        blueprint, provenance = header["blueprint"], Provenance(**header["provenance"])
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the weights file {path} is corrupt; train it again") from error
     if node is None:

@@ -18,7 +18,7 @@ from flax import struct
 from jax.scipy.special import gammainc
 
 from avu.core.arrays import Flag, Matrices, Matrix, PerDraw, Scalar, Status, Vector, Vectors
-from avu.core.averages import Smoothed, power_of_two, smooth, sobol
+from avu.core.averages import power_of_two, smooth, sobol
 from avu.core.compilation import compiled
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, renyi_divergence
@@ -216,15 +216,6 @@ def _in_family(mean: Vector, covariance: Matrix, family: str) -> Gaussian:
     if family == "diagonal":
         covariance = jnp.diag(jnp.diagonal(covariance))
     return Gaussian(mean, jnp.linalg.inv(covariance))
-
-
-def deletion_weights(model: Family, prior: Gaussian, request: Request, draws: Vectors) -> Smoothed:
-    """Weights 1 / p(D_e | W) for draws of the posterior. Their mean estimates 1 / p(D_e | D_r).
-
-    This is the optimal rule of *Optimal information deletion and Bayes' theorem*, (6) and (14).
-    """
-    swap = request.prior.log_density(draws) - prior.log_density(draws)
-    return smooth(total_losses(model, request.rows, draws) + swap)
 
 
 class Importance(ReverseKl):

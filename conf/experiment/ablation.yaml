@@ -5,6 +5,7 @@ defaults:
   - override /tasks: small
   - override /evaluation: table_only
   - override /method: [none, newton, cubic]
+  - override /hydra/callbacks: ablation_table
 data:
   features: # with the intercept, the ten parameters that tasks=small trains on
     [mean radius, mean texture, mean perimeter, mean area, mean smoothness, mean compactness,
@@ -18,6 +19,3 @@ hydra:
     params:
       variant: cubic,gaussian,curvature,none,deep_sets,deep_sets_no_draw,curvature_no_draw,cubic_plain,curvature_marginal
       seed: 0,1,2
-  callbacks:
-    table:
-      _target_: avu.research.experiments.launch.AblationTable

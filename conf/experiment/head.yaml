@@ -1,11 +1,6 @@
 # @package _global_
-# A Bayesian softmax head on frozen features. Give an .npz of x and y as data.path.
-defaults:
-  - override /statistic: gaussian
-  - override /method: [none, influence, newton]
-recipe:
-  name: head
-  extractor: null # null if x holds features already; else the width of an MLP to train and freeze
-data: {name: digits, prior_scale: 0.3}
-learner: {tolerance: 1e-3, max_passes: 300}
-requests: {fraction: 0.1666667}
+# A softmax head on frozen features, at its mode. Give an .npz of x and y as data.path.
+defaults: [wide, _self_]
+recipe: {head: softmax, sizes: null, budget: null}
+data: {name: digits, path: null, prior_scale: 0.3}
+requests: {fraction: 0.1666667, count: 1}

@@ -1,1 +1,1 @@
-_target_: avu.learners.variational.Conjugate
+_target_: conjugate

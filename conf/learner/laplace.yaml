@@ -1,3 +1,3 @@
-_target_: avu.learners.variational.Laplace
+_target_: laplace
 tolerance: 1e-12 # on the squared natural-gradient norm
 max_passes: 2000

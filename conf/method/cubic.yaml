@@ -1,2 +1,2 @@
 cubic:
-  _target_: avu.unlearners.unlearner.Cubic
+  _target_: cubic

@@ -1,2 +1,2 @@
 importance:
-  _target_: avu.unlearners.per_request.Importance
+  _target_: importance

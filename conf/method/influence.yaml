@@ -1,2 +1,2 @@
 influence:
-  _target_: avu.unlearners.unlearner.Influence
+  _target_: influence

@@ -1,2 +1,2 @@
 newton:
-  _target_: avu.unlearners.unlearner.Newton
+  _target_: newton

@@ -1,2 +1,2 @@
 none:
-  _target_: avu.unlearners.unlearner.Unchanged
+  _target_: unchanged

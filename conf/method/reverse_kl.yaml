@@ -1,4 +1,4 @@
 reverse_kl:
-  _target_: avu.unlearners.per_request.ReverseKl
+  _target_: reverse_kl
   threshold: 0.0 # lambda of the adjusted likelihood
   family: full # or diagonal

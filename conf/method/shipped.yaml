@@ -1,3 +1,3 @@
 # What `forget` does by default: the shipped network, or a closed form outside its range.
 shipped:
-  _target_: avu.unlearners.policy.Policy
+  _target_: policy

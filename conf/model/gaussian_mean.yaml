@@ -1,2 +1,2 @@
-_target_: avu.models.linear.GaussianMean
+_target_: gaussian_mean
 noise: 1.0

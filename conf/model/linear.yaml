@@ -1,1 +1,1 @@
-_target_: avu.models.linear.Linear
+_target_: linear

@@ -1,2 +1,2 @@
-_target_: avu.models.linear.KnownNoiseLinear
+_target_: linear_known_noise
 noise: 1.0

@@ -1,1 +1,1 @@
-_target_: avu.models.glm.Logistic
+_target_: logistic

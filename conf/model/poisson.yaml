@@ -1,1 +1,1 @@
-_target_: avu.models.glm.Poisson
+_target_: poisson

@@ -1,1 +1,1 @@
-_target_: avu.models.softmax.Softmax
+_target_: softmax

@@ -1,4 +1,4 @@
 # Invariants in, and coefficients of a correction to the closed form out.
-_target_: avu.unlearners.networks.structured
+_target_: structured
 width: 128
 depth: 3

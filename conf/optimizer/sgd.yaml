@@ -1,3 +1,3 @@
-_target_: avu.research.training.loop.clipped_sgd
+_target_: clipped_sgd
 momentum: 0.9
 max_norm: 1.0 # of a step's gradient

@@ -1,4 +1,4 @@
-_target_: avu.research.training.simulation.Simulator
+_target_: simulator
 reference: null # a table to sample from instead; see reference.yaml
 min_rows: 50
 max_rows: 100000

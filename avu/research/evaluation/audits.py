@@ -48,11 +48,11 @@ _LOW_FALSE_POSITIVE_RATE = 0.01  # Carlini et al. judge an attack where it is ra
 
 
 @dataclass(frozen=True)
-class Laboratory:
+class AuditTarget:
     """`methods` gives each unlearner with its rung. `none` and `retrain` are always present."""
 
     full: Retraining
-    keeps: Statistic
+    statistic: Statistic
     as_request: Callable[[Rows], Request]
     methods: Mapping[str, tuple[Method, str]]
 
@@ -82,13 +82,13 @@ class Laboratory:
         model, learner, prior, _, _ = self.full
         fitted, request = self.fit(rows), self.as_request(rows.take(erased))
         top = max((rung for _, rung in self.methods.values()), key=rung_height)
-        statistic = replace(self.keeps, rung=top).of(model, learner.smoothing, prior, fitted, rows)
+        stored = replace(self.statistic, rung=top).of(model, learner.smoothing, prior, fitted, rows)
         first, noise = rng.standard_normal((2, fitted.mean.size))
         learned = np.asarray(_draws(fitted, first))
         released = {"none": _draws(fitted, noise)}
         for name, (method, rung) in self.methods.items():
             before = replace(
-                statistic.lowered(rung), draw=learned, accumulated=AccumulatedError.of_fit(0.0)
+                stored.lowered(rung), draw=learned, accumulated=AccumulatedError.of_fit(0.0)
             )
             state, info = jax.device_get(serve(model, method, before, request))
             draw = state.learned if method.moves_draws(rung) else _draws(info.posterior, noise)
@@ -139,14 +139,14 @@ def powerless(reason: object) -> Audit:
     return {"has_power": False, "reason": str(reason), "methods": {}}
 
 
-def poison_audit(laboratory: Laboratory, rng: Generator) -> Audit:
+def poison_audit(target: AuditTarget, rng: Generator) -> Audit:
     """The residual is 0 if the backdoor works as little as after retraining, and 1 if as well
     as before erasure. It is negative if the method pushed the other way.
     """
-    if laboratory.n_rows < MIN_ROWS:
+    if target.n_rows < MIN_ROWS:
         return powerless(f"it needs {MIN_ROWS} rows")
     try:
-        trials = [_trial(laboratory, rng) for _ in range(_TRIALS)]
+        trials = [_trial(target, rng) for _ in range(_TRIALS)]
     except ConvergenceError as failure:
         return powerless(failure)
     effects = {name: np.array([t["retrain"] - t[name] for t in trials]) for name in trials[0]}
@@ -163,14 +163,14 @@ def poison_audit(laboratory: Laboratory, rng: Generator) -> Audit:
     return {"has_power": has_power, "reason": reason, "methods": methods}
 
 
-def _trial(laboratory: Laboratory, rng: Generator) -> dict[str, float]:
+def _trial(target: AuditTarget, rng: Generator) -> dict[str, float]:
     """Each method's loss on fresh triggered rows that carry the attacker's label."""
-    model, rows = laboratory.full.model, laboratory.full.rows
-    present = rows.take(slice(laboratory.n_rows))
-    victims = np.arange(laboratory.n_rows)
+    model, rows = target.full.model, target.full.rows
+    present = rows.take(slice(target.n_rows))
+    victims = np.arange(target.n_rows)
     if model.target in ("binary", "classes"):
         victims = victims[present.y == np.bincount(present.y.astype(int)).argmax()]
-    count = int(np.clip(0.015 * laboratory.n_rows, 3, 32))
+    count = int(np.clip(0.015 * target.n_rows, 3, 32))
     planted, fresh = np.split(rng.permutation(victims)[: count + 64], [count])
     trigger = rng.normal(size=rows.x.shape[1])
     trigger *= 2 * present.x.std(0) / np.linalg.norm(trigger)
@@ -180,13 +180,13 @@ def _trial(laboratory: Laboratory, rng: Generator) -> dict[str, float]:
         x[index] += trigger
         return mislabelled(model, rows._replace(x=x), index)
 
-    released = laboratory.releases(poisoned(planted), planted, rng)
+    released = target.releases(poisoned(planted), planted, rng)
     losses = row_losses(model, poisoned(fresh).take(fresh), np.stack(list(released.values())))
     return dict(zip(released, np.asarray(losses).mean(1), strict=True))
 
 
 def membership_audit(
-    laboratory: Laboratory | NetworkLaboratory,
+    target: AuditTarget | NetworkLaboratory,
     trials: int,
     shadows: int,
     rng: Generator,
@@ -202,10 +202,10 @@ def membership_audit(
     For the `kind` "uniform" the canaries keep their labels. For "class" they are of one class too,
     and all of that class is erased with them.
     """
-    if laboratory.n_rows < MIN_ROWS or trials < _MIN_TRIALS:
+    if target.n_rows < MIN_ROWS or trials < _MIN_TRIALS:
         return powerless(f"it needs {MIN_ROWS} rows and {_MIN_TRIALS} trials")
     try:
-        members, shifts, seen = _play(laboratory, trials, shadows, rng, kind)
+        members, shifts, seen = _play(target, trials, shadows, rng, kind)
     except (ConvergenceError, InputError) as error:
         return powerless(error)
     # Centring each example on the method's own outputs uses no membership labels, and
@@ -275,15 +275,15 @@ def _by_row(members: _Members, seen: _Scores) -> tuple[np.ndarray, np.ndarray, n
 
 
 def _play(
-    laboratory: Laboratory | NetworkLaboratory, trials: int, shadows: int, rng: Generator, kind: str
+    target: AuditTarget | NetworkLaboratory, trials: int, shadows: int, rng: Generator, kind: str
 ) -> tuple[_Members, np.ndarray, dict[str, _Scores]]:
     """Who joined, what joining does to a fit's confidence in a row, and each method's confidences.
 
     The rows are the canaries, then the probes.
     """
-    model, rows, others = laboratory.model, laboratory.rows, np.zeros(0, int)
-    size = 2 * int(np.clip(0.015 * laboratory.n_rows, 4, 32))
-    targets = rng.choice(laboratory.n_rows, 2 * size, replace=False)
+    model, rows, others = target.model, target.rows, np.zeros(0, int)
+    size = 2 * int(np.clip(0.015 * target.n_rows, 4, 32))
+    targets = rng.choice(target.n_rows, 2 * size, replace=False)
     if kind == "mislabelled":
         rows = mislabelled(model, rows, targets[:size])
     elif kind == "class":
@@ -302,14 +302,14 @@ def _play(
 
     # Every target joins exactly half of the shadow fits.
     joined = rng.permuted(np.tile(np.arange(shadows)[:, None] % 2 == 0, len(targets)), axis=0)
-    shadow = confidence([laboratory.centre(rows.without(targets[~mask])) for mask in joined])
+    shadow = confidence([target.centre(rows.without(targets[~mask])) for mask in joined])
     inside, outside = (np.average(shadow, axis=0, weights=mask) for mask in (joined, ~joined))
     halves = np.tile(np.arange(size) % 2 == 0, (trials, 1))
     members = np.hstack([rng.permuted(halves, axis=1) for _ in range(2)])
     releases = []
     for mask in members:
         erased = np.concatenate([targets[:size][mask[:size]], others])
-        releases.append(laboratory.releases(rows.without(targets[~mask]), erased, rng))
+        releases.append(target.releases(rows.without(targets[~mask]), erased, rng))
     seen = {name: confidence([release[name] for release in releases]) for name in releases[0]}
     return members, inside - outside, seen
 

@@ -1,4 +1,4 @@
-"""Tables to evaluate on: those inside packages, simulated and published ones, or any file."""
+"""Tables to evaluate on: those inside packages, simulated ones, or any file."""
 
 import importlib.util
 import warnings
@@ -7,19 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from avu.core.arrays import Design, Positions
 from avu.core.errors import AvuWarning, InputError
-from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.core.user_code import install_hint, require_extra
 from avu.models.catalogue import NumPyroModel
 from avu.models.family import Family
-from avu.models.glm import Logistic
-from avu.research.config import Config, Data
+from avu.research.config import Data
 from avu.research.training.simulation import simulate_columns, simulate_targets
 from avu.research.training.tasks import Split
 from avu.tables.inference import Roles, infer_schema
-from avu.tables.numbers import read_numbers
 from avu.tables.reading import read_table
 
 if TYPE_CHECKING:
@@ -27,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _IN_SCIKIT_LEARN = ("breast_cancer", "diabetes", "wine", "iris")
+_EXTRACTOR_EPOCHS = 10  # chosen by hand
 
 
 class Dataset(NamedTuple):
@@ -36,15 +33,6 @@ class Dataset(NamedTuple):
     model: Family
     rows: Rows
     parameter_names: list[str]
-
-
-class Setup(NamedTuple):
-    """A published experiment's logistic regression, with its one request."""
-
-    name: str
-    rows: Rows
-    prior: Gaussian
-    erased: Positions
 
 
 def packaged_table(name: str) -> tuple["pd.DataFrame", str]:
@@ -127,33 +115,21 @@ def _simulated(model: Family, n_rows: int = 500, n_features: int = 7) -> Dataset
     return Dataset("simulated", model, Rows.of(x, *simulate_targets(model, rng, scores)), names)
 
 
-def moons() -> Setup:
-    """A sparse Gaussian process: the logit is K_xu K_uu^-1 u, with u ~ N(0, K_uu)."""
-    from sklearn.datasets import make_moons
+def with_extractor(parts: tuple[Rows, Rows], width: int | None, seed: int) -> tuple[Rows, Rows]:
+    """Replaces the inputs by the hidden layer of a classifier that is trained and then frozen.
 
-    def kernel(first: Design, second: Design) -> Design:
-        return 4.7432 * np.exp(-((first[:, None] - second) ** 2) @ np.array([2.4232, 1.8230]) / 2)
+    Args:
+        parts: The training rows, which the classifier learns from, and the test rows.
+        width: The size of that layer. With None the rows are returned as they are.
+        seed: For the classifier's initial weights and batches.
+    """
+    if width is None:
+        return parts
+    from sklearn.neural_network import MLPClassifier
 
-    x, y = make_moons(100, noise=0.2, random_state=0)
-    inducing = make_moons(20, noise=0.2, random_state=0)[0]
-    precision = np.linalg.inv(kernel(inducing, inducing))
-    rows = Rows.of(kernel(x, inducing) @ precision, y)
-    return Setup("moons", rows, Gaussian(np.zeros(20), precision), np.argsort(x[:, 0])[-20:])
-
-
-def from_table(config: Config, listing: str | None) -> Setup:
-    """Raw columns. The erased rows are those listed in a file, or else random ones."""
-    dataset = load_dataset(config.data, Logistic())
-    n, n_columns = dataset.rows.x.shape
-    order = np.random.default_rng(config.requests.seed).permutation(n)
-    erased = order[: max(1, round(config.requests.fraction * n))]
-    if listing is not None:
-        table = read_table(listing)
-        numbers = read_numbers(table, next(iter(table.columns)))
-        erased = np.intersect1d(numbers, order).astype(int)
-        if not 0 < len(erased) == len(numbers) < n:
-            raise InputError(
-                f"{listing} must list distinct row numbers from 0 to {n - 1}, and not all"
-            )
-    prior = Gaussian.isotropic(n_columns, config.data.prior_scale)
-    return Setup(dataset.name, dataset.rows, prior, erased)
+    network = MLPClassifier((width,), batch_size=min(64, len(parts[0].y)), random_state=seed)
+    for _ in range(_EXTRACTOR_EPOCHS):
+        network.partial_fit(parts[0].x, parts[0].y, np.unique(parts[0].y))
+    weights, bias = network.coefs_[0], network.intercepts_[0]
+    train, test = (part._replace(x=np.maximum(part.x @ weights + bias, 0)) for part in parts)
+    return train, test

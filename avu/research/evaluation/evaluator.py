@@ -18,14 +18,14 @@ from avu.models.prediction import predictive_kl
 from avu.reports.report import Audits, KlBySize, MethodRow, Report, Setting, contour_data
 from avu.research.config import PLUG_INS, Config, Evaluation
 from avu.research.evaluation.audits import (
-    Laboratory,
+    AuditTarget,
     OverEager,
     best_attack,
     membership_audit,
     poison_audit,
 )
 from avu.research.evaluation.outcomes import (
-    Outcome,
+    RequestResult,
     retrain_cases,
     summarise_outcomes,
     unlearn_cases,
@@ -75,7 +75,10 @@ def build_report(study: Study, methods: Mapping[str, Method], config: Config) ->
 
 
 def _setting(study: Study, cases: Sequence[Case], config: Config) -> Setting:
-    size, n_summaries = study.full.prior.mean.size, study.keeps.n_summaries(study.rows.x.shape[1])
+    size, n_summaries = (
+        study.full.prior.mean.size,
+        study.statistic.n_summaries(study.rows.x.shape[1]),
+    )
     return {
         "data": study.dataset.name,
         "model": study.full.model.name,
@@ -93,7 +96,7 @@ def _setting(study: Study, cases: Sequence[Case], config: Config) -> Setting:
     }
 
 
-def _inputs(study: Study, method: Method | None, outcome: Outcome) -> MethodRow:
+def _inputs(study: Study, method: Method | None, outcome: RequestResult) -> MethodRow:
     if method is None:
         return {"reads": "all the retained rows", "within_statistic": False, "moves_draws": False}
     rung = study.rung_for(method)
@@ -127,7 +130,7 @@ def _audits(
     study: Study,
     methods: Mapping[str, Method],
     case: Case,
-    outcomes: Mapping[str, list[Outcome]],
+    outcomes: Mapping[str, list[RequestResult]],
     settings: Evaluation,
     rng: np.random.Generator,
 ) -> Audits:
@@ -140,10 +143,10 @@ def _audits(
         name: q for name, (first, *_) in outcomes.items() if first.exact and (q := first.posterior)
     }
     tested = {n: (m, study.rung_for(m)) for n, m in {**methods, "over_eager": OverEager()}.items()}
-    lab = Laboratory(study.full, study.keeps, study.request, tested)
+    target = AuditTarget(study.full, study.statistic, study.request, tested)
     return {
-        "membership": membership_audit(lab, settings.audit_trials, settings.shadow_fits, rng),
-        "poison": poison_audit(lab, rng),
+        "membership": membership_audit(target, settings.audit_trials, settings.shadow_fits, rng),
+        "poison": poison_audit(target, rng),
         "predictive_kl": {
             name: {
                 group: float(predictive_kl(study.full.model, q, refit, rows).mean())
@@ -152,7 +155,7 @@ def _audits(
             for name, q in gaussians.items()
         },
         "one_draw": {name: best_attack(q, refit, rng) for name, q in gaussians.items()},
-        "reconstruction": reconstruction_audit(lab, rng),
+        "reconstruction": reconstruction_audit(target, rng),
     }
 
 
@@ -177,7 +180,7 @@ class _Auditor:
         scaled = study.scaling, config.data.standardize, config.data.prior_scale
         self.risk = RiskBounds(self.retraining, *scaled, 0 if uniform else m, self.confidence)
 
-    def certify(self, method: str, outcomes: Sequence[Outcome]) -> Iterator[Certificate]:
+    def certify(self, method: str, outcomes: Sequence[RequestResult]) -> Iterator[Certificate]:
         first = outcomes[0]
         if (q := first.posterior) and first.exact:
             yield from self._distances(method, q, first.test_loss)

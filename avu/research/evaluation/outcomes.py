@@ -18,7 +18,7 @@ from avu.core.gaussian import Gaussian, kl_divergence
 from avu.learners.variational import Learner
 from avu.models.expectations import expected_total_loss
 from avu.models.family import Family
-from avu.reports.report import MethodRow, kl_summary
+from avu.reports.report import MethodRow, spread, summary
 from avu.research.evaluation.study import Case, Study
 from avu.statistics.state import State, holds_mean
 from avu.unlearners.expansion import Request
@@ -26,7 +26,7 @@ from avu.unlearners.policy import Method, Policy
 from avu.unlearners.unlearner import Info
 
 
-class Outcome(NamedTuple):
+class RequestResult(NamedTuple):
     """A failed request has no posterior, and every figure of it is infinite.
 
     `exact` says that `posterior` is the marginal itself, and not only its first two moments.
@@ -58,7 +58,7 @@ def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
     """Whether the result depends on W_l. Then it is a mixture, and its KL only an estimate."""
     if not holds_mean(rung := study.rung_for(method)):
         return True
-    state, model = study.statistic.lowered(rung), study.full.model
+    state, model = study.state.lowered(rung), study.full.model
     draws = state.mean + np.random.default_rng(0).standard_normal((2, state.mean.size))
     for case in cases:  # the first one on which the method gives a result
         first, second = (
@@ -74,58 +74,58 @@ def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
 
 def unlearn_cases(
     study: Study, method: Method, cases: Sequence[Case], noise: Vectors
-) -> list[Outcome]:
+) -> list[RequestResult]:
     """The cases must have equally many links. They share out the devices."""
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
-    stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
+    stored, moves = study.state.lowered(rung), method.moves_draws(rung)
     exact, outcomes = not reads_draw(study, method, cases), []
-    for wave in _waves(cases):
-        states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(wave)
-        worked, start = np.ones(len(wave), bool), time.perf_counter()
-        for link in zip(*(case.requests for case in wave), strict=True):
+    for group in _groups(cases):
+        states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(group)
+        worked, start = np.ones(len(group), bool), time.perf_counter()
+        for link in zip(*(case.requests for case in group), strict=True):
             calls = ((model, method, *pair) for pair in zip(states, link, strict=True))
             states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
             worked &= [result.status == Status.OK for result in results]
         seconds = time.perf_counter() - start
-        refits = [case.retraining.fit.posterior for case in wave]
+        refits = [case.retraining.fit.posterior for case in group]
         figures: Iterable[Any]
         if exact:
             posteriors = [result.posterior for result in results]
             kls = np.array(list(map(F.kl, posteriors, refits)))
             figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
         else:
-            pairs = zip(wave, refits, strict=True)
+            pairs = zip(group, refits, strict=True)
             draws = ((method, model, stored, c.requests, fitted, noise, q) for c, q in pairs)
             figures = map(jax.device_get, over_devices(kl_over_draws, draws))
-        for case, succeeded, (marginal, conditional, q) in zip(wave, worked, figures, strict=True):
+        for case, succeeded, (marginal, conditional, q) in zip(group, worked, figures, strict=True):
             kl = float(marginal if moves else conditional.mean())
-            outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds)
+            outcome = RequestResult(kl, float(marginal), conditional, q, exact, seconds)
             outcomes.append(_completed(study, case, outcome, succeeded))
     return outcomes
 
 
-def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
+def retrain_cases(study: Study, cases: Sequence[Case]) -> list[RequestResult]:
     """Fits from scratch. The reference starts from the old fit, so each checks the other."""
     model, learner, outcomes = study.full.model, study.full.learner, []
-    for wave in _waves(cases):
+    for group in _groups(cases):
         start = time.perf_counter()
-        calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in wave)
+        calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in group)
         fits = jax.device_get(list(over_devices(Learner.fit, calls)))
         seconds = time.perf_counter() - start
-        for case, fit in zip(wave, fits, strict=True):
+        for case, fit in zip(group, fits, strict=True):
             kl = float(F.kl(fit.posterior, case.retraining.fit.posterior))
-            outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds)
+            outcome = RequestResult(kl, kl, np.array([kl]), fit.posterior, True, seconds)
             outcomes.append(_completed(study, case, outcome, fit.status == Status.OK))
     return outcomes
 
 
-def _waves(cases: Sequence[Case]) -> list[Sequence[Case]]:
-    """As many as run at once, so that a wave's time is one request's."""
+def _groups(cases: Sequence[Case]) -> list[Sequence[Case]]:
+    """As many as run at once, so that a group's time is one request's."""
     size = jax.device_count()
     return [cases[start : start + size] for start in range(0, len(cases), size)]
 
 
-def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> Outcome:
+def _completed(study: Study, case: Case, outcome: RequestResult, succeeded: bool) -> RequestResult:
     """With its test loss, or as a failure."""
     q, n_test = outcome.posterior, len(study.test.y)
     if q and succeeded and np.isfinite(outcome.kl) and case.retraining.fit.status == Status.OK:
@@ -136,22 +136,12 @@ def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> O
     return outcome._replace(test_loss=loss / n_test if n_test else None)
 
 
-def spread(values: Sequence[float] | Array) -> dict[str, float]:
-    """The 95th percentile is one of the values, so that infinite ones need no special case."""
-    return {
-        "median": float(np.median(values)),
-        "mean": float(np.mean(values)),
-        "p95": float(np.quantile(values, 0.95, method="higher")),
-        "max": float(np.max(values)),
-    }
-
-
-def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> MethodRow:
+def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[RequestResult]) -> MethodRow:
     kls = np.array([outcome.kl for outcome in outcomes])
     kinds = np.array([case.kind for case in cases])
     losses = [outcome.test_loss for outcome in outcomes if outcome.test_loss is not None]
     return {
-        **kl_summary(kls),
+        **summary("kl", kls),
         "kl_kind": "exact" if outcomes[0].exact else "estimate",
         "marginal": spread([outcome.marginal for outcome in outcomes]),
         "conditional": spread(np.concatenate([outcome.conditional for outcome in outcomes])),

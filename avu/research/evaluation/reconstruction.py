@@ -17,7 +17,7 @@ from avu.core.arrays import Matrix, Positions, Status, Vector, Vectors
 from avu.core.errors import ConvergenceError
 from avu.core.noise import Secret
 from avu.reports.report import Attack, Audit, Recovery
-from avu.research.evaluation.audits import MIN_ROWS, Laboratory, powerless
+from avu.research.evaluation.audits import MIN_ROWS, AuditTarget, powerless
 from avu.statistics.estimate import AccumulatedError
 from avu.statistics.state import State, holds_mean
 from avu.unlearners import residue
@@ -174,20 +174,20 @@ def is_caught(found: Recovery, n_guesses: int) -> bool:
     )
 
 
-def reconstruction_audit(laboratory: Laboratory, rng: Generator) -> Audit:
+def reconstruction_audit(target: AuditTarget, rng: Generator) -> Audit:
     """Attacks the run's own method, with the noise that a stored model would add.
 
     There are two controls. The same update without noise must be caught, and a refit must pass.
     """
-    method, rung = laboratory.methods["avu"]
-    if laboratory.n_rows < 2 * MIN_ROWS or not holds_mean(rung):
+    method, rung = target.methods["avu"]
+    if target.n_rows < 2 * MIN_ROWS or not holds_mean(rung):
         return powerless(f"it needs {2 * MIN_ROWS} rows, and a statistic that holds the mean")
     policy = method if isinstance(method, Policy) else Policy(method.name, method)
     try:
-        found = _Game(laboratory, policy, rung, rng).play()
+        found = _Game(target, policy, rung, rng).play()
     except ConvergenceError as failure:
         return powerless(failure)
-    n_guesses, methods = min(N_GUESSES, laboratory.n_rows // 4), dict[str, Attack]()
+    n_guesses, methods = min(N_GUESSES, target.n_rows // 4), dict[str, Attack]()
     for name, by_size in found.items():
         caught = any(is_caught(each, n_guesses) for each in by_size.values())
         methods[name] = {"verdict": "caught" if caught else "passed", "by_size": by_size}
@@ -201,10 +201,10 @@ def reconstruction_audit(laboratory: Laboratory, rng: Generator) -> Audit:
 class _Game:
     """Some rows are set aside as the guesses, and some as the others in a larger request."""
 
-    def __init__(self, laboratory: Laboratory, policy: Policy, rung: str, rng: Generator):
-        self.laboratory, self.policy, self.rung, self.rng = laboratory, policy, rung, rng
-        count = min(N_GUESSES, laboratory.n_rows // 4)
-        self.aside = rng.permutation(laboratory.n_rows)[: count + min(count, 2 * max(SIZES))]
+    def __init__(self, target: AuditTarget, policy: Policy, rung: str, rng: Generator):
+        self.target, self.policy, self.rung, self.rng = target, policy, rung, rng
+        count = min(N_GUESSES, target.n_rows // 4)
+        self.aside = rng.permutation(target.n_rows)[: count + min(count, 2 * max(SIZES))]
         self.guessed, self.others = np.split(self.aside, [count])
         self.refit = self._learnt(self.aside[:0])
 
@@ -219,7 +219,7 @@ class _Game:
                 trials = [self._erased(np.append(*each)) for each in rows]
             for name, by_size in found.items():
                 guesses = [
-                    Guess(self.laboratory.rows.x[row], step, views["unmasked"][0], views[name][1])
+                    Guess(self.target.rows.x[row], step, views["unmasked"][0], views[name][1])
                     for row, (step, views) in zip(self.guessed, singles, strict=True)
                 ]
                 seen = [(i, views[name][0]) for i, (_, views) in enumerate(trials)]
@@ -227,18 +227,18 @@ class _Game:
         return found
 
     def _learnt(self, joined: Positions) -> State:
-        laboratory = self.laboratory
-        model, learner, prior, rows, _ = laboratory.full
+        target = self.target
+        model, learner, prior, rows, _ = target.full
         rows = rows.without(np.setdiff1d(self.aside, joined))
-        keeps = replace(laboratory.keeps, rung=self.rung)
-        state = keeps.of(model, learner.smoothing, prior, laboratory.fit(rows), rows)
+        statistic = replace(target.statistic, rung=self.rung)
+        state = statistic.of(model, learner.smoothing, prior, target.fit(rows), rows)
         return jax.device_get(replace(state, accumulated=AccumulatedError.of_fit(0.0)))
 
     def _erased(self, rows: Positions) -> tuple[Vector, dict[str, list[View]]]:
         """The step, and under each mechanism the model twice, with different secrets."""
-        laboratory, before = self.laboratory, self._learnt(rows)
-        request = laboratory.as_request(laboratory.rows.take(rows))
-        plain, info = self.policy.unlearn(laboratory.model, before, request)
+        target, before = self.target, self._learnt(rows)
+        request = target.as_request(target.rows.take(rows))
+        plain, info = self.policy.unlearn(target.model, before, request)
         if info.status != Status.OK or info.remainder is None or plain.accumulated is None:
             raise ConvergenceError("a request inside the audit failed")
         masked = []
@@ -256,5 +256,5 @@ class _Game:
             return {"mean": of.mean, "precision": of.precision, **parts}
 
         numbers = np.hstack(jax.tree.leaves(state.accumulated)).tolist()
-        width = self.laboratory.rows.x.shape[1]
+        width = self.target.rows.x.shape[1]
         return View.of(arrays(state), arrays(self.refit), numbers, self.refit.precision, width)

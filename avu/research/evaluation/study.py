@@ -95,12 +95,12 @@ class Case(NamedTuple):
 @dataclass(frozen=True)
 class Study:
     dataset: Dataset
-    keeps: Statistic
+    statistic: Statistic
     rows: Rows
     test: Rows
     scaling: Scaling
     full: Retraining
-    statistic: State
+    state: State
     candidates: Candidates
     cache: ReferenceCache
     restandardize: bool
@@ -108,7 +108,7 @@ class Study:
 
     @property
     def rung(self) -> str:
-        return self.keeps.rung
+        return self.statistic.rung
 
     def rung_for(self, method: Method) -> str:
         """A baseline gets the run's T(D), or the least that it needs if that is more."""
@@ -142,7 +142,9 @@ class Study:
         ]
 
 
-def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: Config) -> Study:
+def prepare_study(
+    dataset: Dataset, learner: Learner, statistic: Statistic, config: Config
+) -> Study:
     data, requests, model = config.data, config.requests, dataset.model
     if requests.restandardize and not (data.standardize and model.built_in):
         raise InputError("requests.restandardize needs data.standardize, and a built-in model")
@@ -156,25 +158,25 @@ def prepare_study(dataset: Dataset, learner: Learner, keeps: Statistic, config: 
     scaling = scaling_of(model, rows) if scales else Scaling.identity(rows.x.shape[1])
     rows, test = scaling.apply(rows), scaling.apply(test)
     prior, padded = model.prior(rows.x.shape[1], data.prior_scale).dense(), rows.padded()
-    top = "cubic" if keeps.rung == "cubic" or config.method.get("cubic") else "gaussian"
+    top = "cubic" if statistic.rung == "cubic" or config.method.get("cubic") else "gaussian"
     if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
         raise InputError(
             f"{prior.mean.size} parameters is past the cubic statistic's limit of "
             f"{MAX_CUBIC_PARAMETERS}; use statistic=gaussian method=[none,influence,newton]"
         )
-    statistic = replace(keeps, rung=top)
-    state, fit = F.learn(model, padded, prior=prior, learner=learner, statistic=statistic)
+    stored = replace(statistic, rung=top)
+    state, fit = F.learn(model, padded, prior=prior, learner=learner, statistic=stored)
     require_ok(fit.status, f"the fit to {dataset.name}")
     # Hosts whose caches differed would fall out of step.
     cache_dir = model.packaged and jax.process_count() == 1 and config.evaluation.cache_dir
     return Study(
         dataset=dataset,
-        keeps=keeps,
+        statistic=statistic,
         rows=rows,
         test=test,
         scaling=scaling,
         full=Retraining(model, learner, prior, padded, fit),
-        statistic=state,
+        state=state,
         candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
         cache=ReferenceCache(Path(cache_dir) if cache_dir else None),
         restandardize=requests.restandardize,

@@ -45,7 +45,7 @@ class AmortizedRecipe(Recipe):
         )
         widest = max(sampler.shape.parameters for sampler in samplers)
         widths = [sampler.source.n_columns(sampler.model, sampler.shape) for sampler in samplers]
-        sizes = {study.keeps.n_summaries(width) for width in (*widths, study.rows.x.shape[1])}
+        sizes = {study.statistic.n_summaries(width) for width in (*widths, study.rows.x.shape[1])}
         self._blueprint: dict[str, Any] = {
             "seed": config.seed,
             "rung": study.rung,
@@ -135,7 +135,7 @@ def build_samplers(
     shares = tasks.restandardized_share, tasks.added_share, tasks.drained_share
     shared = tasks.kinds, tasks.max_fraction, n_draws, *shares
     return [
-        kind(sized, study.full.learner, study.keeps, source_for(sized, source), shape, *shared)
+        kind(sized, study.full.learner, study.statistic, source_for(sized, source), shape, *shared)
         for sized, shape in zip(models, shapes, strict=True)
     ], simulated
 

@@ -12,7 +12,7 @@ from avu.certificates.exact_posterior import kl_bracket, moved_bracket
 from avu.core.errors import InputError
 from avu.core.progress import progress_bar
 from avu.learners.nuts import Chains, sample_posterior
-from avu.reports.report import Findings, Line, MethodRow, Plot, Report, Table, kl_summary
+from avu.reports.report import Findings, Line, MethodRow, Plot, Report, ReportTable, summary
 from avu.research.config import Config
 from avu.research.evaluation.outcomes import serve
 from avu.research.evaluation.study import Study
@@ -43,7 +43,7 @@ class ExactDrawsRecipe(Recipe):
         if config.evaluation.nuts_draws < 100:
             raise InputError("evaluation.nuts_draws must be at least 100 for this experiment")
         self._study = study = study_of(config)
-        self._gaussian = Policy().serving(study.full.model, study.statistic)
+        self._gaussian = Policy().serving(study.full.model, study.state)
         self._map = DrawMap.untrained(*mlp_size(config), config.seed)
 
     def prepare(self, folder: RunFolder) -> None:
@@ -78,7 +78,7 @@ def exact_report(
     study: Study, methods: Mapping[str, tuple[Method, DrawMap]], config: Config
 ) -> Report:
     """Each method is a Gaussian update and a map. The KL is the bracket's upper end."""
-    requests, model, old = config.requests, study.full.model, study.statistic
+    requests, model, old = config.requests, study.full.model, study.state
     rng = Split.EVALUATION.rng(requests.seed, 1)
 
     def chains_of(fitted: Retraining) -> Chains:
@@ -111,7 +111,7 @@ def _values(brackets: _Brackets, end: int) -> list[float]:
 
 
 def _summary(brackets: _Brackets) -> MethodRow:
-    return kl_summary(_values(brackets, 1)) | {
+    return summary("kl_upper", _values(brackets, 1)) | {
         "kl_lower_median": float(np.median(_values(brackets, 0))),
         "kl_standard_error": float(np.median([ends[1].standard_error or 0.0 for ends in brackets])),
         "kl_kind": "estimate",
@@ -119,9 +119,9 @@ def _summary(brackets: _Brackets) -> MethodRow:
 
 
 def _findings(study: Study, rows: dict[str, MethodRow], brackets: dict[str, _Brackets]) -> Findings:
-    own, gaussian = rows["avu"], rows[_BEST_GAUSSIAN]["kl_median"]
+    own, gaussian = rows["avu"], rows[_BEST_GAUSSIAN]["kl_upper_median"]
     # An upper end can be lost in its own noise, so the ratio allows for two standard errors.
-    ratio = gaussian / (own["kl_median"] + 2 * own["kl_standard_error"])
+    ratio = gaussian / (own["kl_upper_median"] + 2 * own["kl_standard_error"])
     description = (
         f"{study.dataset.name}: draws of the exact posterior, moved to erase {study.request_size} "
         f"of {len(study.rows.y)} rows. {_BEST_GAUSSIAN} is the best Gaussian, refitted."
@@ -131,8 +131,8 @@ def _findings(study: Study, rows: dict[str, MethodRow], brackets: dict[str, _Bra
         f"draws are {ratio:.3g} times closer to the exact posterior than the best Gaussian.",
         "These are estimates of the marginal KL (4). For moved draws, (5) is infinite.",
     ]
-    keys = ("kl_lower_median", "kl_median", "kl_standard_error", "kl_max", "failed")
-    table = Table(
+    keys = ("kl_lower_median", "kl_upper_median", "kl_standard_error", "kl_upper_max", "failed")
+    table = ReportTable(
         "KL to the exact retained posterior, in nats. Medians are over requests.",
         ["method", "lower end", "upper end", "its standard error", "worst upper", "failed"],
         [[name, *map(row.get, keys)] for name, row in rows.items()],

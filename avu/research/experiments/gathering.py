@@ -1,7 +1,6 @@
 """Many runs in one table: a sweep's, or the main table of every method on real data."""
 
 import itertools
-import json
 import re
 import warnings
 from collections import defaultdict
@@ -15,7 +14,7 @@ from scipy.stats import t as student_t
 
 from avu.core.errors import AvuError, AvuWarning, InputError
 from avu.core.progress import progress_bar
-from avu.reports.report import MethodRow, Report
+from avu.reports.report import MethodRow, Report, headline
 from avu.reports.tables import Cell, SweepLine, write_main_table
 from avu.research.config import Config
 from avu.research.evaluation.datasets import load_dataset, two_class_tables
@@ -32,7 +31,7 @@ _SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _SAME = 1e-6
 
 
-class _Run(NamedTuple):
+class _GatheredRun(NamedTuple):
     label: list[str]
     seed: int | None
     requests_seed: int | None
@@ -56,20 +55,15 @@ def _by_job(path: Path) -> list[str]:
     return [part.zfill(9) if part.isdigit() else part for part in path.parts]
 
 
-def _read_run(folder: RunFolder) -> _Run:
+def _read_run(folder: RunFolder) -> _GatheredRun:
     config = folder.read_config()
     label = sorted(o for o in config["overrides"] if not _INCIDENTAL.match(override_key(o)))
-    return _Run(label, config.get("seed"), config.get("requests", {}).get("seed"), _report(folder))
+    return _GatheredRun(
+        label, config.get("seed"), config.get("requests", {}).get("seed"), folder.read_report()
+    )
 
 
-def _report(folder: RunFolder) -> Report | None:
-    try:
-        return json.loads(folder.report.read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError):
-        return None
-
-
-def _lines(setting: str, runs: list[_Run]) -> list[SweepLine]:
+def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
     finished = [run.report for run in runs if run.report]
     pairs = {(run.seed, run.requests_seed) for run in runs}
     blank = SweepLine(setting, "all", seeds=len(pairs), failed_jobs=len(runs) - len(finished))
@@ -90,7 +84,7 @@ def _lines(setting: str, runs: list[_Run]) -> list[SweepLine]:
 
     def line(method: str, first: MethodRow) -> SweepLine:
         rows = [report["methods"][method] for report in finished]
-        kl = marginal = over_seeds([row["kl_median"] for row in rows])
+        kl = marginal = over_seeds([headline(row)[1] for row in rows])
         conditional = np.nan, np.nan, np.nan
         if "marginal" in first:
             marginal = over_seeds([row["marginal"]["median"] for row in rows])
@@ -106,6 +100,7 @@ def _lines(setting: str, runs: list[_Run]) -> list[SweepLine]:
             conditional_kl=conditional[0],
             conditional_lower=conditional[1],
             conditional_upper=conditional[2],
+            quantity=headline(first)[0],
         )
 
     return [line(*item) for item in finished[0]["methods"].items()]
@@ -176,7 +171,7 @@ def _evaluated(config: dict[str, Any], folder: Path, overrides: list[str]) -> Re
     except AvuError as error:
         warnings.warn(f"every request on {folder.name} failed: {error}", AvuWarning, stacklevel=2)
         return None
-    return _report(RunFolder(folder))
+    return RunFolder(folder).read_report()
 
 
 def _cell(table: str, kind: str, method: str, reports: list[Report | None], count: int) -> Cell:

@@ -1,7 +1,6 @@
 """The two jobs, training and evaluating, and the recipe that each kind of experiment gives them."""
 
 import abc
-import pkgutil
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +10,9 @@ from typing import Any, ClassVar
 
 from avu.core.compilation import double_precision
 from avu.core.errors import InputError
+from avu.core.user_code import bundled, resolve
+from avu.migrations.report import VERSION as REPORT_VERSION
+from avu.migrations.run_folder import retire_training
 from avu.reports.page import report_page
 from avu.reports.report import Report
 from avu.reports.text import dumps, report_text
@@ -20,16 +22,14 @@ from avu.research.experiments.settings import checked, instantiate, override_key
 from avu.research.experiments.tracking import Tracker, track
 from avu.unlearners.policy import Method
 
-REPORT_VERSION = 1
 # A preset chooses one with `recipe.name`.
 _RECIPES = {
-    "amortized": "amortized:AmortizedRecipe",
-    "exact_draws": "exact_draws:ExactDrawsRecipe",
-    "lambda_grid": "published:LambdaGridRecipe",
-    "renyi": "published:RenyiRecipe",
-    "scrubbing": "scrubbing:ScrubbingRecipe",
-    "head": "head:HeadRecipe",
-    "wide": "wide:WideRecipe",
+    "amortized": f"{__package__}.amortized:AmortizedRecipe",
+    "exact_draws": f"{__package__}.exact_draws:ExactDrawsRecipe",
+    "scrubbing": f"{__package__}.scrubbing:ScrubbingRecipe",
+    "wide": f"{__package__}.wide:WideRecipe",
+    "lambda_grid": f"{bundled('examples')}/published/lambda_grid.py:LambdaGridRecipe",
+    "renyi": f"{bundled('examples')}/published/renyi.py:RenyiRecipe",
 }
 
 
@@ -67,13 +67,13 @@ def train_job(
 ) -> None:
     folder = RunFolder(output)
     with _recording_failure(folder, settings, overrides):
-        resumes = folder.checkpoint.exists() and folder.config.exists()
-        if resumes and "requests.seed" not in map(override_key, overrides):
-            # It keeps its requests' seed, which earlier releases did not tie to `seed`.
-            seed = folder.read_config()["requests"]["seed"]
-            settings = {**settings, "requests": {**settings["requests"], "seed": seed}}
-        if resumes:
-            settings = {**settings, **folder.superseded(settings, overrides)}
+        if folder.checkpoint.exists() and folder.config.exists():
+            record = folder.read_config()
+            if "requests.seed" not in map(override_key, overrides):
+                # A resumed run keeps its requests, and so its test rows.
+                seed = record["requests"]["seed"]
+                settings = {**settings, "requests": {**settings["requests"], "seed": seed}}
+            retire_training(output, record, checked(settings, overrides).model_dump())
         config = checked(settings, overrides)
         recipe = _recipe(config)
         recipe.prepare(folder)
@@ -97,7 +97,7 @@ def evaluate_job(settings: Mapping[str, Any], output: Path, overrides: list[str]
 
 
 def _recipe(config: Config) -> Recipe:
-    kind = pkgutil.resolve_name(f"avu.research.experiments.{_RECIPES[config.recipe.name]}")
+    kind: Any = resolve(_RECIPES[config.recipe.name])
     for group in PLUG_INS:
         if group not in kind.plug_ins and not getattr(config, group).built_in:
             raise InputError(f"the {config.recipe.name} recipe does not use another {group}")

@@ -19,20 +19,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from avu.core.errors import AvuError, InputError, reworded
-from avu.core.user_code import install_hint
+from avu.core.user_code import bundled, install_hint
+from avu.migrations.run_folder import upgraded_command
 
 # What must happen when `launch` ends. Hydra skips `on_multirun_end` if any job has failed.
 _AT_THE_END = ExitStack()
 
-# A file in conf/ would hide a user's own of the same name, such as an older conf/model/probit.yaml.
-# Hydra looks in its store last.
-for _name, _node in {
-    "probit": {"_target_": "avu.models.glm.Probit"},
-    "negative_binomial": {"_target_": "avu.models.families.NegativeBinomial"},
-    "gamma": {"_target_": "avu.models.families.Gamma"},
-    "student_t": {"_target_": "avu.models.families.StudentT", "degrees": 4.0},
-    "ordinal": {"_target_": "avu.models.families.Ordinal"},
-}.items():
+# A file in conf/ would hide a user's own of the same name, such as the conf/model/probit.yaml of
+# docs/extending.md. Hydra looks in its store last.
+for _name in ("probit", "negative_binomial", "gamma", "student_t", "ordinal"):
+    _node = {"_target_": _name, **({"degrees": 4.0} if _name == "student_t" else {})}
     ConfigStore.instance().store(_name, _node, group="model")
 
 
@@ -52,9 +48,14 @@ class AblationTable(Callback):
             print(f"\nTables: {folder / 'ablation.md'}, .csv and .tex\n\n{table}")
 
 
+# It is registered here so that no file in conf/ has to know this module's name.
+ConfigStore.instance().store(
+    "ablation_table", {"table": {"_target_": f"{__name__}.AblationTable"}}, group="hydra/callbacks"
+)
+
+
 def config_folder() -> Path:
-    package = Path(__file__).resolve().parents[2]
-    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+    return bundled("conf")
 
 
 def launch(command: str) -> None:
@@ -85,9 +86,7 @@ def composed(overrides: list[str]) -> dict[str, Any]:
 
 def _forced(overrides: list[str]) -> list[str]:
     """+group._target_ replaces the built-in part, where Hydra would refuse to add a second."""
-    if "experiment=wide" in overrides:  # it has no tasks, but a stored run's command may name some
-        overrides = [each for each in overrides if not re.match(r"[+~]*tasks[.=]", each)]
-    return [re.sub(r"^\+(?=\w+\._target_=)", "++", override) for override in overrides]
+    return [re.sub(r"^\+(?=\w+\._target_=)", "++", each) for each in upgraded_command(overrides)]
 
 
 @contextmanager

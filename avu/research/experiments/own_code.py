@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from avu.core.user_code import names_code, resolve
+from avu.core.user_code import BUILT_IN, names_code, resolve
 from avu.research.config import PLUG_INS, Config
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
@@ -38,7 +38,7 @@ def _named_in(node: Any, key: str = "") -> Iterator[tuple[Path, str]]:
     elif names_code(node):
         file, _, name = node.rpartition(":")
         yield Path(file), name
-    elif key == "_target_" and not node.startswith(("avu.", "optax.")):
+    elif key == "_target_" and not (node in BUILT_IN or node.startswith(("avu.", "optax."))):
         with suppress(AttributeError, OSError, TypeError):  # it has no source
             found = inspect.unwrap(resolve(node))
             yield Path(inspect.getfile(found)), found.__qualname__.split(".")[0]

@@ -1,6 +1,7 @@
 """The files that a job leaves behind, and training that resumes from them."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,13 @@ import yaml
 
 from avu.core.archive import read_archive, write_archive
 from avu.core.devices import from_leader
-from avu.core.errors import ConvergenceError, InputError
+from avu.core.errors import AvuWarning, ConvergenceError, InputError
 from avu.core.progress import progress_bar
+from avu.migrations import checkpoint, report, run_folder
 from avu.reports.text import dumps
 from avu.research.config import Config
 from avu.research.experiments.own_code import code_digest
-from avu.research.experiments.settings import (
-    checked,
-    fingerprint,
-    from_version_1,
-    version_1_fingerprint,
-)
+from avu.research.experiments.settings import checked, first_difference
 from avu.research.experiments.tracking import Tracker
 from avu.research.training.loop import (
     Gradient,
@@ -35,8 +32,6 @@ from avu.research.training.loop import (
 from avu.unlearners.amortized import FILE_NAME
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
 
-# Version 2 names its plug-ins, and holds no unknown key. A version 2 checkpoint names its arrays.
-_VERSION = _CHECKPOINT_VERSION = 2
 _CHECKPOINT_PARTS = ("parameters", "optimiser", "step", "skipped")
 
 
@@ -77,38 +72,36 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         for outcome in (self.report, self.page, self.failure):
             outcome.unlink(missing_ok=True)
-        record = {**config, "format_version": _VERSION, "overrides": overrides}
-        self.config.write_text(yaml.safe_dump(record, sort_keys=False), encoding="utf-8")
+        text = yaml.safe_dump(_record(config, overrides), sort_keys=False)
+        self.config.write_text(text, encoding="utf-8")
 
     def read_config(self) -> dict[str, Any]:
-        """As it was recorded, with its `format_version` and the command line's `overrides`."""
+        """Returns the saved config in today's format, with the command line's `overrides`."""
         try:
-            config = yaml.safe_load(self.config.read_text(encoding="utf-8"))
-            newer = config["format_version"] > _VERSION
+            config = run_folder.upgraded(yaml.safe_load(self.config.read_text(encoding="utf-8")))
         except FileNotFoundError as error:
             raise InputError(f"{self.path} is not a run folder: it has no config.yaml") from error
-        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.config} is corrupt; restore it") from error
-        if newer:
+        if config["format_version"] > run_folder.VERSION:
             raise InputError(f"{self.path} was written by a newer avu; upgrade avu")
         return config
 
     def read_settings(self) -> dict[str, Any]:
-        """The recorded settings, as this release would write them."""
-        record = self.read_config()
-        del record["overrides"]
-        return from_version_1(record) if record.pop("format_version") == 1 else record
+        """Returns the saved settings, to run them again. It warns if their method was replaced."""
+        if notice := (record := self.read_config()).get("notice"):
+            warnings.warn(notice, AvuWarning, stacklevel=2)
+        return _settings(record)
 
-    def superseded(self, settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]:
-        """A run of the first scrub resumes with its own sections, since their presets moved on."""
-        sections, record = ("recipe", "training"), self.read_settings()
-        then, now = (
-            {typed for typed in line if typed.lstrip("+~").startswith(sections)}
-            for line in (self.read_config()["overrides"], overrides)
-        )
-        old, new = (each.get("recipe") or {} for each in (record, settings))
-        first = old.get("name") == "scrubbing" and new.get("descent") and not old.get("descent")
-        return {key: record[key] for key in sections} if first and then == now else {}
+    def read_report(self) -> Any:
+        """Returns the contents of `report.json`, or None if the job left no readable one."""
+        try:
+            found = report.upgraded(json.loads(self.report.read_text(encoding="utf-8")))
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            return None
+        if found["format_version"] > report.VERSION:
+            raise InputError(f"{self.report} was written by a newer avu; upgrade avu")
+        return found
 
     def save_checkpoint(self, state: TrainState, config: Config, code: str | None = None) -> None:
         """`code` is the `code_digest` from when the run began, since files can change meanwhile."""
@@ -117,33 +110,28 @@ class RunFolder:
             raise ConvergenceError(
                 "training reached non-finite weights; lower training.learning_rate"
             )
-        header = {"fingerprint": fingerprint(config), "code": code or code_digest(config)}
-        write_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION, header, arrays)
+        header = {"config": _record(config.model_dump(), []), "code": code or code_digest(config)}
+        write_archive(self.checkpoint, "checkpoint", checkpoint.VERSION, header, arrays)
 
     def load_checkpoint(self, like: TrainState, config: Config) -> TrainState:
         """Resume only a run with the same settings, so that its numbers match an unbroken run's."""
-        header, arrays = read_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION)
-        found, positional = header.get("fingerprint"), header["version"] == 1
-        if positional and found == version_1_fingerprint(self.read_config()):
-            found = fingerprint(checked(self.read_settings()))
+        stored = read_archive(self.checkpoint, "checkpoint", checkpoint.VERSION)
+        names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
         code = code_digest(config)
-        if found != fingerprint(config) or header.get("code", code) != code:
+        header, arrays = checkpoint.upgraded(*stored, names, self.read_config, code)
+        then = checked(_settings(run_folder.upgraded(header["config"])))
+        if (key := first_difference(then, config)) or header["code"] != code:
             raise InputError(
-                f"{self.checkpoint} comes from other settings or code; choose another run_dir"
+                f"{self.checkpoint} comes from other settings or code "
+                f"({key or 'your own code'} differs); choose another run_dir"
             )
         try:
-            if positional:
-                names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
-                arrays = {name: arrays[str(i)] for i, name in enumerate(names)}
-            state = TrainState(*map(from_arrays(arrays, _named(like)).get, _CHECKPOINT_PARTS))
+            return TrainState(*map(from_arrays(arrays, _named(like)).get, _CHECKPOINT_PARTS))
         except (InputError, KeyError) as error:
             raise InputError(
                 f"the checkpoint file {self.checkpoint} is corrupt, or its network's code has "
                 "changed; delete it to train afresh"
             ) from error
-        if positional:  # the config that vouches for it is about to be rewritten
-            self.save_checkpoint(state, config)
-        return state
 
     def append_metrics(self, metrics: Mapping[str, float]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -158,6 +146,14 @@ class RunFolder:
         )
         kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
         self.metrics.write_text("".join(kept), encoding="utf-8")
+
+
+def _record(settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]:
+    return {**settings, "format_version": run_folder.VERSION, "overrides": overrides}
+
+
+def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in record.items() if k not in ("format_version", "overrides", "notice")}
 
 
 def _named(state: TrainState) -> dict[str, Any]:

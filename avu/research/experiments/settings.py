@@ -2,27 +2,24 @@
 
 import difflib
 import functools
-import hashlib
 import inspect
-import json
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from avu.core.errors import InputError
-from avu.core.user_code import arguments_of, resolve
+from avu.core.user_code import BUILT_IN, arguments_of
 from avu.models.catalogue import Custom, Likelihood
-from avu.research.config import PLUG_INS, Config, Part
+from avu.research.config import PLUG_INS, Config, Part, Section
 from avu.research.training.tasks import check_kinds
 from avu.statistics.state import rung_height
 from avu.unlearners.erasure import CustomUnlearner, UpdateRule
 
 # Presets set these for whatever part is in place.
 _FROM_PRESETS = {"network": ("width", "depth")}
-_OF_VERSION_1 = {**_FROM_PRESETS, "objective": ("name",)}
+_Section = TypeVar("_Section", bound=Section)
 
 
 def checked(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -39,7 +36,7 @@ def checked(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Confi
         raise InputError(_explained(error.errors()[0], settings)) from error
     for key, least in (("width", 1), ("depth", 2)):
         value = config.network.node.get(key, least)
-        if config.network.target.startswith("avu.") and (type(value) is not int or value < least):
+        if config.network.target in BUILT_IN and (type(value) is not int or value < least):
             raise InputError(f"network.{key} must be a whole number from {least}, not {value!r}")
     for group in ("statistic", "tasks"):
         part = getattr(config, group)
@@ -60,6 +57,17 @@ def checked(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Confi
     check_kinds(config.requests.kinds)
     check_kinds(config.tasks.kinds)
     return config
+
+
+def checked_recipe(kind: type[_Section], config: Config) -> _Section:
+    """Checks the keys of a recipe that declares them in its own file, and returns its section."""
+    settings = config.model_dump()
+    try:
+        return kind.model_validate(settings["recipe"])
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        place = "recipe", config.recipe.name, *error["loc"]
+        raise InputError(_explained({**error, "loc": place}, settings)) from errors
 
 
 def override_key(override: str) -> str:
@@ -88,7 +96,7 @@ def mlp_size(config: Config) -> tuple[int, int]:
 def _without_inherited(group: str, section: Mapping[str, Any], typed: set[str]) -> dict[str, Any]:
     """A class gets no setting that was meant for the one it replaces, unless it asks for it."""
     arguments, own = arguments_of(str(section["_target_"])), _fields(group)
-    replaced = f"{group}._target_" in typed and not section["_target_"].startswith("avu.")
+    replaced = f"{group}._target_" in typed and section["_target_"] not in BUILT_IN
 
     def wanted(key: str) -> bool:
         if key in own or any(f"{name}.".startswith(f"{group}.{key}.") for name in typed):
@@ -105,14 +113,11 @@ def _fields(group: str) -> set[str]:
     return {field.alias or name for name, field in section.model_fields.items()}
 
 
-def _place(error: Any) -> list[Any]:
-    """The keys that lead to it. Pydantic adds the name of a recipe, or of a member of a union."""
-    place = list(error["loc"])
-    return place[:1] + place[2:] if place[0] == "recipe" else place
-
-
 def _explained(error: Any, settings: Mapping[str, Any]) -> str:
-    *outer, last = place = _place(error)
+    place = list(error["loc"])
+    if place[0] == "recipe":  # pydantic adds the recipe's name, which is no key
+        del place[1:2]
+    *outer, last = place
     key = ".".join(map(str, place))
     if error["type"] == "extra_forbidden":
         siblings = functools.reduce(lambda node, name: node[name], outer, settings)
@@ -127,44 +132,17 @@ def _explained(error: Any, settings: Mapping[str, Any]) -> str:
     return f"{key} {demand}, not {error['input']!r}"
 
 
-def from_version_1(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A version 1 run recorded any key that it was given, and ignored those it did not know."""
-    settings = json.loads(json.dumps(record))
-    settings.pop("optimizer", None)
-    for group in PLUG_INS[:-1]:
-        known = _fields(group) - {"_target_"} | {*_OF_VERSION_1.get(group, ())}
-        settings[group] = {key: value for key, value in settings[group].items() if key in known}
-    try:
-        Config.model_validate(settings)
-    except ValidationError as errors:
-        for error in errors.errors():
-            if error["type"] == "extra_forbidden":
-                *outer, last = _place(error)
-                del functools.reduce(lambda node, name: node[name], outer, settings)[last]
-    return settings
-
-
-def fingerprint(config: Config) -> str:
-    """Of all that decides the weights: settings, and the source of a user's own parts.
-
-    It leaves out where avu keeps its classes, and any setting that has its default in `Config`.
-    """
-    settings = config.model_dump(exclude_defaults=True)
-    text = re.sub(r'"avu\.[\w.]*\.(\w+)"', r'"avu.\1"', _deciding(settings, "optimizer"))
-    for part in (getattr(config, group) for group in PLUG_INS):
-        if not part.target.startswith(("avu.", "optax.")):
-            with suppress(OSError, TypeError):  # it has no source
-                text += inspect.getsource(resolve(part.target))
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def version_1_fingerprint(record: Mapping[str, Any]) -> str:
-    return hashlib.sha256(_deciding(record).encode()).hexdigest()
-
-
-def _deciding(settings: Mapping[str, Any], *more: str) -> str:
-    keys = ["seed", "model", "learner", "statistic", "objective", "tasks", "network", "training"]
+def first_difference(then: Config, now: Config) -> str | None:
+    """Returns a setting that differs and would change the trained weights, if there is one."""
+    sections = ["seed", "model", "learner", "training", "recipe", *PLUG_INS]
     # Beyond the main experiment, tasks can come from the evaluated table's own source.
-    keys += ["recipe", "data", "requests"] if "recipe" in settings else []
-    keys += ["data"] if settings["tasks"].get("prior_predictive") else []
-    return json.dumps({key: settings.get(key) for key in (*keys, *more)}, sort_keys=True)
+    sections += ["data", "requests"] if now.recipe.name != "amortized" else []
+    sections += ["data"] if now.tasks.prior_predictive else []
+    old, new = (dict(_flat(config.model_dump(include={*sections}))) for config in (then, now))
+    return next((key for key in new | old if old.get(key) != new.get(key)), None)
+
+
+def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        name = f"{prefix}{key}"
+        yield from _flat(value, f"{name}.") if isinstance(value, Mapping) else [(name, value)]

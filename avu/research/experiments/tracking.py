@@ -11,7 +11,7 @@ from typing import Any
 
 from avu.core.devices import leads
 from avu.core.errors import InputError
-from avu.reports.report import Report
+from avu.reports.report import Report, headline
 from avu.research.config import Config
 
 
@@ -29,7 +29,8 @@ class Tracker:
         import wandb
 
         for name, row in report["methods"].items():
-            self.run.summary[f"{name}/kl_median"] = row["kl_median"]
+            quantity, median = headline(row)
+            self.run.summary[f"{name}/{quantity}_median"] = median
         methods = [{"method": name, **row} for name, row in report["methods"].items()]
         tables = {"methods": methods, "certificates": list(map(vars, report["certificates"]))}
         for name, rows in tables.items():

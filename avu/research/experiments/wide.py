@@ -21,8 +21,9 @@ from avu.mode.old_runs import warn_of_unused_network
 from avu.mode.penalty import penalty_of
 from avu.mode.point import Mode
 from avu.mode.proof import FIT_AIM, gaussian_epsilon
-from avu.reports.report import Findings, Line, MethodRow, Plot, Report, Table, kl_summary
-from avu.research.config import Budget, Config, Wide
+from avu.reports.report import Findings, Line, MethodRow, Plot, Report, ReportTable, summary
+from avu.research.config import BudgetConfig, Config, Wide
+from avu.research.evaluation.datasets import with_extractor
 from avu.research.experiments.jobs import Recipe
 from avu.research.experiments.run_folder import RunFolder
 from avu.research.training.tasks import Split
@@ -77,11 +78,14 @@ class WideRecipe(Recipe):
         data = read_labelled(str(config.data.path or config.data.name))
         self._name, self._rng = data.name, Split.EVALUATION.rng(config.requests.seed, 0)
         parts = with_test_rows(data, config.data.test_fraction, self._rng)
+        parts = with_extractor(parts, self._settings.extractor, config.seed)
+        share = max(1, round(config.requests.fraction * len(parts[0].y)))
+        self._sizes = self._settings.sizes or [share]
         binary = self._settings.head == "logistic"
         head, features = Classifier(None if binary else data.n_classes), self._settings.features
         size = len(head.outputs) * (1 + (features or parts[0].x.shape[1]))
         check_limit(size, point.MAX_PARAMETERS, "parameters", "use fewer recipe.features")
-        if max(self._settings.sizes) >= len(parts[0].y):
+        if max(self._sizes) >= len(parts[0].y):
             raise InputError(f"recipe.sizes must be below the {len(parts[0].y)} rows")
         rows, test = (
             Rows.of(
@@ -103,7 +107,7 @@ class WideRecipe(Recipe):
         problem, settings, count = self._problem, self._settings, self.config.requests.count
         n, outcomes = len(problem.rows.y), dict[str, dict[int, list[_Outcome]]]()
         mode = point.learn(problem.objective(problem.rows), proved=False)
-        for size in progress_bar("evaluating", iterable=list(settings.sizes) * count):
+        for size in progress_bar("evaluating", iterable=self._sizes * count):
             index = self._rng.choice(n, size, replace=False)
             for name, outcome in _compared(problem, mode, index).items():
                 outcomes.setdefault(name, {}).setdefault(size, []).append(outcome)
@@ -115,14 +119,16 @@ class WideRecipe(Recipe):
             lines += [[name, reads, size, e, s, f"{a:.4f}"] for size, (e, s, a) in medians.items()]
             plotted.append(Line(name, list(medians), [m[0] for m in medians.values()]))
             errors, seconds, accuracies = np.concatenate(list(by_size.values())).T
-            methods[name] = kl_summary(errors) | {
+            methods[name] = summary("point_error", errors) | {
                 "seconds": float(np.median(seconds)),
                 "error_test": 1 - float(np.median(accuracies)),
                 "reads": reads,
             }
         meaning = "half the squared distance to the refit, in the refit's Hessian"
         headers = ["method", "reads", "erased", "error", "seconds", "test accuracy"]
-        tables = [Table(f"Medians of {count} requests. The error is {meaning}.", headers, lines)]
+        tables = [
+            ReportTable(f"Medians of {count} requests. The error is {meaning}.", headers, lines)
+        ]
         verdict = [f"The head has {mode.mean.size} parameters. Its features are not unlearnt."]
         if settings.budget and settings.head == "logistic":
             tables.append(_budget_table(problem, settings.budget, self._rng))
@@ -153,7 +159,9 @@ def _compared(problem: _Problem, mode: Mode, index: Positions) -> dict[str, _Out
     return outcomes
 
 
-def _budget_table(problem: _Problem, settings: Budget, rng: np.random.Generator) -> Table:
+def _budget_table(
+    problem: _Problem, settings: BudgetConfig, rng: np.random.Generator
+) -> ReportTable:
     """Single rows go until the baseline's budget is spent. Then cubic has as long as that took."""
     rows, test = (
         part._replace(x=part.x / np.linalg.norm(part.x, axis=1, keepdims=True))
@@ -204,7 +212,7 @@ def _budget_table(problem: _Problem, settings: Budget, rng: np.random.Generator)
     own = stream(by_cubic, baseline[1])
     before, after = (f"{accuracy(state.w, noise):.4f}" for state in (mode, ours))
     last = f"{problem.accuracy(removal.w):.4f}"
-    return Table(
+    return ReportTable(
         f"Removals within epsilon = {settings.epsilon:g} and delta = {settings.delta:g}, on rows "
         "of length 1, up to half of them. The baseline reads the retained rows for each removal, "
         "and cubic for each polish. Its noise is the most that leaves it as accurate at the start.",

@@ -34,7 +34,7 @@ from avu.research.training.simulation import (
 )
 
 # A row's amplitude, slope and centre for each of the curves below.
-Recipe: TypeAlias = Float[Array, "n curve 3"]
+CurveSettings: TypeAlias = Float[Array, "n curve 3"]
 _SOFTPLUS, _EXPONENTIAL, _HINGE, _WELL, _LINE = range(5)
 # The columns of a grouped table that are not groups: the intercept and up to four features.
 _FIXED = 5
@@ -76,10 +76,12 @@ class RandomLoss(GeneralisedLinear):
     def targets(self, rows: Rows) -> Any:
         return rows.known
 
-    def link_loss(self, y: Recipe, predictor: PerRow) -> PerRow:
+    def link_loss(self, y: CurveSettings, predictor: PerRow) -> PerRow:
         return self.link_derivatives(y, predictor, jnp.zeros_like(predictor))[0]
 
-    def link_derivatives(self, y: Recipe, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
+    def link_derivatives(
+        self, y: CurveSettings, mean: PerRow, variance: PerRow
+    ) -> tuple[PerRow, ...]:
         amplitude, slope, centre = y[..., 0], y[..., 1], y[..., 2]
         curves = _curves(slope * (mean[:, None] - centre), slope**2 * variance[:, None])
         return tuple(((amplitude * slope**k).T * curves[:, k]).sum(0) for k in range(4))
@@ -93,56 +95,56 @@ class RandomLoss(GeneralisedLinear):
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
         """Like every range in the simulators, these were chosen by hand to vary the tables."""
         kinds = _classification, _binomial, _counts, _robust, _exponential_family
-        recipe = np.zeros((len(scores), 5, 3))
-        recipe[:, _LINE, 1] = 1.0
+        settings = np.zeros((len(scores), 5, 3))
+        settings[:, _LINE, 1] = 1.0
         kind = kinds[rng.choice(len(kinds), p=[0.25, 0.12, 0.3, 0.13, 0.2])]
-        return *kind(rng, scores, recipe), recipe
+        return *kind(rng, scores, settings), settings
 
 
-def _set(recipe: Any, curve: int, amplitude: Any, slope: Any = 1.0, centre: Any = 0.0) -> None:
-    recipe[:, curve] = np.stack(np.broadcast_arrays(amplitude, slope, centre), -1)
+def _set(settings: Any, curve: int, amplitude: Any, slope: Any = 1.0, centre: Any = 0.0) -> None:
+    settings[:, curve] = np.stack(np.broadcast_arrays(amplitude, slope, centre), -1)
 
 
-def _classification(rng: np.random.Generator, scores: Design, recipe: Any) -> tuple[PerRow, ...]:
+def _classification(rng: np.random.Generator, scores: Design, settings: Any) -> tuple[PerRow, ...]:
     """Each class has its own loss, as under a skewed link. A squared hinge is close to probit."""
     y, offset = Logistic().simulate(rng, scores)
     symmetric, label = rng.random() < 0.6, y.astype(int)
     for curve in [[_HINGE], [_SOFTPLUS], [_HINGE, _SOFTPLUS]][rng.choice(3, p=[0.45, 0.4, 0.15])]:
         sizes = np.exp(rng.normal(0, 0.3, (3, 2)))[:, label * (not symmetric)]
         sign, hinged = 1 - 2 * y, curve == _HINGE
-        _set(recipe, curve, sizes[0], sign * sizes[1] / (1 + hinged), -sign * hinged * sizes[2])
+        _set(settings, curve, sizes[0], sign * sizes[1] / (1 + hinged), -sign * hinged * sizes[2])
     if rng.random() < 0.15:  # the zeros of a complementary log-log link
-        recipe[label == 0, :_LINE] = 0.0
-        _set(recipe, _EXPONENTIAL, 1 - y, 0.999 * (1 - y))
+        settings[label == 0, :_LINE] = 0.0
+        _set(settings, _EXPONENTIAL, 1 - y, 0.999 * (1 - y))
     return y, offset
 
 
-def _binomial(rng: np.random.Generator, scores: Design, recipe: Any) -> tuple[PerRow, ...]:
+def _binomial(rng: np.random.Generator, scores: Design, settings: Any) -> tuple[PerRow, ...]:
     y, offset, trials = Binomial(Logistic()).simulate(rng, scores)
-    _set(recipe, _SOFTPLUS, trials)
-    _set(recipe, _LINE, -y)
+    _set(settings, _SOFTPLUS, trials)
+    _set(settings, _LINE, -y)
     return y / trials, offset
 
 
-def _counts(rng: np.random.Generator, scores: Design, recipe: Any) -> tuple[PerRow, ...]:
+def _counts(rng: np.random.Generator, scores: Design, settings: Any) -> tuple[PerRow, ...]:
     y, offset = Poisson().simulate(rng, scores)
-    _set(recipe, _EXPONENTIAL, 1.0)
-    _set(recipe, _LINE, -y)
+    _set(settings, _EXPONENTIAL, 1.0)
+    _set(settings, _LINE, -y)
     return y, offset
 
 
-def _robust(rng: np.random.Generator, scores: Design, recipe: Any) -> tuple[PerRow, ...]:
+def _robust(rng: np.random.Generator, scores: Design, settings: Any) -> tuple[PerRow, ...]:
     """A smooth absolute or tilted error, sometimes with a well that makes it non-convex."""
     y, offset = Linear().simulate(rng, scores)
     y, slope = standardised(y), log_uniform(rng, 0.7, 8)
-    _set(recipe, _SOFTPLUS, amplitude := log_uniform(rng, 0.5, 4), slope, y)
-    _set(recipe, _LINE, -amplitude * slope * rng.beta(4, 4))
-    _set(recipe, _WELL, amplitude * rng.choice([0, 1, 3]), slope / 2, y)
+    _set(settings, _SOFTPLUS, amplitude := log_uniform(rng, 0.5, 4), slope, y)
+    _set(settings, _LINE, -amplitude * slope * rng.beta(4, 4))
+    _set(settings, _WELL, amplitude * rng.choice([0, 1, 3]), slope / 2, y)
     return y, offset
 
 
 def _exponential_family(
-    rng: np.random.Generator, scores: Design, recipe: Any
+    rng: np.random.Generator, scores: Design, settings: Any
 ) -> tuple[PerRow, ...]:
     """A(t) - y t for a random convex A, and a y of mean A' and of any dispersion."""
     n = len(scores)
@@ -154,14 +156,14 @@ def _exponential_family(
             rng.choice([-1, 1]) * rng.uniform(0.4, 1.5),
             rng.normal(),
         )
-        _set(recipe, curve, a, b, c)
+        _set(settings, curve, a, b, c)
         z = b * (t - c)
         chance, mass = special.expit(z), special.ndtr(z)
         ramp = z * mass + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
         first, second = [(chance, chance * (1 - chance)), (np.exp(z),) * 2, (ramp, mass)][curve]
         mean, variance = mean + a * b * first, variance + a * b**2 * second
     y = mean + log_uniform(rng, 0.5, 4) * np.sqrt(variance) * rng.standard_t(rng.uniform(3, 20), n)
-    _set(recipe, _LINE, -y)
+    _set(settings, _LINE, -y)
     return y, np.zeros(n)
 
 

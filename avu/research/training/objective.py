@@ -73,7 +73,7 @@ def gaussian_eubo(model: Family, task: Task, q: Gaussian) -> tuple[Scalar, Scala
 
 
 @dataclass(frozen=True)
-class Attempt:
+class TaskResult:
     """One task (D, D_e, W_l) and the network's answer to it: what an objective is given.
 
     Attributes:
@@ -94,7 +94,7 @@ class Attempt:
     retained_loss: Callable[[Vector], Scalar]
 
     @classmethod
-    def of(cls, model: Family, task: Task, q: Gaussian, scores: Scores, floor: Any) -> "Attempt":
+    def of(cls, model: Family, task: Task, q: Gaussian, scores: Scores, floor: Any) -> "TaskResult":
         rows = _erased_rows(task), task.retained
         losses = (functools.partial(total_loss, model, part) for part in rows)
         return cls(scores.eubo, scores.kl_estimate, floor, q, task.fitted, *losses)
@@ -123,13 +123,13 @@ class Eubo:
     def gradient_limit(self) -> float:
         return math.inf if self.name == "plain" else _GRADIENT_LIMIT
 
-    def __call__(self, attempt: Attempt) -> Scalar:
+    def __call__(self, attempt: TaskResult) -> Scalar:
         if self.name == "plain":
             return attempt.eubo
         return attempt.eubo / (attempt.kl_estimate + attempt.kl_floor)
 
 
-def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> Attempt:
+def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> TaskResult:
     """E[log q_D(W_l) - log det f'(W_l) - log p(f(W_l), D_r)], for the map f of draws.
 
     That is equation (4), less log p(D_r). The KL estimate takes the moved draws to be Gaussian.
@@ -146,7 +146,7 @@ def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> Atte
     linearised = Gaussian(moved.mean(0), inverse.T @ task.fitted.precision @ inverse)
     kl = gaussian_eubo(model, task, jax.lax.stop_gradient(linearised))[1]
     scores = Scores(eubo + _control_variate(model, task, moved, jacobians), kl)
-    return Attempt.of(model, task, linearised, scores, _SAMPLING_FLOOR)
+    return TaskResult.of(model, task, linearised, scores, _SAMPLING_FLOOR)
 
 
 def _control_variate(model: Family, task: Task, moved: Vectors, jacobians: Matrices) -> Scalar:
@@ -186,11 +186,11 @@ def follow_chain(model: Family, method: Unlearner, task: Task, draw: Vector) -> 
 class Loss(struct.PyTreeNode):
     """An objective, summed over a batch of tasks, as a function of a network's parameters.
 
-    An objective maps an `Attempt` to a number. It may have a `gradient_limit` for each task.
+    An objective maps a `TaskResult` to a number. It may have a `gradient_limit` for each task.
     """
 
     network: Amortized
-    objective: Static[Callable[[Attempt], Scalar]] = struct.field(pytree_node=False)
+    objective: Static[Callable[[TaskResult], Scalar]] = struct.field(pytree_node=False)
 
     @compiled(1)
     def gradient(
@@ -234,7 +234,7 @@ class Loss(struct.PyTreeNode):
                 floor += _GUESS_WEIGHT * jnp.exp(jax.lax.stop_gradient(log_guess))
                 if len(task.requests.rows.x) == 1:
                     guessing = _GUESS_WEIGHT * _quantile_loss(scores.kl_estimate, log_guess)
-            attempt = Attempt.of(model, task, info.posterior, scores, floor)
+            attempt = TaskResult.of(model, task, info.posterior, scores, floor)
             return self._judged(attempt) + guessing, scores
 
         return jax.tree.map(jnp.mean, jax.vmap(of)(jnp.asarray(task.draws)))
@@ -245,7 +245,7 @@ class Loss(struct.PyTreeNode):
         attempt = moved_draws_attempt(model, network, task)
         return self._judged(attempt), Scores(attempt.eubo, attempt.kl_estimate)
 
-    def _judged(self, attempt: Attempt) -> Scalar:
+    def _judged(self, attempt: TaskResult) -> Scalar:
         loss = self.objective.value(attempt)
         if getattr(loss, "shape", None) != ():
             raise InputError("an objective must return one JAX number for a task")

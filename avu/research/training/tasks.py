@@ -65,7 +65,8 @@ def _by_class(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
 
 def _by_region(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
     """The rows furthest out in a random direction."""
-    return table.features @ rng.normal(size=table.features.shape[1])
+    # A matrix product would round equal rows differently, by their place and by the CPU.
+    return (table.features * rng.normal(size=table.features.shape[1])).sum(1)
 
 
 def _by_group(rng: np.random.Generator, table: Candidates, size: int) -> PerRow:
@@ -124,7 +125,8 @@ def draw_chain(
     taken, links = np.zeros(n, bool) | spared, list[Positions]()
     for kind, size in zip(kinds, sizes, strict=True):
         order = np.where(taken, np.inf, _ORDERS[kind](rng, table, size))
-        links.append(np.sort(np.argpartition(order, size)[:size]))
+        # A stable sort gives ties to the earlier row, on any CPU.
+        links.append(np.sort(np.argsort(order, kind="stable")[:size]))
         taken[links[-1]] = True
     return links
 

@@ -1,30 +1,85 @@
-"""Two questions from the papers that need no training: the grid of lambda, and Renyi's orders."""
+"""The experiments of Nguyen, Low and Jaillet (2020), over their grid of thresholds lambda.
+
+python train.py experiment=moons
+python train.py experiment=banknote data.path=banknote.csv recipe.erased=erased.csv
+"""
 
 import itertools
 from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from avu import functional as F
-from avu.core.arrays import Status, require_ok
+from avu.core.arrays import Design, Positions, Status, require_ok
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.rows import Rows
 from avu.learners.direct import mean_field
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.prediction import predictive_kl
-from avu.reports.report import Findings, Line, MethodRow, Plot, Report, Table, kl_summary
-from avu.research.config import Config, LambdaGrid, Renyi
-from avu.research.evaluation.datasets import from_table, moons
+from avu.reports.report import Findings, Line, MethodRow, Plot, Report, ReportTable, summary
+from avu.research.config import Config, Name, Section, Share
+from avu.research.evaluation.datasets import load_dataset
 from avu.research.experiments.jobs import Recipe
-from avu.unlearners.grid import Grid
+from avu.research.experiments.settings import checked_recipe
+from avu.tables.numbers import read_numbers
+from avu.tables.reading import read_table
 from avu.unlearners.per_request import minimise_eubo, reweighted_gaussian, squared_radius
 from avu.unlearners.policy import Policy
 
 _MODEL = Logistic()
-# Chosen by hand: the longest search for the EUBO's minimum, the grid of slopes, and the total
-# variation below which two distributions on that grid count as equal.
-_MAX_STEPS, _AXIS, _EXACT = 500, np.linspace(-6, 8, 1401), 1e-6
+_MAX_STEPS = 500  # chosen by hand: the longest search for the EUBO's minimum
+
+
+class LambdaGrid(Section):
+    name: Literal["lambda_grid"]
+    setup: Literal["moons", "table"]
+    thresholds: list[Share]
+    families: list[Literal["full", "diagonal"]]
+    erased: Name | None = None
+
+
+class Setup(NamedTuple):
+    """A published experiment's logistic regression, with its one request."""
+
+    name: str
+    rows: Rows
+    prior: Gaussian
+    erased: Positions
+
+
+def moons() -> Setup:
+    """A sparse Gaussian process: the logit is K_xu K_uu^-1 u, with u ~ N(0, K_uu)."""
+    from sklearn.datasets import make_moons
+
+    def kernel(first: Design, second: Design) -> Design:
+        return 4.7432 * np.exp(-((first[:, None] - second) ** 2) @ np.array([2.4232, 1.8230]) / 2)
+
+    x, y = make_moons(100, noise=0.2, random_state=0)
+    inducing = make_moons(20, noise=0.2, random_state=0)[0]
+    precision = np.linalg.inv(kernel(inducing, inducing))
+    rows = Rows.of(kernel(x, inducing) @ precision, y)
+    return Setup("moons", rows, Gaussian(np.zeros(20), precision), np.argsort(x[:, 0])[-20:])
+
+
+def from_table(config: Config, listing: str | None) -> Setup:
+    """Raw columns. The erased rows are those listed in a file, or else random ones."""
+    dataset = load_dataset(config.data, Logistic())
+    n, n_columns = dataset.rows.x.shape
+    order = np.random.default_rng(config.requests.seed).permutation(n)
+    erased = order[: max(1, round(config.requests.fraction * n))]
+    if listing is not None:
+        table = read_table(listing)
+        numbers = read_numbers(table, next(iter(table.columns)))
+        erased = np.intersect1d(numbers, order).astype(int)
+        if not 0 < len(erased) == len(numbers) < n:
+            raise InputError(
+                f"{listing} must list distinct row numbers from 0 to {n - 1}, and not all"
+            )
+    prior = Gaussian.isotropic(n_columns, config.data.prior_scale)
+    return Setup(dataset.name, dataset.rows, prior, erased)
 
 
 class LambdaGridRecipe(Recipe):
@@ -32,8 +87,7 @@ class LambdaGridRecipe(Recipe):
 
     def __init__(self, config: Config):
         super().__init__(config)
-        recipe = config.recipe
-        assert isinstance(recipe, LambdaGrid)
+        recipe = checked_recipe(LambdaGrid, config)
         self._thresholds, self._families = recipe.thresholds, recipe.families
         self._setup = moons() if recipe.setup == "moons" else from_table(config, recipe.erased)
         _, rows, _, erased = self._setup
@@ -67,7 +121,7 @@ class LambdaGridRecipe(Recipe):
         return {"methods": methods, "certificates": [], "findings": self._findings(methods)}
 
     def _row(self, q: Gaussian, worked: bool, reference: Gaussian) -> MethodRow:
-        row = kl_summary([float(compiled_kl(q, reference)) if worked else np.inf])
+        row = summary("kl", [float(compiled_kl(q, reference)) if worked else np.inf])
         row["kl_of_predictions"] = {
             name: np.inf if row["failed"] else float(predictive_kl(_MODEL, q, reference, x).mean())
             for name, x in self._groups.items()
@@ -89,7 +143,7 @@ class LambdaGridRecipe(Recipe):
             caption = f"On the {group} rows. A gap is a search that diverged."
             y_label = "mean KL between predictions (nats)"
             plots.append(Plot(caption, "lambda", y_label, lines, log_y=True, ticks=ticks))
-        table = Table(
+        table = ReportTable(
             "KL to retraining, in nats.",
             ["method", "predictions, erased", "predictions, retained", "parameters"],
             [[m, *r["kl_of_predictions"].values(), r["kl_median"]] for m, r in methods.items()],
@@ -99,73 +153,3 @@ class LambdaGridRecipe(Recipe):
             "its family and its lambda. Each is compared with retraining in the same family."
         )
         return Findings(description, verdict, [table], plots)
-
-
-class RenyiRecipe(Recipe):
-    """Does the optimal deletion rule survive a Renyi divergence? A test on one logistic slope.
-
-    *Optimal information deletion and Bayes' theorem* conjectures in its section 6 that it does.
-    """
-
-    def __init__(self, config: Config):
-        super().__init__(config)
-        recipe = config.recipe
-        assert isinstance(recipe, Renyi)
-        self._alphas, self._n, self._tables = recipe.alphas, recipe.rows, recipe.tables
-        self._m = int(np.clip(round(config.requests.fraction * self._n), 1, self._n - 1))
-
-    def report(self) -> Report:
-        rng = np.random.default_rng(self.config.seed)
-        trials = np.array([self._trial(rng) for _ in range(self._tables)]).transpose(1, 2, 0)
-        methods: dict[str, MethodRow] = {
-            f"alpha {alpha:g}": {
-                **kl_summary(kls),
-                "total_variation": float(np.median(gaps)),
-                "total_variation_max": float(gaps.max()),
-                "total_variation_of_none": float(np.median(of_none)),
-            }
-            for alpha, (kls, gaps, of_none) in zip(self._alphas, trials, strict=True)
-        }
-        return {"methods": methods, "certificates": [], "findings": self._findings(methods)}
-
-    def _trial(self, rng: np.random.Generator) -> list[tuple[float, float, float]]:
-        """For each alpha: the KL and total variation to retraining, and that of doing nothing."""
-        x = rng.normal(size=self._n)
-        signs = np.where(rng.random(self._n) < expit(x), 1.0, -1.0)
-        losses = np.logaddexp(0, -np.outer(signs * x, _AXIS))
-        erased, retained = losses[: self._m].sum(0), losses[self._m :].sum(0)
-        prior, results = Grid.over([_AXIS], -(_AXIS**2) / 2), []
-        for alpha in self._alphas:
-            learned = prior.learn(erased + retained, alpha=alpha)
-            refit = prior.learn(retained, alpha=alpha)
-            unlearned = learned.unlearn(erased, alpha=alpha)
-            gaps = [float(np.abs(q.mass - refit.mass).sum() / 2) for q in (unlearned, learned)]
-            results.append((unlearned.divergence(refit), gaps[0], gaps[1]))
-        return results
-
-    def _findings(self, methods: dict[str, MethodRow]) -> Findings:
-        medians = [row["total_variation"] for row in methods.values()]
-        worst = [row["total_variation_max"] for row in methods.values()]
-        of_none = [row["total_variation_of_none"] for row in methods.values()]
-        kls = [row["kl_median"] for row in methods.values()]
-        holds = [name for name, gap in zip(methods, worst, strict=True) if gap < _EXACT]
-        fails = [name for name in methods if name not in holds]
-        description = (
-            f"{self._tables} simulated tables of {self._n} rows, with {self._m} erased. Learning "
-            "minimises the expected loss plus a Renyi divergence from the prior. Deletion "
-            "minimises minus the erased rows' expected loss plus that divergence from the learned "
-            "distribution."
-        )
-        verdict = [
-            f"Deletion equals retraining at: {', '.join(holds) or 'no alpha tried'}.",
-            f"It does not at: {', '.join(fails) or 'no alpha tried'}.",
-        ]
-        table = Table(
-            "Total variation to retraining. At alpha 1 the divergence is the KL.",
-            ["order", "median", "worst", "doing nothing", "median KL"],
-            list(zip(methods, medians, worst, of_none, kls, strict=True)),
-        )
-        lines = [Line("deletion", self._alphas, medians), Line("none", self._alphas, of_none)]
-        y_label = "total variation to retraining"
-        plot = Plot("The median over tables.", "alpha", y_label, lines, log_x=True)
-        return Findings(description, verdict, [table], [plot])

@@ -1,0 +1,131 @@
+"""Upgrades the `config.yaml` of a run folder of format 1 or 2, and the command that resumes it."""
+
+import copy
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from avu.core.errors import AvuWarning
+
+# Format 1 recorded any key that it was given. Format 2 holds no unknown key, and names its parts by
+# their modules. Format 3 names the built-in ones as `core.user_code.BUILT_IN` does.
+VERSION = 3
+
+# A class was saved under several modules, and always under the same name.
+_NAMES = {
+    "Logistic": "logistic", "Probit": "probit", "Poisson": "poisson", "Softmax": "softmax",
+    "Linear": "linear", "KnownNoiseLinear": "linear_known_noise", "GaussianMean": "gaussian_mean",
+    "NegativeBinomial": "negative_binomial", "Gamma": "gamma", "StudentT": "student_t",
+    "Ordinal": "ordinal", "Variational": "variational", "Laplace": "laplace",
+    "Conjugate": "conjugate", "structured": "structured", "DeepSets": "deep_sets",
+    "pretrained": "pretrained", "Statistic": "statistic", "Eubo": "eubo", "Simulator": "simulator",
+    "clipped_sgd": "clipped_sgd", "Unchanged": "unchanged", "Influence": "influence",
+    "Newton": "newton", "Cubic": "cubic", "PerRequestEubo": "per_request_eubo",
+    "ReverseKl": "reverse_kl", "Importance": "importance", "Policy": "policy",
+}  # fmt: skip
+# The keys that format 1 read, in each section that cannot hold others now. * is any name.
+_DATA = "name path target id offset features categorical missing standardize prior_scale"
+_READ_BY_FORMAT_1 = {
+    "": "seed run_dir run model learner network statistic objective tasks training data requests "
+    "evaluation method tracking recipe overrides",
+    "network": "width depth",
+    "statistic": "rung requests",
+    "objective": "name draws",
+    "tasks": "reference prior_predictive min_rows max_rows raw_share restandardized_share kinds "
+    "max_fraction shapes",
+    "tasks.reference": f"{_DATA} test_fraction",
+    "tasks.prior_predictive": "batch max_rows",
+    "tasks.shapes.*": "parameters rows erased batch links classes",
+    "training": "steps learning_rate steps_per_round requests_per_table validation_batches threads",
+    "data": f"{_DATA} test_fraction",
+    "requests": "kinds fraction count links restandardize seed",
+    "evaluation": "draws cache_dir confidence certificates size_fractions audit_trials shadow_fits "
+    "nuts_draws policy",
+    "recipe": "name setup thresholds families erased alphas rows tables extractor module hidden "
+    "sgd statistic kinds members pool_fraction batch sweep tuning",
+    "recipe.sgd": "epochs batch learning_rate decay",
+}
+
+
+def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's saved config in today's format.
+
+    Args:
+        record: The contents of `config.yaml`. That of a failed job may lack any setting.
+
+    Returns:
+        The same settings. If the run's method has been replaced, the key `notice` says so, for
+        whoever runs it again.
+    """
+    if (version := record["format_version"]) >= VERSION:
+        return record
+    record = copy.deepcopy(record)
+    if version == 1:
+        record = _without_unread(record, "")
+        record["optimizer"] = {"_target_": "optax.contrib.muon", "weight_decay": 0.02}
+    recipe = record.get("recipe") or {}
+    if recipe.get("name") == "scrubbing":
+        record["recipe"] = {"channels": [], "dropout": 0.1, "descent": None, **recipe}
+    if recipe.get("name") == "head":
+        wide = {"name": "wide", "head": "softmax", "features": None, "sizes": None, "budget": None}
+        record["recipe"] = recipe | wide
+        record["training"] = record.get("training", {}) | {"steps": 0}
+        record["requests"] = record.get("requests", {}) | {"count": 1}
+        record["notice"] = (
+            "experiment=head now keeps its head at the mode, so this run is measured by the error "
+            "of the point, and not by the KL between posteriors"
+        )
+    return {**_renamed(record), "format_version": VERSION}
+
+
+def upgraded_command(overrides: list[str]) -> list[str]:
+    """Drops what a stored command of `experiment=wide` says about the tasks that it trained on."""
+    if "experiment=wide" not in overrides:
+        return overrides
+    return [each for each in overrides if not re.match(r"[+~]*tasks[.=]", each)]
+
+
+def retire_training(run: Path, record: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Sets aside the first scrub's training, which cannot go on, so that today's starts afresh.
+
+    Args:
+        run: A folder that holds a checkpoint.
+        record: Its upgraded config.
+        settings: Those that it is about to be trained with.
+    """
+    then, now = (each.get("recipe") or {} for each in (record, settings))
+    if then.get("name") == "scrubbing" and not then["descent"] and now.get("descent"):
+        (old := run / "first-scrub").mkdir(exist_ok=True)
+        for name in (
+            "config.yaml",
+            "checkpoint.npz",
+            "weights.npz",
+            "metrics.jsonl",
+            "report.json",
+        ):
+            if (run / name).exists():
+                (run / name).replace(old / name)
+        message = f"this run's scrub has been replaced, so it trains afresh; its files are in {old}"
+        warnings.warn(message, AvuWarning, stacklevel=2)
+
+
+def _without_unread(node: Any, place: str) -> Any:
+    if not isinstance(node, dict):
+        return node
+    read = _READ_BY_FORMAT_1[place].split() if place in _READ_BY_FORMAT_1 else node
+    return {
+        key: _without_unread(value, f"{place}.{'*' if place == 'tasks.shapes' else key}".strip("."))
+        for key, value in node.items()
+        if key in read
+    }
+
+
+def _renamed(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    node = {key: _renamed(value) for key, value in node.items()}
+    if (target := str(node.get("_target_"))).startswith("avu."):
+        node["_target_"] = _NAMES.get(target.rpartition(".")[2], target)
+    return node

@@ -1,2 +1,0 @@
-# What statistic=cubic trains on, by another name.
-defaults: [simulated]

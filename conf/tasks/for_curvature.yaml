@@ -1,2 +1,0 @@
-# What statistic=curvature trains on, by another name.
-defaults: [small]

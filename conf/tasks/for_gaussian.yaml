@@ -1,2 +1,0 @@
-# What statistic=gaussian trains on, by another name.
-defaults: [simulated]

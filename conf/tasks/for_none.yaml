@@ -1,2 +1,0 @@
-# What statistic=none trains on, by another name.
-defaults: [small]
