@@ -25,7 +25,7 @@ def measure(overrides: list[str]) -> None:
     for seed, kind in enumerate(["uniform", "class", "region"] * 20):
         (case,) = study.cases(rng, [kind], study.request_size)
         for method in (Newton(), Cubic(), network):
-            q = method.unlearn(model, study.statistic, *case.requests)[1].posterior
+            q = method.unlearn(model, study.state, *case.requests)[1].posterior
             if (truth := kl_to_refit("", q, case.retraining).value) < 0.1:
                 ratios.append(
                     [kl_from_gradient("", q, case.retraining, k).value / truth for k in (1, 8)]

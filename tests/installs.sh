@@ -26,6 +26,7 @@ table.to_csv('data.csv')
 table[:20].to_csv('rows.csv')"
     env/bin/avu train experiment=smoke run_dir=run >/dev/null 2>log || { cat log; exit 1; }
     test -s run/report.html
+    env/bin/avu train experiment=renyi recipe.tables=2 run_dir=run/renyi >/dev/null
     env/bin/avu fit data.csv --target target --id id --out m.avu >/dev/null
     env/bin/avu forget m.avu rows.csv | grep "Erased 20 rows by avu" >/dev/null
     (env/bin/avu export m.avu --out draws.nc 2>&1 || true) | grep -F '.[netcdf]' >/dev/null

@@ -10,7 +10,7 @@ from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.prediction import predictive_kl
 from avu.research.evaluation.audits import (
-    AuditTarget,
+    AuditSetup,
     OverEager,
     _auc,
     best_attack,
@@ -36,7 +36,7 @@ def laboratory(prior_scale):
         "avu": (shipped_weights("logistic", "cubic").unlearner, "cubic"),
         "over_eager": (OverEager(), "gaussian"),
     }
-    return AuditTarget(full, Statistic(), lambda erased: Request(erased.padded(), prior), methods)
+    return AuditSetup(full, Statistic(), lambda erased: Request(erased.padded(), prior), methods)
 
 
 def verdicts(audit):

@@ -1,5 +1,7 @@
 """The examples and notebooks run, and the manual names only things that exist."""
 
+import ast
+import functools
 import re
 import shlex
 from pathlib import Path
@@ -107,12 +109,62 @@ def test_a_notebook_runs_on_the_public_interface_and_plots(path):
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
-def test_each_equation_has_a_function_and_a_test_that_exist():
-    places = re.findall(r"`([\w/]+\.py):(\w+)`", PAGES["equations.md"])
-    assert len(places) > 40
-    for file, name in places:
-        source = (ROOT / ("tests" if file.startswith("test_") else "avu") / file).read_text("utf-8")
-        assert re.search(rf"(def|class) {name}\b", source), name
+@functools.cache
+def definitions(module):
+    """What each top-level name of a module stands for: its syntax, or where it is imported from."""
+    stem, found = ROOT / module.replace(".", "/"), {}
+    for path in filter(Path.exists, (stem.with_suffix(".py"), stem / "__init__.pyi")):
+        tree = ast.parse(path.read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom):
+                source = ".".join(filter(None, [module * node.level, node.module]))
+                found |= {alias.asname or alias.name: (source, alias.name) for alias in node.names}
+        for node in tree.body:
+            targets = getattr(node, "targets", [getattr(node, "target", node)])
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                found[node.name] = node
+            elif isinstance(node, ast.Assign | ast.AnnAssign):
+                found |= {n.id: node for t in targets for n in ast.walk(t) if hasattr(n, "id")}
+    return found
+
+
+def reached(module, name):
+    """Every (module, name) that a definition refers to, directly or not. A class counts whole."""
+    seen, waiting = set(), [(module, name)]
+    while waiting:
+        if (place := waiting.pop()) in seen:
+            continue
+        seen.add(place)
+        known = definitions(place[0])
+        if isinstance(found := known.get(place[1]), tuple):
+            waiting.append(found)
+        for node in ast.walk(found) if isinstance(found, ast.AST) else ():
+            if isinstance(node, ast.Name | ast.arg):  # a test's arguments are its fixtures
+                waiting.append((place[0], getattr(node, "id", None) or node.arg))
+            elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                owner = known.get(node.value.id, (node.value.id,))
+                waiting += [(".".join(owner), node.attr)] if isinstance(owner, tuple) else []
+    return seen
+
+
+def test_each_equations_test_asserts_something_and_leads_to_its_function():
+    """So the table can cite neither dead code, nor a test of something else."""
+    pattern = r"`([\w/]+)\.py:(\w+)` \| `(\w+)\.py:(\w+)`"
+    lines = re.findall(pattern, PAGES["equations.md"])
+    assert 2 * len(lines) == PAGES["equations.md"].count(".py:") > 40
+    for file, function, tests, test in lines:
+        module = "avu." + file.replace("/", ".")
+        owners = {
+            (module, name)
+            for name, node in definitions(module).items()
+            if isinstance(node, ast.FunctionDef | ast.ClassDef)
+            and function in (name, *(getattr(member, "name", None) for member in node.body))
+        }
+        assert owners & reached(f"tests.{tests}", test), (function, test)
+        source = ast.unparse(definitions(f"tests.{tests}")[test])
+        assert "assert" in source and not re.search("skip|xfail", source.split("def ")[0]), test
+    unrelated = reached("tests.test_training", "test_the_simulator_spans_its_range")
+    assert ("avu.research.training.objective", "gaussian_eubo") not in unrelated
 
 
 def test_the_reference_lists_every_public_name_and_command():

@@ -1,63 +1,41 @@
-"""What has been released must keep working."""
+"""What a released manual shows must keep working. Everything else is free to change."""
 
-import inspect
 import json
-import operator
+import re
+import shlex
 
-import typer
+import pytest
 
-import avu
-from avu.cli.main import app
-from avu.research.experiments.launch import composed
+from avu.research.experiments.launch import composed, config_folder
+from avu.research.experiments.settings import checked
 from tests.conftest import ROOT
+from tests.fixtures.record_manual import flags, settings, signatures
 
 
-def signatures():
-    """Each public callable's parameters, with their defaults. Keyword-only ones follow a star."""
-    found = {}
-    for name in (*avu.__all__, *(f"functional.{name}" for name in avu.functional.__all__)):
-        thing = operator.attrgetter(name)(avu)
-        members = {name: thing}
-        if inspect.isclass(thing):
-            fields = getattr(thing, "__dataclass_fields__", {})
-            public = [key for key in (*vars(thing), *fields) if not key.startswith("_")]
-            members = {name: None} | {f"{name}.{key}": getattr(thing, key, None) for key in public}
-        for label, member in members.items():
-            parameters = inspect.signature(member).parameters if inspect.isroutine(member) else {}
-            found[label] = [
-                "*" * (p.kind == p.KEYWORD_ONLY) + str(p.replace(annotation=p.empty))
-                for p in parameters.values()
-            ]
-    return found
+@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/manual-*.json")), ids=lambda p: p.stem)
+def manual(request):
+    return json.loads(request.param.read_text())
 
 
-def flags():
-    commands = typer.main.get_command(app).commands.items()
-    return [
-        f"{name} {flag}"
-        for name, command in commands
-        for parameter in command.params
-        for flag in (*parameter.opts, *parameter.secondary_opts)
-        if flag.startswith("-")
-    ]
-
-
-def config_keys():
-    def keys(node, prefix):
-        for key, value in node.items():
-            yield from keys(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
-
-    files = sorted((ROOT / "conf").glob("*/*.yaml"))
-    return [*keys(composed([]), ""), *(f"{file.parent.name}={file.stem}" for file in files)]
-
-
-def test_no_released_name_argument_flag_or_key_has_gone():
-    released = json.loads((ROOT / "tests" / "fixtures" / "interface.json").read_text())
+def test_the_names_and_arguments_that_a_manual_shows_are_there(manual):
     now = signatures()
-    for name, parameters in released["python"].items():
-        # A parameter that had no default may gain one.
-        found = [p.split("=")[0] if p.split("=")[0] in parameters else p for p in now[name]]
-        positional = [parameter for parameter in parameters if not parameter.startswith("*")]
-        assert found[: len(positional)] == positional and set(parameters) <= set(found), name
-    assert set(released["flags"]) <= set(flags())
-    assert set(released["config"]) <= set(config_keys())
+    assert not manual["python"].keys() - now.keys()
+    for name, shown in manual["python"].items():
+        assert [parameter for parameter in now[name] if parameter in shown] == shown, name
+
+
+def test_the_flags_and_settings_that_a_manual_shows_are_there(manual):
+    assert not set(manual["flags"]) - set(flags())
+    assert not set(manual["settings"]) - set(settings(composed, config_folder()))
+    for choice in (each for each in manual["settings"] if each.startswith("model=")):
+        assert composed([choice, *["model.fn=x"] * ("numpyro" in choice)])["model"]["_target_"]
+
+
+def test_the_training_commands_of_a_manual_are_accepted(manual, monkeypatch):
+    """Other tests run each preset, and the commands that need the reader's own files."""
+    monkeypatch.chdir(ROOT)
+    for command in manual["commands"]:
+        if not re.search(r"--config-dir|stretch\.py", command):
+            given = (w for w in shlex.split(command) if "=" in w and not w.startswith("hydra"))
+            first = [word if "[" in word else word.split(",")[0] for word in given]
+            checked(composed(first), first)  # it raises on an unknown key or a bad value

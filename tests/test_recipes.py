@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 import avu
 from avu.core.archive import read_archive
 from avu.core.errors import InputError
+from avu.reports.report import QUANTITIES
 from avu.research.experiments.gathering import gather_sweep
 from avu.research.experiments.jobs import train_job
 from avu.research.experiments.launch import composed, config_folder
@@ -31,10 +32,9 @@ def train(folder, *overrides):
         config = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
     train_job(config, folder, overrides)
     report = json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
-    assert all(
-        {"kl_median", "kl_mean", "kl_max", "failed"} <= set(row)
-        for row in report["methods"].values()
-    )
+    for row in report["methods"].values():
+        (quantity,) = (name for name in QUANTITIES if f"{name}_median" in row)
+        assert {f"{quantity}_mean", f"{quantity}_max", "failed"} <= set(row)
     assert {line.method for line in gather_sweep(folder)} == set(report["methods"])
     return report
 
@@ -109,7 +109,7 @@ def test_a_trained_map_of_draws_is_exact_on_a_conjugate_model(tmp_path):
         *sizes,
         *BRIEF,
     )
-    assert report["methods"]["avu"]["kl_median"] == pytest.approx(0, abs=1e-8)
+    assert report["methods"]["avu"]["kl_upper_median"] == pytest.approx(0, abs=1e-8)
     assert {row["kind"] for row in report["certificates"]} == {"estimate"}
     assert DrawMap.load(tmp_path / "weights.npz").parameters
 
@@ -142,15 +142,18 @@ def test_baselines_must_share_one_tuning_budget(tmp_path):
         train(tmp_path, "experiment=scrub_digits", "recipe.tuning.fine_tuning.rate=[0.1]")
 
 
-def test_a_head_on_features_says_that_the_extractor_is_not_unlearnt(tmp_path):
+def test_the_head_preset_erases_a_sixth_of_the_rows_behind_a_frozen_extractor(tmp_path):
     rng = np.random.default_rng(0)
-    y = rng.integers(3, size=400)
-    np.savez(tmp_path / "features.npz", x=rng.normal(size=(400, 4)) + np.eye(4)[y], y=y)
-    methods = train(
-        tmp_path / "run", "experiment=head", f"data.path={tmp_path}/features.npz", "method=[none]"
-    )["methods"]
-    assert methods["avu"]["kl_median"] < methods["none"]["kl_median"] / 30
-    assert "The feature extractor is not" in (tmp_path / "run" / "report.html").read_text()
+    y = rng.integers(3, size=600)
+    np.savez(tmp_path / "features.npz", x=rng.normal(size=(600, 4)) + 2 * np.eye(4)[y], y=y)
+    given = "experiment=head", f"data.path={tmp_path}/features.npz"
+    for name, more, size in (("plain", [], 15), ("extracted", ["recipe.extractor=16"], 51)):
+        report = train(tmp_path / name, *given, *more)
+        none, cubic = (report["methods"][method] for method in ("none", "cubic"))
+        assert cubic["point_error_median"] < none["point_error_median"] / 30
+        assert cubic["error_test"] < 0.25 and report["findings"]["tables"][0]["rows"][0][2] == 80
+        page = (tmp_path / name / "report.html").read_text()
+        assert f"has {size} parameters. Its features are not unlearnt" in page
 
 
 def test_the_variants_of_the_ablation_differ_only_in_their_design():
@@ -167,8 +170,8 @@ def test_the_ablation_ends_with_its_table_even_if_a_job_fails(cli, tmp_path):
     sweep = "variant=cubic,deep_sets_no_draw", "network.depth=1,2", f"run_dir={tmp_path}"
     status, out, err = cli("train", "-m", "experiment=ablation", *sweep, *small)
     assert status == 2 and "network.depth must" in err
-    assert "network=avu.unlearners.networks.DeepSets" in out
-    assert "networks.DeepSets" in (tmp_path / "3" / "report.html").read_text()
+    assert "network=deep_sets" in out
+    assert "network=deep_sets" in (tmp_path / "3" / "report.html").read_text()
     table = out.split("Tables: ")[1].splitlines()
     assert sum("failed jobs: 1" in line for line in table) == 2
     assert sum(line.startswith("baseline") for line in table) == 3
@@ -188,7 +191,7 @@ def test_the_wide_recipe_compares_the_methods_and_their_budgets(cli, tmp_path):
         )
     assert status == 0 and "network" not in err, err
     report = json.loads((tmp_path / "report.json").read_text())
-    errors = {name: row["kl_median"] for name, row in report["methods"].items()}
+    errors = {name: row["point_error_median"] for name, row in report["methods"].items()}
     assert errors["certified_removal"] == pytest.approx(errors["newton"], rel=1e-2)
     assert errors["none"] > 100 * errors["cubic"] and errors["polish"] < 1e-8
     budgets = report["findings"]["tables"][1]["rows"]
@@ -211,4 +214,5 @@ def test_an_old_wide_run_takes_the_closed_form_with_one_notice(job, cli, tmp_pat
     )
     assert set(now) == set(then) - {"avu"}
     for method in ("none", "newton", "cubic"):
-        assert now[method]["kl_median"] == pytest.approx(then[method]["kl_median"], rel=1e-4)
+        expected = pytest.approx(then[method]["kl_median"], rel=1e-4)
+        assert now[method]["point_error_median"] == expected

@@ -1,6 +1,7 @@
 """Files that released versions wrote must open whole, and give the numbers that they gave then."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,13 +9,17 @@ import pytest
 import yaml
 
 import avu
+from avu import functional as F
+from avu.migrations import run_folder
+from avu.reports.report import headline
+from avu.research.experiments.run_folder import RunFolder
 from tests.conftest import ROOT
 from tests.fixtures.models.record import variants
 
 FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = FIXTURES / "models"
 NAMES = sorted(path.stem for path in MODELS.glob("*.avu"))
-RUNS = ["first", "third", "scrub", "draws", "universal", "sets", "descent"]
+RUNS = ["first", "third", "draws", "sgd", "universal", "sets", "descent"]
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 
@@ -41,6 +46,16 @@ def assert_gives(model, then, sds):
     assert np.abs((posterior.covariance - then["covariance"]) / np.outer(sd, sd)).max() < sds
 
 
+def kl_to(model, then):
+    """KL(model || then), from the two posteriors alone. At the mode, the mean's term of it."""
+    q, precision = model.posterior, np.linalg.pinv(then["covariance"], hermitian=True)
+    of_mean = (q.mean - then["mean"]) @ precision @ (q.mean - then["mean"]) / 2
+    if model.statistic == "mode":
+        return of_mean
+    ratios = np.linalg.eigvals(precision @ q.covariance).real
+    return of_mean + (ratios - 1 - np.log(ratios)).sum() / 2
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_model_file_verifies_serves_a_request_and_keeps_its_prior(name, tmp_path):
     then, path = parsed(MODELS / f"{name}.json"), tmp_path / "m.avu"
@@ -59,6 +74,10 @@ def test_a_model_file_verifies_serves_a_request_and_keeps_its_prior(name, tmp_pa
     saved = avu.load(path)
     assert (saved.verify(), receipt.previous) == (receipt.hash, then["head"])
     assert "upgraded the model file from format" in saved.receipts[-1].notes[-1]
+    assert saved.kl_estimate >= then["stored"]["kl_estimate"] > 0
+    if "refit" in then and "draws" not in name:  # sampling error hides that of moved draws
+        measured = kl_to(saved, then["refit"])
+        assert measured / 3 < saved.kl_estimate < 100 * measured + 1e-8
     # Another update serves now, and both results are within their estimates of the refit.
     reach = np.sqrt(then["further"]["kl_estimate"]) + np.sqrt(saved.kl_estimate)
     # At the mode the estimate is of the point alone, and the noise also moves the covariance.
@@ -81,7 +100,7 @@ def test_saving_a_model_file_again_logs_its_upgrade_and_keeps_the_rest(path, tmp
         "upgrade",
         head,
     )
-    same = then.keys() - {"version", "drift", "heading", "salt", "receipts"}
+    same = then.keys() - {"version", "drift", "heading", "salt", "receipts", "weights"}
     assert {key: now[key] for key in same} == {key: then[key] for key in same}
     assert set(new) == set(old) - {"stretch"}
     for name in new.keys() - {"sizes"}:
@@ -108,21 +127,26 @@ def test_an_unfinished_run_resumes_to_the_weights_that_its_release_reached(name,
     # Only a run that starts again would write this line anew.
     marked = json.dumps({**parsed(run / "metrics.jsonl"), "mark": 1})
     (run / "metrics.jsonl").write_text(marked + "\n")
-    status, _, err = cli("train", *yaml.safe_load((run / "config.yaml").read_text())["overrides"])
+    status, _, err = cli(*command_of(run))
     assert status == 0, err
     kept, last = (run / "metrics.jsonl").read_text().splitlines()
     assert kept == marked and json.loads(last)["step"] == 6
     (header, weights), (old_header, old) = (
         members(folder / "weights.npz") for folder in (run, then / "resumed")
     )
-    assert header == old_header | {"version": header["version"]} and set(weights) == set(old)
+    assert set(weights) == set(old)
+    if header["format"] == "weights":
+        assert header["provenance"] == old_header["provenance"] | {"adds_rows": False}
+        kinds = {"universal": "universal", "sets": "custom:DeepSets"}
+        assert header["network"] == kinds.get(name, "structured")
+    assert not re.search(r"_target_: avu\.", (run / "config.yaml").read_text())
     # The last two steps move the weights by 0.03 or more, and a lost momentum nearly as far.
     # The map of draws trains on NUTS chains, and other chains moved its weights by up to 0.006.
     distance = np.sqrt(sum(np.sum((weights[key] - old[key]) ** 2) for key in old))
     assert distance < (0.02 if name == "draws" else 0.002)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [*RUNS, "scrub"])
 def test_a_finished_run_is_evaluated_as_its_release_did(name, cli, tmp_path):
     run = FIXTURES / f"unfinished-{name}" / "resumed"
     # Chains as short as the recorded ones often fail their diagnostics.
@@ -136,9 +160,97 @@ def test_a_finished_run_is_evaluated_as_its_release_did(name, cli, tmp_path):
         # A descent that has diverged magnifies the last bits, which differ between CPUs.
         share = 0.2 if float(old["kl_median"]) > 100 else 1e-3
         expected = pytest.approx(float(old["kl_median"]), rel=share, abs=1e-9 + 6 * noise)
-        assert float(now[method]["kl_median"]) == expected
+        assert headline(now[method])[1] == expected
     if name == "draws":  # the noise hides what so short a training did, except on the same chains
-        assert now["avu"]["kl_median"] != now["avu_closed_form"]["kl_median"]
+        assert headline(now["avu"]) != headline(now["avu_closed_form"])
+
+
+def command_of(run):
+    return "train", *yaml.safe_load((run / "config.yaml").read_text())["overrides"]
+
+
+@pytest.mark.parametrize("name", ["first", "sgd"])
+def test_an_old_checkpoint_refuses_other_settings_and_stays_as_it_was(name, cli, tmp_path):
+    run = shutil.copytree(FIXTURES / f"unfinished-{name}" / "run", tmp_path / "run")
+    before = (run / "checkpoint.npz").read_bytes(), (run / "config.yaml").read_bytes()
+    status, _, err = cli(*command_of(run), "training.learning_rate=0.5")
+    assert status == 2 and "training.learning_rate differs" in err
+    assert ((run / "checkpoint.npz").read_bytes(), (run / "config.yaml").read_bytes()) == before
+
+
+def test_the_first_scrubs_training_is_set_aside_with_one_notice(tmp_path):
+    run = shutil.copytree(FIXTURES / "unfinished-scrub" / "run", tmp_path / "run")
+    record = RunFolder(run).read_config()
+    run_folder.retire_training(run, record, {"recipe": {"name": "amortized"}})
+    assert (run / "checkpoint.npz").exists()
+    today = RunFolder(FIXTURES / "unfinished-descent" / "run").read_config()
+    with pytest.warns(avu.AvuWarning, match="trains afresh") as notices:
+        run_folder.retire_training(run, record, today)
+    assert len(notices) == 1 and [path.name for path in run.iterdir()] == ["first-scrub"]
+    assert RunFolder(run / "first-scrub").read_config() == record
+
+
+def test_format_1_ignored_unknown_keys_so_they_are_dropped():
+    record = yaml.safe_load((FIXTURES / "run-v1" / "config.yaml").read_text())
+    expected = run_folder.upgraded(record)
+    record["optimizer"], record["training"]["momentum"] = "sgd", 0.9
+    record["network"]["_target_"] = record["tasks"]["shapes"]["narrow"]["note"] = "never read"
+    assert run_folder.upgraded(record) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("first", "avu"), ("universal", "avu"), ("sets", "custom:DeepSets")]
+)
+def test_weights_of_formats_1_to_3_load_from_their_run(name, method):
+    run = FIXTURES / f"unfinished-{name}" / "resumed"
+    network, provenance = F.load_unlearner(run)
+    header, arrays = members(run / "weights.npz")
+    assert (network.name, network.kind == "universal") == (method, name == "universal")
+    assert vars(provenance) == header["provenance"] | {"adds_rows": False}
+    np.testing.assert_equal(F.load_unlearner(run).parts()[1], arrays)
+
+
+@pytest.mark.parametrize(
+    ("run", "quantity"),
+    [
+        ("run-v1", "kl"),
+        ("finished-head", "kl"),
+        ("finished-renyi", "kl"),
+        ("unfinished-draws/resumed", "kl_upper"),
+        ("unfinished-wide/resumed", "point_error"),
+        ("unfinished-scrub/resumed", "information"),
+        ("unfinished-descent/resumed", "information"),
+    ],
+)
+def test_an_old_report_is_gathered_under_the_name_of_what_it_measured(run, quantity, cli):
+    then = parsed(FIXTURES / run / "report.json")["methods"]
+    for method, row in RunFolder(FIXTURES / run).read_report()["methods"].items():
+        assert row[f"{quantity}_max"] == then[method]["kl_max"]
+        assert ("kl_median" in row) == (quantity == "kl")
+    lines = json.loads(cli("gather", FIXTURES / run, "--out", ".", "--json")[1])
+    assert {line["quantity"] for line in lines} == {quantity}
+    medians = {name: float(row["kl_median"]) for name, row in then.items()}
+    assert {line["method"]: float(line["kl"]) for line in lines} == pytest.approx(medians)
+
+
+def test_a_run_of_the_deleted_head_recipe_takes_the_mode_with_one_notice(cli, tmp_path):
+    status, _, err = cli("evaluate", f"run={FIXTURES / 'finished-head'}", "run_dir=again")
+    assert status == 0 and err.count("warning:") == err.count("at the mode") == 1, err
+    then, now = (
+        parsed(path / "report.json") for path in (FIXTURES / "finished-head", tmp_path / "again")
+    )
+    assert "240 of" in then["findings"]["description"] and "50 parameters" in str(now["findings"])
+    assert {row[2] for row in now["findings"]["tables"][0]["rows"]} == {240}
+
+
+def test_a_run_of_a_published_experiment_is_evaluated_as_its_release_did(cli, tmp_path):
+    status, _, err = cli("evaluate", f"run={FIXTURES / 'finished-renyi'}", "run_dir=again")
+    assert status == 0, err
+    then, now = (
+        parsed(path / "report.json")["methods"]["alpha 1.25"]
+        for path in (FIXTURES / "finished-renyi", tmp_path / "again")
+    )
+    assert now == pytest.approx(then, rel=1e-4)
 
 
 def test_a_cross_validation_record_is_compared_as_it_was_stored(cli):

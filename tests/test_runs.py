@@ -17,6 +17,7 @@ from omegaconf import OmegaConf
 from playwright.sync_api import sync_playwright
 
 from avu.certificates.certificate import Certificate
+from avu.core.user_code import BUILT_IN, resolve
 from avu.learners.variational import Laplace
 from avu.models.glm import Logistic
 from avu.reports.tables import SweepLine, write_sweep_table
@@ -146,6 +147,11 @@ def test_a_killed_run_resumes_to_the_same_weights(sweep, folder, python):
         ("+optimizer.learning_rate=1 training.learning_rate=1", "would do nothing"),
         ("network.depth=1", "network.depth must"),
         ("experiment=renyi network=deep_sets", "does not use another network"),
+        (
+            "experiment=renyi +recipe.table=3",
+            "no setting recipe.table; did you mean recipe.tables?",
+        ),
+        ("experiment=moons recipe.families=[odd]", "recipe.families.0 must be 'full' or"),
         ("data=cifar", "unknown data 'cifar'"),
         ("data.name=cifar", "unknown data set 'cifar'"),
         ("requests.fraction=1.5", "not all of them"),
@@ -178,6 +184,15 @@ def test_every_preset_composes(preset):
         )
     config["model"] |= {"fn": f"{ROOT}/tests/programs.py:logistic"} if preset == "numpyro" else {}
     assert instantiate(checked(config).model).name in (preset, "logistic")
+
+
+def test_conf_names_each_built_in_part_by_a_name_that_resolves():
+    texts = "".join(path.read_text() for path in config_folder().rglob("*.yaml"))
+    targets = set(re.findall(r"_target_: (\S+)", texts))
+    assert {name for name in targets - set(BUILT_IN) if "optax." not in name} == {
+        "avu.from_numpyro"
+    }
+    assert len(set(map(resolve, BUILT_IN))) == len(BUILT_IN)
 
 
 def test_an_evaluation_reports_every_certificate_with_its_context(evaluation):
@@ -303,7 +318,7 @@ def test_an_interval_says_what_it_covers(cli, tmp_path, seeds, covers, varying):
         run.begin({"seed": seed, "requests": {"seed": of_requests}}, [f"seed={seed}"])
         kls = {"avu": 2.0**seed * 3**of_requests, "newton": 9.0**of_requests}
         rows = {name: {"kl_median": kl, "failed": 0} for name, kl in kls.items()}
-        run.report.write_text(json.dumps({"methods": rows}))
+        run.report.write_text(json.dumps({"format_version": 2, "methods": rows}))
     lines = {line["method"]: line for line in json.loads(cli("gather", tmp_path, "--json")[1])}
     for method, line in lines.items():
         assert line["seeds"] == len(set(seeds))
@@ -313,13 +328,6 @@ def test_an_interval_says_what_it_covers(cli, tmp_path, seeds, covers, varying):
         assert lines["newton"]["upper"] == pytest.approx(3 * 3**12.706, rel=1e-3)
     if covers:
         assert all(covers in (tmp_path / f"table.{s}").read_text() for s in ("md", "tex", "csv"))
-
-
-def test_a_released_run_still_gathers(cli, tmp_path):
-    run = ROOT / "tests" / "fixtures" / "run-v1"
-    lines = json.loads(cli("gather", run, "--out", tmp_path, "--json")[1])
-    kls = {name: row["kl_median"] for name, row in strict(run / "report.json")["methods"].items()}
-    assert {line["method"]: line["kl"] for line in lines} == pytest.approx(kls)
 
 
 def test_the_results_command_takes_a_folder_of_tables(cli, tmp_path):
@@ -392,7 +400,7 @@ def test_a_version_1_run_folder_opens_whole(python, tmp_path):
         strict(path / "report.json")["methods"]["avu"] for path in (run, tmp_path / "again")
     )
     assert now["kl_median"] == now["marginal"]["median"]
-    for kind in ("uniform", "class"):  # which of its equal rows make a region depends on the CPU
+    for kind in ("uniform", "class"):  # that release broke a region's ties in another way
         found, recorded = (report["by_kind"][kind]["median"] for report in (now, then))
         assert found == pytest.approx(recorded, rel=1e-4)
     assert now["conditional"]["median"] == "inf"

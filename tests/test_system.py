@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import avu
-from avu.core.archive import read_archive, write_archive
+from avu.core.archive import write_archive
 from avu.core.errors import as_written
 from avu.research.experiments.launch import _one_line, composed
 from avu.research.experiments.run_folder import RunFolder
@@ -109,7 +109,5 @@ def test_a_checkpoint_resumes_only_with_the_same_likelihood(setting, old, new, r
     if not resumes:
         with pytest.raises(avu.InputError, match="other settings or code"):
             folder.load_checkpoint(state, config)
-        header, arrays = read_archive(folder.checkpoint, "checkpoint", 2)
-        del header["code"]  # as in a released checkpoint
-        write_archive(folder.checkpoint, "checkpoint", 2, header, arrays)
+        return
     assert folder.load_checkpoint(state, config).step == 3

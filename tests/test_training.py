@@ -11,6 +11,7 @@ from avu.core.errors import ConvergenceError, InputError
 from avu.core.gaussian import Gaussian, matched_noise
 from avu.core.user_code import Static
 from avu.learners.variational import Variational
+from avu.models.expectations import expected_total_loss
 from avu.models.glm import Logistic
 from avu.models.linear import KnownNoiseLinear
 from avu.research.experiments.launch import composed
@@ -74,7 +75,7 @@ def test_the_loss_is_the_eubo_less_the_log_evidence():
     case, rows = erasure(model), simulate(model)
     q, erased = case.run(Newton()).posterior, rows.take(slice(20))
     q = Gaussian(q.mean + 0.05, 1.2 * q.precision)
-    forgetting = -float(model.expected_loss(q.mean, q.covariance, erased))
+    forgetting = -float(expected_total_loss(model, q, erased))
     evidence = stats.multivariate_normal(cov=rows.x @ rows.x.T + 0.49 * np.eye(200)).logpdf(rows.y)
     eubo = forgetting + textbook_kl(q, case.full.fit.posterior)
     assert gaussian_eubo(model, as_task(case), q)[0] + evidence == pytest.approx(eubo, rel=1e-9)
@@ -170,10 +171,10 @@ def test_a_non_finite_step_is_skipped_and_never_saved(tmp_path):
 
     folder.save_checkpoint(after, config)
     assert {"parameters/last/kernel", "step"} <= set(np.load(folder.checkpoint))
-    moved = checked(composed(["model._target_=avu.models.logistic.Logistic"]))
-    assert folder.load_checkpoint(state, moved).step == 1
+    evaluated_otherwise = checked(composed(["data=wine", "requests.count=1"]))
+    assert folder.load_checkpoint(state, evaluated_otherwise).step == 1
     for change in ("seed=1", "optimizer=adam", "optimizer.weight_decay=0", "network.width=8"):
-        with pytest.raises(InputError, match="other settings"):
+        with pytest.raises(InputError, match=rf"other settings or code \({change.split('=')[0]}"):
             folder.load_checkpoint(state, checked(composed([change])))
 
 
@@ -235,6 +236,15 @@ def test_each_kind_of_request_picks_what_it_says():
     assert len(set(np.concatenate(draw_chain(rng, table, KINDS, [25] * 6)))) == 150
     with pytest.raises(InputError, match="leaves none"):
         draw_chain(rng, table, ["uniform"], [200])
+
+
+def test_a_request_takes_the_earliest_of_equal_rows():
+    rows = simulate(Logistic(), 1000)
+    rows = rows._replace(x=rows.x[np.arange(1000) % 2])
+    table, rng = Candidates(Logistic(), rows, np.zeros(1000)), np.random.default_rng(0)
+    for kind in ("region", "group"):
+        (erased,) = draw_chain(rng, table, [kind], [37])
+        np.testing.assert_array_equal(erased, 2 * np.arange(37) + erased[0] % 2)
 
 
 def test_fine_tuning_that_does_harm_keeps_the_weights_that_it_began_with(cli, tmp_path):

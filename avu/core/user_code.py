@@ -51,10 +51,19 @@ BUILT_IN = {
 
 
 def names_code(text: object) -> bool:
+    """Returns whether a value has the form file.py:name."""
     return isinstance(text, str) and ".py:" in text
 
 
 def load_code(text: str) -> Callable[..., Any]:
+    """Runs a user's file, and returns the function or class that `text` names in it.
+
+    Args:
+        text: A name of the form file.py:name. The file must be one that the user trusts.
+
+    Raises:
+        InputError: If the file is missing, fails to run, or defines no such thing.
+    """
     if not names_code(text):
         raise InputError(f"{text!r} does not name code; write it as file.py:name")
     file, _, name = text.rpartition(":")
@@ -99,6 +108,7 @@ class Static(Generic[_Object]):
 
     @classmethod
     def of(cls, value: _Object) -> "Static[_Object]":
+        """Copies `value`, and keys the copy by everything that it holds."""
         return cls(copy.deepcopy(value), _contents(value, ()))
 
 
@@ -128,7 +138,12 @@ def _contents(value: Any, within: tuple[int, ...]) -> Any:
 
 
 def instance_of(kind: type, given: Any) -> Any:
-    """`given` as an instance, if it is one, or a subclass, or names a subclass. Else None."""
+    """Returns `given` as an instance of `kind`, or None if it is something else.
+
+    Args:
+        kind: A base class, such as `Likelihood`.
+        given: An instance, a subclass that takes no arguments, or the file.py:name of one.
+    """
     found = load_code(given) if names_code(given) else given
     if isinstance(found, type) and issubclass(found, kind):
         try:
@@ -145,16 +160,25 @@ def bundled(name: str) -> Path:
 
 
 def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Raises an `InputError` that names the `extra` to install, if `module` is missing."""
     if importlib.util.find_spec(module) is None:
         raise InputError(f"{purpose} needs the {extra} extra; {install_hint(extra)}")
 
 
 def install_hint(extra: str) -> str:
+    """Returns the words that tell a user how to install an extra."""
     return f'in a clone of avu, run: pip install ".[{extra}]"'
 
 
 def resolve(target: str) -> Callable[..., Any]:
-    """`target` is a dotted name, or file.py:name."""
+    """Finds the class or function that a `_target_` names.
+
+    Args:
+        target: A key of `BUILT_IN`, a dotted name, or file.py:name.
+
+    Raises:
+        InputError: If there is no such thing, or it cannot be called.
+    """
     if names_code(target):
         return load_code(target)
     try:
@@ -169,15 +193,23 @@ def resolve(target: str) -> Callable[..., Any]:
 
 
 def arguments_of(target: str) -> Mapping[str, inspect.Parameter]:
+    """Returns the parameters of the constructor or function that a `_target_` names."""
     found: Any = resolve(target)
     # Flax's metaclass would hide a module's own signature.
     return inspect.signature(found.__init__ if inspect.isclass(found) else found).parameters
 
 
 def build(node: Mapping[str, Any], **offered: Any) -> Any:
-    """Call the `_target_` with the node's other keys, and with the `offered` ones that it names.
+    """Builds the part that a section of a config describes.
 
-    This runs code, so the node must come from a trusted config.
+    This runs code, so the section must come from a trusted config.
+
+    Args:
+        node: The section. Its `_target_` is called with its other keys.
+        offered: Further arguments. The target gets only those that its signature names.
+
+    Returns:
+        Whatever the target returns.
     """
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate

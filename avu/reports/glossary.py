@@ -50,6 +50,7 @@ METHODS = {
 
 
 def title(figure: Certificate) -> str:
+    """Returns a certificate's name in words."""
     if (figure.name, figure.scope) == ("kl_to_refit", ONE_RELEASE):
         return "KL of one noisy release"
     return _FIGURES.get(figure.name, figure.name.replace("_", " ").capitalize())

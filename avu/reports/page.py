@@ -23,6 +23,7 @@ from avu.reports.text import (
 
 
 def report_page(report: Report) -> str:
+    """Renders a report as one HTML page, with its plots inside it and all its text escaped."""
     loader = jinja2.PackageLoader("avu.reports", ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters |= {"number": number, "nats": nats, "texts": cell_texts, "in_words": title}

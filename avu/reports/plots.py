@@ -43,7 +43,7 @@ _LEAST_KL, _LEAST_RATE = 1e-14, 1e-3
 
 
 def report_plots(report: Report) -> list[tuple[str, str]]:
-    """A caption and an image URL for each plot that the report has data for."""
+    """Returns a caption and an inline image for each plot that the report has data for."""
     plots = report["findings"].plots if "findings" in report else _standard_plots(report)
     drawings = {plot.caption: partial(_lines, plot) for plot in plots}
     comparable = [
@@ -63,12 +63,15 @@ def report_plots(report: Report) -> list[tuple[str, str]]:
 
 
 def save_plot(path: Path, plot: Plot) -> None:
-    """The file's suffix gives its format."""
+    """Draws a plot into a file, whose suffix gives its format."""
     path.write_bytes(_render(partial(_lines, plot), path.suffix[1:].lower() or "png"))
 
 
 def save_ranking(path: Path, bars: Sequence[tuple[str, float]], label: str) -> None:
-    """The labels are users' text, so none is read as mathematics."""
+    """Draws a horizontal bar for each name and size, along an axis called `label`.
+
+    The names are users' text, so none is read as mathematics.
+    """
 
     def draw(axes: Axes) -> None:
         names = [name[:30] + (" (failed)" if np.isinf(size) else "") for name, size in bars]
@@ -81,7 +84,7 @@ def save_ranking(path: Path, bars: Sequence[tuple[str, float]], label: str) -> N
 
 
 def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
-    """Panels that have the same lines, titled by their captions, with one legend."""
+    """Draws plots that have the same lines as panels of one figure, with one legend."""
     with matplotlib.rc_context(_STYLE):
         columns, rows = min(columns, len(plots)), -(-len(plots) // columns)
         figure = Figure(figsize=(3.1 * columns + 1.6, 3.1 * rows), layout="constrained")
@@ -98,7 +101,7 @@ def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
 
 
 def save_statistic_plot(path: Path, points: Mapping[str, Sequence[tuple[str, int, float]]]) -> None:
-    """`points` maps a method to its (rung, size of T(D), KL)."""
+    """Plots the KL against the size of T(D), from each method's (rung, size, KL) points."""
 
     def draw(axes: Axes) -> None:
         for method, line in points.items():

@@ -21,6 +21,8 @@ QUANTITIES = {
 
 @dataclass(frozen=True)
 class ReportTable:
+    """A table in a report. Its cells are formatted when it is shown."""
+
     caption: str
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -52,6 +54,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class Findings:
+    """What a recipe says about its own results, in place of the main experiment's layout."""
+
     description: str
     verdict: list[str]
     tables: list[ReportTable]
@@ -59,6 +63,8 @@ class Findings:
 
 
 class Setting(TypedDict):
+    """The table, the model and the parts that the main experiment ran with."""
+
     data: str
     model: str
     learner: str
@@ -147,6 +153,8 @@ class Recovery(TypedDict):
 
 
 class Attack(TypedDict, total=False):
+    """One audit's result for one method. Each audit fills the keys that it has."""
+
     by_size: dict[str, Recovery]
     verdict: str
     failed: int
@@ -162,6 +170,8 @@ class Attack(TypedDict, total=False):
 
 
 class Audit(TypedDict, total=False):
+    """An attack on every method. It has power only if it tells its controls apart."""
+
     has_power: bool
     reason: str | None
     level: float
@@ -172,6 +182,8 @@ class Audit(TypedDict, total=False):
 
 
 class Audits(TypedDict, total=False):
+    """The audits that a run made, by name."""
+
     membership: Audit
     membership_uniform: Audit
     membership_class: Audit
@@ -182,11 +194,15 @@ class Audits(TypedDict, total=False):
 
 
 class KlBySize(TypedDict):
+    """Each method's median KL to the refit, for each number of erased rows."""
+
     sizes: list[int]
     median: dict[str, list[float]]
 
 
 class Contours(TypedDict, total=False):
+    """The marginal posteriors of two parameters, for a plot."""
+
     parameters: list[str]
     posteriors: dict[str, dict[str, np.ndarray]]
 
@@ -243,7 +259,15 @@ def headline(row: Mapping[str, Any]) -> tuple[str, float]:
 def contour_data(
     names: list[str], before: Gaussian | None, after: Gaussian | None, retrained: Gaussian
 ) -> Contours:
-    """The pair of parameters that moved most, in standard deviations."""
+    """Chooses the two parameters that moved most, in standard deviations, for a plot.
+
+    Args:
+        names: The parameters' names.
+        before, after, retrained: The original, unlearned and refitted posteriors.
+
+    Returns:
+        The pair's marginal under each. It is empty if the request failed, or there is no pair.
+    """
     if after is None or len(names) < 2:
         return {}
     deviations = np.sqrt(np.diagonal(retrained.covariance))

@@ -56,7 +56,10 @@ class Cell(NamedTuple):
 
 
 def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
-    """Also plots KL against the size of T(D), if each setting has its own rung."""
+    """Writes a sweep's table as Markdown, CSV and LaTeX, and returns the files' paths.
+
+    If each setting has its own rung, it also plots the KL against the size of T(D).
+    """
     usual = next((line.quantity for line in lines if line.quantity), "kl")
     rows = [
         {
@@ -86,7 +89,7 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
 
 
 def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
-    """Each setting's network beside its baselines, and then the baselines in full, as text."""
+    """Writes each setting's network beside its baselines, and returns the table as text."""
     # At the mode there is no network, and the closed form has its place.
     own_method = "avu" if any(line.method == "avu" for line in lines) else "cubic"
     networks = [line for line in lines if line.method in (own_method, "all")]
@@ -122,6 +125,7 @@ def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
 
 
 def write_main_table(cells: Sequence[Cell], folder: Path) -> list[Path]:
+    """Writes the table and the plot of `avu results`, and returns the files' paths."""
     tables, kinds, methods = (list(dict.fromkeys(str(c[i]) for c in cells)) for i in range(3))
     found = {cell[:3]: cell for cell in cells}
     rows = [

@@ -29,7 +29,7 @@ _SECTIONS = {"learner rerun": "Against retraining", "exact posterior": "Against 
 
 
 def dumps(value: Any, indent: int | None = 2) -> str:
-    """An infinite value becomes the string "inf", and NaN becomes null."""
+    """Returns strict JSON, in which infinity is the string "inf" and NaN is null."""
     return json.dumps(_strict(value), indent=indent, allow_nan=False)
 
 
@@ -48,7 +48,7 @@ def _strict(value: Any) -> Any:
 
 
 def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
-    """A spreadsheet runs a cell that starts like a formula, so such text gets a leading quote."""
+    """Writes rows as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
 
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
@@ -57,14 +57,17 @@ def write_csv(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def latex(text: str) -> str:
+    """Escapes text for one cell of a LaTeX table."""
     return " ".join(text.split()).translate(str.maketrans(_LATEX))
 
 
 def markdown(text: str) -> str:
+    """Escapes text for one cell of a Markdown table."""
     return re.sub(r"[\\`*_\[\]<>|&$]", r"\\\g<0>", " ".join(text.split()))
 
 
 def number(value: float | None) -> str:
+    """Formats a number to three digits, with an exponent only if it is very large or small."""
     if value is None or math.isnan(value):
         return "-"
     if not _is_plain(value):
@@ -77,21 +80,22 @@ def _is_plain(value: float) -> bool:
 
 
 def nats(value: float | None) -> str:
-    """KLs span many powers of ten, so each has its exponent."""
+    """Formats a KL, always with its exponent, since KLs span many powers of ten."""
     return "-" if value is None or math.isnan(value) else f"{value:.2e}"
 
 
 def is_rate(figure: str) -> bool:
-    """Every other figure is in nats."""
+    """Returns whether the certificate of this name is a probability. Any other is in nats."""
     return figure.startswith(("risk", "attacker"))
 
 
 def cell_text(cell: object) -> str:
+    """Formats one cell of a table, with a dash for a missing number."""
     return number(cell) if cell is None or isinstance(cell, float) else str(cell)
 
 
 def cell_texts(rows: Iterable[Sequence[object]]) -> list[tuple[str, ...]]:
-    """If one number in a column needs an exponent, all of them get one."""
+    """Formats a table's cells. If one number in a column needs an exponent, all get one."""
 
     def texts(column: Sequence[object]) -> list[str]:
         plain = all(_is_plain(cell) for cell in column if isinstance(cell, float))
@@ -101,13 +105,14 @@ def cell_texts(rows: Iterable[Sequence[object]]) -> list[tuple[str, ...]]:
 
 
 def text_table(rows: Sequence[Any], headers: Sequence[str]) -> str:
+    """Lays out cells that are already text as a table for the terminal."""
     from tabulate import tabulate  # slow to import
 
     return tabulate(rows, headers, disable_numparse=True)
 
 
 def report_text(report: "Report") -> str:
-    """The methods, and then their certificates."""
+    """Returns a report for the terminal: the methods, and then their certificates."""
     if findings := report.get("findings"):
         parts = [findings.description]
         for table in findings.tables:
@@ -122,6 +127,7 @@ def report_text(report: "Report") -> str:
 
 
 def describe_setting(setting: "Setting") -> str:
+    """Says in a few sentences what the main experiment ran on."""
     named = dict.fromkeys(["network", *setting["replaced_parts"]])
     return (
         f"{setting['data']}, {setting['model']} model: {setting['rows']} rows, "
@@ -132,6 +138,7 @@ def describe_setting(setting: "Setting") -> str:
 
 
 def method_rows(report: "Report") -> list[dict[str, str]]:
+    """Returns the main experiment's table of methods, as text under each column's heading."""
     return [
         {
             "method": name,
@@ -151,13 +158,16 @@ def method_rows(report: "Report") -> list[dict[str, str]]:
 
 
 def figure_name(certificate: "Certificate", name: str) -> str:
-    """With the request, or the kind of request, where its scope names one."""
+    """Adds to `name` the request, or the kind of request, that the certificate's scope names."""
     which = re.search(r"request \d+|\w+(?= requests of)", certificate.scope)
     return f"{name}: {which[0]}" if which else name
 
 
 def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
-    """A figure has a line for each of its kinds, so an estimate never stands among bounds."""
+    """Returns the certificates as a table for the terminal, with a column for each method.
+
+    A figure has a line for each of its kinds, so an estimate never stands among bounds.
+    """
     methods = list(dict.fromkeys(figure.method for figure in certificates))
     marks: dict[str, str] = {}
     sections: dict[str, dict[tuple[str, str], dict[str, str]]] = defaultdict(dict)
@@ -185,6 +195,7 @@ def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
 
 
 def certificate_value(certificate: Mapping[str, Any]) -> str:
+    """Formats a certificate's value and its standard error, or says why it has none."""
     if certificate["value"] is None:
         return f"no number: {certificate['withheld']}"
     written = number if is_rate(certificate["name"]) else nats
@@ -195,7 +206,7 @@ def certificate_value(certificate: Mapping[str, Any]) -> str:
 
 
 def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
-    """Those of one model, in full."""
+    """Returns one model's certificates as a table for the terminal."""
     rows = [
         [c["name"], c["kind"], number(c["confidence"]), c["reference"], certificate_value(c)]
         for c in certificates
@@ -204,4 +215,5 @@ def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
 
 
 def wrapped(text: str) -> str:
+    """Breaks prose into lines for the terminal."""
     return textwrap.fill(text, _WIDTH, break_long_words=False, break_on_hyphens=False)

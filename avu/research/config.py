@@ -32,6 +32,8 @@ Erased: TypeAlias = Annotated[float, AfterValidator(_some_rows)]
 
 
 class Section(BaseModel):
+    """A group of settings, which is immutable and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True)
 
 
@@ -43,10 +45,11 @@ class Part(Section):
 
     @property
     def node(self) -> dict[str, Any]:
+        """The `_target_` with the keys that are meant for its class."""
         return {"_target_": self.target, **(self.model_extra or {})}
 
     def build(self, **offered: Any) -> Any:
-        """The class also gets those of avu's keys, and of `offered`, that it names."""
+        """Builds the class. It also gets those of avu's keys, and of `offered`, that it names."""
         return build(self.node, **(self.model_dump() | offered))
 
     @property
@@ -56,26 +59,36 @@ class Part(Section):
 
 
 class NetworkConfig(Part):
+    """The network to train. Without `with_draw` it cannot see the learned draw W_l."""
+
     target: str = Field("structured", alias="_target_")
     with_draw: bool = True
 
 
 class StatisticConfig(Part):
+    """What T(D) keeps of the rows. `requests` is a default for `requests.count`."""
+
     target: str = Field("statistic", alias="_target_")
     rung: str = "cubic"
     requests: Count | None = None
 
 
 class ObjectiveConfig(Part):
+    """The training loss, and how many draws of W_l each task has."""
+
     target: str = Field("eubo", alias="_target_")
     draws: Count = 2
 
 
 class OptimizerConfig(Part):
+    """An Optax transformation, which is offered `learning_rate` and `steps`."""
+
     target: str = Field("optax.contrib.muon", alias="_target_")
 
 
 class Data(Section):
+    """A table, the roles of its columns, and the prior to fit it with."""
+
     name: Name | None
     path: Name | None
     target: Name | None
@@ -91,6 +104,8 @@ class Data(Section):
 
 
 class TaskShape(Section):
+    """The padded sizes of one compiled kind of task, as in `simulation.Shape`."""
+
     parameters: Annotated[int, Field(ge=2)]
     rows: Annotated[int, Field(ge=10)]
     erased: Count
@@ -102,11 +117,15 @@ class TaskShape(Section):
 
 
 class PriorPredictiveConfig(Section):
+    """The sizes of the tasks that are drawn from a NumPyro model's prior predictive."""
+
     batch: Count
     max_rows: Count
 
 
 class TasksConfig(Part):
+    """Where training tables come from, and which requests are made of them."""
+
     target: str = Field("simulator", alias="_target_")
     reference: Data | None
     prior_predictive: PriorPredictiveConfig | None = None
@@ -123,6 +142,8 @@ class TasksConfig(Part):
 
 
 class Training(Section):
+    """The length and the rate of training, and its rounds of validation."""
+
     steps: Whole
     learning_rate: Positive
     steps_per_round: Count
@@ -133,6 +154,8 @@ class Training(Section):
 
 
 class Requests(Section):
+    """The requests that an evaluation makes."""
+
     kinds: list[str]
     fraction: Erased
     count: Count
@@ -142,6 +165,8 @@ class Requests(Section):
 
 
 class Evaluation(Section):
+    """Which certificates and audits an evaluation computes, and at what size."""
+
     draws: Annotated[int, Field(ge=2)]
     cache_dir: Name | None
     confidence: Fraction
@@ -161,6 +186,8 @@ class Tracking(Section):
 
 
 class Plain(Section):
+    """A recipe that has no settings of its own."""
+
     name: Literal["amortized", "exact_draws"]
 
 
@@ -172,6 +199,8 @@ class Published(Section):
 
 
 class BudgetConfig(Section):
+    """The privacy budget within which `experiment=wide` counts removals."""
+
     epsilon: Positive
     delta: Fraction
     sigma: Positive
@@ -179,6 +208,8 @@ class BudgetConfig(Section):
 
 
 class Wide(Section):
+    """The recipe that compares methods for a head at its mode."""
+
     name: Literal["wide"]
     head: Literal["logistic", "softmax"]
     features: Count | None
@@ -188,6 +219,8 @@ class Wide(Section):
 
 
 class SgdConfig(Section):
+    """How a neural network is trained before anything is erased."""
+
     epochs: Count
     batch: Count
     learning_rate: Annotated[float, Field(gt=0, lt=100)]
@@ -195,6 +228,8 @@ class SgdConfig(Section):
 
 
 class DescentConfig(Section):
+    """The length and the cost of the amortized scrub and repair."""
+
     steps: Count
     scrub_cost: Positive
     repair_cost: Positive
@@ -202,6 +237,8 @@ class DescentConfig(Section):
 
 
 class Scrubbing(Section):
+    """The recipe that unlearns whole neural networks."""
+
     name: Literal["scrubbing"]
     module: str | None
     hidden: list[Count]
@@ -219,6 +256,8 @@ class Scrubbing(Section):
 
 
 class Config(Section):
+    """All the settings of a run. Its `recipe` says which kind of experiment reads them."""
+
     seed: Whole
     run_dir: Name
     run: Name | None = None

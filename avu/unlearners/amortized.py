@@ -160,12 +160,12 @@ class Weights(NamedTuple):
 
     @property
     def self_contained(self) -> bool:
-        """Whether the arrays alone say what the network is."""
+        """Whether the arrays alone say what the network is, so that a model file can hold it."""
         network = self.unlearner
         return network.is_structured and network.with_draw and not network.with_summary
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A header and arrays, for an archive."""
+        """Returns a JSON header and named arrays, for a weights file or a model file."""
         network = self.unlearner
         header = {
             "network": network.kind,
@@ -177,12 +177,19 @@ class Weights(NamedTuple):
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
+        """Rebuilds a self-contained network from what `parts` returned."""
         options = header["rung"], header["marginal"], bool(_STRUCTURED.index(header["network"]))
         network = Amortized.structured(from_arrays(arrays), *options)
         return cls(network, Provenance(**header["provenance"]))
 
     def save(self, path: Path, blueprint: Mapping[str, Any] | None = None) -> None:
-        """`blueprint` holds the arguments of `untrained`, which are numbers and flags."""
+        """Writes a weights file.
+
+        Args:
+            path: The file, which is replaced atomically.
+            blueprint: The arguments of `untrained` but for its `node`, which are numbers and flags.
+                They are written only for a network that is not self-contained.
+        """
         header, arrays = self.parts()
         header |= {} if self.self_contained else {"blueprint": blueprint}
         write_archive(path, _KIND, VERSION, header, arrays)
@@ -191,7 +198,15 @@ class Weights(NamedTuple):
 def untrained(
     node: Mapping[str, Any], seed: int, rung: str, marginal: bool, **offered: Any
 ) -> Amortized:
-    """The network that a config's `network` section names."""
+    """Builds the network that a config names, with its initial weights.
+
+    Args:
+        node: The config's `network` section, which must be trusted.
+        seed: For the initial weights.
+        rung: The part of T(D) that the network reads.
+        marginal: Whether it is a deterministic map of the learned draw W_l.
+        offered: Sizes, which its constructor gets if it names them.
+    """
     from flax import nnx
 
     settings = dict(node)
@@ -204,7 +219,19 @@ def untrained(
 
 
 def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
-    """Read a weights file, or the one in a run folder. Only a trusted `node` leads to any code."""
+    """Reads a trained network. The file itself never leads to any code.
+
+    Args:
+        path: A weights file, or a run folder that holds one.
+        node: The `network` section of the run's config, if it is trusted. A network that is not
+            self-contained needs it.
+
+    Returns:
+        The network and its provenance, in at least single precision.
+
+    Raises:
+        InputError: If the file is corrupt, or needs a `node` and has none.
+    """
     path = path / FILE_NAME if path.is_dir() else path
     header, arrays = read_archive(path, _KIND, VERSION)
     # The shipped files are in half precision, which is too coarse to compute in.
@@ -226,7 +253,17 @@ def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
 
 
 def shipped_weights(model: str, rung: str, size: int = 0, dtype: str = "float32") -> Weights | None:
-    """The universal weights, unless this model has fine-tuned ones for so many parameters."""
+    """Finds the weights that come with avu for a model.
+
+    Args:
+        model, rung: The names of the likelihood and of the statistic.
+        size: The model's number of parameters.
+        dtype: The precision to compute in.
+
+    Returns:
+        Those fine-tuned to this model if they cover `size`, or else the universal ones. None if
+        there are neither.
+    """
     own = _shipped(model, rung, dtype)
     return (
         own if own and size <= own.provenance.max_parameters else _shipped(ANY_MODEL, rung, dtype)
@@ -244,7 +281,14 @@ def _shipped(name: str, rung: str, dtype: str) -> Weights | None:
 def pretrained(
     rung: str, model: str, max_parameters: int, n_summaries: int | None, path: str | None = None
 ) -> "nnx.Module":
-    """A trained network, to be trained further."""
+    """Returns a trained network as a Flax module, to be trained further.
+
+    Args:
+        rung, model, max_parameters: The run's statistic, likelihood and largest size.
+        n_summaries: The size of a user's own statistic. It must be 0, since no such network reads
+            one.
+        path: A run folder or a weights file, in place of the shipped weights.
+    """
     weights = load_weights(Path(path)) if path else shipped_weights(model, rung, max_parameters)
     if weights is None or weights.unlearner.rung != rung or n_summaries != 0:
         raise InputError(f"{path or 'avu'} has no weights for this statistic to start from")
@@ -253,6 +297,6 @@ def pretrained(
 
 @functools.cache
 def shipped_draw_map(model: str) -> DrawMap:
-    """The closed form, for a model that has no trained map."""
+    """Returns the trained map of draws for a model, or the closed form if it has none."""
     path = SHIPPED / f"{model}-draws.npz"
     return jax.device_put(DrawMap.load(path)) if path.exists() else DrawMap()

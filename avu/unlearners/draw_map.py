@@ -52,9 +52,11 @@ class DrawMap(struct.PyTreeNode):
 
     @classmethod
     def load(cls, path: Path) -> "DrawMap":
+        """Reads a trained map from a file that `save` wrote."""
         return cls(from_arrays(read_archive(path, _KIND, _VERSION)[1]))
 
     def save(self, path: Path) -> None:
+        """Writes the network's parameters, and replaces any old file atomically."""
         write_archive(path, _KIND, _VERSION, {}, as_arrays(self.parameters or {}))
 
     def network(self) -> Network | None:

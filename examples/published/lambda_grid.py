@@ -34,6 +34,8 @@ _MAX_STEPS = 500  # chosen by hand: the longest search for the EUBO's minimum
 
 
 class LambdaGrid(Section):
+    """The table, the values of lambda, and the families of Gaussian to compare."""
+
     name: Literal["lambda_grid"]
     setup: Literal["moons", "table"]
     thresholds: list[Share]
@@ -51,7 +53,10 @@ class Setup(NamedTuple):
 
 
 def moons() -> Setup:
-    """A sparse Gaussian process: the logit is K_xu K_uu^-1 u, with u ~ N(0, K_uu)."""
+    """Builds the moons experiment, in which the 20 rightmost of 100 points are erased.
+
+    The model is a sparse Gaussian process. Its logit is K_xu K_uu^-1 u, with u ~ N(0, K_uu).
+    """
     from sklearn.datasets import make_moons
 
     def kernel(first: Design, second: Design) -> Design:
@@ -65,7 +70,7 @@ def moons() -> Setup:
 
 
 def from_table(config: Config, listing: str | None) -> Setup:
-    """Raw columns. The erased rows are those listed in a file, or else random ones."""
+    """Takes a table's raw columns, and erases the rows in the file `listing` or random ones."""
     dataset = load_dataset(config.data, Logistic())
     n, n_columns = dataset.rows.x.shape
     order = np.random.default_rng(config.requests.seed).permutation(n)
@@ -95,6 +100,7 @@ class LambdaGridRecipe(Recipe):
         self._groups = {"erased": rows.take(erased), "retained": rows.take(retained)}
 
     def report(self) -> Report:
+        """Runs each baseline, and both of the paper's methods at every lambda."""
         (_, rows, prior, index), erased = self._setup, self._groups["erased"]
         learn = partial(F.learn, _MODEL, prior=prior, learner=Variational())
         state, fit = learn(rows)

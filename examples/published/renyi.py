@@ -21,6 +21,8 @@ _AXIS, _EXACT = np.linspace(-6, 8, 1401), 1e-6
 
 
 class Renyi(Section):
+    """The orders of the divergence, and the size and number of the simulated tables."""
+
     name: Literal["renyi"]
     alphas: Annotated[list[Positive], Field(min_length=1)]
     rows: Annotated[int, Field(ge=2)]
@@ -40,6 +42,7 @@ class RenyiRecipe(Recipe):
         self._m = int(np.clip(round(config.requests.fraction * self._n), 1, self._n - 1))
 
     def report(self) -> Report:
+        """Compares deletion with retraining at each order, on every table."""
         rng = np.random.default_rng(self.config.seed)
         trials = np.array([self._trial(rng) for _ in range(self._tables)]).transpose(1, 2, 0)
         methods: dict[str, MethodRow] = {

@@ -48,8 +48,15 @@ _LOW_FALSE_POSITIVE_RATE = 0.01  # Carlini et al. judge an attack where it is ra
 
 
 @dataclass(frozen=True)
-class AuditTarget:
-    """`methods` gives each unlearner with its rung. `none` and `retrain` are always present."""
+class AuditSetup:
+    """The learner and the unlearners that an audit attacks, on tables that it may alter.
+
+    Attributes:
+        full: The fit to the unaltered table.
+        statistic: What is kept of the rows.
+        as_request: Pads rows into a request.
+        methods: Each unlearner with its rung. `none` and `retrain` are always added.
+    """
 
     full: Retraining
     statistic: Statistic
@@ -58,27 +65,36 @@ class AuditTarget:
 
     @property
     def model(self) -> Family:
+        """The likelihood."""
         return self.full.model
 
     @property
     def rows(self) -> Rows:
+        """The unaltered table, with its padding."""
         return self.full.rows
 
     @property
     def n_rows(self) -> int:
+        """The number of rows, without the padding."""
         return int(np.count_nonzero(self.full.rows.weight))
 
     def fit(self, rows: Rows) -> Gaussian:
+        """Fits these rows from scratch, and raises a `ConvergenceError` if that fails."""
         fit = jax.device_get(self.full.learner.fit(self.full.model, self.full.prior, rows))
         if fit.status != Status.OK:
             raise ConvergenceError("a fit inside the audit did not converge")
         return fit.posterior
 
     def centre(self, rows: Rows) -> Vector:
+        """Returns the posterior mean for these rows, which serves as a shadow model."""
         return self.fit(rows).mean
 
     def releases(self, rows: Rows, erased: Positions, rng: Generator) -> dict[str, Vector]:
-        """One draw of the parameters from each method, NaN if it failed. All share their noise."""
+        """Fits `rows`, erases those at `erased` by each method, and releases one draw from each.
+
+        Returns:
+            Each method's draw of the parameters, or NaN if it failed. All share their noise.
+        """
         model, learner, prior, _, _ = self.full
         fitted, request = self.fit(rows), self.as_request(rows.take(erased))
         top = max((rung for _, rung in self.methods.values()), key=rung_height)
@@ -98,7 +114,7 @@ class AuditTarget:
 
 
 def mislabelled(model: Family | Classifier, rows: Rows, index: Positions) -> Rows:
-    """The same table, with a wrong target in the chosen rows."""
+    """Returns the same table, with a wrong target in the rows at `index`."""
     y, present = np.array(rows.y), rows.y[rows.weight > 0]
     if model.target in ("binary", "classes"):
         y[index] = (y[index] + 1) % model.n_labels
@@ -115,6 +131,7 @@ class OverEager(Influence):
     name = "over_eager"
 
     def update(self, model: Family, state: State, request: Request) -> Update:
+        """Takes the influence step for five copies of each erased row."""
         rows = request.rows._replace(weight=5 * request.rows.weight)
         return super().update(model, state, request._replace(rows=rows))
 
@@ -122,9 +139,19 @@ class OverEager(Influence):
 def best_attack(
     q: Gaussian, refit: Gaussian, rng: Generator, count: int = 20_000
 ) -> dict[str, float]:
-    """TPR - FPR of the likelihood-ratio test, which no other test beats (Neyman and Pearson).
+    """Measures the best test of whether one draw came from unlearning or from retraining.
 
-    The attacker knows both distributions. Its advantage is E_q max(0, 1 - p / q).
+    The attacker knows both distributions, so by the Neyman-Pearson lemma no test beats the
+    likelihood ratio. Its advantage is the total variation distance,
+
+        TPR - FPR = E_q max(0, 1 - p(W) / q(W)).
+
+    Args:
+        q, refit: The unlearned posterior q, and the retrained one p.
+        rng, count: For the draws of q that estimate the expectation.
+
+    Returns:
+        The `advantage`, its `standard_error`, and the `limit` that the KL puts on it.
     """
     draws = q.draws(rng.standard_normal((count, q.mean.size)))
     gains = -np.expm1(np.minimum(np.asarray(refit.log_density(draws) - q.log_density(draws)), 0))
@@ -136,17 +163,31 @@ def best_attack(
 
 
 def powerless(reason: object) -> Audit:
+    """Returns the result of an audit that could not tell any methods apart, with the reason."""
     return {"has_power": False, "reason": str(reason), "methods": {}}
 
 
-def poison_audit(target: AuditTarget, rng: Generator) -> Audit:
-    """The residual is 0 if the backdoor works as little as after retraining, and 1 if as well
-    as before erasure. It is negative if the method pushed the other way.
+def poison_audit(setup: AuditSetup, rng: Generator) -> Audit:
+    """Plants a backdoor in a few rows, erases them, and measures how much of it is left.
+
+    With L a method's mean loss on fresh rows that carry the trigger and the attacker's label,
+
+        residual = (L_retrain - L_method) / (L_retrain - L_none).
+
+    So it is 0 for retraining, 1 for doing nothing, and negative if the method pushed the other way.
+
+    Args:
+        setup: The table and the methods.
+        rng: Chooses the rows and the triggers.
+
+    Returns:
+        Each method's residual and verdict. The audit has no power unless the backdoor clearly
+        works.
     """
-    if target.n_rows < MIN_ROWS:
+    if setup.n_rows < MIN_ROWS:
         return powerless(f"it needs {MIN_ROWS} rows")
     try:
-        trials = [_trial(target, rng) for _ in range(_TRIALS)]
+        trials = [_trial(setup, rng) for _ in range(_TRIALS)]
     except ConvergenceError as failure:
         return powerless(failure)
     effects = {name: np.array([t["retrain"] - t[name] for t in trials]) for name in trials[0]}
@@ -163,14 +204,14 @@ def poison_audit(target: AuditTarget, rng: Generator) -> Audit:
     return {"has_power": has_power, "reason": reason, "methods": methods}
 
 
-def _trial(target: AuditTarget, rng: Generator) -> dict[str, float]:
+def _trial(setup: AuditSetup, rng: Generator) -> dict[str, float]:
     """Each method's loss on fresh triggered rows that carry the attacker's label."""
-    model, rows = target.full.model, target.full.rows
-    present = rows.take(slice(target.n_rows))
-    victims = np.arange(target.n_rows)
+    model, rows = setup.full.model, setup.full.rows
+    present = rows.take(slice(setup.n_rows))
+    victims = np.arange(setup.n_rows)
     if model.target in ("binary", "classes"):
         victims = victims[present.y == np.bincount(present.y.astype(int)).argmax()]
-    count = int(np.clip(0.015 * target.n_rows, 3, 32))
+    count = int(np.clip(0.015 * setup.n_rows, 3, 32))
     planted, fresh = np.split(rng.permutation(victims)[: count + 64], [count])
     trigger = rng.normal(size=rows.x.shape[1])
     trigger *= 2 * present.x.std(0) / np.linalg.norm(trigger)
@@ -180,32 +221,47 @@ def _trial(target: AuditTarget, rng: Generator) -> dict[str, float]:
         x[index] += trigger
         return mislabelled(model, rows._replace(x=x), index)
 
-    released = target.releases(poisoned(planted), planted, rng)
+    released = setup.releases(poisoned(planted), planted, rng)
     losses = row_losses(model, poisoned(fresh).take(fresh), np.stack(list(released.values())))
     return dict(zip(released, np.asarray(losses).mean(1), strict=True))
 
 
 def membership_audit(
-    target: AuditTarget | NetworkLaboratory,
+    setup: AuditSetup | NetworkLaboratory,
     trials: int,
     shadows: int,
     rng: Generator,
     kind: str = "mislabelled",
 ) -> Audit:
-    """A per-example likelihood-ratio membership attack with shadow fits (Carlini et al. 2022).
+    """Runs a per-example likelihood-ratio membership attack with shadow fits.
 
     Some rows are mislabelled ("canaries") and some are left as they are ("probes"). In each trial a
     random half of each group joins the table, and the canaries that joined are then erased. From
-    one released draw, the attack guesses which rows had joined. After retraining it can only guess
-    at the canaries. An AUC below one half is as much a leak as one above it.
+    one released draw, the attack guesses which rows had joined. It scores row i by
 
-    For the `kind` "uniform" the canaries keep their labels. For "class" they are of one class too,
-    and all of that class is erased with them.
+        (m_in - m_out) (c_i - mean c_i) / var c_i,
+
+    where c_i is the draw's confidence in the row, and m_in and m_out are the mean confidences of
+    the shadow fits with and without it. After retraining it can only guess at the canaries. An AUC
+    below one half is as much a leak as one above it.
+
+    Args:
+        setup: The table and the methods.
+        trials, shadows: How many trials are scored, and how many shadow fits are made.
+        rng: Chooses the rows.
+        kind: For "uniform" the canaries keep their labels. For "class" they are also of one class,
+            and all of that class is erased with them.
+
+    Returns:
+        Each method's AUCs and verdict, with bootstrap intervals over trials.
+
+    References:
+        Carlini et al. (2022).
     """
-    if target.n_rows < MIN_ROWS or trials < _MIN_TRIALS:
+    if setup.n_rows < MIN_ROWS or trials < _MIN_TRIALS:
         return powerless(f"it needs {MIN_ROWS} rows and {_MIN_TRIALS} trials")
     try:
-        members, shifts, seen = _play(target, trials, shadows, rng, kind)
+        members, shifts, seen = _play(setup, trials, shadows, rng, kind)
     except (ConvergenceError, InputError) as error:
         return powerless(error)
     # Centring each example on the method's own outputs uses no membership labels, and
@@ -275,15 +331,15 @@ def _by_row(members: _Members, seen: _Scores) -> tuple[np.ndarray, np.ndarray, n
 
 
 def _play(
-    target: AuditTarget | NetworkLaboratory, trials: int, shadows: int, rng: Generator, kind: str
+    setup: AuditSetup | NetworkLaboratory, trials: int, shadows: int, rng: Generator, kind: str
 ) -> tuple[_Members, np.ndarray, dict[str, _Scores]]:
     """Who joined, what joining does to a fit's confidence in a row, and each method's confidences.
 
     The rows are the canaries, then the probes.
     """
-    model, rows, others = target.model, target.rows, np.zeros(0, int)
-    size = 2 * int(np.clip(0.015 * target.n_rows, 4, 32))
-    targets = rng.choice(target.n_rows, 2 * size, replace=False)
+    model, rows, others = setup.model, setup.rows, np.zeros(0, int)
+    size = 2 * int(np.clip(0.015 * setup.n_rows, 4, 32))
+    targets = rng.choice(setup.n_rows, 2 * size, replace=False)
     if kind == "mislabelled":
         rows = mislabelled(model, rows, targets[:size])
     elif kind == "class":
@@ -302,20 +358,23 @@ def _play(
 
     # Every target joins exactly half of the shadow fits.
     joined = rng.permuted(np.tile(np.arange(shadows)[:, None] % 2 == 0, len(targets)), axis=0)
-    shadow = confidence([target.centre(rows.without(targets[~mask])) for mask in joined])
+    shadow = confidence([setup.centre(rows.without(targets[~mask])) for mask in joined])
     inside, outside = (np.average(shadow, axis=0, weights=mask) for mask in (joined, ~joined))
     halves = np.tile(np.arange(size) % 2 == 0, (trials, 1))
     members = np.hstack([rng.permuted(halves, axis=1) for _ in range(2)])
     releases = []
     for mask in members:
         erased = np.concatenate([targets[:size][mask[:size]], others])
-        releases.append(target.releases(rows.without(targets[~mask]), erased, rng))
+        releases.append(setup.releases(rows.without(targets[~mask]), erased, rng))
     seen = {name: confidence([release[name] for release in releases]) for name in releases[0]}
     return members, inside - outside, seen
 
 
 def _auc(members: _Members, scores: _Scores) -> float:
-    """The Mann-Whitney statistic."""
+    """Returns the area under the ROC curve, from the Mann-Whitney statistic.
+
+    With P members and N others, it is (mean rank of the members - (P + 1) / 2) / N.
+    """
     mean_rank, positives = rankdata(scores)[members.ravel()].mean(), members.sum()
     return float((mean_rank - (positives + 1) / 2) / (members.size - positives))
 

@@ -36,7 +36,7 @@ class Dataset(NamedTuple):
 
 
 def packaged_table(name: str) -> tuple["pd.DataFrame", str]:
-    """The table and its usual target."""
+    """Returns a table that an installed package holds, and the name of its usual target."""
     if name in _IN_SCIKIT_LEARN:
         from sklearn import datasets
 
@@ -49,6 +49,7 @@ def packaged_table(name: str) -> tuple["pd.DataFrame", str]:
 
 
 def from_statsmodels(name: str) -> "pd.DataFrame":
+    """Returns one of statsmodels' tables, which need the `datasets` extra."""
     require_extra("datasets", "statsmodels", f"the {name} table")
     from statsmodels import datasets
 
@@ -56,11 +57,12 @@ def from_statsmodels(name: str) -> "pd.DataFrame":
 
 
 def labelled(table: "pd.DataFrame", target: str, positive: "pd.Series") -> "pd.DataFrame":
-    """With a last column `y` of two classes in place of the target."""
+    """Replaces the target by a last column `y`, which is 1 where `positive` holds."""
     return table.drop(columns=target).assign(y=positive.astype(int)).reset_index(drop=True)
 
 
 def two_class_tables() -> dict[str, "pd.DataFrame"]:
+    """Returns the default tables of `avu results`, each with a binary last column."""
     cancer, diabetes, wine = (packaged_table(name)[0] for name in _IN_SCIKIT_LEARN[:3])
     tables = {
         "breast_cancer": labelled(cancer, "target", cancer["target"] == 1),
@@ -75,6 +77,7 @@ def two_class_tables() -> dict[str, "pd.DataFrame"]:
 
 
 def survey_tables() -> dict[str, "pd.DataFrame"]:
+    """Returns three of statsmodels' surveys, each with a binary last column."""
     vote, affairs, travel = map(from_statsmodels, ("anes96", "fair", "modechoice"))
     return {
         "anes96": labelled(vote, "vote", vote["vote"] > 0),
@@ -84,6 +87,12 @@ def survey_tables() -> dict[str, "pd.DataFrame"]:
 
 
 def load_dataset(settings: Data, model: Family | NumPyroModel) -> Dataset:
+    """Reads or simulates a table, and encodes it for a model.
+
+    Args:
+        settings: The table's name or path, and the roles of its columns.
+        model: The likelihood, which is then sized for the table's classes.
+    """
     name, source, target = str(settings.name), settings.path, settings.target
     if source is not None:
         if target is None:
@@ -129,7 +138,7 @@ def with_extractor(parts: tuple[Rows, Rows], width: int | None, seed: int) -> tu
 
     network = MLPClassifier((width,), batch_size=min(64, len(parts[0].y)), random_state=seed)
     for _ in range(_EXTRACTOR_EPOCHS):
-        network.partial_fit(parts[0].x, parts[0].y, np.unique(parts[0].y))
+        network.partial_fit(parts[0].x, parts[0].y, classes=np.unique(parts[0].y))
     weights, bias = network.coefs_[0], network.intercepts_[0]
     train, test = (part._replace(x=np.maximum(part.x @ weights + bias, 0)) for part in parts)
     return train, test

@@ -18,7 +18,7 @@ from avu.models.prediction import predictive_kl
 from avu.reports.report import Audits, KlBySize, MethodRow, Report, Setting, contour_data
 from avu.research.config import PLUG_INS, Config, Evaluation
 from avu.research.evaluation.audits import (
-    AuditTarget,
+    AuditSetup,
     OverEager,
     best_attack,
     membership_audit,
@@ -41,7 +41,16 @@ _REQUESTS_PER_SIZE = 9  # chosen by hand: enough for a median on a plot
 
 
 def build_report(study: Study, methods: Mapping[str, Method], config: Config) -> Report:
-    """Every method gets the same requests and the same draws of W_l."""
+    """Evaluates every method on the same requests, with the same draws of W_l.
+
+    Args:
+        study: The fitted table.
+        methods: The unlearners by name. The trained one is `avu`.
+        config: Its `requests` and `evaluation` sections say what to measure.
+
+    Returns:
+        The KLs to the refits, with the certificates, the audits and the data for plots.
+    """
     requests, settings = config.requests, config.evaluation
 
     def stream(number: int) -> np.random.Generator:
@@ -143,10 +152,10 @@ def _audits(
         name: q for name, (first, *_) in outcomes.items() if first.exact and (q := first.posterior)
     }
     tested = {n: (m, study.rung_for(m)) for n, m in {**methods, "over_eager": OverEager()}.items()}
-    target = AuditTarget(study.full, study.statistic, study.request, tested)
+    setup = AuditSetup(study.full, study.statistic, study.request, tested)
     return {
-        "membership": membership_audit(target, settings.audit_trials, settings.shadow_fits, rng),
-        "poison": poison_audit(target, rng),
+        "membership": membership_audit(setup, settings.audit_trials, settings.shadow_fits, rng),
+        "poison": poison_audit(setup, rng),
         "predictive_kl": {
             name: {
                 group: float(predictive_kl(study.full.model, q, refit, rows).mean())
@@ -155,7 +164,7 @@ def _audits(
             for name, q in gaussians.items()
         },
         "one_draw": {name: best_attack(q, refit, rng) for name, q in gaussians.items()},
-        "reconstruction": reconstruction_audit(target, rng),
+        "reconstruction": reconstruction_audit(setup, rng),
     }
 
 

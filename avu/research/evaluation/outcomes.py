@@ -43,19 +43,25 @@ class RequestResult(NamedTuple):
 
 
 class OverDraws(NamedTuple):
+    """The KLs of a method whose result depends on W_l: equation (4), and (5) at each draw."""
+
     marginal: Scalar
     conditional: Float[Array, " draw"]
     moments: Gaussian  # the marginal's mean and precision
 
 
 def serve(model: Family, method: Method, state: State, request: Request) -> tuple[State, Info]:
+    """Applies a method to one request through `functional.unlearn`, and returns its result."""
     if not isinstance(method, Policy):  # it keeps no estimate, so one program serves every state
         state = replace(state, accumulated=None)
     return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
 
 
 def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
-    """Whether the result depends on W_l. Then it is a mixture, and its KL only an estimate."""
+    """Returns whether a method's result changes with the learned draw W_l.
+
+    If it does, the unlearned distribution is a mixture, and its KL is only an estimate.
+    """
     if not holds_mean(rung := study.rung_for(method)):
         return True
     state, model = study.state.lowered(rung), study.full.model
@@ -75,7 +81,17 @@ def reads_draw(study: Study, method: Method, cases: Sequence[Case]) -> bool:
 def unlearn_cases(
     study: Study, method: Method, cases: Sequence[Case], noise: Vectors
 ) -> list[RequestResult]:
-    """The cases must have equally many links. They share out the devices."""
+    """Runs one method on each case, in parallel over the devices.
+
+    Args:
+        study: The fitted table.
+        method: The unlearner.
+        cases: The requests, which must have equally many links.
+        noise: Standard normal draws, which give W_l if the method reads it.
+
+    Returns:
+        For each case, the KL to its refit and the time that it took.
+    """
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
     stored, moves = study.state.lowered(rung), method.moves_draws(rung)
     exact, outcomes = not reads_draw(study, method, cases), []
@@ -105,7 +121,10 @@ def unlearn_cases(
 
 
 def retrain_cases(study: Study, cases: Sequence[Case]) -> list[RequestResult]:
-    """Fits from scratch. The reference starts from the old fit, so each checks the other."""
+    """Fits each case's retained rows from scratch, as a method in its own right.
+
+    The reference starts from the old fit instead, so each checks the other.
+    """
     model, learner, outcomes = study.full.model, study.full.learner, []
     for group in _groups(cases):
         start = time.perf_counter()
@@ -137,6 +156,7 @@ def _completed(study: Study, case: Case, outcome: RequestResult, succeeded: bool
 
 
 def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[RequestResult]) -> MethodRow:
+    """Returns a method's row of the report, over all cases and for each kind of request."""
     kls = np.array([outcome.kl for outcome in outcomes])
     kinds = np.array([case.kind for case in cases])
     losses = [outcome.test_loss for outcome in outcomes if outcome.test_loss is not None]
@@ -165,13 +185,32 @@ def kl_over_draws(
     noise: Vectors,
     reference: Gaussian,
 ) -> OverDraws:
-    """Estimates from draws with matched moments, exact if the method is affine in W_l.
+    """Estimates the marginal and conditional KLs of a method that reads the learned draw W_l.
+
+    With U the unlearned distribution, q_D the fit and p_r the refit, they are
+
+        (4) KL(E_{W_l} U(. | W_l) || p_r)    and    (5) E_{W_l} KL(U(. | W_l) || p_r).
 
     A deterministic map f has (5) infinite, and (4) = E[log q_D(W_l) - log det f' - log p_r(f)].
     That needs f to be invertible, so a determinant that is not positive counts as a failure.
 
-    Otherwise (4) = E (5) - I(W; W_l). The information is at least that of a Gaussian with the
-    same covariances, so the estimate errs upwards.
+    Otherwise (4) = (5) - I(W; W_l). The information is at least that of a Gaussian with the same
+    covariances, so the estimate errs upwards. It is exact if the method is affine in W_l.
+
+    Args:
+        method, model: The unlearner and the likelihood.
+        statistic: T(D) before the request.
+        requests: The request's parts, in order.
+        fitted: The fit q_D.
+        noise: Standard normal draws whose first two moments are exact.
+        reference: The refit p_r.
+
+    Returns:
+        The estimate of (4), the term of (5) at each draw, and the marginal's moments.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equations (4) and (5).
     """
     draws = fitted.draws(noise)
     conditional: Float[Array, " draw"]

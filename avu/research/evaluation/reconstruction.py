@@ -17,7 +17,7 @@ from avu.core.arrays import Matrix, Positions, Status, Vector, Vectors
 from avu.core.errors import ConvergenceError
 from avu.core.noise import Secret
 from avu.reports.report import Attack, Audit, Recovery
-from avu.research.evaluation.audits import MIN_ROWS, AuditTarget, powerless
+from avu.research.evaluation.audits import MIN_ROWS, AuditSetup, powerless
 from avu.statistics.estimate import AccumulatedError
 from avu.statistics.state import State, holds_mean
 from avu.unlearners import residue
@@ -53,7 +53,14 @@ class View(NamedTuple):
         precision: Matrix,
         width: int,
     ) -> "View":
-        """From a model's arrays, a refit's arrays and precision, and the length of a row."""
+        """Builds the attacker's view of a stored model.
+
+        Args:
+            arrays, refit: The stored model's arrays, and those of a refit, by name.
+            numbers: The figures in the model's header and log.
+            precision: The refit's, which whitens the differences.
+            width: The length of a row.
+        """
         factor, parts = np.linalg.cholesky(precision), {}
         for name, array in arrays.items():
             part = np.asarray(array, float) - refit[name]
@@ -107,7 +114,16 @@ def recovery(seen: Sequence[tuple[int, View]], guesses: Sequence[Guess], size: i
 
 
 def _scores(view: View, guesses: Sequence[Guess], size: int) -> dict[str, np.ndarray]:
-    """The log likelihood of each guess, as each attacker sees it."""
+    """Returns each attacker's score for each guess, where the highest is the one that it picks.
+
+    For a single erased row, with r an array's residue, r_g that of replaying guess g, and k the
+    array's number of distinct entries, the `residue` attacker has the profile log likelihood
+
+        - sum over arrays of (k / 2) log(|r - r_g|^2 / |r|^2).
+
+    For a larger request it correlates r with r_g. `file` looks for the row among the stored
+    vectors, `log` compares the logged figures, and `all` joins the residue with those.
+    """
     fit = match = energy = np.zeros(len(guesses))
     for name, seen in view.residue.items():
         replays = np.array([guess.replay.residue[name] for guess in guesses])
@@ -165,7 +181,12 @@ def _units(vectors: Vectors) -> np.ndarray:
 
 
 def is_caught(found: Recovery, n_guesses: int) -> bool:
-    """Whether an attacker does better than a hidden row allows, by more than luck explains."""
+    """Returns whether an attacker beats what a hidden row allows, by more than luck explains.
+
+    Args:
+        found: The attackers' results.
+        n_guesses: How many guesses they chose from.
+    """
     allowed = min(_MOST_ADVANTAGE / n_guesses, 0.5)
     lucky = binom.ppf(_LEVEL, found["trials"], allowed) / found["trials"]
     margin = _MOST_COSINE + 0.7 / found["trials"] ** 0.5
@@ -174,20 +195,27 @@ def is_caught(found: Recovery, n_guesses: int) -> bool:
     )
 
 
-def reconstruction_audit(target: AuditTarget, rng: Generator) -> Audit:
+def reconstruction_audit(setup: AuditSetup, rng: Generator) -> Audit:
     """Attacks the run's own method, with the noise that a stored model would add.
 
     There are two controls. The same update without noise must be caught, and a refit must pass.
+
+    Args:
+        setup: The table, and the methods of which `avu` is attacked.
+        rng: Chooses the guesses and the secrets.
+
+    Returns:
+        A verdict for the method and for each control, with the results for each size of request.
     """
-    method, rung = target.methods["avu"]
-    if target.n_rows < 2 * MIN_ROWS or not holds_mean(rung):
+    method, rung = setup.methods["avu"]
+    if setup.n_rows < 2 * MIN_ROWS or not holds_mean(rung):
         return powerless(f"it needs {2 * MIN_ROWS} rows, and a statistic that holds the mean")
     policy = method if isinstance(method, Policy) else Policy(method.name, method)
     try:
-        found = _Game(target, policy, rung, rng).play()
+        found = _Game(setup, policy, rung, rng).play()
     except ConvergenceError as failure:
         return powerless(failure)
-    n_guesses, methods = min(N_GUESSES, target.n_rows // 4), dict[str, Attack]()
+    n_guesses, methods = min(N_GUESSES, setup.n_rows // 4), dict[str, Attack]()
     for name, by_size in found.items():
         caught = any(is_caught(each, n_guesses) for each in by_size.values())
         methods[name] = {"verdict": "caught" if caught else "passed", "by_size": by_size}
@@ -201,10 +229,10 @@ def reconstruction_audit(target: AuditTarget, rng: Generator) -> Audit:
 class _Game:
     """Some rows are set aside as the guesses, and some as the others in a larger request."""
 
-    def __init__(self, target: AuditTarget, policy: Policy, rung: str, rng: Generator):
-        self.target, self.policy, self.rung, self.rng = target, policy, rung, rng
-        count = min(N_GUESSES, target.n_rows // 4)
-        self.aside = rng.permutation(target.n_rows)[: count + min(count, 2 * max(SIZES))]
+    def __init__(self, setup: AuditSetup, policy: Policy, rung: str, rng: Generator):
+        self.setup, self.policy, self.rung, self.rng = setup, policy, rung, rng
+        count = min(N_GUESSES, setup.n_rows // 4)
+        self.aside = rng.permutation(setup.n_rows)[: count + min(count, 2 * max(SIZES))]
         self.guessed, self.others = np.split(self.aside, [count])
         self.refit = self._learnt(self.aside[:0])
 
@@ -219,7 +247,7 @@ class _Game:
                 trials = [self._erased(np.append(*each)) for each in rows]
             for name, by_size in found.items():
                 guesses = [
-                    Guess(self.target.rows.x[row], step, views["unmasked"][0], views[name][1])
+                    Guess(self.setup.rows.x[row], step, views["unmasked"][0], views[name][1])
                     for row, (step, views) in zip(self.guessed, singles, strict=True)
                 ]
                 seen = [(i, views[name][0]) for i, (_, views) in enumerate(trials)]
@@ -227,18 +255,18 @@ class _Game:
         return found
 
     def _learnt(self, joined: Positions) -> State:
-        target = self.target
-        model, learner, prior, rows, _ = target.full
+        setup = self.setup
+        model, learner, prior, rows, _ = setup.full
         rows = rows.without(np.setdiff1d(self.aside, joined))
-        statistic = replace(target.statistic, rung=self.rung)
-        state = statistic.of(model, learner.smoothing, prior, target.fit(rows), rows)
+        statistic = replace(setup.statistic, rung=self.rung)
+        state = statistic.of(model, learner.smoothing, prior, setup.fit(rows), rows)
         return jax.device_get(replace(state, accumulated=AccumulatedError.of_fit(0.0)))
 
     def _erased(self, rows: Positions) -> tuple[Vector, dict[str, list[View]]]:
         """The step, and under each mechanism the model twice, with different secrets."""
-        target, before = self.target, self._learnt(rows)
-        request = target.as_request(target.rows.take(rows))
-        plain, info = self.policy.unlearn(target.model, before, request)
+        setup, before = self.setup, self._learnt(rows)
+        request = setup.as_request(setup.rows.take(rows))
+        plain, info = self.policy.unlearn(setup.model, before, request)
         if info.status != Status.OK or info.remainder is None or plain.accumulated is None:
             raise ConvergenceError("a request inside the audit failed")
         masked = []
@@ -256,5 +284,5 @@ class _Game:
             return {"mean": of.mean, "precision": of.precision, **parts}
 
         numbers = np.hstack(jax.tree.leaves(state.accumulated)).tolist()
-        width = self.target.rows.x.shape[1]
+        width = self.setup.rows.x.shape[1]
         return View.of(arrays(state), arrays(self.refit), numbers, self.refit.precision, width)

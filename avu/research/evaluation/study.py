@@ -34,7 +34,7 @@ _KIND, _VERSION = "reference", 1  # of a cached refit's archive
 
 @dataclass(frozen=True)
 class ReferenceCache:
-    """With no folder, every reference is fitted afresh."""
+    """Refits, kept on disk under a hash of their inputs. With no folder none is kept."""
 
     folder: Path | None
 
@@ -45,7 +45,16 @@ class ReferenceCache:
         problems: list[tuple[Gaussian, Rows]],
         start: Gaussian,
     ) -> list[Fit]:
-        """A fit for each prior and its retained rows. Those not on disk share out the devices."""
+        """Fits the references that are not on disk yet, in parallel over the devices.
+
+        Args:
+            model, learner: Those of the original fit.
+            problems: For each request, the prior and the retained rows.
+            start: Where each fit starts.
+
+        Returns:
+            A fit for each problem.
+        """
         paths = [self._path(model, learner, *problem) for problem in problems]
         known = list(map(_read, paths))
         missing = (problem for problem, fit in zip(problems, known, strict=True) if not fit)
@@ -94,6 +103,18 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
+    """A fitted table, on which every method is given the same requests.
+
+    Attributes:
+        statistic: What the run keeps of the rows.
+        rows, test: The training and test rows, after `scaling`.
+        full: The fit to all the training rows.
+        state: T(D) of that fit, with as much as any of the methods needs.
+        candidates: The rows that requests choose from.
+        restandardize: Whether a refit standardises the retained rows afresh.
+        request_size: How many rows each request erases.
+    """
+
     dataset: Dataset
     statistic: Statistic
     rows: Rows
@@ -108,14 +129,15 @@ class Study:
 
     @property
     def rung(self) -> str:
+        """The name of the run's statistic."""
         return self.statistic.rung
 
     def rung_for(self, method: Method) -> str:
-        """A baseline gets the run's T(D), or the least that it needs if that is more."""
+        """Returns the run's rung of T(D), or the least that the method needs if that is more."""
         return max(self.rung, method.needs, key=rung_height)
 
     def request(self, rows: Rows) -> Request:
-        """Padded like the study's own requests where possible, to reuse compiled code."""
+        """Makes a request for these rows, padded so that it reuses compiled code."""
         count = max(len(rows.y), self.request_size)
         size = 128 if 8 < count <= 128 else padded_size(count)
         return Request(rows.padded(size), self.full.prior)
@@ -123,7 +145,17 @@ class Study:
     def cases(
         self, rng: np.random.Generator, kinds: Sequence[str], size: int, links: int = 1
     ) -> list[Case]:
-        """One request of each of `kinds`, with its refit."""
+        """Draws requests, and refits without each one's rows.
+
+        Args:
+            rng: Chooses the rows.
+            kinds: The kind of each request.
+            size: How many rows each erases.
+            links: How many parts each arrives in.
+
+        Returns:
+            A case for each of `kinds`.
+        """
         model, learner, prior, rows, fit = self.full
         drawn, problems = [], []
         for kind in kinds:
@@ -145,6 +177,17 @@ class Study:
 def prepare_study(
     dataset: Dataset, learner: Learner, statistic: Statistic, config: Config
 ) -> Study:
+    """Splits off the test rows, standardises the table and fits it.
+
+    Args:
+        dataset: The table and its model.
+        learner: How to fit it.
+        statistic: What the run keeps of the rows.
+        config: Its `data` and `requests` sections give the split, the prior and the requests' size.
+
+    Raises:
+        ConvergenceError: If the fit fails.
+    """
     data, requests, model = config.data, config.requests, dataset.model
     if requests.restandardize and not (data.standardize and model.built_in):
         raise InputError("requests.restandardize needs data.standardize, and a built-in model")

@@ -28,6 +28,13 @@ from avu.unlearners.policy import Policy
 
 
 class AmortizedRecipe(Recipe):
+    """Trains a network to unlearn a Gaussian posterior, and evaluates it on one table.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equations (8) to (10).
+    """
+
     plug_ins = PLUG_INS
 
     def __init__(self, config: Config):
@@ -35,6 +42,7 @@ class AmortizedRecipe(Recipe):
         self._baselines, self._study = self.baselines(), study_of(config)
 
     def prepare(self, folder: RunFolder) -> None:
+        """Builds the tasks, the untrained network and the loss, and reads any checkpoint."""
         config, study, tasks = self.config, self._study, self.config.tasks
         objective = _callable(config.objective.build(), "an objective")
         marginal, located = bool(getattr(objective, "moves_draws", False)), holds_mean(study.rung)
@@ -64,21 +72,25 @@ class AmortizedRecipe(Recipe):
         self._run = TrainingRun(config, samplers, loss, network.parameters, folder)
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:
+        """Trains the network, and saves it with what it was trained on."""
         network = replace(self._weights.unlearner, parameters=self._run.finish(tracker))
         self._weights = self._weights._replace(unlearner=network)
         self._weights.save(folder.weights, self._blueprint)
         tracker.log_weights(folder.weights)
 
     def restore(self, run: Path) -> None:
+        """Reads a saved run's network, which its config may name as a user's own code."""
         self._weights = load_weights(run, self.config.network.model_dump())
 
     def report(self) -> Report:
+        """Compares the network, as `avu`, with the baselines and with retraining."""
         weights = jax.device_put(self._weights)
         own = Policy(weights=weights) if self.config.evaluation.policy else weights.unlearner
         return build_report(self._study, {**self._baselines, "avu": own}, self.config)
 
 
 def study_of(config: Config) -> Study:
+    """Loads and fits the table that a config evaluates on."""
     part, summariser = config.statistic, None
     if not part.built_in:
         summariser = Static.of(_callable(part.build(), "a statistic"))
@@ -91,7 +103,17 @@ def study_of(config: Config) -> Study:
 def build_samplers(
     config: Config, study: Study, kind: type[Sampler], n_draws: int
 ) -> tuple[list[Sampler], bool]:
-    """One for each shape of task, and whether their tables are simulated."""
+    """Builds the sources of training tasks.
+
+    Args:
+        config: Its `tasks` section says where tables come from.
+        study: Gives the model, the learner and the statistic. Its rows are not trained on.
+        kind: The class of sampler.
+        n_draws: How many draws of W_l each task has.
+
+    Returns:
+        A sampler for each shape of task, and whether all their tables are simulated.
+    """
     tasks, model, rows = config.tasks, study.dataset.model, study.dataset.rows
     listed = list(filter(None, tasks.shapes.values()))
     shapes = [Shape(**shape.model_dump(exclude={"model"})) for shape in listed]

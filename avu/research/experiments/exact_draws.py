@@ -47,6 +47,7 @@ class ExactDrawsRecipe(Recipe):
         self._map = DrawMap.untrained(*mlp_size(config), config.seed)
 
     def prepare(self, folder: RunFolder) -> None:
+        """Builds tasks with draws from NUTS, and reads any checkpoint."""
         config, study = self.config, self._study
         samplers, _ = build_samplers(config, study, ExactSampler, config.objective.draws)
         if any(sampler.shape.links > 1 for sampler in samplers):
@@ -56,14 +57,17 @@ class ExactDrawsRecipe(Recipe):
         self._run = TrainingRun(config, samplers, objective, self._map.parameters, folder)
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:
+        """Trains the map, and saves it."""
         self._map = DrawMap(self._run.finish(tracker))
         self._map.save(folder.weights)
         tracker.log_weights(folder.weights)
 
     def restore(self, run: Path) -> None:
+        """Reads a saved run's map."""
         self._map = DrawMap.load(RunFolder(run).weights)
 
     def report(self) -> Report:
+        """Compares the trained map with its closed form, its affine part and the baselines."""
         methods = {
             name: (method, DrawMap(bends=name == "cubic"))
             for name, method in self.baselines().items()
@@ -77,7 +81,17 @@ class ExactDrawsRecipe(Recipe):
 def exact_report(
     study: Study, methods: Mapping[str, tuple[Method, DrawMap]], config: Config
 ) -> Report:
-    """Each method is a Gaussian update and a map. The KL is the bracket's upper end."""
+    """Measures how far moved draws are from the exact posterior of the retained rows.
+
+    Args:
+        study: The table and its fit.
+        methods: For each name, an update of the Gaussian and a map that moves draws along with it.
+        config: Gives the requests and the length of the chains.
+
+    Returns:
+        A report with a bracket on KL(moved draws || exact retained posterior) for each method and
+        request. The keys `kl_upper_*` summarise its upper end.
+    """
     requests, model, old = config.requests, study.full.model, study.state
     rng = Split.EVALUATION.rng(requests.seed, 1)
 

@@ -39,7 +39,13 @@ class _GatheredRun(NamedTuple):
 
 
 def gather_sweep(folder: Path) -> list[SweepLine]:
-    """Runs that differ only in their seeds form one setting. A run without a report has failed."""
+    """Summarises all the runs under a folder.
+
+    Runs that differ only in their seeds form one setting. A run without a report has failed.
+
+    Returns:
+        A line for each setting and method.
+    """
     paths = [p for p in folder.rglob("config.yaml") if "wandb" not in p.relative_to(folder).parts]
     if not (runs := [_read_run(RunFolder(path.parent)) for path in sorted(paths, key=_by_job)]):
         raise InputError(f"there are no runs under {folder}")
@@ -107,7 +113,21 @@ def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
 
 
 def seed_interval(kls: list[float] | np.ndarray) -> tuple[float, float, float]:
-    """The geometric mean, with Student's 95% interval on the log scale if the values vary."""
+    """Averages positive values over seeds, on the log scale.
+
+    With m and s the mean and the standard deviation of n logarithms, the interval is
+
+        exp(m -+ t s / sqrt(n)),
+
+    where t is the 97.5% quantile of Student's distribution with n - 1 degrees of freedom.
+
+    Args:
+        kls: One value for each independent seed.
+
+    Returns:
+        The geometric mean exp(m), and the ends of its 95% interval. They are NaN if the values do
+        not vary, or if one is infinite.
+    """
     logs, reach = np.log(np.maximum(np.array(kls, float), 1e-300)), np.nan
     if np.isfinite(logs).all() and np.ptp(logs) > _SAME:
         reach = student_t.ppf(0.975, len(logs) - 1) * logs.std(ddof=1) / np.sqrt(len(logs))
@@ -118,7 +138,20 @@ def seed_interval(kls: list[float] | np.ndarray) -> tuple[float, float, float]:
 def regenerate_results(
     folder: Path | None, targets: Mapping[str, str], seeds: int, overrides: list[str], out: Path
 ) -> list[Path]:
-    """Each seed trains its own network, and draws its own requests. Training resumes."""
+    """Runs `avu results`: every method on every table, for each kind of request.
+
+    Each seed trains its own network, and draws its own requests. Training resumes.
+
+    Args:
+        folder: A folder of tables, or None for those in installed packages.
+        targets: The target of each table whose target is not its last column.
+        seeds: How many networks to train.
+        overrides: Hydra overrides for every run.
+        out: The folder to write.
+
+    Returns:
+        The paths of the table in Markdown, CSV and LaTeX, and of its plot.
+    """
     if seeds < 1:
         raise InputError(f"the number of seeds must be at least 1, not {seeds}")
     base = checked(composed(["experiment=results", *overrides]), overrides)

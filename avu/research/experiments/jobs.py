@@ -35,13 +35,18 @@ _RECIPES = {
 
 @dataclass
 class Recipe(abc.ABC):
-    """Building one, and `prepare`, check the input before anything is written."""
+    """One kind of experiment.
+
+    Training calls `prepare`, `train` and `report`. Evaluating calls `restore` and `report`. The
+    constructor and `prepare` check the input before anything is written.
+    """
 
     config: Config
     # The parts of the design that it reads from the config.
     plug_ins: ClassVar[tuple[str, ...]] = ()
 
     def baselines(self) -> dict[str, Method]:
+        """Builds the methods that the config lists, by name."""
         methods = {name: instantiate(part) for name, part in self.config.method.items() if part}
         for name, method in methods.items():
             if not isinstance(method, Method):
@@ -49,22 +54,31 @@ class Recipe(abc.ABC):
         return methods
 
     def prepare(self, folder: RunFolder) -> None:  # noqa: B027
-        """Get ready to train in this folder."""
+        """Gets ready to train in this folder."""
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:  # noqa: B027
-        """Train, and save the weights."""
+        """Trains, and saves the weights."""
 
     def restore(self, run: Path) -> None:  # noqa: B027
-        """Read the weights of a saved run."""
+        """Reads the weights of a saved run."""
 
     @abc.abstractmethod
-    def report(self) -> Report: ...
+    def report(self) -> Report:
+        """Compares the methods with retraining."""
 
 
 @double_precision()
 def train_job(
     settings: Mapping[str, Any], output: Path, overrides: list[str], evaluate: bool = True
 ) -> None:
+    """Trains, or resumes from the folder's checkpoint, and then writes the report.
+
+    Args:
+        settings: What Hydra composed.
+        output: The run folder. A job that fails leaves its message there.
+        overrides: The command line, which is recorded.
+        evaluate: False stops once the weights are saved.
+    """
     folder = RunFolder(output)
     with _recording_failure(folder, settings, overrides):
         if folder.checkpoint.exists() and folder.config.exists():
@@ -86,6 +100,13 @@ def train_job(
 
 @double_precision()
 def evaluate_job(settings: Mapping[str, Any], output: Path, overrides: list[str]) -> None:
+    """Evaluates a saved run again.
+
+    Args:
+        settings: The run's own, with any changes. Their key `run` names its folder.
+        output: The folder for the new report.
+        overrides: The command lines of that run and of this job, which are recorded.
+    """
     folder = RunFolder(output)
     with _recording_failure(folder, settings, overrides):
         config = checked(settings)

@@ -36,6 +36,7 @@ class AblationTable(Callback):
     """Ends a sweep with its tables, whether or not every job worked."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Arranges for the tables to be written when the command ends."""
         _AT_THE_END.callback(self._write, Path(config.hydra.sweep.dir))
 
     def _write(self, folder: Path) -> None:
@@ -55,11 +56,12 @@ ConfigStore.instance().store(
 
 
 def config_folder() -> Path:
+    """Returns the folder of Hydra's config groups."""
     return bundled("conf")
 
 
 def launch(command: str) -> None:
-    """Run `train` or `evaluate` on `sys.argv`. Bad input ends with one line and status 2."""
+    """Runs `train` or `evaluate` on `sys.argv`. Bad input ends with one line and status 2."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print a traceback
     job = {"train": _train, "evaluate": _evaluate}[command]
 
@@ -76,7 +78,7 @@ def launch(command: str) -> None:
 
 
 def composed(overrides: list[str]) -> dict[str, Any]:
-    """The settings that `train` would run with."""
+    """Returns the settings that `train` would run with, given these Hydra overrides."""
     try:
         with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
             return _plain(hydra.compose("train", [*_forced(overrides), "run_dir=."]))

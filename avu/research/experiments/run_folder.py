@@ -37,38 +37,47 @@ _CHECKPOINT_PARTS = ("parameters", "optimiser", "step", "skipped")
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of one job's files, and the ways to read and write them."""
+
     path: Path
 
     @property
     def config(self) -> Path:
+        """The settings and the command line."""
         return self.path / "config.yaml"
 
     @property
     def checkpoint(self) -> Path:
+        """The state of training after its latest round."""
         return self.path / "checkpoint.npz"
 
     @property
     def weights(self) -> Path:
+        """The trained network."""
         return self.path / FILE_NAME
 
     @property
     def metrics(self) -> Path:
+        """The training curves, with a line of JSON for each round."""
         return self.path / "metrics.jsonl"
 
     @property
     def report(self) -> Path:
+        """The evaluation, as data."""
         return self.path / "report.json"
 
     @property
     def page(self) -> Path:
+        """The evaluation, as a web page."""
         return self.path / "report.html"
 
     @property
     def failure(self) -> Path:
+        """The message of a job that failed."""
         return self.path / "failure.txt"
 
     def begin(self, config: Mapping[str, Any], overrides: list[str]) -> None:
-        """Record the settings, and clear any outcome that came from other ones."""
+        """Records the settings and the command line, and clears any earlier outcome."""
         self.path.mkdir(parents=True, exist_ok=True)
         for outcome in (self.report, self.page, self.failure):
             outcome.unlink(missing_ok=True)
@@ -104,7 +113,16 @@ class RunFolder:
         return found
 
     def save_checkpoint(self, state: TrainState, config: Config, code: str | None = None) -> None:
-        """`code` is the `code_digest` from when the run began, since files can change meanwhile."""
+        """Writes the state of training, with what is needed to recognise its run.
+
+        Args:
+            state: The parameters, the optimiser's state and the counts of steps.
+            config: The run's settings.
+            code: The `code_digest` from when the run began, since files can change meanwhile.
+
+        Raises:
+            ConvergenceError: If any number is not finite. The last checkpoint then stays.
+        """
         arrays = as_arrays(jax.device_get(_named(state)))
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ConvergenceError(
@@ -114,7 +132,15 @@ class RunFolder:
         write_archive(self.checkpoint, "checkpoint", checkpoint.VERSION, header, arrays)
 
     def load_checkpoint(self, like: TrainState, config: Config) -> TrainState:
-        """Resume only a run with the same settings, so that its numbers match an unbroken run's."""
+        """Reads the state of training, so that it goes on as an unbroken run would.
+
+        Args:
+            like: An untrained state, which gives the structure and the shapes.
+            config: The settings of the run that resumes.
+
+        Raises:
+            InputError: If the checkpoint is corrupt, or comes from other settings or other code.
+        """
         stored = read_archive(self.checkpoint, "checkpoint", checkpoint.VERSION)
         names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
         code = code_digest(config)
@@ -134,11 +160,12 @@ class RunFolder:
             ) from error
 
     def append_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Adds one round's line to the training curves."""
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(dumps(metrics, indent=None) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines that a killed run wrote after its last checkpoint."""
+        """Drops the lines after `step`, which a killed run wrote after its last checkpoint."""
         lines = (
             self.metrics.read_text(encoding="utf-8").splitlines(True)
             if self.metrics.exists()
@@ -161,7 +188,17 @@ def _named(state: TrainState) -> dict[str, Any]:
 
 
 class TrainingRun:
-    """Building one reads any checkpoint, so that a bad one is refused before a file is touched."""
+    """Training that keeps its checkpoints in a run folder, and resumes from them.
+
+    Building one reads any checkpoint, so that a bad one is refused before a file is touched.
+
+    Args:
+        config: The run's settings.
+        samplers: A source of tasks for each shape.
+        objective: The loss.
+        untrained: The initial parameters.
+        folder: Where the checkpoint and the curves are.
+    """
 
     def __init__(
         self,
@@ -186,7 +223,12 @@ class TrainingRun:
             self._state = folder.load_checkpoint(self._state, config)
 
     def finish(self, tracker: Tracker) -> Parameters:
-        """Train to the last step. Only with `keep_better` are weights picked by their score."""
+        """Trains to the last step, and logs each round to `tracker`.
+
+        Returns:
+            The last parameters. With `training.keep_better`, the first ones are returned instead
+            unless the last are clearly better on held-out tasks.
+        """
         self._state = from_leader(self._state)
         done, total = int(self._state.step), self._trainer.optimiser.steps
         self._folder.rewind_metrics(done)

@@ -23,7 +23,18 @@ _Section = TypeVar("_Section", bound=Section)
 
 
 def checked(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """`overrides` is the command line, which tells a user's own settings from inherited ones."""
+    """Checks a run's settings before anything is written.
+
+    Args:
+        settings: What Hydra composed, or what a run folder recorded.
+        overrides: The command line, which tells a user's own settings from inherited ones.
+
+    Returns:
+        The settings with their types. A replaced part loses the keys of the one that it replaces.
+
+    Raises:
+        InputError: For an unknown key or a bad value, in one line that names it.
+    """
     typed = {override_key(override) for override in overrides}
     parts = {
         group: _without_inherited(group, settings[group], typed)
@@ -71,11 +82,12 @@ def checked_recipe(kind: type[_Section], config: Config) -> _Section:
 
 
 def override_key(override: str) -> str:
+    """Returns the key of a Hydra override, such as `seed` for `+seed=1`."""
     return override.split("=")[0].lstrip("+~")
 
 
 def instantiate(part: Part) -> Any:
-    """A model, a learner or a method. A user's likelihood or update rule is wrapped."""
+    """Builds a model, a learner or a method, and wraps a user's likelihood or update rule."""
     built = part.build()
     if isinstance(built, Likelihood):
         return Custom.of(built)
@@ -83,7 +95,7 @@ def instantiate(part: Part) -> Any:
 
 
 def mlp_size(config: Config) -> tuple[int, int]:
-    """The width and the depth, for a recipe that has a network of its own."""
+    """Returns the width and the depth, for a recipe that has a network of its own."""
     settings = dict(config.network.model_extra or {})
     size = settings.pop("width"), settings.pop("depth")
     if settings or not config.network.with_draw:
@@ -133,7 +145,14 @@ def _explained(error: Any, settings: Mapping[str, Any]) -> str:
 
 
 def first_difference(then: Config, now: Config) -> str | None:
-    """Returns a setting that differs and would change the trained weights, if there is one."""
+    """Compares the settings that decide a run's trained weights.
+
+    Args:
+        then, now: The settings of a checkpoint, and those of the run that would resume from it.
+
+    Returns:
+        The dotted key of one that differs, or None if the run may resume.
+    """
     sections = ["seed", "model", "learner", "training", "recipe", *PLUG_INS]
     # Beyond the main experiment, tasks can come from the evaluated table's own source.
     sections += ["data", "requests"] if now.recipe.name != "amortized" else []

@@ -17,15 +17,20 @@ from avu.research.config import Config
 
 @dataclass(frozen=True)
 class Tracker:
+    """Sends a job's results to its wandb run."""
+
     run: Any
 
     def log_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Logs one round of training, at its `step`."""
         self.run.log(dict(metrics), step=int(metrics["step"]))
 
     def log_weights(self, path: Path) -> None:
+        """Logs a weights file as an artifact."""
         self.run.log_artifact(str(path), name="weights", type="model")
 
     def log_report(self, report: Report) -> None:
+        """Logs each method's median, and tables of the methods and the certificates."""
         import wandb
 
         for name, row in report["methods"].items():
@@ -42,7 +47,13 @@ class Tracker:
 
 @contextmanager
 def track(config: Config, folder: Path, job_type: str) -> Iterator[Tracker]:
-    """One wandb run for one job, also in a sweep."""
+    """Opens one wandb run for one job, also in a sweep.
+
+    Args:
+        config: The job's settings. Its `tracking` section goes to `wandb.init`.
+        folder: Where wandb keeps its files.
+        job_type: "train" or "evaluate".
+    """
     settings = config.tracking.model_dump()
     if not leads():
         settings["mode"] = "disabled"

@@ -41,9 +41,17 @@ _FIXED = 5
 
 
 def _curves(z: PerRow, variance: PerRow) -> Float[Array, "curve 4 n"]:
-    """Each curve's value and three derivatives, averaged over N(z, variance) in closed form.
+    """Averages five curves, and their first three derivatives, over a normal input.
 
-    The hinge is the curve whose second derivative is Phi, and the well is minus the normal density.
+    The curves are softplus(z), exp(z), a smooth squared hinge whose second derivative is Phi(z),
+    the well -phi(z), and z. Smoothing the hinge or the well only rescales its input to t = z /
+    sqrt(1 + variance), so their averages have closed forms.
+
+    Args:
+        z, variance: The input's mean and variance, for each row and curve.
+
+    Returns:
+        For each curve, its averaged value and derivatives at each row.
     """
     z, variance = z.T, variance.T
     width = jnp.sqrt(1 + variance[_HINGE : _WELL + 1])
@@ -74,26 +82,35 @@ class RandomLoss(GeneralisedLinear):
     name = "random"
 
     def targets(self, rows: Rows) -> Any:
+        """Returns each row's settings of the curves, which take the place of a target."""
         return rows.known
 
     def link_loss(self, y: CurveSettings, predictor: PerRow) -> PerRow:
+        """Returns each row's loss l(t) at its linear predictor t."""
         return self.link_derivatives(y, predictor, jnp.zeros_like(predictor))[0]
 
     def link_derivatives(
         self, y: CurveSettings, mean: PerRow, variance: PerRow
     ) -> tuple[PerRow, ...]:
+        """Returns l and its first three derivatives, averaged over t ~ N(mean, variance).
+
+        The derivative of order k is sum_j a_j b_j^k curve_j^(k)(b_j (t - c_j)).
+        """
         amplitude, slope, centre = y[..., 0], y[..., 1], y[..., 2]
         curves = _curves(slope * (mean[:, None] - centre), slope**2 * variance[:, None])
         return tuple(((amplitude * slope**k).T * curves[:, k]).sum(0) for k in range(4))
 
     def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
-        """Where counts that follow the exponential curve would have their mean."""
+        """Starts the fit where counts that follow the exponential curve would have their mean."""
         known: Any = rows.known
         counts = rows._replace(y=(known[:, _EXPONENTIAL, 0] > 0) * rows.y.clip(0) + 0.5)
         return Poisson().initial_mean(counts) * (known[0, _EXPONENTIAL, 1] == 1)
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        """Like every range in the simulators, these were chosen by hand to vary the tables."""
+        """Draws a kind of loss, and returns targets, offsets and each row's settings of the curves.
+
+        Like every range in the simulators, these were chosen by hand to vary the tables.
+        """
         kinds = _classification, _binomial, _counts, _robust, _exponential_family
         settings = np.zeros((len(scores), 5, 3))
         settings[:, _LINE, 1] = 1.0
@@ -183,22 +200,32 @@ class RandomIntercepts(Shaped):
 
     @property
     def n_shapes(self) -> int:
+        """The number of log scales: the effects', and the noise's if there is one."""
         return 1 + self.normal
 
     def targets(self, rows: Rows) -> Any:
+        """Returns the targets with each row's a and b."""
         return rows.y, rows.known
 
     def designs(self, x: Design) -> Float[Array, "n k c"]:
+        """Splits the fixed columns from the groups', unless the model is centred."""
         fixed = np.arange(x.shape[1]) < _FIXED
         return x[:, None] if self.centred else x[:, None] * np.stack([fixed, ~fixed])
 
     def loadings(self, shapes: Shapes) -> Float[Array, "k node"]:
+        """Returns the factor of each design: 1, and exp(s_0) for the groups' if it is apart."""
         return jnp.exp(np.arange(2.0 - self.centred)[:, None] * shapes[0])
 
     def link_loss(self, y: Any, predictor: Array, shapes: Shapes) -> Array:
+        """Returns each row's loss at its linear predictor and the log scales."""
         return self.smoothed(y, predictor, jnp.zeros_like(predictor), shapes)
 
     def smoothed(self, y: Any, mean: PerNode, variance: PerNode, shapes: Shapes) -> PerNode:
+        """Averages each row's loss over t ~ N(mean, variance), at fixed log scales.
+
+        normal:       ((y - mean)^2 + variance) exp(-2 s_1) / 2 + s_1
+        otherwise:    a E softplus(t) + b exp(mean + variance / 2) - y mean
+        """
         y, (trials, exposure) = y
         if self.normal:
             return ((y - mean) ** 2 + variance) * jnp.exp(-2 * shapes[1]) / 2 + shapes[1]
@@ -207,14 +234,16 @@ class RandomIntercepts(Shaped):
         return trials * bend + exposure * rate - y * mean
 
     def anchors(self, n_columns: int) -> Vector:
-        """The scales, as in a NumPyro model."""
+        """Marks the log scales among the parameters, as a NumPyro model does."""
         return (np.arange(self.n_parameters(n_columns)) >= n_columns).astype(float)
 
     def log_prior(self, prior: Gaussian, parameters: Vector) -> Scalar:
+        """Returns the log prior, in which a centred model's effects are N(0, exp(s_0))."""
         penalty = self._penalty(parameters, jnp.zeros_like(prior.precision))
         return prior.log_density(parameters) - self.centred * penalty
 
     def with_penalty(self, data: Any, mean: Vector, covariance: Matrix) -> Any:
+        """Adds a centred model's hierarchical prior to the rows' expected loss and derivatives."""
         if not self.centred:
             return data
         hessian = jax.hessian(self._penalty)
@@ -242,6 +271,7 @@ class GroupedTables(Source):
     min_rows: int
 
     def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem:
+        """Simulates a few features, one grouping with its effects, and an outcome."""
         assert isinstance(model, RandomIntercepts)
         n = round(
             log_uniform(rng, min(max(self.min_rows, shape.rows // 4), shape.rows), shape.rows)
@@ -279,6 +309,7 @@ _FOR_TRAINING: dict[str, Family] = {
 
 
 def named_model(name: str) -> Family:
+    """Returns a built-in likelihood, or one of those that exist only to be trained on."""
     known = MODELS | _FOR_TRAINING
     if name not in known:
         raise InputError(f"unknown model {name!r} in tasks.shapes; choose from {', '.join(known)}")
@@ -286,6 +317,7 @@ def named_model(name: str) -> Family:
 
 
 def source_for(model: Family, usual: Source) -> Source:
+    """Returns a source of grouped tables for a hierarchical model, and otherwise `usual`."""
     if isinstance(model, RandomIntercepts) and isinstance(usual, Simulator):
         return GroupedTables(usual.min_rows)
     return usual

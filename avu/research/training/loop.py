@@ -30,6 +30,8 @@ Scores = Any
 
 
 class TrainState(NamedTuple):
+    """All that a checkpoint holds. `skipped` counts the steps that were not finite."""
+
     parameters: Parameters
     optimiser: Any
     step: jax.Array
@@ -37,6 +39,15 @@ class TrainState(NamedTuple):
 
 
 def schedule(steps: int, learning_rate: float) -> optax.Schedule:
+    """Returns a learning rate that warms up, and then falls linearly to about a hundredth.
+
+        rate(t) = learning_rate min((t + 1) / w, 1.01 - t / steps),    w = min(50, steps).
+
+    Args:
+        steps: The length of training.
+        learning_rate: The scale of the peak.
+    """
+
     def at(step: Any) -> Scalar:
         shape = jnp.minimum((step + 1) / min(_WARM_UP, steps), 1.01 - step / steps)
         return (learning_rate * shape).astype(jnp.float32)
@@ -47,7 +58,10 @@ def schedule(steps: int, learning_rate: float) -> optax.Schedule:
 def clipped_sgd(
     learning_rate: optax.Schedule, momentum: float, max_norm: float
 ) -> optax.GradientTransformation:
-    """A step's gradient is a sum over tasks of very different sizes, so plain SGD needs a cap."""
+    """Returns SGD with momentum, on a gradient whose norm is clipped to `max_norm`.
+
+    A step's gradient is a sum over tasks of very different sizes, so plain SGD needs that cap.
+    """
     return optax.chain(optax.clip_by_global_norm(max_norm), optax.sgd(learning_rate, momentum))
 
 
@@ -59,12 +73,13 @@ class Optimiser:
     transformation: optax.GradientTransformation
 
     def start(self, parameters: Parameters) -> TrainState:
+        """Returns the state before the first step."""
         zero = jnp.zeros((), jnp.int32)
         return TrainState(parameters, self.transformation.init(parameters), zero, zero)
 
     @functools.partial(jax.jit, static_argnums=0)
     def step(self, state: TrainState, gradients: list[Parameters]) -> TrainState:
-        """Apply the summed gradients. If anything is not finite, count the step as skipped."""
+        """Applies the sum of the gradients, or skips the step if the result is not finite."""
         gradient = jax.tree.map(lambda *parts: sum(parts), *gradients)
         updates, optimiser = self.transformation.update(gradient, state.optimiser, state.parameters)
         new, old = (optax.apply_updates(state.parameters, updates), optimiser), state[:2]
@@ -74,31 +89,32 @@ class Optimiser:
 
 
 class TaskSource(Protocol):
-    """`table` does the costly part of a task, which several steps then share."""
+    """Draws batches of training tasks, all of one shape."""
 
     @property
-    def model(self) -> Any: ...
+    def model(self) -> Any:
+        """The model that the loss is given with each batch."""
 
     @property
-    def batch_size(self) -> int: ...
+    def batch_size(self) -> int:
+        """The number of tasks in a batch."""
 
     @property
     def every(self) -> int:
         """It takes part in one step of so many."""
 
-    def table(self, rng: np.random.Generator) -> Any: ...
+    def table(self, rng: np.random.Generator) -> Any:
+        """Draws and fits a table. That is the costly part, which several tasks then share."""
 
-    def batches(
-        self, rng: np.random.Generator, tables: Sequence[Any], count: int
-    ) -> Iterable[Any]: ...
+    def batches(self, rng: np.random.Generator, tables: Sequence[Any], count: int) -> Iterable[Any]:
+        """Draws `count` batches of requests against these tables."""
 
 
 class Gradient(Protocol):
     """A training loss, by the gradient of its sum over a batch of tasks."""
 
-    def gradient(
-        self, model: Any, parameters: Parameters, tasks: Any
-    ) -> tuple[Parameters, Scores]: ...
+    def gradient(self, model: Any, parameters: Parameters, tasks: Any) -> tuple[Parameters, Scores]:
+        """Returns the gradient in the parameters, and each task's loss and KL as a named pair."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +135,20 @@ class Trainer:
     def rounds(
         self, state: TrainState, on_step: Callable[[], Any]
     ) -> Iterator[tuple[TrainState, Metrics]]:
-        """Yield the state and its metrics after each round.
+        """Trains from `state` to the last step.
 
         A step only starts compiled programs on data that the device already holds. Meanwhile
         another thread prepares the next round.
+
+        Args:
+            state: An untrained state, or that of a checkpoint.
+            on_step: Called after each step.
+
+        Yields:
+            The state and its metrics after each round.
+
+        Raises:
+            ConvergenceError: If no step of a round was finite.
         """
         if int(state.step) >= self.optimiser.steps:
             return
@@ -172,7 +198,11 @@ class Trainer:
 
     @double_precision()
     def improves(self, first: Parameters, last: Parameters) -> bool:
-        """Whether the held-out tasks' log KL fell by two standard errors. A failure counts."""
+        """Returns whether `last` is clearly better than `first` on the held-out tasks.
+
+        With d_i the fall in the log KL of task i out of n, that means mean(d) > 2 sd(d) / sqrt(n).
+        A failed task counts as a KL of 100.
+        """
         shapes = range(len(self.samplers))
         validation = self._validation or map(self._validation_tasks, shapes)
         tasks = [

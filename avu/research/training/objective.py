@@ -58,10 +58,25 @@ class Scores(NamedTuple):
 
 
 def gaussian_eubo(model: Family, task: Task, q: Gaussian) -> tuple[Scalar, Scalar]:
-    """F(q; D_r), differentiable in q, and half its squared natural gradient.
+    """Computes the EUBO of a Gaussian less log p(D), which is the retained free energy.
 
-    The gradient comes from the pass that gives the value, so it vanishes exactly at the
-    learner's own fixed point, whatever cubature the model uses.
+        F(q; D_r) = -E_q log p(D_r | W) + KL(q || prior).
+
+    The gradient comes from the pass that gives the value, so it vanishes exactly at the learner's
+    own fixed point, whatever cubature the model uses.
+
+    Args:
+        model: The likelihood.
+        task: Gives the retained rows, and the prior after its last request.
+        q: The unlearned posterior.
+
+    Returns:
+        F, differentiable in q, and half its squared natural gradient, which estimates the KL to the
+        refit.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equation (10).
     """
     fixed = jax.lax.stop_gradient(q)
     prior = jax.tree.map(lambda part: part[-1], task.requests.prior)
@@ -95,6 +110,7 @@ class TaskResult:
 
     @classmethod
     def of(cls, model: Family, task: Task, q: Gaussian, scores: Scores, floor: Any) -> "TaskResult":
+        """Gathers what an objective is given, from a task and the posterior `q` that answers it."""
         rows = _erased_rows(task), task.retained
         losses = (functools.partial(total_loss, model, part) for part in rows)
         return cls(scores.eubo, scores.kl_estimate, floor, q, task.fitted, *losses)
@@ -102,9 +118,17 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class Eubo:
-    """`plain` is equation (9). `weighted` divides each task's EUBO by its estimated KL, so that
-    a few hard tasks do not drown the rest. `marginal` is the weighted EUBO of the moved draws,
-    which is equation (4) up to a constant.
+    """The built-in objective, which turns one task's EUBO into its loss.
+
+        plain:       EUBO
+        weighted:    EUBO / (estimated KL + floor)
+
+    The weights carry no gradient, and keep a few hard tasks from drowning the rest. `marginal` is
+    the weighted EUBO of the moved draws, which is equation (4) up to a constant.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equation (9), which is `plain`.
     """
 
     name: str = "weighted"
@@ -117,10 +141,12 @@ class Eubo:
 
     @property
     def moves_draws(self) -> bool:
+        """Whether the network is trained as a deterministic map of W_l."""
         return self.name == "marginal"
 
     @property
     def gradient_limit(self) -> float:
+        """The norm to which each task's gradient is clipped."""
         return math.inf if self.name == "plain" else _GRADIENT_LIMIT
 
     def __call__(self, attempt: TaskResult) -> Scalar:
@@ -130,9 +156,23 @@ class Eubo:
 
 
 def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> TaskResult:
-    """E[log q_D(W_l) - log det f'(W_l) - log p(f(W_l), D_r)], for the map f of draws.
+    """Scores a network that moves the learned draw W_l by a deterministic map f.
 
-    That is equation (4), less log p(D_r). The KL estimate takes the moved draws to be Gaussian.
+    The marginal KL less log p(D_r) is
+
+        E[log q_D(W_l) - log det f'(W_l) - log p(f(W_l), D_r)].
+
+    Args:
+        model: The likelihood.
+        unlearner: The network, which gives f.
+        task: Its draws of W_l estimate the expectation.
+
+    Returns:
+        That estimate as the `eubo`. The `kl_estimate` takes the moved draws to be Gaussian.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equation (4).
     """
 
     def move(draw: Vector) -> tuple[Vector, Vector]:
@@ -167,11 +207,12 @@ def _erased_rows(task: Task) -> Rows:
 
 
 def whole_table(task: Task) -> Rows:
+    """Returns a task's table D, as its retained rows followed by its erased ones."""
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, _erased_rows(task))
 
 
 def follow_chain(model: Family, method: Unlearner, task: Task, draw: Vector) -> tuple[State, Info]:
-    """The state after the task's last request."""
+    """Serves a task's requests in turn from the learned `draw`, and returns the last result."""
 
     def link(state: State, request: Request) -> tuple[State, Info]:
         return F.unlearn(model, state, request.rows, unlearner=method, prior=request.prior)
@@ -196,6 +237,16 @@ class Loss(struct.PyTreeNode):
     def gradient(
         self, model: Family, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
+        """Differentiates the summed objective, with each task's gradient clipped by itself.
+
+        Args:
+            model: The likelihood.
+            parameters: The network's.
+            tasks: A batch, stacked along the first axis.
+
+        Returns:
+            The gradient in the parameters, and each task's scores.
+        """
         chex.assert_rank([tasks.draws, tasks.retained.x, tasks.requests.rows.x], [3, 3, 4])
         chex.assert_equal_shape_prefix(jax.tree.leaves(tasks), 1)
         network, of_task = self.network, self._of_gaussians
@@ -253,19 +304,30 @@ class Loss(struct.PyTreeNode):
 
 
 def _quantile_loss(kl: Scalar, log_guess: Scalar) -> Scalar:
-    """The pinball loss on the log scale. It trains only the network's guess at its error."""
+    """Returns the pinball loss that trains the network's guess at its own error.
+
+    With u = log KL - log guess and tau = `ERROR_QUANTILE`, it is max(tau u, (tau - 1) u).
+    """
     miss = jnp.log(kl + 0.01 * _KL_FLOOR) - jnp.logaddexp(log_guess, jnp.log(0.02 * _KL_FLOOR))
     return jnp.maximum(ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss)
 
 
 class DrawObjective(struct.PyTreeNode):
-    """With w = p(f(W), D_r) det f'(W) / p(W, D) at draws W of the exact posterior,
+    """The training loss for a map f of exact posterior draws.
+
+    With w = p(f(W), D_r) det f'(W) / p(W, D) at draws W of the exact posterior,
 
         EUBO = -mean log w    and    (4) = log mean w - mean log w.
 
-    The first term of (4) is the constant -log p(D_e|D_r). Estimating it from the same draws
-    cancels most of their noise. The loss is the logarithm of (4), so that easy tasks count too.
-    `gaussian` gives the affine part, and is not trained here.
+    The first term of (4) is the constant -log p(D_e|D_r). Estimating it from the same draws cancels
+    most of their noise. The loss is the logarithm of (4), so that easy tasks count too.
+
+    Attributes:
+        gaussian: The update that gives the map's affine part. It is not trained here.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equations (4) and (10).
     """
 
     gaussian: Unlearner
@@ -274,6 +336,8 @@ class DrawObjective(struct.PyTreeNode):
     def gradient(
         self, model: Family, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
+        """Returns the gradient of the loss summed over a batch, and each task's scores."""
+
         def total(parameters: Parameters) -> tuple[Scalar, Scores]:
             scores = jax.vmap(lambda task: self._scores(model, _ClippedMap(parameters), task))(
                 tasks

@@ -30,6 +30,7 @@ class PriorPredictive(Source):
 
     @classmethod
     def like(cls, rows: Rows) -> "PriorPredictive":
+        """Takes the outline of a user's table, and keeps none of its rows."""
         cells = np.ma.masked_equal(np.column_stack([rows.x, rows.y]), ABSENT)
         outline = np.ma.stack([cells.mean(0), cells.std(0), cells.min(0), cells.max(0)]).filled(0.0)
         whole = (cells == np.rint(cells)).all(0).filled(False)
@@ -39,9 +40,11 @@ class PriorPredictive(Source):
         return cls(rounded, whole)
 
     def n_columns(self, model: Family, shape: Shape) -> int:
+        """Returns the width of the user's table, without its target."""
         return len(self.whole) - 1
 
     def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem:
+        """Simulates covariates, draws parameters from the prior, and draws targets given both."""
         assert isinstance(model, Program)
         cells = self._covariates(rng, model.layout.arguments, shape.rows)
         observed, truth = jax.device_get(_draw(model, cells, jax.random.key(rng.integers(2**31))))

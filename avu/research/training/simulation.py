@@ -28,6 +28,7 @@ class Shape:
     every: int = 1  # it takes part in one step of so many
 
     def n_columns(self, model: Family) -> int:
+        """Returns the most columns for which this model has at most `parameters` parameters."""
         return max(
             d for d in range(1, self.parameters + 1) if model.n_parameters(d) <= self.parameters
         )
@@ -45,20 +46,23 @@ class Problem(NamedTuple):
 
 
 def happens(rng: np.random.Generator, chance: float) -> bool:
-    """A chance of zero draws no number, so that it leaves every other draw as it is."""
+    """Returns True with this chance. A chance of zero takes no number from the stream."""
     return chance > 0 and rng.random() < chance
 
 
 class Source(abc.ABC):
+    """Where training tables come from."""
+
     @abc.abstractmethod
-    def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem: ...
+    def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem:
+        """Draws a table that this model can fit, and that fits within the shape."""
 
     def n_columns(self, model: Family, shape: Shape) -> int:
-        """The width that its tables are padded to."""
+        """Returns the width that its tables are padded to."""
         return shape.n_columns(model)
 
     def chain(self, rng: np.random.Generator, rows: Rows, size: int, links: int) -> list[Positions]:
-        """The rows of each request, if this source chooses them."""
+        """Returns `size` rows for each of `links` requests, or none to let the sampler choose."""
         return []
 
 
@@ -76,6 +80,7 @@ class Simulator(Source):
     default_prior_share: float = 0.0
 
     def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem:
+        """Simulates columns and targets, and chooses their scaling and their prior."""
         widest = shape.n_columns(model)
         d = int(rng.integers(max(2, widest // 2 if widest > 8 else 2), widest + 1))
         fewest = min(max(self.min_rows, shape.rows // 6), shape.rows)
@@ -110,6 +115,7 @@ class Reference(Source):
     prior_scale: float = 1.0
 
     def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem:
+        """Takes random rows and columns of the table, and standardises them."""
         n, d = self.rows.x.shape
         most = min(n, shape.rows)
         sample = self.rows.take(rng.choice(n, rng.integers(-(-most // 2), most + 1), replace=False))
@@ -130,6 +136,7 @@ class OwnTasks(Source):
             raise InputError(f"{type(self.tasks).__name__} needs a table or a request method")
 
     def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem:
+        """Checks and standardises the user's table, or draws one from the other source."""
         if not hasattr(self.tasks, "table"):
             return self.otherwise.draw(rng, model, shape)
         most = shape.rows, shape.n_columns(model) - 1
@@ -147,9 +154,11 @@ class OwnTasks(Source):
         return Problem(scaling_of(model, rows).apply(rows), 1.0, True)
 
     def n_columns(self, model: Family, shape: Shape) -> int:
+        """Returns the width of the other source's tables."""
         return self.otherwise.n_columns(model, shape)
 
     def chain(self, rng: np.random.Generator, rows: Rows, size: int, links: int) -> list[Positions]:
+        """Checks the rows that the user's `request` chose, and splits them into links."""
         if not hasattr(self.tasks, "request"):
             return []
         chosen = np.asarray(self.tasks.request(rng, rows.x, rows.y, size * links))
@@ -185,16 +194,19 @@ _POPULARITY = np.array([0.6, 0.6, 0.2, 0.35, 0.35, 0.3, 0.3, 0.35])
 
 
 def simulate_targets(model: Family, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+    """Draws targets from the model, given the scores that `simulate_columns` returned."""
     if not isinstance(model, Simulates):
         raise InputError(f"no table can be simulated for the {model.name} model")
     return model.simulate(rng, scores)
 
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    """Draws a number between `low` and `high` whose logarithm is uniform."""
     return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
 
 def standardised(values: Design) -> Design:
+    """Gives each column a mean of 0 and, unless it is constant, a standard deviation of 1."""
     scale = values.std(0)
     return (values - values.mean(0)) / np.where(scale > 1e-12, scale, 1.0)
 
@@ -202,7 +214,16 @@ def standardised(values: Design) -> Design:
 def simulate_columns(
     rng: np.random.Generator, n: int, d: int, n_outputs: int
 ) -> tuple[Design, Design]:
-    """An n by d table, and `n_outputs` standardised scores that drive its target."""
+    """Simulates features that are correlated, skewed, sparse or categorical, as real ones are.
+
+    Args:
+        rng: The source of randomness.
+        n, d: The numbers of rows and columns.
+        n_outputs: How many linear predictors the model has.
+
+    Returns:
+        The n by d table, and the n by `n_outputs` standardised scores that drive its target.
+    """
     latent, cluster = _latent(rng, n, d)
     mixture = rng.dirichlet(_POPULARITY)
     columns: list[PerRow] = []

@@ -47,6 +47,7 @@ class Candidates:
 
     @functools.cached_property
     def features(self) -> Design:
+        """The rows' columns, standardised so that distances between rows mean something."""
         return standardised(self.rows.x)
 
 
@@ -106,6 +107,7 @@ KINDS = tuple(_ORDERS)
 
 
 def check_kinds(kinds: Sequence[str]) -> None:
+    """Raises an `InputError` unless there is a kind of request, and each one is known."""
     for kind in kinds or ["(none given)"]:
         if kind not in KINDS:
             raise InputError(f"unknown kind of request {kind!r}; choose from {', '.join(KINDS)}")
@@ -118,7 +120,17 @@ def draw_chain(
     sizes: Sequence[int],
     spared: Bool[np.ndarray, " n"] | bool = False,
 ) -> list[Positions]:
-    """Row numbers for one request after another, without repeats and without `spared` rows."""
+    """Chooses the rows of one request after another, without repeats.
+
+    Args:
+        rng: The source of randomness.
+        table: The rows to choose from.
+        kinds, sizes: Each request's kind, from `KINDS`, and its number of rows.
+        spared: Marks rows that no request may take.
+
+    Returns:
+        Each request's row numbers, in order.
+    """
     n = len(table.rows.y)
     if sum(sizes) >= n:
         raise InputError(f"a request for {sum(sizes)} of {n} rows leaves none to fit")
@@ -133,7 +145,21 @@ def draw_chain(
 
 @compiled(0)
 def influence(model: Family, posterior: Gaussian, rows: Rows) -> PerRow:
-    """g_i' S g_i: the squared length of the step that erasing row i alone would cause."""
+    """Measures how far erasing each row alone would move the mean.
+
+    With g_i the gradient of row i's loss at the mean and S the covariance, it is g_i' S g_i: the
+    squared length of the step S g_i, in the posterior's own metric.
+
+    Args:
+        model, posterior: The likelihood and its fit.
+        rows: The rows to measure.
+
+    Returns:
+        One number for each row.
+
+    References:
+        Koh and Liang (2017).
+    """
     whitener = inverse_factor(posterior.precision)
     gradients = jax.jacfwd(model.losses)(posterior.mean, rows)
     return jnp.sum((gradients @ whitener.T) ** 2, axis=1)
@@ -148,6 +174,7 @@ class Split(enum.IntEnum):
     CALIBRATION = 3
 
     def rng(self, seed: int, *position: int) -> np.random.Generator:
+        """Returns this split's stream for a seed and a position, such as a round and a shape."""
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(self, *position)))
 
 
@@ -162,6 +189,8 @@ class Task(NamedTuple):
 
 
 class FittedTable(NamedTuple):
+    """A training table with its fit, from which several tasks are drawn."""
+
     candidates: Candidates
     rows: Rows
     posterior: Gaussian
@@ -202,6 +231,7 @@ class Sampler:
 
     @property
     def batch_size(self) -> int:
+        """The number of tasks in a batch."""
         return self.shape.batch
 
     @property
@@ -209,7 +239,7 @@ class Sampler:
         return self.shape.every
 
     def table(self, rng: np.random.Generator) -> FittedTable:
-        """A table and its fit. T(D) describes a converged fit, so other tables are drawn again."""
+        """Draws and fits a table. T(D) describes a converged fit, so any other is drawn again."""
         for _ in range(_MAX_ATTEMPTS):
             problem = self.source.draw(rng, self.model, self.shape)
             rows = problem.rows.padded(
@@ -242,7 +272,10 @@ class Sampler:
     def batches(
         self, rng: np.random.Generator, tables: Sequence[FittedTable], count: int
     ) -> Iterable[Task]:
-        """The host draws row numbers now. The device builds each batch when it is asked for."""
+        """Draws `count` batches of requests against these tables.
+
+        The host draws row numbers now. The device builds each batch when it is asked for.
+        """
         size, repeats = self.shape.batch, len(tables) < self.shape.batch
         plans = [
             stack([self._plan(rng, tables, i) for i in rng.choice(len(tables), size, repeats)])
@@ -284,7 +317,7 @@ class Sampler:
         return _Plan(chosen, index, weight, stack(priors), self.draws(rng, table))
 
     def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
-        """Antithetic draws of W_l."""
+        """Returns draws of W_l from the table's fit, in antithetic pairs mean +- deviation."""
         posterior = table.posterior
         noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
         moves = np.linalg.solve(np.linalg.cholesky(posterior.precision).T, noise.T).T
@@ -304,6 +337,7 @@ def _assembled(bank: tuple[State, Rows, Gaussian], plans: _Plan) -> Task:
 
 
 def stack(trees: Sequence[_Tree]) -> _Tree:
+    """Stacks pytrees of one structure along a new first axis, on the host."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
@@ -312,6 +346,7 @@ class ExactSampler(Sampler):
     """Each table gets one short chain of NUTS, and each task a few of its draws."""
 
     def table(self, rng: np.random.Generator) -> FittedTable:
+        """Draws and fits a table, and samples its exact posterior."""
         table = super().table(rng)
         keys = jax.random.split(jax.random.key(rng.integers(2**31)), 1)
         prior = table.statistic.prior
@@ -321,5 +356,6 @@ class ExactSampler(Sampler):
         return table._replace(draws=np.asarray(draws[0]))
 
     def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
+        """Returns some of the table's draws from NUTS, as W_l."""
         assert table.draws is not None
         return rng.choice(table.draws, self.n_draws, replace=self.n_draws > _KEPT)
