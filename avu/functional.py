@@ -38,6 +38,7 @@ from avu.core.user_code import Static, instance_of
 from avu.learners.learner import Fit, Learner
 from avu.learners.mode import Mode
 from avu.learners.variational import Laplace, Variational
+from avu.migrations.run_folder import upgraded
 from avu.models.catalogue import MODELS, Custom, Likelihood
 from avu.models.expectations import expected_total_loss
 from avu.models.family import Family
@@ -371,7 +372,7 @@ def load_unlearner(run: str | os.PathLike[str]) -> Weights:
         A pytree, to pass as `unlearner` here, or as the method of `FittedModel.forget`.
     """
     try:
-        node = yaml.safe_load((Path(run) / "config.yaml").read_bytes())["network"]
+        node = upgraded(yaml.safe_load((Path(run) / "config.yaml").read_bytes()))["network"]
     except (OSError, yaml.YAMLError, KeyError, TypeError) as error:
         raise InputError(f"{run} is not a run folder with a readable config.yaml") from error
     with jax.core.eval_context():

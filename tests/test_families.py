@@ -14,7 +14,7 @@ from avu import functional as F
 from avu.core.rows import Rows
 from avu.models.families import Gamma, NegativeBinomial, Ordinal, StudentT
 from avu.models.glm import Binomial, Logistic, Probit
-from avu.research.training.likelihoods import Groups, RandomIntercepts, RandomLoss
+from avu.research.training.likelihoods import GroupedTables, RandomIntercepts, RandomLoss
 from avu.research.training.simulation import Shape, Simulator
 from tests.problems import textbook_kl
 
@@ -97,7 +97,9 @@ def test_losses_match_scipy(family, float64):
 
 
 def simulated(model):
-    source = Groups(20) if isinstance(model, RandomIntercepts) else Simulator(20, raw_share=0)
+    source = (
+        GroupedTables(20) if isinstance(model, RandomIntercepts) else Simulator(20, raw_share=0)
+    )
     return model, source.draw(np.random.default_rng(3), model, Shape(9, 20, 1, 1)).rows
 
 

@@ -15,26 +15,55 @@ from typing import Any, Generic, TypeVar
 from avu.core.errors import AvuError, InputError
 
 _Object = TypeVar("_Object")
-# Saved configs name these classes in the modules where they then were. Add any class that moves.
-_HOMES = {
-    "learners.variational": ("Conjugate", "Laplace"),
-    "research.experiments.launch": ("AblationTable",),
-    "research.training.loop": ("clipped_sgd",),
-    "research.training.objective": ("Eubo",),
-    "research.training.simulation": ("Simulator",),
-    "statistics.state": ("Statistic",),
-    "models.glm": ("Logistic", "Poisson"),
-    "models.linear": ("GaussianMean",),
-    "unlearners.per_request": ("Importance", "PerRequestEubo", "ReverseKl"),
-    "unlearners.gaussian": ("Cubic", "Influence", "Newton", "Unchanged"),
+# What a `_target_` calls each built-in part. Saved configs hold these names, so a class may move
+# and its name must stay. A user's own `_target_` has a dot in it, so the two cannot clash.
+BUILT_IN = {
+    "logistic": "models.glm:Logistic",
+    "probit": "models.glm:Probit",
+    "poisson": "models.glm:Poisson",
+    "softmax": "models.softmax:Softmax",
+    "linear": "models.linear:Linear",
+    "linear_known_noise": "models.linear:KnownNoiseLinear",
+    "gaussian_mean": "models.linear:GaussianMean",
+    "negative_binomial": "models.families:NegativeBinomial",
+    "gamma": "models.families:Gamma",
+    "student_t": "models.families:StudentT",
+    "ordinal": "models.families:Ordinal",
+    "variational": "learners.variational:Variational",
+    "laplace": "learners.variational:Laplace",
+    "conjugate": "learners.variational:Conjugate",
+    "structured": "unlearners.networks:structured",
+    "deep_sets": "unlearners.networks:DeepSets",
+    "pretrained": "unlearners.amortized:pretrained",
+    "statistic": "statistics.state:Statistic",
+    "eubo": "research.training.objective:Eubo",
+    "simulator": "research.training.simulation:Simulator",
+    "clipped_sgd": "research.training.loop:clipped_sgd",
+    "unchanged": "unlearners.gaussian:Unchanged",
+    "influence": "unlearners.gaussian:Influence",
+    "newton": "unlearners.gaussian:Newton",
+    "cubic": "unlearners.gaussian:Cubic",
+    "per_request_eubo": "unlearners.per_request:PerRequestEubo",
+    "reverse_kl": "unlearners.per_request:ReverseKl",
+    "importance": "unlearners.per_request:Importance",
+    "policy": "unlearners.policy:Policy",
 }
 
 
 def names_code(text: object) -> bool:
+    """Returns whether a value has the form file.py:name."""
     return isinstance(text, str) and ".py:" in text
 
 
 def load_code(text: str) -> Callable[..., Any]:
+    """Runs a user's file, and returns the function or class that `text` names in it.
+
+    Args:
+        text: A name of the form file.py:name. The file must be one that the user trusts.
+
+    Raises:
+        InputError: If the file is missing, fails to run, or defines no such thing.
+    """
     if not names_code(text):
         raise InputError(f"{text!r} does not name code; write it as file.py:name")
     file, _, name = text.rpartition(":")
@@ -79,6 +108,7 @@ class Static(Generic[_Object]):
 
     @classmethod
     def of(cls, value: _Object) -> "Static[_Object]":
+        """Copies `value`, and keys the copy by everything that it holds."""
         return cls(copy.deepcopy(value), _contents(value, ()))
 
 
@@ -108,7 +138,12 @@ def _contents(value: Any, within: tuple[int, ...]) -> Any:
 
 
 def instance_of(kind: type, given: Any) -> Any:
-    """`given` as an instance, if it is one, or a subclass, or names a subclass. Else None."""
+    """Returns `given` as an instance of `kind`, or None if it is something else.
+
+    Args:
+        kind: A base class, such as `Likelihood`.
+        given: An instance, a subclass that takes no arguments, or the file.py:name of one.
+    """
     found = load_code(given) if names_code(given) else given
     if isinstance(found, type) and issubclass(found, kind):
         try:
@@ -118,25 +153,36 @@ def instance_of(kind: type, given: Any) -> Any:
     return found if isinstance(found, kind) else None
 
 
+def bundled(name: str) -> Path:
+    """Returns a folder that lies beside the package in a clone, and inside it once installed."""
+    package = Path(__file__).resolve().parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
 def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Raises an `InputError` that names the `extra` to install, if `module` is missing."""
     if importlib.util.find_spec(module) is None:
         raise InputError(f"{purpose} needs the {extra} extra; {install_hint(extra)}")
 
 
 def install_hint(extra: str) -> str:
+    """Returns the words that tell a user how to install an extra."""
     return f'in a clone of avu, run: pip install ".[{extra}]"'
 
 
 def resolve(target: str) -> Callable[..., Any]:
-    """`target` is a dotted name, or file.py:name."""
+    """Finds the class or function that a `_target_` names.
+
+    Args:
+        target: A key of `BUILT_IN`, a dotted name, or file.py:name.
+
+    Raises:
+        InputError: If there is no such thing, or it cannot be called.
+    """
     if names_code(target):
         return load_code(target)
-    name = target.rpartition(".")[2]
-    for home, names in _HOMES.items():
-        if target.startswith("avu.") and name in names:
-            target = f"avu.{home}.{name}"
     try:
-        found = pkgutil.resolve_name(target)
+        found = pkgutil.resolve_name(f"avu.{BUILT_IN[target]}" if target in BUILT_IN else target)
     except (AttributeError, ImportError, ValueError) as error:
         raise InputError(
             f"cannot find {target!r} ({error}); write a _target_ as package.Class or file.py:Class"
@@ -147,15 +193,23 @@ def resolve(target: str) -> Callable[..., Any]:
 
 
 def arguments_of(target: str) -> Mapping[str, inspect.Parameter]:
+    """Returns the parameters of the constructor or function that a `_target_` names."""
     found: Any = resolve(target)
     # Flax's metaclass would hide a module's own signature.
     return inspect.signature(found.__init__ if inspect.isclass(found) else found).parameters
 
 
 def build(node: Mapping[str, Any], **offered: Any) -> Any:
-    """Call the `_target_` with the node's other keys, and with the `offered` ones that it names.
+    """Builds the part that a section of a config describes.
 
-    This runs code, so the node must come from a trusted config.
+    This runs code, so the section must come from a trusted config.
+
+    Args:
+        node: The section. Its `_target_` is called with its other keys.
+        offered: Further arguments. The target gets only those that its signature names.
+
+    Returns:
+        Whatever the target returns.
     """
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate

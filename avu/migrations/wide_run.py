@@ -8,7 +8,6 @@ import yaml
 
 from avu.core.archive import read_archive
 from avu.core.errors import AvuWarning, InputError
-from avu.unlearners.amortized import FILE_NAME
 
 
 def warn_of_unused_network(run: Path, stacklevel: int = 1) -> None:
@@ -31,7 +30,7 @@ def pass_over_network(run: Path, stacklevel: int = 1) -> None:
     """
     if not _is_wide_run(run):
         try:
-            read_archive(run / FILE_NAME if run.is_dir() else run, "correction", 1)
+            read_archive(run / "weights.npz" if run.is_dir() else run, "correction", 1)
         except InputError as error:
             message = f"a model at its mode uses no network, so leave out the unlearner ({error})"
             raise InputError(message) from error

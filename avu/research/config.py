@@ -32,6 +32,8 @@ Erased: TypeAlias = Annotated[float, AfterValidator(_some_rows)]
 
 
 class Section(BaseModel):
+    """A group of settings, which is immutable and refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, serialize_by_alias=True)
 
 
@@ -43,10 +45,11 @@ class Part(Section):
 
     @property
     def node(self) -> dict[str, Any]:
+        """The `_target_` with the keys that are meant for its class."""
         return {"_target_": self.target, **(self.model_extra or {})}
 
     def build(self, **offered: Any) -> Any:
-        """The class also gets those of avu's keys, and of `offered`, that it names."""
+        """Builds the class. It also gets those of avu's keys, and of `offered`, that it names."""
         return build(self.node, **(self.model_dump() | offered))
 
     @property
@@ -55,27 +58,37 @@ class Part(Section):
         return self.target == type(self).model_fields["target"].default
 
 
-class Network(Part):
-    target: str = Field("avu.unlearners.networks.structured", alias="_target_")
+class NetworkConfig(Part):
+    """The network to train. Without `with_draw` it cannot see the learned draw W_l."""
+
+    target: str = Field("structured", alias="_target_")
     with_draw: bool = True
 
 
-class Statistic(Part):
-    target: str = Field("avu.statistics.state.Statistic", alias="_target_")
+class StatisticConfig(Part):
+    """What T(D) keeps of the rows. `requests` is a default for `requests.count`."""
+
+    target: str = Field("statistic", alias="_target_")
     rung: str = "cubic"
     requests: Count | None = None
 
 
-class Objective(Part):
-    target: str = Field("avu.research.training.objective.Eubo", alias="_target_")
+class ObjectiveConfig(Part):
+    """The training loss, and how many draws of W_l each task has."""
+
+    target: str = Field("eubo", alias="_target_")
     draws: Count = 2
 
 
-class Optimizer(Part):
+class OptimizerConfig(Part):
+    """An Optax transformation, which is offered `learning_rate` and `steps`."""
+
     target: str = Field("optax.contrib.muon", alias="_target_")
 
 
 class Data(Section):
+    """A table, the roles of its columns, and the prior to fit it with."""
+
     name: Name | None
     path: Name | None
     target: Name | None
@@ -91,6 +104,8 @@ class Data(Section):
 
 
 class TaskShape(Section):
+    """The padded sizes of one compiled kind of task, as in `simulation.Shape`."""
+
     parameters: Annotated[int, Field(ge=2)]
     rows: Annotated[int, Field(ge=10)]
     erased: Count
@@ -101,15 +116,19 @@ class TaskShape(Section):
     model: str | None = None
 
 
-class PriorPredictive(Section):
+class PriorPredictiveConfig(Section):
+    """The sizes of the tasks that are drawn from a NumPyro model's prior predictive."""
+
     batch: Count
     max_rows: Count
 
 
-class Tasks(Part):
-    target: str = Field("avu.research.training.simulation.Simulator", alias="_target_")
+class TasksConfig(Part):
+    """Where training tables come from, and which requests are made of them."""
+
+    target: str = Field("simulator", alias="_target_")
     reference: Data | None
-    prior_predictive: PriorPredictive | None = None
+    prior_predictive: PriorPredictiveConfig | None = None
     min_rows: Annotated[int, Field(ge=10)]
     max_rows: Annotated[int, Field(ge=10)]
     raw_share: Share
@@ -123,6 +142,8 @@ class Tasks(Part):
 
 
 class Training(Section):
+    """The length and the rate of training, and its rounds of validation."""
+
     steps: Whole
     learning_rate: Positive
     steps_per_round: Count
@@ -133,6 +154,8 @@ class Training(Section):
 
 
 class Requests(Section):
+    """The requests that an evaluation makes."""
+
     kinds: list[str]
     fraction: Erased
     count: Count
@@ -142,6 +165,8 @@ class Requests(Section):
 
 
 class Evaluation(Section):
+    """Which certificates and audits an evaluation computes, and at what size."""
+
     draws: Annotated[int, Field(ge=2)]
     cache_dir: Name | None
     confidence: Fraction
@@ -161,30 +186,21 @@ class Tracking(Section):
 
 
 class Plain(Section):
+    """A recipe that has no settings of its own."""
+
     name: Literal["amortized", "exact_draws"]
 
 
-class LambdaGrid(Section):
-    name: Literal["lambda_grid"]
-    setup: Literal["moons", "table"]
-    thresholds: list[Share]
-    families: list[Literal["full", "diagonal"]]
-    erased: Name | None = None
+class Published(Section):
+    """A reproduction in `examples/published`, whose file declares and checks its other keys."""
+
+    model_config = ConfigDict(extra="allow")
+    name: Literal["lambda_grid", "renyi"]
 
 
-class Renyi(Section):
-    name: Literal["renyi"]
-    alphas: Annotated[list[Positive], Field(min_length=1)]
-    rows: Annotated[int, Field(ge=2)]
-    tables: Annotated[int, Field(ge=2)]
+class BudgetConfig(Section):
+    """The privacy budget within which `experiment=wide` counts removals."""
 
-
-class Head(Section):
-    name: Literal["head"]
-    extractor: Count | None
-
-
-class Budget(Section):
     epsilon: Positive
     delta: Fraction
     sigma: Positive
@@ -192,21 +208,28 @@ class Budget(Section):
 
 
 class Wide(Section):
+    """The recipe that compares methods for a head at its mode."""
+
     name: Literal["wide"]
     head: Literal["logistic", "softmax"]
     features: Count | None
-    sizes: Annotated[list[Count], Field(min_length=1)]
-    budget: Budget | None
+    extractor: Count | None = None
+    sizes: Annotated[list[Count], Field(min_length=1)] | None
+    budget: BudgetConfig | None
 
 
-class Sgd(Section):
+class SgdConfig(Section):
+    """How a neural network is trained before anything is erased."""
+
     epochs: Count
     batch: Count
     learning_rate: Annotated[float, Field(gt=0, lt=100)]
     decay: Annotated[float, Field(gt=0, lt=100)]
 
 
-class Descent(Section):
+class DescentConfig(Section):
+    """The length and the cost of the amortized scrub and repair."""
+
     steps: Count
     scrub_cost: Positive
     repair_cost: Positive
@@ -214,10 +237,12 @@ class Descent(Section):
 
 
 class Scrubbing(Section):
+    """The recipe that unlearns whole neural networks."""
+
     name: Literal["scrubbing"]
     module: str | None
     hidden: list[Count]
-    sgd: Sgd
+    sgd: SgdConfig
     statistic: Literal["kronecker", "diagonal"]
     kinds: Annotated[list[Literal["uniform", "mislabelled", "class"]], Field(min_length=1)]
     members: Count
@@ -225,30 +250,30 @@ class Scrubbing(Section):
     batch: Count
     sweep: list[Positive]
     tuning: dict[str, dict[str, Any] | None]
-    # Runs from before these were settings used these values.
-    channels: list[Count] = []
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    descent: Descent | None = None
+    channels: list[Count]
+    dropout: Annotated[float, Field(ge=0, lt=1)]
+    descent: DescentConfig | None
 
 
 class Config(Section):
+    """All the settings of a run. Its `recipe` says which kind of experiment reads them."""
+
     seed: Whole
     run_dir: Name
     run: Name | None = None
     model: Part
     learner: Part
-    network: Network
-    statistic: Statistic
-    objective: Objective
-    tasks: Tasks
-    # Runs from before this was a group used these settings.
-    optimizer: Optimizer = Optimizer.model_validate({"weight_decay": 0.02})
+    network: NetworkConfig
+    statistic: StatisticConfig
+    objective: ObjectiveConfig
+    tasks: TasksConfig
+    optimizer: OptimizerConfig
     training: Training
     data: Data
     requests: Requests
     evaluation: Evaluation
     method: dict[str, Part | None] = {}
     tracking: Tracking
-    recipe: Plain | LambdaGrid | Renyi | Head | Wide | Scrubbing = Field(
+    recipe: Plain | Published | Wide | Scrubbing = Field(
         Plain(name="amortized"), discriminator="name"
     )

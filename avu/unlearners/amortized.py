@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +16,7 @@ from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
 from avu.core.programs import remembered
 from avu.core.user_code import build
+from avu.migrations.weights import VERSION, upgraded
 from avu.models.family import Family
 from avu.statistics.estimate import Remainder
 from avu.statistics.state import State, holds_mean
@@ -29,7 +30,8 @@ from avu.unlearners.unlearner import Info, Request
 if TYPE_CHECKING:
     from flax import nnx
 
-_STRUCTURED = "avu.unlearners.networks.Structured", "avu.unlearners.networks.Universal"
+# The kinds of network that their parameters' shapes describe in full. Weights files hold these.
+_STRUCTURED = "structured", "universal"
 
 
 class Amortized(GaussianUnlearner):
@@ -53,13 +55,16 @@ class Amortized(GaussianUnlearner):
     def of(cls, module: Any, rung: str | None = None, **options: Any) -> "Amortized":
         from flax import nnx
 
+        from avu.unlearners.networks import Structured, Universal
+
         if not (isinstance(module, nnx.Module) and callable(module)):
             raise InputError(
                 f"a network must be a flax.nnx.Module with a __call__, and {type(module).__name__} "
                 "is not; flax.nnx.bridge can wrap a Linen module"
             )
         trained, fixed = map(nnx.to_pure_dict, nnx.state(module, nnx.Param, ...))
-        kind = f"{type(module).__module__}.{type(module).__name__}"
+        kinds: dict[type, str] = dict(zip((Structured, Universal), _STRUCTURED, strict=True))
+        kind = kinds.get(type(module), f"custom:{type(module).__name__}")
         return cls(trained, nnx.graphdef(module), kind, rung, constants=fixed, **options)
 
     @classmethod
@@ -74,7 +79,7 @@ class Amortized(GaussianUnlearner):
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return "avu" if self.is_structured else f"custom:{self.kind.rpartition('.')[2]}"
+        return "avu" if self.is_structured else self.kind
 
     @property
     def needs(self) -> str:
@@ -143,11 +148,7 @@ class Provenance:
 
 # The model of a network that was trained on a mixture of them, and the name of its shipped files.
 ANY_MODEL = "universal"
-# Version 1 is the structured network, and also fixes the meaning of its inputs and outputs.
-# Version 2 is any other, whose code only its run's config may name. Version 3 is for a header
-# with the key "universal" or "adds_rows". Each is written only if true, since hashes cover it.
-_KIND, _VERSION = "weights", 3
-_PROVENANCE = ("model", "learner", "simulated", "max_parameters", "min_rows", "max_fraction")
+_KIND = "weights"
 FILE_NAME = "weights.npz"
 
 
@@ -159,47 +160,53 @@ class Weights(NamedTuple):
 
     @property
     def self_contained(self) -> bool:
-        """Whether the arrays alone say what the network is."""
+        """Whether the arrays alone say what the network is, so that a model file can hold it."""
         network = self.unlearner
         return network.is_structured and network.with_draw and not network.with_summary
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A header and arrays, for an archive."""
+        """Returns a JSON header and named arrays, for a weights file or a model file."""
         network = self.unlearner
         header = {
+            "network": network.kind,
             "rung": network.rung,
             "marginal": network.marginal,
-            "provenance": {key: getattr(self.provenance, key) for key in _PROVENANCE},
+            "provenance": asdict(self.provenance),
         }
-        optional = {
-            "universal": network.kind == _STRUCTURED[True],
-            "adds_rows": self.provenance.adds_rows,
-        }
-        header |= {key: True for key, holds in optional.items() if holds}
         return header, as_arrays(network.parameters)
 
     @classmethod
     def from_parts(cls, header: dict[str, Any], arrays: dict[str, Any]) -> "Weights":
-        options = header["rung"], header["marginal"], "universal" in header
-        return cls(Amortized.structured(from_arrays(arrays), *options), _provenance(header))
+        """Rebuilds a self-contained network from what `parts` returned."""
+        options = header["rung"], header["marginal"], bool(_STRUCTURED.index(header["network"]))
+        network = Amortized.structured(from_arrays(arrays), *options)
+        return cls(network, Provenance(**header["provenance"]))
 
     def save(self, path: Path, blueprint: Mapping[str, Any] | None = None) -> None:
-        """`blueprint` holds the arguments of `untrained`, which are numbers and flags."""
+        """Writes a weights file.
+
+        Args:
+            path: The file, which is replaced atomically.
+            blueprint: The arguments of `untrained` but for its `node`, which are numbers and flags.
+                They are written only for a network that is not self-contained.
+        """
         header, arrays = self.parts()
-        version = 3 if header.keys() & {"universal", "adds_rows"} else 2 - self.self_contained
         header |= {} if self.self_contained else {"blueprint": blueprint}
-        write_archive(path, _KIND, version, header, arrays)
-
-
-def _provenance(header: dict[str, Any]) -> Provenance:
-    stored = {key: header["provenance"][key] for key in _PROVENANCE}
-    return Provenance(**stored, adds_rows="adds_rows" in header)
+        write_archive(path, _KIND, VERSION, header, arrays)
 
 
 def untrained(
     node: Mapping[str, Any], seed: int, rung: str, marginal: bool, **offered: Any
 ) -> Amortized:
-    """The network that a config's `network` section names."""
+    """Builds the network that a config names, with its initial weights.
+
+    Args:
+        node: The config's `network` section, which must be trusted.
+        seed: For the initial weights.
+        rung: The part of T(D) that the network reads.
+        marginal: Whether it is a deterministic map of the learned draw W_l.
+        offered: Sizes, which its constructor gets if it names them.
+    """
     from flax import nnx
 
     settings = dict(node)
@@ -212,15 +219,27 @@ def untrained(
 
 
 def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
-    """Read a weights file, or the one in a run folder. Only a trusted `node` leads to any code."""
+    """Reads a trained network. The file itself never leads to any code.
+
+    Args:
+        path: A weights file, or a run folder that holds one.
+        node: The `network` section of the run's config, if it is trusted. A network that is not
+            self-contained needs it.
+
+    Returns:
+        The network and its provenance, in at least single precision.
+
+    Raises:
+        InputError: If the file is corrupt, or needs a `node` and has none.
+    """
     path = path / FILE_NAME if path.is_dir() else path
-    header, arrays = read_archive(path, _KIND, _VERSION)
+    header, arrays = read_archive(path, _KIND, VERSION)
     # The shipped files are in half precision, which is too coarse to compute in.
     arrays = {k: v.astype(np.promote_types(v.dtype, np.float32)) for k, v in arrays.items()}
     try:
-        if "blueprint" not in header:
+        if "blueprint" not in (header := upgraded(header)):
             return Weights.from_parts(header, arrays)
-        blueprint, provenance = header["blueprint"], _provenance(header)
+        blueprint, provenance = header["blueprint"], Provenance(**header["provenance"])
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the weights file {path} is corrupt; train it again") from error
     if node is None:
@@ -234,7 +253,17 @@ def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
 
 
 def shipped_weights(model: str, rung: str, size: int = 0, dtype: str = "float32") -> Weights | None:
-    """The universal weights, unless this model has fine-tuned ones for so many parameters."""
+    """Finds the weights that come with avu for a model.
+
+    Args:
+        model, rung: The names of the likelihood and of the statistic.
+        size: The model's number of parameters.
+        dtype: The precision to compute in.
+
+    Returns:
+        Those fine-tuned to this model if they cover `size`, or else the universal ones. None if
+        there are neither.
+    """
     own = _shipped(model, rung, dtype)
     return (
         own if own and size <= own.provenance.max_parameters else _shipped(ANY_MODEL, rung, dtype)
@@ -252,7 +281,14 @@ def _shipped(name: str, rung: str, dtype: str) -> Weights | None:
 def pretrained(
     rung: str, model: str, max_parameters: int, n_summaries: int | None, path: str | None = None
 ) -> "nnx.Module":
-    """A trained network, to be trained further."""
+    """Returns a trained network as a Flax module, to be trained further.
+
+    Args:
+        rung, model, max_parameters: The run's statistic, likelihood and largest size.
+        n_summaries: The size of a user's own statistic. It must be 0, since no such network reads
+            one.
+        path: A run folder or a weights file, in place of the shipped weights.
+    """
     weights = load_weights(Path(path)) if path else shipped_weights(model, rung, max_parameters)
     if weights is None or weights.unlearner.rung != rung or n_summaries != 0:
         raise InputError(f"{path or 'avu'} has no weights for this statistic to start from")
@@ -261,6 +297,6 @@ def pretrained(
 
 @functools.cache
 def shipped_draw_map(model: str) -> DrawMap:
-    """The closed form, for a model that has no trained map."""
+    """Returns the trained map of draws for a model, or the closed form if it has none."""
     path = SHIPPED / f"{model}-draws.npz"
     return jax.device_put(DrawMap.load(path)) if path.exists() else DrawMap()

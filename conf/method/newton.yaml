@@ -1,2 +1,2 @@
 newton:
-  _target_: avu.unlearners.gaussian.Newton
+  _target_: newton

@@ -18,14 +18,14 @@ from avu.core.gaussian import Gaussian, kl_divergence
 from avu.learners.variational import GaussianLearner
 from avu.models.expectations import expected_total_loss
 from avu.models.family import Family
-from avu.reports.report import MethodRow, kl_summary
+from avu.reports.report import MethodRow, spread, summary
 from avu.research.evaluation.study import Case, Study
 from avu.statistics.state import State, holds_mean
 from avu.unlearners.policy import Policy
 from avu.unlearners.unlearner import Info, Request, Unlearner
 
 
-class Outcome(NamedTuple):
+class RequestResult(NamedTuple):
     """A failed request has no posterior, and every figure of it is infinite.
 
     `exact` says that `posterior` is the marginal itself, and not only its first two moments.
@@ -42,22 +42,28 @@ class Outcome(NamedTuple):
 
 
 class OverDraws(NamedTuple):
+    """The KLs of a method whose result depends on W_l: equation (4), and (5) at each draw."""
+
     marginal: Scalar
     conditional: Float[Array, " draw"]
     moments: Gaussian  # the marginal's mean and precision
 
 
 def serve(model: Family, method: Unlearner, state: State, request: Request) -> tuple[State, Info]:
+    """Applies a method to one request through `functional.unlearn`, and returns its result."""
     if not isinstance(method, Policy):  # it keeps no estimate, so one program serves every state
         state = replace(state, accumulated=None)
     return F.unlearn(model, state, request, unlearner=method)
 
 
 def reads_draw(study: Study, method: Unlearner, cases: Sequence[Case]) -> bool:
-    """Whether the result depends on W_l. Then it is a mixture, and its KL only an estimate."""
+    """Returns whether a method's result changes with the learned draw W_l.
+
+    If it does, the unlearned distribution is a mixture, and its KL is only an estimate.
+    """
     if not holds_mean(rung := study.rung_for(method)):
         return True
-    state, model = study.statistic.lowered(rung), study.full.model
+    state, model = study.state.lowered(rung), study.full.model
     draws = state.mean + np.random.default_rng(0).standard_normal((2, state.mean.size))
     for case in cases:  # the first one on which the method gives a result
         first, second = (
@@ -73,58 +79,71 @@ def reads_draw(study: Study, method: Unlearner, cases: Sequence[Case]) -> bool:
 
 def unlearn_cases(
     study: Study, method: Unlearner, cases: Sequence[Case], noise: Vectors
-) -> list[Outcome]:
-    """The cases must have equally many links. They share out the devices."""
+) -> list[RequestResult]:
+    """Runs one method on each case, in parallel over the devices.
+
+    Args:
+        study: The fitted table.
+        method: The unlearner.
+        cases: The requests, which must have equally many links.
+        noise: Standard normal draws, which give W_l if the method reads it.
+
+    Returns:
+        For each case, the KL to its refit and the time that it took.
+    """
     model, fitted, rung = study.full.model, study.full.fit.posterior, study.rung_for(method)
-    stored, moves = study.statistic.lowered(rung), method.moves_draws(rung)
+    stored, moves = study.state.lowered(rung), method.moves_draws(rung)
     exact, outcomes = not reads_draw(study, method, cases), []
-    for wave in _waves(cases):
-        states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(wave)
-        worked, start = np.ones(len(wave), bool), time.perf_counter()
-        for link in zip(*(case.requests for case in wave), strict=True):
+    for group in _groups(cases):
+        states: Sequence[State] = [replace(stored, draw=fitted.mean)] * len(group)
+        worked, start = np.ones(len(group), bool), time.perf_counter()
+        for link in zip(*(case.requests for case in group), strict=True):
             calls = ((model, method, *pair) for pair in zip(states, link, strict=True))
             states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
             worked &= [result.status == Status.OK for result in results]
         seconds = time.perf_counter() - start
-        refits = [case.retraining.fit.posterior for case in wave]
+        refits = [case.retraining.fit.posterior for case in group]
         figures: Iterable[Any]
         if exact:
             posteriors = [result.posterior for result in results]
             kls = np.array(list(map(F.kl, posteriors, refits)))
             figures = zip(kls, np.where(moves, np.inf, kls)[:, None], posteriors, strict=True)
         else:
-            pairs = zip(wave, refits, strict=True)
+            pairs = zip(group, refits, strict=True)
             draws = ((method, model, stored, c.requests, fitted, noise, q) for c, q in pairs)
             figures = map(jax.device_get, over_devices(kl_over_draws, draws))
-        for case, succeeded, (marginal, conditional, q) in zip(wave, worked, figures, strict=True):
+        for case, succeeded, (marginal, conditional, q) in zip(group, worked, figures, strict=True):
             kl = float(marginal if moves else conditional.mean())
-            outcome = Outcome(kl, float(marginal), conditional, q, exact, seconds)
+            outcome = RequestResult(kl, float(marginal), conditional, q, exact, seconds)
             outcomes.append(_completed(study, case, outcome, succeeded))
     return outcomes
 
 
-def retrain_cases(study: Study, cases: Sequence[Case]) -> list[Outcome]:
-    """Fits from scratch. The reference starts from the old fit, so each checks the other."""
+def retrain_cases(study: Study, cases: Sequence[Case]) -> list[RequestResult]:
+    """Fits each case's retained rows from scratch, as a method in its own right.
+
+    The reference starts from the old fit instead, so each checks the other.
+    """
     model, learner, outcomes = study.full.model, study.full.learner, []
-    for wave in _waves(cases):
+    for group in _groups(cases):
         start = time.perf_counter()
-        calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in wave)
+        calls = ((learner, model, case.retraining.prior, case.retraining.rows) for case in group)
         fits = jax.device_get(list(over_devices(GaussianLearner.fit, calls)))
         seconds = time.perf_counter() - start
-        for case, fit in zip(wave, fits, strict=True):
+        for case, fit in zip(group, fits, strict=True):
             kl = float(F.kl(fit.posterior, case.retraining.fit.posterior))
-            outcome = Outcome(kl, kl, np.array([kl]), fit.posterior, True, seconds)
+            outcome = RequestResult(kl, kl, np.array([kl]), fit.posterior, True, seconds)
             outcomes.append(_completed(study, case, outcome, fit.status == Status.OK))
     return outcomes
 
 
-def _waves(cases: Sequence[Case]) -> list[Sequence[Case]]:
-    """As many as run at once, so that a wave's time is one request's."""
+def _groups(cases: Sequence[Case]) -> list[Sequence[Case]]:
+    """As many as run at once, so that a group's time is one request's."""
     size = jax.device_count()
     return [cases[start : start + size] for start in range(0, len(cases), size)]
 
 
-def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> Outcome:
+def _completed(study: Study, case: Case, outcome: RequestResult, succeeded: bool) -> RequestResult:
     """With its test loss, or as a failure."""
     q, n_test = outcome.posterior, len(study.test.y)
     if q and succeeded and np.isfinite(outcome.kl) and case.retraining.fit.status == Status.OK:
@@ -135,22 +154,13 @@ def _completed(study: Study, case: Case, outcome: Outcome, succeeded: bool) -> O
     return outcome._replace(test_loss=loss / n_test if n_test else None)
 
 
-def spread(values: Sequence[float] | Array) -> dict[str, float]:
-    """The 95th percentile is one of the values, so that infinite ones need no special case."""
-    return {
-        "median": float(np.median(values)),
-        "mean": float(np.mean(values)),
-        "p95": float(np.quantile(values, 0.95, method="higher")),
-        "max": float(np.max(values)),
-    }
-
-
-def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[Outcome]) -> MethodRow:
+def summarise_outcomes(cases: Sequence[Case], outcomes: Sequence[RequestResult]) -> MethodRow:
+    """Returns a method's row of the report, over all cases and for each kind of request."""
     kls = np.array([outcome.kl for outcome in outcomes])
     kinds = np.array([case.kind for case in cases])
     losses = [outcome.test_loss for outcome in outcomes if outcome.test_loss is not None]
     return {
-        **kl_summary(kls),
+        **summary("kl", kls),
         "kl_kind": "exact" if outcomes[0].exact else "estimate",
         "marginal": spread([outcome.marginal for outcome in outcomes]),
         "conditional": spread(np.concatenate([outcome.conditional for outcome in outcomes])),
@@ -174,13 +184,32 @@ def kl_over_draws(
     noise: Vectors,
     reference: Gaussian,
 ) -> OverDraws:
-    """Estimates from draws with matched moments, exact if the method is affine in W_l.
+    """Estimates the marginal and conditional KLs of a method that reads the learned draw W_l.
+
+    With U the unlearned distribution, q_D the fit and p_r the refit, they are
+
+        (4) KL(E_{W_l} U(. | W_l) || p_r)    and    (5) E_{W_l} KL(U(. | W_l) || p_r).
 
     A deterministic map f has (5) infinite, and (4) = E[log q_D(W_l) - log det f' - log p_r(f)].
     That needs f to be invertible, so a determinant that is not positive counts as a failure.
 
-    Otherwise (4) = E (5) - I(W; W_l). The information is at least that of a Gaussian with the
-    same covariances, so the estimate errs upwards.
+    Otherwise (4) = (5) - I(W; W_l). The information is at least that of a Gaussian with the same
+    covariances, so the estimate errs upwards. It is exact if the method is affine in W_l.
+
+    Args:
+        method, model: The unlearner and the likelihood.
+        statistic: T(D) before the request.
+        requests: The request's parts, in order.
+        fitted: The fit q_D.
+        noise: Standard normal draws whose first two moments are exact.
+        reference: The refit p_r.
+
+    Returns:
+        The estimate of (4), the term of (5) at each draw, and the marginal's moments.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equations (4) and (5).
     """
     draws = fitted.draws(noise)
     conditional: Float[Array, " draw"]

@@ -34,7 +34,7 @@ _KIND, _VERSION = "reference", 1  # of a cached refit's archive
 
 @dataclass(frozen=True)
 class ReferenceCache:
-    """With no folder, every reference is fitted afresh."""
+    """Refits, kept on disk under a hash of their inputs. With no folder none is kept."""
 
     folder: Path | None
 
@@ -45,7 +45,16 @@ class ReferenceCache:
         problems: list[tuple[Gaussian, Rows]],
         start: Gaussian,
     ) -> list[Fit]:
-        """A fit for each prior and its retained rows. Those not on disk share out the devices."""
+        """Fits the references that are not on disk yet, in parallel over the devices.
+
+        Args:
+            model, learner: Those of the original fit.
+            problems: For each request, the prior and the retained rows.
+            start: Where each fit starts.
+
+        Returns:
+            A fit for each problem.
+        """
         paths = [self._path(model, learner, *problem) for problem in problems]
         known = list(map(_read, paths))
         missing = (problem for problem, fit in zip(problems, known, strict=True) if not fit)
@@ -94,13 +103,25 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
+    """A fitted table, on which every method is given the same requests.
+
+    Attributes:
+        statistic: What the run keeps of the rows.
+        rows, test: The training and test rows, after `scaling`.
+        full: The fit to all the training rows.
+        state: T(D) of that fit, with as much as any of the methods needs.
+        candidates: The rows that requests choose from.
+        restandardize: Whether a refit standardises the retained rows afresh.
+        request_size: How many rows each request erases.
+    """
+
     dataset: Dataset
-    keeps: Statistic
+    statistic: Statistic
     rows: Rows
     test: Rows
     scaling: Scaling
     full: Retraining
-    statistic: State
+    state: State
     candidates: Candidates
     cache: ReferenceCache
     restandardize: bool
@@ -108,14 +129,15 @@ class Study:
 
     @property
     def rung(self) -> str:
-        return self.keeps.rung
+        """The name of the run's statistic."""
+        return self.statistic.rung
 
     def rung_for(self, method: Unlearner) -> str:
-        """A baseline gets the run's T(D), or the least that it needs if that is more."""
+        """Returns the run's rung of T(D), or the least that the method needs if that is more."""
         return max(self.rung, method.needs, key=rung_height)
 
     def request(self, rows: Rows) -> Request:
-        """Padded like the study's own requests where possible, to reuse compiled code."""
+        """Makes a request for these rows, padded so that it reuses compiled code."""
         count = max(len(rows.y), self.request_size)
         size = 128 if 8 < count <= 128 else padded_size(count)
         return Request(rows.padded(size), self.full.prior)
@@ -123,7 +145,17 @@ class Study:
     def cases(
         self, rng: np.random.Generator, kinds: Sequence[str], size: int, links: int = 1
     ) -> list[Case]:
-        """One request of each of `kinds`, with its refit."""
+        """Draws requests, and refits without each one's rows.
+
+        Args:
+            rng: Chooses the rows.
+            kinds: The kind of each request.
+            size: How many rows each erases.
+            links: How many parts each arrives in.
+
+        Returns:
+            A case for each of `kinds`.
+        """
         model, learner, prior, rows, fit = self.full
         drawn, problems = [], []
         for kind in kinds:
@@ -143,8 +175,19 @@ class Study:
 
 
 def prepare_study(
-    dataset: Dataset, learner: GaussianLearner, keeps: Statistic, config: Config
+    dataset: Dataset, learner: GaussianLearner, statistic: Statistic, config: Config
 ) -> Study:
+    """Splits off the test rows, standardises the table and fits it.
+
+    Args:
+        dataset: The table and its model.
+        learner: How to fit it.
+        statistic: What the run keeps of the rows.
+        config: Its `data` and `requests` sections give the split, the prior and the requests' size.
+
+    Raises:
+        ConvergenceError: If the fit fails.
+    """
     data, requests, model = config.data, config.requests, dataset.model
     if requests.restandardize and not (data.standardize and model.built_in):
         raise InputError("requests.restandardize needs data.standardize, and a built-in model")
@@ -158,25 +201,25 @@ def prepare_study(
     scaling = scaling_of(model, rows) if scales else Scaling.identity(rows.x.shape[1])
     rows, test = scaling.apply(rows), scaling.apply(test)
     prior, padded = model.prior(rows.x.shape[1], data.prior_scale).dense(), rows.padded()
-    top = "cubic" if keeps.rung == "cubic" or config.method.get("cubic") else "gaussian"
+    top = "cubic" if statistic.rung == "cubic" or config.method.get("cubic") else "gaussian"
     if top == "cubic" and prior.mean.size > MAX_CUBIC_PARAMETERS:
         raise InputError(
             f"{prior.mean.size} parameters is past the cubic statistic's limit of "
             f"{MAX_CUBIC_PARAMETERS}; use statistic=gaussian method=[none,influence,newton]"
         )
-    statistic = replace(keeps, rung=top)
-    state, fit = F.learn(model, padded, prior=prior, learner=learner, statistic=statistic)
+    stored = replace(statistic, rung=top)
+    state, fit = F.learn(model, padded, prior=prior, learner=learner, statistic=stored)
     require_ok(fit.status, f"the fit to {dataset.name}")
     # Hosts whose caches differed would fall out of step.
     cache_dir = model.packaged and jax.process_count() == 1 and config.evaluation.cache_dir
     return Study(
         dataset=dataset,
-        keeps=keeps,
+        statistic=statistic,
         rows=rows,
         test=test,
         scaling=scaling,
         full=Retraining(model, learner, prior, padded, fit),
-        statistic=state,
+        state=state,
         candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
         cache=ReferenceCache(Path(cache_dir) if cache_dir else None),
         restandardize=requests.restandardize,

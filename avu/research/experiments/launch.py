@@ -19,20 +19,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from avu.core.errors import AvuError, InputError, reworded
-from avu.core.user_code import install_hint
+from avu.core.user_code import bundled, install_hint
+from avu.migrations.run_folder import upgraded_command
 
 # What must happen when `launch` ends. Hydra skips `on_multirun_end` if any job has failed.
 _AT_THE_END = ExitStack()
 
-# A file in conf/ would hide a user's own of the same name, such as an older conf/model/probit.yaml.
-# Hydra looks in its store last.
-for _name, _node in {
-    "probit": {"_target_": "avu.models.glm.Probit"},
-    "negative_binomial": {"_target_": "avu.models.families.NegativeBinomial"},
-    "gamma": {"_target_": "avu.models.families.Gamma"},
-    "student_t": {"_target_": "avu.models.families.StudentT", "degrees": 4.0},
-    "ordinal": {"_target_": "avu.models.families.Ordinal"},
-}.items():
+# A file in conf/ would hide a user's own of the same name, such as the conf/model/probit.yaml of
+# docs/extending.md. Hydra looks in its store last.
+for _name in ("probit", "negative_binomial", "gamma", "student_t", "ordinal"):
+    _node = {"_target_": _name, **({"degrees": 4.0} if _name == "student_t" else {})}
     ConfigStore.instance().store(_name, _node, group="model")
 
 
@@ -40,6 +36,7 @@ class AblationTable(Callback):
     """Ends a sweep with its tables, whether or not every job worked."""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        """Arranges for the tables to be written when the command ends."""
         _AT_THE_END.callback(self._write, Path(config.hydra.sweep.dir))
 
     def _write(self, folder: Path) -> None:
@@ -52,13 +49,19 @@ class AblationTable(Callback):
             print(f"\nTables: {folder / 'ablation.md'}, .csv and .tex\n\n{table}")
 
 
+# It is registered here so that no file in conf/ has to know this module's name.
+ConfigStore.instance().store(
+    "ablation_table", {"table": {"_target_": f"{__name__}.AblationTable"}}, group="hydra/callbacks"
+)
+
+
 def config_folder() -> Path:
-    package = Path(__file__).resolve().parents[2]
-    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+    """Returns the folder of Hydra's config groups."""
+    return bundled("conf")
 
 
 def launch(command: str) -> None:
-    """Run `train` or `evaluate` on `sys.argv`. Bad input ends with one line and status 2."""
+    """Runs `train` or `evaluate` on `sys.argv`. Bad input ends with one line and status 2."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra raise, where it would print a traceback
     job = {"train": _train, "evaluate": _evaluate}[command]
 
@@ -75,7 +78,7 @@ def launch(command: str) -> None:
 
 
 def composed(overrides: list[str]) -> dict[str, Any]:
-    """The settings that `train` would run with."""
+    """Returns the settings that `train` would run with, given these Hydra overrides."""
     try:
         with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
             return _plain(hydra.compose("train", [*_forced(overrides), "run_dir=."]))
@@ -85,9 +88,7 @@ def composed(overrides: list[str]) -> dict[str, Any]:
 
 def _forced(overrides: list[str]) -> list[str]:
     """+group._target_ replaces the built-in part, where Hydra would refuse to add a second."""
-    if "experiment=wide" in overrides:  # it has no tasks, but a stored run's command may name some
-        overrides = [each for each in overrides if not re.match(r"[+~]*tasks[.=]", each)]
-    return [re.sub(r"^\+(?=\w+\._target_=)", "++", override) for override in overrides]
+    return [re.sub(r"^\+(?=\w+\._target_=)", "++", each) for each in upgraded_command(overrides)]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The files that a job leaves behind, and training that resumes from them."""
 
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,13 @@ import yaml
 
 from avu.core.archive import read_archive, write_archive
 from avu.core.devices import from_leader
-from avu.core.errors import ConvergenceError, InputError
+from avu.core.errors import AvuWarning, ConvergenceError, InputError
 from avu.core.progress import progress_bar
+from avu.migrations import checkpoint, report, run_folder
 from avu.reports.text import dumps
 from avu.research.config import Config
 from avu.research.experiments.own_code import code_digest
-from avu.research.experiments.settings import (
-    checked,
-    fingerprint,
-    from_version_1,
-    version_1_fingerprint,
-)
+from avu.research.experiments.settings import checked, first_difference
 from avu.research.experiments.tracking import Tracker
 from avu.research.training.loop import (
     Gradient,
@@ -35,122 +32,140 @@ from avu.research.training.loop import (
 from avu.unlearners.amortized import FILE_NAME
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
 
-# Version 2 names its plug-ins, and holds no unknown key. A version 2 checkpoint names its arrays.
-_VERSION = _CHECKPOINT_VERSION = 2
 _CHECKPOINT_PARTS = ("parameters", "optimiser", "step", "skipped")
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of one job's files, and the ways to read and write them."""
+
     path: Path
 
     @property
     def config(self) -> Path:
+        """The settings and the command line."""
         return self.path / "config.yaml"
 
     @property
     def checkpoint(self) -> Path:
+        """The state of training after its latest round."""
         return self.path / "checkpoint.npz"
 
     @property
     def weights(self) -> Path:
+        """The trained network."""
         return self.path / FILE_NAME
 
     @property
     def metrics(self) -> Path:
+        """The training curves, with a line of JSON for each round."""
         return self.path / "metrics.jsonl"
 
     @property
     def report(self) -> Path:
+        """The evaluation, as data."""
         return self.path / "report.json"
 
     @property
     def page(self) -> Path:
+        """The evaluation, as a web page."""
         return self.path / "report.html"
 
     @property
     def failure(self) -> Path:
+        """The message of a job that failed."""
         return self.path / "failure.txt"
 
     def begin(self, config: Mapping[str, Any], overrides: list[str]) -> None:
-        """Record the settings, and clear any outcome that came from other ones."""
+        """Records the settings and the command line, and clears any earlier outcome."""
         self.path.mkdir(parents=True, exist_ok=True)
         for outcome in (self.report, self.page, self.failure):
             outcome.unlink(missing_ok=True)
-        record = {**config, "format_version": _VERSION, "overrides": overrides}
-        self.config.write_text(yaml.safe_dump(record, sort_keys=False), encoding="utf-8")
+        text = yaml.safe_dump(_record(config, overrides), sort_keys=False)
+        self.config.write_text(text, encoding="utf-8")
 
     def read_config(self) -> dict[str, Any]:
-        """As it was recorded, with its `format_version` and the command line's `overrides`."""
+        """Returns the saved config in today's format, with the command line's `overrides`."""
         try:
-            config = yaml.safe_load(self.config.read_text(encoding="utf-8"))
-            newer = config["format_version"] > _VERSION
+            config = run_folder.upgraded(yaml.safe_load(self.config.read_text(encoding="utf-8")))
         except FileNotFoundError as error:
             raise InputError(f"{self.path} is not a run folder: it has no config.yaml") from error
-        except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"{self.config} is corrupt; restore it") from error
-        if newer:
+        if config["format_version"] > run_folder.VERSION:
             raise InputError(f"{self.path} was written by a newer avu; upgrade avu")
         return config
 
     def read_settings(self) -> dict[str, Any]:
-        """The recorded settings, as this release would write them."""
-        record = self.read_config()
-        del record["overrides"]
-        return from_version_1(record) if record.pop("format_version") == 1 else record
+        """Returns the saved settings, to run them again. It warns if their method was replaced."""
+        if notice := (record := self.read_config()).get("notice"):
+            warnings.warn(notice, AvuWarning, stacklevel=2)
+        return _settings(record)
 
-    def superseded(self, settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]:
-        """A run of the first scrub resumes with its own sections, since their presets moved on."""
-        sections, record = ("recipe", "training"), self.read_settings()
-        then, now = (
-            {typed for typed in line if typed.lstrip("+~").startswith(sections)}
-            for line in (self.read_config()["overrides"], overrides)
-        )
-        old, new = (each.get("recipe") or {} for each in (record, settings))
-        first = old.get("name") == "scrubbing" and new.get("descent") and not old.get("descent")
-        return {key: record[key] for key in sections} if first and then == now else {}
+    def read_report(self) -> Any:
+        """Returns the contents of `report.json`, or None if the job left no readable one."""
+        try:
+            found = report.upgraded(json.loads(self.report.read_text(encoding="utf-8")))
+        except (FileNotFoundError, KeyError, TypeError, ValueError):
+            return None
+        if found["format_version"] > report.VERSION:
+            raise InputError(f"{self.report} was written by a newer avu; upgrade avu")
+        return found
 
     def save_checkpoint(self, state: TrainState, config: Config, code: str | None = None) -> None:
-        """`code` is the `code_digest` from when the run began, since files can change meanwhile."""
+        """Writes the state of training, with what is needed to recognise its run.
+
+        Args:
+            state: The parameters, the optimiser's state and the counts of steps.
+            config: The run's settings.
+            code: The `code_digest` from when the run began, since files can change meanwhile.
+
+        Raises:
+            ConvergenceError: If any number is not finite. The last checkpoint then stays.
+        """
         arrays = as_arrays(jax.device_get(_named(state)))
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ConvergenceError(
                 "training reached non-finite weights; lower training.learning_rate"
             )
-        header = {"fingerprint": fingerprint(config), "code": code or code_digest(config)}
-        write_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION, header, arrays)
+        header = {"config": _record(config.model_dump(), []), "code": code or code_digest(config)}
+        write_archive(self.checkpoint, "checkpoint", checkpoint.VERSION, header, arrays)
 
     def load_checkpoint(self, like: TrainState, config: Config) -> TrainState:
-        """Resume only a run with the same settings, so that its numbers match an unbroken run's."""
-        header, arrays = read_archive(self.checkpoint, "checkpoint", _CHECKPOINT_VERSION)
-        found, positional = header.get("fingerprint"), header["version"] == 1
-        if positional and found == version_1_fingerprint(self.read_config()):
-            found = fingerprint(checked(self.read_settings()))
+        """Reads the state of training, so that it goes on as an unbroken run would.
+
+        Args:
+            like: An untrained state, which gives the structure and the shapes.
+            config: The settings of the run that resumes.
+
+        Raises:
+            InputError: If the checkpoint is corrupt, or comes from other settings or other code.
+        """
+        stored = read_archive(self.checkpoint, "checkpoint", checkpoint.VERSION)
+        names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
         code = code_digest(config)
-        if found != fingerprint(config) or header.get("code", code) != code:
+        header, arrays = checkpoint.upgraded(*stored, names, self.read_config, code)
+        then = checked(_settings(run_folder.upgraded(header["config"])))
+        if (key := first_difference(then, config)) or header["code"] != code:
             raise InputError(
-                f"{self.checkpoint} comes from other settings or code; choose another run_dir"
+                f"{self.checkpoint} comes from other settings or code "
+                f"({key or 'your own code'} differs); choose another run_dir"
             )
         try:
-            if positional:
-                names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
-                arrays = {name: arrays[str(i)] for i, name in enumerate(names)}
-            state = TrainState(*map(from_arrays(arrays, _named(like)).get, _CHECKPOINT_PARTS))
+            return TrainState(*map(from_arrays(arrays, _named(like)).get, _CHECKPOINT_PARTS))
         except (InputError, KeyError) as error:
             raise InputError(
                 f"the checkpoint file {self.checkpoint} is corrupt, or its network's code has "
                 "changed; delete it to train afresh"
             ) from error
-        if positional:  # the config that vouches for it is about to be rewritten
-            self.save_checkpoint(state, config)
-        return state
 
     def append_metrics(self, metrics: Mapping[str, float]) -> None:
+        """Adds one round's line to the training curves."""
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(dumps(metrics, indent=None) + "\n")
 
     def rewind_metrics(self, step: int) -> None:
-        """Drop the lines that a killed run wrote after its last checkpoint."""
+        """Drops the lines after `step`, which a killed run wrote after its last checkpoint."""
         lines = (
             self.metrics.read_text(encoding="utf-8").splitlines(True)
             if self.metrics.exists()
@@ -160,12 +175,30 @@ class RunFolder:
         self.metrics.write_text("".join(kept), encoding="utf-8")
 
 
+def _record(settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]:
+    return {**settings, "format_version": run_folder.VERSION, "overrides": overrides}
+
+
+def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in record.items() if k not in ("format_version", "overrides", "notice")}
+
+
 def _named(state: TrainState) -> dict[str, Any]:
     return dict(zip(_CHECKPOINT_PARTS, state, strict=True))
 
 
 class TrainingRun:
-    """Building one reads any checkpoint, so that a bad one is refused before a file is touched."""
+    """Training that keeps its checkpoints in a run folder, and resumes from them.
+
+    Building one reads any checkpoint, so that a bad one is refused before a file is touched.
+
+    Args:
+        config: The run's settings.
+        samplers: A source of tasks for each shape.
+        objective: The loss.
+        untrained: The initial parameters.
+        folder: Where the checkpoint and the curves are.
+    """
 
     def __init__(
         self,
@@ -190,7 +223,12 @@ class TrainingRun:
             self._state = folder.load_checkpoint(self._state, config)
 
     def finish(self, tracker: Tracker) -> Parameters:
-        """Train to the last step. Only with `keep_better` are weights picked by their score."""
+        """Trains to the last step, and logs each round to `tracker`.
+
+        Returns:
+            The last parameters. With `training.keep_better`, the first ones are returned instead
+            unless the last are clearly better on held-out tasks.
+        """
         self._state = from_leader(self._state)
         done, total = int(self._state.step), self._trainer.optimiser.steps
         self._folder.rewind_metrics(done)

@@ -58,10 +58,25 @@ class Scores(NamedTuple):
 
 
 def gaussian_eubo(model: Family, task: Task, q: Gaussian) -> tuple[Scalar, Scalar]:
-    """F(q; D_r), differentiable in q, and half its squared natural gradient.
+    """Computes the EUBO of a Gaussian less log p(D), which is the retained free energy.
 
-    The gradient comes from the pass that gives the value, so it vanishes exactly at the
-    learner's own fixed point, whatever cubature the model uses.
+        F(q; D_r) = -E_q log p(D_r | W) + KL(q || prior).
+
+    The gradient comes from the pass that gives the value, so it vanishes exactly at the learner's
+    own fixed point, whatever cubature the model uses.
+
+    Args:
+        model: The likelihood.
+        task: Gives the retained rows, and the prior after its last request.
+        q: The unlearned posterior.
+
+    Returns:
+        F, differentiable in q, and half its squared natural gradient, which estimates the KL to the
+        refit.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equation (10).
     """
     fixed = jax.lax.stop_gradient(q)
     prior = jax.tree.map(lambda part: part[-1], task.requests.prior)
@@ -73,7 +88,7 @@ def gaussian_eubo(model: Family, task: Task, q: Gaussian) -> tuple[Scalar, Scala
 
 
 @dataclass(frozen=True)
-class Attempt:
+class TaskResult:
     """One task (D, D_e, W_l) and the network's answer to it: what an objective is given.
 
     Attributes:
@@ -94,7 +109,8 @@ class Attempt:
     retained_loss: Callable[[Vector], Scalar]
 
     @classmethod
-    def of(cls, model: Family, task: Task, q: Gaussian, scores: Scores, floor: Any) -> "Attempt":
+    def of(cls, model: Family, task: Task, q: Gaussian, scores: Scores, floor: Any) -> "TaskResult":
+        """Gathers what an objective is given, from a task and the posterior `q` that answers it."""
         rows = _erased_rows(task), task.retained
         losses = (functools.partial(total_loss, model, part) for part in rows)
         return cls(scores.eubo, scores.kl_estimate, floor, q, task.fitted, *losses)
@@ -102,9 +118,17 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Eubo:
-    """`plain` is equation (9). `weighted` divides each task's EUBO by its estimated KL, so that
-    a few hard tasks do not drown the rest. `marginal` is the weighted EUBO of the moved draws,
-    which is equation (4) up to a constant.
+    """The built-in objective, which turns one task's EUBO into its loss.
+
+        plain:       EUBO
+        weighted:    EUBO / (estimated KL + floor)
+
+    The weights carry no gradient, and keep a few hard tasks from drowning the rest. `marginal` is
+    the weighted EUBO of the moved draws, which is equation (4) up to a constant.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equation (9), which is `plain`.
     """
 
     name: str = "weighted"
@@ -117,22 +141,38 @@ class Eubo:
 
     @property
     def moves_draws(self) -> bool:
+        """Whether the network is trained as a deterministic map of W_l."""
         return self.name == "marginal"
 
     @property
     def gradient_limit(self) -> float:
+        """The norm to which each task's gradient is clipped."""
         return math.inf if self.name == "plain" else _GRADIENT_LIMIT
 
-    def __call__(self, attempt: Attempt) -> Scalar:
+    def __call__(self, attempt: TaskResult) -> Scalar:
         if self.name == "plain":
             return attempt.eubo
         return attempt.eubo / (attempt.kl_estimate + attempt.kl_floor)
 
 
-def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> Attempt:
-    """E[log q_D(W_l) - log det f'(W_l) - log p(f(W_l), D_r)], for the map f of draws.
+def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> TaskResult:
+    """Scores a network that moves the learned draw W_l by a deterministic map f.
 
-    That is equation (4), less log p(D_r). The KL estimate takes the moved draws to be Gaussian.
+    The marginal KL less log p(D_r) is
+
+        E[log q_D(W_l) - log det f'(W_l) - log p(f(W_l), D_r)].
+
+    Args:
+        model: The likelihood.
+        unlearner: The network, which gives f.
+        task: Its draws of W_l estimate the expectation.
+
+    Returns:
+        That estimate as the `eubo`. The `kl_estimate` takes the moved draws to be Gaussian.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equation (4).
     """
 
     def move(draw: Vector) -> tuple[Vector, Vector]:
@@ -146,7 +186,7 @@ def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> Atte
     linearised = Gaussian(moved.mean(0), inverse.T @ task.fitted.precision @ inverse)
     kl = gaussian_eubo(model, task, jax.lax.stop_gradient(linearised))[1]
     scores = Scores(eubo + _control_variate(model, task, moved, jacobians), kl)
-    return Attempt.of(model, task, linearised, scores, _SAMPLING_FLOOR)
+    return TaskResult.of(model, task, linearised, scores, _SAMPLING_FLOOR)
 
 
 def _control_variate(model: Family, task: Task, moved: Vectors, jacobians: Matrices) -> Scalar:
@@ -167,13 +207,14 @@ def _erased_rows(task: Task) -> Rows:
 
 
 def whole_table(task: Task) -> Rows:
+    """Returns a task's table D, as its retained rows followed by its erased ones."""
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, _erased_rows(task))
 
 
 def follow_chain(
     model: Family, method: GaussianUnlearner, task: Task, draw: Vector
 ) -> tuple[State, Info]:
-    """The state after the task's last request."""
+    """Serves a task's requests in turn from the learned `draw`, and returns the last result."""
 
     def link(state: State, request: Request) -> tuple[State, Info]:
         return F.unlearn(model, state, request, unlearner=method)
@@ -188,16 +229,26 @@ def follow_chain(
 class Loss(struct.PyTreeNode):
     """An objective, summed over a batch of tasks, as a function of a network's parameters.
 
-    An objective maps an `Attempt` to a number. It may have a `gradient_limit` for each task.
+    An objective maps a `TaskResult` to a number. It may have a `gradient_limit` for each task.
     """
 
     network: Amortized
-    objective: Static[Callable[[Attempt], Scalar]] = struct.field(pytree_node=False)
+    objective: Static[Callable[[TaskResult], Scalar]] = struct.field(pytree_node=False)
 
     @compiled(1)
     def gradient(
         self, model: Family, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
+        """Differentiates the summed objective, with each task's gradient clipped by itself.
+
+        Args:
+            model: The likelihood.
+            parameters: The network's.
+            tasks: A batch, stacked along the first axis.
+
+        Returns:
+            The gradient in the parameters, and each task's scores.
+        """
         chex.assert_rank([tasks.draws, tasks.retained.x, tasks.requests.rows.x], [3, 3, 4])
         chex.assert_equal_shape_prefix(jax.tree.leaves(tasks), 1)
         network, of_task = self.network, self._of_gaussians
@@ -236,7 +287,7 @@ class Loss(struct.PyTreeNode):
                 floor += _GUESS_WEIGHT * jnp.exp(jax.lax.stop_gradient(log_guess))
                 if len(task.requests.rows.x) == 1:
                     guessing = _GUESS_WEIGHT * _quantile_loss(scores.kl_estimate, log_guess)
-            attempt = Attempt.of(model, task, info.posterior, scores, floor)
+            attempt = TaskResult.of(model, task, info.posterior, scores, floor)
             return self._judged(attempt) + guessing, scores
 
         return jax.tree.map(jnp.mean, jax.vmap(of)(jnp.asarray(task.draws)))
@@ -247,7 +298,7 @@ class Loss(struct.PyTreeNode):
         attempt = moved_draws_attempt(model, network, task)
         return self._judged(attempt), Scores(attempt.eubo, attempt.kl_estimate)
 
-    def _judged(self, attempt: Attempt) -> Scalar:
+    def _judged(self, attempt: TaskResult) -> Scalar:
         loss = self.objective.value(attempt)
         if getattr(loss, "shape", None) != ():
             raise InputError("an objective must return one JAX number for a task")
@@ -255,19 +306,30 @@ class Loss(struct.PyTreeNode):
 
 
 def _quantile_loss(kl: Scalar, log_guess: Scalar) -> Scalar:
-    """The pinball loss on the log scale. It trains only the network's guess at its error."""
+    """Returns the pinball loss that trains the network's guess at its own error.
+
+    With u = log KL - log guess and tau = `ERROR_QUANTILE`, it is max(tau u, (tau - 1) u).
+    """
     miss = jnp.log(kl + 0.01 * _KL_FLOOR) - jnp.logaddexp(log_guess, jnp.log(0.02 * _KL_FLOOR))
     return jnp.maximum(ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss)
 
 
 class DrawObjective(struct.PyTreeNode):
-    """With w = p(f(W), D_r) det f'(W) / p(W, D) at draws W of the exact posterior,
+    """The training loss for a map f of exact posterior draws.
+
+    With w = p(f(W), D_r) det f'(W) / p(W, D) at draws W of the exact posterior,
 
         EUBO = -mean log w    and    (4) = log mean w - mean log w.
 
-    The first term of (4) is the constant -log p(D_e|D_r). Estimating it from the same draws
-    cancels most of their noise. The loss is the logarithm of (4), so that easy tasks count too.
-    `gaussian` gives the affine part, and is not trained here.
+    The first term of (4) is the constant -log p(D_e|D_r). Estimating it from the same draws cancels
+    most of their noise. The loss is the logarithm of (4), so that easy tasks count too.
+
+    Attributes:
+        gaussian: The update that gives the map's affine part. It is not trained here.
+
+    References:
+        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
+        Information Risk Minimization, equations (4) and (10).
     """
 
     gaussian: GaussianUnlearner
@@ -276,6 +338,8 @@ class DrawObjective(struct.PyTreeNode):
     def gradient(
         self, model: Family, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
+        """Returns the gradient of the loss summed over a batch, and each task's scores."""
+
         def total(parameters: Parameters) -> tuple[Scalar, Scores]:
             scores = jax.vmap(lambda task: self._scores(model, _ClippedMap(parameters), task))(
                 tasks
