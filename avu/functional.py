@@ -417,6 +417,8 @@ def _float(on_host: bool) -> Any:
 
 
 def _widened(state: State, on_host: bool) -> State:
+    if state.curvature is not None and state.curvature.keeps_dtype:
+        return state
     return state if state.prior.mean.dtype == _float(on_host) else cast(state, _float(on_host))
 
 

@@ -3,7 +3,6 @@
 import functools
 import gzip
 import struct
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,31 +13,42 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from scipy.stats import multivariate_normal, norm
 
-from avu.core.archive import read_archive
+from avu import functional as F
+from avu.certificates.pac_bayes import lagrangian_bound
 from avu.core.errors import InputError
+from avu.core.gaussian import IndependentNormal
 from avu.core.rows import Rows
-from avu.scrubbing.amortized import AmortizedRepair, exposure, lagrangian_bound
-from avu.scrubbing.baselines import (
+from avu.learners.sgd import Sgd, momentum_sgd
+from avu.models.architectures import ConvNet, Mlp, _by_patches
+from avu.models.neural import NeuralClassifier
+from avu.research.neural.comparison import predictive_kl
+from avu.research.neural.risk import learnt_prior, risk_certificate
+from avu.research.neural.training import exposure
+from avu.research.neural.trials import TrialSetup
+from avu.statistics.class_moments import class_moments, synthetic_rows
+from avu.statistics.kronecker import fisher_sums
+from avu.statistics.state import Statistic
+from avu.tables.arrays import read_labelled
+from avu.unlearners.polish import Polish
+from avu.unlearners.scrubs.baselines import (
     FisherScrub,
     NegGradPlus,
     NewtonScrub,
+    NoScrub,
     ScrubKd,
     SynapticDampening,
 )
-from avu.scrubbing.classifier import Classifier, Sgd
-from avu.scrubbing.descent import Budget, untrained_descent
-from avu.scrubbing.networks import ConvNet, Mlp, _by_patches
-from avu.scrubbing.per_weight import PerWeightScrub
-from avu.scrubbing.readouts import predictive_kl
-from avu.scrubbing.risk import learnt_prior, risk_certificate
-from avu.scrubbing.scrubs import Scrubbed, information, knowledge_of, stored_sums, sums_of
-from avu.scrubbing.stand_ins import moments_of, stand_ins
-from avu.scrubbing.trials import Bench
-from avu.tables.arrays import read_labelled
-from avu.unlearners.invariants import from_arrays
+from avu.unlearners.scrubs.descent import (
+    AmortizedRepair,
+    AmortizedScrub,
+    DescentBudget,
+    untrained_descent,
+)
+from avu.unlearners.scrubs.scrub import NoisyWeights
+from avu.unlearners.unlearner import Request
 
 pytestmark = pytest.mark.usefixtures("float64")
-NOISE = {"lambda": 1e-4, "spread": 0.5, "damping": 0.0, "exponent": 0.5}
+NOISE = {"lambda_": 1e-4, "spread": 0.5, "damping": 0.0, "exponent": 0.5}
 
 
 def blobs(n=60, classes=3):
@@ -63,21 +73,22 @@ class Mixed(nnx.Module):
         )
 
 
-class LeastSquares(Classifier):
+class LeastSquares(NeuralClassifier):
     """Half the squared error of one-hot targets, for which the scrubs have closed forms."""
 
     def losses_of(self, logits, y):
-        labels = jax.nn.one_hot(y.astype(int), self.n_outputs, dtype=logits.dtype)
+        labels = jax.nn.one_hot(y.astype(int), self.n_labels, dtype=logits.dtype)
         return ((logits - labels) ** 2).sum(-1) / 2
 
     def curvature_roots(self, logits):
-        return jnp.eye(self.n_outputs, dtype=logits.dtype)[:, None] + 0 * logits
+        return jnp.eye(self.n_labels, dtype=logits.dtype)[:, None] + 0 * logits
 
 
 @pytest.fixture(scope="module")
 def quadratic(float64):
-    learner = Sgd(LeastSquares(Mlp, 4, 3), 1500, 60, 0.1, 0.05)
-    return learner, Bench(learner, "kronecker", 0.25).trial(blobs(), np.arange(15), np.arange(2))
+    setup = TrialSetup(LeastSquares(Mlp, 4, 3), Sgd(1500, 60, 0.1), 0.05, 0.25)
+    trial = setup.trial(blobs(), np.arange(15), np.arange(2))
+    return setup, trial, setup.ensemble(trial.retained, trial.seeds)
 
 
 def ridge(rows, origin, decay):
@@ -90,50 +101,96 @@ def ridge(rows, origin, decay):
 
 
 def test_on_a_quadratic_loss_the_newton_scrub_without_noise_is_retraining(quadratic):
-    learner, trial = quadratic
-    scrubbed = trial.scrubbed(learner, NewtonScrub(), {**NOISE, "lambda": 0.0})
-    for member in range(2):
-        truth = ridge(blobs().take(slice(15, None)), np.asarray(trial.known.origin[member]), 0.05)[
-            0
-        ]
+    setup, trial, retrained = quadratic
+    scrubbed = trial.serve(setup.model, NewtonScrub(**NOISE | {"lambda_": 0.0})).posterior
+    for member, origin in enumerate(np.asarray(trial.states.prior.mean)):
+        truth = ridge(blobs().take(slice(15, None)), origin, 0.05)[0]
         np.testing.assert_allclose(scrubbed.mean[member], truth, atol=1e-5)
-        np.testing.assert_allclose(trial.retrained[member], truth, atol=1e-4)
-        assert np.abs(trial.known.weights[member] - truth).max() > 0.01
-    assert np.abs(trial.retrained[0] - trial.retrained[1]).max() > 0.01
+        np.testing.assert_allclose(retrained[member], truth, atol=1e-4)
+        assert np.abs(trial.states.mean[member] - truth).max() > 0.01
+    assert np.abs(retrained[0] - retrained[1]).max() > 0.01
 
 
-@pytest.mark.parametrize("method", [NewtonScrub(), FisherScrub()], ids=lambda method: method.name)
-def test_the_noise_and_the_information_follow_their_equations(quadratic, method):
-    learner, trial = quadratic
-    scrubbed = jax.tree.map(lambda part: part[0], trial.scrubbed(learner, method, NOISE))
+def test_a_network_is_learnt_unlearnt_twice_and_polished_by_the_public_functions():
+    model, rows, method = LeastSquares(Mlp, 4, 3), blobs(), NewtonScrub(0.0, damping=0.0)
+    origin = np.asarray(model.initial(0))
+
+    def prior(n_rows):
+        return IndependentNormal(origin, np.float32(0.05 * n_rows))
+
+    # So few epochs stop short of the optimum, and the state carries the gradient that remains.
+    state, fit = F.learn(model, rows, prior=prior(60), learner=Sgd(3, 20, 0.02), start=0)
+    assert fit.status == 0 and fit.kl_estimate > 1
+    for end in (10, 25):
+        request = Request(rows.take(slice(60 - int(state.n_rows), end)), prior(60 - end))
+        state, info = F.unlearn(model, state, request, unlearner=method)
+        truth, hessian = ridge(rows.take(slice(end, None)), origin, 0.05)
+        np.testing.assert_allclose(state.params, truth, atol=1e-4)
+        assert info.status == 0 and state.params.dtype == np.float32
+    precision = 35 * np.kron(hessian, np.eye(3))
+    np.testing.assert_allclose(state.precision, precision, atol=1e-2)
+    root = state.curvature.sample(np.eye(15))
+    np.testing.assert_allclose(root.T @ root, np.linalg.inv(precision), atol=1e-5)
+    kept, moved = rows.take(slice(25, None)), state.replace(mean=state.mean + 1)
+    polished, _ = F.repair(model, moved, kept, method=Polish(passes=3))
+    np.testing.assert_allclose(polished.params, truth, atol=1e-4)
+
+
+def test_after_a_request_the_statistic_is_that_of_the_retained_rows():
+    model, rows, learner = NeuralClassifier(Mixed, 4, 3), blobs(), Sgd(1, 20, 0.1)
+    weights, origin = model.initial(0), model.initial(1)
+    before, after = (IndependentNormal(origin, np.float32(0.05 * n)) for n in (60, 45))
+    summarize = jax.jit(lambda *given: learner.summarize(model, *given, Statistic())[0])
+    request = Request(rows.take(slice(15)), after)
+    unlearn = jax.jit(lambda state: F.unlearn(model, state, request, unlearner=NoScrub())[0])
+    own = unlearn(summarize(before, weights, rows))
+    direct = summarize(after, weights, rows.without(slice(15)))
+    parts = [(s.n_rows, s.summary, s.curvature.sums, s.curvature.values) for s in (own, direct)]
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3), *parts)
+
+
+def test_sgd_follows_its_momentum_and_its_cosine():
+    weight, velocity = 1.0, 0.0
+    for t in range(6):
+        velocity = 0.9 * velocity + (t // 3 + 1) * weight + t % 3
+        weight -= 0.1 * (1 + np.cos(np.pi * t / 6)) / 2 * velocity
+
+    def loss_in(epoch):
+        return lambda w, step: (epoch + 1) * w**2 / 2 + step * w
+
+    assert momentum_sgd(loss_in, jnp.ones(()), 0.1, 2, 3) == pytest.approx(weight, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", [NewtonScrub, FisherScrub], ids=lambda kind: kind.name)
+def test_the_noise_and_the_information_follow_their_equations(quadratic, kind):
+    (setup, trial, _), method = quadratic, kind(**NOISE)
+    scrubbed = jax.tree.map(lambda part: part[0], trial.serve(setup.model, method).posterior)
     curvature = np.kron(ridge(blobs().take(slice(15, None)), np.zeros(15), 0.05)[1], np.eye(3))
     if method.name == "fisher_scrub":
         curvature = np.diag(np.diag(curvature) - 0.05)
     values, vectors = np.linalg.eigh(curvature)
     covariance = np.sqrt(1e-4 * 0.25) * vectors / np.sqrt(values) @ vectors.T
-    draws = jax.vmap(lambda key: scrubbed.deviation(learner.model, key))(
-        jax.random.split(jax.random.key(0), 20_000)
-    )
+    draws = jax.vmap(scrubbed.noise)(jax.random.split(jax.random.key(0), 20_000))
     np.testing.assert_allclose(
         np.cov(np.asarray(draws).T), covariance, atol=0.05 * covariance.max()
     )
     gap, density = np.full(15, 0.1, np.float32), multivariate_normal(cov=covariance).logpdf
-    assert float(information(learner.model, scrubbed, scrubbed.mean + gap)) == pytest.approx(
+    assert float(scrubbed.information(scrubbed.mean + gap)) == pytest.approx(
         density(0 * gap) - density(gap), rel=1e-3
     )
-    assert information(learner.model, Scrubbed.exactly(gap), 2 * gap) == np.inf
+    assert NoisyWeights.exactly(gap).information(2 * gap) == np.inf
 
 
 def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
-    model, rows = Classifier(Mixed, 4, 3), blobs(12)
+    model, rows = NeuralClassifier(Mixed, 4, 3), blobs(12)
     weights = model.initial(0)
-    sums = jax.jit(lambda part: sums_of(model, weights, part, "kronecker"))
+    sums = jax.jit(lambda part: fisher_sums(model, weights, part, True))
     slopes = np.asarray(
         jax.jit(jax.jacrev(lambda at: jax.nn.log_softmax(model.logits(at, rows.x))))(weights)
     )
     fisher = np.einsum("nk,nkp->p", jax.nn.softmax(model.logits(weights, rows.x)), slopes**2)
-    assert [layer.places.shape for layer in model.dense] == [(8, 5), (6, 3)]
-    np.testing.assert_allclose(sums(rows).fisher, fisher, rtol=1e-3, atol=1e-6)
+    assert [(len(a), len(g)) for a, g in sums(rows).factors.values()] == [(8, 5), (6, 3)]
+    np.testing.assert_allclose(sums(rows).diagonal, fisher, rtol=1e-3, atol=1e-6)
     downdated, direct = (
         sums(rows).less(sums(rows.without(slice(4, None)))),
         sums(rows.without(slice(4))),
@@ -142,63 +199,44 @@ def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
         np.testing.assert_allclose(own, other, atol=1e-4)
 
 
-def test_the_first_scrub_ignores_the_order_of_hidden_units_and_starts_with_no_shift():
-    model, rows = Classifier(functools.partial(Mlp, hidden=(6,)), 4, 3), blobs()
-    learner, rng = Sgd(model, 5, 20, 0.1, 0.01), np.random.default_rng(0)
-    first, second = (layer.places for layer in model.dense)
-    order, units = np.arange(model.size), rng.permutation(6)
-    order[first], order[second[:6]] = first[:, units], second[units]
-    weights, origins = (
-        np.asarray(part[0])[np.stack([np.arange(model.size), order])]
-        for part in (learner.ensemble(rows, np.arange(1)), learner.origins(np.arange(1)))
-    )
-    erased = rows.take(slice(10))
-    known = knowledge_of(
-        model, weights, origins, stored_sums(model, "kronecker", weights, rows), erased
-    )
-    untrained, settings = PerWeightScrub.untrained(32, 3, 0), {"lambda": np.float32(1e-6)}
-    np.testing.assert_array_equal(
-        untrained.each_member(learner, known, erased, settings).mean, weights
-    )
-    path = Path(__file__).parent / "fixtures" / "scrubber-v1.npz"
-    trained = PerWeightScrub(from_arrays(read_archive(path, "scrubber", 1)[1]))
-    shifts = np.asarray(trained.each_member(learner, known, erased, settings).mean) - weights
-    assert np.abs(shifts).max() > 1e-3
-    np.testing.assert_allclose(shifts[1], shifts[0][order], atol=1e-4)
-
-
 def test_dampening_follows_the_rows_own_gradients(quadratic):
-    learner, trial = quadratic
-    weights, rows = np.asarray(trial.known.weights[0]), blobs()
+    setup, trial, _ = quadratic
+    weights, rows = np.asarray(trial.states.mean[0]), blobs()
     x = np.column_stack([np.ones(60), rows.x])
     errors = x @ weights.reshape(5, 3) - np.eye(3)[rows.y.astype(int)]
     squares = (x[:, :, None] * errors[:, None]).reshape(60, 15) ** 2
     ratio = squares[:15].mean(0) / squares.mean(0)
     assert 0 < (ratio > 1.1).sum() < 15
-    result = trial.scrubbed(learner, SynapticDampening(), {"selection": 1.1, "dampening": 0.5})
+    result = trial.serve(setup.model, SynapticDampening(selection=1.1, dampening=0.5)).posterior
     expected = np.where(ratio > 1.1, 0.5 / ratio, 1) * weights
     np.testing.assert_allclose(result.mean[0], expected, rtol=1e-3)
 
 
+def scrubbed_by(method, setup, trial):
+    """The first network's weights, and their cost as a share of a retrain's."""
+    info = trial.serve(setup.model, method)
+    return info.posterior.mean[0], info.cost[0] / (setup.learner.epochs * trial.retained.n_rows)
+
+
 def test_neggrad_plus_ends_at_the_minimum_of_its_objective(quadratic):
-    learner, trial = quadratic
-    result = trial.scrubbed(learner, NegGradPlus(1.0), {"rate": 0.01, "ascent": 0.2})
+    setup, trial, retrained = quadratic
+    result, cost = scrubbed_by(NegGradPlus(setup.learner, 1.0, rate=0.01, ascent=0.2), setup, trial)
     x, labels = np.column_stack([np.ones(60), blobs().x]), np.eye(3)[blobs().y.astype(int)]
     weighted = x.T * np.repeat([-0.2 / 15, 0.8 / 45], [15, 45])
-    pull = weighted @ labels + 0.05 * trial.known.origin[0].reshape(5, 3)
+    pull = weighted @ labels + 0.05 * trial.states.prior.mean[0].reshape(5, 3)
     truth = np.linalg.solve(weighted @ x + 0.05 * np.eye(5), pull).ravel()
-    assert np.abs(result.mean[0] - truth).max() < np.abs(trial.retrained[0] - truth).max() / 5
-    assert 0.99 < result.cost[0] <= 1
+    assert np.abs(result - truth).max() < np.abs(retrained[0] - truth).max() / 5
+    assert 0.99 < cost <= 1
 
 
 @pytest.fixture(scope="module")
 def poisoned(float64):
     """A softmax regression with 15 wrong labels, and what minimises the other rows' objective."""
-    bench = Bench(Sgd(Classifier(Mlp, 4, 3), 300, 60, 0.1, 0.05), "kronecker", 0.25)
-    rows = bench.relabelled(np.random.default_rng(0), blobs(), np.arange(15))
-    trial = bench.trial(rows, np.arange(15), np.arange(1))
+    setup, rows = TrialSetup(NeuralClassifier(Mlp, 4, 3), Sgd(300, 60, 0.1), 0.05, 0.25), blobs()
+    rows.y[:15] = (rows.y[:15] + np.random.default_rng(0).integers(1, 3, 15)) % 3
+    trial = setup.trial(rows, np.arange(15), np.arange(1))
     x, y = np.column_stack([np.ones(45), rows.x[15:]]), rows.y[15:].astype(int)
-    origin, learned = np.float64(trial.known.origin[0]), np.float64(trial.known.weights[0])
+    origin, learned = np.float64(trial.states.prior.mean[0]), np.float64(trial.states.mean[0])
 
     def minimum(distillation):
         teacher = np.exp(log_softmax(x @ learned.reshape(5, 3) / 4, 1))
@@ -211,35 +249,46 @@ def poisoned(float64):
 
         return minimize(objective, origin).x
 
-    return bench, trial, minimum
+    return setup, trial, minimum
 
 
 def test_scrub_kd_ends_at_the_minimum_of_its_objective(poisoned):
-    bench, trial, minimum = poisoned
-    settings = {"rate": 0.1, "distillation": 1.0, "ascents": 1}
-    result, truth = trial.scrubbed(bench.learner, ScrubKd(1.0), settings), minimum(1.0)
-    assert np.abs(result.mean[0] - truth).max() < np.abs(minimum(0.0) - truth).max() / 10
-    assert 0.99 < result.cost[0] <= 1
+    setup, trial, minimum = poisoned
+    method = ScrubKd(setup.learner, 1.0, rate=0.1, distillation=1.0, ascents=1)
+    (result, cost), truth = scrubbed_by(method, setup, trial), minimum(1.0)
+    assert np.abs(result - truth).max() < np.abs(minimum(0.0) - truth).max() / 10
+    assert 0.99 < cost <= 1
 
 
 def test_even_untrained_the_repair_nears_the_retained_minimum_within_its_budget(poisoned):
-    bench, trial, minimum = poisoned
-    repair = AmortizedRepair(untrained_descent(4, 2, 0), Budget(32, 0.1, 60))
-    result, truth = trial.scrubbed(bench.learner, repair, {}), minimum(0.0)
-    before, after = (np.linalg.norm(w[0] - truth) for w in (trial.known.weights, result.mean))
-    assert after < before / 4 and 0.09 < result.cost[0] <= 0.1
+    setup, trial, minimum = poisoned
+    repair = AmortizedRepair(untrained_descent(4, 2, 0), DescentBudget(setup.learner, 32, 0.1, 60))
+    (result, cost), truth = scrubbed_by(repair, setup, trial), minimum(0.0)
+    before, after = (np.linalg.norm(w - truth) for w in (trial.states.mean[0], result))
+    assert after < before / 4 and 0.09 < cost <= 0.1
 
 
-def test_stand_ins_have_the_retained_moments_and_no_trace_of_the_erased_rows():
-    rows, kept = blobs(), blobs().take(slice(15, None))
+def test_the_scrub_does_not_read_the_retained_rows(poisoned):
+    setup, trial, _ = poisoned
+    scrub = AmortizedScrub(untrained_descent(4, 2, 0), DescentBudget(setup.learner, 8, 0.1, 60))
+    hidden = trial.rows._replace(x=np.nan * trial.rows.x, y=0 * trial.rows.y)
+    blind = trial._replace(rows=hidden, retained=hidden.without(slice(15)))
+    seeing, unseeing = (scrubbed_by(scrub, setup, each)[0] for each in (trial, blind))
+    assert (seeing == unseeing).all() and np.abs(seeing - trial.states.mean[0]).max() > 0.01
+
+
+@pytest.mark.parametrize("covariances", [True, False])
+def test_synthetic_rows_have_the_retained_moments_and_no_trace_of_the_erased_rows(covariances):
+    rows, kept = blobs(900), blobs(900).take(slice(15, None))
     rows.x[:15] *= 100
-    left = moments_of(rows, 3, "kronecker").less(moments_of(rows.take(slice(15)), 3, "kronecker"))
-    drawn = jax.device_get(stand_ins(left, 60_000, 0))
+    whole, erased = (class_moments(part, 3, covariances) for part in (rows, rows.take(slice(15))))
+    drawn = jax.device_get(synthetic_rows(whole - erased, 0, 60_000))
     for k in range(3):
         own, true = drawn.x[drawn.y == k], kept.x[kept.y == k]
         np.testing.assert_allclose(own.mean(0), true.mean(0), atol=1e-3)
-        np.testing.assert_allclose(np.cov(own.T), np.cov(true.T, ddof=0), atol=0.15)
-        assert drawn.weight[drawn.y == k].sum() / 60_000 == pytest.approx(len(true) / 45, rel=1e-3)
+        covariance = np.cov(true.T, ddof=0) * (1 if covariances else np.eye(4))
+        np.testing.assert_allclose(np.cov(own.T), covariance, atol=0.06)
+        assert drawn.weight[drawn.y == k].sum() / 60_000 == pytest.approx(len(true) / 885, rel=1e-3)
 
 
 def test_a_row_pushed_too_far_is_as_exposed_as_one_that_stays():
@@ -256,11 +305,11 @@ def test_a_row_pushed_too_far_is_as_exposed_as_one_that_stays():
 def test_an_untrained_descent_does_not_wreck_a_convolutional_network():
     """If it did, training would have no gradient to start from."""
     rows = read_labelled("digits").train.take(slice(400))
-    model = Classifier(functools.partial(ConvNet, shape=(8, 8)), 64, 10)
-    bench = Bench(Sgd(model, 40, 32, 0.1, 1e-3), "kronecker", 0.1)
-    trial = bench.trial(rows, np.arange(40), np.array([0]))
-    repair = AmortizedRepair(untrained_descent(4, 2, 0), Budget(64, 0.1, 400))
-    weights = trial.scrubbed(bench.learner, repair, {}).mean[0]
+    model = NeuralClassifier(functools.partial(ConvNet, shape=(8, 8)), 64, 10)
+    setup = TrialSetup(model, Sgd(40, 32, 0.1), 1e-3, 0.1)
+    trial = setup.trial(rows, np.arange(40), np.array([0]))
+    repair = AmortizedRepair(untrained_descent(4, 2, 0), DescentBudget(setup.learner, 64, 0.1, 400))
+    weights, _ = scrubbed_by(repair, setup, trial)
     assert jax.jit(model.mean_loss)(weights, trial.retained) < 0.1
 
 
@@ -272,24 +321,26 @@ def test_the_convolution_is_xlas_and_dropout_acts_only_in_training():
     own = jax.jit(lambda *pair: _by_patches(*pair, (2, 2), "SAME"))(images, kernel)
     np.testing.assert_allclose(own, truth, atol=1e-9)
     factory = functools.partial(ConvNet, shape=(2, 2), channels=(16,), dropout=0.5)
-    model = Classifier(factory, 4, 3)
-    logits = functools.partial(jax.jit(model.logits), rng.normal(size=model.size), blobs().x)
+    model = NeuralClassifier(factory, 4, 3)
+    logits = functools.partial(
+        jax.jit(model.logits), rng.normal(size=model.n_parameters(4)), blobs().x
+    )
     noisy = np.array([logits(key) for key in jax.random.split(jax.random.key(0), 400)])
     assert noisy.std(0).mean() > 0.1
     assert np.abs(noisy.mean(0) - logits()).mean() < noisy.std(0).mean() / 5
     with pytest.raises(InputError, match="needs images"):
-        Classifier(functools.partial(ConvNet, shape=(4,)), 4, 3).dense  # noqa: B018
+        NeuralClassifier(functools.partial(ConvNet, shape=(4,)), 4, 3).dense  # noqa: B018
 
 
 def test_the_prior_sees_no_scored_or_erased_row_and_its_bound_is_valid_and_tight():
-    rng, model = np.random.default_rng(0), Classifier(Mlp, 1, 2)
+    rng, model = np.random.default_rng(0), NeuralClassifier(Mlp, 1, 2)
     y = rng.integers(2, size=4000)
     rows = Rows.of((2 * y - 1 + rng.normal(size=4000))[:, None], y).each(np.float32)
-    bench, spare = Bench(Sgd(model, 1, 100, 0.1, 0.01), "diagonal", 0.1), rows.take(slice(1))
+    setup, spare = TrialSetup(model, Sgd(1, 100, 0.1, False), 0.01, 0.1), rows.take(slice(1))
 
     def prior_of(table):
         retained = table.without(slice(1, 100))
-        return learnt_prior(bench, retained, spare, np.arange(1), np.random.default_rng(0))
+        return learnt_prior(setup, retained, spare, np.arange(1), np.random.default_rng(0))
 
     prior, weights = prior_of(rows), np.float32([0, 0, -1, 1])
     hidden = np.isin(rows.x[:, 0], [*prior.scored.x[:, 0], *rows.x[1:100, 0]])
@@ -327,7 +378,7 @@ def test_predictive_kl_has_the_unlearned_side_first_and_counts_a_nan_as_infinite
 )
 def test_a_module_that_cannot_be_scrubbed_is_refused(factory, message):
     with pytest.raises(InputError, match=message):
-        Classifier(factory, 4, 3).dense  # noqa: B018
+        NeuralClassifier(factory, 4, 3).dense  # noqa: B018
 
 
 def write_idx(path, array, compress):

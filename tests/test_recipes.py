@@ -129,6 +129,9 @@ def test_a_trained_scrub_removes_a_class(tmp_path):
     assert kls["retrain"] < kls["none"] / 10
     assert kls["amortized_scrub"] < min(kls["none"], kls["fisher_scrub"]) / 2
     assert "retained" in report["methods"]["fine_tuning"]["reads"]
+    assert all(
+        "information_median" in r and "kl_median" not in r for r in report["methods"].values()
+    )
     sweep = report["lambda_sweep"]["class"]["newton_scrub"]
     assert sweep["information"][0] > sweep["information"][1]
     assert sweep["loss_retained"][0] < sweep["loss_retained"][1]
@@ -137,9 +140,18 @@ def test_a_trained_scrub_removes_a_class(tmp_path):
     assert read_archive(tmp_path / "weights.npz", "scrubber", 2)[0]["version"] == 2
 
 
-def test_baselines_must_share_one_tuning_budget(tmp_path):
-    with pytest.raises(InputError, match="same number of settings"):
-        train(tmp_path, "experiment=scrub_digits", "recipe.tuning.fine_tuning.rate=[0.1]")
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("recipe.tuning.fine_tuning.rate=[0.1]", "same number of settings"),
+        ("recipe.tuning.ssd.selection=[3]", "same number of settings"),
+        ("recipe.tuning.ssd.selection=[3,-1]", "ssd.selection.1 must be greater than 0"),
+        ("+recipe.tuning.ssd.selecton=3", "needs values of exactly selection, dampening"),
+    ],
+)
+def test_baselines_must_share_one_tuning_budget_of_valid_settings(tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, "experiment=scrub_digits", override)
 
 
 def test_the_head_preset_erases_a_sixth_of_the_rows_behind_a_frozen_extractor(tmp_path):

@@ -10,7 +10,8 @@ import yaml
 
 import avu
 from avu import functional as F
-from avu.migrations import run_folder
+from avu.core.archive import read_archive
+from avu.migrations import run_folder, scrubber
 from avu.reports.report import headline
 from avu.research.experiments.run_folder import RunFolder
 from tests.conftest import ROOT
@@ -146,7 +147,7 @@ def test_an_unfinished_run_resumes_to_the_weights_that_its_release_reached(name,
     assert distance < (0.02 if name == "draws" else 0.002)
 
 
-@pytest.mark.parametrize("name", [*RUNS, "scrub"])
+@pytest.mark.parametrize("name", RUNS)
 def test_a_finished_run_is_evaluated_as_its_release_did(name, cli, tmp_path):
     run = FIXTURES / f"unfinished-{name}" / "resumed"
     # Chains as short as the recorded ones often fail their diagnostics.
@@ -178,14 +179,34 @@ def test_an_old_checkpoint_refuses_other_settings_and_stays_as_it_was(name, cli,
     assert ((run / "checkpoint.npz").read_bytes(), (run / "config.yaml").read_bytes()) == before
 
 
+def test_a_run_of_the_first_scrub_takes_todays_with_one_notice(cli, tmp_path):
+    run = FIXTURES / "unfinished-scrub" / "resumed"
+    status, _, err = cli("evaluate", f"run={run}", "run_dir=again")
+    assert status == 0 and err.count("warning:") == err.count("has been replaced") == 1, err
+    then, now = (parsed(folder / "report.json")["methods"] for folder in (run, tmp_path / "again"))
+    assert set(now) == {*then, "amortized_repair"}
+    for method in ("none", "retrain"):
+        assert now[method]["predictive_kl"] == pytest.approx(then[method]["predictive_kl"], 1e-3)
+    assert all(row["failed"] == 0 and "kl_median" not in row for row in now.values())
+
+
+def test_a_scrubber_of_format_1_opens_and_a_thinned_grid_is_left_out():
+    stored = read_archive(FIXTURES / "scrubber-v1.npz", "scrubber", scrubber.VERSION)
+    with pytest.warns(avu.AvuWarning, match="serves untrained"):
+        assert scrubber.upgraded(*stored, {"today's": 0}) == {"today's": 0}
+    tuning = {"amortized_scrub": {"lambda": [1, 2]}, "ssd": {"selection": [1, 2], "dampening": 1}}
+    recipe = {"tuning": tuning | {"neggrad_plus": {"rate": [1, 2], "ascent": [1, 2]}}}
+    assert scrubber.upgraded_recipe(recipe)["tuning"] == tuning | {"neggrad_plus": None}
+
+
 def test_the_first_scrubs_training_is_set_aside_with_one_notice(tmp_path):
     run = shutil.copytree(FIXTURES / "unfinished-scrub" / "run", tmp_path / "run")
     record = RunFolder(run).read_config()
-    run_folder.retire_training(run, record, {"recipe": {"name": "amortized"}})
+    scrubber.retire_training(run, {"recipe": {"name": "amortized"}})
     assert (run / "checkpoint.npz").exists()
     today = RunFolder(FIXTURES / "unfinished-descent" / "run").read_config()
     with pytest.warns(avu.AvuWarning, match="trains afresh") as notices:
-        run_folder.retire_training(run, record, today)
+        scrubber.retire_training(run, today)
     assert len(notices) == 1 and [path.name for path in run.iterdir()] == ["first-scrub"]
     assert RunFolder(run / "first-scrub").read_config() == record
 

@@ -12,7 +12,7 @@ from scipy.special import expit, ndtr, rel_entr
 
 from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.exact_posterior import LogMean, log_mean_exp
-from avu.core.arrays import PerRow, Positions, Status, Vectors
+from avu.core.arrays import PerDraw, PerRow, Positions, Status, Vectors
 from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, compiled_kl
 from avu.core.rows import Rows, Scaling
@@ -94,6 +94,40 @@ def estimated_eubo_bound(
         log_xi=xi.value,
         log_inverse_delta=-np.log1p(-confidence),
         m=m,
+        xi_pareto_k=xi.pareto_k,
+    )
+
+
+def lagrangian_bound(
+    method: str, loss: float, kl: float, beta: float, gaps: PerDraw, classes: int, confidence: float
+) -> Certificate:
+    """Estimates the bound that the forgetting Lagrangian FL puts on the test loss, term by term.
+
+        (13)    E L(W) <= FL(U, 1 / beta) + log(xi_2 / delta) / beta,
+
+    where xi_2 = E exp(beta (L(W) - Lhat(W | D_r))) under the noised, retrained network.
+
+    Args:
+        method: The name of the scrub.
+        loss: Its mean loss on the retained rows.
+        kl: Its information, in nats.
+        beta: The inverse of the Lagrangian's lambda.
+        gaps: Draws of L - Lhat, with test rows for the population. They understate xi_2.
+        classes: How many there are. The result is vacuous from the loss of a uniform guess.
+        confidence: 1 - delta.
+
+    Returns:
+        A figure whose kind is "estimate".
+    """
+    xi = log_mean_exp(beta * np.asarray(gaps, np.float64))
+    return loss_estimate("pac_bayes_13", method).at(
+        general_bound(kl, xi.value, 1 - confidence, lambda total: loss + total / beta),
+        vacuous_from=np.log(classes),
+        training_loss=loss,
+        information=kl,
+        beta=beta,
+        log_xi=xi.value,
+        log_inverse_delta=-np.log1p(-confidence),
         xi_pareto_k=xi.pareto_k,
     )
 

@@ -2,12 +2,9 @@
 
 import copy
 import re
-import warnings
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from avu.core.errors import AvuWarning
+from avu.migrations import scrubber
 
 # Format 1 recorded any key that it was given. Format 2 holds no unknown key, and names its parts by
 # their modules. Format 3 names the built-in ones as `core.user_code.BUILT_IN` does.
@@ -67,7 +64,7 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
         record["optimizer"] = {"_target_": "optax.contrib.muon", "weight_decay": 0.02}
     recipe = record.get("recipe") or {}
     if recipe.get("name") == "scrubbing":
-        record["recipe"] = {"channels": [], "dropout": 0.1, "descent": None, **recipe}
+        record["recipe"] = scrubber.upgraded_recipe(recipe)
     if recipe.get("name") == "head":
         wide = {"name": "wide", "head": "softmax", "features": None, "sizes": None, "budget": None}
         record["recipe"] = recipe | wide
@@ -85,30 +82,6 @@ def upgraded_command(overrides: list[str]) -> list[str]:
     if "experiment=wide" not in overrides:
         return overrides
     return [each for each in overrides if not re.match(r"[+~]*tasks[.=]", each)]
-
-
-def retire_training(run: Path, record: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Sets aside the first scrub's training, which cannot go on, so that today's starts afresh.
-
-    Args:
-        run: A folder that holds a checkpoint.
-        record: Its upgraded config.
-        settings: Those that it is about to be trained with.
-    """
-    then, now = (each.get("recipe") or {} for each in (record, settings))
-    if then.get("name") == "scrubbing" and not then["descent"] and now.get("descent"):
-        (old := run / "first-scrub").mkdir(exist_ok=True)
-        for name in (
-            "config.yaml",
-            "checkpoint.npz",
-            "weights.npz",
-            "metrics.jsonl",
-            "report.json",
-        ):
-            if (run / name).exists():
-                (run / name).replace(old / name)
-        message = f"this run's scrub has been replaced, so it trains afresh; its files are in {old}"
-        warnings.warn(message, AvuWarning, stacklevel=2)
 
 
 def _without_unread(node: Any, place: str) -> Any:

@@ -5,7 +5,7 @@ An unknown key is an error, except in a part with a `_target_`, whose class chec
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from avu.core.errors import InputError
 from avu.core.user_code import build
@@ -29,6 +29,10 @@ def _some_rows(fraction: float) -> float:
 
 
 Erased: TypeAlias = Annotated[float, AfterValidator(_some_rows)]
+# The values of a setting to try. One number stands for a list of one.
+Values: TypeAlias = Annotated[
+    list[Positive], BeforeValidator(lambda given: given if isinstance(given, list) else [given])
+]
 
 
 class Section(BaseModel):
@@ -249,10 +253,10 @@ class Scrubbing(Section):
     pool_fraction: Fraction
     batch: Count
     sweep: list[Positive]
-    tuning: dict[str, dict[str, Any] | None]
+    tuning: dict[str, dict[str, Values] | None]
     channels: list[Count]
     dropout: Annotated[float, Field(ge=0, lt=1)]
-    descent: DescentConfig | None
+    descent: DescentConfig
 
 
 class Config(Section):

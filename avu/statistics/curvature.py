@@ -23,9 +23,11 @@ class Curvature(abc.ABC, struct.PyTreeNode):
 
     Attributes:
         on_host: Whether its kernels are NumPy's. It is then kept in float64, and cannot be traced.
+        keeps_dtype: Whether it stays in the type that it was made in, as a network's float32 does.
     """
 
     on_host: ClassVar[bool] = False
+    keeps_dtype: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod

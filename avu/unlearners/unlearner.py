@@ -42,7 +42,7 @@ class Info(NamedTuple):
 
     Attributes:
         posterior: The unlearned `Gaussian`, or None if the curvature is not dense. The new state
-            holds it too, unless T(D) has no mean.
+            holds it too, unless T(D) has no mean. A scrub gives its `NoisyWeights` here.
         converged, finite: What `status` sums up.
         kl_estimate: An upper estimate, not a bound, of the KL in nats to a refit, for all requests
             since the fit. It is infinite after a failure, and where there is no estimate.
@@ -52,6 +52,7 @@ class Info(NamedTuple):
         remainder: The sizes of what the update's series leaves out. It is None if the update is
             exact, or has no such series. A stored model sizes its masking noise from it.
         account: What a method that runs on the host has to say, if anything.
+        cost: How many gradients of single rows it took, if the method counts them.
     """
 
     posterior: Any
@@ -63,6 +64,7 @@ class Info(NamedTuple):
     log_kl_guess: Scalar | None = None
     remainder: Remainder | None = None
     account: Account | None = None
+    cost: Scalar | float | None = None
 
     @classmethod
     def of_fit(cls, state: State, fit: Fit, account: Account | None = None) -> "Info":

@@ -29,8 +29,8 @@ from avu.unlearners.gaussian import Influence, Update
 from avu.unlearners.unlearner import Request, Unlearner
 
 if TYPE_CHECKING:
-    from avu.scrubbing.classifier import Classifier
-    from avu.scrubbing.contest import NetworkLaboratory
+    from avu.models.neural import NeuralClassifier
+    from avu.research.neural.comparison import NetworkAuditSetup
 
 # Chosen by hand: the smallest table that an audit tries, the share of a backdoor's effect that may
 # be left, and how many backdoors are planted.
@@ -112,7 +112,7 @@ class AuditSetup:
         return jax.device_get(released)
 
 
-def mislabelled(model: Family | Classifier, rows: Rows, index: Positions) -> Rows:
+def mislabelled(model: Family | NeuralClassifier, rows: Rows, index: Positions) -> Rows:
     """Returns the same table, with a wrong target in the rows at `index`."""
     y, present = np.array(rows.y), rows.y[rows.weight > 0]
     if model.target in ("binary", "classes"):
@@ -226,7 +226,7 @@ def _trial(setup: AuditSetup, rng: Generator) -> dict[str, float]:
 
 
 def membership_audit(
-    setup: AuditSetup | NetworkLaboratory,
+    setup: AuditSetup | NetworkAuditSetup,
     trials: int,
     shadows: int,
     rng: Generator,
@@ -330,7 +330,7 @@ def _by_row(members: _Members, seen: _Scores) -> tuple[np.ndarray, np.ndarray, n
 
 
 def _play(
-    setup: AuditSetup | NetworkLaboratory, trials: int, shadows: int, rng: Generator, kind: str
+    setup: AuditSetup | NetworkAuditSetup, trials: int, shadows: int, rng: Generator, kind: str
 ) -> tuple[_Members, np.ndarray, dict[str, _Scores]]:
     """Who joined, what joining does to a fit's confidence in a row, and each method's confidences.
 

@@ -15,6 +15,10 @@ from avu.core.archive import read_archive, write_archive
 from avu.core.errors import InputError
 from avu.core.progress import progress_bar
 from avu.core.user_code import load_code
+from avu.learners.sgd import Sgd
+from avu.migrations import scrubber
+from avu.models.architectures import ConvNet, Mlp
+from avu.models.neural import NeuralClassifier
 from avu.reports.report import Audits, Report
 from avu.research.config import Config, Scrubbing
 from avu.research.evaluation.audits import membership_audit
@@ -22,61 +26,56 @@ from avu.research.experiments.jobs import Recipe
 from avu.research.experiments.run_folder import RunFolder, TrainingRun
 from avu.research.experiments.settings import mlp_size
 from avu.research.experiments.tracking import Tracker
+from avu.research.neural import risk
+from avu.research.neural.comparison import Comparison, NetworkAuditSetup, method_row
+from avu.research.neural.findings import AUDITS, scrub_findings
+from avu.research.neural.training import Lagrangian, ScrubSampler
+from avu.research.neural.trials import ScrubMethod, TrialSetup
 from avu.research.training.tasks import Split
-from avu.scrubbing import baselines
-from avu.scrubbing.amortized import AmortizedRepair, AmortizedScrub, Lagrangian
-from avu.scrubbing.classifier import Classifier, Sgd
-from avu.scrubbing.contest import (
-    AUDITS,
-    Contest,
-    NetworkLaboratory,
-    Setting,
-    scrub_findings,
-    summarise_method,
-)
-from avu.scrubbing.descent import Budget, untrained_descent
-from avu.scrubbing.networks import ConvNet, Mlp
-from avu.scrubbing.per_weight import PerWeightLagrangian, PerWeightScrub
-from avu.scrubbing.risk import data_free_prior, holdout_certificate, learnt_prior, risk_certificate
-from avu.scrubbing.scrubs import Scrub
-from avu.scrubbing.tasks import PerWeightSampler, ScrubSampler
-from avu.scrubbing.trials import Bench
 from avu.tables.arrays import read_labelled, with_test_rows
-from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
+from avu.unlearners.invariants import as_arrays, from_arrays
+from avu.unlearners.scrubs.baselines import baselines
+from avu.unlearners.scrubs.descent import (
+    AmortizedRepair,
+    AmortizedScrub,
+    DescentBudget,
+    untrained_descent,
+)
 
-Chosen = dict[str, tuple[Scrub, Setting]]
-# Version 1 holds the per-weight scrub. Version 2 holds a descent for the scrub and for the repair.
-_KIND, _VERSION = "scrubber", 2
 _MIN_ROWS = 50  # chosen by hand: the fewest that a network is trained on
-# A command that resizes the other grids may predate these, so they follow it.
-_FOLLOWERS = ("ssd", "neggrad_plus", "scrub_kd")
 
 
-def tuning_grids(recipe: Scrubbing, methods: list[Scrub]) -> dict[str, list[Setting]]:
-    """Every combination of each method's values. All methods must have equally many."""
-    grids, keys = {}, {method.name: method.keys for method in methods if method.keys}
+def tuning_grids(recipe: Scrubbing, methods: list[ScrubMethod]) -> dict[str, list[dict[str, Any]]]:
+    """Lists the settings that each method is tuned on.
+
+    Args:
+        recipe: Its `tuning` has the values to try. It calls the field `lambda_` "lambda".
+        methods: All that it may name.
+
+    Returns:
+        Every combination of each method's values, by the method's name.
+
+    Raises:
+        InputError: Unless all have equally many, since more tuning would be an advantage.
+    """
+    grids, fields = {}, {method.name: method.tuned for method in methods if method.tuned}
     for name, axes in recipe.tuning.items():
-        lists = {key: v if isinstance(v, list) else [v] for key, v in (axes or {}).items()}
-        if not all(isinstance(v, int | float) and v > 0 for v in itertools.chain(*lists.values())):
-            raise InputError(f"the values under recipe.tuning.{name} must be positive numbers")
-        if not lists:
+        if not axes:
             continue
-        if name not in keys:
+        if name not in fields:
             raise InputError(f"recipe.tuning names an unknown method, {name!r}")
-        if missing := [key for key in keys[name] if not lists.get(key)]:
-            raise InputError(f"recipe.tuning.{name} needs values of {missing[0]}")
-        combinations = itertools.product(*lists.values())
-        grids[name] = [dict(zip(lists, values, strict=True)) for values in combinations]
+        keys = {field.rstrip("_"): field for field in fields[name]}
+        if set(axes) != set(keys) or not all(axes.values()):
+            raise InputError(f"recipe.tuning.{name} needs values of exactly {', '.join(keys)}")
+        named, combinations = [keys[key] for key in axes], itertools.product(*axes.values())
+        grids[name] = [dict(zip(named, values, strict=True)) for values in combinations]
     if AmortizedScrub.name not in grids:
         raise InputError(f"recipe.tuning.{AmortizedScrub.name} needs values of lambda")
-    sizes, budget = {name: len(grid) for name, grid in grids.items()}, len(grids["amortized_scrub"])
-    if any(size != budget for name, size in sizes.items() if name not in _FOLLOWERS):
+    if len(set((sizes := {name: len(grid) for name, grid in grids.items()}).values())) > 1:
         raise InputError(
-            f"each method must be tuned on the same number of settings, but they have {sizes}"
+            f"each method must be tuned on the same number of settings, but they have {sizes}; "
+            "a baseline whose tuning is null is left out"
         )
-    for name, size in sizes.items():
-        spaced = np.unique((np.arange(budget) + 0.5) * size // budget).astype(int)
-        grids[name] = [grids[name][i] for i in spaced]
     return grids
 
 
@@ -91,6 +90,8 @@ def _factory(recipe: Scrubbing, shape: tuple[int, ...]) -> Callable[..., Any]:
 
 
 class ScrubbingRecipe(Recipe):
+    """Trains the amortized methods and tunes all on a pool of rows, and evaluates on the others."""
+
     plug_ins = ("optimizer",)
 
     def __init__(self, config: Config):
@@ -105,63 +106,53 @@ class ScrubbingRecipe(Recipe):
             raise InputError(
                 f"{data.name} is too small: the pool and the evaluation each need {_MIN_ROWS} rows"
             )
-        # The scrubs are trained and tuned on the pool, and evaluated on the other rows.
         self._pool, self._rows = rows.take(slice(count)), rows.take(slice(count, None))
-        model = Classifier(_factory(recipe, data.shape), rows.x.shape[1], data.n_classes)
+        model = NeuralClassifier(_factory(recipe, data.shape), rows.x.shape[1], data.n_classes)
         model.dense  # noqa: B018 - runs the module on shapes, so that a bad one is refused now
-        learner = Sgd(model, **recipe.sgd.model_dump())
-        self._bench = Bench(learner, recipe.statistic, config.requests.fraction)
-        self._name, self._recipe, size = data.name, recipe, mlp_size(config)
-        self._parameters: Parameters = (
-            {kind.name: untrained_descent(*size, config.seed) for kind, _ in self._budgets(0)}
-            if recipe.descent
-            else PerWeightScrub.untrained(*size, config.seed).parameters
-        )
-        self._version = _VERSION if recipe.descent else 1
-        self._grids = tuning_grids(recipe, self._methods(0))
+        sgd = recipe.sgd
+        learner = Sgd(sgd.epochs, sgd.batch, sgd.learning_rate, recipe.statistic == "kronecker")
+        self._setup = TrialSetup(model, learner, sgd.decay, config.requests.fraction)
+        self._name, self._recipe = data.name, recipe
+        untrained = untrained_descent(*mlp_size(config), config.seed)
+        self._parameters = dict.fromkeys((AmortizedScrub.name, AmortizedRepair.name), untrained)
+        self._grids = tuning_grids(recipe, self._methods(learner, 0))
         # Some of the pool stays out of each task, so that tasks differ and tuning has test rows.
         self._task_rows = min(len(self._rows.y), int(0.85 * len(self._pool.y)))
         # A smaller table gets more epochs, so that its networks converge as far as the evaluated.
-        self._stretch = len(self._rows.y) / self._task_rows if recipe.descent else 1
+        self._stretch = len(self._rows.y) / self._task_rows
         longer = replace(learner, epochs=round(self._stretch * learner.epochs))
-        self._practice = replace(self._bench, learner=longer)
+        self._practice = replace(self._setup, learner=longer)
 
     def prepare(self, folder: RunFolder) -> None:
-        config, recipe, bench, pool = self.config, self._recipe, self._practice, self._pool
-        lambdas = [setting["lambda"] for setting in self._grids[AmortizedScrub.name]]
-        sampler = ScrubSampler if recipe.descent else PerWeightSampler
-        tasks = sampler(bench, pool, self._task_rows, recipe.kinds, lambdas, recipe.batch)
-        budgets = self._budgets(self._task_rows)
-        objective = (
-            Lagrangian(budgets, recipe.descent.caution) if recipe.descent else PerWeightLagrangian()
-        )
+        config, recipe, setup, n = self.config, self._recipe, self._practice, self._task_rows
+        lambdas = [setting["lambda_"] for setting in self._grids[AmortizedScrub.name]]
+        tasks = ScrubSampler(setup, self._pool, n, recipe.kinds, lambdas, recipe.batch)
+        budgets = tuple((own.name, own.budget) for own in self._amortized(setup.learner, n))
+        objective = Lagrangian(budgets, recipe.descent.caution)
         samplers = [tasks] * config.training.threads
         self._run = TrainingRun(config, samplers, objective, self._parameters, folder)
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:
         self._parameters = self._run.finish(tracker)
-        write_archive(folder.weights, _KIND, self._version, {}, as_arrays(self._parameters))
+        write_archive(folder.weights, "scrubber", scrubber.VERSION, {}, as_arrays(self._parameters))
         tracker.log_weights(folder.weights)
 
     def restore(self, run: Path) -> None:
-        header, arrays = read_archive(path := RunFolder(run).weights, _KIND, _VERSION)
-        if header["version"] != self._version:
-            raise InputError(f"{path} was trained with another recipe.descent; train it again")
-        self._parameters = from_arrays(arrays)
+        stored = read_archive(RunFolder(run).weights, "scrubber", scrubber.VERSION)
+        self._parameters = from_arrays(scrubber.upgraded(*stored, as_arrays(self._parameters)))
 
-    def _budgets(self, n_rows: int) -> tuple[tuple[type[AmortizedScrub], Budget], ...]:
-        if not (descent := self._recipe.descent):
-            return ()
+    def _amortized(self, learner: Sgd, n_rows: int) -> list[AmortizedScrub | AmortizedRepair]:
+        descent = self._recipe.descent
         costs = (AmortizedScrub, descent.scrub_cost), (AmortizedRepair, descent.repair_cost)
-        return tuple((kind, Budget(descent.steps, cost, n_rows)) for kind, cost in costs)
-
-    def _methods(self, n_rows: int) -> list[Scrub]:
-        """For a table of so many rows."""
-        share = self._recipe.descent.repair_cost if self._recipe.descent else 0.1
-        own: list[Scrub] = [
-            kind(self._parameters[kind.name], budget) for kind, budget in self._budgets(n_rows)
+        return [
+            kind(self._parameters[kind.name], DescentBudget(learner, descent.steps, cost, n_rows))
+            for kind, cost in costs
         ]
-        return [*baselines.within(share), *(own or [PerWeightScrub(self._parameters)])]
+
+    def _methods(self, learner: Sgd, n_rows: int) -> list[ScrubMethod]:
+        """Every method, for networks that this learner trained on so many rows."""
+        share = self._recipe.descent.repair_cost
+        return [*baselines(learner, share), *self._amortized(learner, n_rows)]
 
     def report(self) -> Report:
         rows, settings, kinds = self._rows, self.config.evaluation, self._recipe.kinds
@@ -170,84 +161,80 @@ class ScrubbingRecipe(Recipe):
         results: dict[str, Any] = defaultdict(lambda: defaultdict(list))
         sweeps, figures = {}, []
         for kind in progress_bar("evaluating", iterable=kinds * self.config.requests.count):
-            contest = Contest(self._bench, rows, self._test, kind, self._recipe.members, rng)
-            for name, (method, setting) in {**chosen[kind], "retrain": (None, {})}.items():
-                results[name][kind].append(contest.read_out(method, setting))
+            comparison = Comparison(self._setup, rows, self._test, kind, self._recipe.members, rng)
+            for name, method in {**chosen[kind], "retrain": None}.items():
+                results[name][kind].append(comparison.read_out(method))
             if kind not in sweeps:
-                sweeps[kind] = self._sweep(contest, chosen[kind])
+                noisy = {name: m for name, m in chosen[kind].items() if "lambda_" in m.tuned}
+                sweeps[kind] = {name: self._sweep(comparison, m) for name, m in noisy.items()}
                 if kind == "uniform" and settings.certificates:
-                    figures = self._certify(contest, chosen[kind], rng)
+                    figures = [comparison.bound(m, settings.confidence) for m in noisy.values()]
+                    figures += self._risks(comparison, noisy[AmortizedScrub.name], rng)
         audits: Audits = {}
         if trials := settings.audit_trials:
             for kind in dict.fromkeys(["mislabelled", *kinds]):
-                attacked = chosen.get(kind, chosen[kinds[0]])
-                laboratory = NetworkLaboratory(self._bench, rows, attacked, rng)
-                audit = membership_audit(laboratory, trials, settings.shadow_fits, rng, kind)
+                setup = NetworkAuditSetup(
+                    self._setup, rows, chosen.get(kind, chosen[kinds[0]]), rng
+                )
+                audit = membership_audit(setup, trials, settings.shadow_fits, rng, kind)
                 audits[AUDITS[kind]] = audit  # type: ignore[literal-required]
-        reads = {name: method.reads for name, (method, _) in chosen[kinds[0]].items()}
-        methods: dict[str, Any] = {name: summarise_method(row) for name, row in results.items()}
-        for name, row in methods.items():
-            row["reads"] = reads.get(name, "all the retained rows")
-            row["settings"] = {kind: chosen[kind][name][1] for kind in kinds if name in reads}
+        methods: dict[str, Any] = {name: method_row(row) for name, row in results.items()}
+        methods["retrain"] |= {"reads": "all the retained rows", "settings": {}}
+        for kind in kinds:
+            for name, own in chosen[kind].items():
+                setting = {field.rstrip("_"): getattr(own, field) for field in own.tuned}
+                methods[name].setdefault("settings", {})[kind] = setting
+                methods[name]["reads"] = own.reads
         report = Report(methods=methods, certificates=figures, lambda_sweep=sweeps, audits=audits)
         description = (
             f"{self._name}: ensembles of {self._recipe.members} networks with "
-            f"{self._bench.learner.model.size} weights, trained on {len(rows.y)} rows. "
-            f"T(D) is the {self._bench.statistic} Fisher and the summed gradient. Each method is "
+            f"{comparison.retrained.shape[1]} weights, trained on {len(rows.y)} rows. "
+            f"T(D) is the {self._recipe.statistic} Fisher and the summed gradient. Each method is "
             f"tuned on {len(self._grids[AmortizedScrub.name])} settings for each kind of request. "
             f"Training and tuning use {len(self._pool.y)} other rows."
         )
         return report | {"findings": scrub_findings(description, report)}
 
-    def _tune(self, kind: str) -> Chosen:
+    def _tune(self, kind: str) -> dict[str, ScrubMethod]:
         """The settings with the lowest predictive KL, on rows that the evaluation never uses."""
-        rng, pool = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._pool
-        parts = pool.take(slice(self._task_rows)), pool.take(slice(self._task_rows, None))
-        contest = Contest(self._practice, *parts, kind, self._recipe.members, rng)
+        rng, n = Split.CALIBRATION.rng(self.config.seed, *kind.encode()), self._task_rows
+        parts = self._pool.take(slice(n)), self._pool.take(slice(n, None))
+        comparison = Comparison(self._practice, *parts, kind, self._recipe.members, rng)
+        practice = {method.name: method for method in self._methods(self._practice.learner, n)}
 
-        def best(method: Scrub) -> Setting:
-            def score(setting: Setting) -> float:
-                if "epochs" in setting:
-                    setting = setting | {"epochs": round(self._stretch * setting["epochs"])}
-                return contest.scores(contest.scrubbed(method, setting))["predictive_kl"]
+        def score(name: str, setting: dict[str, Any]) -> float:
+            if "epochs" in setting:
+                setting = setting | {"epochs": round(self._stretch * setting["epochs"])}
+            scrubbed = comparison.scrubbed(practice[name].replace(**setting))
+            return comparison.scores(*scrubbed)["predictive_kl"]
 
-            grid = self._grids.get(method.name, [{}])
-            return min(grid, key=score) if grid[1:] else grid[0]
+        def best(name: str) -> dict[str, Any]:
+            grid = self._grids.get(name, [{}])
+            return min(grid, key=functools.partial(score, name)) if grid[1:] else grid[0]
 
-        pairs = zip(self._methods(self._task_rows), self._methods(len(self._rows.y)), strict=True)
         return {
-            method.name: (method, best(tuned))
-            for tuned, method in pairs
-            if method.name in self._grids or not method.keys
+            method.name: method.replace(**best(method.name))
+            for method in self._methods(self._setup.learner, len(self._rows.y))
+            if method.name in self._grids or not method.tuned
         }
 
-    def _sweep(self, contest: Contest, chosen: Chosen) -> dict[str, dict[str, list[float]]]:
-        lambdas, sweeps = self._recipe.sweep, {}
-        for name, (method, setting) in chosen.items():
-            if "lambda" in setting:
-                settings = ({**setting, "lambda": value} for value in lambdas)
-                scores = [contest.scores(contest.scrubbed(method, each)) for each in settings]
-                sweeps[name] = {"lambda": lambdas}
-                for key in ("information", "loss_retained", "predictive_kl"):
-                    sweeps[name][key] = [row[key] for row in scores]
-        return sweeps
+    def _sweep(self, comparison: Comparison, method: ScrubMethod) -> dict[str, list[float]]:
+        lambdas, keys = self._recipe.sweep, ("information", "loss_retained", "predictive_kl")
+        each = (comparison.scrubbed(method.replace(lambda_=value)) for value in lambdas)
+        scores = [comparison.scores(*scrubbed) for scrubbed in each]
+        return {"lambda": lambdas} | {key: [row[key] for row in scores] for key in keys}
 
-    def _certify(
-        self, contest: Contest, chosen: Chosen, rng: np.random.Generator
+    def _risks(
+        self, comparison: Comparison, method: ScrubMethod, rng: np.random.Generator
     ) -> list[Certificate]:
-        confidence, trial = self.config.evaluation.confidence, contest.trial
-        bounds = [contest.bound(m, s, confidence) for m, s in chosen.values() if "lambda" in s]
-        method, setting = chosen[AmortizedScrub.name]
-        weights = np.asarray(contest.scrubbed(method, setting).mean)[0]
-        origin, kept = np.asarray(trial.known.origin)[0], np.flatnonzero(trial.retained.weight)
-        learnt = learnt_prior(self._bench, trial.retained, self._pool, trial.seeds[:1], rng)
-        for name, prior in (
-            ("risk_data_free_prior", data_free_prior(origin, trial.rows.take(kept))),
-            ("risk_learnt_prior", learnt),
-        ):
-            parts = contest.model, weights, prior, contest.test
-            bounds.append(risk_certificate(name, method.name, *parts, confidence, rng))
-        return [
-            *bounds,
-            holdout_certificate(method.name, contest.model, weights, contest.test, confidence),
+        """Bounds on the error rate of the first network that the method scrubs."""
+        confidence, trial = self.config.evaluation.confidence, comparison.trial
+        network = method.name, comparison.model, np.asarray(comparison.scrubbed(method)[0].mean)[0]
+        origin, kept = np.asarray(trial.states.prior.mean)[0], np.flatnonzero(trial.retained.weight)
+        plain = risk.data_free_prior(origin, trial.rows.take(kept))
+        learnt = risk.learnt_prior(self._setup, trial.retained, self._pool, trial.seeds[:1], rng)
+        bounds = [
+            risk.risk_certificate(name, *network, prior, self._test, confidence, rng)
+            for name, prior in (("risk_data_free_prior", plain), ("risk_learnt_prior", learnt))
         ]
+        return [*bounds, risk.holdout_certificate(*network, self._test, confidence)]

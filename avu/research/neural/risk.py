@@ -22,10 +22,11 @@ from avu.certificates.pac_bayes import (
 from avu.core.arrays import Array, Code, PerRow, Positions, Scalar, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.scrubbing.classifier import Classifier, Seeds
-from avu.scrubbing.readouts import wrong
-from avu.scrubbing.scrubs import Scrubbed, Spectrum, Sums, mean_curvature, stored_sums
-from avu.scrubbing.trials import Bench
+from avu.learners.sgd import batch_key, shuffled
+from avu.models.neural import NeuralClassifier
+from avu.research.neural.trials import Seeds, TrialSetup
+from avu.statistics.kronecker import KroneckerEigenbasis, fisher_sums, to_eigenbasis
+from avu.unlearners.scrubs.scrub import NoisyWeights
 
 # Multiples of the prior's noise, fixed before any row is seen. Choosing among G costs log G.
 _SCALES = np.geomspace(1 / 16, 4, 97)
@@ -44,27 +45,37 @@ class NetworkPrior(NamedTuple):
     `guesses` is how often some fixed classifiers err on each of those rows.
     """
 
-    gaussian: Scrubbed
+    gaussian: NoisyWeights
     scored: Rows
     guesses: PerRow
 
 
 def data_free_prior(origin: Vector, scored: Rows) -> NetworkPrior:
-    noise = Spectrum(np.full_like(origin, _PLAIN_NOISE), [])
-    return NetworkPrior(Scrubbed(origin, noise), scored, np.zeros_like(scored.weight))
+    """Gives an isotropic prior around W_0. It has seen no row, so all of them can be scored."""
+    gaussian = NoisyWeights(origin, np.full_like(origin, _PLAIN_NOISE))
+    return NetworkPrior(gaussian, scored, np.zeros_like(scored.weight))
 
 
 def learnt_prior(
-    bench: Bench, retained: Rows, spare: Rows, seed: Seeds, rng: np.random.Generator
+    setup: TrialSetup, retained: Rows, spare: Rows, seed: Seeds, rng: np.random.Generator
 ) -> NetworkPrior:
-    """A forecast of the unlearned network from some of the retained rows, and the `spare` ones.
+    """Forecasts the unlearned network from some of the retained rows, to serve as a prior.
 
     Each run repeats the learner's seed, with other rows in the places of the scored and erased
     ones. The scored ones are those that SGD reaches last, so the runs stay close to the real one.
     Their mean is the centre, and their scatter forecasts the distance that the bound will pay for.
     The noise minimises that forecast of the bound, along the axes of the curvature.
+
+    Args:
+        setup, seed: How the network was trained, and its one seed.
+        retained: Its table, with the erased rows masked.
+        spare: Further rows that the prior may see.
+        rng: For the runs' rows, and the noise.
+
+    Returns:
+        The prior, with the retained rows that it never saw.
     """
-    model, order = bench.learner.model, bench.learner.first_order(seed[0], len(retained.y))
+    order = np.asarray(shuffled(batch_key(seed[0]), 0, len(retained.y)))
     kept = order[retained.weight[order] > 0]
     seen, scored = np.split(kept, [int((1 - _SCORED) * len(kept))])
     known = jax.tree.map(lambda own, more: np.concatenate([own[seen], more]), retained, spare)
@@ -74,34 +85,28 @@ def learnt_prior(
         others = np.resize(rng.permutation(len(known.y)), len(places))
         x, y = np.array(retained.x), np.array(retained.y)
         x[places], y[places] = known.x[others], known.y[others]
-        return bench.ensemble(retained._replace(x=x, y=y, weight=np.ones_like(y)), seed)
+        return setup.ensemble(retained._replace(x=x, y=y, weight=np.ones_like(y)), seed)
 
     runs, seeds = np.concatenate([run() for _ in range(_RUNS)]), rng.integers(2**31, size=2)
-    sums = stored_sums(model, bench.statistic, runs.mean(0, keepdims=True), known)
-    gaussian, rows = (
-        _forecast(model, runs, sums, known, len(scored), seeds[0]),
-        retained.take(scored),
-    )
-    return NetworkPrior(gaussian, rows, np.asarray(_guesses(model, gaussian, rows, seeds[1])))
+    gaussian, rows = _forecast(setup, runs, known, len(scored), seeds[0]), retained.take(scored)
+    return NetworkPrior(gaussian, rows, np.asarray(_guesses(setup.model, gaussian, rows, seeds[1])))
 
 
 @compiled(0)
-def _forecast(
-    model: Classifier, runs: Vectors, sums: Sums, known: Rows, n: int, seed: Code
-) -> Scrubbed:
-    centre, axes = runs.mean(0), mean_curvature(model, jax.tree.map(lambda part: part[0], sums))
-    gaps = jax.vmap(axes.into, (None, 0))(model, runs - centre)
-    squares = gaps.var(0, ddof=1) * (1 + 1 / _RUNS) + 1e-12
-    start = (squares * (squares + 1 / (n * (axes.values + 1e-3)))) ** 0.25
-    first = Scrubbed(centre, axes._replace(values=start.astype(centre.dtype)))
+def _forecast(setup: TrialSetup, runs: Vectors, known: Rows, n: int, seed: Code) -> NoisyWeights:
+    model, centre = setup.model, runs.mean(0)
+    fisher = KroneckerEigenbasis.of(fisher_sums(model, centre, known, setup.learner.kronecker), 0.0)
+    squares = to_eigenbasis(fisher.bases, runs - centre).var(0, ddof=1) * (1 + 1 / _RUNS) + 1e-12
+    start = (squares * (squares + 1 / (n * (fisher.values / known.n_rows + 1e-3)))) ** 0.25
+    first = NoisyWeights(centre, start.astype(centre.dtype), fisher.bases)
     trial = NetworkPrior(first, known, _guesses(model, first, known, seed))
-    return _minimised(model, trial, lambda noise: (squares / noise**2).sum() / 2, n, seed)
+    return _minimised(model, trial, lambda scales: (squares / scales**2).sum() / 2, n, seed)
 
 
 @compiled(0)
-def _guesses(model: Classifier, gaussian: Scrubbed, rows: Rows, seed: Code) -> PerRow:
+def _guesses(model: NeuralClassifier, gaussian: NoisyWeights, rows: Rows, seed: Code) -> PerRow:
     def of(key: jax.Array) -> PerRow:
-        return wrong(model.logits(gaussian.mean + gaussian.deviation(model, key), rows.x), rows.y)
+        return model.errors_of(model.logits(gaussian.mean + gaussian.noise(key), rows.x), rows.y)
 
     return jax.lax.map(of, jax.random.split(jax.random.key(seed), _GUESSES)).mean(0)
 
@@ -109,18 +114,31 @@ def _guesses(model: Classifier, gaussian: Scrubbed, rows: Rows, seed: Code) -> P
 def risk_certificate(
     name: str,
     method: str,
-    model: Classifier,
+    model: NeuralClassifier,
     weights: Vector,
     prior: NetworkPrior,
     test: Rows,
     confidence: float,
     rng: np.random.Generator,
 ) -> Certificate:
-    """risk <= E g + E (error - g), for N(weights, S). S is learnt, and the mean is not moved.
+    """Bounds the error rate of N(weights, S). The noise S is learnt, and the mean is not moved.
+
+        risk <= E g + E (error - g).
 
     g is the prior's guess at a row's error. It never saw the scored rows, so they bound E g with no
     KL. `betting_bound` bounds the rest, which varies less than the error and so pays less for the
     KL. Its loss is itself bounded from independent draws. They get 0.4, 0.4 and 0.2 of delta.
+
+    Args:
+        name, method: What the certificate calls itself, and the scrub.
+        model, weights: The unlearned network.
+        prior: From `data_free_prior` or `learnt_prior`.
+        test: Rows that only measure the error, for comparison.
+        confidence: 1 - delta.
+        rng: For the draws.
+
+    Returns:
+        The bound, with its terms.
     """
     n, delta, seeds = len(prior.scored.y), 1 - confidence, rng.integers(2**31, size=4)
     posterior, kls = _posterior(model, weights, prior, seeds[0])
@@ -143,10 +161,10 @@ def risk_certificate(
     unseen = "the module and the prior were chosen without the scored rows"
     certificate = blank_bound(name, method, of, confidence, UNBIASED, unseen).at(
         min(guessed + betting_bound(stake, loss, budget), 1.0),
-        1 - 1 / model.n_outputs,
+        1 - 1 / model.n_labels,
         error=draws[0].mean(),
         kl=kl,
-        noise=float(np.median(posterior.noise.values)),
+        noise=float(np.median(posterior.scales)),
         rows=n,
         guessed=guessed,
         stake=stake,
@@ -155,59 +173,60 @@ def risk_certificate(
 
 
 def holdout_certificate(
-    method: str, model: Classifier, weights: Vector, test: Rows, confidence: float
+    method: str, model: NeuralClassifier, weights: Vector, test: Rows, confidence: float
 ) -> Certificate:
-    """What the other bounds would like to reach. It spends test rows, and needs no noise."""
-    error, n = float(wrong(model.logits(weights, test.x), test.y).mean()), len(test.y)
+    """Bounds the error rate of the weights without noise, by `holdout_bound` on test rows.
+
+    It is what the other bounds would like to reach. The arguments are as for `risk_certificate`.
+    """
+    error, n = float(model.errors_of(model.logits(weights, test.x), test.y).mean()), len(test.y)
     of, unseen = "the unlearned weights", "the test rows played no part in the fit"
     certificate = blank_bound("risk_holdout", method, of, confidence, unseen).at(
-        holdout_bound(error, n, 1 - confidence), 1 - 1 / model.n_outputs, error=error, rows=n
+        holdout_bound(error, n, 1 - confidence), 1 - 1 / model.n_labels, error=error, rows=n
     )
     return replace(certificate, measured=error)
 
 
 @compiled(0)
 def _posterior(
-    model: Classifier, weights: Vector, prior: NetworkPrior, seed: Code
-) -> tuple[Scrubbed, Float[Array, " scale"]]:
-    """With its KL from each multiple of the prior."""
-    centre, axes, _ = prior.gaussian
-    gap = axes.into(model, weights - centre) / axes.values
+    model: NeuralClassifier, weights: Vector, prior: NetworkPrior, seed: Code
+) -> tuple[NoisyWeights, Float[Array, " scale"]]:
+    """Learns the noise around the weights, and gives its KL from each multiple c of the prior.
 
-    def kls(noise: Vector) -> Float[Array, " scale"]:
-        """KL(N(m, s^2) || N(0, c^2)) = sum((m^2 + s^2) / c^2 - 1) / 2 + log(c / s)."""
-        ratio = (noise / axes.values).astype(float)
-        squares, logs = (gap**2 + ratio**2).sum(), jnp.log(ratio).sum()
-        return (squares / _SCALES**2 - gap.size) / 2 + gap.size * np.log(_SCALES) - logs
+    In the prior's units, KL(N(m, s^2) || N(0, c^2)) = sum((m^2 + s^2) / c^2 - 1) / 2 + log(c / s).
+    """
+    centre, unit, bases = prior.gaussian
+    gap = to_eigenbasis(bases, weights - centre) / unit
 
-    def least(noise: Vector) -> Scalar:
-        ratio = (noise / axes.values).astype(float)
-        return gap.size * jnp.log((gap**2 + ratio**2).mean()) / 2 - jnp.log(ratio).sum()
+    def kl(scales: Vector, variances: Array | None = None) -> Array:
+        ratio = (scales / unit).astype(float)
+        square = (gap**2 + ratio**2).mean()
+        variances = square if variances is None else variances  # by default, the best c^2
+        return gap.size * (square / variances - 1 + jnp.log(variances)) / 2 - jnp.log(ratio).sum()
 
-    first = prior._replace(gaussian=Scrubbed(weights, axes))
-    posterior = _minimised(model, first, least, len(prior.guesses), seed)
-    return posterior, kls(posterior.noise.values)
+    first = prior._replace(gaussian=prior.gaussian._replace(mean=weights))
+    posterior = _minimised(model, first, kl, len(prior.guesses), seed)
+    return posterior, kl(posterior.scales, _SCALES**2)
 
 
 def _minimised(
-    model: Classifier, start: NetworkPrior, kl: Callable[[Vector], Scalar], n: int, seed: Code
-) -> Scrubbed:
+    model: NeuralClassifier, start: NetworkPrior, kl: Callable[[Vector], Scalar], n: int, seed: Code
+) -> NoisyWeights:
     """Adam on the bound, with smooth errors, over each log deviation, their level and the stake."""
     first, rows, guesses = start
 
-    def noised(logs: _Logs) -> Scrubbed:
-        values = first.noise.values * jnp.exp(logs[0] + logs[1])
-        return first._replace(noise=first.noise._replace(values=values))
+    def noised(logs: _Logs) -> NoisyWeights:
+        return first._replace(scales=first.scales * jnp.exp(logs[0] + logs[1]))
 
     def bound(logs: _Logs, key: jax.Array) -> Scalar:
         gaussian, (at, drawing) = noised(logs), _batch(rows, key)
-        batch, deviation = rows.take(at), gaussian.deviation(model, drawing)
+        batch, deviation = rows.take(at), gaussian.noise(drawing)
         logits = jnp.stack([model.logits(first.mean + s * deviation, batch.x) for s in (1, -1)])
         errors = jax.nn.sigmoid(-_SLOPE * model.margins_of(logits, batch.y))
         stake, guess = jax.nn.sigmoid(logs[2]), guesses[at]
         missed, hit = -jnp.log1p(-stake * (1 - guess)), -jnp.log1p(stake * guess)
         loss = (hit + errors * (missed - hit)).mean()
-        return -jnp.expm1(-loss - (kl(gaussian.noise.values) + jnp.log(n)) / n) / stake
+        return -jnp.expm1(-loss - (kl(gaussian.scales) + jnp.log(n)) / n) / stake
 
     optimiser = optax.adam(optax.linear_schedule(_RATE, 0, _STEPS), eps=1e-12)
 
@@ -222,14 +241,14 @@ def _minimised(
 
 @compiled(0, 1)
 def _mistakes(
-    model: Classifier, count: int, gaussian: Scrubbed, rows: Rows, seed: Code
+    model: NeuralClassifier, count: int, gaussian: NoisyWeights, rows: Rows, seed: Code
 ) -> tuple[Array, Positions]:
     """For each draw, whether it errs on a few random rows, and which rows those are."""
 
     def of(key: jax.Array) -> tuple[Array, jax.Array]:
         at, drawing = _batch(rows, key)
-        weights = gaussian.mean + gaussian.deviation(model, drawing)
-        return wrong(model.logits(weights, rows.x[at]), rows.y[at]), at
+        weights = gaussian.mean + gaussian.noise(drawing)
+        return model.errors_of(model.logits(weights, rows.x[at]), rows.y[at]), at
 
     return jax.lax.map(of, jax.random.split(jax.random.key(seed), count))
 

@@ -14,6 +14,8 @@ from avu.core.errors import InputError
 
 
 class Mlp(nnx.Module):
+    """A multilayer perceptron with ReLU units. `hidden` has the width of each hidden layer."""
+
     def __init__(self, n_inputs: int, n_classes: int, rngs: nnx.Rngs, hidden: Sequence[int] = ()):
         sizes = itertools.pairwise([n_inputs, *hidden, n_classes])
         self.layers = nnx.List([nnx.Linear(*pair, rngs=rngs) for pair in sizes])
@@ -25,9 +27,14 @@ class Mlp(nnx.Module):
 
 
 class ConvNet(nnx.Module):
-    """3 x 3 convolutions of stride 2, each with layer norm, then dropout and a perceptron.
+    """Applies 3 x 3 convolutions of stride 2, each with layer norm, then dropout and an `Mlp`.
 
-    `shape` is an image's height and width, and then any channels.
+    Args:
+        n_inputs, n_classes, rngs: What every module is built with.
+        shape: An image's height and width, and then any channels.
+        hidden: The widths of the perceptron's hidden layers.
+        channels: How many channels each convolution gives.
+        dropout: The share of the features that training drops.
     """
 
     def __init__(

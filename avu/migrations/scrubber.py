@@ -1,0 +1,69 @@
+"""Opens the weights, the settings and the checkpoints of scrubs from earlier releases."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from avu.core.errors import AvuWarning
+
+# Format 1 held one network that was applied to every weight, and its recipe had no `descent`. That
+# method is gone. Format 2 holds a descent for the scrub, and one for the repair.
+VERSION = 2
+_DESCENT = {"steps": 64, "scrub_cost": 0.2, "repair_cost": 0.1, "caution": 2}
+_TRAINING_FILES = "config.yaml", "checkpoint.npz", "weights.npz", "metrics.jsonl", "report.json"
+
+
+def upgraded(
+    header: Mapping[str, Any], arrays: dict[str, Any], untrained: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns a scrubber file's arrays in today's format.
+
+    Args:
+        header, arrays: As they were stored.
+        untrained: The arrays of today's methods before training. They serve in place of format 1,
+            with one warning.
+    """
+    if header["version"] == VERSION:
+        return arrays
+    message = "this run's scrub has been replaced, so today's serves untrained; train it again"
+    warnings.warn(message, AvuWarning, stacklevel=2)
+    return untrained
+
+
+def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `recipe` of an old run's config in today's format.
+
+    Three baselines' grids used to be thinned to the size of the others. A thinned grid has no form
+    in today's settings, so such a baseline is left out.
+    """
+
+    def size(axes: dict[str, Any] | None) -> int:
+        return math.prod(len(v) if isinstance(v, list) else 1 for v in (axes or {}).values())
+
+    tuning = dict(recipe.get("tuning") or {})
+    for name in tuning.keys() & {"ssd", "neggrad_plus", "scrub_kd"}:
+        if size(tuning[name]) != size(tuning.get("amortized_scrub")):
+            tuning[name] = None
+    changed = {"tuning": tuning, "descent": recipe.get("descent") or _DESCENT}
+    return {"channels": [], "dropout": 0.1, **recipe, **changed}
+
+
+def retire_training(run: Path, settings: Mapping[str, Any]) -> None:
+    """Sets aside the first scrub's training, which cannot go on, so that today's starts afresh.
+
+    Args:
+        run: A folder that holds a checkpoint, and a readable config.
+        settings: Those that it is about to be trained with.
+    """
+    then = yaml.safe_load((run / "config.yaml").read_bytes()).get("recipe") or {}
+    if then.get("name") == settings["recipe"]["name"] == "scrubbing" and not then.get("descent"):
+        (old := run / "first-scrub").mkdir(exist_ok=True)
+        for name in _TRAINING_FILES:
+            if (run / name).exists():
+                (run / name).replace(old / name)
+        message = f"this run's scrub has been replaced, so it trains afresh; its files are in {old}"
+        warnings.warn(message, AvuWarning, stacklevel=2)

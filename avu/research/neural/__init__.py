@@ -1,0 +1,1 @@
+"""Training the scrubs of neural networks, and comparing them with retraining."""

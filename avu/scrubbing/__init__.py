@@ -1,1 +1,0 @@
-"""Unlearning in neural networks, by the forgetting Lagrangian."""

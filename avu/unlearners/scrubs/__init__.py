@@ -1,0 +1,1 @@
+"""Unlearning in whole neural networks. Such a method is called a scrub."""
