@@ -198,41 +198,38 @@ class AmortizedRepair(ScrubRepair):
 class _Queue(NamedTuple):
     """Chooses the rows that a step reads.
 
-    Most of the gradient comes from rows with a high `doubt`, which is one less the probability of
+    Most of the gradient comes from rows with a high `error`, which is one less the probability of
     their label, so their turn comes sooner. A row counts for the steps that it `waited`, so all
     count equally in the end.
     """
 
-    doubt: PerRow
-    waited: PerRow
+    error: jax.Array
+    waited: jax.Array
 
     @classmethod
-    def of(cls, doubt: PerRow, weight: PerRow, size: Scalar, key: jax.Array) -> "_Queue":
-        priority = _priority(doubt, weight)
+    def of(cls, error: jax.Array, weight: PerRow, size: Scalar, key: jax.Array) -> "_Queue":
+        priority = _priority(error, weight)
         period = priority.sum() / (size * priority + _TINY)
-        return cls(
-            doubt, 1 + (period - 1).clip(0) * jax.random.uniform(key, doubt.shape, doubt.dtype)
-        )
+        phase = jax.random.uniform(key, error.shape, error.dtype)
+        return cls(error, 1 + (period - 1).clip(0) * phase)
 
     def next(self, weight: PerRow, most: int, size: Scalar) -> tuple[jax.Array, PerRow]:
         """The rows, and their weights. Only the first `size` count."""
-        at = jax.lax.top_k(self.waited * _priority(self.doubt, weight), most)[1]
+        at = jax.lax.top_k(self.waited * _priority(self.error, weight), most)[1]
         return at, (np.arange(most) < size) * (self.waited * weight / weight.sum())[at]
 
-    def after(self, at: jax.Array, read: Array, doubt: PerRow) -> "_Queue":
-        at = jnp.where(read, at, len(self.doubt))
-        doubt, waited = (
-            jnp.asarray(old).at[at].set(new, mode="drop")
-            for old, new in zip(self, (doubt, 0), strict=True)
-        )
-        return _Queue(doubt, waited + 1)
+    def after(self, at: jax.Array, read: Array, error: PerRow) -> "_Queue":
+        """Notes the new errors of the rows that were `read`. JAX drops the others' updates."""
+        at = jnp.where(read, at, len(self.error))
+        return _Queue(self.error.at[at].set(error), self.waited.at[at].set(0) + 1)
 
 
 _State: TypeAlias = tuple[list[Matrix], list[Matrix], _Queue]
 
 
-def _priority(doubt: PerRow, weight: PerRow) -> PerRow:
-    root = jnp.sqrt(doubt + _TINY)
+def _priority(error: PerRow, weight: PerRow) -> PerRow:
+    """A constant plus the root of the error, scaled to a mean of 1."""
+    root = jnp.sqrt(error + _TINY)
     return (weight > 0) * (_EVEN + (1 - _EVEN) * root * weight.sum() / (weight @ root))
 
 
@@ -268,7 +265,7 @@ def _features(model: NeuralClassifier, inputs: ScrubInputs, learned: Logits) -> 
         [
             jnp.log(20 * m / n),
             2 * (counts * (counts - 1)).sum() / jnp.maximum(m * (m - 1), 1),
-            3 * erased.weight @ _doubt(model, learned, erased.y) / m,
+            3 * erased.weight @ _error(model, learned, erased.y) / m,
             jnp.log(relative_fisher.clip(0.3, 100)),
         ]
     )
@@ -339,11 +336,11 @@ def descend(
         labels, erased_labels = model.one_hot(batch.y), model.one_hot(pushed.y)
         kept = _kept_slopes(c, logits[:most] + c.suppress * absent, teacher[at], labels)
         away = _erased_slopes(c, logits[most:], start.learned[gone[t]], erased_labels)
-        doubt = jax.lax.stop_gradient(_doubt(model, logits[:most], batch.y))
+        error = jax.lax.stop_gradient(_error(model, logits[:most], batch.y))
         slopes = jnp.concatenate([kept * weight[:, None], away * m / (n * few)])
-        return backward(slopes)[0], queue.after(at, weight > 0, doubt)
+        return backward(slopes)[0], queue.after(at, weight > 0, error)
 
-    def step(state: _State, t: jax.Array) -> tuple[_State, None]:
+    def step(t: jax.Array, state: _State) -> _State:
         now = [StepCoefficients(*part) for part in plan[t]]
         pace, share, moved = (1 - t / steps).astype(m.dtype), _distilled(now[-1]), []
         slopes, queue = gradients(state[0], state[2], t, now[-1])
@@ -358,17 +355,15 @@ def descend(
             v = jax.nn.sigmoid(0.5 + c.momentum) * v + move
             shrink = 0.3 / steps * c.shrink * (w - layer.origin)
             moved.append((w - pace * (0.2 * jnp.exp(c.rate) * v + shrink), v))
-        return ([w for w, _ in moved], [v for _, v in moved], queue), None
+        return [w for w, _ in moved], [v for _, v in moved], queue
 
     first, last = StepCoefficients(*plan[0].T), StepCoefficients(*plan[-1].T)
     starts = [
         layer.weights + share * (layer.origin - layer.weights)
         for layer, share in zip(layers, jax.nn.sigmoid(2 * first.reset - 3), strict=True)
     ]
-    queue = _Queue.of(_doubt(model, teacher, rows.y), rows.weight, size, keys[1])
-    (ends, _, _), _ = jax.lax.scan(
-        step, (starts, [0 * w for w in starts], queue), jnp.arange(steps)
-    )
+    queue = _Queue.of(_error(model, teacher, rows.y), rows.weight, size, keys[1])
+    ends = jax.lax.fori_loop(0, steps, step, (starts, [0 * w for w in starts], queue))[0]
     sizes = np.array([layer.weights.size for layer in layers])
     spread, cover = (
         start.diagonal**-0.25 * jnp.repeat(levels, sizes)
@@ -380,7 +375,8 @@ def descend(
 def _plan(
     parameters: Parameters, start: DescentStart, steps: int, whole: Array
 ) -> Float[Array, "step layer output"]:
-    """`whole` says that a class is erased. How hard that class was then says nothing of memory."""
+    """Runs the small network for each step and layer. `whole` says that a class is erased."""
+    # How hard a whole class was to fit says nothing of whether its rows were memorised.
     features = jnp.where(whole & (np.arange(4) >= 2), 0, start.features)
     time, count = np.linspace(0, 1, steps)[:, None], len(start.layers)
     diagonal = np.array([layer.bases is None for layer in start.layers])
@@ -414,7 +410,7 @@ def _candidates(rows: Rows, most: int, count: Scalar, key: jax.Array) -> Rows:
     return rows._replace(weight=rows.weight * (jnp.cumsum(rows.weight > 0) <= count))
 
 
-def _doubt(model: NeuralClassifier, logits: Logits, y: PerRow) -> PerRow:
+def _error(model: NeuralClassifier, logits: Logits, y: PerRow) -> jax.Array:
     return jax.nn.sigmoid(-model.margins_of(logits, y))
 
 
@@ -435,8 +431,10 @@ def _kept_slopes(c: StepCoefficients, logits: Logits, teacher: Logits, own: Arra
 
 
 def _erased_slopes(c: StepCoefficients, logits: Logits, learned: Logits, own: Array) -> Logits:
-    """Three pushes on an erased row's margin: while it is still fitted, by how hard it pulled
-    on W_l, and regardless. A row that is fitted well has no gradient, but its margin has one.
+    """The slope of three pushes on an erased row's margin.
+
+    One acts while the row is still fitted, one grows with its error at W_l, and one is constant.
+    They act on the margin because a row that is fitted well has no gradient in its loss.
     """
     now, before = ((own * jax.nn.softmax(z)).sum(1, keepdims=True) for z in (logits, learned))
     push = 0.5 * (c.ascent * now * (1.1 - now) + c.memory * (1 - before) + 0.05 * c.margin)
