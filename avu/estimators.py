@@ -13,7 +13,7 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from avu.core.errors import AvuError, AvuWarning, ConvergenceError, InputError, as_written
+from avu.core.errors import AvuError, AvuWarning, ConvergenceError, InputError, as_written, warn
 from avu.store.ledger import Ledger
 from avu.store.model import FittedModel, fit
 from avu.store.roster import Roster, columns_of, grid_for
@@ -85,7 +85,7 @@ class _Estimator(BaseEstimator):
         with _own_advice():
             model.forget(rows, tolerance=tolerance, retained=rest)
             if doubt:
-                warnings.warn(doubt, AvuWarning, stacklevel=2)
+                warn(doubt)
         self.model_._ledger, self._roster = model._ledger, roster
         self._follow_model()
         return self
@@ -244,7 +244,7 @@ class Regressor(RegressorMixin, _Estimator):
             if family != "linear":
                 raise
         cause = "the noise cannot be estimated, as when the columns give the target exactly"
-        warnings.warn(f"{cause}; fitted 'ridge', whose noise is 1", AvuWarning, stacklevel=3)
+        warn(f"{cause}; fitted 'ridge', whose noise is 1")
         return super()._fitted(table, "ridge")
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import stat
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 
 _HEADER = "__header__"
 # The trained weights that come with avu, and their calibration.
@@ -57,7 +56,7 @@ def write_archive(
                 os.close(folder)
         except OSError as error:  # an error would say that the file is unchanged
             message = f"{path} is written, but a power cut could undo that ({error.strerror})"
-            warnings.warn(message, AvuWarning, stacklevel=2)
+            warn(message)
 
 
 def _take_over(old: Path, new: Path) -> None:
@@ -75,7 +74,7 @@ def _take_over(old: Path, new: Path) -> None:
             f"{old} belonged to {wanted.st_uid}:{wanted.st_gid}, and this user can save it only as "
             f"{found.st_uid}:{found.st_gid}; check that its readers still have access"
         )
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
 
 
 def read_archive(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:

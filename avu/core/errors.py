@@ -6,8 +6,11 @@ a path, a name or a value that the message quotes.
 """
 
 import functools
+import itertools
 import re
 import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType
@@ -116,3 +119,11 @@ class VerificationError(AvuError):
 
 class AvuWarning(_InPython, UserWarning):
     """The work was done, but there is something that the user should know."""
+
+
+def warn(message: str) -> None:
+    """Issues an `AvuWarning`, and attributes it to the line of the user's code that called avu."""
+    stack = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    own = itertools.takewhile(lambda name: name.split(".")[0] in ("avu", "contextlib"), modules)
+    warnings.warn(message, AvuWarning, stacklevel=len(list(own)) + 1)

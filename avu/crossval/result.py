@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +12,7 @@ import pandas as pd
 
 from avu.core.arrays import PerRow
 from avu.core.averages import pareto_limit
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.reports.report import Line, Plot
 
 # Of the record that `avu cv --json` prints.
@@ -172,7 +171,7 @@ def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
             "A density depends on the target's units and a probability does not, so this ranking "
             "may mean nothing; compare models of one kind"
         )
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
     table = pd.DataFrame(
         {name: {"elpd": result.elpd, "se": result.se} for name, result in results.items()}
     ).T.sort_values("elpd", ascending=False)

@@ -1,6 +1,5 @@
 """`cross_validate`: one fit, then a line for every fold."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from avu.core.compilation import double_precision
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.progress import progress_bar
 from avu.core.rows import Rows
 from avu.crossval.folds import Deletions, Folds, at_random, by_group, into_the_future, one_row_each
@@ -120,7 +119,7 @@ def cross_validate(
             f"{result.n_failed} folds, the first of them {first!r}, fail their diagnostics, so "
             f"elpd is unreliable. There {reason}; see the result's folds, and take more draws"
         )
-        warnings.warn(message, AvuWarning, stacklevel=3)
+        warn(message)
     return result
 
 

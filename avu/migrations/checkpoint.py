@@ -1,11 +1,10 @@
 """Upgrades a training checkpoint of format 1 or 2, as a JSON header and arrays."""
 
 import hashlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from avu.core.errors import AvuWarning
+from avu.core.errors import warn
 
 # Format 1 numbered its arrays, and 2 names them. Both held a hash of their settings, which cannot
 # be upgraded. Format 3 holds the settings themselves, and a digest of the user's own code.
@@ -35,5 +34,5 @@ def upgraded(
         arrays = {name: arrays[str(i)] for i, name in enumerate(names) if str(i) in arrays}
     if "code" not in header and code != _NO_CODE:
         message = "this checkpoint is too old to show whether your own code was edited since"
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
     return {"config": read_config(), "code": header.get("code", code)}, arrays

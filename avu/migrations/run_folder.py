@@ -2,12 +2,11 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from avu.core.errors import AvuWarning
+from avu.core.errors import warn
 
 # Format 1 recorded any key that it was given. Format 2 holds no unknown key, and names its parts by
 # their modules. Format 3 names the built-in ones as `core.user_code.BUILT_IN` does.
@@ -108,7 +107,7 @@ def retire_training(run: Path, record: Mapping[str, Any], settings: Mapping[str,
             if (run / name).exists():
                 (run / name).replace(old / name)
         message = f"this run's scrub has been replaced, so it trains afresh; its files are in {old}"
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
 
 
 def _without_unread(node: Any, place: str) -> Any:

@@ -1,29 +1,27 @@
 """Runs of earlier releases trained a network for the mode. They still open, and it is not used."""
 
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
 from avu.core.archive import read_archive
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 
 
-def warn_of_unused_network(run: Path, stacklevel: int = 1) -> None:
+def warn_of_unused_network(run: Path) -> None:
     message = (
         f"a model at its mode no longer uses a network, so none is trained in {run} or read from "
         "it; the closed form (cubic) serves instead"
     )
-    warnings.warn(message, AvuWarning, stacklevel=stacklevel + 1)
+    warn(message)
 
 
-def pass_over_network(run: Path, stacklevel: int = 1) -> None:
+def pass_over_network(run: Path) -> None:
     """Accepts a run that was given as the unlearner of a model at its mode, with one warning.
 
     Args:
         run: A folder from `experiment=wide`, finished or not, or its weights file.
-        stacklevel: As for `warnings.warn`.
 
     Raises:
         InputError: If it is anything else.
@@ -34,7 +32,7 @@ def pass_over_network(run: Path, stacklevel: int = 1) -> None:
         except InputError as error:
             message = f"a model at its mode uses no network, so leave out the unlearner ({error})"
             raise InputError(message) from error
-    warn_of_unused_network(run, stacklevel + 1)
+    warn_of_unused_network(run)
 
 
 def _is_wide_run(run: Path) -> bool:

@@ -1,14 +1,12 @@
 """Knowing a NumPyro function again by what it computes on made-up rows, which are nobody's."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from avu.core.arrays import Array, PerRow, Scalar, Vector
 from avu.core.compilation import compiled
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.rows import ABSENT
 from avu.models.numpyro_program import Program, nearby
 from avu.models.numpyro_tracing import Cells, Layout, floats_of
@@ -40,7 +38,7 @@ def require_same_function(model: Program) -> None:
             "this posterior may be wrong: a distribution keeps a parameter outside its "
             "arg_constraints, and the avu that fitted it did not see those. Fit a new model"
         )
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
 
 
 @compiled(0)

@@ -159,7 +159,7 @@ class AccumulatedError(NamedTuple):
             movement: What it did to the posterior.
         """
         xp, step, growth = numerics(), movement.step, movement.growth
-        (least, typical, _), length = movement.losses, xp.linalg.norm(step)
+        (least, typical, worst), length = movement.losses, xp.linalg.norm(step)
         # A typical row's step has the length 1 here, and no request counts for more.
         counted = xp.minimum(1.0, (movement.n_rows / step.size) ** 0.5 * length)
         projected = step @ _projections(step.size).copy()
@@ -179,8 +179,12 @@ class AccumulatedError(NamedTuple):
         # Stale derivatives are off by about the square of the shift, until they are wholly wrong.
         from_stale = stale**2 / (1 + 3 * stale**2) * length * remainder.from_staleness
         from_error = ((steps + noise / 11) * remainder.from_error + from_stale) * aligned
+        # An outlier takes nearly all the precision of a direction with it. This share of what seems
+        # to stay may be an earlier error, however small, and the step is then too short by as much.
+        spurious = self.steps * xp.maximum(worst - 100, 0.0)
+        from_spurious = spurious * (length + spurious) / xp.maximum(1 - spurious, 1e-3)
         return AccumulatedError(
-            steps=steps + error + stale * remainder.from_shift * aligned,
+            steps=steps + error + from_spurious + stale * remainder.from_shift * aligned,
             shift=stale * (1 + shift / 4) + shift,
             gradient=growth**0.5 * self.gradient + from_error,
             noise=noise + from_noise,

@@ -16,7 +16,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Matrices, Matrix, Positions, Scalar, Vector, Vectors, selected
+from avu.core.arrays import (
+    Array,
+    Matrices,
+    Matrix,
+    Positions,
+    Scalar,
+    Vector,
+    Vectors,
+    norm,
+    selected,
+    tiny,
+)
 from avu.core.compilation import compiled
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows, Summable
@@ -135,6 +146,11 @@ class OpenSketch(NamedTuple):
     def against(self, matrices: Matrices) -> Vectors:
         whitened = self.factor.T @ matrices @ self.factor
         return jnp.vectorize(self._against, signature="(a,a)->(a)")(whitened) @ self.factor.T
+
+    def guessed_share(self, vector: Vector) -> Scalar:
+        """Gives the share of T[v, v, v] in which all three indices lie past the kept slices."""
+        z = vector @ self.factor
+        return (norm(z[len(self.slices) :]) / (norm(z) + tiny())) ** 3
 
     def settled(self, posterior: Gaussian) -> Sketch:
         """Whitened afresh, so that nothing of the old posterior is kept."""

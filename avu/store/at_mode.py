@@ -61,7 +61,7 @@ class AtMode(Snapshot):
     @classmethod
     def network(cls, run: Any) -> None:
         if run is not None:
-            pass_over_network(Path(run), stacklevel=5)
+            pass_over_network(Path(run))
 
     @classmethod
     def fitted(cls, prep: Preprocessor, raw: Iterable[Rows], sampling: Sampling) -> Self:

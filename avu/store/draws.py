@@ -3,7 +3,6 @@
 import numbers
 import os
 import secrets
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Vectors
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.core.user_code import require_extra
@@ -66,7 +65,7 @@ def exact_draws(
     chains = sample_posterior(prep.model, prep.prior, rows, guide, per_chain, seed)
     if chains.problem:
         remedy = "take more draws, or write a hierarchical model in its non-centred form"
-        warnings.warn(f"{chains.problem}; {remedy}", AvuWarning, stacklevel=2)
+        warn(f"{chains.problem}; {remedy}")
     return np.asarray(chains.draws)
 
 

@@ -1,6 +1,5 @@
 """From a table and the user's choices to encoded rows and their preprocessor, ready for a fit."""
 
-import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.rows import CHUNK, Rows
 from avu.core.user_code import instance_of, names_code
 from avu.models.autoregressive import Autoregressive
@@ -90,7 +89,7 @@ def _check_width(settings: Settings, size: int) -> None:
     check_limit(size, limit, "parameters", _NARROWER + f", or note that {hint}" * has_mode)
     if has_mode and size > MAX_SKETCHED_PARAMETERS:
         message = f"a Gaussian posterior of {size:,} parameters is slow; {hint}"
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
 
 
 def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:

@@ -1,6 +1,5 @@
 """A stored Gaussian posterior, with any draws of the exact posterior beside it."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from avu import functional as F
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.noise import Secret
 from avu.core.rows import Rows, request_size
 from avu.models.expectations import DenseThirdOrder
@@ -50,9 +49,7 @@ class GaussianSnapshot(Snapshot):
         weights = run if isinstance(run, Weights) else load_weights(Path(run))
         if not weights.provenance.simulated:
             risk = "this unlearner was trained on a real table"
-            warnings.warn(
-                f"{risk}; no request erases rows from its weights", AvuWarning, stacklevel=5
-            )
+            warn(f"{risk}; no request erases rows from its weights")
         return weights
 
     @classmethod

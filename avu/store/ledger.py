@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import secrets
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from avu.core.digits import rounded_up
-from avu.core.errors import AvuWarning, VerificationError
+from avu.core.errors import VerificationError, warn
 from avu.migrations.model_file import needs_upgrade
 from avu.statistics.proof import gaussian_epsilon
 from avu.store.layout import frozen, parts_of, read, snapshot_of, stored
@@ -167,7 +166,7 @@ class Ledger:
                 "the file was upgraded after that hash was noted, so the hash vouches for the log "
                 "but no longer for the model; note the latest one"
             )
-            warnings.warn(message, AvuWarning, stacklevel=4)
+            warn(message)
             return
         cause = "the log was rewritten or rolled back"
         if earlier:

@@ -3,7 +3,6 @@
 import os
 import secrets
 import threading
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from avu.core.compilation import double_precision
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.store import fitting, readout
 from avu.store.certification import Certification, certification
 from avu.store.draws import Sampling, export_draws
@@ -413,7 +412,7 @@ def fit(
     snapshot.method(DEFAULT, own, None)  # the network must suit the model
     if snapshot.preprocessor.schema.id is None:
         risk = "there is no ID column, so a repeated request could erase a duplicate row's twin"
-        warnings.warn(f"{risk}; name one with --id", AvuWarning, stacklevel=3)
+        warn(f"{risk}; name one with --id")
     return FittedModel(Ledger(snapshot, index, key, own).recorded(index.checksum, "fit")[0])
 
 

@@ -1,6 +1,5 @@
 """A stored model's predictions for a table, as a frame."""
 
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import scipy
 
 from avu.core.arrays import Array, PerRow
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.rows import Rows
 from avu.models.families import Dispersed
 from avu.models.prediction import Prediction, outcome_interval
@@ -40,7 +39,7 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
             f"{len(table) - len(scored)} rows have a missing value, so their predictions are NaN; "
             f"the first is {first}. A fit with --missing indicator scores such rows"
         )
-        warnings.warn(message, AvuWarning, stacklevel=4)
+        warn(message)
     snapshot, complete = (snapshot, complete) if prep.program else _with_unseen(snapshot, complete)
     rows = snapshot.preprocessor.design(snapshot.preprocessor.schema.design(complete, None))
     result = pd.DataFrame(_predicted_columns(snapshot, complete, rows, level), scored)
@@ -50,7 +49,7 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
         name = f"{schema.id}_id" if schema.id in result else schema.id
         if name != schema.id:
             message = f"predict has a column {schema.id!r} of its own, so the IDs are in {name!r}"
-            warnings.warn(message, AvuWarning, stacklevel=4)
+            warn(message)
         result.insert(0, name, table.text(schema.id))
     if label := schema.modelled_class(prep.model):
         result.attrs["modelled_class"] = label
@@ -69,7 +68,7 @@ def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
                 f"{len(new)} rows have a level that the model lacks, whose effect comes from the "
                 f"prior; the first is {cells[new[0]][:40]!r}, at {table.where(new[0], name)}"
             )
-            warnings.warn(message, AvuWarning, stacklevel=5)
+            warn(message)
             levels[name].add(cells[new[0]])
             if schema.features[name] is not None:
                 cells[new] = cells[new[0]]
@@ -99,7 +98,7 @@ def _predicted_columns(
             message = (
                 f"{mask.sum()} rows have a new {part.name!r}, whose effect comes from the prior"
             )
-            warnings.warn(message, AvuWarning, stacklevel=5)
+            warn(message)
         check_rows(prep.program, rows, table, draws[0], with_target=False)
         return predict_sites(prep.program, draws, rows, unseen, level)
     result = snapshot.predicted(rows, level)

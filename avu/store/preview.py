@@ -1,7 +1,6 @@
 """A stored model without each of some rows or groups in turn. Nothing changes."""
 
 import os
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from avu import functional as F
 from avu.core.arrays import Matrices, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.devices import one_blas_thread, side_by_side
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.gaussian import inverse_factor
 from avu.core.progress import progress_bar
 from avu.core.rows import Affine, Rows, request_size
@@ -122,7 +121,7 @@ def _preview_rows(snapshot: Snapshot, raw: Rows, policy: Policy) -> Preview:
     fallback = policy.objection(prep.model, state, np.ones(1))
     unlearner = policy.serving(prep.model, state, fallback)
     for note in policy.notes(prep.model, state, fallback):
-        warnings.warn(note, AvuWarning, stacklevel=5)
+        warn(note)
     rows, shared = prep.scaled(raw), jax.device_put((state, prep.unscaling))
 
     def in_batches(method: Unlearner, rows: Rows) -> list[Any]:

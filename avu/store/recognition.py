@@ -1,7 +1,6 @@
 """Which of a model's rows a table, or a list of IDs, stands for. The model keeps only hashes."""
 
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from avu.core.arrays import Positions
-from avu.core.errors import AvuWarning, InputError, RowsError
+from avu.core.errors import InputError, RowsError, warn
 from avu.core.rows import Rows
 from avu.store.fitting import in_parts, resident
 from avu.store.ledger import Ledger
@@ -80,7 +79,7 @@ def requested(
     if not len(found.positions):
         doubts.insert(0, "the request matches no row of the model, so nobody was erased")
     if doubts:
-        warnings.warn(". ".join(doubts), AvuWarning, stacklevel=4)
+        warn(". ".join(doubts))
     return found
 
 

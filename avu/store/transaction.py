@@ -1,10 +1,9 @@
 """A change to a stored model that has been worked out, and is not yet made."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from avu.core.errors import AvuWarning
+from avu.core.errors import warn
 from avu.store.ledger import Ledger, Receipt
 from avu.store.recognition import Recognised
 from avu.store.references import reference_text
@@ -28,7 +27,7 @@ class Transaction(NamedTuple):
             rows, method, notes, reference=reference_text(reference), **facts
         )
         for note in notes:  # first, since a warning can be made to raise
-            warnings.warn(note, AvuWarning, stacklevel=5)
+            warn(note)
         if leaving and not dry_run:
             ledger.index.remove(leaving.positions)
         return ledger, receipt

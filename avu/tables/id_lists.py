@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.tables.cells import FIRST_RULES, Column, as_text, cell_column
 from avu.tables.identity import Identity, is_single
 from avu.tables.numbers import with_its_decimal
@@ -103,7 +102,7 @@ def _list_in(
                 )
         if start:
             message = f"what is above {header} of {path} is taken for a title, and not for IDs"
-            warnings.warn(message, AvuWarning, stacklevel=5)
+            warn(message)
         if len(lines[start][1]) > 1:
             below = list(found.records)[start:]
             return tabulate(found._replace(records=below), path, has_title=False).without_flaw()

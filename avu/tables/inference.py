@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.tables.cells import RULES, TypedNumber, as_text, text_column
 from avu.tables.expressions import Types, kind_of, with_factors
 from avu.tables.formula import Formula
@@ -255,7 +254,7 @@ def _require_categories(
             f"column {name!r} holds numbers with a unit, such as {levels[0]!r}, and is fitted as "
             f"{len(levels)} categories; remove the unit, or confirm that with --categorical"
         )
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
     require_one_spelling(parts, name, levels, "keep them apart with --categorical")
 
 
@@ -341,4 +340,4 @@ def check_codes(table: Table, name: str) -> None:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, AvuWarning, stacklevel=3)
+    warn(message)

@@ -6,7 +6,6 @@ import io
 import itertools
 import os
 import re
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.tables.cells import as_text, cell_column, text_column
 from avu.tables.numbers import looks_numeric, missing_cells
 from avu.tables.table import (
@@ -283,7 +282,7 @@ def tabulate(found: Records, source: Path, has_title: bool = True) -> Table:
     (header_line, header), body = rows[start], rows[start + 1 :]
     if start:
         message = f"the header of {source} is on {unit} {header_line}; what is above it is a title"
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)
     names = [as_text(cell) for cell in header]
     while not names[-1]:
         names.pop()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.rows import ABSENT, Rows
 from avu.tables.cells import FIRST_RULES, Column, text_column
 from avu.tables.expressions import Types, with_factors, without_reference
@@ -476,5 +475,5 @@ def _without(
 ) -> Iterable[Table]:
     if not (count := sum(int(unwanted(table).sum()) for table in parts)):
         return parts
-    warnings.warn(f"left out {count} rows with {cause}", AvuWarning, stacklevel=3)
+    warn(f"left out {count} rows with {cause}")
     return each_part(lambda table: table.take(np.flatnonzero(~unwanted(table))), parts)

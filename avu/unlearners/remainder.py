@@ -15,6 +15,7 @@ from avu.core.archive import SHIPPED
 from avu.core.arrays import Scalar, norm, tiny, widest_float
 from avu.core.compilation import numerics
 from avu.statistics.estimate import Remainder
+from avu.statistics.sketch import OpenSketch
 from avu.unlearners.expansion import Expansion, cubic_step, matrix_exponential
 
 CALIBRATION = SHIPPED / "calibration.json"
@@ -142,15 +143,19 @@ def lost_to_rounding(condition: Any, length: Any, third: Any = 0.0) -> Any:
 
 
 def remainder_of(expansion: Expansion) -> Remainder:
-    """The remainder of the best closed form that the statistic allows."""
-    share, step = expansion.data_share, expansion.newton_step
+    """Gives the remainder of the best closed form that the statistic allows.
+
+    Args:
+        expansion: The series of a request.
+
+    Returns:
+        That of the cubic step if T(D) holds a third derivative, and else that of the Newton step.
+    """
+    share = expansion.data_share
     dof = jnp.abs(jnp.trace(share))
     condition = jnp.abs(expansion.old_precision.diagonal()) @ (expansion.whitener**2).sum(0)
     if expansion.state.higher is None:
-        felt = jnp.sqrt(jnp.abs(step @ share @ step) + tiny() ** 2)
-        found = after_newton(
-            norm(step), felt, jnp.vdot(expansion.widening, share), *_second_order(expansion, dof)
-        )
+        found = _of_newton_step(expansion, dof)
         return found._replace(missing=lost_to_rounding(condition, found.length))
     step, change = cubic_step(expansion)
     widening = expansion.widening + matrix_exponential(-change) - expansion.identity
@@ -162,6 +167,17 @@ def remainder_of(expansion: Expansion) -> Remainder:
     of_fourth = norm(fourth), norm(fourth @ step), norm(fourth @ widening)
     of_third = norm(change @ change), norm(change) * norm(widening)
     found = after_cubic(norm(step), dof, loss, *of_fourth, *of_third)
+    if isinstance(expansion.higher, OpenSketch):
+        # A rare category outside the slices has a T of its own, of which the guess knows nothing.
+        guessed = expansion.higher.guessed_share(step @ expansion.whitener)
+        newton = _of_newton_step(expansion, dof)._asdict()
+        found = found._replace(
+            **{
+                part: jnp.maximum(getattr(found, part), guessed * newton[part])
+                for part in ("size", "shift", "from_shift")
+            },
+            order=found.order + guessed * (newton["order"] - found.order),
+        )
     # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
     coverage = expansion.state.higher.coverage
     unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5
@@ -171,9 +187,15 @@ def remainder_of(expansion: Expansion) -> Remainder:
     return found._replace(missing=lost_to_rounding(condition, found.length, third) + unseen / 2)
 
 
-def _second_order(expansion: Expansion, dof: Scalar) -> tuple[Scalar, Scalar]:
+def _of_newton_step(expansion: Expansion, dof: Scalar) -> Remainder:
+    share, step, curved = expansion.data_share, expansion.newton_step, not expansion.model.quadratic
     anchor = expansion.model.anchors(expansion.request.rows.x.shape[1]) @ expansion.factor
     before = expansion.whiten(expansion.erased.hessian)
-    after = expansion.erased_moments_at(expansion.newton_step, expansion.widening)[1]
-    curved = not expansion.model.quadratic
-    return curved * dof**0.5 / norm(anchor), curved * norm(after - before) / norm(before)
+    after = expansion.erased_moments_at(step, expansion.widening)[1]
+    return after_newton(
+        length=norm(step),
+        felt=jnp.sqrt(jnp.abs(step @ share @ step) + tiny() ** 2),
+        widening=jnp.vdot(expansion.widening, share),
+        softness=curved * dof**0.5 / norm(anchor),
+        sampled=curved * norm(after - before) / norm(before),
+    )

@@ -1,13 +1,12 @@
 """Tables to evaluate on: those inside packages, simulated ones, or any file."""
 
 import importlib.util
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.rows import Rows
 from avu.core.user_code import install_hint, require_extra
 from avu.models.catalogue import NumPyroModel
@@ -72,7 +71,7 @@ def two_class_tables() -> dict[str, "pd.DataFrame"]:
     if importlib.util.find_spec("statsmodels"):
         return tables | survey_tables()
     message = f"three more tables need the datasets extra; {install_hint('datasets')}"
-    warnings.warn(message, AvuWarning, stacklevel=2)
+    warn(message)
     return tables
 
 

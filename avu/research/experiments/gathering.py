@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import redirect_stdout
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import t as student_t
 
-from avu.core.errors import AvuError, AvuWarning, InputError
+from avu.core.errors import AvuError, InputError, warn
 from avu.core.progress import progress_bar
 from avu.reports.report import MethodRow, Report, headline
 from avu.reports.tables import Cell, SweepLine, write_main_table
@@ -191,7 +190,7 @@ def _usable(folder: Path, targets: Mapping[str, str], config: Config) -> dict[st
             load_dataset(settings := config.data.model_copy(update=data), model)
             tables[path.stem if stems.count(path.stem) == 1 else path.name] = settings.model_dump()
         except InputError as error:
-            warnings.warn(f"left out {path.name}: {error}", AvuWarning, stacklevel=2)
+            warn(f"left out {path.name}: {error}")
     if not tables:
         raise InputError(f"{folder} has no table that the {model.name} model can fit")
     return tables
@@ -202,7 +201,7 @@ def _evaluated(config: dict[str, Any], folder: Path, overrides: list[str]) -> Re
         with redirect_stdout(None):
             evaluate_job(config, folder, overrides)
     except AvuError as error:
-        warnings.warn(f"every request on {folder.name} failed: {error}", AvuWarning, stacklevel=2)
+        warn(f"every request on {folder.name} failed: {error}")
         return None
     return RunFolder(folder).read_report()
 

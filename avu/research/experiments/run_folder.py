@@ -1,7 +1,6 @@
 """The files that a job leaves behind, and training that resumes from them."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ import yaml
 
 from avu.core.archive import read_archive, write_archive
 from avu.core.devices import from_leader
-from avu.core.errors import AvuWarning, ConvergenceError, InputError
+from avu.core.errors import ConvergenceError, InputError, warn
 from avu.core.progress import progress_bar
 from avu.migrations import checkpoint, report, run_folder
 from avu.reports.text import dumps
@@ -99,7 +98,7 @@ class RunFolder:
     def read_settings(self) -> dict[str, Any]:
         """Returns the saved settings, to run them again. It warns if their method was replaced."""
         if notice := (record := self.read_config()).get("notice"):
-            warnings.warn(notice, AvuWarning, stacklevel=2)
+            warn(notice)
         return _settings(record)
 
     def read_report(self) -> Any:
