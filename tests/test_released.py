@@ -101,7 +101,11 @@ def test_saving_a_model_file_again_logs_its_upgrade_and_keeps_the_rest(path, tmp
         head,
     )
     same = then.keys() - {"version", "drift", "heading", "salt", "receipts", "weights"}
-    assert {key: now[key] for key in same} == {key: then[key] for key in same}
+    for key in same:  # a section gains the defaults that the old format left out
+        kept = now[key] | then[key] if isinstance(then[key], dict) else then[key]
+        assert now[key] == kept, key
+    if "point" in old:  # a softmax's was in orthonormal contrasts
+        assert np.linalg.norm(new.pop("mean")) == pytest.approx(np.linalg.norm(old.pop("point")))
     assert set(new) == set(old) - {"stretch"}
     for name in new.keys() - {"sizes"}:
         np.testing.assert_array_equal(new[name], old[name], strict=True)
