@@ -1,4 +1,4 @@
-"""Amortized variational unlearning: a network as an unlearner, and the file of its weights."""
+"""Amortized variational unlearning: a trained network as an unlearner, and files of its weights."""
 
 import functools
 from collections.abc import Mapping
@@ -35,11 +35,25 @@ _STRUCTURED = "structured", "universal"
 
 
 class Amortized(GaussianUnlearner):
-    """The mechanism of Jose and Simeone (2021), equation (8): any Flax module, taken apart.
+    """An unlearner that is a neural network, trained once to serve any request in one pass.
 
-    It reads one `rung` of T(D), or whatever there is if that is None. If `marginal`, it was trained
-    on (4), and its output is W_l moved by a deterministic map. `constants` are not trained.
-    A structured network needs no `structure`, since the shapes of its parameters give it.
+    It holds a Flax module split into its graph and its arrays, so that it is a pytree.
+
+    Attributes:
+        parameters: The trainable weights.
+        structure: The module's graph. A structured network may have None, since the shapes of its
+            parameters determine it.
+        kind: "structured", "universal", or "custom:" and the name of the module's class.
+        rung: How much of T(D) it reads. With None it reads whatever the state holds.
+        marginal: Whether it was trained on the marginal KL, equation (4). Its output is then W_l
+            moved by a deterministic map.
+        with_draw: Whether it may read the learned draw W_l.
+        with_summary: Whether it was trained to read a statistic of the user's own.
+        constants: The module's variables that are not trained.
+
+    References:
+        Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via
+        information risk minimization, equation (8).
     """
 
     parameters: Parameters
@@ -53,6 +67,16 @@ class Amortized(GaussianUnlearner):
 
     @classmethod
     def of(cls, module: Any, rung: str | None = None, **options: Any) -> "Amortized":
+        """Wraps a Flax module as an unlearner.
+
+        Args:
+            module: It is called with an `Erasure`, and returns a mean and a precision.
+            rung: How much of T(D) it reads, or None for whatever the state holds.
+            options: Any of the attributes `marginal`, `with_draw` and `with_summary`.
+
+        Raises:
+            InputError: If `module` is not a callable `flax.nnx.Module`.
+        """
         from flax import nnx
 
         from avu.unlearners.networks import Structured, Universal
@@ -71,10 +95,12 @@ class Amortized(GaussianUnlearner):
     def structured(
         cls, parameters: Parameters, rung: str, marginal: bool = False, universal: bool = False
     ) -> "Amortized":
+        """Wraps the weights of a structured network, without building its Flax module."""
         return cls(parameters, None, _STRUCTURED[universal], rung, marginal)
 
     @property
     def is_structured(self) -> bool:
+        """Whether it is a `Structured` or a `Universal` network."""
         return self.kind in _STRUCTURED
 
     @property
@@ -89,10 +115,11 @@ class Amortized(GaussianUnlearner):
         return self.marginal
 
     def clipping(self, limit: float) -> "Amortized":
-        """The structured network as it is trained."""
+        """Returns this structured network set up for training, with a `gradient_limit`."""
         return replace(self, structure=self._graph(limit))
 
     def module(self) -> Any:
+        """Rebuilds the Flax module, with the present weights."""
         from flax import nnx
 
         graph = self._graph(None) if self.structure is None else self.structure
@@ -106,7 +133,11 @@ class Amortized(GaussianUnlearner):
         return structure(kind, self.needs, n_inputs, width, depth, limit)
 
     def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
-        """Tracing the network takes a second, so a program of avu's own code is kept on disk."""
+        """Takes rows out of a state, reusing a program that is cached on disk where it can.
+
+        Tracing the network takes about a second. The cache serves only a structured network and a
+        model that comes with avu, since a user's code can change without its name changing.
+        """
         plain = state.rung == self.rung and state.draw is None and state.summariser is None
         if not (plain and model.packaged and self.structure is None):
             return super().unlearn(model, state, request)
@@ -115,6 +146,12 @@ class Amortized(GaussianUnlearner):
         return remembered(_unlearn, model, (self, state, request), like)
 
     def update(self, model: Family, state: State, request: Request) -> Update:
+        """Hides whatever the network was not trained to read, and then runs it.
+
+        Raises:
+            InputError: If the network needs a statistic of the user's that the state lacks, or
+                returns arrays of the wrong shapes.
+        """
         state = state.lowered(self.rung or state.rung)
         if self.with_summary and state.summariser is None:
             raise InputError("this network was trained with a statistic that the state lacks")
@@ -165,7 +202,7 @@ class Weights(NamedTuple):
         return network.is_structured and network.with_draw and not network.with_summary
 
     def parts(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Returns a JSON header and named arrays, for a weights file or a model file."""
+        """Returns a header that JSON can hold and named arrays, for a weights or model file."""
         network = self.unlearner
         header = {
             "network": network.kind,
@@ -201,11 +238,12 @@ def untrained(
     """Builds the network that a config names, with its initial weights.
 
     Args:
-        node: The config's `network` section, which must be trusted.
+        node: The config's `network` section. It can name code to import, so it must be trusted.
         seed: For the initial weights.
         rung: The part of T(D) that the network reads.
         marginal: Whether it is a deterministic map of the learned draw W_l.
-        offered: Sizes, which its constructor gets if it names them.
+        offered: Sizes, such as `max_parameters`. The constructor gets those that it has an argument
+            for.
     """
     from flax import nnx
 
@@ -219,7 +257,7 @@ def untrained(
 
 
 def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
-    """Reads a trained network. The file itself never leads to any code.
+    """Reads a trained network from a file. Nothing in the file can make it import code.
 
     Args:
         path: A weights file, or a run folder that holds one.
@@ -288,6 +326,9 @@ def pretrained(
         n_summaries: The size of a user's own statistic. It must be 0, since no such network reads
             one.
         path: A run folder or a weights file, in place of the shipped weights.
+
+    Raises:
+        InputError: If there are no weights for this statistic, or `n_summaries` is not 0.
     """
     weights = load_weights(Path(path)) if path else shipped_weights(model, rung, max_parameters)
     if weights is None or weights.unlearner.rung != rung or n_summaries != 0:

@@ -1,8 +1,12 @@
-"""The baseline of Guo, Goldstein, Hannun and van der Maaten (2020). It reads the retained rows.
+"""Certified removal, a baseline that reads the retained rows.
 
-The fit minimises F(W) + b.W for a secret b ~ N(0, sigma^2 I). A removal is a Newton step with the
-retained rows' own Hessian, and the gradients that the steps leave are charged to a budget. The
-prior here does not shrink with the number of rows, so a row takes no share of it away.
+In the paper, the fit minimises F(W) + b.W for a secret b ~ N(0, sigma^2 I). A removal is a Newton
+step with the retained rows' own Hessian, and the gradients that the steps leave are charged to a
+budget. The prior here does not shrink with the number of rows, so a row takes no share of it away.
+
+References:
+    Guo, Goldstein, Hannun and van der Maaten (2020), Certified Data Removal from Machine Learning
+    Models.
 """
 
 import math
@@ -25,9 +29,10 @@ _GAMMA = 1 / 4
 
 
 class NoteGradient(Unlearner[Any]):
-    """The first half of a removal. It leaves the point, and notes the gradient that is now there.
+    """The first half of a removal: it keeps the point, and records the retained gradient there.
 
-    That gradient gives the erased rows away, so the state must not be stored as it is.
+    That gradient is minus the erased rows', and gives them away, so the state must not be stored
+    until `CertifiedRemoval` has run.
     """
 
     name = "none"
@@ -39,10 +44,10 @@ class NoteGradient(Unlearner[Any]):
 
 
 class CertifiedRemoval(Repair[Coding]):
-    """The second half: a Newton step that answers the state's gradient, with the rows' own Hessian.
+    """The second half: a Newton step on the recorded gradient, with the retained rows' Hessian.
 
-    The statistic and the proof are then taken afresh. The paper's guarantee needs a perturbed fit,
-    so its bound on the gradient that is left is given only as a diagnostic.
+    The statistic and the proof are then computed afresh. The paper's guarantee needs a perturbed
+    fit, so its bound on the gradient that is left is given only as the diagnostic "residual_bound".
     """
 
     name = "certified_removal"
@@ -84,7 +89,11 @@ def newton_step(
 
 
 def residual_scale(objective: HeadObjective) -> float:
-    """Gives gamma |X| max |x|. The paper bounds only one predictor, so a softmax gets infinity."""
+    """Returns the constant gamma |X|_2 max |x| in the bound on the gradient that a step leaves.
+
+    X holds the objective's rows x. The result is 0 for a quadratic loss. The paper bounds only one
+    predictor, so it is infinite for a softmax of more than two classes.
+    """
     if objective.head.quadratic or objective.head.pairs.shape[1] > 1:
         return 0.0 if objective.head.quadratic else math.inf
     gram = hessian(Head(), objective.parts, lambda rows: np.asarray(rows.weight)[:, None] ** 2)
@@ -93,5 +102,12 @@ def residual_scale(objective: HeadObjective) -> float:
 
 
 def budget(sigma: float, epsilon: float, delta: float) -> float:
-    """Gives sigma epsilon / sqrt(2 log(1.5 / delta)), the most gradient that Theorem 3 allows."""
+    """Returns the largest total of leftover gradient norms for which removal stays certified.
+
+    By the paper's Theorem 3, that is sigma epsilon / sqrt(2 log(1.5 / delta)).
+
+    Args:
+        sigma: The standard deviation of the perturbation b.
+        epsilon, delta: The parameters of the guarantee.
+    """
     return sigma * epsilon / math.sqrt(2 * math.log(1.5 / delta))

@@ -1,4 +1,4 @@
-"""Moving draws of the exact posterior, so that they keep its shape."""
+"""A map from draws of the exact posterior to draws of the unlearned one, skew included."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -38,10 +38,15 @@ _STATIONS = (0.5, 0.85)
 
 
 class DrawMap(struct.PyTreeNode):
-    """W_l -> W, from T(D) before and after an unlearner's update, and the erased rows.
+    """A deterministic map from a draw of the old posterior to a draw of the unlearned one.
 
-    The affine part takes the old Gaussian to the new one. If `bends`, the skew changes too:
-    in closed form, or as corrected by the network whose weights are `parameters`.
+    It reads T(D) from before and after an unlearner's update, and the erased rows. Its affine part
+    takes the old Gaussian to the new one. A quadratic part then takes the old skew to the new.
+
+    Attributes:
+        parameters: The weights of a network that corrects the quadratic part, or None to use its
+            closed form.
+        bends: Whether to apply the quadratic part. That also needs a dense third derivative.
     """
 
     parameters: Parameters | None = None
@@ -49,6 +54,7 @@ class DrawMap(struct.PyTreeNode):
 
     @classmethod
     def untrained(cls, width: int, depth: int, seed: int) -> "DrawMap":
+        """Builds a map with a new network, which starts at the closed form."""
         return cls(initial_parameters(N_INPUTS, N_OUTPUTS, width, depth, seed))
 
     @classmethod
@@ -61,11 +67,22 @@ class DrawMap(struct.PyTreeNode):
         write_archive(path, _KIND, _VERSION, {}, as_arrays(self.parameters or {}))
 
     def network(self) -> Network | None:
+        """Returns the function from invariants to coefficients, or None if it has no network."""
         return None if self.parameters is None else as_function(self.parameters)
 
     def function(
         self, model: Family, old: State, new: State, request: Request
     ) -> Callable[[Vector], Vector]:
+        """Builds the map for one request.
+
+        Args:
+            model: The one that the states were learnt with.
+            old, new: The states before and after the Gaussian's update.
+            request: The erased rows.
+
+        Returns:
+            A differentiable function of one draw. It is not proved to be invertible.
+        """
         factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
         displacement: Callable[[Vector], Vector] = jnp.zeros_like
         if self.bends and isinstance(new.higher, DenseThirdOrder):
@@ -82,11 +99,17 @@ class DrawMap(struct.PyTreeNode):
     def move(
         self, model: Family, old: State, new: State, request: Request, draws: Vectors
     ) -> Vector:
+        """Applies `function` to each row of `draws`, as one compiled call."""
         return jax.lax.map(self.function(model, old, new, request), draws, batch_size=100)
 
 
 def with_log_determinant(move: Callable[[Vector], Vector], draw: Vector) -> tuple[Vector, Scalar]:
-    """f(W) and log det f'(W). The second is NaN where the map folds, and has no density."""
+    """Applies a map f to a draw W, and finds the log determinant of its Jacobian there.
+
+    Returns:
+        f(W) and log det f'(W). The second is NaN unless the determinant is positive, since a map
+        that folds space over itself has no such density.
+    """
     jacobian, moved = jax.jacfwd(lambda at: (move(at),) * 2, has_aux=True)(draw)
     sign, log_det = jnp.linalg.slogdet(jacobian)
     return moved, jnp.where(sign > 0, log_det, jnp.nan)
@@ -95,14 +118,26 @@ def with_log_determinant(move: Callable[[Vector], Vector], draw: Vector) -> tupl
 def bend(
     expansion: Expansion, new: State, root: Matrix, stretch: Matrix, network: Network | None
 ) -> Callable[[Vector], Vector]:
-    """The part of a map of draws that is not affine.
+    """Builds the part of a map of draws that is not affine.
 
-    In its own whitened coordinates z, a posterior is close to exp(-|z|^2 / 2 - T[He_3(z)] / 6). The
-    map z -> z - (T_new - T_old)[z z' - I] / 6 takes the old skew to the new one, to first order.
-    The network reweights the three causes of that change, and adds fields for what a cubic leaves
-    out.
+    In its own whitened coordinates z, a posterior is close to exp(-|z|^2 / 2 - T[He_3(z)] / 6),
+    where He_3 is the third Hermite polynomial. To first order, the map
 
-    The old draw is mean + root z, and the new covariance's root is root stretch.
+        z -> z - (T_new - T_old)[z z' - I] / 6
+
+    takes the old skew to the new one. T changes for three reasons: the erased rows leave it, the
+    coordinates stretch, and the unlearner corrects it. The network reweights those three parts, and
+    adds terms for what a cubic leaves out.
+
+    Args:
+        expansion: The request's Taylor series, which must hold a dense T.
+        new: The state after the update.
+        root, stretch: From `symmetric_stretch`. The old draw is mean + root z, and root stretch is
+            a square root of the new covariance.
+        network: Maps invariants to coefficients, or None for the closed form.
+
+    Returns:
+        The function from z to what is added to it.
     """
     old, identity = expansion.state, expansion.identity
     assert isinstance(old.higher, DenseThirdOrder)
@@ -138,7 +173,7 @@ def bend(
 
 
 def _quadratic(tensor: Tensor, z: Vector, damping: Scalar | float = 1.0) -> Vector:
-    """A[z z' - I], levelled off far out, where a parabola would fold the space over itself."""
+    """Returns A[z z' - I], levelled off far out, where a parabola would fold space over itself."""
     along = tensor @ z
     return (along @ z - jnp.trace(tensor, axis1=1, axis2=2)) * jax.lax.rsqrt(
         1 + 8 * damping * jnp.vdot(along, along)
@@ -148,10 +183,10 @@ def _quadratic(tensor: Tensor, z: Vector, damping: Scalar | float = 1.0) -> Vect
 def _beyond_cubic(
     expansion: Expansion, root: Matrix, erased: Tensor, z: Vector, at: float
 ) -> Vector:
-    """The erased rows' gradient averaged over N(s z, 1 - s^2), less its first three terms.
+    """Returns the erased rows' mean gradient over N(s z, 1 - s^2), less its first three terms.
 
-    For a Gaussian posterior, that gradient integrated over s from 0 to 1 is exactly the flow that
-    removes the rows (Mehler's formula for the Ornstein-Uhlenbeck equation).
+    Here s is `at`. For a Gaussian posterior, that gradient integrated over s from 0 to 1 is exactly
+    the flow that removes the rows (Mehler's formula for the Ornstein-Uhlenbeck equation).
     """
     move = at * root @ z
     gradient = expansion.model.moments(

@@ -1,7 +1,8 @@
-"""Unlearning a model's draws: moving them, and checking the move against the erased rows.
+"""Unlearning for a model that stores draws of its exact posterior.
 
-Weighting the draws by 1 / p(D_e | W) is exact but noisy. A move is smooth but follows a Gaussian,
-so in a funnel it can be far off. Each is the other's check, on the user's own draws.
+There are two ways. Weighting the draws by 1 / p(D_e | W) is exact but noisy. Moving them with a map
+is smooth but follows a Gaussian approximation, so in a funnel it can be far off. The weights are
+therefore used to check the move, on the model's own draws.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,17 +38,18 @@ _REFUTED, _IMPLAUSIBLE = 5.0, 4.0
 
 
 class MoveDraws(Unlearner[Family]):
-    """Updates the Gaussian that guides a state's draws, and takes the draws along.
+    """Updates a state's Gaussian approximation, and then moves or reweights its draws to match.
 
-    The default method reweights the draws if the check refutes their move. The method "importance"
-    always reweights them, and the default policy then updates the Gaussian for later requests.
+    The default method reweights the draws if their move fails the check against the erased rows'
+    likelihood. The method "importance" always reweights them, and the default policy then updates
+    the Gaussian for later requests.
 
     Attributes:
         policy: The method that was asked for.
-        empty: Marks the groups that have no rows after the request.
+        empty: Marks the groups of a hierarchical model that have no rows after the request.
         emptied: Marks those of them that had rows before it.
         target_scale: The unit of a standardised target, in which a density is reported.
-        secret: The source of any resampling.
+        secret: The source of randomness for any resampling.
     """
 
     policy: Policy
@@ -96,7 +98,7 @@ class MoveDraws(Unlearner[Family]):
 
 
 class _Moved(NamedTuple):
-    """`state` is None if the request failed. `method` is set if the draws were reweighted."""
+    """The outcome for the draws. `state` is None on failure, and `method` is set if reweighted."""
 
     state: Any
     notes: Sequence[str] = ()
@@ -105,7 +107,10 @@ class _Moved(NamedTuple):
 
 
 class _Deletion:
-    """The draws with their weights. A group that goes whole has its prior effects again."""
+    """One request on a set of draws, with their log importance weights.
+
+    The effects of a group that loses all its rows are first mapped to draws of their prior.
+    """
 
     def __init__(self, method: MoveDraws, model: Any, state: State, request: Request):
         assert state.draws is not None
@@ -132,12 +137,18 @@ class _Deletion:
             self.log_weights = self.plain + np.asarray(swap)
 
     def losses(self, draws: Vectors) -> PerDraw:
+        """Returns the erased rows' loss at each draw, leaving out those of emptied groups."""
         if not self.others.weight.any():
             return np.zeros(len(draws))
         return np.asarray(total_losses(self.model, self.others, draws))
 
     def moved(self, new: State, draw_map: DrawMap | None) -> _Moved:
-        """The estimate gains whatever the check finds left. `new` counts the request already."""
+        """Moves the draws, checks them, and adds the KL that the check finds to the estimate.
+
+        Args:
+            new: The state after the Gaussian's update, whose estimate counts that update already.
+            draw_map: The map, or None to leave the draws where they are.
+        """
         assert new.accumulated is not None
         old, flat = self.old, self.stored
         moved: Any = flat
@@ -160,9 +171,14 @@ class _Deletion:
         return _Moved(replace(new, draws=np.reshape(moved, self.shape)), notes)
 
     def reweighted(self, new: State, step_kl: Scalar | float, lenient: bool = False) -> _Moved:
-        """By the optimal deletion rule. Draws are resampled, as weights would record the rows.
+        """Resamples the draws by the optimal deletion rule, p(W | D_r) ~ p(W | D) / p(D_e | W).
 
-        `step_kl` is the error of `new`. If `lenient`, a heavy tail is only reported.
+        The weights are Pareto-smoothed. They are not kept, since they would record the rows.
+
+        Args:
+            new: The state after the Gaussian's update.
+            step_kl: The estimated error of that update, in nats.
+            lenient: Whether to accept weights with a heavy tail, if enough effective draws remain.
         """
         flat, name = self.draws, self.method.name
         assert self.old.accumulated is not None
@@ -204,7 +220,7 @@ class _Deletion:
         )
 
     def _checked(self, moved: Vectors, new: State) -> tuple[float, bool]:
-        """An estimate of the KL that the move leaves, and whether it is clearly above noise."""
+        """Estimates the KL that the move leaves, and says whether the check rejects the move."""
         weights, losses = smooth(self.log_weights), self.losses(moved)
         if weights.reliable:
             return _gap(self._moments(self.draws), weights, self._moments(moved), moved.shape[1])
@@ -219,7 +235,7 @@ class _Deletion:
         return _gap(self._moments(moved), back, self._moments(self.draws), moved.shape[1])[0], False
 
     def _moments(self, draws: Vectors) -> Float[np.ndarray, "draw quantity"]:
-        """The parameters, then what the user's function derives from them, and the rows' loss."""
+        """Returns what the check compares: the parameters, derived quantities and erased loss."""
         program, parts = self.program, [draws]
         if program and program.layout.derived:
             named = program.named(draws)
@@ -236,7 +252,17 @@ class _Deletion:
 
 
 def _gap(source: np.ndarray, weights: Smoothed, found: np.ndarray, size: int) -> tuple[float, bool]:
-    """Compare the first two moments of `found` with those of the weighted `source`."""
+    """Compares the first two moments of `found` with those of the weighted `source`.
+
+    Args:
+        source, found: A row for each draw, and a column for each quantity.
+        weights: The importance weights of `source`.
+        size: How many of the first columns are parameters.
+
+    Returns:
+        An estimate of the KL between them with the Monte Carlo noise taken off, and whether any
+        moment differs by `_REFUTED` standard errors or more.
+    """
     ratios, count = weights.ratios, len(source)
     centre = ratios @ source / count
     scale = np.sqrt(ratios @ (source - centre) ** 2 / count)

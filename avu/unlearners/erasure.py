@@ -1,4 +1,8 @@
-"""What a user's own rule or network is given, and a rule as an unlearner."""
+"""The interface for a user's own unlearning rule or network.
+
+The user's code receives an `Erasure`, which describes one request, and returns the unlearned mean
+and precision. `CustomUnlearner` wraps such a rule so that it runs like a built-in method.
+"""
 
 import abc
 from collections.abc import Callable
@@ -24,13 +28,19 @@ from avu.unlearners.unlearner import Request
 
 @dataclass(frozen=True)
 class Erasure:
-    """W_l, T(D) and the erased rows, as JAX arrays in the fit's own coordinates.
+    """One request to erase rows, as a user's rule or network sees it.
+
+    It holds the learned model W_l, the stored statistic T(D) and the erased rows, as JAX arrays in
+    the coordinates that the model was fitted in. Some methods use whitened coordinates, in which
+    the covariance after a Newton step is the identity.
 
     Attributes:
-        mean, precision: The posterior. Where T(D) lacks them, W_l and a guess stand in.
-        gradient, hessian: Of what the request takes away: the erased rows' loss, averaged over the
-            posterior, and any change of prior.
-        n_rows, n_erased: Counts, before the request.
+        mean, precision: The posterior before the request. If T(D) holds no mean, W_l stands in for
+            it. If it holds no precision, one is estimated from the erased rows.
+        gradient, hessian: The derivatives of what the request takes away, which is the erased rows'
+            loss and any change of prior. A variational fit averages them over the posterior.
+        n_rows: The number of rows in the model before the request.
+        n_erased: The number of rows that the request erases.
         loss: The function w -> -log p(erased rows | w).
     """
 
@@ -68,7 +78,7 @@ class Erasure:
 
     @property
     def y(self) -> PerRow:
-        """Their targets."""
+        """The erased rows' targets."""
         return self._expansion.request.rows.y
 
     @property
@@ -83,26 +93,46 @@ class Erasure:
 
     @property
     def summary(self) -> Float[Array, "..."]:
-        """A statistic of your own, summed over the rows that stay. Empty if there is none."""
+        """The user's own statistic, summed over the retained rows. It is empty if none is set."""
         summary = self._expansion.state.summary_without(self._expansion.request.rows)
         return jnp.zeros(0) if summary is None else summary
 
     def whiten(self, gradients: Vectors) -> Vectors:
-        """Gradients in the coordinates where the Newton step's covariance is the identity."""
+        """Maps gradients to whitened coordinates.
+
+        Args:
+            gradients: One gradient g in the model's coordinates, or a stack of them.
+
+        Returns:
+            L^-1 g for each, where L L' is the precision after a Newton step.
+        """
         return gradients @ self._expansion.whitener.T
 
     def third(self, vectors: Vectors) -> Matrices:
-        """The remaining loss's third derivative along each whitened vector: a whitened matrix."""
+        """Contracts the retained rows' third derivative T with vectors.
+
+        Args:
+            vectors: One vector v in whitened coordinates, or a stack of them.
+
+        Returns:
+            The matrix T[v] for each, in whitened coordinates.
+
+        Raises:
+            InputError: If the stored statistic holds no third derivative.
+        """
         if self._expansion.higher is None:
             raise InputError("erasure.third needs statistic=cubic")
         return self._expansion.third_along(vectors)
 
     def newton(self, shift: Vector | float = 0.0, log_precision: Matrix | None = None) -> Gaussian:
-        """The Newton step's mean and precision, with a correction in whitened coordinates.
+        """Returns the result of a Newton step, with an optional correction.
 
         Args:
-            shift: Added to the mean, in standard deviations.
-            log_precision: A symmetric matrix M. The whitened precision is exp(M).
+            shift: Added to the mean in whitened coordinates, so its unit is a standard deviation.
+            log_precision: A symmetric matrix M. The whitened precision becomes exp(M).
+
+        Returns:
+            The mean and the precision in the model's coordinates, which `update` can return.
         """
         return self._expansion.gaussian(self._expansion.newton_step + shift, log_precision)
 
@@ -110,7 +140,20 @@ class Erasure:
 def answer(
     function: Callable[[Erasure], Any], name: str, model: Family, state: State, request: Request
 ) -> Update:
-    """Put a request to a rule or a network, and check what it returns."""
+    """Runs a rule or a network on one request, and checks the shapes that it returns.
+
+    Args:
+        function: Takes an `Erasure`, and returns an `Update`, or a mean and a precision.
+        name: The method's name, for the error message.
+        model, state, request: As for `Unlearner.unlearn`.
+
+    Returns:
+        The function's own `Update`, or else one that holds its mean, its precision made symmetric,
+        and the stored third derivative without the erased rows.
+
+    Raises:
+        InputError: If the function returns anything else.
+    """
     expansion = expand(model, state, request)
     result, size = function(Erasure._of(expansion)), expansion.origin.size
     if isinstance(result, Update):
@@ -126,7 +169,9 @@ def answer(
 
 
 class UpdateRule(abc.ABC):
-    """Subclass this for an unlearner of your own, and give it a `name`.
+    """The base class for an unlearning rule of your own.
+
+    A subclass sets `name`, which must be a valid Python identifier, and defines `update`.
 
     Compiled code is shared between objects whose attributes are equal. As with `jax.jit`, a later
     change to a global variable is not seen.
@@ -136,14 +181,28 @@ class UpdateRule(abc.ABC):
 
     @abc.abstractmethod
     def update(self, erasure: Erasure) -> tuple[Vector, Matrix]:
-        """The unlearned mean and precision. It runs under `jax.jit`."""
+        """Computes the unlearned posterior. It runs under `jax.jit`, so it must be traceable.
+
+        Args:
+            erasure: The old posterior and the rows to erase.
+
+        Returns:
+            The new mean, of shape (d,), and the new precision, of shape (d, d).
+        """
 
 
 class CustomUnlearner(GaussianUnlearner):
+    """An unlearner that runs a user's `UpdateRule`. Its name is "custom:" and the rule's."""
+
     rule: Static[UpdateRule] = struct.field(pytree_node=False)
 
     @classmethod
     def of(cls, rule: UpdateRule) -> "CustomUnlearner":
+        """Wraps a rule as an unlearner.
+
+        Raises:
+            InputError: If the rule's `name` is missing, or is not a valid Python identifier.
+        """
         name = getattr(rule, "name", None)
         if not (isinstance(name, str) and name.isidentifier()):
             raise InputError(

@@ -1,4 +1,9 @@
-"""The retained rows' loss as a Taylor series, found by subtracting the erased rows from T(D)."""
+"""The Taylor series of the retained rows' objective, and the cubic step that solves it.
+
+The retained rows are never read. Their derivatives are found by subtracting the erased rows' from
+those in the stored statistic T(D), which is called a downdate. T is the third derivative, T[v] the
+matrix that is left by contracting it with a vector, and T[B] the vector left by a matrix.
+"""
 
 from dataclasses import dataclass
 
@@ -16,10 +21,20 @@ from avu.unlearners.unlearner import Request
 
 @dataclass(frozen=True)
 class Expansion:
-    """Derivatives of the retained free energy, in coordinates where its Hessian is I.
+    """The derivatives of the retained rows' objective, all taken at the old fit.
 
-    With P = L L' the downdated precision, a parameter w has coordinates L'(w - origin). There
-    the Newton step is N(newton_step, I). Every term is taken at the same point, the old fit.
+    With P = L L' the downdated precision, a parameter w has the whitened coordinates L'(w -
+    origin). In those the Hessian is I, and a Newton step gives N(newton_step, I).
+
+    Attributes:
+        model, state, request: What the unlearner was given.
+        origin: The old mean, or the draw W_l if T(D) holds no mean.
+        old_precision, old_covariance: The posterior's, before the request.
+        erased: The erased rows' loss, gradient and Hessian.
+        precision, factor, whitener: P, L and L^-1.
+        negative_gradient: Minus the gradient of the retained objective, not whitened.
+        higher, erased_higher: The third derivative of the retained and of the erased rows, or None
+            if T(D) holds none.
     """
 
     model: Family
@@ -40,16 +55,17 @@ class Expansion:
 
     @property
     def newton_step(self) -> Vector:
-        """The Newton step delta, which is the whitened `negative_gradient` of the retained rows."""
+        """The Newton step delta in whitened coordinates, which is L^-1 `negative_gradient`."""
         return self.whitener @ self.negative_gradient
 
     @property
     def n_erased(self) -> Scalar:
-        """A row that is added counts too, since this is the size of the request."""
+        """The size of the request. A row that it adds counts like one that it erases."""
         return jnp.abs(self.request.rows.weight).sum()
 
     @property
     def n_retained(self) -> Scalar:
+        """The number of rows in the model after the request."""
         return self.state.n_rows - self.request.rows.n_rows
 
     @property
@@ -60,40 +76,65 @@ class Expansion:
 
     @property
     def identity(self) -> Matrix:
+        """The identity matrix, which is the whitened precision."""
         return jnp.eye(self.origin.size)
 
     @property
     def widening(self) -> Matrix:
-        """dS: the Newton step's covariance less the old one."""
+        """The change dS of the covariance over a Newton step, in whitened coordinates."""
         return self.identity - self.factor.T @ self.old_covariance @ self.factor
 
     @property
     def data_share(self) -> Matrix:
-        """The part of the precision that comes from the retained rows."""
+        """The part of the whitened precision that comes from the rows, and not the prior."""
         return self.whiten(self.precision - self.request.prior.precision)
 
     def whiten(self, hessians: Matrices) -> Matrices:
+        """Maps each Hessian H to whitened coordinates, as L^-1 H L'^-1."""
         return congruent(self.whitener, hessians)
 
     def third_along(self, vectors: Vectors) -> Matrices:
-        """T_r[v], a matrix for each vector. Whitening T itself would cost d^4."""
+        """Returns the retained rows' T[v] for each vector v, all in whitened coordinates.
+
+        Only the vectors and the results are transformed, since whitening T would cost O(d^4).
+        """
         return self.whiten(self.retained.along(vectors @ self.whitener))
 
     def third_against(self, matrices: Matrices, erased: bool = False) -> Vectors:
-        """T_r[B], a vector for each matrix; or the same for the `erased` rows' T."""
+        """Returns T[B] for each symmetric matrix B, all in whitened coordinates.
+
+        T is the retained rows' third derivative, or the erased rows' if `erased` is set.
+        """
         higher = self.erased_higher if erased else self.higher
         assert higher is not None
         return higher.against(self.whitener.T @ matrices @ self.whitener) @ self.whitener.T
 
     def erased_moments_at(self, step: Vector, widening: Matrix) -> tuple[Vector, Matrix]:
-        """The erased rows' gradient and Hessian after the mean and covariance have moved."""
+        """Evaluates the erased rows' derivatives under a Gaussian that has moved.
+
+        Args:
+            step: The change of the mean, in whitened coordinates.
+            widening: The change of the covariance, in whitened coordinates. A Laplace fit ignores
+                it.
+
+        Returns:
+            The gradient and the Hessian of their loss, both whitened.
+        """
         mean = self.origin + step @ self.whitener
         covariance = self.old_covariance + self.whitener.T @ widening @ self.whitener
         moved = self.model.moments(mean, self.state.smoothing * covariance, self.request.rows)
         return self.whitener @ moved.gradient, self.whiten(moved.hessian)
 
     def gaussian(self, step: Vector, log_precision: Matrix | None = None) -> Gaussian:
-        """N(step, exp(-log_precision)), in the model's own coordinates."""
+        """Converts a result in whitened coordinates to a Gaussian in the model's own.
+
+        Args:
+            step: The whitened mean.
+            log_precision: A symmetric M, such that the whitened precision is exp(M). None is M = 0.
+
+        Returns:
+            The Gaussian with the mean origin + L'^-1 step and the precision L exp(M) L'.
+        """
         precision = self.precision
         if log_precision is not None:
             root = self.factor @ matrix_exponential(log_precision / 2)
@@ -102,16 +143,18 @@ class Expansion:
 
 
 def expand(model: Family, state: State, request: Request) -> Expansion:
-    """Downdate at the stored posterior, or at the draw W_l if T(D) holds no mean.
+    """Builds the Taylor series of the retained rows' objective about the old fit.
 
-    The retained rows' gradient is the whole objective's, which is zero at an optimum, less that of
-    the erased rows.
+    The series is taken at the stored posterior, or at the draw W_l if T(D) holds no mean. The
+    retained gradient is the whole objective's, which is zero at an optimum, less the erased rows'.
+    The Hessian and the third derivative are found by the same subtraction, and the gradient and the
+    Hessian also take in any change of prior.
 
     Args:
-        model, state, request: As an unlearner is given them.
+        model, state, request: As for `Unlearner.unlearn`.
 
     Returns:
-        The series about the old fit.
+        The series. Its whitening is NaN if the downdated precision is not positive definite.
     """
     import chex  # slow to import, and needed only while tracing
 
@@ -156,14 +199,14 @@ def expand(model: Family, state: State, request: Request) -> Expansion:
 
 
 def congruent(matrix: Matrix, symmetric: Matrices) -> Matrices:
-    """A S A' for each symmetric S. Written so, a stack needs only two products, both long."""
+    """Returns A S A' for a matrix A and each symmetric S, in two products for a whole stack."""
     return (symmetric @ matrix.T).mT @ matrix.T
 
 
 def _curvature_without_mean(
     state: State, request: Request, hessian: Matrix
 ) -> tuple[Matrix, Matrix]:
-    """The old precision, and how much of it to remove, given the erased rows' Hessian at W_l."""
+    """Returns the old precision and the part to remove, from the erased Hessian at W_l."""
     if state.curvature is not None:
         precision = state.precision
     else:
@@ -176,17 +219,28 @@ def _curvature_without_mean(
 
 
 def capped_share(precision: Matrix, hessian: Matrix, limit: float) -> Matrix:
-    """Near a draw, the erased rows' Hessian can exceed the stored total. This shrinks it to at most
-    `limit` of that, smoothly, so that the map of draws stays differentiable.
+    """Shrinks the erased rows' Hessian so that it fits within the stored precision.
+
+    At a draw, their Hessian H can exceed the precision P, which was taken at the mean. This returns
+
+        H / (1 + tr((P^-1 H / limit)^8))^(1/8).
+
+    That is smooth in H, so a map of draws that uses it stays differentiable.
+
+    Args:
+        precision: P.
+        hessian: H.
+        limit: The largest share of P that the result may hold in any direction.
     """
     share = jnp.linalg.matrix_power(jnp.linalg.solve(precision, hessian) / limit, 4)
     return hessian / (1 + jnp.vdot(share, share.T)) ** 0.125
 
 
 def matrix_exponential(matrix: Matrix) -> Matrix:
-    """exp(M) for symmetric M, as a fourth-order series of M / 8 squared three times.
+    """Approximates exp(M) for a symmetric M, by scaling and squaring.
 
-    The result is positive definite for any M. Its relative error is below 3e-6 |M|^5.
+    A fourth-order Taylor series of exp(M / 8) is squared three times. The result is positive
+    definite for any M. Its relative error is below 3e-6 |M|^5.
     """
     identity, scaled = jnp.eye(len(matrix)), matrix / 8
     square = scaled @ scaled
@@ -195,15 +249,22 @@ def matrix_exponential(matrix: Matrix) -> Matrix:
 
 
 def cubic_step(expansion: Expansion) -> tuple[Vector, Matrix]:
-    """The mean u and the log precision M, in the expansion's coordinates.
+    """Solves the third-order series approximately, in closed form.
 
-    To third order, Gaussian VI on the retained rows has u = delta - T[u u' + S - S_old] / 2
-    and S^-1 = I + T[u]. One substitution from the Newton step delta, damped, gives
+    To third order, Gaussian variational inference on the retained rows has the whitened mean u =
+    delta - T[u u' + S - S_old] / 2 and the precision S^-1 = I + T[u]. One damped substitution,
+    starting from the Newton step delta and its change of covariance dS, gives
 
         e = -T[delta delta' + dS - T[delta]] / 2,    u = delta + e / sqrt(1 + |e|^2 / |delta|^2),
         M = T[u] / sqrt(1 + |T[u]|_F^2 / 4).
 
     A Laplace fit's mean does not depend on its covariance, so there e = -T[delta delta'] / 2.
+
+    Args:
+        expansion: A series that holds the third derivative T.
+
+    Returns:
+        The mean u and the log precision M, as `Expansion.gaussian` takes them.
     """
     delta = expansion.newton_step
     widening = expansion.state.smoothing * (expansion.widening - expansion.third_along(delta))

@@ -1,4 +1,4 @@
-"""Unlearners for a Gaussian with a dense precision: what they share, and the closed forms."""
+"""The base class of unlearners for a dense Gaussian posterior, and the closed-form methods."""
 
 import abc
 from typing import NamedTuple
@@ -18,9 +18,15 @@ from avu.unlearners.unlearner import Info, Request, Unlearner
 
 
 class Update(NamedTuple):
-    """What a method computes. It gives `higher` if it can carry T(D) to the new posterior.
+    """The result of a method's `update`.
 
-    It gives its `expansion` if the estimate of the error can start from its result.
+    Attributes:
+        posterior: The unlearned Gaussian.
+        higher: The retained rows' third derivative. With None, the new state stores none.
+        log_kl_guess: A network's own prediction of the log of its KL to a refit.
+        converged: False if an iterative method failed, or importance weights were unreliable.
+        expansion: The Taylor series that the method worked from. A method gives it if the terms
+            that the series leaves out are a guide to its error.
     """
 
     posterior: Gaussian
@@ -31,18 +37,29 @@ class Update(NamedTuple):
 
 
 class GaussianUnlearner(Unlearner[Family]):
-    """An unlearner that is one compiled call. A subclass gives `update`.
+    """An unlearner for a dense Gaussian posterior that runs as one compiled call.
 
-    It has no estimate of its own error. A `Policy` adds that.
+    A subclass defines `update`. It has no estimate of its own error, which a `Policy` adds.
     """
 
     @abc.abstractmethod
     def update(self, model: Family, state: State, request: Request) -> Update:
-        """Computes the unlearned Gaussian, as a traceable function."""
+        """Computes the unlearned Gaussian. It must be traceable by JAX.
+
+        The arguments are those of `Unlearner.unlearn`.
+        """
 
     @compiled(1)
     def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
-        """Runs `update`, moves W_l to its result, and renews T(D) for the next request."""
+        """Runs `update`, and builds the state that the next request starts from.
+
+        A stored draw W_l is moved by the affine map from the old Gaussian to the new one. If T(D)
+        holds no mean, the new mean becomes W_l. The new state stores no more of T(D) than the old
+        one did, and its error estimate is infinite.
+
+        Raises:
+            InputError: If the state stores less of T(D) than the method `needs`.
+        """
         if rung_height(state.rung) < rung_height(self.needs):
             raise InputError(
                 f"method {self.name!r} needs the {self.needs!r} statistic, not {state.rung!r}"
@@ -68,7 +85,7 @@ class GaussianUnlearner(Unlearner[Family]):
 
 
 class Unchanged(GaussianUnlearner):
-    """Returns the learned model as it is."""
+    """The baseline that keeps the old mean and precision."""
 
     name = "none"
 
@@ -108,7 +125,10 @@ class Newton(GaussianUnlearner):
 
 
 class Cubic(GaussianUnlearner):
-    """The closed-form cubic step, which is also where the untrained network starts."""
+    """Corrects the Newton step with the stored third derivative, by `cubic_step`.
+
+    The structured network gives the same result before it is trained.
+    """
 
     name = "cubic"
 

@@ -23,9 +23,15 @@ _MAX_CELLS = 10**7
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """A distribution on the points of a grid. Get one from `Grid.over`.
+    """A probability distribution on the points of a grid. Build one with `Grid.over`.
 
-    A loss is any function of the parameters. For Bayes' rule it is -log p(rows | parameters).
+    A density, a loss or any other function of the parameters is given as an array shaped like the
+    grid, or as a callable that takes one array of coordinates for each axis. For Bayes' rule, the
+    loss is -log p(rows | parameters).
+
+    Attributes:
+        axes: The points along each parameter.
+        log_mass: The normalised log probability of each point.
     """
 
     axes: tuple[Values, ...]
@@ -33,7 +39,17 @@ class Grid:
 
     @classmethod
     def over(cls, axes: Sequence[ArrayLike], log_density: OnGrid) -> "Grid":
-        """The density need not be normalised. Each axis should be evenly spaced."""
+        """Builds a distribution from a log density.
+
+        Args:
+            axes: One array of points for each parameter. Each should be evenly spaced, since every
+                point counts for the same volume.
+            log_density: It need not be normalised.
+
+        Raises:
+            InputError: If the axes are not one-dimensional or make over 10^7 points, or the density
+                has the wrong shape, holds a NaN or cannot be normalised.
+        """
         lines = tuple(np.asarray(axis, np.float64) for axis in axes)
         if not lines or any(line.ndim != 1 or not line.size for line in lines):
             raise InputError("axes must be a list with one array of points for each parameter")
@@ -44,16 +60,33 @@ class Grid:
 
     @property
     def mass(self) -> Values:
+        """The probability of each point."""
         return np.exp(self.log_mass)
 
     def expectation(self, function: OnGrid) -> float:
+        """Returns the mean of a function of the parameters, over the points that have mass."""
         present = self.log_mass > -np.inf
         return float(self.mass[present] @ self._values(function)[present])
 
     def learn(self, loss: OnGrid, temperature: float = 1.0, alpha: float = 1.0) -> "Grid":
-        """argmin_q temperature E_q loss + D_alpha(q || self), with Renyi's divergence.
+        """Updates this distribution p with a loss, by a generalised Bayes' rule.
 
-        At alpha = 1 that is the KL, and the result is self times exp(-temperature loss).
+            argmin_q  temperature E_q loss + D_alpha(q || p)
+
+        At alpha = 1 the result is proportional to p exp(-temperature loss). For any other alpha it
+        is found by a search over one number.
+
+        Args:
+            loss: The loss of the rows to learn, summed over them.
+            temperature: The weight of the loss. At 1, a log loss gives Bayes' rule.
+            alpha: The order of the Renyi divergence, which at 1 is the KL.
+
+        Returns:
+            The posterior q.
+
+        Raises:
+            InputError: If alpha is not positive and finite, the loss has the wrong shape or holds a
+                NaN, or the result cannot be normalised.
         """
         if not 0 < alpha < np.inf:
             raise InputError(f"alpha must be a positive number, not {alpha!r}")
@@ -78,21 +111,60 @@ class Grid:
         return candidate(minimize_scalar(objective, bounds=bounds, options={"xatol": 1e-9}).x)
 
     def unlearn(self, loss: OnGrid, temperature: float = 1.0, alpha: float = 1.0) -> "Grid":
-        """Equation (8): `learn` with the loss negated. At alpha = 1 it is the optimal rule (6)."""
+        """Takes rows out of this posterior, by `learn` with their loss negated.
+
+        That is equation (8). At alpha = 1 it gives the optimal deletion rule of equation (6), q(W)
+        proportional to p(W | D) / p(D_e | W), which equals retraining.
+
+        Args:
+            loss: The loss of the erased rows D_e, summed over them.
+            temperature, alpha: Those that the rows were learnt with.
+
+        Returns:
+            The unlearned distribution q.
+        """
         return self.learn(loss, -temperature, alpha)
 
     def log_predictive(self, loss: OnGrid, temperature: float = 1.0) -> float:
-        """Equation (14): log p(D_e | D_r) = -log E[1 / p(D_e | W)], where self is p(W | D)."""
+        """Returns the log density of the erased rows given the others, by equation (14).
+
+            log p(D_e | D_r) = -log E[1 / p(D_e | W)]
+
+        The mean is over this distribution, which must be the posterior p(W | D) of all the rows.
+
+        Args:
+            loss, temperature: Their product is -log p(D_e | W).
+        """
         present = self.log_mass > -np.inf
         return -float(logsumexp(self.log_mass[present] + temperature * self._values(loss)[present]))
 
     def information_loss(self, q: "Grid", loss: OnGrid, temperature: float = 1.0) -> float:
-        """Equation (5): Delta[q] = E_q log p(D_e | W) + KL(q || self) - log p(D_e | D_r)."""
+        """Returns the information that a deletion loses, in nats, by equation (5).
+
+            Delta[q] = E_q log p(D_e | W) + KL(q || p(W | D)) - log p(D_e | D_r)
+
+        This distribution must be p(W | D). The result equals KL(q || p(W | D_r)), so it is zero
+        only for the optimal rule.
+
+        Args:
+            q: The unlearned distribution to judge.
+            loss, temperature: Their product is -log p(D_e | W).
+        """
         eubo = q.divergence(self) - temperature * q.expectation(loss)
         return eubo - self.log_predictive(loss, temperature)
 
     def divergence(self, other: "Grid", alpha: float = 1.0) -> float:
-        """log sum q^alpha p^(1 - alpha) / (alpha - 1) for q = self, and KL(q || p) at alpha = 1."""
+        """Returns the Renyi divergence from this distribution q to another one p, in nats.
+
+            D_alpha(q || p) = log(sum q^alpha p^(1 - alpha)) / (alpha - 1)
+
+        Args:
+            other: p, on the same grid.
+            alpha: The order. At 1 the result is KL(q || p).
+
+        Raises:
+            InputError: If the two grids differ in shape.
+        """
         if self.log_mass.shape != other.log_mass.shape:
             raise InputError("the two distributions are on different grids")
         present = self.log_mass > -np.inf

@@ -1,4 +1,8 @@
-"""The closed forms for a wide head at its mode. They cost O(m d^2) for m rows, in NumPy."""
+"""Closed-form unlearning for a wide linear head that is fitted at its mode.
+
+A head is a ridge, logistic or softmax regression on fixed features. Its state stores the inverse
+Hessian, so erasing m rows from d parameters costs O(m d^2). The work is done in NumPy.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -29,10 +33,10 @@ _ONE_ROW, _OUTLYING = 0.15, 30.0
 
 
 class HeadStep(Unlearner[Any]):
-    """Moves the point to W + S (g + u), and keeps the statistic and the proof true.
+    """Moves the point to W + S (g + u), and updates the stored sums and the proved bound.
 
-    S is the inverse Hessian once the rows have left it, and g is their gradient less the state's.
-    The method chooses the correction u, which is 0 for a Newton step.
+    S is the inverse Hessian without the erased rows, and g is their gradient less any that the
+    state holds. The method chooses the correction u, which is 0 for a Newton step.
 
     Attributes:
         name: One of `STEPS`. For ridge regression "cubic" is the Newton step, which is exact.
@@ -41,6 +45,11 @@ class HeadStep(Unlearner[Any]):
     name: str = struct.field(pytree_node=False, default="cubic")  # type: ignore[misc]
 
     def unlearn(self, model: Any, state: State, request: Request) -> tuple[State, Info]:
+        """Takes rows out of a head. Any rows of negative weight are added first.
+
+        Raises:
+            InputError: If the request's prior is not the state's own.
+        """
         if request.prior is not state.prior:
             raise InputError("a state at its mode keeps its prior; leave the prior out")
         rows, signs, error, remainder = request.rows, np.sign(request.rows.weight), 0.0, None
@@ -63,7 +72,7 @@ class HeadStep(Unlearner[Any]):
 def _stepped(
     state: State[StoredInverse], rows: Rows, method: str
 ) -> tuple[State, Remainder, float]:
-    """The new state, what the series leaves out, and the error of this step by itself."""
+    """Returns the new state, what the series leaves out, and the error of this step alone."""
     old, head, x = state.curvature, state.curvature.head, np.asarray(rows.x)
     w = head.coefficients(state.mean)
     t = head.predictors(w, rows)
@@ -103,7 +112,7 @@ def _stepped(
 
 
 def _downdated(state: State[StoredInverse], rows: Rows, t: Predictors) -> tuple[State, Downdate]:
-    """With a statistic that has lost the rows, whose predictors are t. The point has not moved."""
+    """Removes rows whose predictors are t from the stored sums, without moving the point."""
     old, head = state.curvature, state.curvature.head
     curvature, downdate = old.downdated(rows, head.curvatures(t))
     erased = ThirdOrderTraces.of(head, t, _variances(old, rows.x) * head.bends(t), rows)
@@ -115,7 +124,7 @@ def _downdated(state: State[StoredInverse], rows: Rows, t: Predictors) -> tuple[
 
 
 def _direction(inverse: Symmetric, step: Coefficients) -> Vector:
-    """The step's whitened direction. A wide head is whitened only column by column."""
+    """Returns the step's whitened direction. A wide head is whitened only by the diagonal."""
     whitened = (step / np.abs(inverse.diagonal()) ** 0.5).ravel()
     if step.size <= _QUICK_FACTOR:
         whitened = solve_triangular(np.linalg.cholesky(inverse.dense()), step.ravel(), lower=True)
@@ -125,7 +134,10 @@ def _direction(inverse: Symmetric, step: Coefficients) -> Vector:
 def _remainder(
     new: State[StoredInverse], x: Design, gradient: Coefficients, newton: Coefficients
 ) -> Remainder:
-    """A coefficient that no row reads any more goes exactly to its prior, so it does not count."""
+    """Sizes what the series leaves out of the step.
+
+    A coefficient that no row depends on any more goes exactly to its prior, so it does not count.
+    """
     curvature, head, penalty = new.curvature, new.curvature.head, new.curvature.penalty
     read = ((1 - penalty * curvature.inverse.diagonal().min(0)) / _ONE_ROW).clip(0, 1)
     squared = (gradient * newton).sum() - (penalty * (1 - read) * newton**2).sum()
@@ -139,7 +151,7 @@ def _remainder(
 def _lost(
     old: State[StoredInverse], rows: Rows, t: Predictors, worst: float, length: float
 ) -> float:
-    """The error from subtracting rows that held nearly all of the precision in some direction."""
+    """Estimates the error from subtracting rows that held nearly all of a direction's precision."""
     head, x, shift = (
         old.curvature.head,
         np.asarray(rows.x),
@@ -159,5 +171,5 @@ def _variances(curvature: StoredInverse, x: Design) -> PerPair:
 
 
 def _length(gradient: Coefficients, move: Coefficients) -> float:
-    """sqrt(u' S u), from u and S u."""
+    """Returns sqrt(u' S u), given u and S u."""
     return abs(float((gradient * move).sum())) ** 0.5

@@ -1,7 +1,8 @@
-"""Masking the residue that a request leaves in a head: its point, its inverse Hessian and its sums.
+"""Noise that masks erased rows in a linear head's point, inverse Hessian and stored sums.
 
-The stored Hessian was taken at an earlier point. With the remaining rows it would give that point
-away, and the step from there is the erased rows' gradient.
+The stored Hessian was taken at an earlier point. Together with the retained rows it would give that
+point away, and the step from there reveals the erased rows' gradient. `masking` explains how the
+amount of noise is chosen.
 """
 
 import math
@@ -32,16 +33,20 @@ _LAST_BITS = 1e-9
 def masked(
     state: State[StoredInverse], remainder: Remainder, n_erased: int, secret: Secret
 ) -> tuple[State[StoredInverse], bool]:
-    """Hides what a request has left of its rows.
+    """Adds noise to a head, to hide what a request has left of its rows.
+
+    Nothing is added after a request so large that its rows hide one another, or if the estimate of
+    the error is infinite.
 
     Args:
         state: The head after the request.
-        remainder: The request's.
-        n_erased: How many rows it erased.
+        remainder: What the request's series left out, from which the noise is sized.
+        n_erased: How many rows the request erased.
         secret: The source of the noise.
 
     Returns:
-        The head with its noise, which its proof covers, and whether the noise falls short.
+        The head with its noise, which its proof and its estimate count, and whether the noise is
+        too little to hide a row.
     """
     size, accumulated = math.prod(state.curvature.inverse.shape), state.accumulated
     assert accumulated is not None
@@ -78,7 +83,7 @@ def masked(
 def _with_noisy_point(
     state: State[StoredInverse], root: np.ndarray, level: float, secret: Secret
 ) -> State[StoredInverse]:
-    """To the proof, the noise is one more step, which no gradient asked for."""
+    """Adds N(0, level^2 S) to the point. The proof counts that as one more step."""
     whitened, head = level * secret.normals(len(root)), state.curvature.head
     w, length = head.coefficients(state.mean), float(np.linalg.norm(whitened))
     step = (root @ whitened).reshape(w.shape)
@@ -89,7 +94,7 @@ def _with_noisy_point(
 def _with_noisy_curvature(
     state: State[StoredInverse], root: np.ndarray, level: float, secret: Secret
 ) -> State[StoredInverse]:
-    """S becomes R (I + N) R', where R R' is S and N is the noise."""
+    """Replaces S by R (I + N) R', where R R' is S and N is symmetric noise of this level."""
     size, r = len(root), state.curvature.inverse.shape[0]
     change = secret.symmetric(size, size).T
     spread = np.abs(eigvalsh(change)).max() if size <= _NARROW else (2 * size) ** 0.5 + _TAIL
@@ -110,7 +115,7 @@ def _with_noisy_curvature(
 def _noisy_traces(
     traces: ThirdOrderTraces, root: np.ndarray, level: float, secret: Secret
 ) -> ThirdOrderTraces:
-    """Relative to their sizes, these sums go stale about as much as the Hessian does."""
+    """Adds the same relative noise as the Hessian's, since these sums go stale about as much."""
     sizes = traces.sizes * np.exp(level * secret.normals(*traces.sizes.shape))
     whitened = secret.normals(len(root), len(traces.trace))
     trace = solve_triangular(root.T, whitened, check_finite=False).T.reshape(traces.trace.shape)

@@ -1,4 +1,4 @@
-"""What a head's Newton step misses: a correction in closed form, and the size of what is left.
+"""A closed-form correction to a linear head's Newton step, and the size of what it leaves out.
 
 The step v leaves the retained rows a gradient of about T[v, v] / 2, where T is their third
 derivative. The stored traces of T give that on average.
@@ -22,7 +22,7 @@ def cubic_correction(
     step: Coefficients,
     penalty: Penalty,
 ) -> Coefficients:
-    """Estimates -T[v, v] / 2, which is the gradient that a Newton step v still has to answer.
+    """Estimates -T[v, v] / 2, which cancels the gradient that is left after a Newton step v.
 
     Let H_j be the part of the rows' Hessian that comes from the pair of classes j, and m_j that
     pair's trace T_j[S] divided by tr(H_j S). Then the result is
@@ -55,21 +55,22 @@ def cubic_correction(
 def head_remainder(
     traces: ThirdOrderTraces, length: float, changes: PerPair, variances: PerPair, penalty: Penalty
 ) -> Remainder:
-    """The size of what the closed form leaves out, which is what T[v, v] has beyond its average.
+    """Estimates the error of the closed form, which is what T[v, v] has beyond its average.
 
-    The rows that stay move in two ways. All of them move a little, and the sums say how much. Those
-    that share a rare column with an erased row move as far as it does. Such a row has an unusually
-    large variance, though unlike an outlier's it is no larger than the prior allows.
+    The step moves the retained rows' logits in two ways. All of them move a little, and the stored
+    sums say how much. Those of a row that shares a rare column with an erased row move as far as
+    that row's do. Such an erased row has an unusually large variance, though unlike an outlier's it
+    is no larger than the prior allows.
 
     Args:
         traces: The sums over the rows that stay.
-        length: That of the step, in standard deviations.
+        length: The length of the step, in standard deviations.
         changes: How far the step moves each erased row's differences of logits.
-        variances: Their variances once the rows have left, or 0 where a row has no curvature.
+        variances: The variances of those differences once the rows have left.
         penalty: The prior's precisions.
 
     Returns:
-        The remainder, with nothing `missing`.
+        The remainder. Its `missing` is 0, and the caller adds what rounding has lost.
     """
     mass, dof, peaks = traces.sizes.clip(0).sum(1) + _FLOOR
     typical, of_prior = dof / mass, 2 / penalty[1:].min(initial=np.inf) + _TINY

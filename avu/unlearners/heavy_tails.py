@@ -1,8 +1,8 @@
-"""What the universal network adds to the correction of the cubic step.
+"""The terms for heavy-tailed columns that the universal network adds to the cubic step.
 
 A sparse or heavy-tailed column has a direction in which a few rows hold all the curvature. There
 the series converges slowly, and the fourth derivative's whitened trace F has an eigenvalue near 1
-or above. F / (1 + F^2) and F^2 / (1 + F^2) pick those directions out without an eigenproblem.
+or above. F / (1 + F^2) and F^2 / (1 + F^2) pick those directions out without an eigendecomposition.
 """
 
 from typing import NamedTuple
@@ -20,12 +20,15 @@ N_TAIL_MATRICES, N_TAIL_SHARES = 12, 4 + 4 + 4
 
 
 class Tails(NamedTuple):
+    """The whitened trace F of the fourth derivative, and two bounded functions of it."""
+
     fourth: Matrix  # F
     signed: Matrix  # F / (1 + F^2)
     heavy: Matrix  # F^2 / (1 + F^2), which is nearly a projection
 
     @classmethod
     def of(cls, fourth: Matrix) -> "Tails":
+        """Computes F / (1 + F^2) and F^2 / (1 + F^2) from F, with one Cholesky factor."""
         whitener = inverse_factor(jnp.eye(len(fourth)) + fourth @ fourth)
         signed = whitener.T @ (whitener @ fourth)
         return cls(fourth, signed, fourth @ signed)
@@ -33,7 +36,17 @@ class Tails(NamedTuple):
     def terms(
         self, expansion: Expansion, u: Vector, log_precision: Matrix, spread: Matrix, bend: Vector
     ) -> tuple[Matrices, Features]:
-        """Further matrices for the log precision, and invariants of the tails and of the step."""
+        """Builds further terms for the log precision, and further inputs for the network.
+
+        Args:
+            expansion: The request's Taylor series.
+            u, log_precision, spread: The cubic step's mean, log precision and change of covariance
+                D.
+            bend: T[u u' + D].
+
+        Returns:
+            `N_TAIL_MATRICES` symmetric matrices, and invariants of the tails and of the step.
+        """
         fourth, signed, heavy = self
         dimension = jnp.abs(jnp.trace(expansion.data_share)) + 1e-3
         moved, widening = (u @ u + jnp.trace(spread)) / dimension, expansion.widening
@@ -68,7 +81,17 @@ class Tails(NamedTuple):
         change: Matrix,
         bent: Matrix,
     ) -> tuple[Vector, Matrix]:
-        """The correction, rescaled in the directions where it is least sure."""
+        """Rescales the network's correction in the directions where it is least certain.
+
+        Args:
+            expansion: The request's Taylor series.
+            outputs: The network's coefficients, of which this takes the next eight.
+            move, change: The corrections to the mean and to the log precision.
+            bent: The cubic step's log precision.
+
+        Returns:
+            The new `move` and `change`.
+        """
         by = jnp.stack([self.heavy, self.signed, bent, expansion.identity - expansion.data_share])
         return (
             move + 0.3 * outputs.mix(by) @ move,
@@ -78,6 +101,16 @@ class Tails(NamedTuple):
     def renewed(
         self, outputs: Coefficients, from_spread: Matrix, bent: Matrix, growth: Scalar
     ) -> Matrix:
-        """How much F changes over the step, by the covariance and by the move."""
+        """Predicts how much F changes over the step, so that the stored F can be updated.
+
+        Args:
+            outputs: The network's coefficients, of which this takes the next four.
+            from_spread: Q[D], the part that comes from the change of covariance D.
+            bent: The cubic step's log precision.
+            growth: Its trace, over the effective number of parameters.
+
+        Returns:
+            The change, in whitened coordinates.
+        """
         parts = [from_spread, self.signed @ bent, self.heavy @ bent, self.fourth * growth]
         return 0.5 * symmetric(outputs.mix(jnp.stack(parts)))

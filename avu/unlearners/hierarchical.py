@@ -1,8 +1,9 @@
-"""Unlearning for a hierarchy, on the host, in time that is linear in its groups.
+"""Unlearning for a hierarchical model, in time that is linear in its number of groups.
 
-Its scale pulls on every group's spread, and that on the scale again, so one cubic step is not
-enough. Here the retained rows' Taylor series is solved to convergence, with the prior exact. A
-group that loses its last row has no series left at all. No network takes part.
+The group-level scale affects every group's variance, and those affect the scale in turn, so one
+cubic step is not enough. Here the retained rows' Taylor series is solved to convergence, with the
+prior kept exact. A group that loses its last row is left with its prior alone. The work is done in
+NumPy, and no network takes part.
 """
 
 import functools
@@ -31,7 +32,9 @@ _LEFT, _ROUNDING = 1e-9, 1e-16
 
 
 class Taylor(Unlearner[Any]):
-    """Solves the series of a hierarchy.
+    """Minimises the retained rows' Taylor series plus the exact prior of a hierarchical model.
+
+    The series is cubic if the state stores a third derivative, and otherwise quadratic.
 
     Attributes:
         emptied: Marks the groups that have no rows once the request is served.
@@ -51,9 +54,10 @@ class Taylor(Unlearner[Any]):
 
 
 def by_groups(model: Any, state: State, policy: Any, emptied: Bool[np.ndarray, " k"]) -> Unlearner:
-    """Chooses the series for a hierarchy that the shipped network cannot serve.
+    """Replaces the default method by `Taylor` where the shipped network cannot serve.
 
-    That is one which is too wide, or which keeps no third derivative for the network to weigh.
+    That is for a sparse hierarchical model which has too many parameters, or which stores no third
+    derivative for the network to read.
 
     Args:
         model, state: Any model, and its state before the request.
@@ -71,7 +75,13 @@ def by_groups(model: Any, state: State, policy: Any, emptied: Bool[np.ndarray, "
 def _solved(
     model: "Program", state: State, rows: Rows, emptied: Bool[np.ndarray, " k"]
 ) -> tuple[State, Info] | None:
-    """None if the series has no solution."""
+    """Solves the series and estimates its error, or returns None if it has no solution.
+
+    With g, H and T the retained rows' derivatives, u the move of the mean and D the change of
+    covariance, it minimises
+
+        g.u + (u' H u + tr(H D)) / 2 + T[u, u u' / 3 + D] / 2 - E_q log p(W) - entropy(q).
+    """
     groups, higher, origin = model.sparse, state.higher, state.mean
     assert groups is not None and state.accumulated is not None
     precision = groups.arrow(state.precision)
@@ -163,19 +173,20 @@ def _norm(arrow: Arrow) -> float:
 
 
 def _eigenvalues(arrow: Arrow, emptied: Bool[np.ndarray, " k"]) -> np.ndarray:
-    """Those of the blocks on its diagonal, which hold most of a whitened arrow."""
+    """Returns the eigenvalues of the diagonal blocks, which hold most of a whitened matrix."""
     own = arrow.own[~emptied][..., len(arrow.shared) :]
     return np.append(np.linalg.eigvalsh(arrow.shared), np.linalg.eigvalsh(own))
 
 
 def _inner(arrow: Arrow, blocks: Local) -> Array:
-    """tr(M B), from the local blocks of a symmetric B."""
+    """Returns tr(M B) for a block-arrowhead M, from the local blocks of a symmetric B."""
     g = len(arrow.shared)
     cross = (arrow.own * blocks[:, g:]).sum() + (arrow.own[..., :g] * blocks[:, g:, :g]).sum()
     return (arrow.shared * blocks[0, :g, :g]).sum() + cross
 
 
 def _kl(groups: Groups, q: tuple[Vector, Local], p: tuple[Vector, Arrow]) -> float:
+    """Returns KL(q || p), for q as a mean and local factors, and p as a mean and a precision."""
     g, gap = len(groups.shared), q[0] - p[0]
     logs = np.log(np.diagonal(p[1].root(), axis1=1, axis2=2) / np.diagonal(q[1], axis1=1, axis2=2))
     spread = _inner(p[1], q[1] @ q[1].mT) - len(gap) + 2 * (logs[0, :g].sum() + logs[:, g:].sum())
@@ -183,7 +194,18 @@ def _kl(groups: Groups, q: tuple[Vector, Local], p: tuple[Vector, Arrow]) -> flo
 
 
 def transported(groups: Groups, old: Gaussian, new: Gaussian, draws: Vectors) -> Vectors:
-    """The triangular map between two such Gaussians: the shared parameters, then each group's."""
+    """Moves draws by the triangular affine map between two Gaussians of a hierarchical model.
+
+    The shared parameters are mapped first, and then each group's given those.
+
+    Args:
+        groups: The positions of the shared parameters and of each group's.
+        old, new: Gaussians whose precisions join no two groups.
+        draws: Draws from before the request, one in each row.
+
+    Returns:
+        The moved draws. They follow `new` if they followed `old`.
+    """
     before, after = (groups.arrow(q.precision).root() for q in (old, new))
     maps, offsets = after @ np.linalg.inv(before), draws - old.mean
     return new.mean + groups.coloured(maps, offsets[:, groups.shared], offsets[:, groups.own])

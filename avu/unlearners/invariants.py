@@ -1,4 +1,10 @@
-"""What the structured networks share: invariants go in, and an MLP gives coefficients."""
+"""The parts that the structured networks share.
+
+A structured network reads invariants: numbers, such as norms and cosines, that do not depend on the
+order of the rows or on padding, and whose count does not depend on the model's size. An MLP maps
+them to the coefficients of terms that correct a closed-form step. This file builds the common
+invariants, hands out the coefficients, and converts the MLP's weights to and from named arrays.
+"""
 
 import functools
 from collections.abc import Callable
@@ -20,12 +26,24 @@ Network: TypeAlias = Callable[[Features], Features]
 
 
 def log_size(values: Array, lowest: float = 1e-5) -> Features:
-    """A logarithm of order one. Values far outside the training range look like its edge."""
+    """Turns positive sizes into inputs of order one, as log(values) / 3.
+
+    They are first clipped to between `lowest` and 1000, so a value far outside the range of
+    training looks like its edge.
+    """
     return jnp.log(jnp.clip(jnp.atleast_1d(values), lowest, 1e3)) / 3
 
 
 def geometry(stack: Array, scale: Scalar | float) -> Features:
-    """The members' sizes relative to `scale`, and the cosine of each pair."""
+    """Describes a stack of arrays by their norms and the angles between them.
+
+    Args:
+        stack: k arrays of the same shape.
+        scale: The norm that a typical one has.
+
+    Returns:
+        The `log_size` of each norm over `scale`, and then the k (k - 1) / 2 cosines of the pairs.
+    """
     flat = stack.reshape(len(stack), -1)
     products = flat @ flat.T
     sizes = jnp.sqrt(jnp.diagonal(products) + tiny() ** 2)
@@ -34,7 +52,7 @@ def geometry(stack: Array, scale: Scalar | float) -> Features:
 
 
 class Landmarks(NamedTuple):
-    """Directions and scales along which a likelihood's curvature changes in a known way."""
+    """Whitened directions, and scales, along which a loss's curvature changes in a known way."""
 
     share: Matrix  # the retained rows' share of the precision
     dimension: Scalar  # its trace: padding adds nothing to it
@@ -45,13 +63,17 @@ class Landmarks(NamedTuple):
 
 
 def task_sizes(expansion: Expansion, dimension: Scalar, softness: Scalar) -> list[Scalar]:
-    """Sizes of the table and of the request, each about 1 for a typical task."""
+    """Returns six sizes of the table and the request, each about 1 for a typical task.
+
+    `dimension` and `softness` are as in `Landmarks`.
+    """
     n, m = expansion.n_retained, expansion.n_erased
     rows = [jnp.minimum(n, 1e5) / 500, m / 20, 10 * m / n]
     return [*rows, dimension / 10, n * softness / 10, dimension * softness * 10]
 
 
 def landmarks(expansion: Expansion) -> Landmarks:
+    """Computes the `Landmarks` of a request from its Taylor series."""
     model, share = expansion.model, expansion.data_share
     mask = model.anchors(expansion.request.rows.x.shape[1])
     curvature = jnp.diagonal(expansion.precision)
@@ -74,7 +96,13 @@ def landmarks(expansion: Expansion) -> Landmarks:
 
 
 class Correction(NamedTuple):
-    """The network's answer, in the expansion's coordinates, and T_r at that answer."""
+    """A structured network's result.
+
+    Attributes:
+        step, log_precision: The new Gaussian, as `Expansion.gaussian` takes it.
+        higher: The retained rows' third derivative at that Gaussian, or None if none is stored.
+        log_kl_guess: The network's prediction of the log of its KL to a refit.
+    """
 
     step: Vector
     log_precision: Matrix
@@ -89,20 +117,24 @@ class Coefficients:
         self._values, self._used = values, 0
 
     def take(self, *shape: int) -> Array:
+        """Returns the next coefficients, as an array of this shape."""
         start, self._used = self._used, self._used + int(np.prod(shape))
         return self._values[start : self._used].reshape(shape)
 
     def last(self) -> Scalar:
+        """Returns the final coefficient, and asserts that all the others have been taken."""
         assert self._used + 1 == len(self._values), "the outputs do not match the terms"
         return self.take()
 
     def mix(self, stack: Array) -> Array:
+        """Returns the sum of a stack's members, weighted by the next coefficients."""
         return jnp.tensordot(self.take(len(stack)), stack, 1)
 
 
 def initial_parameters(
     n_inputs: int, n_outputs: int, width: int, depth: int, seed: int
 ) -> Parameters:
+    """Returns the weights of an untrained `CoefficientNetwork`, as nested dictionaries."""
     from flax import nnx  # slow to import
 
     from avu.unlearners.networks import CoefficientNetwork
@@ -112,7 +144,10 @@ def initial_parameters(
 
 
 def as_function(parameters: Parameters) -> Network:
-    """The network with these weights. Plain dictionaries cross `jit` much faster than modules."""
+    """Returns the function from invariants to coefficients that has these weights.
+
+    Weights are kept as plain dictionaries, which pass through `jit` much faster than modules.
+    """
     from flax import nnx
 
     from avu.unlearners.networks import CoefficientNetwork, structure
@@ -121,19 +156,22 @@ def as_function(parameters: Parameters) -> Network:
 
 
 def sizes_of(parameters: Parameters) -> tuple[int, int, int, int]:
-    """The number of inputs and of outputs, the width and the depth."""
+    """Reads an MLP's numbers of inputs and outputs, its width and its depth from its weights."""
     n_inputs, width = parameters["first"]["kernel"].shape
     return n_inputs, parameters["last"]["bias"].size, width, len(parameters["hidden"]) + 1
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def clip_backwards(coefficients: Features, limit: float) -> Features:
-    """The identity, whose gradient is kept finite and within `limit`."""
+    """Returns the coefficients unchanged, and applies `clipped` to their gradient."""
     return coefficients
 
 
 def clipped(gradient: Features, limit: float) -> Features:
-    """A task that failed teaches nothing. Its scores still show the failure."""
+    """Scales a gradient down to a norm of at most `limit`, or zeroes it if it is not finite.
+
+    So a task that failed adds nothing to training. Its scores still show the failure.
+    """
     size = jnp.linalg.norm(gradient)
     return jnp.where(jnp.isfinite(size), gradient / jnp.maximum(1.0, size / limit), 0.0)
 
@@ -145,13 +183,24 @@ clip_backwards.defvjp(
 
 
 def as_arrays(tree: Any) -> dict[str, Array]:
-    """A pytree's arrays under the names that files give them."""
+    """Flattens a pytree to arrays that are named by their paths, such as "first/kernel"."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def from_arrays(arrays: dict[str, Array], like: Any = None) -> Any:
-    """The inverse of `as_arrays`: a pytree `like` the given one, or else nested dictionaries."""
+    """Rebuilds a pytree from the named arrays that `as_arrays` gave.
+
+    Args:
+        arrays: The leaves, by their paths.
+        like: A pytree with the structure and the shapes that are expected.
+
+    Returns:
+        A pytree with the structure of `like`, or nested dictionaries if that is None.
+
+    Raises:
+        InputError: If an array is not finite, or the names or shapes differ from those of `like`.
+    """
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise InputError("the weights are not finite; train them again")
     if like is None:

@@ -1,13 +1,14 @@
-"""How much secret noise hides what a request leaves behind.
+"""Chooses how much secret noise is needed to hide what a request leaves behind.
 
 After a request, a stored model differs from a refit by a small residue that depends on the erased
 rows. Whoever has the file and the remaining rows can work the residue out, and compare it with what
 each guess at a row would leave. Noise whose every entry is about as large as the whole residue
 makes those guesses look alike.
 
-A model has two parts that take noise, each with one level in whitened coordinates: the posterior,
-and the higher derivatives that only later requests read. One copy of the file shows only the sum of
-all the noise in it, so a request tops a level up, and often adds nothing.
+Two parts of a model take noise: the posterior, and the higher derivatives that only later requests
+read. Each has a level, which is the standard deviation of the noise in each whitened entry. One
+copy of the file shows only the sum of all the noise in it, so a request only raises a level to what
+it needs, and often adds nothing.
 """
 
 import math
@@ -33,7 +34,7 @@ _ENOUGH = 0.3
 
 
 class Need(NamedTuple):
-    """What a request asks of one part of a model.
+    """How much noise a request needs in one part of a model, and what that noise costs.
 
     Attributes:
         residue: The likely norm of what it leaves in that part.
@@ -48,9 +49,12 @@ class Need(NamedTuple):
 
 
 class TopUp(NamedTuple):
-    """The standard deviation to add to each part, and the error once that is done.
+    """The noise to add after a request.
 
-    `partial` says that a part cannot bear the noise that it needs.
+    Attributes:
+        posterior, derivatives: The standard deviation to add to each part, which may be 0.
+        accumulated: The estimate of the error, with that noise counted.
+        partial: Whether a part cannot bear enough noise to hide a row.
     """
 
     posterior: float
@@ -60,22 +64,41 @@ class TopUp(NamedTuple):
 
 
 def ordinary_length(n_parameters: int, n_rows: float) -> float:
-    """Most single rows move the posterior less than this, and they all get the same noise."""
+    """Returns sqrt(2 d / n), a step in standard deviations that most single rows stay below.
+
+    Noise is sized for at least this step, so that all ordinary rows get the same.
+    """
     return (2 * n_parameters / n_rows) ** 0.5
 
 
 def share_of_one_row(n_erased: int, largest: int) -> float:
-    """The share of a residue that has to be hidden. It is 0 past the `largest` request."""
+    """Returns the share of a request's residue that has to be hidden.
+
+    Args:
+        n_erased: The number of rows in the request, which must be positive.
+        largest: The most rows for which noise is still needed. More hide one another.
+
+    Returns:
+        1 for up to `FEW_ROWS` rows, then sqrt(FEW_ROWS / n_erased) up to `largest`, and then 0.
+    """
     return min(1.0, FEW_ROWS / n_erased) ** 0.5 * (n_erased <= max(largest, FEW_ROWS))
 
 
 def affordable(cost: float, remainder: Remainder) -> float:
-    """The posterior's limit. The result then stays nearer to a refit than the old model was."""
+    """Returns the highest level of noise that the posterior can bear.
+
+    The noise may cost 0.006 nats, or a twentieth of the KL that the step's move mends if that is
+    more.
+
+    Args:
+        cost: The error that a level of 1 causes, as the square root of a KL.
+        remainder: It gives the length of the step.
+    """
     return max(_AFFORDABLE, _AFFORDABLE_SHARE * float(remainder.length) ** 2 / 2) ** 0.5 / cost
 
 
 def passed_through(accumulated: AccumulatedError, remainder: Remainder) -> float:
-    """The residue of a step that has read noisy derivatives.
+    """Estimates the residue that a step leaves because it read noisy derivatives.
 
     An attacker sees that noise as plainly as the derivatives, and so can work out what it did to
     each guess. Earlier steps have passed through it too, and they help to hide this one.
@@ -92,21 +115,22 @@ def top_up(
     n_erased: int,
     secret: Secret,
 ) -> TopUp:
-    """Chooses the noise for a request.
+    """Chooses the noise to add after a request.
 
-    A level is the first request's need times a secret factor between 1 and 2, and from then on it
-    only doubles. So the noise's own size says little about the rows. The numbers that the estimate
-    keeps were computed from the rows too, and they grow by secret amounts.
+    A level starts as the first request's need times a secret factor between 1 and 2. From then on
+    it only doubles, up to the part's limit. So the noise's own size says little about the rows. The
+    numbers that the estimate keeps were computed from the rows too, so they are raised by secret
+    amounts.
 
     Args:
-        accumulated: The error with the request in it.
-        remainder: The request's.
-        posterior, derivatives: What it asks of the two parts.
-        n_erased: How many rows it erased.
-        secret: The source of those amounts.
+        accumulated: The estimate of the error, with this request counted.
+        remainder: What the request's series left out.
+        posterior, derivatives: The noise that each of the two parts needs.
+        n_erased: How many rows the request erased.
+        secret: The source of the secret factors and amounts.
 
     Returns:
-        What to add.
+        The standard deviations that bring the noise already there up to the new levels.
     """
     needs, shares = (posterior, derivatives), secret.uniforms(6)
     levels = np.array(list(map(_raised, accumulated.levels, needs, shares)))
@@ -132,7 +156,11 @@ def top_up(
 
 
 def with_secret_heading(accumulated: AccumulatedError, secret: Secret) -> AccumulatedError:
-    """A heading that starts as secret noise holds at most an eighth of a nat about one request."""
+    """Adds secret noise to the estimate's record of the directions of past steps.
+
+    That record is the `heading`. With the noise, it holds at most an eighth of a nat of information
+    about one request. The sum of the steps' lengths is lowered by a secret amount too.
+    """
     start = HEADING_NOISE * secret.normals(N_PROJECTIONS)
     # A shorter distance can only make the steps look more aligned, which is the safe side.
     distance = accumulated.distance - 2 * secret.uniforms(1)[0]
@@ -140,7 +168,7 @@ def with_secret_heading(accumulated: AccumulatedError, secret: Secret) -> Accumu
 
 
 def chi_ceiling(count: float) -> float:
-    """The norm that so many standard normals pass less than once in a thousand times."""
+    """Returns a norm that `count` standard normals exceed less than once in a thousand times."""
     return count**0.5 + 2.3
 
 

@@ -34,7 +34,7 @@ _RANK = 4
 
 
 class CoefficientNetwork(nnx.Module):
-    """A residual MLP whose last layer starts at zero, so that it starts at the closed form."""
+    """A residual MLP whose last layer starts at zero, so that at first it corrects nothing."""
 
     def __init__(self, n_inputs: int, n_outputs: int, width: int, depth: int, rngs: nnx.Rngs):
         self.first = nnx.Linear(n_inputs, width, rngs=rngs)
@@ -44,7 +44,11 @@ class CoefficientNetwork(nnx.Module):
         self.last = nnx.Linear(width, n_outputs, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
     def coefficients(self, invariants: Features) -> Features:
-        """In the weights' own precision: the corrections are small, so float32 is enough."""
+        """Applies the MLP to a vector of inputs, of which any that is not finite counts as zero.
+
+        It computes in the weights' type and returns the inputs' type. The corrections are small, so
+        float32 weights are enough.
+        """
         # A failed request is NaN whatever they are, and must not spoil its batch's gradient.
         inputs = jnp.nan_to_num(invariants, posinf=0.0, neginf=0.0)
         state = nnx.silu(self.first(inputs.astype(self.first.kernel[...].dtype)))
@@ -55,15 +59,24 @@ class CoefficientNetwork(nnx.Module):
 
 @functools.cache
 def structure(kind: Callable[..., nnx.Module], *arguments: Any) -> nnx.GraphDef[Any]:
+    """Returns the Flax graph of `kind(*arguments, rngs)`, without allocating its weights."""
     return nnx.graphdef(nnx.eval_shape(lambda: kind(*arguments, nnx.Rngs(0))))
 
 
 class Structured(CoefficientNetwork):
-    """Invariants of the request go in, and coefficients of terms that correct a closed form come
-    out. So one set of weights serves every table width.
+    """The network that corrects a closed-form step, with one set of weights for any model size.
 
-    A `gradient_limit` is for training. Each task's gradient at the coefficients is then kept within
-    it, and none flows back through the invariants, where it is noisy and slow to compute.
+    It reads invariants of the request, such as norms and cosines, and returns the coefficients of a
+    fixed list of correcting terms.
+
+    Args:
+        rung: How much of T(D) it reads, which decides the step that it corrects.
+        n_inputs: The number of invariants, with the size of any statistic of the user's.
+        width, depth: Those of the MLP.
+        gradient_limit: For training. Each task's gradient at the coefficients is clipped to this
+            norm. Where T(D) holds a mean, no gradient flows back through the invariants either,
+            since there it is noisy and slow to compute.
+        rngs: For the initial weights.
     """
 
     universal: ClassVar[bool] = False
@@ -88,6 +101,7 @@ class Structured(CoefficientNetwork):
         self.rung, self.gradient_limit = rung, gradient_limit
 
     def __call__(self, erasure: Erasure) -> Update:
+        """Returns the unlearned Gaussian, with the network's prediction of its own error."""
         expansion = replace(erasure._expansion, universal=self.universal)
         limit = self.gradient_limit
 
@@ -106,7 +120,7 @@ class Structured(CoefficientNetwork):
 
 
 class Universal(Structured):
-    """The structured network for any likelihood. It has further terms, for heavy tails."""
+    """The structured network for any likelihood, with further terms for heavy-tailed columns."""
 
     universal = True
     corrections: ClassVar = {
@@ -123,7 +137,18 @@ def structured(
     depth: int = 3,
     universal: bool = False,
 ) -> Structured:
-    """An untrained network, which is the rung's closed form."""
+    """Builds an untrained structured network, whose correction is zero.
+
+    Args:
+        rung: How much of T(D) it reads.
+        rngs: For the initial weights.
+        n_summaries: The size of the user's own statistic, or None if that varies with the table.
+        width, depth: Those of the MLP.
+        universal: Whether to build a `Universal` network, which needs "gaussian" or "cubic".
+
+    Raises:
+        InputError: If the network cannot read this `rung`, or `n_summaries` is None.
+    """
     kind = Universal if universal else Structured
     if rung not in kind.corrections:
         raise InputError(f"this network needs the statistic {' or '.join(kind.corrections)}")
@@ -132,7 +157,7 @@ def structured(
 
 @functools.cache
 def _n_invariants(kind: type[Structured], rung: str) -> int:
-    """The same for every model and every size, so the smallest problem shows it."""
+    """Counts the network's inputs by tracing a tiny problem. Every model and size has as many."""
     (correct, n_outputs), counts = kind.corrections[rung], []
 
     def record(invariants: Features) -> Features:
@@ -150,10 +175,19 @@ def _n_invariants(kind: type[Structured], rung: str) -> int:
 
 
 class DeepSets(nnx.Module):
-    """The plain network: a set encoder over D_e (Zaheer et al. 2017), and an MLP on W_l and T(D).
+    """The unstructured baseline: a set encoder over the erased rows, and an MLP on W_l and T(D).
 
-    It reads raw coordinates, padded to `max_parameters`, and starts by changing nothing. Of the
-    third derivative it reads the trace T[S], since the whole would need d^3 weights a unit.
+    It reads raw coordinates, and changes nothing until it is trained. Of the third derivative it
+    reads only the trace T[S], since the whole would need d^3 weights for each hidden unit.
+
+    Args:
+        rngs: For the initial weights.
+        max_parameters: The size of the largest model that it serves. Smaller ones are padded.
+        n_summaries: The size of the user's own statistic.
+        width, depth: Those of each of its three MLPs.
+
+    References:
+        Zaheer and others (2017), Deep Sets.
     """
 
     def __init__(
@@ -172,6 +206,11 @@ class DeepSets(nnx.Module):
         self.axes = nnx.Param(jax.random.normal(rngs.params(), (_RANK, size), jnp.float32) / size)
 
     def __call__(self, erasure: Erasure) -> tuple[Vector, Matrix]:
+        """Returns the unlearned mean and precision.
+
+        Raises:
+            InputError: If the model has more than `max_parameters` parameters.
+        """
         expansion, d = erasure._expansion, erasure.mean.size
         if d > self.size:
             raise InputError(f"this network takes at most {self.size} parameters, not {d}")
@@ -189,7 +228,7 @@ class DeepSets(nnx.Module):
         return mean, factor @ matrix_exponential(change) @ factor.T
 
     def _known(self, erasure: Erasure) -> Features:
-        """W_l, and as much of T(D) as there is. Sums are divided by the number of rows."""
+        """Flattens W_l and T(D) into one input. The precision is divided by the number of rows."""
         expansion, n = erasure._expansion, erasure.n_rows
         state, blank = expansion.state, jnp.zeros_like(erasure.mean)
         precision = state.prior.precision if state.precision is None else state.precision

@@ -1,11 +1,14 @@
 """Baselines that optimise or reweight afresh for each request.
 
-Some use the adjusted likelihood of Nguyen, Low and Jaillet (2020):
+They take the fitted Gaussian q_D for the posterior. Some use an adjusted likelihood:
 
     p_adj(D_e | W) = p(D_e | W) where q_D(W) > lambda max q_D, and 1 elsewhere.
 
-So nothing is unlearnt in the tails, where the fitted q_D is least like the exact posterior. For a
-Gaussian q_D the region is an ellipsoid, of squared radius -2 log lambda.
+So nothing is unlearnt in the tails, where q_D is least like the exact posterior. For a Gaussian q_D
+the region is an ellipsoid, of squared radius -2 log lambda.
+
+References:
+    Nguyen, Low and Jaillet (2020), Variational Bayesian Unlearning.
 """
 
 import math
@@ -38,17 +41,19 @@ _RADIAL_NODES, _RADIAL_REACH, _PAIRS = 12, 4.0, 4096
 
 
 def check_options(threshold: float, family: str) -> None:
+    """Raises `InputError` unless the family is known and the threshold is from 0 to 1."""
     check_family(family)
     if not (isinstance(threshold, int | float) and 0 <= threshold <= 1):
         raise InputError(f"the threshold lambda must be from 0 to 1, not {threshold!r}")
 
 
 def squared_radius(threshold: float) -> float:
+    """Returns -2 log lambda, the squared Mahalanobis radius within which p_adj is p."""
     return -2 * math.log(threshold) if threshold else math.inf
 
 
 def with_new_prior(expansion: Expansion) -> Gaussian:
-    """q_D times the refit's prior over the old one."""
+    """Returns the fitted Gaussian q_D times the refit's prior over the old one, normalised."""
     precision = expansion.precision + expansion.erased.hessian
     swap = jnp.linalg.solve(precision, expansion.negative_gradient - expansion.erased.gradient)
     return Gaussian(expansion.origin + swap, precision)
@@ -57,10 +62,19 @@ def with_new_prior(expansion: Expansion) -> Gaussian:
 def adjusted_loss(
     model: Family, rows: Rows, fitted: Gaussian, limit: Scalar | float
 ) -> Callable[[Vector, Matrix], Scalar]:
-    """(mean, root) -> -E_q log p_adj(D_e | W), where `limit` is the squared radius.
+    """Builds the expected loss of the erased rows under the adjusted likelihood.
 
-    It is integrated along rays from q's mean, between the points where each meets the ellipsoid.
-    Sampling the indicator instead would hide the jump at that edge from the gradient.
+    It is integrated along rays from the mean of q, between the points where each ray meets the
+    ellipsoid. Sampling the indicator instead would hide the jump at that edge from the gradient.
+
+    Args:
+        model: The likelihood.
+        rows: The erased rows D_e.
+        fitted: q_D, which sets the ellipsoid's centre and shape.
+        limit: The ellipsoid's squared radius.
+
+    Returns:
+        The function (mean, root) -> -E_q log p_adj(D_e | W), for q = N(mean, root root').
     """
     size, factor = fitted.mean.size, jnp.linalg.cholesky(fitted.precision)
     rays = (
@@ -89,11 +103,21 @@ def adjusted_loss(
 
 
 class PerRequestEubo(GaussianUnlearner):
-    """argmin_q E_q log p_adj(D_e | W) + D(q || q_D) (Nguyen, Low and Jaillet 2020).
+    """Minimises the evidence upper bound (EUBO) over Gaussians q, for each request.
 
-    `threshold` is their lambda. D is the Renyi divergence of order `alpha`, which at 1 is the KL.
-    q_D is not the exact posterior, so the minimum is biased and may not exist. The status says
-    when the search diverged.
+        argmin_q  E_q log p_adj(D_e | W) + D(q || q_D)
+
+    q_D is not the exact posterior, so the minimum is biased and may not exist. The status says when
+    the search diverged.
+
+    Attributes:
+        max_passes: The limit on the optimiser's steps.
+        threshold: The adjusted likelihood's lambda, from 0 to 1. At 0 nothing is adjusted.
+        family: "full" or "diagonal", for the covariance of q.
+        alpha: The order of the Renyi divergence D, which at 1 is the KL.
+
+    References:
+        Nguyen, Low and Jaillet (2020), Variational Bayesian Unlearning.
     """
 
     max_passes: int = struct.field(pytree_node=False, default=300)
@@ -143,7 +167,19 @@ def minimise_eubo(
     fitted: Gaussian,
     limit: Scalar | None,
 ) -> tuple[Gaussian, Flag]:
-    """`limit` is the squared radius of the adjusted likelihood, or None for the plain one."""
+    """Minimises E_q log p_adj(D_e | W) + D_alpha(q || q_D), starting from q_D.
+
+    Args:
+        model: The likelihood.
+        family, alpha: As in `PerRequestEubo`.
+        max_steps: The limit on the optimiser's steps.
+        erased: D_e.
+        fitted: q_D.
+        limit: The squared radius of the adjusted likelihood, or None for the plain one.
+
+    Returns:
+        The Gaussian q, and whether the search converged.
+    """
 
     def eubo(mean: Vector, root: Matrix) -> Scalar:
         if limit is None:
@@ -156,10 +192,19 @@ def minimise_eubo(
 
 
 class ReverseKl(GaussianUnlearner):
-    """argmax_q E_{q_D}[log q(W) / p_adj(D_e | W)] (Nguyen, Low and Jaillet 2020).
+    """Matches the moments of draws of q_D that are weighted by 1 / p_adj(D_e | W).
 
-    For a Gaussian q that is the mean and covariance of q_D's draws under those weights.
-    `threshold` is their lambda. With a quadratic loss and no threshold it is in closed form.
+    For a Gaussian q, that solves
+
+        argmax_q  E_{q_D}[log q(W) / p_adj(D_e | W)].
+
+    With a quadratic loss and no threshold, the closed form is used in place of draws.
+
+    Attributes:
+        threshold, family: As in `PerRequestEubo`.
+
+    References:
+        Nguyen, Low and Jaillet (2020), Variational Bayesian Unlearning.
     """
 
     threshold: float = struct.field(pytree_node=False, default=0.0)
@@ -187,14 +232,17 @@ class ReverseKl(GaussianUnlearner):
         )
 
     def tamed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
-        """The log weights to use, and whether they can be trusted."""
+        """Returns the log weights to use, and whether they can be trusted. Here they stay raw."""
         return log_weights, True
 
 
 def weighted_nodes(
     model: Family, erased: Rows, fitted: Gaussian, limit: Scalar | float
 ) -> tuple[Vectors, PerDraw]:
-    """Fixed draws of q_D, and -log p_adj(D_e | W) at each."""
+    """Returns fixed quasi-random draws of q_D, and the log weight -log p_adj(D_e | W) of each.
+
+    `fitted` is q_D, and `limit` is the squared radius of the adjusted likelihood.
+    """
     noise = sobol(fitted.mean.size, power_of_two(max(_PAIRS, 4 * fitted.mean.size))).nodes
     points = fitted.draws(noise)
     losses = total_losses(model, erased, points)
@@ -205,6 +253,7 @@ def weighted_nodes(
 def reweighted_gaussian(
     model: Family, family: str, erased: Rows, fitted: Gaussian, limit: Scalar | float
 ) -> Gaussian:
+    """Returns the Gaussian of this family that has the moments of `weighted_nodes`."""
     return _matched(*weighted_nodes(model, erased, fitted, limit), family)
 
 
@@ -221,14 +270,19 @@ def _in_family(mean: Vector, covariance: Matrix, family: str) -> Gaussian:
 
 
 class Importance(ReverseKl):
-    """The rule on draws of a Gaussian posterior, summarised by its mean and covariance.
+    """Applies the optimal deletion rule to draws of a Gaussian posterior, and keeps two moments.
 
-    It is exact for a conjugate model, and fails when its weights are not reliable.
+    It is `ReverseKl` with Pareto-smoothed weights, and fails when they are not reliable. It is
+    exact for a conjugate model.
+
+    References:
+        Vehtari, Simpson, Gelman, Yao and Gabry (2024), Pareto Smoothed Importance Sampling.
     """
 
     name = "importance"
 
     def tamed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
+        """Returns the Pareto-smoothed log weights, and whether they are reliable."""
         # A callback runs outside the float64 block, so only the smoothing's change crosses it.
         shifted = (log_weights - log_weights.max()).astype(jnp.float32)
         shapes = shifted, jnp.array(True)

@@ -1,4 +1,4 @@
-"""Repairs that descend on the retained rows, starting from the state and its curvature."""
+"""Polishing: a few passes of an optimiser over the retained rows, from an unlearned state."""
 
 import math
 from dataclasses import replace
@@ -32,13 +32,13 @@ _MANY = 500
 
 
 class Polish(Repair[Any]):
-    """L-BFGS, with the state's curvature as its first inverse Hessian. It serves any `Curvature`.
+    """Runs L-BFGS on the retained rows, preconditioned by the state's curvature of any kind.
 
     That curvature may be far from the true one, so the result has no estimate of its error.
 
     Attributes:
-        passes: The most times that it reads the rows. With None it goes on until it is done.
-        tolerance: It is done once it is within so many nats of the optimum.
+        passes: The most times that it reads the rows. With None the limit is 500.
+        tolerance: It stops once it is within so many nats of the optimum.
     """
 
     passes: int | None = struct.field(pytree_node=False, default=None)
@@ -60,7 +60,7 @@ class Polish(Repair[Any]):
 
 
 class GaussianPolish(Polish):
-    """The state's own learner, started from its Gaussian. One more pass then renews T(D)."""
+    """Runs the state's own learner from its Gaussian. One more pass then recomputes T(D)."""
 
     def repair(self, model: Family, state: State, retained: Rows) -> tuple[State, Info]:  # type: ignore[override]
         kind = Variational if state.smoothing else Laplace
@@ -74,7 +74,11 @@ class GaussianPolish(Polish):
 
 
 class HeadPolish(Polish):
-    """For a head at its mode. If its passes are not limited, it renews a Hessian that is stale."""
+    """Runs L-BFGS on a linear head, preconditioned by its stored inverse Hessian.
+
+    If `passes` is None and the descent falls short, or the proof shows the stored Hessian to be far
+    off, the head is fitted to convergence and its Hessian is computed afresh.
+    """
 
     def repair(self, model: Coding, state: State, retained: Any) -> tuple[State, Info]:  # type: ignore[override]
         objective, curvature = mode.objective_of(model, state.prior, retained), state.curvature
@@ -98,7 +102,7 @@ class HeadPolish(Polish):
 
 
 def _one_further(state: State[StoredInverse], end: Reached) -> State:
-    """A last step needs no pass of its own, since the proof covers any step."""
+    """Takes the step that L-BFGS proposed last. It needs no pass, as the proof covers any step."""
     assert end.ahead is not None and state.accumulated is not None
     (dual, step), proof, curvature = end.ahead, state.proof, state.curvature
     if proof:

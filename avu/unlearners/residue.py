@@ -1,4 +1,8 @@
-"""Masking the residue that a request leaves in a Gaussian posterior and in its third derivative."""
+"""Noise that masks erased rows in a Gaussian posterior and in its stored third derivative.
+
+`masking` explains how the amount of noise is chosen. This file draws it, for each way in which the
+derivatives are stored.
+"""
 
 import math
 from dataclasses import replace
@@ -37,18 +41,23 @@ def masked(
     groups: Groups | None = None,
     unread: Mask | None = None,
 ) -> tuple[State, bool]:
-    """Hides what a request has left of its rows.
+    """Adds noise to a Gaussian state, to hide what a request has left of its rows.
+
+    Nothing is added after a request so large that its rows hide one another, or if the estimate of
+    the error is infinite.
 
     Args:
         state: The state after the request.
-        remainder: The request's.
-        n_erased: How many rows it erased.
+        remainder: What the request's series left out, from which the noise is sized.
+        n_erased: How many rows the request erased.
         secret: The source of the noise.
-        groups: Those of a sparse hierarchy.
-        unread: The parameters that no row reads. They have their prior, and so take no noise.
+        groups: The groups of a sparse hierarchical model, whose zeros the noise then keeps.
+        unread: Marks the parameters that no row depends on. They have their prior, and take no
+            noise.
 
     Returns:
-        The state with its noise, and whether the noise falls short of the residue.
+        The state with its noise, which its estimate counts, and whether the noise is too little to
+        hide a row.
     """
     higher, accumulated, size = state.higher, state.accumulated, state.mean.size
     assert accumulated is not None
@@ -121,7 +130,7 @@ class _Dense:
 
 
 class _Sketched(_Dense):
-    """A sketch is stored whitened already."""
+    """Draws the noise for a `Sketch`, which is stored in whitened coordinates already."""
 
     def __init__(self, state: State, read: Mask, secret: Secret):
         super().__init__(state, read, secret)
@@ -149,7 +158,7 @@ class _Sketched(_Dense):
 
 
 class _Grouped:
-    """The noise is as sparse as the hierarchy."""
+    """Draws noise that joins no two groups, as the derivatives of a hierarchical model do not."""
 
     def __init__(self, groups: Groups, precision: Matrix, read: Mask, secret: Secret):
         self.groups, self.root, self.secret = groups, groups.arrow(precision).root(), secret

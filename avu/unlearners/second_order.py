@@ -1,4 +1,9 @@
-"""The structured network's corrections to the Newton step, where T(D) has no third derivative."""
+"""The structured network's corrections to the Newton step, where no third derivative is stored.
+
+Each function builds a fixed list of vectors and matrices, gives their norms and cosines to the
+network, and sums them with the coefficients that it returns. The terms, their order and their
+scales are part of the format of trained weights.
+"""
 
 from collections.abc import Callable
 
@@ -29,10 +34,19 @@ _LARGEST_SHARE = 0.55
 def correct_newton(
     expansion: Expansion, network: Network, hold: Callable[[Features], Features]
 ) -> Correction:
-    """The correction to the Newton step, for a T(D) with a mean but no third derivatives.
+    """Corrects the Newton step, for a T(D) that holds a mean but no third derivative.
 
-    The retained rows' third derivative is then guessed in two ways: from the erased rows, as a
-    sample, and from the form that it takes when the features are Gaussian (Stein's identity).
+    The retained rows' third derivative is estimated in two ways: from the erased rows, as a sample,
+    and from the form that it takes when the features are Gaussian (Stein's identity). The
+    correction vanishes for a quadratic loss, where the Newton step is exact.
+
+    Args:
+        expansion: The request's Taylor series.
+        network: Maps the invariants to `N_NEWTON_OUTPUTS` coefficients.
+        hold: Applied to the invariants. It is `stop_gradient` in training, or else the identity.
+
+    Returns:
+        The corrected mean and log precision, and the network's prediction of its error.
     """
     marks, delta, widening = landmarks(expansion), expansion.newton_step, expansion.widening
     gradient = expansion.whitener @ expansion.erased.gradient
@@ -97,14 +111,26 @@ def correct_newton(
 
 
 def correct_draw(expansion: Expansion, network: Network, _: object) -> Correction:
-    """The map of W_l, for a T(D) that holds no mean.
+    """Moves the draw W_l, for a T(D) that holds no mean.
 
     The posterior mean is then known only as W_l, give or take the posterior's own spread. So the
     erased rows' derivatives are averaged over that spread, which also makes the map smooth. A step
     that is right on average must widen the draws about twice as much as retraining does. The
-    network trades some bias against that, and guesses at the third derivative.
+    network trades some bias against that, and estimates the third derivative.
 
-    Equation (4) needs the map's Jacobian, so nothing here may stop a gradient.
+    Training on the marginal KL needs the map's Jacobian, so nothing here may stop a gradient, and
+    the third argument is ignored.
+
+    Args:
+        expansion: The request's Taylor series, about W_l.
+        network: Maps the invariants to `N_DRAW_OUTPUTS` coefficients.
+
+    Returns:
+        The move of W_l, a log precision, and the network's prediction of its error.
+
+    References:
+        Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via
+        information risk minimization, equation (4).
     """
     model, rows, prior = expansion.model, expansion.request.rows, expansion.request.prior
     draw, precision, at_draw = expansion.origin, expansion.old_precision, expansion.erased

@@ -1,10 +1,10 @@
 """The structured network's correction to the cubic step.
 
-What the cubic step leaves out is mostly the fourth derivative Q, of which T(D) stores only a
-trace. With D the change of covariance, Q adds Q[u u' + D] / 2 to the precision, Q[u, u u' / 3 +
-D] / 2 to the gradient, and Q[u] to the third derivative. The network writes Q as a weighted sum
-of products of tensors that it does have, and weights some further terms for what Q cannot
-express.
+What the cubic step leaves out is mostly the fourth derivative Q, of which T(D) stores only a trace.
+With u the step and D the change of covariance, Q adds Q[u u' + D] / 2 to the precision, Q[u, u u' /
+3 + D] / 2 to the gradient, and Q[u] to the third derivative T. The network writes Q as a weighted
+sum of products of tensors that it does have, and weights some further terms for what Q cannot
+express. Coordinates are whitened as in `Expansion`, and (x) is the outer product.
 """
 
 from collections.abc import Callable
@@ -54,7 +54,7 @@ N_UNIVERSAL_OUTPUTS = N_CUBIC_OUTPUTS + 2 * N_TAIL_MATRICES + N_TAIL_SHARES
 
 
 class CubicSolution(NamedTuple):
-    """The closed-form step, about which the network corrects."""
+    """The closed-form cubic step, which the network corrects."""
 
     step: Vector  # u
     log_precision: Matrix  # M, which is T[u] to first order
@@ -63,6 +63,7 @@ class CubicSolution(NamedTuple):
 
     @classmethod
     def of(cls, expansion: Expansion) -> "CubicSolution":
+        """Takes the cubic step, and the contractions of T that later terms share."""
         u, log_precision = cubic_step(expansion)
         widening = expansion.widening + matrix_exponential(-log_precision) - expansion.identity
         spread = expansion.state.smoothing * widening
@@ -71,7 +72,10 @@ class CubicSolution(NamedTuple):
 
 
 class Corrections(NamedTuple):
-    """Everything that the coefficients multiply. Each vanishes if the loss is quadratic."""
+    """The terms that the network's coefficients multiply, and the invariants that it reads.
+
+    Each term vanishes if the loss is quadratic.
+    """
 
     factors: Matrices  # matrices F_i, for the products F_i (x) F_j in Q
     partners: Vectors  # vectors z_k, for the products z_k (x) T in Q
@@ -83,6 +87,17 @@ class Corrections(NamedTuple):
 
 
 def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Corrections:
+    """Builds the terms that can correct the cubic step, and the network's input.
+
+    The terms are capped in norm, so that an extreme request cannot make them overflow. The input
+    consists of their sizes and the cosines between them, and of the sizes of the table and the
+    request.
+
+    Args:
+        expansion: The request's Taylor series. If it is `universal`, the terms for heavy-tailed
+            columns are included.
+        cubic: Its closed-form solution.
+    """
     u, log_precision, spread, bend = cubic
     marks = landmarks(expansion)
     prior_share = expansion.identity - marks.share
@@ -195,7 +210,7 @@ def _factors(
     root: Matrix,
     size: Scalar,
 ) -> Matrices:
-    """Matrices whose products have the size of Q: moments of the rows, and slices of T."""
+    """Returns the matrices F_i whose products model Q: moments of the rows, and slices of T."""
     centre = marks.share @ unit(marks.anchor)
     direction = unit(marks.share @ marks.signal)
     by_anchor, by_signal = each_capped(slices[1:3], 4 * jnp.sqrt(marks.dimension))
@@ -224,9 +239,14 @@ def _factors(
 def _erased_remainder(
     expansion: Expansion, marks: Landmarks, u: Vector, spread: Matrix, retained_slope: Matrix
 ) -> tuple[Vector, Matrix, Features]:
-    """What the series leaves out for the erased rows, scaled up as a sample of the retained ones.
+    """Estimates the series' remainder for the retained rows, with the erased ones as a sample.
 
-    Also returns invariants that show how typical a sample they are.
+    The erased rows are at hand, so their remainder is known exactly. It is scaled up by the ratio
+    of the numbers of rows, and shrunk towards zero when the sample is small.
+
+    Returns:
+        The remainder in the gradient, that in the Hessian, and invariants that show how typical a
+        sample the erased rows are.
     """
     old = expansion.erased_moments_at
     zero, none = jnp.zeros_like(u), jnp.zeros_like(spread)
@@ -247,11 +267,12 @@ def _erased_remainder(
 
 
 class FourthDerivative(NamedTuple):
-    """A guess at the fourth derivative Q, as products of tensors that T(D) holds.
+    """An approximation of the fourth derivative Q, by products of tensors that T(D) holds.
 
         Q = sum_i F_i (x) G_i  +  z (x) T  +  c T.T,    symmetrised
 
-    Q has d^4 entries, so only its contractions are ever formed.
+    T.T is T contracted with itself over one index. Q has d^4 entries, so only its contractions are
+    ever formed.
     """
 
     factors: Matrices  # the F_i
@@ -260,7 +281,7 @@ class FourthDerivative(NamedTuple):
     chained: Scalar  # c
 
     def against_step(self, expansion: Expansion, cubic: CubicSolution) -> Matrix:
-        """Q[u u']."""
+        """Returns the matrix Q[u u'] for the cubic step u."""
         u, along = cubic.step, self.factors @ cubic.step
         traced = jnp.tensordot(along @ u, self.paired, 1)
         crossed = 2 * symmetric(along.T @ (self.paired @ u))
@@ -269,7 +290,7 @@ class FourthDerivative(NamedTuple):
         return traced + crossed + squared + with_third
 
     def against_spread(self, expansion: Expansion, cubic: CubicSolution) -> Matrix:
-        """Q[D], without the part of T.T that would cost d^4."""
+        """Returns Q[D] for the change of covariance D, without the O(d^4) part of T.T."""
         traced = jnp.tensordot(jnp.tensordot(self.factors, cubic.spread, 2), self.paired, 1)
         crossed = 2 * symmetric(jnp.einsum("kab,kbc->ac", self.factors @ cubic.spread, self.paired))
         return (
@@ -279,7 +300,10 @@ class FourthDerivative(NamedTuple):
         )
 
     def along_step(self, expansion: Expansion, cubic: CubicSolution, third: Tensor) -> Tensor:
-        """Q[u], in the model's own coordinates: how much T changes over the step."""
+        """Returns Q[u], which is how much T changes over the step u.
+
+        Both the dense T, `third`, and the result are in the model's own coordinates.
+        """
         factor, u = expansion.factor, cubic.step
         vectors = jnp.concatenate([self.factors @ u, 0.5 * self.partner[None]]) @ factor.T
         matrices = congruent(factor, jnp.concatenate([self.paired, cubic.log_precision[None]]))
@@ -290,7 +314,7 @@ class FourthDerivative(NamedTuple):
         return part + part.transpose(1, 0, 2) + part.transpose(2, 1, 0)
 
     def _with_third(self, expansion: Expansion, turned: Vector, bend: Vector) -> Matrix:
-        """The terms in T of Q[B], given B z as `turned` and T[B] as `bend`."""
+        """Returns the terms of Q[B] that involve T, given B z as `turned` and T[B] as `bend`."""
         return expansion.third_along(turned + self.chained * bend) + symmetric(
             outer(self.partner, bend)
         )
@@ -299,6 +323,21 @@ class FourthDerivative(NamedTuple):
 def correct_cubic(
     expansion: Expansion, network: Network, hold: Callable[[Corrections], Corrections]
 ) -> Correction:
+    """Corrects the cubic step with the network's approximation of the fourth derivative.
+
+    The mean and the log precision are corrected, and so is T if it is stored densely. That keeps T
+    accurate over a long chain of requests. If the coefficients are all zero, the result is the
+    cubic step.
+
+    Args:
+        expansion: The request's Taylor series, which must hold T.
+        network: Maps the invariants to `N_CUBIC_OUTPUTS` coefficients, or to `N_UNIVERSAL_OUTPUTS`
+            if the expansion is `universal`.
+        hold: Applied to the terms. It is `stop_gradient` in training, or else the identity.
+
+    Returns:
+        The corrected mean, log precision and T, and the network's prediction of its error.
+    """
     cubic = CubicSolution.of(expansion)
     u, terms = cubic.step, hold(gather_terms(expansion, cubic))
     outputs = Coefficients(network(terms.invariants))
@@ -334,7 +373,7 @@ def correct_cubic(
 
 
 def _guesses(terms: Corrections, outputs: Coefficients) -> list[FourthDerivative]:
-    """One guess at Q, and two adjustments of it for its other uses."""
+    """Returns a Q for Q[u u'], and two adjustments of it, for Q[D] and for Q[u]."""
 
     def take(*shape: int) -> Array:
         raw = jnp.asarray(outputs.take(3, *shape))
