@@ -1,4 +1,8 @@
-"""A head's curvature as a stored inverse S, which a request changes by a low rank."""
+"""A linear head's curvature, stored as the inverse Hessian S and updated by Woodbury's identity.
+
+A head is a ridge, logistic or softmax regression on fixed features. P is its Hessian, with the
+prior's part, and a downdate subtracts some rows' Hessian from P.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -22,10 +26,14 @@ _TINY = 1e-14
 
 
 class Downdate(NamedTuple):
-    """What a downdate from P to P' did.
+    """How a downdate changed the Hessian from P to P'.
 
-    P <= `inflation` P', the largest eigenvalue of S rose by at most `rise`, and P' is within
-    `excess` P of P less the rows. `losses` are the eigenvalues of P over P' that are not 1.
+    Attributes:
+        inflation: A factor such that P <= inflation P'.
+        rise: A bound on how much the largest eigenvalue of S rose.
+        excess: P' is within `excess` P of P less the rows' Hessian. It is 0 unless subtracting all
+            of that would have left too little curvature.
+        losses: The eigenvalues of P'^-1 P in the directions that changed.
     """
 
     inflation: float
@@ -35,7 +43,7 @@ class Downdate(NamedTuple):
 
 
 class StoredInverse(Curvature):
-    """With S at hand, erasing m rows of a head with d parameters costs O(m d^2).
+    """The inverse Hessian S of a head, from which erasing m rows costs O(m d^2) for d parameters.
 
     The kernels are NumPy's, since the work is a few large products, and nothing then waits to be
     compiled. They work on the head's own coefficients W, which leave out a shift of all the logits
@@ -59,7 +67,7 @@ class StoredInverse(Curvature):
 
     @property
     def covariance(self) -> Matrix:
-        """It is singular if a softmax's intercepts are held to a sum of zero."""
+        """S as a dense matrix. It is singular if a softmax's intercepts must sum to zero."""
         outputs, (r, c) = self.head.outputs, self.inverse.shape
         full = outputs @ np.tensordot(outputs, self.inverse.dense().reshape(r, c, r, c), 1)
         full[:, range(c), :, range(c)] += np.multiply.outer(self._shift_variances, self._shift)
@@ -79,12 +87,26 @@ class StoredInverse(Curvature):
         return self.downdated(rows, self.head.curvatures(t))[0]
 
     def downdated(self, rows: Rows, curvatures: PerPair) -> tuple[Self, Downdate]:
-        """Gives `without` for rows whose h is known, and what that did to the matrix."""
+        """Takes rows out of the curvature, as `without` does, and reports what changed.
+
+        Args:
+            rows: All of them leave, or all have a negative weight and join.
+            curvatures: What `Head.curvatures` gives for them.
+
+        Returns:
+            The new curvature, and the bounds on its change that the proof and the estimate need.
+        """
         inverse, change = downdated(self.inverse, self.head, rows, curvatures, self.penalty)
         return replace(self, inverse=inverse), change
 
     def select(self, sources: Positions, penalty: Penalty) -> Self:
-        """Gives it for these columns. No row reads those that go, or a new one, of source -1."""
+        """Returns the curvature for a new list of columns.
+
+        Args:
+            sources: Each column's old position, or -1 for a new column, which starts with its
+                prior. No row may depend on a column that is dropped or new.
+            penalty: The prior's precision for each column of the new list.
+        """
         return replace(self, penalty=penalty, inverse=self.inverse.select(sources, penalty))
 
     @property
@@ -105,7 +127,7 @@ def downdated(
 ) -> tuple[Symmetric, Downdate]:
     """Takes rows out of an inverse Hessian, by the Woodbury identity.
 
-    The rows' Hessian is U U', with r columns of U for each row. Then
+    The rows' Hessian is U U', where U has one column for each row and linear predictor. Then
 
         (P - U U')^-1 = S + S U (I - U' S U)^-1 U' S = S + sum_k z_k z_k' / (1 - m_k),
 
@@ -113,12 +135,12 @@ def downdated(
 
     Args:
         inverse: S.
-        head, penalty: The loss and the prior.
+        head, penalty: The loss, and the prior's precision for each column.
         rows: All of them leave, or all have a negative weight and join.
-        curvatures: Their h, without their weights.
+        curvatures: What `Head.curvatures` gives for them, without their weights.
 
     Returns:
-        The new inverse, and what the proof and the estimate need to know of the change.
+        The new inverse, and the bounds on its change that the proof and the estimate need.
 
     References:
         Woodbury (1950), Inverting modified matrices.
@@ -155,11 +177,14 @@ def _widened(
     sign: int,
     penalty: Penalty,
 ) -> tuple[Symmetric, Downdate]:
-    """The rows' curvatures are taken at today's point, and P's at an earlier one, so they may be
-    more than P holds. Along each z_k, no more is taken than leaves the prior's precision.
+    """Adds sum_k z_k z_k' / (1 - m_k) to S, with each leverage m_k capped to keep P positive.
 
-    That may be none at all along an intercept. So where the rows would overdraw P, as much again is
-    left to the intercepts, up to their stand-in penalty. `excess` tells the proof of both.
+    The rows' curvatures are taken at the present point, and P's at an earlier one, so they may be
+    more than P holds. Along each z_k, no more is subtracted than leaves the prior's precision.
+
+    An intercept may have no prior. So where the rows' curvature exceeds what P holds, the
+    intercepts keep as much as the overshoot, up to the penalty of `with_firm_intercept`. The
+    result's `excess` tells the proof of both adjustments.
     """
     r, c = inverse.shape
     squares = (z**2).reshape(-1, r, c).sum(1) / leverages.clip(_TINY)[:, None]

@@ -1,8 +1,8 @@
-"""A proved bound on the distance from the stored point to the retained rows' mode.
+"""A proved bound on the distance from a linear head's stored point to the retained rows' mode.
 
 docs/wide-models.md has the derivation. F is the retained rows' objective, g and H its gradient and
 Hessian at the stored point, and P = S^-1 the stored Hessian. |v| is sqrt(v' P v) for a move, and
-sqrt(v' S v) for a gradient. No function here but `measured` reads a retained row.
+sqrt(v' S v) for a gradient. Only `Proof.measured` reads the retained rows.
 """
 
 import math
@@ -35,15 +35,19 @@ _SAFE = 1 + 1e-6  # for the rounding of an eigenvalue
 
 @dataclass(frozen=True)
 class Proof:
-    """Upper bounds that every request keeps true.
+    """Upper bounds that are measured at a fit, and that every request then keeps true.
+
+    Each method that describes a change to the model returns the bounds that hold after it. A name
+    that starts with `plain_` is the Euclidean form of a bound.
 
     Attributes:
-        gradient, plain_gradient: On |g|, and on its Euclidean length.
-        slack, plain_slack: H - P lies between -slack P and slack P; and on its spectral norm.
-        reach, plain_reach: A move v changes no difference between a row's logits by more than
-            reach |v|; and the same for v's Euclidean length.
+        gradient, plain_gradient: Bounds on |g|, and on the Euclidean length of g.
+        slack: H - P lies between -slack P and slack P.
+        plain_slack: A bound on the spectral norm of H - P.
+        reach, plain_reach: A move v changes no difference between a row's logits by more than reach
+            |v|, nor by more than plain_reach times its Euclidean length.
         bend: The rows' third derivatives have sum_i |T_i[u, v, v]| <= bend |u| |v|^2.
-        widest, stiffest: On the largest eigenvalue of S, and of P.
+        widest, stiffest: Bounds on the largest eigenvalue of S, and of P.
     """
 
     gradient: float
@@ -60,7 +64,16 @@ class Proof:
     def measured(
         cls, objective: HeadObjective, w: Coefficients, exact: Symmetric, inverse: Symmetric
     ) -> Self:
-        """From the rows, for their `exact` Hessian at w. The gradient is not yet known."""
+        """Measures the bounds by reading the rows.
+
+        Args:
+            objective: F, with its rows.
+            w: The point.
+            exact, inverse: The Hessian at w, and its inverse.
+
+        Returns:
+            The bounds. Those on the gradient are infinite until `knowing` is given it.
+        """
         head, small = objective.head, w.size <= _AFFORDABLE
         widest = _largest(inverse) if small else _widest_by_blocks(inverse, objective.penalty)
         stiffest = _coarse(math.sqrt(2) * float(np.linalg.norm(exact.blocks)))
@@ -82,20 +95,32 @@ class Proof:
         return blank._slackened(_ROUNDING * blank.widest * stiffest)
 
     def rounding(self, w: Array) -> float:
-        """What rounding the point, and sums at it, may add to |g|."""
+        """Returns how much rounding the point w, and the sums taken at it, may add to |g|."""
         return _ROUNDING * (self.stiffest**0.5 * float(np.linalg.norm(w)) + w.size**0.5)
 
     def knowing(self, gradient: Coefficients, error: float, w: Coefficients) -> Self:
-        """After a pass over the rows has measured g, and `error` = |g|^2 / 2."""
+        """Replaces the bounds on the gradient by its measured size, plus an allowance for rounding.
+
+        Args:
+            gradient: g, from a pass over the rows.
+            error: |g|^2 / 2.
+            w: The point at which it was measured.
+        """
         lengths = abs(2 * error) ** 0.5, float(np.linalg.norm(gradient))
         exact = replace(self, gradient=lengths[0], plain_gradient=lengths[1])
         return exact._loosened(self.rounding(w))
 
     def downdated(self, change: Downdate, inverse: Symmetric, penalty: Penalty) -> Self:
-        """Once the rows' Hessian has left P and H, with g now less the rows' known gradient.
+        """Returns the bounds once the erased rows' Hessian has been subtracted from P and H.
 
-        Each bound in P's norm grows by a power of the inflation. Its Euclidean twin does not,
-        which keeps a long stream from compounding it without limit.
+        The bounds on g then leave out the erased rows' known gradient, which `stepped` takes in.
+        Each bound in the norm of P grows by a power of the downdate's inflation. The Euclidean
+        bounds do not, which keeps a long stream of requests from compounding it without limit.
+
+        Args:
+            change: What the downdate did to P.
+            inverse: The new S.
+            penalty: The prior's precision for each column.
         """
         old = self._slackened(change.excess + _ROUNDING * self.widest * self.stiffest)
         growth = change.inflation
@@ -114,11 +139,21 @@ class Proof:
         return replace(old, gradient=gradient, slack=slack, reach=reach, bend=bend, widest=widest)
 
     def stepped(self, w: Coefficients, step: Coefficients, length: float, leftover: float) -> Self:
-        """After any step to w, of this length in P. `leftover` is |P step - the rows' gradient|.
+        """Returns the bounds after the point has moved, by any step.
 
         With a the largest change in a difference of logits, each row's Hessian changes by a factor
-        of at most exp(a) along the step (Bach 2010), and its third derivative by at most _FOURTH
-        (exp(a) - 1) times that Hessian. Taylor's theorem then bounds the new g and H - P.
+        of at most exp(a) along the step, and its third derivative by at most 7/4 (exp(a) - 1)
+        `reach` times that Hessian. Taylor's theorem then bounds the new g and H - P.
+
+        Args:
+            w: The new point.
+            step: The move v that led there.
+            length: |v|.
+            leftover: |P v - g_e|, where g_e is the erased rows' gradient. It is 0 for a Newton
+                step.
+
+        References:
+            Bach (2010), Self-concordant analysis for logistic regression.
         """
         a = min(self.reach * length, self.plain_reach * float(np.linalg.norm(step)))
         if not (a < 50 and self.slack < math.inf):
@@ -129,7 +164,7 @@ class Proof:
         return replace(self, bend=bend)._loosened(lost)._slackened(bend * length)
 
     def narrowed(self) -> Self:
-        """Without parameters that no row reads, whose part of S is dropped."""
+        """Returns the bounds once parameters that no row depends on have been dropped from S."""
         if not self.slack < 1:
             return self.voided()
         # The others' P is now a Schur complement, which is smaller by at most this factor.
@@ -139,7 +174,7 @@ class Proof:
         return replace(self, gradient=gradient, bend=bend, plain_slack=plain_slack)
 
     def perturbed(self, change: float) -> Self:
-        """Once S has become a matrix between (1 - change) S and (1 + change) S."""
+        """Returns the bounds once S has become a matrix within `change` S of what it was."""
         if not change < 1:
             return self.voided()
         wider, stiffest = 1 + change, self.stiffest / (1 - change)
@@ -155,25 +190,30 @@ class Proof:
         )
 
     def blurred(self, secret: np.ndarray) -> Self:
-        """With each number rounded up by a secret amount, so that it confirms no guess at a row.
+        """Raises each bound by a secret amount, so that its value confirms no guess at a row.
 
         Args:
-            secret: A number between 0 and 1 for each.
+            secret: Nine secret numbers between 0 and 1, one for each bound.
         """
         # The first four are mostly the request's own. It changes the others by far less.
         factors = 1 + secret * np.array([0.5] * 4 + [0.05] * 5)
         return type(self)(*(float(own) for own in astuple(self) * factors))
 
     def voided(self) -> Self:
-        """Nothing is known until the rows are read again."""
+        """Makes the bounds on g and H - P infinite, so nothing is proved until remeasured."""
         unknown = ("gradient", "plain_gradient", "slack", "plain_slack")
         return replace(self, **dict.fromkeys(unknown, math.inf))
 
     @property
     def distance(self) -> float:
-        """|w - w*| <= -log(1 - reach gradient / (1 - slack)) / reach, or infinity if that fails.
+        """A bound on the distance |w - w*| from the stored point to the retained rows' mode.
 
-        Along a ray F's curvature is at least (1 - slack) exp(-reach t), and its slope must reach 0.
+        At a distance t along a ray, the curvature of F is at least (1 - slack) exp(-reach t), and
+        at the mode its slope has reached 0. So
+
+            |w - w*| <= -log(1 - reach gradient / (1 - slack)) / reach.
+
+        The bound is infinite unless reach gradient < 1 - slack.
         """
         if not (self.slack < 1 and self.reach * self.gradient < 1 - self.slack):
             return math.inf
@@ -217,10 +257,24 @@ class Proof:
 
 
 def gaussian_epsilon(kl: float, delta: float) -> float:
-    """The least epsilon with Phi(m/2 - epsilon/m) - exp(epsilon) Phi(-m/2 - epsilon/m) <= delta.
+    """Converts a Gaussian mechanism's KL divergence to epsilon.
 
-    Here m = sqrt(2 KL) is the distance between two Gaussians, in standard deviations (Balle and
-    Wang 2018, Theorem 8). Bisection ends on the safe side.
+    With m = sqrt(2 kl), finds by bisection the least epsilon >= 0 such that
+
+        Phi(m/2 - epsilon/m) - exp(epsilon) Phi(-m/2 - epsilon/m) <= delta.
+
+    Args:
+        kl: The divergence in nats, between Gaussians of equal covariance.
+        delta: The failure probability, in (0, 1).
+
+    Returns:
+        Epsilon, rounded up.
+
+    Raises:
+        InputError: If `delta` is not a float in that range.
+
+    References:
+        Balle and Wang (2018), Improving the Gaussian Mechanism for Differential Privacy, Theorem 8.
     """
     if not (isinstance(delta, float) and 0 < delta < 1):
         raise InputError(f"delta must be a number between 0 and 1, not {delta!r}")
@@ -245,10 +299,14 @@ def gaussian_epsilon(kl: float, delta: float) -> float:
 
 
 def _bend_by_moments(objective: HeadObjective, w: Coefficients, inverse: Symmetric) -> float:
-    """For one predictor, sum_i |t_i| |z.u| (z.v)^2 <= sqrt(sum |t| (z.u)^2 sum |t| (z.v)^4).
+    """Bounds `bend` for a head with one predictor, from the rows' fourth moments.
 
-    Here t is the loss's third derivative, and z a whitened row. The last sum is a quadratic form M
-    in v v'. That has a trace and a norm of 1, so M may be replaced by M + k (Id - I I') for any k.
+    With t a row's third derivative and z the whitened row, the Cauchy-Schwarz inequality gives
+
+        sum_i |t_i| |z.u| (z.v)^2 <= sqrt(sum |t| (z.u)^2 sum |t| (z.v)^4).
+
+    The last sum is a quadratic form M in v v'. For a unit v, that matrix has a trace and a norm of
+    1, so M may be replaced by M + k (Id - I I') for any k. The best of a few k is taken.
     """
     root, (first, second) = np.linalg.cholesky(inverse.dense()), np.triu_indices(w.size)
     identity, squares, fourths = 1.0 * (first == second), 0.0, 0.0
@@ -299,5 +357,5 @@ def _largest(matrix: Symmetric) -> float:
 
 
 def _coarse(value: float) -> float:
-    """Up to a power of 2^(1/4), since such a figure can come from a single row."""
+    """Rounds up to a power of 2^(1/4), since the exact figure could identify a single row."""
     return 2 ** (math.ceil(4 * math.log2(value) + 1e-6) / 4) if value > 0 else 0.0

@@ -1,7 +1,7 @@
-"""A dense third derivative less some rows', without forming the tensor of those rows.
+"""Subtracts a few rows from a dense third derivative T, without forming those rows' tensor.
 
-That tensor costs m d^3 for m rows, and one contraction with the rows themselves only m d^2. A
-request that renews T(D) still forms it. Otherwise the compiler drops it as unused.
+That tensor costs O(m d^3) for m rows, while one contraction with the rows themselves costs only O(m
+d^2). A request that stores the new T still forms it. Otherwise the compiler drops it as unused.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +21,18 @@ _WIDE = 32
 
 
 class Rowwise(NamedTuple):
-    """`rest` + sum_i t_i x_i (x) x_i (x) x_i. It is an `OpenDerivative`."""
+    """A third derivative that is held as a dense part and a sum over rows.
+
+        T = rest + sum_i t_i x_i (x) x_i (x) x_i
+
+    It is an `OpenDerivative`, whose protocol explains the methods.
+
+    Attributes:
+        rest: The dense part, or None for zero.
+        x: The rows of the design matrix.
+        t: Each row's weighted third derivative in its predictor, negated if it is subtracted.
+        fourth_trace: The fourth derivative's trace Q[S], for both parts together.
+    """
 
     rest: DenseThirdOrder | None
     x: Design
@@ -44,7 +55,19 @@ class Rowwise(NamedTuple):
 def downdated(
     whole: Any, model: Family, mean: Vector, covariance: Matrix, rows: Rows
 ) -> tuple[OpenDerivative, OpenDerivative]:
-    """The higher derivatives of `rows`, and what is left of `whole` without them."""
+    """Splits a stored third derivative into the erased rows' part and the rest.
+
+    For a generalised linear model with a dense T, both results are `Rowwise` where that is quicker.
+
+    Args:
+        whole: The derivative for all the rows, as its `opened` gives it.
+        model: The likelihood.
+        mean, covariance: The Gaussian over which the rows' derivatives are averaged.
+        rows: The erased rows.
+
+    Returns:
+        The erased rows' derivative, and the retained rows'.
+    """
     m, d = len(rows.y), mean.size
     pays = m == 1 or d >= _WIDE and m <= CHUNK  # single rows come in batches, which share `whole`
     if not (pays and isinstance(whole, DenseThirdOrder) and isinstance(model, GeneralisedLinear)):
@@ -56,5 +79,6 @@ def downdated(
 
 
 def whole_tensor(higher: object) -> DenseThirdOrder:
+    """Returns a dense or `Rowwise` third derivative as one dense tensor."""
     assert isinstance(higher, DenseThirdOrder | Rowwise)
     return higher.settled() if isinstance(higher, Rowwise) else higher

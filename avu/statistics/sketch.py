@@ -1,10 +1,10 @@
-"""A low-rank stand-in for the third derivative T of a wide generalised linear model.
+"""A partial form of the third derivative T, for a generalised linear model too wide to store it.
 
-In coordinates whitened by the precision's Cholesky factor, it keeps the first k slices T[e_j] and
-the trace of T. The factor is triangular, so those slices stand for the same k columns after every
-request, and are downdated as exact sums. Where all three indices are past k, T is guessed as
-s (x) G, symmetrised, for the data's share G of the precision. That is its form for Gaussian
-features (Stein's identity), and s is set to match the trace.
+In coordinates whitened by the precision's Cholesky factor, a sketch keeps the first k slices T[e_j]
+and the trace of T. The factor is triangular, so those slices stand for the same k columns after
+every request, and erased rows are subtracted from them exactly. Where all three indices are past k,
+T is approximated as s (x) G, symmetrised, for the rows' share G of the precision. That is its form
+for Gaussian features (Stein's identity), and the vector s is set to match the trace.
 """
 
 import functools
@@ -33,10 +33,14 @@ _CHUNK = 256
 
 
 class Sketch(NamedTuple):
-    """`order` lists the parameters as they are whitened, the intercept first.
+    """A sketch as it is stored. It is a `ThirdDerivative`, whose protocol explains its methods.
 
-    `slices` times `scale` are the whitened slices. Whitening leaves nothing ill-conditioned, so
-    half precision is enough for them. `fourth_trace` is in the model's own coordinates.
+    Attributes:
+        order: The parameters in the order in which they are whitened, the intercept first.
+        slices, scale: Their product is the k whitened slices. Whitening leaves nothing
+            ill-conditioned, so half precision is enough for `slices`.
+        trace: The whitened T, summed over two equal indices.
+        fourth_trace: The fourth derivative's trace Q[S], in the model's own coordinates.
     """
 
     order: Positions
@@ -56,14 +60,18 @@ class Sketch(NamedTuple):
         return OpenSketch(self.order, *frame, prior, slices, self.trace, self.fourth_trace)
 
     def transformed(self, transform: Callable[[Array], Array]) -> "Sketch":
-        """The rest of it is whitened, and no change of scale moves that.
+        """Follows a change of the columns' scales, which affects only `fourth_trace`.
 
-        Holding a parameter that goes turns it slightly, by much less than a sketch leaves out.
+        The other parts are whitened, so they do not depend on the scales. Holding a parameter that
+        is to be dropped rotates them slightly, by much less than a sketch leaves out.
         """
         return self._replace(fourth_trace=transform(self.fourth_trace))
 
     def select(self, sources: Positions) -> "Sketch":
-        """New parameters are whitened last, which leaves the others as they were."""
+        """Returns the sketch for a new list of parameters, given each one's old position or -1.
+
+        New parameters are whitened last, which leaves the others as they were.
+        """
         places = np.where(sources < 0, -1, np.argsort(self.order)[sources])
         order = np.argsort(np.where(sources < 0, len(self.order), places), kind="stable")
         inner, rank = places[order], len(self.slices)
@@ -72,13 +80,17 @@ class Sketch(NamedTuple):
         return Sketch(order, slices, self.scale, *traces)
 
     def packed(self) -> dict[str, Array]:
-        """Its arrays, with each distinct entry of the slices once."""
+        """Returns its arrays by name, for a file, with each distinct entry of the slices once."""
         distinct = self.slices[_ascending(*self.slices.shape[:2])]
         return {**self._asdict(), "slices": distinct}
 
     @classmethod
     def unpacked(cls, arrays: dict[str, np.ndarray]) -> "Sketch":
-        """Raises a built-in exception if the arrays do not fit together."""
+        """Rebuilds a sketch from what `packed` returned.
+
+        Raises:
+            KeyError, ValueError: If an array is missing, or the arrays do not fit together.
+        """
         sketch, size = cls(*(arrays[name] for name in cls._fields)), len(arrays["order"])
         rank = [n_distinct(k, size) for k in range(size + 1)].index(sketch.slices.size)
         if not np.array_equal(np.sort(sketch.order), np.arange(size)) or not rank:
@@ -93,7 +105,10 @@ class Sketch(NamedTuple):
 
 
 class OpenSketch(NamedTuple):
-    """A sketch with its whitening: z = w `factor`, and w = z `whitener`."""
+    """A sketch while a request is served, as an `OpenDerivative`, with its slices in float32.
+
+    A row vector w of parameters is whitened as z = w `factor`, and then w = z `whitener`.
+    """
 
     order: Positions
     factor: Matrix
@@ -106,7 +121,11 @@ class OpenSketch(NamedTuple):
     def of_rows(
         self, model: GeneralisedLinear, mean: Vector, covariance: Matrix, rows: Rows
     ) -> "OpenSketch":
-        """The same sums over other rows: c_i z_i (x) z_i (x) z_i, where c_i = E l'''."""
+        """Computes a sketch of other rows, in this one's whitened coordinates.
+
+        Their T is sum_i c_i z_i (x) z_i (x) z_i, where z_i is a whitened row, and c_i its weighted
+        third derivative in its predictor, averaged over N(mean, covariance).
+        """
 
         def of(chunk: Rows) -> tuple[Matrices, Vector, Matrix]:
             z, third = chunk.x @ self.whitener.T, model.weighted(mean, covariance, chunk)[3]
@@ -119,6 +138,7 @@ class OpenSketch(NamedTuple):
         return self._replace(slices=slices, trace=trace, fourth_trace=fourth)
 
     def plus(self, other: "OpenSketch", sign: float = 1.0) -> "OpenSketch":
+        """Adds a sketch in the same coordinates, or with a `sign` of -1 subtracts it."""
         parts = ("slices", "trace", "fourth_trace")
         return self._replace(**{k: getattr(self, k) + sign * getattr(other, k) for k in parts})
 
@@ -137,7 +157,7 @@ class OpenSketch(NamedTuple):
         return jnp.vectorize(self._against, signature="(a,a)->(a)")(whitened) @ self.factor.T
 
     def settled(self, posterior: Gaussian) -> Sketch:
-        """Whitened afresh, so that nothing of the old posterior is kept."""
+        """Returns the sketch to store, whitened by this posterior so that no older one is kept."""
         turn = self.factor.T @ _whitening(self.order, posterior.precision)[1].T
         k, short = len(self.slices), turn.astype(jnp.float32)
         slices = (jnp.tensordot(short[:k, :k], self.slices, (0, 0)) @ short).mT @ short
@@ -147,6 +167,7 @@ class OpenSketch(NamedTuple):
         return Sketch(self.order, rounded, scale.astype(trace.dtype), trace, self.fourth_trace)
 
     def _against(self, matrix: Matrix) -> Vector:
+        """Returns T[B] for one symmetric B, both in whitened coordinates."""
         k, (guess, share) = len(self.slices), self._rest()
         short, corner = matrix.astype(jnp.float32), matrix[k:, k:]
         # An entry with one index below k occurs in two orders.
@@ -156,7 +177,7 @@ class OpenSketch(NamedTuple):
         return jnp.concatenate([jnp.tensordot(self.slices, short, 2), rest])
 
     def _rest(self) -> tuple[Vector, Matrix]:
-        """s and G, from trace = s tr G + 2 G s."""
+        """Returns s and G for the indices past k, by solving trace = s tr G + 2 G s."""
         k = len(self.slices)
         beyond = self.whitener[k:]
         identity = jnp.eye(len(beyond))
@@ -168,6 +189,15 @@ class OpenSketch(NamedTuple):
 def sketch_of(
     model: Family, rank: int, prior: Gaussian, posterior: Gaussian, rows: Summable
 ) -> Sketch:
+    """Computes the sketch of a fitted model, in one pass over its rows.
+
+    Args:
+        model: A generalised linear model.
+        rank: The number k of slices to keep.
+        prior: The fit's prior.
+        posterior: The fit, which sets the whitening and over which T is averaged.
+        rows: All the rows of the fit.
+    """
     return _settled(posterior, prior, *rows.total(_sums, model, rank, posterior, prior))
 
 
@@ -188,7 +218,7 @@ def _settled(
 
 
 def _empty(rank: int, posterior: Gaussian, prior: Gaussian) -> OpenSketch:
-    """A fixed shuffle spreads the kept columns over the table, whose neighbours are often alike."""
+    """Returns a sketch of zeros, with the columns shuffled, as neighbours are often alike."""
     size = posterior.mean.size
     order = np.r_[0, 1 + np.random.default_rng(0).permutation(size - 1)]
     zeros = jnp.zeros((rank, size, size), jnp.float32), jnp.zeros(size), jnp.zeros((size, size))
@@ -196,12 +226,21 @@ def _empty(rank: int, posterior: Gaussian, prior: Gaussian) -> OpenSketch:
 
 
 def n_distinct(rank: int, size: int) -> int:
-    """How many different entries of T the first `rank` slices hold."""
+    """Counts the distinct entries in the first `rank` slices of T, for `size` parameters."""
     return math.comb(size + 2, 3) - math.comb(size - rank + 2, 3)
 
 
 def largest_rank(size: int, n_cells: int) -> int:
-    """The most slices with which all of T(D) holds fewer numbers than the table has cells."""
+    """Returns the most slices with which T(D) holds fewer numbers than the table has cells.
+
+    Args:
+        size: The number of parameters.
+        n_cells: The number of cells in the table.
+
+    Returns:
+        That rank, limited so that the slices have at most `MAX_ENTRIES` entries. It is 0 if not
+        even one slice fits.
+    """
     room = n_cells - size * (size + 4)
     affordable = range(1, min(size, MAX_ENTRIES // size**2) + 1)
     return max((rank for rank in affordable if n_distinct(rank, size) < room), default=0)

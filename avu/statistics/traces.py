@@ -1,7 +1,8 @@
-"""What a wide head keeps of its third derivative T: a few traces, of O(d) numbers in all.
+"""What a wide linear head keeps of its third derivative T: a few traces, in place of the tensor.
 
 T itself is too large to store. But the square of a move of a row's predictors is on average in
-proportion to their variance under S, so these sums give T[v, v] on average for a step v.
+proportion to their variance under the inverse Hessian S, so these sums give T[v, v] on average for
+a step v.
 """
 
 from typing import NamedTuple, Self
@@ -14,11 +15,14 @@ from avu.models.heads import Head, PerPair, Predictors
 
 
 class ThirdOrderTraces(NamedTuple):
-    """Sums over the rows, for each pair j. v_ij is the variance of D_j.t_i under S.
+    """Sums over a head's rows, for each pair of classes.
+
+    For one row x and one pair, h is the curvature (`Head.curvatures`), q the gradient of log h in
+    the predictors (`Head.tilts`), and v the variance of the pair's difference of logits under S.
 
     Attributes:
-        trace: Of h v q (x) x, which is T[S].
-        sizes: Of h, h v and (h v)^2.
+        trace: The sum of h v q (x) x, which is the pair's part of T[S].
+        sizes: The sums of h, h v and (h v)^2.
     """
 
     trace: Float[np.ndarray, "j r c"]
