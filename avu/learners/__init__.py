@@ -1,1 +1,1 @@
-"""Learners: rows -> a Gaussian posterior and a status."""
+"""Learners, which fit a model to rows and compute the statistic T(D) that unlearning needs."""

@@ -1,4 +1,4 @@
-"""Minimising any function of a Gaussian by L-BFGS, where natural gradients do not apply."""
+"""Minimises any function of a Gaussian by L-BFGS, for where natural gradients do not apply."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,7 @@ _AIM, _ACCEPTABLE = 1e-12, 1e-3
 
 
 def check_family(family: str) -> None:
+    """Raises `InputError` unless `family` is one of the forms of covariance in `FAMILIES`."""
     if family not in FAMILIES:
         raise InputError(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
 
@@ -26,7 +27,17 @@ def check_family(family: str) -> None:
 def minimise(
     objective: Callable[[Vector, Matrix], Scalar], start: Gaussian, family: str, max_steps: int
 ) -> tuple[Gaussian, Flag]:
-    """`objective` takes a mean and a root R of the covariance R R'. Also says if it converged."""
+    """Minimises a function of a Gaussian by L-BFGS, in coordinates that are whitened by the start.
+
+    Args:
+        objective: Takes a mean and a square root R of the covariance R R', and gives nats.
+        start: Where the search begins.
+        family: "full" or "diagonal", for the covariance.
+        max_steps: The limit on the optimiser's steps.
+
+    Returns:
+        The last Gaussian, and whether its gradient is small enough to count as converged.
+    """
     import optax  # slow to import
 
     size, frame = start.mean.size, inverse_factor(start.precision).T
@@ -63,7 +74,17 @@ def minimise(
 
 
 def mean_field(model: Family, prior: Gaussian, rows: Rows, start: Gaussian) -> Gaussian:
-    """argmin E_q[-log p(rows | W)] + KL(q || prior), from a full-covariance fit."""
+    """Fits a Gaussian with a diagonal covariance, by variational inference.
+
+        argmin_q  E_q[-log p(rows | W)] + KL(q || prior)
+
+    Args:
+        model, prior, rows: What to fit.
+        start: A fit to the same rows with a full covariance.
+
+    Raises:
+        ConvergenceError: If the search does not converge.
+    """
     q, converged = _solve(model, prior, rows, start)
     require_ok(Status.OK if converged else Status.NOT_CONVERGED, "the mean-field fit")
     return q

@@ -1,6 +1,7 @@
-"""Gaussian variational inference for a hierarchy, in time that is linear in its groups.
+"""Gaussian variational inference for a hierarchical model, in time linear in its number of groups.
 
-The host drives it, and it needs only the density's gradient at some points.
+No term of the density joins two groups, so the best precision is a block-arrowhead matrix, an
+`Arrow`. The search runs in NumPy, and needs only the density's gradient at some points.
 """
 
 import functools
@@ -31,8 +32,8 @@ class Hierarchical(Learner[Any]):
     """Fits the best Gaussian to a NumPyro program whose groups have parameters of their own.
 
     Attributes:
-        aim: The squared natural gradient at which it stops.
-        on_pass: It is told that figure after each pass.
+        aim: The squared natural-gradient norm at which it stops.
+        on_pass: It is called with that norm after each pass.
     """
 
     aim: float
@@ -55,7 +56,15 @@ class Hierarchical(Learner[Any]):
 
 
 class Point(NamedTuple):
-    """A Gaussian, with the natural gradient there in its own whitened coordinates."""
+    """One Gaussian of the search.
+
+    Attributes:
+        mean, precision: The Gaussian.
+        root: Each group's Cholesky factor of its local covariance.
+        found: The objective's derivatives, averaged over the Gaussian.
+        residual: The natural gradient, flattened, in the Gaussian's own whitened coordinates.
+        energy: The free energy, up to a constant.
+    """
 
     mean: Vector
     precision: Arrow
@@ -66,6 +75,7 @@ class Point(NamedTuple):
 
     @property
     def norm(self) -> float:
+        """The squared norm of the natural gradient."""
         return float(self.residual @ self.residual)
 
 
@@ -76,10 +86,26 @@ def stationary(
     aim: float,
     on_pass: Callable[[float], object] = float,
 ) -> tuple[Point | None, int]:
-    """The Gaussian whose expected gradient is 0 and whose expected Hessian is its precision.
+    """Finds the Gaussian whose expected gradient is 0 and whose expected Hessian is its precision.
 
-    Steps are natural gradients (Khan and Rue 2023). A hierarchy's scale pulls on every group's
-    spread, which makes them slow, so they are extrapolated (Anderson 1965). Also counts the passes.
+    The steps are natural gradients. Those alone converge slowly, since the group-level scale and
+    every group's variance depend on each other, so Anderson acceleration extrapolates them.
+
+    Args:
+        groups: The positions of the shared parameters and of each group's.
+        derivatives: Gives the objective's expected derivatives, from a mean and local factors.
+        start: The first mean and precision.
+        aim: The squared natural-gradient norm at which to stop. If it is infinite, the start is
+            only evaluated.
+        on_pass: It is called with that norm after each evaluation.
+
+    Returns:
+        The best point found, which may fall short of `aim`, and the number of passes. The point is
+        None if the start is not positive definite, or the objective is not finite there.
+
+    References:
+        Khan and Rue (2023), The Bayesian Learning Rule.
+        Anderson (1965), Iterative procedures for nonlinear integral equations.
     """
     n_passes, g = 0, len(groups.shared)
     double = np.where(np.arange(groups.local.shape[1]) < g, 1.0, 0.5**0.5)
@@ -138,7 +164,16 @@ def stationary(
 def fit_groups(
     groups: Groups, slopes: Slopes, start: Gaussian, aim: float, on_pass: Callable[[float], object]
 ) -> Fit:
-    """argmin_q KL(q || p(W | D)) among all Gaussians. The minimum's precision is an arrow."""
+    """Minimises KL(q || p(W | D)) over all Gaussians q, for a hierarchical model.
+
+    Args:
+        groups, aim, on_pass: As for `stationary`.
+        slopes: Gives the negative log joint density and its gradient.
+        start: The first Gaussian. Any entries of its precision that join two groups are ignored.
+
+    Returns:
+        The Gaussian, with a dense precision, and how the fit ended.
+    """
     derivatives = functools.partial(groups.expected, slopes, third=False)
     with np.errstate(all="ignore"):
         first = start.mean, groups.arrow(start.precision)
@@ -151,7 +186,16 @@ def fit_groups(
 
 
 def like_draws(groups: Groups, draws: Vectors) -> Gaussian:
-    """The Gaussian with an arrow for its precision that has the draws' local covariances."""
+    """Fits a Gaussian to draws of a hierarchical model, with a precision that joins no two groups.
+
+    Args:
+        groups: The positions of the shared parameters and of each group's.
+        draws: One in each row. At most 1,000, evenly spaced, are used for the covariances.
+
+    Returns:
+        The Gaussian with the draws' mean, and their covariance within each group's parameters
+        together with the shared ones.
+    """
     mean, g = draws.mean(0), len(groups.shared)
     local = (draws - mean)[:: -(-len(draws) // 1000), groups.local].transpose(1, 0, 2)
     inverse = np.linalg.inv(np.linalg.cholesky(local.mT @ local / local.shape[1]))

@@ -1,4 +1,4 @@
-"""A descent that the host drives, a pass over the rows at a time, from any stored curvature."""
+"""L-BFGS in NumPy, preconditioned by a stored curvature. Each step makes one pass over the rows."""
 
 from collections import deque
 from collections.abc import Callable
@@ -15,10 +15,15 @@ _Both: TypeAlias = Float[np.ndarray, "2 ..."]
 
 
 class Reached(NamedTuple):
-    """A point with its measured gradient g, and the length in P of the way there from the start.
+    """Where a descent stopped. S is the inverse Hessian that it was given, and P = S^-1.
 
-    `error` is g' S g / 2, in nats. `ahead` is the step that would come next, as u and S u, and
-    `rate` the largest share of the error that a step has left.
+    Attributes:
+        w, gradient: The point, and the gradient g that was measured there.
+        error: g' S g / 2, which estimates the distance to the minimum in nats.
+        moved: The distance from the start to w, in the norm of P.
+        n_passes: How many times the objective was evaluated.
+        ahead: The step v that would come next, as the pair P v and v.
+        rate: The largest ratio of the error after a step to the error before it.
     """
 
     w: Point
@@ -84,7 +89,7 @@ def _dot(first: _Both, second: _Both) -> np.float64:
 
 
 def _two_loops(history: deque[tuple[_Both, _Both]], slope: _Both) -> _Both:
-    """Each entry is a step, and the change in the gradient that it made."""
+    """Applies the L-BFGS inverse Hessian, from past steps and their changes of the gradient."""
     shares = []
     for step, change in reversed(history):
         shares.append(_dot(step, slope) / _dot(step, change))

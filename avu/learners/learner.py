@@ -1,4 +1,4 @@
-"""The contract that every learner meets."""
+"""The interface that every learner implements, and the record of how a fit ended."""
 
 import abc
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -39,12 +39,15 @@ class Fit(NamedTuple):
 
     @property
     def accumulated(self) -> AccumulatedError:
-        """The error with which a state starts from this fit."""
+        """The estimate of the error with which a state starts. It is infinite if the fit failed."""
         error = abs(stop_gradient(self.kl_estimate))
         return AccumulatedError.of_fit(numerics().where(self.status == Status.OK, error, np.inf))
 
     def at_optimum(self) -> "Fit":
-        """Gives it without its gradient, for a state that carries that into the next step."""
+        """Returns the record with its gradient counted as zero.
+
+        It is for a state that stores its gradient, which the next request's step then removes.
+        """
         return self._replace(squared_gradient_norm=0 * self.squared_gradient_norm)
 
 
@@ -78,7 +81,20 @@ class Learner(Generic[M], abc.ABC, struct.PyTreeNode):
     def summarize(
         self, model: M, prior: Prior, parameters: Vector, rows: Any, statistic: Statistic
     ) -> tuple[State, Fit]:
-        """Does the same at given parameters, without a search. The state carries their gradient."""
+        """Computes the state at parameters that were fitted elsewhere, without a search.
+
+        The state stores the objective's gradient there, so the parameters need not be an optimum.
+
+        Args:
+            model, prior, rows, statistic: As for `learn`.
+            parameters: The point, as a flat vector.
+
+        Returns:
+            The state, and a record that gives the size of that gradient.
+
+        Raises:
+            InputError: If this learner cannot work from a given point, which is the default.
+        """
         raise InputError(
             f"the learner {self.name!r} cannot take parameters as given; choose laplace or mode"
         )

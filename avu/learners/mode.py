@@ -1,4 +1,7 @@
-"""Fitting a wide head at its mode, with the inverse Hessian there."""
+"""Fits a wide linear head at its mode, and computes the inverse Hessian there.
+
+A head is a ridge, logistic or softmax regression on fixed features. The work is done in NumPy.
+"""
 
 import functools
 import math
@@ -37,7 +40,7 @@ _CHEAP = 10**9
 
 
 class Mode(Learner[Coding]):
-    """Finds W* = argmin F, the rows' summed loss plus the penalty, and keeps a `StoredInverse`.
+    """Minimises F, the rows' summed loss plus the prior's penalty, and keeps a `StoredInverse`.
 
     Attributes:
         proved: Whether the state also gets a `Proof`, which takes further passes.
@@ -73,27 +76,36 @@ class Mode(Learner[Coding]):
 
 
 def penalty_of(model: Coding, prior: Prior) -> Penalty:
-    """Gives the prior's precision for each column, which all of a head's predictors share."""
+    """Returns the prior's precision for each column, which all of a head's predictors share.
+
+    Raises:
+        InputError: If the prior is not an `IndependentNormal`.
+    """
     if not isinstance(prior, IndependentNormal):
         raise InputError("learner='mode' takes the model's own prior, and no other")
     return np.split(np.asarray(prior.precisions), model.n_outputs)[0]
 
 
 def objective_of(model: Coding, prior: Prior, rows: Any) -> HeadObjective:
-    """Gives F for a model and its rows, or raises `InputError` if the mode cannot serve them."""
+    """Builds the objective F for a model, its prior and its rows.
+
+    Raises:
+        InputError: If the model is not a head, or the prior is not an `IndependentNormal`.
+    """
     return HeadObjective(head_of(model), penalty_of(model, prior), parts_of(rows))
 
 
 def converged(objective: HeadObjective, w: Coefficients, proved: bool) -> tuple[State, Fit]:
-    """Finds the mode from any start, and takes the statistic there.
+    """Finds the mode from any start, and computes the stored statistic there.
 
     Args:
-        objective: F. It must have no tilt if `proved`.
+        objective: F. If `proved`, it must have no linear term `tilt`.
         w: The start.
         proved: Whether to measure a `Proof`.
 
     Returns:
-        The state, and how the fit ended.
+        The state, and how the fit ended. A Hessian that is singular gives a state of NaNs, and the
+        status `NOT_FINITE`.
     """
     head, near = objective.head, Reached(w, w, 0, 0, 0)
     try:
@@ -116,7 +128,21 @@ def converged(objective: HeadObjective, w: Coefficients, proved: bool) -> tuple[
 
 
 def minimum(objective: HeadObjective, start: Coefficients, aim: float) -> Reached:
-    """Descends to within `aim` nats with rough Hessians, which cost far less than the exact one."""
+    """Descends towards the mode by L-BFGS, with a fresh Hessian for each round of passes.
+
+    The first rounds use subsampled Hessians, which cost far less than the exact one.
+
+    Args:
+        objective: F.
+        start: The first point.
+        aim: It stops within so many nats of the mode, or when it stalls or runs out of rounds.
+
+    Returns:
+        Where it stopped, with the passes of all the rounds.
+
+    Raises:
+        LinAlgError: If a Hessian is not positive definite.
+    """
     reached = Reached(start, start, np.inf, 0.0, 0)
     for turn in range(_ROUNDS):
         # Rough ones can miss a direction that few rows have, so the later rounds are Newton's.
@@ -131,7 +157,20 @@ def minimum(objective: HeadObjective, start: Coefficients, aim: float) -> Reache
 
 
 def measured(objective: HeadObjective, w: Coefficients, proved: bool) -> State:
-    """Takes everything at w from the rows but its gradient, so its error is not yet known."""
+    """Computes a head's state at a point: its inverse Hessian and its third-order sums.
+
+    Args:
+        objective: F, with its rows.
+        w: The point.
+        proved: Whether to measure a `Proof` too.
+
+    Returns:
+        The state. The gradient at w is not computed, so its estimate and its proof are infinite
+        until `arrived` supplies one.
+
+    Raises:
+        LinAlgError: If the Hessian is not positive definite.
+    """
     head, exact = objective.head, objective.hessian(w)
     inverse = exact.inverse()
     proof = Proof.measured(objective, w, exact, inverse) if proved else None
@@ -152,7 +191,7 @@ def measured(objective: HeadObjective, w: Coefficients, proved: bool) -> State:
 def state_of(
     curvature: StoredInverse, w: Coefficients, traces: ThirdOrderTraces | None, n_rows: Any
 ) -> State:
-    """Puts a head's parts together. Its estimate is infinite until the caller gives it one."""
+    """Assembles a head's state at the point w, with an estimate of the error that is infinite."""
     precisions = np.tile(curvature.penalty, len(curvature.head.outputs))
     prior, unknown = (
         IndependentNormal(0 * precisions, precisions),
@@ -163,7 +202,7 @@ def state_of(
 
 
 def arrived(state: State[StoredInverse], end: Reached) -> State:
-    """Moves a state to where a descent from its point has ended.
+    """Moves a state to the end of a descent that started from its point.
 
     A Hessian that was not renewed stays as stale and as noisy as it was, and the estimate says so.
 
@@ -193,7 +232,7 @@ def _descend(
 
 
 def _failed(objective: HeadObjective) -> tuple[State, Fit]:
-    """A Hessian that is singular in float64 leaves a state of NaNs."""
+    """Returns the state of NaNs that stands for a fit whose Hessian is singular in float64."""
     head, c = objective.head, len(objective.penalty)
     r = head.pairs.shape[1]
     inverse = Symmetric(np.broadcast_to(np.nan, (r * (r + 1) // 2, c, c)))

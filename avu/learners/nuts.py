@@ -23,7 +23,7 @@ _ACCEPTANCE = (0.8, 0.95, 0.995)
 
 
 class Chains(NamedTuple):
-    """`problem` is None if the chains converged."""
+    """The draws of several chains. `problem` says why they did not converge, or is None."""
 
     draws: Float[Array, "chain draw d"]
     problem: str | None
@@ -32,7 +32,26 @@ class Chains(NamedTuple):
 def sample_posterior(
     model: Family, prior: Gaussian, rows: Rows, guide: Gaussian, n_draws: int, seed: int
 ) -> Chains:
-    """Sample in coordinates whitened by `guide`. It affects the speed, not the answer."""
+    """Draws from the exact posterior with four chains of NUTS, and checks their convergence.
+
+    After any divergence the chains are run again with smaller steps, at most twice. They have
+    converged if none diverged, and every parameter has a split R-hat below 1.01 and over 400
+    effective draws.
+
+    Args:
+        model, prior, rows: They define the posterior.
+        guide: A Gaussian close to it, which whitens the coordinates and places the chains' starts.
+            It affects the speed, and not the distribution that is sampled.
+        n_draws: The number of draws in each chain, after the warm-up.
+        seed: It fixes the draws.
+
+    Returns:
+        The chains. A failure to converge is reported in their `problem`, and is not raised.
+
+    References:
+        Vehtari, Gelman, Simpson, Carpenter and Buerkner (2021), Rank-normalization, folding, and
+        localization: an improved R-hat for assessing convergence of MCMC.
+    """
     from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
     keys = jax.random.split(jax.random.key(seed), CHAINS)
@@ -63,7 +82,19 @@ def run_chains(
     keys: jax.Array,
     acceptance: float,
 ) -> tuple[Vectors, Code]:
-    """The draws and the number of divergences. Refits on masked rows reuse the compiled code."""
+    """Runs one chain of NUTS for each key, as one compiled call, with no check of convergence.
+
+    A refit in which some rows have weight zero reuses the compiled code.
+
+    Args:
+        model, n_draws, prior, rows, guide: As for `sample_posterior`.
+        warm_up: The number of steps of adaptation, whose draws are discarded.
+        keys: A random key for each chain.
+        acceptance: The target acceptance probability. A higher one gives smaller steps.
+
+    Returns:
+        The draws, with the shape (chain, draw, d), and the number of divergences after warm-up.
+    """
     from numpyro.infer.hmc import hmc
 
     whitener = inverse_factor(guide.precision)

@@ -1,4 +1,4 @@
-"""Noticing that a fit has stopped at a saddle point of the density, and moving it off.
+"""Detects a fit that has stopped at a saddle point of the density, and moves it off.
 
 A symmetry can hold a search still. If a model is unchanged when two factors both change sign, no
 gradient ever takes them away from zero. The Gaussian then widens until it spans the peaks on both
@@ -101,7 +101,7 @@ def off_saddles(fit: Fit, slopes: Slopes, search: Callable[[Gaussian], Fit]) -> 
 
 
 def _coloured(factor: np.ndarray, directions: Vectors) -> Vectors:
-    """From standard deviations to the parameters' units, given the precision's Cholesky factor."""
+    """Converts whitened directions to the parameters' units, given the precision's factor."""
     return solve_triangular(factor, directions.T, lower=True, trans="T", check_finite=False).T
 
 
@@ -144,7 +144,7 @@ def _falling_directions(
 
 @compiled()
 def _shows_saddle(prior: Gaussian, q: Gaussian, data: Moments) -> Flag:
-    """The same question, given the loss's derivatives at the mean."""
+    """Says whether the energy has a maximum along some axis, from its Hessian at q's mean."""
     whitener = inverse_factor(q.precision)
     curvatures, axes = jnp.linalg.eigh(whitener @ (data.hessian + prior.precision) @ whitener.T)
     gradient = data.gradient + prior.precision @ (q.mean - prior.mean)
@@ -152,5 +152,5 @@ def _shows_saddle(prior: Gaussian, q: Gaussian, data: Moments) -> Flag:
 
 
 def _is_maximum(slope: Any, curvature: Any) -> Any:
-    """A funnel curves downwards too, but there the energy also has a slope."""
+    """Tests for downward curvature with little slope. A funnel curves down too, but slopes."""
     return (curvature < _SADDLE) & (abs(slope) < -_NEAR * curvature)

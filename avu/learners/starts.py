@@ -1,4 +1,4 @@
-"""A safe start for the fit of a user's model, which needs only its density's gradient."""
+"""A safe starting point for the fit of a user's model, from only the gradient of its density."""
 
 import jax
 import numpy as np
@@ -15,9 +15,15 @@ _ROUNDS, _STEPS = 12, 60
 
 
 def slopes_of(model: Family, rows: Rows, prior: Gaussian | None = None) -> Slopes:
-    """Of the negative log joint density. Any number of points shares one compiled program.
+    """Builds a function that evaluates the negative log joint density and its gradient.
 
-    A NumPyro program has its own prior, and any other model needs one.
+    Args:
+        model, rows: They define the density.
+        prior: None for a NumPyro program, which has its own. Any other model needs one.
+
+    Returns:
+        A function from a stack of points to their values and gradients, as NumPy arrays. Any number
+        of points shares one compiled program.
     """
     fixed = jax.device_put(rows)
 
@@ -32,10 +38,21 @@ def slopes_of(model: Family, rows: Rows, prior: Gaussian | None = None) -> Slope
 
 
 def mean_field_start(slopes: Slopes, centre: Vector) -> Gaussian:
-    """Independent normals, by L-BFGS on fixed draws (Giordano, Ingram and Broderick 2024).
+    """Fits independent normals roughly, by L-BFGS on the ELBO with a fixed set of draws.
 
-    Unlike a mode, it does not fall into a funnel. Each round rescales by the spreads so far, so the
-    columns' units do not matter.
+    Unlike a search for the mode, this does not fall into a funnel. Each round rescales by the
+    standard deviations so far, so the columns' units do not matter.
+
+    Args:
+        slopes: Gives the negative log joint density and its gradient.
+        centre: The point to begin from.
+
+    Returns:
+        A Gaussian with a diagonal precision, to start a full fit from. It need not have converged.
+
+    References:
+        Giordano, Ingram and Broderick (2024), Black Box Variational Inference with a Deterministic
+        Objective.
     """
     half = np.random.default_rng(0).standard_normal((POINTS // 2, len(centre)))
     noise = np.concatenate([half, -half]) / np.sqrt((half**2).mean(0))
@@ -71,7 +88,7 @@ def mean_field_start(slopes: Slopes, centre: Vector) -> Gaussian:
 
 
 def _finite_near(slopes: Slopes, centre: Vector) -> Vector:
-    """The centre, unless the gradient overflows there. Then it is the best of some other points."""
+    """Returns the centre, or the best of some random points if the density overflows there."""
     points = centre + np.random.default_rng(0).uniform(-2, 2, (4 * POINTS, len(centre)))
     points[0] = centre
     values, gradients = slopes(points)

@@ -1,4 +1,4 @@
-"""Gaussian variational inference on rows that come a block at a time, over all devices."""
+"""Gaussian variational inference on rows that are read a block at a time, over all devices."""
 
 import copy
 import functools
@@ -39,7 +39,14 @@ _LONG, _TALL = 8, 50
 
 
 class Blocks:
-    """Rows in blocks of one padded shape. `parts` must give the same rows each time it is read."""
+    """A table's rows in padded blocks of one shape, so that one compiled program serves them all.
+
+    A small table is kept on the devices, and a large one is read again on every pass.
+
+    Args:
+        parts: The rows. It must give the same ones each time that it is iterated.
+        n_rows, n_columns: The size of the whole design matrix.
+    """
 
     def __init__(self, parts: Iterable[Rows], n_rows: int, n_columns: int):
         longest = int(np.clip(_BLOCK_CELLS // n_columns // CHUNK * CHUNK, CHUNK, _BLOCK_ROWS))
@@ -62,7 +69,7 @@ class Blocks:
         return -(-int(self.n_rows) // self._size)
 
     def sample(self) -> "Blocks":
-        """One block of random rows, weighted to stand for all."""
+        """Returns one block of random rows, weighted to stand for the whole table."""
         rng, share = np.random.default_rng(0), 0.95 / len(self)
         parts = map(jax.device_get, self)
         taken = [part.take(rng.random(self._size) < share * (part.weight != 0)) for part in parts]
@@ -73,13 +80,17 @@ class Blocks:
         return sample
 
     def total(self, function: Any, *arguments: Any) -> Any:
-        """The sum of the compiled `function(*arguments, block)`, in one pass."""
+        """Sums the compiled `function(*arguments, block)` over the blocks, in one pass."""
         results = side_by_side(function, ((*arguments, block) for block in self))
         return functools.reduce(functools.partial(jax.tree.map, np.add), results)
 
 
 class Streaming(Variational):
-    """The same search over `Blocks`, driven from the host. `on_pass` is told each pass's norm."""
+    """The search of `Variational` over `Blocks`, with its loop in Python so that rows can stream.
+
+    Attributes:
+        on_pass: It is called with the squared natural-gradient norm after each pass.
+    """
 
     on_pass: Callable[[float], Any] = float
 
@@ -97,7 +108,11 @@ class Streaming(Variational):
         return self.finish(search)
 
     def _start(self, model: Family, prior: Gaussian, rows: Blocks) -> Gaussian:
-        """A fit to a sample saves a long table half its passes, unless the rest refutes it."""
+        """Returns the first Gaussian. A long table starts from a rough fit to a sample.
+
+        That saves about half of its passes. The rough fit is dropped if its loss on the whole table
+        is no lower than the sample's estimate for the default start.
+        """
         mean, zero = np.asarray(_initial_mean(model, next(iter(rows)))), 0 * prior.precision
         long = len(rows) >= _LONG * jax.device_count()
         if model.log_concave and long and rows.n_rows / len(rows) >= _TALL * mean.size:
@@ -120,7 +135,7 @@ def _initial_mean(model: Family, rows: Rows) -> Vector:
 def _advance(
     model: Family, prior: Gaussian, search: Search, q: Gaussian, covariance: Matrix, data: Moments
 ) -> tuple[Search, Gaussian, Matrix]:
-    """Take in a pass at q, and say where the next one is to be."""
+    """Takes in the sums from a pass at q, and proposes the Gaussian for the next pass."""
     energy = energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))
     first = functools.partial(jnp.where, search.n_passes == 0)
     search = jax.tree.map(first, begin(q, energy), judge(search, q, energy))

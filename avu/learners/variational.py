@@ -1,4 +1,8 @@
-"""Gaussian learners: natural-gradient descent on the free energy, and its two special cases."""
+"""Learners of a Gaussian posterior: variational inference, Laplace's method and conjugate updates.
+
+The first two are natural-gradient descent on the free energy. A Gaussian q has the mean m, the
+precision P and the covariance S.
+"""
 
 import abc
 import functools
@@ -58,7 +62,10 @@ class GaussianLearner(Learner[Family]):
     def learn(
         self, model: Family, prior: Prior, rows: Any, statistic: Statistic, start: Gaussian | None
     ) -> tuple[State, Fit]:
-        """Under a trace, gradients come from the implicit function theorem."""
+        """Fits the Gaussian, checks that it is at no saddle point, and computes T(D).
+
+        Under a JAX transformation, the fit's gradients come from the implicit function theorem.
+        """
         prior = cast(prior.dense(), widest_float())
         fixed = jax.lax.stop_gradient((prior, rows, start)) if tracing() else (prior, rows, start)
         fit = checked_fit(self.fit, model, *fixed)
@@ -69,18 +76,35 @@ class GaussianLearner(Learner[Family]):
 
     @abc.abstractmethod
     def solve(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
-        """The fit, as a traceable function."""
+        """Fits the Gaussian. It must be traceable by JAX.
+
+        Args:
+            model, prior, rows: What to fit.
+            start: Where the search begins, or None for the learner's own start.
+
+        Returns:
+            The posterior, and how the fit ended.
+        """
 
     @compiled(1)
     def fit(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None = None) -> Fit:
+        """Runs `solve` as one compiled call. Unlike `learn`, it computes no statistic."""
         return self.solve(model, prior, rows, start)
 
     @compiled(1)
     def differentiable(self, model: Family, prior: Gaussian, rows: Rows, q: Gaussian) -> Gaussian:
-        """The fitted q, with its derivatives in the prior and the rows.
+        """Makes a fitted Gaussian differentiable in the prior and the rows.
 
-        A fit is a root of the natural gradient, so the implicit function theorem gives them without
-        its loop. In whitened coordinates the Jacobian is close to I, so few iterations invert it.
+        A fit is a root of the natural gradient, so the implicit function theorem gives its
+        derivatives without differentiating the search. In whitened coordinates the Jacobian is
+        close to I, so few iterations invert it.
+
+        Args:
+            model, prior, rows: What was fitted.
+            q: The converged fit, computed with its gradients stopped.
+
+        Returns:
+            A Gaussian of the same value, with those derivatives.
         """
         factor, whitener = jnp.linalg.cholesky(q.precision), inverse_factor(q.precision)
 
@@ -103,10 +127,15 @@ class GaussianLearner(Learner[Family]):
 
 
 class FreeEnergy(NamedTuple):
-    """F(q) = E_q[-log p(W, rows)] - H(q) = KL(q || p(W | rows)) - log p(rows).
+    """The free energy of a Gaussian q, which is minus the ELBO, and its derivatives.
 
-    By the theorems of Bonnet and Price, dF/dmean is `gradient` and dF/dcovariance is
-    `excess` / 2, where `excess` is the expected Hessian less q's precision.
+        F(q) = E_q[-log p(W, rows)] - entropy(q) = KL(q || p(W | rows)) - log p(rows)
+
+    Attributes:
+        value: F.
+        gradient: The expected gradient g of -log p(W, rows). By Bonnet's theorem it is dF/dm.
+        excess: E, the expected Hessian less q's precision. By Price's theorem dF/dS is E / 2.
+        covariance: q's covariance S.
     """
 
     value: Scalar
@@ -115,13 +144,16 @@ class FreeEnergy(NamedTuple):
     covariance: Matrix
 
     def inner(self, other: "FreeEnergy") -> Scalar:
-        """The Fisher inner product, at this q, of two natural gradients."""
+        """Returns the Fisher inner product, at this q, of its natural gradient and another's."""
         own, others = self.covariance @ self.excess, self.covariance @ other.excess
         return self.gradient @ self.covariance @ other.gradient + 0.5 * jnp.vdot(own, others.T)
 
     @property
     def squared_gradient_norm(self) -> Scalar:
-        """g' S g + tr((S E)^2) / 2. Half of it estimates the KL from q to the optimum."""
+        """The squared norm of the natural gradient, g' S g + tr((S E)^2) / 2.
+
+        Half of it estimates the KL from q to the optimum.
+        """
         return self.inner(self)
 
 
@@ -133,9 +165,14 @@ def free_energy(
     smoothing: float = 1.0,
     penalised: bool = True,
 ) -> FreeEnergy:
-    """With `smoothing` 0, derivatives are taken at q's mean and the value is -log p(mean, rows).
+    """Evaluates the free energy of a Gaussian and its derivatives, in one pass over the rows.
 
-    Unless `penalised`, `prior` is the whole prior, whatever the model's own.
+    Args:
+        model, prior, rows: They define the joint density p(W, rows).
+        q: The Gaussian.
+        smoothing: With 1, derivatives are averaged over q. With 0 they are taken at its mean m, and
+            the value is -log p(m, rows).
+        penalised: Whether to include what the model's own prior has beyond the Gaussian `prior`.
     """
     covariance = q.covariance
     data: Moments = model.moments(q.mean, smoothing * covariance, rows)
@@ -147,7 +184,13 @@ def free_energy(
 def energy_of(
     prior: Gaussian, q: Gaussian, covariance: Matrix, data: Moments, smoothing: float = 1.0
 ) -> FreeEnergy:
-    """From the sums that a pass over the rows gives."""
+    """Assembles the free energy from the sums that a pass over the rows has given.
+
+    Args:
+        prior, q, smoothing: As for `free_energy`.
+        covariance: q's covariance.
+        data: The rows' loss, gradient and Hessian under q.
+    """
     spread = 0.5 * jnp.vdot(prior.precision, covariance) - q.entropy
     return FreeEnergy(
         data.value - prior.log_density(q.mean) + smoothing * spread,
@@ -158,7 +201,14 @@ def energy_of(
 
 
 class Search(NamedTuple):
-    """`milestone` is the norm when it last fell tenfold, which was `waited` passes ago."""
+    """The state of a natural-gradient descent.
+
+    Attributes:
+        q, energy, norm: The last accepted Gaussian, its free energy and its squared gradient norm.
+        step: The step size for the next proposal.
+        n_passes: How many times the free energy has been evaluated.
+        milestone, waited: The norm when it last fell tenfold, and the number of passes since.
+    """
 
     q: Gaussian
     energy: FreeEnergy
@@ -172,7 +222,16 @@ class Search(NamedTuple):
 def descend(
     energy_at: Callable[[Gaussian], FreeEnergy], start: Gaussian, limits: "Variational"
 ) -> Search:
-    """Step until the squared natural gradient is small, as one traceable loop."""
+    """Runs natural-gradient descent as one traceable loop.
+
+    Args:
+        energy_at: Gives the free energy of a Gaussian, with its derivatives.
+        start: The first Gaussian.
+        limits: A learner whose `unfinished` decides when to stop.
+
+    Returns:
+        The final state of the search, which `limits.finish` turns into a `Fit`.
+    """
 
     def advance(search: Search) -> Search:
         q = propose(search)
@@ -182,20 +241,39 @@ def descend(
 
 
 def begin(q: Gaussian, energy: FreeEnergy) -> Search:
+    """Starts a search at q, given its free energy, with a step size of 1."""
     norm = energy.squared_gradient_norm
     return Search(q, energy, norm, jnp.array(1.0), jnp.array(1), norm, jnp.array(0))
 
 
 def propose(search: Search) -> Gaussian:
-    """P <- P + r E and m <- m - r P^-1 g: the Bayesian learning rule (Khan and Rue 2023)."""
+    """Takes one natural-gradient step of size r from the search's Gaussian.
+
+        P <- P + r E,    and then    m <- m - r P^-1 g
+
+    References:
+        Khan and Rue (2023), The Bayesian Learning Rule.
+    """
     precision = search.q.precision + search.step * search.energy.excess
     move = cho_solve((jnp.linalg.cholesky(precision), True), search.energy.gradient)
     return Gaussian(search.q.mean - search.step * move, precision)
 
 
 def judge(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
-    """A fixed step r oscillates on heavy-tailed tables, so r follows Barzilai and Borwein's secant
-    rule, and shrinks whenever a step makes things worse.
+    """Accepts or rejects a proposed Gaussian, and chooses the next step size.
+
+    A fixed step size oscillates on heavy-tailed tables. So it follows a secant rule after a
+    proposal that is accepted, and shrinks after one that made things worse.
+
+    Args:
+        search: The state that the proposal was made from.
+        q, energy: The proposal, and its free energy.
+
+    Returns:
+        The next state, with one more pass counted.
+
+    References:
+        Barzilai and Borwein (1988), Two-point step size gradient methods.
     """
     norm = energy.squared_gradient_norm
     # Near the optimum, rounding and cubature error hide the value's decrease.
@@ -214,9 +292,13 @@ def judge(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
 
 
 class Variational(GaussianLearner):
-    """argmin_q KL(q || p(W | rows)), to a squared natural-gradient norm below `tolerance`.
+    """Gaussian variational inference with a full covariance: argmin_q KL(q || p(W | rows)).
 
-    If rounding stalls the search first, a norm below `acceptable` counts as converged too.
+    Attributes:
+        tolerance: The squared natural-gradient norm at which the search stops.
+        max_passes: The most passes over the rows.
+        acceptable: A norm that also counts as converged, if the search stalls or runs out of passes
+            first.
     """
 
     tolerance: float = 1e-12
@@ -231,31 +313,46 @@ class Variational(GaussianLearner):
         return self.finish(descend(energy_at, start, self))
 
     def unfinished(self, search: Search) -> Flag:
+        """Says whether a search should take another step."""
         alive = (search.n_passes < self.max_passes) & (search.step > _SHORTEST_STEP)
         hopeful = (search.waited < _PATIENCE) | (search.norm > self.acceptable)
         return alive & hopeful & (search.norm > self.tolerance)
 
     def finish(self, search: Search) -> Fit:
+        """Turns the final state of a search into a `Fit`, with its status."""
         converged = (search.norm <= self.tolerance) | (search.norm <= self.acceptable)
         status = status_of(converged, search.norm < jnp.inf)
         return Fit(search.q, status, search.n_passes, search.norm)
 
 
 def cold_start(model: Family, prior: Gaussian, rows: Rows) -> Gaussian:
+    """Returns the `narrow_start` at the model's initial mean, for a search that is given none."""
     mean = model.initial_mean(rows)
     hessian = model.moments(mean, jnp.zeros_like(prior.precision), rows).hessian
     return narrow_start(model, prior, mean, hessian)
 
 
 def narrow_start(model: Family, prior: Gaussian, mean: Vector, hessian: Matrix) -> Gaussian:
-    """Expectations under a wide prior can overflow. `hessian` is the loss's, at `mean`."""
+    """Returns a starting Gaussian that already has the rows' curvature in its precision.
+
+    The prior itself is a poor start, since expectations under a wide one can overflow.
+
+    Args:
+        model: If its loss is not convex, only the absolute diagonal of `hessian` is used.
+        prior: Its precision is added to the Hessian.
+        mean: The starting point.
+        hessian: That of the rows' loss at `mean`.
+    """
     if not model.log_concave:
         hessian = jnp.diag(jnp.abs(hessian.diagonal()))
     return Gaussian(mean, prior.precision + hessian)
 
 
 class Laplace(Variational):
-    """N(mode, Hessian^-1): the variational fixed point with derivatives taken at the mean."""
+    """Laplace's approximation, N(mode, Hessian^-1).
+
+    It is the fixed point of the variational search when derivatives are taken at the mean.
+    """
 
     name = "laplace"
     smoothing = 0.0
@@ -275,7 +372,7 @@ class Laplace(Variational):
 def _expanded_at(
     model: Family, prior: Gaussian, point: Vector, data: Moments
 ) -> tuple[Gaussian, Vector, Scalar]:
-    """The Gaussian with the objective's Hessian at a point, the gradient g there, and g' S g."""
+    """Returns the Gaussian with the objective's Hessian at a point, the gradient g, and g' S g."""
     data = model.with_penalty(data, point, 0 * prior.precision)
     q = Gaussian(point, prior.precision + data.hessian)
     gradient = data.gradient + prior.precision @ (point - prior.mean)
@@ -283,7 +380,14 @@ def _expanded_at(
 
 
 class Conjugate(GaussianLearner):
-    """P = P_0 + H and m = m_0 - P^-1 g, with the loss's derivatives g and H at the prior mean."""
+    """The exact posterior of a model whose loss is quadratic, in one pass.
+
+    With the prior N(m_0, P_0^-1), and the loss's gradient g and Hessian H at m_0,
+
+        P = P_0 + H,    m = m_0 - P^-1 g.
+
+    A fit raises `InputError` for any other model.
+    """
 
     name = "conjugate"
 
