@@ -1,1 +1,1 @@
-"""How far a result is from retraining, and how sure that figure is."""
+"""Certificates: figures for how far a result is from retraining, each with how sure it is."""

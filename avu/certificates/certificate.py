@@ -1,4 +1,4 @@
-"""A figure with what a reader needs in order not to over-read it, and its meaning for attacks."""
+"""The record of one certified figure, and the limit that a KL puts on a membership attack."""
 
 import math
 from collections.abc import Mapping
@@ -18,16 +18,24 @@ ONE_RELEASE = "one release"
 
 @dataclass(frozen=True)
 class Certificate:
-    """Only the kinds `exact` and `bound` certify anything. An `estimate` may err either way.
+    """A figure, with what it measures, what it assumes and how sure it is.
 
     Attributes:
-        name, method: Which figure this is, and the unlearning method that it judges.
-        reference, direction, scope: What it is measured against, which way, and for which requests.
-        value, withheld: The figure; or None, and the assumption that failed.
-        confidence, standard_error: The probability that a bound holds; an estimate's error.
-        assumptions, terms: What it rests on, and the parts that it was computed from.
+        name: Which figure this is, such as "kl_to_refit".
+        method: The unlearning method that it judges.
+        kind: Only "exact" and "bound" certify anything. An "estimate" may err either way.
+        reference: What it is measured against: the learner run again, the exact posterior or the
+            population.
+        direction: The quantity in words, which for a KL includes the order of its arguments.
+        scope: The requests, releases or rows that it covers.
+        value: The figure, or None if it is withheld.
+        confidence: The probability with which a bound holds.
+        standard_error: The Monte Carlo error of an estimate.
+        assumptions: What it rests on.
+        withheld: Why there is no value, or None.
         vacuous: Whether it is too large to say anything.
         measured: A direct measurement of what the figure is about, where there is one.
+        terms: The parts that it was computed from, by name.
     """
 
     name: str
@@ -46,11 +54,17 @@ class Certificate:
     terms: Mapping[str, float] = field(default_factory=dict)
 
     def withhold(self, reason: str) -> "Certificate":
-        """A copy with no value, for this reason."""
+        """Returns a copy that has no value, and gives this reason why."""
         return replace(self, value=None, withheld=reason)
 
     def at(self, value: float, vacuous_from: float = math.inf, **terms: float) -> "Certificate":
-        """A copy with this value and these terms. A NaN counts as infinite."""
+        """Returns a copy with its value filled in.
+
+        Args:
+            value: The figure. A NaN counts as infinite.
+            vacuous_from: The value from which a bound or an estimate is marked as vacuous.
+            terms: The parts that it was computed from. They replace any earlier ones.
+        """
         value = math.inf if math.isnan(value) else float(value)
         vacuous = self.kind != "exact" and value >= vacuous_from
         terms = {key: float(term) for key, term in terms.items()}
@@ -68,13 +82,32 @@ class Retraining(NamedTuple):
 
 
 def advantage_limit(kl: float) -> float:
-    """TPR - FPR <= min(sqrt(KL / 2), sqrt(1 - exp(-KL))): Pinsker; Bretagnolle and Huber (1979)."""
+    """Bounds the advantage of any test between two distributions, given their KL in nats.
+
+        TPR - FPR <= min(sqrt(KL / 2), sqrt(1 - exp(-KL)))
+
+    TPR and FPR are the test's true-positive and false-positive rates on one draw. The first term is
+    Pinsker's inequality.
+
+    References:
+        Bretagnolle and Huber (1979), Estimation des densites: risque minimax.
+    """
     kl = max(kl, 0.0)
     return min(math.sqrt(kl / 2), math.sqrt(-math.expm1(-kl)))
 
 
 def attacker_limit(kl: Certificate) -> Certificate:
-    """Only an exact KL or a bound gives a bound. An estimate gives an estimate."""
+    """Turns a certificate of a KL into one of a membership attack's advantage.
+
+    The attacker sees one draw of the parameters, and tests whether the erased rows were ever used.
+
+    Args:
+        kl: A certificate whose value is a KL in nats.
+
+    Returns:
+        The certificate of its `advantage_limit`. That is a bound if `kl` is exact or a bound, an
+        estimate if `kl` is one, and withheld if `kl` is.
+    """
     certificate = Certificate(
         "attacker_advantage",
         kl.method,

@@ -1,4 +1,9 @@
-"""The KL to the exact retained posterior: as information loss, as a proved bound, and bracketed."""
+"""Certificates of the KL from an unlearned model q to the retained rows' exact posterior.
+
+That posterior's normaliser is unknown. So the KL is estimated by importance sampling, bounded under
+log-concavity, or bracketed with NUTS draws. D is all the rows, D_e the erased ones and D_r the
+rest. The argument `method` is always the name of the unlearning method that is judged.
+"""
 
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
@@ -32,12 +37,18 @@ _DRAWS, _INVERSION_STEPS, _INVERSION_ERROR = 20_000, 30, 1e-4
 
 
 class LogMean(NamedTuple):
+    """The log of a mean of importance weights, its standard error, and the weights' Pareto k."""
+
     value: float
     standard_error: float
     pareto_k: float
 
 
 def log_mean_exp(log_weights: PerDraw) -> LogMean:
+    """Returns the log of the mean of independent weights, given their logs, with diagnostics.
+
+    The mean is of the raw weights. Pareto smoothing only supplies k.
+    """
     value = log_of_mean(log_weights)
     error = np.exp(log_weights - value).std() / np.sqrt(len(log_weights))
     if not np.isfinite(value):
@@ -46,10 +57,15 @@ def log_mean_exp(log_weights: PerDraw) -> LogMean:
 
 
 def log_evidence(fitted: Retraining, rng: np.random.Generator) -> LogMean:
-    """log p(rows): exact for a conjugate model, else by importance sampling around the fit.
+    """Computes the log marginal likelihood log p(rows) of a fit's rows.
 
-    The proposal has Student tails. Averaging 1 / p(D_e|W) over the full posterior instead
-    would overstate p(D_e|D_r), and so understate every KL.
+    It is exact for a conjugate model. Otherwise it is estimated by importance sampling from a
+    Student t around the fit. Averaging 1 / p(D_e | W) over the full posterior instead would
+    overstate p(D_e | D_r), and so understate every KL.
+
+    Args:
+        fitted: The rows, which may be all or only the retained ones, and the fit to them.
+        rng: For the proposal's draws.
     """
     model, _, prior, rows, fit = fitted
     if model.quadratic:
@@ -65,12 +81,25 @@ def log_evidence(fitted: Retraining, rng: np.random.Generator) -> LogMean:
 def information_loss(
     method: str, q: Gaussian, retraining: Retraining, erased: Rows, full: LogMean, retained: LogMean
 ) -> Certificate:
-    """Information deletion, (5), given log p(D) as `full` and log p(D_r) as `retained`:
+    """Certifies the information that a deletion loses, which is its KL to the exact posterior.
 
-        Delta[q] = E_q log p(D_e|W) + KL(q || p(W|D)) - log p(D_e|D_r) = KL(q || p(W|D_r)).
+        Delta[q] = E_q log p(D_e|W) + KL(q || p(W|D)) - log p(D_e|D_r) = KL(q || p(W|D_r))
 
-    The first term is the forgetting term and the second the regularising term. Their sum is
-    the EUBO. Delta is zero only at the optimal rule.
+    The first term is the forgetting term and the second the regularising term. Their sum is the
+    evidence upper bound (EUBO). Delta is zero only at the optimal deletion rule.
+
+    Args:
+        method, q: The unlearning method's name, and its result.
+        retraining: The retained rows, with their model and prior.
+        erased: D_e.
+        full, retained: log p(D) and log p(D_r), from `log_evidence`.
+
+    Returns:
+        Delta with its three terms. It is exact for a conjugate model, and otherwise an estimate. It
+        is withheld if the weights behind either evidence have a heavy tail.
+
+    References:
+        Optimal information deletion and Bayes' theorem, equation (5).
     """
     model, _, prior, rows, _ = retraining
     kind: Literal["exact", "estimate"] = "exact" if model.quadratic else "estimate"
@@ -92,14 +121,30 @@ def information_loss(
 def log_concave_bound(
     method: str, q: Gaussian, retraining: Retraining, rng: np.random.Generator, confidence: float
 ) -> Certificate:
-    """If -log p has Hessian at least A, then KL(q || p) <= E_q |grad log q - grad log p|^2 / 2,
-    in the norm of A^-1 (Bakry and Emery 1985).
+    """Bounds KL(q || p) for a log-concave retained posterior p, without its normaliser.
 
-    For a quadratic loss, A is the Hessian and the expectation is in closed form. Otherwise A
-    is the prior's precision, and an average of N draws would be only an estimate. But the
-    integrand's root is Lipschitz, with a constant c that the likelihood's largest curvature
-    gives. So by Gaussian concentration, with probability 1 - delta, the expectation's root
-    exceeds the average's by at most c (1 + sqrt(2 log(1 / delta))) / sqrt(N).
+    If the Hessian of -log p is everywhere at least A, the log-Sobolev inequality gives
+
+        KL(q || p) <= E_q |grad log q - grad log p|^2 / 2,    in the norm of A^-1.
+
+    For a quadratic loss, A is the Hessian and the expectation is in closed form. Otherwise A is the
+    prior's precision, and an average of N draws would be only an estimate. But the integrand's root
+    is Lipschitz, with a constant c that the likelihood's largest curvature gives. So by Gaussian
+    concentration, with probability 1 - delta, the expectation's root exceeds the average's by at
+    most c (1 + sqrt(2 log(1 / delta))) / sqrt(N).
+
+    Args:
+        method, q: The unlearning method's name, and its result.
+        retraining: The retained rows, with their model and prior.
+        rng: For the draws of q.
+        confidence: 1 - delta.
+
+    Returns:
+        The bound, which is often loose. It is withheld unless the likelihood is log-concave and its
+        curvature is bounded.
+
+    References:
+        Bakry and Emery (1985), Diffusions hypercontractives.
     """
     model, _, prior, rows, _ = retraining
     needs = "the likelihood is log-concave", "its curvature is bounded"
@@ -138,7 +183,23 @@ def log_concave_bound(
 def kl_bracket(
     method: str, q: Gaussian, retraining: Retraining, chains: Chains, rng: np.random.Generator
 ) -> list[Certificate]:
-    """Estimates from below and above of a Gaussian's KL, given draws of the retained posterior."""
+    """Estimates a Gaussian's KL to the retained posterior p, from below and from above.
+
+    With w = p(W, D_r) / q(W), neither end needs the normaliser of p:
+
+        lower:  log mean_q w - mean_q log w,    too low on average, by Jensen's inequality
+        upper:  mean_p log w - mean_q log w  =  KL(q || p) + KL(p || q)
+
+    Args:
+        method, q: The unlearning method's name, and its result.
+        retraining: The retained rows, with their model and prior.
+        chains: Draws of p.
+        rng: For as many draws of q.
+
+    Returns:
+        The lower and the upper end, with standard errors. Both are withheld if the chains did not
+        converge.
+    """
     if chains.problem:
         return [end.withhold(chains.problem) for end in _blank_ends(method)]
     model, _, prior, rows, _ = retraining
@@ -158,11 +219,7 @@ def _blank_ends(method: str) -> list[Certificate]:
 
 
 def _ends(method: str, under_q: ByChain, under_p: ByChain) -> list[Certificate]:
-    """From log w = log p(W, D_r) / q(W). No normaliser is needed:
-
-    lower end:  log mean_q w - mean_q log w, which is too low on average, by Jensen's inequality
-    upper end:  KL(q || p) + KL(p || q) = mean_p log w - mean_q log w
-    """
+    """Computes the two ends of `kl_bracket`, from log w at draws of q and at draws of p."""
     lower, upper = _blank_ends(method)
     if not np.isfinite(under_q.sum() + under_p.sum()):
         return [lower.at(np.inf), upper.at(np.inf)]
@@ -189,10 +246,20 @@ def moved_bracket(
     fits: tuple[Retraining, Retraining],
     chains: tuple[Chains, Chains],
 ) -> list[Certificate]:
-    """The moved draws f(W) have the density p(W | D) / det f'(W).
+    """Brackets the KL from moved draws to the retained posterior, as `kl_bracket` does.
 
-    `fits` and `chains` are for all the rows and for the retained ones. A map that folds at any
-    draw, or cannot be inverted there, counts as infinitely far.
+    If W is a draw of p(W | D), then q has the density p(W | D) / det f'(W) at f(W). The unknown
+    normaliser of p(W | D) cancels from both ends.
+
+    Args:
+        method: The unlearning method's name.
+        draw_map: It gives the map f.
+        update: The states before and after the request, and the request.
+        fits, chains: Each is a pair, for all the rows and then for the retained ones.
+
+    Returns:
+        The lower and the upper end. Both are infinite if the map folds at any draw, or cannot be
+        inverted there, and withheld if either set of chains did not converge.
     """
     if problem := chains[0].problem or chains[1].problem:
         return [end.withhold(problem) for end in _blank_ends(method)]
@@ -214,6 +281,7 @@ def _log_weights(
     sides: list[tuple[Gaussian, Rows]],
     at: Vectors,
 ) -> PerDraw:
+    """Returns log p(f(W), D_r) + log det f'(W) - log p(W, D) at each draw W."""
     move = draw_map.function(model, *update)
 
     def of(draw: Vector) -> Scalar:
@@ -225,7 +293,7 @@ def _log_weights(
 
 @compiled(0)
 def _inverse(model: Family, draw_map: DrawMap, update: Change, points: Vectors) -> Vectors:
-    """By fixed-point iteration with the map's affine part."""
+    """Inverts the map at each point, iterating with its affine part. A failure gives NaN."""
     old, new, _ = update
     move = draw_map.function(model, *update)
     factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)

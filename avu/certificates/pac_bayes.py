@@ -1,5 +1,12 @@
-"""PAC-Bayes bounds: on the test loss, after Jose and Simeone (2021), whose equation numbers these
-are, and on the error rate of the classifier that draws its parameters from q.
+"""PAC-Bayes bounds on an unlearned model's test loss, and on its error rate.
+
+The error rate, or risk, is that of the Gibbs classifier, which draws its parameters from the
+posterior q. L is the loss on the population and Lhat that on the training rows. A bound holds with
+probability 1 - delta over the rows. Equation numbers are those of the reference.
+
+References:
+    Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via information
+    risk minimization.
 """
 
 import math
@@ -36,27 +43,65 @@ UNBIASED = "the erased rows were not chosen by their values"
 def general_bound(
     kl: float, log_xi: float, delta: float, inverse: Callable[[float], float]
 ) -> float:
-    """(6): F(E_P A) <= KL(P || Q) + log(xi / delta), with xi = E_D E_Q exp F(A), for convex F.
+    """Evaluates the general PAC-Bayes bound, equation (6).
 
-    It holds with probability 1 - delta, for all P at once. `inverse` solves it for E_P A.
+    For a convex F, a quantity A(D, W) and a prior Q, it holds for all posteriors P at once that
+
+        F(E_P A) <= KL(P || Q) + log(xi / delta),    where xi = E_D E_Q exp F(A).
+
+    Args:
+        kl: KL(P || Q), in nats.
+        log_xi: log xi, or an upper bound on it.
+        delta: The probability that the bound fails.
+        inverse: Solves the inequality for E_P A, given its right-hand side.
+
+    Returns:
+        The bound on E_P A.
     """
     return inverse(kl + log_xi - np.log(delta))
 
 
 def irm_objective(training_loss: float, kl: float, beta: float) -> float:
-    """(7): E_P Lhat + KL(P || Q) / beta. Among all P, the Gibbs posterior minimises it."""
+    """Evaluates the objective of information risk minimisation, equation (7).
+
+        E_P Lhat + KL(P || Q) / beta
+
+    Among all P, the Gibbs posterior with the prior Q and the inverse temperature beta minimises it.
+    """
     return training_loss + kl / beta
 
 
 def eubo_bound(eubo: float, log_xi: float, m: int, delta: float) -> float:
-    """(11): E L(W) <= (EUBO + log(xi_1 / delta)) / m, for the log loss L and m uniform rows."""
+    """Bounds the expected log loss on a new row by the EUBO, as in equation (11).
+
+        E L(W) <= (EUBO + log(xi_1 / delta)) / m
+
+    Args:
+        eubo: The evidence upper bound, E_q log p(D_e | W) + KL(q || p(W | D)).
+        log_xi: log xi_1, which `estimate_xi` defines.
+        m: The number of erased rows D_e, which must be a uniform sample of the table D.
+        delta: The probability that the bound fails.
+    """
     return general_bound(eubo, log_xi, delta, lambda total: total / m)
 
 
 def estimate_xi(
     model: Family, fitted: Gaussian, rows: Rows, test: Rows, m: int, rng: np.random.Generator
 ) -> LogMean:
-    """log xi_1 from this one D, with the test rows for the population. It tends to be too low."""
+    """Estimates the constant log xi_1 of equation (11) by sampling. It tends to be too low.
+
+        xi_1 = E_{D, D_e} E_{p(W | D)} exp(m L(W) - log p(D_e | W))
+
+    The average is over requests and draws, but for this one table D.
+
+    Args:
+        model: The likelihood.
+        fitted: The fit to D, which stands for p(W | D).
+        rows: D, without padding.
+        test: Rows that stand for the population in L.
+        m: The number of rows in a request.
+        rng: For the draws and the requests.
+    """
     draws = np.asarray(fitted.draws(rng.standard_normal((_DRAWS, fitted.mean.size))))
     population = np.asarray(row_losses(model, test, draws)).mean(1)
     erased = [
@@ -67,7 +112,10 @@ def estimate_xi(
 
 
 def loss_estimate(name: str, method: str, *assumptions: str) -> Certificate:
-    """(11) or (13), as yet without a value. With an estimated xi, neither is a bound."""
+    """Returns the certificate for equation (11) or (13), as yet without a value.
+
+    Its kind is "estimate", since with an estimated xi neither equation gives a bound.
+    """
     direction = "expected log loss on a new row"
     assumptions += ("the request is a uniform sample", "xi is finite; sampling underestimates it")
     return Certificate(name, method, "estimate", POPULATION, direction, assumptions=assumptions)
@@ -76,7 +124,19 @@ def loss_estimate(name: str, method: str, *assumptions: str) -> Certificate:
 def estimated_eubo_bound(
     model: Family, loss: Certificate, xi: LogMean | None, m: int, confidence: float
 ) -> Certificate:
-    """(11) term by term, from a method's information loss."""
+    """Evaluates equation (11) for a method, with an estimated xi, and reports each term.
+
+    Args:
+        model: The likelihood.
+        loss: The method's `information_loss`, whose terms give the EUBO.
+        xi: From `estimate_xi`, or None if there are no test rows or the request is not uniform.
+        m: The number of erased rows.
+        confidence: 1 - delta.
+
+    Returns:
+        An estimate, which is marked as vacuous if it is no better than guessing a class. It is
+        infinite for a continuous target, and withheld if `xi` or `loss` is missing.
+    """
     certificate = loss_estimate("pac_bayes_11", loss.method, "rows are independent")
     if xi is None:
         return certificate.withhold("it needs test rows and a uniform request")
@@ -99,7 +159,16 @@ def estimated_eubo_bound(
 
 
 def kl_inverse(rate: float, budget: float) -> float:
-    """The largest p with kl(rate || p) <= budget, by bisection that rounds upwards."""
+    """Inverts the KL between two Bernoulli distributions, by bisection.
+
+    Args:
+        rate: An observed rate, from 0 to 1.
+        budget: The largest divergence allowed, in nats.
+
+    Returns:
+        The largest p with KL(Bernoulli(rate) || Bernoulli(p)) <= budget, rounded up. It is 1 if
+        either argument is not finite.
+    """
     low, high = rate, 1.0
     for _ in range(60):
         middle = (low + high) / 2
@@ -109,39 +178,88 @@ def kl_inverse(rate: float, budget: float) -> float:
 
 
 def maurer_bound(error: float, kl: float, n: int, delta: float) -> float:
-    """risk <= klinv(error, (KL + log(2 sqrt(n) / delta)) / n), for n >= 8 (Maurer 2004)."""
+    """Bounds the risk of a posterior q by Maurer's PAC-Bayes bound.
+
+        risk <= kl_inverse(error, (KL + log(2 sqrt(n) / delta)) / n)
+
+    Args:
+        error: The mean loss of q on the rows, for a loss from 0 to 1.
+        kl: KL(q || prior), for a prior that does not depend on those rows.
+        n: The number of independent rows, which must be at least 8.
+        delta: The probability that the bound fails.
+
+    References:
+        Maurer (2004), A Note on the PAC Bayesian Theorem.
+    """
     return general_bound(
         kl, np.log(2 * np.sqrt(n)), delta, lambda total: kl_inverse(error, total / n)
     )
 
 
 def holdout_bound(error: float, n: int, delta: float) -> float:
-    """risk <= klinv(error, log(1 / delta) / n), on rows that q never saw (Hoeffding 1963)."""
+    """Bounds the risk from the error rate on n independent rows that the model never saw.
+
+    With probability 1 - delta,
+
+        risk <= kl_inverse(error, log(1 / delta) / n).
+
+    References:
+        Hoeffding (1963), Probability inequalities for sums of bounded random variables.
+    """
     return kl_inverse(error, -np.log(delta) / n)
 
 
 def sampled_error_bound(error: float, count: int, delta: float) -> tuple[float, float]:
-    """Bound an error rate from `count` samples, at a fifth of `delta`. Also returns the rest."""
+    """Bounds an error rate that was estimated by sampling, and spends a fifth of delta on it.
+
+    Args:
+        error: The rate in the sample.
+        count: The number of independent samples.
+        delta: The failure probability allowed for this bound and a later one together.
+
+    Returns:
+        The bound, and the four fifths of `delta` that are left.
+    """
     return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
 
 
 def betting_bound(stake: float, loss: float, budget: float) -> float:
-    """E X <= (1 - exp(-loss - budget)) / s, where loss is the mean of -log(1 - s X) over n rows.
+    """Bounds the mean of a variable X <= 1 by a PAC-Bayes bound with a fixed stake s.
 
-    For X <= 1 and a fixed stake s in (0, 1), prod(1 - s X) has mean (1 - s E X)^n. So (6) holds
-    with xi = 1, and budget = (KL + log(1 / delta)) / n. For X in {0, 1} it is Catoni's bound.
+        E X <= (1 - exp(-loss - budget)) / s
+
+    Over n independent rows, prod(1 - s X) has the mean (1 - s E X)^n. So equation (6) holds with xi
+    = 1. For X in {0, 1} this is Catoni's bound.
+
+    Args:
+        stake: s, in (0, 1). It must be chosen before the rows are seen.
+        loss: The mean of -log(1 - s X) over the rows.
+        budget: (KL + log(1 / delta)) / n.
+
+    Returns:
+        The bound, or 1 if `loss` or `budget` is not finite.
     """
     return float(-np.expm1(-loss - budget) / stake) if np.isfinite(loss + budget) else 1.0
 
 
 def mean_bound(samples: np.ndarray, delta: float) -> float:
-    """An upper bound on E X from independent samples of X <= 1. It is tight if they vary little."""
+    """Bounds E X from above, with probability 1 - delta, from independent samples of X <= 1.
+
+    It is the least `betting_bound` over `STAKES`, with delta shared among them. It is tight if the
+    samples vary little.
+    """
     budget = np.log(len(STAKES) / delta) / len(samples)
     return min(betting_bound(s, -np.log1p(-s * samples).mean(), budget) for s in STAKES)
 
 
 def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str) -> Certificate:
-    """For the error rate `of` some classifier on new rows, as yet without a value."""
+    """Returns the certificate for a bound on an error rate on new rows, as yet without a value.
+
+    Args:
+        name, method, confidence: As in `Certificate`.
+        of: Words for the classifier whose error rate it is.
+        needs: Its assumptions, besides that rows are independent draws from one population.
+    """
     bound = Certificate(name, method, "bound", POPULATION, f"error rate of {of}", "new rows")
     assumptions = ("rows are independent draws from one population", *needs)
     return replace(bound, confidence=confidence, assumptions=assumptions)
@@ -150,10 +268,22 @@ def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str)
 def gibbs_error(
     model: Family, q: Gaussian, rows: Rows, delta: float, rng: np.random.Generator
 ) -> tuple[float, float]:
-    """An upper bound on q's error rate on these rows, and what is left of `delta`.
+    """Bounds the error rate on some rows of the classifier that draws its parameters from q.
 
-    For two classes it is mean Phi(-y m.x / sqrt(x' S x)) exactly. For more, it is bounded from
-    independent pairs of a draw and a row.
+    For two classes, with q = N(m, S) and labels y = +-1, the rate is exactly
+
+        mean Phi(-y m.x / sqrt(x' S x)).
+
+    For more classes, it is bounded from independent pairs of a draw and a row.
+
+    Args:
+        model, q: The classifier, and the distribution of its parameters.
+        rows: The rows to score, without padding, since their weights are ignored.
+        delta: The failure probability allowed for this bound and a later one together.
+        rng: For the pairs.
+
+    Returns:
+        The rate or its upper bound, and what is left of `delta`.
     """
     if model.target == "binary":
         mean, variance = jax.device_get(predictor_moments(q.mean, q.covariance, rows))
@@ -174,8 +304,19 @@ def _likeliest(model: Family, rows: Rows, draws: Vectors) -> PerRow:
 
 @dataclass(frozen=True)
 class RiskBounds:
-    """`scaling` took the raw columns to the present ones. A prior must not depend on it,
-    because it has seen every row. `selected` counts erased rows that were chosen by their values.
+    """Bounds on the error rate, on new rows, of one draw from an unlearned classifier.
+
+    Each method takes the unlearning method's name and its result q. A bound is withheld for a
+    regression, or if too few rows remain. It is marked as vacuous if it is no better than guessing.
+
+    Attributes:
+        retraining: The retained rows, with their model and learner.
+        scaling: The map from the raw columns to the present ones. It was computed from every row,
+            so a PAC-Bayes prior must not depend on it.
+        standardize, prior_scale: The settings of the fit, which a learnt prior's fit uses too.
+        selected: The number of erased rows that were chosen by their values.
+        confidence: The probability with which each bound holds.
+        seed: For the split of the rows, and for any sampling.
     """
 
     retraining: Retraining
@@ -187,6 +328,11 @@ class RiskBounds:
     seed: int = 0
 
     def data_free(self, method: str, q: Gaussian) -> Certificate:
+        """Returns Maurer's bound with a prior that has seen no rows.
+
+        The prior is the best of a fixed list of isotropic Gaussians on the raw columns, and the
+        choice is paid for in the KL. Each `selected` row counts as an error.
+        """
         centred = "the prior is centred at zero on the raw columns"
         certificate = self._blank("risk_data_free_prior", method, centred)
         if certificate.withheld:
@@ -203,7 +349,12 @@ class RiskBounds:
         return certificate.at(bound, self._guessing, error=error, kl=kl, rows=n)
 
     def learnt(self, method: str, q: Gaussian) -> list[Certificate]:
-        """The bound with a prior fitted to some retained rows, and that prior's hold-out bound."""
+        """Computes Maurer's bound with a prior that is fitted to 30% of the retained rows.
+
+        Returns:
+            That bound, which is scored on the other retained rows, and the hold-out bound on them
+            for the prior itself. Both are withheld if any erased row was `selected`.
+        """
         own = self._blank("risk_learnt_prior", method, UNBIASED)
         direction = "error rate of one draw from the learnt prior, not from the unlearned model"
         pair = own, replace(own, name="risk_holdout_of_prior", direction=direction)
@@ -223,10 +374,11 @@ class RiskBounds:
         return [own, self._holdout(pair[1], prior, rows)]
 
     def _learnt_prior(self, seen: Positions, copies: float) -> Gaussian | None:
-        """A forecast of the whole fit from the `seen` rows alone.
+        """Predicts the fit to all the rows from the `seen` rows alone, or None on failure.
 
-        Counted once, they are shrunk more than the whole fit is. Counted for all the rows, they
-        are overfitted. `copies` lies between, and (copies - 1) S H S undoes its false confidence.
+        Counted once, they are shrunk more than the whole fit is. Counted for all the rows, they are
+        overfitted. Each is counted `copies` times, which lies between. Adding (copies - 1) S H S to
+        the covariance S, for their Hessian H, undoes the false confidence.
         """
         model, learner, prior, padded, _ = self.retraining
         own = Scaling.identity(padded.x.shape[1])
@@ -244,6 +396,7 @@ class RiskBounds:
         return Gaussian(mean, np.linalg.inv(covariance + forecast))
 
     def holdout(self, method: str, q: Gaussian, test: Rows) -> Certificate:
+        """Returns `holdout_bound` for q, on test rows that played no part in the fit."""
         certificate = self._blank("risk_holdout", method, "the test rows played no part in the fit")
         if not len(test.y):
             return certificate.withhold("there are no test rows")

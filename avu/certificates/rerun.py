@@ -1,4 +1,4 @@
-"""The KL to the same learner run again on the retained rows, for this request and future ones."""
+"""Certificates of the KL to a refit, which is the same learner run again on the retained rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +24,17 @@ _MORE_PASSES, _COVERAGE = 8, 0.95
 def distance_certificates(
     method: str, q: Gaussian, retraining: Retraining, rng: np.random.Generator, confidence: float
 ) -> list[Certificate]:
-    """The exact KL to the refit comes first."""
+    """Computes the standard certificates of one unlearned Gaussian.
+
+    Args:
+        method, q: The unlearning method's name, and its result.
+        retraining: The retained rows, and the refit to them.
+        rng, confidence: For `log_concave_bound`.
+
+    Returns:
+        In order: the exact KL to the refit, the limit that it puts on an attacker, its estimates
+        from one pass and from eight, and the bound on the KL to the exact posterior.
+    """
     exact = kl_to_refit(method, q, retraining)
     estimates = [kl_from_gradient(method, q, retraining, passes) for passes in (1, _MORE_PASSES)]
     return [
@@ -36,7 +46,16 @@ def distance_certificates(
 
 
 def kl_to_refit(method: str, q: Gaussian, retraining: Retraining) -> Certificate:
-    """The closed-form KL between two Gaussians: Jose and Simeone (2021), equation (4)."""
+    """Certifies KL(q || refit) exactly, by the closed form for two Gaussians.
+
+    Args:
+        method, q: The unlearning method's name, and its result.
+        retraining: It holds the refit. If that did not converge, the figure is withheld.
+
+    References:
+        Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via
+        information risk minimization, equation (4).
+    """
     needs = ("the refit converged",)
     certificate = Certificate("kl_to_refit", method, "exact", RERUN, assumptions=needs)
     if retraining.fit.status != Status.OK:
@@ -47,10 +66,19 @@ def kl_to_refit(method: str, q: Gaussian, retraining: Retraining) -> Certificate
 def kl_from_gradient(
     method: str, q: Gaussian, retraining: Retraining, passes: int = 1
 ) -> Certificate:
-    """KL(q || q'), where q' is `passes` natural-gradient steps from q. It needs no refit.
+    """Estimates the KL to a refit from a few passes over the retained rows, without refitting.
 
-    For one pass this is half the squared natural-gradient norm to leading order, and exact
-    for a conjugate model. It omits the coupling of mean and covariance, which more passes add.
+    The estimate is KL(q || q'), where q' is `passes` natural-gradient steps from q. For one pass it
+    is half the squared natural-gradient norm to leading order, and exact for a conjugate model. One
+    pass omits the coupling of mean and covariance, which more passes add.
+
+    Args:
+        method, q: The unlearning method's name, and its result.
+        retraining: The retained rows, with their model, learner and prior. Its fit is not used.
+        passes: How many times to read the rows.
+
+    Returns:
+        An estimate, which assumes that the KL is below about 0.1.
     """
     model, learner, prior, rows, _ = retraining
     name = "kl_one_pass" if passes == 1 else f"kl_{passes}_passes"
@@ -74,10 +102,22 @@ def _kl_after_passes(
 def future_request_bound(
     method: str, kls: Sequence[float], requests: str, confidence: float
 ) -> Certificate:
-    """The k-th smallest of N independent KLs, for the least k with P(Binomial(N, coverage) < k)
-    at least `confidence`, lies above the coverage quantile with that confidence (Wilks 1941).
+    """Bounds the KL of 95% of future requests, from the KLs of a sample of requests.
 
-    A failed request enters as infinity.
+    The k-th smallest of N independent KLs lies above their distribution's 95th percentile with the
+    probability P(Binomial(N, 0.95) < k). The least k for which that reaches `confidence` is used.
+
+    Args:
+        method: The unlearning method's name.
+        kls: The KL to a refit for each request. One that failed must be given as infinity.
+        requests: Words that say how the requests were drawn, for the certificate's scope.
+        confidence: The probability with which the bound must hold.
+
+    Returns:
+        The bound. It is withheld if the requests are too few: a confidence of 95% needs 59.
+
+    References:
+        Wilks (1941), Determination of sample sizes for setting tolerance limits.
     """
     certificate = Certificate(
         "kl_future_request",
