@@ -1,1 +1,1 @@
-"""The values that every layer shares: arrays, Gaussians and rows."""
+"""What every other package builds on: arrays, Gaussians, rows, errors, files and use of JAX."""

@@ -26,9 +26,21 @@ def write_archive(
     arrays: Mapping[str, Any],
     mode: int = 0o666,
 ) -> None:
-    """A kill or a full disk leaves either the old file or the new one.
+    """Writes named arrays and a header to one file, atomically.
 
-    `mode` is for a new file. One that is replaced keeps its mode, its owner and its group.
+    A killed process or a full disk leaves either the old file or the new one. A file that is
+    replaced keeps its permissions, owner and group, and an `AvuWarning` says if the owner or group
+    could not be kept.
+
+    Args:
+        path: The file.
+        kind, version: The name of its format and that format's version, which a reader checks.
+        header: Further values, which JSON must be able to hold.
+        arrays: The arrays by name. None may hold Python objects.
+        mode: The permissions of a new file, before the umask.
+
+    Raises:
+        InputError: If the file cannot be written. It is then unchanged.
     """
     text = json.dumps({"format": kind, "version": version, **header})
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
@@ -61,7 +73,7 @@ def write_archive(
 
 
 def _take_over(old: Path, new: Path) -> None:
-    """Only the superuser can give a file away, and anyone else can only choose among own groups."""
+    """Gives the new file the old one's owner, group and permissions, as far as this user may."""
     wanted = old.stat()
     if os.name == "posix":
         for owner, group in ((-1, wanted.st_gid), (wanted.st_uid, -1)):
@@ -79,6 +91,19 @@ def _take_over(old: Path, new: Path) -> None:
 
 
 def read_archive(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Reads a file that `write_archive` wrote, and verifies its checksums.
+
+    Args:
+        path: The file.
+        kind: The format that is expected.
+        version: The newest version of it that the caller can read.
+
+    Returns:
+        The header, which includes "format" and "version", and the arrays by name.
+
+    Raises:
+        InputError: If the file is unreadable, corrupt, of another kind or of a newer version.
+    """
     try:
         file = path.open("rb")
     except OSError as error:

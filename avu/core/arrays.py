@@ -55,28 +55,37 @@ _REMEDIES = {
 
 
 def status_of(converged: Flag, finite: Flag) -> Code:
+    """Returns the `Status` code for two flags, which may be traced. `NOT_FINITE` comes first."""
     # Plain arithmetic, so that on the host nothing is compiled.
     return (1 - finite) * Status.NOT_FINITE + finite * (1 - converged) * Status.NOT_CONVERGED
 
 
 def require_ok(status: Code, subject: str) -> None:
-    """Turn a failed status into an exception that names the remedy."""
+    """Raises `ConvergenceError` unless the status is `OK`.
+
+    Args:
+        status: A `Status` code, which must not be traced.
+        subject: What failed, such as "the fit". The message starts with it, and names a remedy.
+    """
     if int(status) != Status.OK:
         raise ConvergenceError(f"{subject} {_REMEDIES[Status(int(status))]}")
 
 
 def widest_float() -> np.dtype[Any]:
-    """What compiled code computes in: float64 where JAX allows it, and otherwise float32."""
+    """Returns the type that compiled code computes in: float64 if enabled, or else float32."""
     return jax.dtypes.canonicalize_dtype(float)
 
 
 def tiny() -> float:
-    """Keeps a norm from zero. The inverse of its cube, which a gradient meets, is still finite."""
+    """Returns a small number for the present precision, which keeps a norm away from zero.
+
+    The inverse of its cube, which occurs in a norm's derivatives, is still finite.
+    """
     return 1e-30 if widest_float() == np.float64 else 1e-9
 
 
 def cast(tree: Any, dtype: Any) -> Any:
-    """With every float32 and float64 array in this type."""
+    """Converts every float32 and float64 array of a pytree to `dtype`, and leaves the rest."""
 
     def of(leaf: Any) -> Any:
         found = getattr(leaf, "dtype", dtype)
@@ -86,35 +95,47 @@ def cast(tree: Any, dtype: Any) -> Any:
 
 
 def norm(array: Array) -> Scalar:
-    """The Frobenius norm, kept away from zero so that ratios and gradients stay finite."""
+    """Returns the Frobenius norm, kept above zero so that ratios and gradients stay finite."""
     return jnp.sqrt(jnp.square(array).sum() + tiny() ** 2)
 
 
 def unit(array: Array) -> Array:
+    """Scales an array to a `norm` of 1. An array of zeros stays as it is."""
     return array * (1 / norm(array))
 
 
 def norms(stack: Array) -> Array:
+    """Returns the `norm` of each member of a stack, along its first axis."""
     return jnp.sqrt((stack.reshape(len(stack), -1) ** 2).sum(1) + tiny() ** 2)
 
 
 def capped(array: Array, limit: Scalar | float) -> Array:
-    """Leave a small array as it is, and shrink a large one to a norm of `limit`."""
+    """Limits an array's norm smoothly, as array / sqrt(1 + (|array| / limit)^2).
+
+    A small array is nearly unchanged, and the norm of a large one approaches `limit`.
+    """
     return array * jax.lax.rsqrt(1 + (norm(array) / limit) ** 2)
 
 
 def each_capped(stack: Array, limit: Scalar | float) -> Array:
+    """Applies `capped` to each member of a stack, along its first axis."""
     return (stack.T * jax.lax.rsqrt(1 + (norms(stack) / limit) ** 2)).T
 
 
 def symmetric(matrix: Matrix) -> Matrices:
+    """Returns the symmetric part (M + M') / 2 of a matrix, or of each in a stack."""
     return (matrix + matrix.mT) / 2
 
 
 def small_root(precisions: Matrices) -> Matrices:
-    """An upper triangular R with R R' the inverse, for many tiny matrices, where LAPACK is slow.
+    """Factorises the inverses of many tiny matrices, for which LAPACK is slow.
 
-    A negative pivot counts by its size, so that a Newton step built on R always goes downhill.
+    Args:
+        precisions: A stack of symmetric matrices P.
+
+    Returns:
+        For each, an upper triangular R with R R' = P^-1. A negative pivot counts by its absolute
+        value, so that a Newton step built on R always goes downhill.
     """
     size = precisions.shape[-1]
     columns = [jnp.broadcast_to(axis, precisions.shape[:-1]) for axis in jnp.eye(size)]
@@ -128,7 +149,13 @@ def small_root(precisions: Matrices) -> Matrices:
 
 
 def selected(array: Array, sources: Positions, n_axes: int | None = None) -> np.ndarray:
-    """These entries along the last `n_axes` axes, or all of them. The source -1 gives zeros."""
+    """Picks the same entries along several axes of an array, in NumPy.
+
+    Args:
+        array: Such as a derivative, with one axis for each order.
+        sources: The old position of each entry of the result, or -1 for an entry of zeros.
+        n_axes: How many of the last axes to index, or None for all of them.
+    """
     n_axes = n_axes or array.ndim
     padded = np.pad(array, [(0, 0)] * (array.ndim - n_axes) + [(0, 1)] * n_axes)
     index: Any = (..., *np.ix_(*[sources] * n_axes))

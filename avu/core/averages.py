@@ -1,4 +1,4 @@
-"""Averages over a distribution: fixed rules for a normal, and smoothed importance weights."""
+"""Averages over a distribution: quadrature rules for a normal, and smoothed importance weights."""
 
 import functools
 import itertools
@@ -21,20 +21,29 @@ _BATCHES = 40  # of a chain; chosen by hand
 
 
 class Rule(NamedTuple):
+    """A quadrature rule for a standard normal: E f is about sum_i weights_i f(nodes_i)."""
+
     nodes: Float[np.ndarray, "node d"]
     weights: Float[np.ndarray, " node"]
 
 
 def _copied(make: Callable[..., Rule]) -> Callable[..., Rule]:
-    """JAX remembers an array's first conversion, so one that float32 code has met would stay
-    float32 under float64. Each caller gets a copy of its own."""
+    """Caches a rule, and gives each caller its own copy.
+
+    JAX remembers an array's first conversion, so a shared array that float32 code had used would
+    stay float32 under float64.
+    """
     cached = functools.cache(make)
     return functools.wraps(make)(lambda *sizes: Rule(*map(np.copy, cached(*sizes))))
 
 
 @_copied
 def gauss_hermite(size: int, per_axis: int) -> Rule:
-    """Exact for polynomials of degree below 2 `per_axis` in each coordinate."""
+    """Returns the product Gauss-Hermite rule for a standard normal in `size` dimensions.
+
+    It has `per_axis` nodes along each axis, and is exact for polynomials of degree below twice that
+    in each coordinate.
+    """
     line, mass = np.polynomial.hermite_e.hermegauss(per_axis)
     weights = np.prod(list(itertools.product(mass, repeat=size)), axis=1)
     return Rule(np.array(list(itertools.product(line, repeat=size))), weights / weights.sum())
@@ -42,7 +51,10 @@ def gauss_hermite(size: int, per_axis: int) -> Rule:
 
 @_copied
 def trapezoid(count: int) -> Rule:
-    """In one dimension. It resolves a sharp bend near the centre better than Gauss-Hermite."""
+    """Returns a rule for a standard normal in one dimension, on `count` even nodes from -8 to 8.
+
+    It resolves a sharp bend near the centre better than Gauss-Hermite does.
+    """
     line = np.linspace(-8, 8, count)
     mass = np.exp(-(line**2) / 2)
     return Rule(line[:, None], mass / mass.sum())
@@ -50,7 +62,14 @@ def trapezoid(count: int) -> Rule:
 
 @_copied
 def sobol(size: int, pairs: int) -> Rule:
-    """Antithetic Sobol' points with covariance I, so exact for cubics. `pairs` is a power of 2."""
+    """Returns a quasi-Monte Carlo rule for a standard normal, from antithetic Sobol' points.
+
+    The nodes are rescaled to a covariance of exactly I, so the rule is exact for cubics.
+
+    Args:
+        size: The number of dimensions.
+        pairs: Half the number of nodes. It must be a power of 2, and well above `size`.
+    """
     from scipy.stats import norm, qmc  # slow to import
 
     half = norm.ppf(qmc.Sobol(size, scramble=False).random(2 * pairs)[pairs:])
@@ -59,6 +78,7 @@ def sobol(size: int, pairs: int) -> Rule:
 
 
 def power_of_two(at_least: int) -> int:
+    """Returns the smallest power of 2 that is no less than this positive number."""
     return 1 << (at_least - 1).bit_length()
 
 
@@ -75,55 +95,82 @@ def pareto_limit(n_draws: int) -> float:
 
 @dataclass(frozen=True)
 class Smoothed:
-    """`log_weights` are on the scale of the raw ones. A NaN or +inf among those gives NaNs."""
+    """Pareto-smoothed importance weights, with their diagnostics.
+
+    Attributes:
+        log_weights: On the scale of the raw ones. All are NaN if a raw one was NaN or +inf.
+        pareto_k: The shape of the weights' tail. Their variance is infinite from 0.5 upwards.
+    """
 
     log_weights: PerDraw
     pareto_k: float
 
     @functools.cached_property
     def log_mean(self) -> float:
+        """The log of the mean weight."""
         return log_of_mean(self.log_weights)
 
     @functools.cached_property
     def ratios(self) -> PerDraw:
-        """Each weight over the mean weight."""
+        """Each weight divided by the mean weight."""
         return np.exp(self.log_weights - self.log_mean)
 
     @property
     def effective_size(self) -> float:
-        """(sum w)^2 / sum w^2."""
+        """The effective number of draws, (sum w)^2 / sum w^2."""
         return float(len(self.log_weights) / (self.ratios**2).mean())
 
     @property
     def standard_error(self) -> float:
-        """Of `log_mean`, for independent draws."""
+        """The standard error of `log_mean`, if the draws are independent."""
         return float(self.ratios.std() / np.sqrt(len(self.log_weights)))
 
     @property
     def reliable(self) -> bool:
-        """False if any diagnostic is NaN."""
+        """Whether an average under these weights can be trusted.
+
+        That needs `MIN_EFFECTIVE` effective draws, and either a k within `pareto_limit` or no
+        weight far above the mean. It is False if any diagnostic is NaN.
+        """
         limit = pareto_limit(len(self.log_weights))
         tame = self.pareto_k <= limit or self.ratios.max() < _HARMLESS_RATIO
         return bool(tame and not np.isnan(self.pareto_k) and self.effective_size >= MIN_EFFECTIVE)
 
 
 def chain_error(values: Float[np.ndarray, "draw ..."]) -> np.ndarray:
-    """The standard error of a mean along a Markov chain, by batch means, and at least as if the
-    draws were independent."""
+    """Estimates the standard error of a mean along a Markov chain, by batch means.
+
+    Args:
+        values: At least 40 draws along the first axis, in the chain's order.
+
+    Returns:
+        The error for each entry of a draw. It is never less than for independent draws.
+    """
     count = len(values)
     means = values[: count // _BATCHES * _BATCHES].reshape(_BATCHES, -1, *values.shape[1:]).mean(1)
     return np.sqrt(np.maximum(means.var(0, ddof=1) / _BATCHES, values.var(0) / count))
 
 
 def log_of_mean(logs: PerDraw) -> float:
+    """Returns log(mean(exp(logs))), without overflow."""
     top = np.max(logs)
     return float(top + np.log(np.exp(logs - top).mean()) if np.isfinite(top) else top)
 
 
 def smooth(log_weights: PerDraw) -> Smoothed:
-    """Weights within 5% of one another have no tail worth fitting, and a fit raises false alarms.
+    """Applies Pareto smoothing to importance weights, which replaces the largest by a fitted tail.
 
-    They are left as they are, with k = -1: the value for a bounded, flat distribution.
+    Weights within 5% of one another have no tail worth fitting, and a fit would raise false alarms.
+    They are left as they are, with k = -1, the value for a bounded, flat distribution.
+
+    Args:
+        log_weights: The log of each draw's weight, which need not be normalised.
+
+    Returns:
+        The smoothed weights. If no tail can be fitted, they are unchanged and k is infinite.
+
+    References:
+        Vehtari, Simpson, Gelman, Yao and Gabry (2024), Pareto Smoothed Importance Sampling.
     """
     from arviz_stats.base import array_stats
 

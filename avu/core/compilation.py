@@ -1,4 +1,8 @@
-"""How avu runs JAX: in which precision, with which options, and on the host or under a trace."""
+"""How avu runs JAX: in which precision, with which options, and on the host or under a trace.
+
+Code is under a trace inside `jit`, `vmap`, `grad` or another transformation. Otherwise it is on the
+host, where its arrays are concrete and NumPy can be used.
+"""
 
 import functools
 import os
@@ -29,7 +33,7 @@ _TRACING = threading.RLock()
 
 @contextmanager
 def double_precision() -> Iterator[None]:
-    """Compute in float64 with full-precision products, in this thread and block only.
+    """Makes JAX compute in float64 with full-precision products, in this thread and block only.
 
     A KL of 1e-5 is a difference between numbers near 1e4, so float32 would swamp it.
     """
@@ -38,35 +42,49 @@ def double_precision() -> Iterator[None]:
 
 
 def tracing() -> bool:
-    """Whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
+    """Says whether the caller runs under `jit`, `vmap`, `grad` or another transformation."""
     with take_current_trace() as trace:
         return type(trace).__name__ != "EvalTrace"
 
 
 def numerics() -> Any:
-    """NumPy on the host, where each call to JAX would be compiled and cost more than its work."""
+    """Returns `jax.numpy` under a trace, and `numpy` on the host.
+
+    On the host each call to JAX would be compiled, which costs more than the work of a small one.
+    """
     return jnp if tracing() else np
 
 
 def fetched(tree: Any) -> Any:
-    """On the host, as NumPy arrays."""
+    """Converts a pytree's leaves to NumPy arrays on the host. Under a trace it does nothing."""
     return tree if tracing() else jax.tree.map(np.asarray, tree)
 
 
 def stop_gradient(tree: Any) -> Any:
-    """The same, for what only chooses or estimates, and so carries no gradient."""
+    """Stops gradients through a pytree under a trace. On the host it is `fetched`."""
     return jax.lax.stop_gradient(tree) if tracing() else fetched(tree)
 
 
 def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    """The host runs only the branch that it needs. Traced code runs both, and selects."""
+    """Returns `first()` if the condition holds, and otherwise `second()`.
+
+    With a concrete condition only that branch runs. With a traced one both run, and they must
+    return pytrees of the same structure.
+    """
     if isinstance(condition, jax.core.Tracer):
         return jax.tree.map(functools.partial(jnp.where, condition), first(), second())
     return first() if condition else second()
 
 
 def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
-    """Like `jax.jit`. It adds compiler options to an outermost call, where JAX allows them."""
+    """Returns a decorator like `jax.jit`, which also sets avu's compiler options for the CPU.
+
+    The options apply only to an outermost call, since JAX allows them nowhere else. Only one thread
+    traces at a time. The decorated function takes no keyword arguments.
+
+    Args:
+        static_argnums: The positions of the arguments that are static.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -86,7 +104,7 @@ def compiled(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 
 @functools.cache
 def _options() -> dict[str, Any]:
-    """Those of the options that this release of XLA knows, and that the user has not set."""
+    """Returns the compiler options that this release of XLA knows and the user has not set."""
     flags = os.environ.get("XLA_FLAGS", "")
     wanted = {name: value for name, value in _CPU_OPTIONS.items() if name not in flags}
     if jax.default_backend() != "cpu":

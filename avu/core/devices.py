@@ -1,4 +1,4 @@
-"""The one module that knows about several devices, and several hosts.
+"""Spreads compiled calls over several devices and several hosts.
 
 Every process runs the same program on the same inputs. Only the compiled calls are shared out, and
 each process gets every result, so all of them take the same decisions.
@@ -27,7 +27,14 @@ _LIMITING, _limits = threading.Lock(), list[Any]()
 
 
 def join_hosts() -> None:
-    """Start `jax.distributed` if JAX_COORDINATOR_ADDRESS is set. Slurm supplies the rest itself."""
+    """Starts `jax.distributed` if JAX_COORDINATOR_ADDRESS is set and it has not started yet.
+
+    The count and the rank come from JAX_NUM_PROCESSES and JAX_PROCESS_ID, or else from a cluster
+    manager such as Slurm.
+
+    Raises:
+        InputError: If those are not whole numbers, or are missing and cannot be detected.
+    """
     if not os.environ.get("JAX_COORDINATOR_ADDRESS") or jax.distributed.is_initialized():
         return
     try:
@@ -45,12 +52,12 @@ def join_hosts() -> None:
 
 
 def leads() -> bool:
-    """Whether this is the process that writes the results."""
+    """Says whether this is the first process, which is the one that writes the results."""
     return jax.process_index() == 0
 
 
 def from_leader(data: Any) -> Any:
-    """The first process's copy, for data that only it has read."""
+    """Returns the first process's copy of a pytree of arrays. Every process must call it."""
     if jax.process_count() == 1:
         return data
     from jax.experimental.multihost_utils import process_allgather
@@ -59,15 +66,24 @@ def from_leader(data: Any) -> Any:
 
 
 def resident(position: int, data: Any) -> Any:
-    """Keep an argument on the device that the call at this position will run on."""
+    """Puts data on the device where `over_devices` will run the call at this position.
+
+    If that device belongs to another process, the data is returned as it is.
+    """
     device = jax.devices()[position % jax.device_count()]
     return jax.device_put(data, device) if device in jax.local_devices() else data
 
 
 def over_devices(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-    """`function(*call)` for each call in order, one to a device at a time.
+    """Runs a function on many sets of arguments, with one call on each device at a time.
 
-    The calls have the same shapes. An argument that is no pytree of arrays is the same in all.
+    Args:
+        function: A compiled function.
+        calls: The arguments of each call, with the same shapes in all. An argument that is not a
+            pytree of arrays is static, and must be the same in every call.
+
+    Yields:
+        `function(*call)` for each call, in order.
     """
     if jax.device_count() == 1:
         yield from itertools.starmap(function, calls)
@@ -86,8 +102,11 @@ def _blas() -> Any:
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """For many small matrices, where further threads only spin. The limit is the whole process's,
-    so it is set by the first block that enters, and lifted by the last that leaves."""
+    """Limits BLAS to one thread within a block, for work on many small matrices.
+
+    Further threads would only spin. The limit applies to the whole process, so it is set by the
+    first block that enters, and lifted by the last that leaves.
+    """
     with _LIMITING:
         _limits.append(_limits[0] if _limits else _blas().limit(limits=1))
     try:
@@ -99,9 +118,13 @@ def one_blas_thread() -> Iterator[None]:
 
 
 def side_by_side(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
-    """The same in double precision, as NumPy arrays.
+    """Runs calls as `over_devices` does, and overlaps them in threads if there is one device.
 
-    A program of small products keeps only one core busy, so one device runs a few at a time.
+    A program of small products keeps only one core busy, so one device runs two at a time, each in
+    double precision. With several devices, the calls run in the caller's precision.
+
+    Yields:
+        `function(*call)` for each call, in order, as NumPy arrays.
     """
     if jax.device_count() > 1:
         yield from over_devices(function, calls)
@@ -137,7 +160,7 @@ def _mesh() -> Mesh:
 
 
 def _sharded(*leaves: Any) -> jax.Array:
-    """One array of the leaves end to end, with each on its own device."""
+    """Joins the leaves end to end into one array, with each on its own device."""
     shards = [
         jax.device_put(leaf if np.ndim(leaf) else np.atleast_1d(leaf), device)
         for leaf, device in zip(leaves, jax.devices(), strict=True)

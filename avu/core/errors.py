@@ -37,14 +37,15 @@ def _as_argument(flag: str, value: str | None) -> str:
 
 
 def reworded(problem: object, spell: Callable[[str, str | None], str | None]) -> str:
-    """Gives a message with its flags in the words of another interface.
+    """Returns a message with its command-line flags replaced by the words of another interface.
 
-    A flag counts only if the whole phrase around it is a string in avu's source. So a place that
+    A flag is replaced only if the whole phrase around it is a string in avu's source. So code that
     raises need not mark which parts of its message come from the user.
 
     Args:
         problem: An exception or a warning.
-        spell: From a flag's name and any value to what stands for them, or None to keep them.
+        spell: Takes a flag's name and any value, and returns the words for them, or None to keep
+            the flag.
     """
     text = as_written(problem)
     if not _FLAG.search(text):
@@ -83,6 +84,7 @@ def _phrases(module: str) -> list[str]:
 
 
 def as_written(problem: object) -> str:
+    """Returns the message of an exception or a warning, with its command-line flags intact."""
     return str(problem.args[0]) if isinstance(problem, _InPython) and problem.args else str(problem)
 
 
@@ -95,7 +97,12 @@ class InputError(AvuError, ValueError):
 
 
 class RowsError(InputError):
-    """A request has rows that the model does not hold. Each list has IDs, or else places."""
+    """A request has rows that the model does not hold.
+
+    Attributes:
+        unknown: The rows that the model does not know, by their IDs or else by their places.
+        edited: The IDs that it knows, but whose rows do not match the ones that were fitted.
+    """
 
     def __init__(self, message: str, unknown: Iterable[str] = (), edited: Iterable[str] = ()):
         super().__init__(message)

@@ -12,17 +12,19 @@ from avu.core.compilation import compiled, numerics
 
 
 class Gaussian(NamedTuple):
-    """N(mean, precision^-1), as a pytree."""
+    """The normal distribution N(mean, precision^-1), as a pytree."""
 
     mean: Vector
     precision: Matrix
 
     @classmethod
     def isotropic(cls, size: int, scale: float) -> "Gaussian":
+        """Returns N(0, scale^2 I) in `size` dimensions."""
         return cls(np.zeros(size), np.eye(size) / scale**2)
 
     @property
     def covariance(self) -> Matrix:
+        """The inverse of the precision. It is NaN unless that is positive definite."""
         whitener = inverse_factor(self.precision)
         return whitener.T @ whitener
 
@@ -34,14 +36,16 @@ class Gaussian(NamedTuple):
 
     @property
     def entropy(self) -> Scalar:
+        """The differential entropy, in nats."""
         return 0.5 * self.mean.size - self.log_normaliser
 
     def log_density(self, points: Vectors) -> Float[Array, "*stack"]:
+        """Returns the log density at a point, or at each of a stack of points."""
         centred = points - self.mean
         return self.log_normaliser - 0.5 * ((centred @ self.precision) * centred).sum(-1)
 
     def draws(self, noise: Vectors) -> Vectors:
-        """Turn standard normal rows into draws."""
+        """Turns each vector of standard normal noise into a draw of this distribution."""
         return self.mean + noise @ inverse_factor(self.precision)
 
     def dense(self) -> "Gaussian":
@@ -69,16 +73,24 @@ class IndependentNormal(NamedTuple):
 
 
 def inverse_factor(precision: Matrix) -> Matrix:
-    """L^-1, where L L' is the Cholesky factorisation. NaN unless positive definite."""
+    """Returns L^-1, for the lower Cholesky factor L of a precision P = L L'.
+
+    It whitens a gradient, and L'^-1 L^-1 is the covariance. It is NaN unless P is positive
+    definite.
+    """
     factor = jnp.linalg.cholesky(precision)
     return solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
 
 
 def kl_divergence(q: Gaussian, p: Gaussian) -> Scalar:
-    """KL(q || p) = (|B|_F^2 - d - log det B'B + |L_p'(m_q - m_p)|^2) / 2, with B = L_q^-1 L_p.
+    """Returns KL(q || p) for two Gaussians, in nats.
 
-    B is triangular, so the sum splits into non-negative terms and small values keep their
-    digits. The result is infinite if either argument is not a proper distribution.
+    With m a mean, L the Cholesky factor of a precision, and B = L_q^-1 L_p,
+
+        KL = (|B|_F^2 - d - log det B'B + |L_p'(m_q - m_p)|^2) / 2.
+
+    B is triangular, so the sum splits into non-negative terms and small values keep their digits.
+    The result is infinite if either argument is not a proper distribution.
     """
     factor = jnp.linalg.cholesky(p.precision)
     ratio = solve_triangular(jnp.linalg.cholesky(q.precision), factor, lower=True)
@@ -89,11 +101,21 @@ def kl_divergence(q: Gaussian, p: Gaussian) -> Scalar:
 
 
 def renyi_divergence(mean: Vector, root: Matrix, p: Gaussian, alpha: float) -> Scalar:
-    """D_alpha(N(mean, root root') || p), which is the KL at alpha = 1. Where p is N(0, I), it is
+    """Returns the Renyi divergence D_alpha(q || p) for two Gaussians, in nats.
 
-    alpha m' M^-1 m / 2 + (log det M - (1 - alpha) log det S) / (2 - 2 alpha),
+    In coordinates where p is N(0, I) and q is N(m, S), with M = alpha I + (1 - alpha) S, it is
 
-    with M = alpha I + (1 - alpha) S (Gil, Alajaji and Linder 2013).
+        alpha m' M^-1 m / 2 + (log det M - (1 - alpha) log det S) / (2 - 2 alpha).
+
+    Args:
+        mean, root: q is N(mean, root root').
+        p: The second Gaussian.
+        alpha: The order, as a Python number. At 1 the result is KL(q || p). Above 1 it is NaN where
+            M is not positive definite.
+
+    References:
+        Gil, Alajaji and Linder (2013), Renyi divergence measures for commonly used univariate
+        continuous distributions.
     """
     factor = jnp.linalg.cholesky(p.precision)
     shift, spread = (mean - p.mean) @ factor, factor.T @ root
@@ -106,9 +128,13 @@ def renyi_divergence(mean: Vector, root: Matrix, p: Gaussian, alpha: float) -> S
 
 
 def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Matrix, Matrix, Matrix]:
-    """L, R = L'^-1 and B, with L L' the source's precision and R B B R' the target's covariance.
+    """Finds the affine map between two Gaussians that only stretches the whitened source.
 
-    B is symmetric, so the map that it gives does not rotate the source's skew.
+    The map takes w to the target's mean plus R B L'(w - the source's mean). B is symmetric, so the
+    map does not rotate the skew of a distribution that the source approximates.
+
+    Returns:
+        L, R = L'^-1 and B. L L' is the source's precision, and R B B R' the target's covariance.
     """
     factor, root = jnp.linalg.cholesky(source.precision), inverse_factor(source.precision).T
     values, vectors = jnp.linalg.eigh(root.T @ target.precision @ root)
@@ -116,14 +142,19 @@ def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Matrix, Matri
 
 
 def transport(source: Gaussian, target: Gaussian, points: Vectors) -> Vectors:
-    """The triangular affine map that takes draws of `source` to draws of `target`."""
+    """Moves points by the triangular affine map that takes draws of `source` to `target`'s."""
     return target.draws((points - source.mean) @ jnp.linalg.cholesky(source.precision))
 
 
 def matched_noise(rng: np.random.Generator, count: int, size: int) -> Vectors:
-    """Antithetic normal rows with mean 0 and covariance I exactly, so quadratics average exactly.
+    """Draws antithetic normal noise whose mean is exactly 0 and covariance exactly I.
 
-    At least 4 * size rows are returned.
+    So the average of any quadratic over it is exact.
+
+    Args:
+        rng: The source of the noise.
+        count: The number of rows wanted. It is rounded down to even, and raised to 4 `size`.
+        size: The length of each row.
     """
     half = rng.standard_normal((max(count // 2, 2 * size), size))
     half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T

@@ -14,27 +14,35 @@ _GRID_BITS, _DRAW_BITS = 16, 32
 
 
 class Secret:
-    """Random numbers that a key fixes. Unlike a statistical generator's, none predicts another."""
+    """A cryptographic source of random numbers, in which no output helps to predict another.
+
+    Args:
+        key: It fixes the sequence, through SHAKE-256. By default it is drawn from the system.
+    """
 
     def __init__(self, key: bytes | None = None):
         self._key, self._calls = key or secrets.token_bytes(32), itertools.count()
 
     @classmethod
     def of_seed(cls, seed: int | None) -> "Secret":
-        """One that a user's seed fixes, or else a fresh one."""
+        """Returns a source that a user's seed fixes, or a fresh one if the seed is None."""
         return cls(None if seed is None else np.random.default_rng(seed).bytes(32))
 
     def uniforms(self, *shape: int) -> np.ndarray:
-        """Strictly between 0 and 1."""
+        """Draws an array of uniform numbers, strictly between 0 and 1."""
         stream = hashlib.shake_256(self._key + next(self._calls).to_bytes(8))
         words = np.frombuffer(stream.digest(8 * math.prod(shape)), "<u8")
         return ((words >> np.uint64(12)).reshape(shape) + 0.5) / 2.0**52
 
     def normals(self, *shape: int) -> np.ndarray:
+        """Draws an array of standard normal numbers."""
         return scipy.special.ndtri(self.uniforms(*shape))
 
     def symmetric(self, *shape: int, order: int = 2) -> np.ndarray:
-        """Symmetric in the last `order` axes, and standard normal in each such direction."""
+        """Draws a normal array that is symmetric in its last `order` axes, which is 2 or 3.
+
+        Its component along any symmetric direction of unit norm is a standard normal.
+        """
         draws, first = self.normals(*shape), len(shape) - order
         draws = (draws + draws.mT) / 2
         if order == 3:
@@ -65,6 +73,10 @@ def gaussian_mechanism(values: np.ndarray, scale: float, secret: Secret) -> np.n
 
 
 def without_last_bits(values: np.ndarray) -> np.ndarray:
-    """The same safeguard for a draw whose scale is not public, and so cannot set a grid."""
+    """Rounds noisy values to 32 significant bits, so that their last bits reveal nothing.
+
+    It is the safeguard of `gaussian_mechanism` for a draw whose scale is not public, and so cannot
+    set a grid.
+    """
     mantissas, exponents = np.frexp(values)
     return np.ldexp(np.rint(np.ldexp(mantissas, _DRAW_BITS)), exponents - _DRAW_BITS)

@@ -1,6 +1,7 @@
-"""Traced programs, kept beside JAX's cache of compiled ones, which does not save the tracing.
+"""A cache on disk of traced programs, since JAX's own cache saves compiling but not tracing.
 
-A file holds a program for array shapes, and no data. It is made again whenever it cannot be used.
+The files lie in JAX's cache folder. Each holds a program for certain array shapes, and no data. It
+is made again whenever it cannot be used.
 """
 
 import functools
@@ -20,9 +21,16 @@ _programs: dict[Any, Callable[..., Any]] = {}
 
 
 def remembered(function: Callable[..., Any], static: Any, trees: tuple[Any, ...], like: Any) -> Any:
-    """`function(static, *trees)`, which returns a pytree with the structure of `like`.
+    """Calls `function(static, *trees)`, and reuses a trace of it from an earlier process.
 
-    The reprs of `static` and of the trees' structure must say all that the program depends on.
+    Without a cache folder, or under a trace, it simply calls the function.
+
+    Args:
+        function: A traceable function, whose code must be avu's own.
+        static: A hashable argument. Its repr, with that of the trees' structure, must say all that
+            the program depends on besides the arrays.
+        trees: Pytrees of arrays.
+        like: A pytree with the structure of the result, which the stored program does not keep.
     """
     config: Any = jax.config
     folder = config.jax_compilation_cache_dir
@@ -59,7 +67,7 @@ def _exported(path: Path, function: Callable[..., Any], arguments: list[Any]) ->
 
 @functools.cache
 def _installation() -> tuple[Any, ...]:
-    """It changes with any file of avu's code, and with the libraries that trace it."""
+    """Returns a key that changes with any file of avu's code, and with JAX and Flax."""
     import flax
 
     files = map(os.stat, sorted(Path(__file__).parents[1].rglob("*.py")))

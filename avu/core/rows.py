@@ -1,4 +1,4 @@
-"""Rows of data in shapes that compiled code can share, and changes of their scales."""
+"""Rows of data as arrays, padded to shapes that compiled code can share, and changes of scale."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -21,17 +21,22 @@ class Summable(Protocol):
     """Rows that can be summed over, in memory or a block at a time."""
 
     @property
-    def n_rows(self) -> Scalar: ...
+    def n_rows(self) -> Scalar:
+        """The number of rows, each counted by its weight."""
 
     def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """The sum of `function(*arguments, part)` over the parts of the rows."""
+        """Sums `function(*arguments, part)` over the parts of the rows."""
 
 
 class Rows(NamedTuple):
-    """A design matrix with its targets. A table's has the intercept as its first column.
+    """A design matrix with its targets and weights, as a pytree. It is a `Summable` of one part.
 
-    `weight` is how many times a row occurs. Padding and erased rows have weight zero. `known`
-    is whatever else a likelihood reads of each row, such as a binomial's number of trials.
+    Attributes:
+        x: The design matrix. A table's has the intercept as its first column.
+        y: The targets.
+        offset: A known term that is added to each row's linear predictor.
+        weight: How many times each row occurs. Padding and erased rows have weight zero.
+        known: Whatever else a likelihood reads of each row, such as a binomial's number of trials.
     """
 
     x: Design
@@ -44,11 +49,13 @@ class Rows(NamedTuple):
     def of(
         cls, x: Design, y: PerRow, offset: PerRow | None = None, known: Array | None = None
     ) -> "Rows":
+        """Builds rows of weight 1 as float64 NumPy arrays. The offset is 0 unless it is given."""
         n = len(x)
         rows = cls(x, y, np.zeros(n) if offset is None else offset, np.ones(n), known)
         return rows.each(lambda part: np.asarray(part, np.float64))
 
     def each(self, function: Callable[[Any], Any]) -> "Rows":
+        """Applies a function to each of the arrays, and returns the results as `Rows`."""
         return Rows(*(None if part is None else function(part) for part in self))  # type: ignore[arg-type]
 
     @property
@@ -59,20 +66,26 @@ class Rows(NamedTuple):
         return function(*arguments, self)
 
     def take(self, index: Array | slice) -> "Rows":
+        """Returns the rows that an array of positions, a mask or a slice picks."""
         return self.each(lambda part: part[index])
 
     def pieces(self, size: int) -> list["Rows"]:
-        """At least one, of at most `size` rows each."""
+        """Splits the rows into parts of at most `size`. There is one part even for no rows."""
         return [self.take(slice(start, start + size)) for start in range(0, len(self.y) or 1, size)]
 
     def without(self, index: Array | slice) -> "Rows":
-        """The same shape with some rows masked, so that a refit reuses the compiled fit."""
+        """Sets some rows' weights to zero. The shape stays, so a refit reuses compiled code."""
         weight = np.array(self.weight)
         weight[index] = 0.0
         return self._replace(weight=weight)
 
     def padded(self, n_rows: int | None = None, n_columns: int | None = None) -> "Rows":
-        """Add rows of weight zero and columns of zeros. Neither changes a result."""
+        """Appends rows of weight zero and columns of zeros, neither of which changes a loss.
+
+        Args:
+            n_rows: The new number of rows. By default it is the `padded_size` of the present one.
+            n_columns: The new number of columns. By default none is added.
+        """
         n_rows = n_rows or padded_size(len(self.y))
 
         def longer(part: Array) -> Array:
@@ -91,7 +104,10 @@ def parts_of(rows: Rows | Iterable[Rows]) -> Iterable[Rows]:
 
 
 def request_size(n: int) -> int:
-    """Each size compiles the network afresh, so requests have fewer sizes than tables."""
+    """Rounds a request's number of rows up to 4, 32, 256 and so on.
+
+    Each size compiles the network afresh, so requests have fewer sizes than tables.
+    """
     size = 4
     while size < n:
         size *= 8
@@ -99,7 +115,7 @@ def request_size(n: int) -> int:
 
 
 def padded_size(n: int) -> int:
-    """Round up to one of a few sizes, so that mixed sizes compile only a few times."""
+    """Rounds a number of rows up to one of a few sizes, so that few programs are compiled."""
     for size in (8, 64, 512, 1024):
         if n <= size:
             return size
@@ -115,9 +131,11 @@ class Scaling(NamedTuple):
 
     @classmethod
     def identity(cls, n_columns: int) -> "Scaling":
+        """Returns the scaling that changes nothing, for so many columns and a target."""
         return cls(np.zeros(n_columns + 1), np.ones(n_columns + 1))
 
     def apply(self, rows: Rows) -> Rows:
+        """Scales the rows' columns and targets. Their offsets take the target's scale."""
         centre, scale = self
         return rows._replace(
             x=(rows.x - centre[:-1]) / scale[:-1],
@@ -126,10 +144,11 @@ class Scaling(NamedTuple):
         )
 
     def relative_to(self, other: "Scaling") -> "Scaling":
-        """The scaling that takes values already scaled by `other` to values scaled by this."""
+        """Returns the scaling from values that `other` has scaled to values scaled by this."""
         return Scaling((self.centre - other.centre) / other.scale, self.scale / other.scale)
 
     def inverse(self) -> "Scaling":
+        """Returns the scaling that undoes this one."""
         return Scaling(-self.centre / self.scale, 1 / self.scale)
 
 
@@ -140,13 +159,16 @@ class Affine(NamedTuple):
     shift: Vector
 
     def pull_back(self, distribution: Gaussian) -> Gaussian:
-        """The distribution of w, given the distribution of matrix w + shift."""
+        """Returns the Gaussian of w, given the Gaussian of matrix w + shift."""
         offset = distribution.mean - self.shift
         mean = np.linalg.solve(self.matrix, offset) if offset.any() else offset
         return Gaussian(mean, self.pull_back_derivative(distribution.precision))
 
     def pull_back_derivative(self, derivative: Array) -> Array:
-        """A derivative of any order with respect to w, given that for matrix w + shift."""
+        """Converts a derivative in matrix w + shift to the same derivative in w.
+
+        It may be of any order, with one axis for each. Every axis is contracted with the matrix.
+        """
         matrix, shape = self.matrix, derivative.shape
         if len(matrix) > _SPARSE_ABOVE:
             from scipy.sparse import csr_array

@@ -97,7 +97,7 @@ def _run_file(path: Path, content: bytes) -> Any:
 
 @dataclass(frozen=True)
 class Static(Generic[_Object]):
-    """A copy of a user's object, as a static argument.
+    """A copy of a user's object that can be a static argument of a compiled function.
 
     Compiled code is reused only for the same class with equal settings, however deeply nested. A
     later change to the user's own object cannot reach it.
@@ -108,7 +108,7 @@ class Static(Generic[_Object]):
 
     @classmethod
     def of(cls, value: _Object) -> "Static[_Object]":
-        """Copies `value`, and keys the copy by everything that it holds."""
+        """Copies `value` deeply, and computes a hashable key from everything that it holds."""
         return cls(copy.deepcopy(value), _contents(value, ()))
 
 
@@ -143,6 +143,9 @@ def instance_of(kind: type, given: Any) -> Any:
     Args:
         kind: A base class, such as `Likelihood`.
         given: An instance, a subclass that takes no arguments, or the file.py:name of one.
+
+    Raises:
+        InputError: If the file cannot be loaded, or the subclass needs arguments.
     """
     found = load_code(given) if names_code(given) else given
     if isinstance(found, type) and issubclass(found, kind):
@@ -206,10 +209,14 @@ def build(node: Mapping[str, Any], **offered: Any) -> Any:
 
     Args:
         node: The section. Its `_target_` is called with its other keys.
-        offered: Further arguments. The target gets only those that its signature names.
+        offered: Further arguments. The target gets only those that its signature names and that the
+            section does not set.
 
     Returns:
-        Whatever the target returns.
+        Whatever the target returns, or a partial of it if the section sets `_partial_`.
+
+    Raises:
+        InputError: If the target cannot be found, or fails when it is called.
     """
     from hydra.errors import InstantiationException
     from hydra.utils import instantiate
