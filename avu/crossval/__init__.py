@@ -1,1 +1,4 @@
-"""Cross-validation by unlearning. Unlike an unlearner, it may read the retained rows."""
+"""Cross-validation by unlearning: each fold is taken out of one fit, in place of a refit.
+
+Unlike an unlearner, it may read the retained rows.
+"""

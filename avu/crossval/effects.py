@@ -1,7 +1,8 @@
-"""Weights for a hierarchy's deletions, with each group's own parameters moved draw by draw.
+"""Importance weights for deletions from a hierarchical model, with group effects moved by draw.
 
-A deletion changes the conditionals of only the groups that it touches. So all the deletions that
-touch different groups share one pass over the rows, and leaving out every group takes just one.
+A deletion changes the conditional posteriors of only the groups that it touches. So all the
+deletions that touch different groups share one pass over the rows, and leaving out every group
+takes just one.
 """
 
 from collections.abc import Iterator
@@ -23,6 +24,16 @@ _TRIAL, _ATTEMPTS, _PER_PARAMETER = 1000, 5, 20
 
 
 class GroupWeights:
+    """Computes log weights after moving each group's effects to their new conditional posterior.
+
+    A weight is w = p(f(W), D_r) det f'(W) / p(W, D), where f is the move and D_r the retained rows.
+
+    Args:
+        model: A NumPyro program with groups.
+        deletions: The rows that each deletion takes out.
+        draws: Draws W of the posterior of all the rows D.
+    """
+
     def __init__(self, model: Program, deletions: Deletions, draws: Vectors):
         self.deletions, terms = deletions, deletions.terms
         self.effects = Effects(model, hierarchy_of(model, terms), draws)
@@ -30,7 +41,11 @@ class GroupWeights:
         self.noise, self.before = self.effects.whitened(terms)
 
     def in_place(self, chosen: Positions) -> Iterator[tuple[int, PerDraw]]:
-        """Each deletion's log weights, with the shared parameters left where they are."""
+        """Weighs the draws for some deletions, with the shared parameters left where they are.
+
+        Yields:
+            The index of each `chosen` deletion, and its log weights. The order may differ.
+        """
         of_rows, rounds = self.effects.hierarchy.of_rows, list[dict[int, Any]]()
         busy = np.zeros(self.noise.shape[1], int)
         for i in chosen.tolist():
@@ -47,9 +62,22 @@ class GroupWeights:
                 yield i, (self.before[:, touched] - after[:, touched]).sum(1)
 
     def moved(self, i: int, log_weights: PerDraw, first: tuple[Matrix, Vector] | None) -> PerDraw:
-        """The same after an affine map of the shared parameters, which starts as `first`.
+        """Weighs the draws for one deletion, after also moving the shared parameters.
 
-        It is then improved by matching the weighted draws' moments (Paananen et al. 2021).
+        Their map is affine. It is improved a few times on a subset of the draws, by matching the
+        moments of the weighted draws.
+
+        Args:
+            i: The index of the deletion.
+            log_weights: Its log weights from `in_place`.
+            first: A matrix and a shift to try first, or None.
+
+        Returns:
+            The log weights of all the draws, under the map that gave the most effective draws.
+
+        References:
+            Paananen, Piironen, Buerkner and Vehtari (2021), Implicitly adaptive importance
+            sampling.
         """
         retained, count = self.deletions.retained(i), len(self.shared)
         some, size = np.arange(0, count, -(-count // _TRIAL)), self.shared.shape[1]
@@ -78,7 +106,10 @@ class GroupWeights:
 
 
 def _matching(draws: Vectors, log_weights: PerDraw) -> tuple[Matrix, Vector]:
-    """The map W -> W matrix + shift that gives the draws their weighted mean and covariance."""
+    """Returns the map W -> W matrix + shift that gives the draws their weighted moments.
+
+    If too few draws are effective to estimate a covariance, it matches only the mean.
+    """
     weights, matrix = smooth(log_weights), np.eye(draws.shape[1])
     ratios = np.nan_to_num(weights.ratios, nan=1.0)
     if weights.effective_size > _PER_PARAMETER * len(matrix):

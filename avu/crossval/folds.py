@@ -1,4 +1,8 @@
-"""Which rows each fold scores and deletes, as weights on one fixed set of likelihood terms."""
+"""The schemes of cross-validation: which rows each fold scores, and which it deletes.
+
+A deletion is expressed as weights on one fixed set of likelihood terms, so that every fold shares
+the same compiled code.
+"""
 
 import functools
 import hashlib
@@ -21,11 +25,21 @@ MAX_FOLDS, MAX_STEPS = 100_000, 2_000
 
 
 class Folds(NamedTuple):
-    """With Z(e) the evidence of the rows that deletion e leaves, fold i has
+    """A scheme of cross-validation.
+
+    With Z(e) the marginal likelihood of the rows that the deletion e leaves, fold i has the log
+    predictive density
 
         elpd_i = log Z(deletions[inner[i]]) - log Z(deletions[outer[i]]).
 
-    An inner index of -1 deletes nothing. Only leaving out the future needs any other.
+    Attributes:
+        kind: The scheme's name, such as "leave-one-out".
+        labels: What the result calls each fold.
+        members: The positions of the rows that each fold scores.
+        deletions: The positions of the rows that each deletion takes out.
+        outer: For each fold, the deletion that leaves only the rows which it predicts from.
+        inner: For each fold, the deletion that leaves those rows and its own. The index -1 deletes
+            nothing, and only leaving out the future needs any other.
     """
 
     kind: str
@@ -37,6 +51,11 @@ class Folds(NamedTuple):
 
     @classmethod
     def disjoint(cls, kind: str, labels: Any, members: list[Positions]) -> "Folds":
+        """Builds a scheme in which each fold deletes exactly the rows that it scores.
+
+        Raises:
+            InputError: If there are fewer than two folds, or more than `MAX_FOLDS`.
+        """
         if len(members) < 2:
             raise InputError("cross-validation needs at least two folds, but there is only one")
         check_limit(len(members), MAX_FOLDS, "folds", "use K folds instead")
@@ -44,7 +63,10 @@ class Folds(NamedTuple):
         return cls(kind, labels, members, members, outer, np.full_like(outer, -1))
 
     def fingerprint(self, targets: PerRow) -> str:
-        """Equal for two results if they predict the same values from the same rows."""
+        """Returns a hash of the targets and of the rows that each fold scores and deletes.
+
+        Two results can be compared only if theirs are equal.
+        """
         digest = hashlib.sha256(np.ascontiguousarray(targets).tobytes())
         for part in (*self.members, *self.deletions):
             digest.update(np.r_[len(part), part].astype("<i8").tobytes())
@@ -52,17 +74,28 @@ class Folds(NamedTuple):
 
 
 def one_row_each(labels: Any) -> Folds:
+    """Builds the leave-one-out scheme, given a label for each row."""
     check_limit(len(labels), MAX_FOLDS, "folds", "use K folds instead")
     return Folds.disjoint("leave-one-out", labels, list(np.arange(len(labels))[:, None]))
 
 
 def by_group(table: Table, column: str) -> Folds:
-    """In the order in which the groups first appear."""
+    """Builds a fold for each value of a column, in the order in which the values first appear."""
     return Folds.disjoint("leave-group-out", *grouped_rows(table, column))
 
 
 def at_random(count: int, n_rows: int, groups: Folds | None, seed: int) -> Folds:
-    """`count` folds of nearly equal numbers of rows, or of whole groups."""
+    """Builds a K-fold scheme of random folds that are nearly equal in rows, or in whole groups.
+
+    Args:
+        count: The number of folds.
+        n_rows: The number of rows in the table.
+        groups: Groups of rows that must stay together, from `by_group`, or None.
+        seed: It fixes the split.
+
+    Raises:
+        InputError: Unless `count` is a whole number from 2 to the number of rows or groups.
+    """
     units = groups.members if groups else np.arange(n_rows)[:, None]
     if not (isinstance(count, numbers.Integral) and 2 <= count <= len(units)):
         raise InputError(
@@ -74,7 +107,19 @@ def at_random(count: int, n_rows: int, groups: Folds | None, seed: int) -> Folds
 
 
 def into_the_future(table: Table, column: str, min_train: int, horizon: int) -> Folds:
-    """Rows with equal times form one step. Each fold predicts `horizon` steps from all before."""
+    """Builds the leave-future-out scheme, in which each fold is predicted from its past.
+
+    Args:
+        table: The rows.
+        column: Its times, as numbers or ISO dates. Rows with equal times form one step.
+        min_train: The number of steps before the first fold.
+        horizon: The number of steps that each fold predicts. Successive folds start one step apart,
+            so they overlap if it is above 1.
+
+    Raises:
+        InputError: If the times cannot be ordered, make more than `MAX_STEPS` steps or too few for
+            two folds, or if `min_train` or `horizon` is not a positive whole number.
+    """
     labels = labels_of(table, column)
     _, first, steps = np.unique(_times(table, column), return_index=True, return_inverse=True)
     check_limit(len(first), MAX_STEPS, "time steps", "group them into longer ones")
@@ -111,9 +156,14 @@ def _times(table: Table, column: str) -> Array:
 
 @dataclass(frozen=True)
 class Deletions:
-    """Deletion i switches off the terms `removed[i]`, and switches on `added[i]`.
+    """Deletions of rows, each as a change of weights on one shared set of likelihood terms.
 
-    Terms are added only in a series, where the rows after a gap get new ones.
+    Usually a term is a row. In an autoregressive model, the rows after a gap depend on other
+    earlier rows than before, so a deletion also replaces their terms with new ones.
+
+    Attributes:
+        terms: Every term that any deletion needs. Those that a deletion adds have weight zero.
+        removed, added: For each deletion, the positions of the terms that it switches off and on.
     """
 
     terms: Rows
@@ -122,10 +172,18 @@ class Deletions:
 
     @classmethod
     def plain(cls, terms: Rows, parts: list[Positions]) -> "Deletions":
+        """Builds deletions that each switch off one of `parts`, and add no terms."""
         return cls(terms, parts, [np.zeros(0, int)] * len(parts))
 
     @classmethod
     def of(cls, prep: Preprocessor, raw: Rows, parts: list[Positions]) -> "Deletions":
+        """Builds the deletions for a model, with any terms that an autoregression adds.
+
+        Args:
+            prep: The fit's model and scaling.
+            raw: All the rows, before scaling.
+            parts: The positions of the rows that each deletion takes out.
+        """
         model = prep.model
         if not isinstance(model, Autoregressive):
             return cls.plain(prep.scaled(raw), parts)
@@ -145,12 +203,17 @@ class Deletions:
         return len(self.removed)
 
     def retained(self, i: int) -> Rows:
+        """Returns all the terms, with the weights that they have after deletion i."""
         weight = np.array(self.terms.weight)
         weight[self.removed[i]], weight[self.added[i]] = 0.0, 1.0
         return self.terms._replace(weight=weight)
 
     def changes(self, chosen: Positions) -> Rows:
-        """For each deletion, terms whose loss sums to -log p(D_e | W, D_r), in one padded shape."""
+        """Returns what each of some deletions changes, stacked and padded to one shape.
+
+        Removed terms have weight 1 and added ones -1, so a deletion's weighted loss is -log p(D_e |
+        W, D_r), for its deleted rows D_e and retained rows D_r.
+        """
         index = [np.resize(np.r_[self.removed[i], self.added[i]], self.widest) for i in chosen]
         counts = [(len(self.removed[i]), len(self.added[i]), self.widest) for i in chosen]
         signs = [np.repeat([1.0, -1.0, 0.0], count)[: self.widest] for count in counts]
@@ -158,4 +221,5 @@ class Deletions:
 
     @functools.cached_property
     def widest(self) -> int:
+        """The most terms that any one deletion removes and adds together."""
         return max(len(out) + len(into) for out, into in zip(self.removed, self.added, strict=True))

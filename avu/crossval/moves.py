@@ -1,4 +1,8 @@
-"""Compiled work on a batch of deletions: unlearning each, and moving the draws to match."""
+"""Compiled work on a batch of deletions: unlearning each, and moving the draws to match.
+
+A batch is padded to a fixed size. Only its first `count` deletions are computed, and the results
+for the rest are zeros. D_e is the deleted rows, and D_r the retained ones.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +24,7 @@ from avu.unlearners.unlearner import Request, Unlearner
 
 
 class Move(NamedTuple):
-    """The map W -> W matrix + shift of row vectors."""
+    """The affine map W -> W matrix + shift of row vectors, with the log of its determinant."""
 
     matrix: Matrix
     shift: Vector
@@ -29,6 +33,7 @@ class Move(NamedTuple):
 
 @compiled()
 def move_between(old: Gaussian, new: Gaussian) -> Move:
+    """Returns the map of `symmetric_stretch` that takes draws of `old` to draws of `new`."""
     factor, root, stretch = symmetric_stretch(old, new)
     matrix = factor @ (root @ stretch).T
     return Move(matrix, new.mean - old.mean @ matrix, old.log_normaliser - new.log_normaliser)
@@ -38,7 +43,10 @@ def move_between(old: Gaussian, new: Gaussian) -> Move:
 def deleted_losses(
     model: Family, changes: Rows, draws: Vectors, count: int
 ) -> Float[Array, "deletion draw"]:
-    """-log p(D_e | W, D_r)."""
+    """Returns -log p(D_e | W, D_r) for each deletion and each draw W.
+
+    `changes` holds the deletions' terms, as `Deletions.changes` gives them.
+    """
     return _first(count, lambda rows: total_losses(model, rows, draws), changes)
 
 
@@ -46,6 +54,18 @@ def deleted_losses(
 def unlearned(
     model: Family, unlearner: Unlearner, statistic: State, changes: Rows, count: int
 ) -> tuple[Gaussian, Move]:
+    """Unlearns each deletion of a batch from the same state.
+
+    Args:
+        model, unlearner: The likelihood, and the method.
+        statistic: The state of the fit to all the rows.
+        changes: The deletions' terms, as `Deletions.changes` gives them.
+        count: How many of the deletions are real.
+
+    Returns:
+        The unlearned Gaussians, and the map from the old Gaussian to each, both stacked.
+    """
+
     def of(rows: Rows) -> tuple[Gaussian, Move]:
         q = F.unlearn(model, statistic, rows, unlearner=unlearner)[1].posterior
         return q, move_between(statistic.posterior, q)
@@ -62,7 +82,15 @@ def moved_log_joints(
     draws: Vectors,
     count: int,
 ) -> Float[Array, "deletion draw"]:
-    """log p(f(W), D_r) + log det f', given each deletion's weights on the terms, and its move."""
+    """Returns log p(f(W), D_r) + log det f' for each deletion's map f and each draw W.
+
+    Args:
+        model, prior: They define the density p.
+        terms: All the terms of the likelihood.
+        batch: For each deletion, the weights on `terms` that leave its D_r, and its map.
+        draws: The draws W, before they are moved.
+        count: How many of the deletions are real.
+    """
 
     def of(item: tuple[PerRow, Move]) -> PerDraw:
         weight, (matrix, shift, log_determinant) = item
@@ -76,12 +104,24 @@ def moved_log_joints(
 def bent_draws(
     model: Family, old: State, new: State, change: Rows, draws: Vectors
 ) -> tuple[Vectors, PerDraw]:
+    """Moves the draws for one deletion by the closed-form `DrawMap`, which corrects their skew.
+
+    Args:
+        model: The likelihood.
+        old, new: The states with and without the deleted rows.
+        change: The deletion's terms.
+        draws: Draws of the old posterior.
+
+    Returns:
+        The moved draws, and the log determinant of the map's Jacobian at each. That is NaN where
+        the map folds.
+    """
     move = DrawMap().function(model, old, new, Request(change, old.prior))
     return jax.lax.map(lambda draw: with_log_determinant(move, draw), draws, batch_size=50)
 
 
 def _first(count: int, function: Callable[[Any], Any], items: Any) -> Any:
-    """Map over the first `count` items, so that a short last batch needs no new compilation."""
+    """Maps over the first `count` items, so that a short last batch needs no new compilation."""
 
     def step(i: int, results: Any) -> Any:
         result = function(jax.tree.map(lambda part: part[i], items))

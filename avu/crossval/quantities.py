@@ -1,4 +1,8 @@
-"""Which quantity a NumPyro function's likelihood is of, since `obs=` may be any expression."""
+"""Finds which quantity a NumPyro function's likelihood is a density of.
+
+Its `obs=` may be any expression, such as the log of the target. Two models' predictive densities
+can be compared only if they are of the same quantity.
+"""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -37,6 +41,10 @@ def scored_by(model: Program, rows: Rows, point: Vector) -> Scored:
         model: The function.
         rows: The whole table.
         point: Parameters at which the likelihood is finite.
+
+    Returns:
+        The quantity, which is `TARGET` or else a hash of the other observed values, and the log
+        |f'(y)| to add to each row's log density.
     """
     cells = np.column_stack([rows.x, rows.y])
     sites, moved = (
@@ -66,7 +74,7 @@ def scored_by(model: Program, rows: Rows, point: Vector) -> Scored:
 
 
 def _log_jacobians(site: _Site, y: PerRow) -> PerRow | None:
-    """None unless the site's value stands for the target one to one. Masked rows gain nothing."""
+    """Returns each row's log |f'(y)|, or None unless the site's value is one to one with y."""
     if site.value.shape[1] != 1:
         return None
     seen = (site.log_probability != 0) & (y != ABSENT)

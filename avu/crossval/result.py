@@ -1,4 +1,4 @@
-"""What cross-validation hands back, its stored form, and comparing two of them."""
+"""The result of cross-validation, its form as JSON, and the comparison of several results."""
 
 import json
 import os
@@ -23,7 +23,12 @@ TARGET = "target"
 
 
 class Scored(NamedTuple):
-    """What a likelihood is of, and what each row's log density gains in the target's own units."""
+    """What a likelihood is a density of.
+
+    Attributes:
+        quantity: `TARGET`, or a hash of the observed values if some are not the target.
+        log_jacobians: What to add to each row's log density to put it in the target's own units.
+    """
 
     quantity: str
     log_jacobians: PerRow
@@ -31,23 +36,28 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CrossValidation:
-    """What `cross_validate` found. `elpd`, `se` and `n_failed` sum up its `folds`.
+    """The result of `cross_validate`: a table of folds, which `elpd`, `se` and `n_failed` sum up.
 
     Attributes:
         kind: "leave-one-out", "leave-group-out", "K-fold" or "leave-future-out".
-        folds: A line for each fold, in input order under the user's labels. Its columns:
-            elpd, mc_error: log p(the fold's rows | the rest), and its Monte Carlo standard error.
-            method, passed: How it was found, and whether its diagnostics pass. A NaN never does.
-            reason: Why they do not, or an empty text.
-            pareto_k, effective_draws: Of the weights used. k is -1 if they agree to within 5%.
-            pareto_k_before, n_rows: k for plain importance sampling, and the fold's size.
-            influence, p: The mean log likelihood of its rows in the full posterior, and the log of
-                their mean likelihood there, each less `elpd`.
-        n_draws, n_refits: How many draws the full posterior has, and how often it was refitted.
+        folds: A line for each fold, in input order under the user's labels. Its columns are below.
+        n_draws: How many draws the full posterior has.
+        n_refits: How many times the posterior was sampled afresh for a fold.
         fingerprint: Equal for two results if they predict the same values from the same rows.
         likelihood: "discrete", "continuous", "continuous and discrete", or None if not known.
         quantity: What the densities are of: "target", a hash of the values if a NumPyro function
             observes any others, or None if not known.
+
+    Columns:
+        elpd, mc_error: log p(the fold's rows | the rest), and its Monte Carlo standard error.
+        method: How it was found: "importance", "unlearned", "refined" or "refit".
+        passed, reason: Whether its diagnostics pass, and if not, why. A NaN never passes.
+        pareto_k, effective_draws: Of the weights used. k is -1 if they agree to within 5%.
+        pareto_k_before: k for plain importance sampling, without unlearning.
+        n_rows: The fold's size.
+        influence: The mean log likelihood of its rows under the full posterior, less `elpd`.
+        p: The log of their mean likelihood there, less `elpd`. Its sum is the effective number
+            of parameters.
     """
 
     kind: str
@@ -68,34 +78,45 @@ class CrossValidation:
 
     @property
     def elpd(self) -> float:
+        """The expected log predictive density, summed over all folds, failed ones included."""
         return float(self.pointwise.to_numpy().sum())
 
     @property
     def se(self) -> float:
-        """From the spread between folds. It takes them to be independent."""
+        """The standard error of `elpd`, from the spread of the folds, taken as independent."""
         return _error_of_sum(self.pointwise.to_numpy())
 
     @property
     def pointwise(self) -> pd.Series:
+        """Each fold's log predictive density, by its label."""
         return self.folds["elpd"]
 
     @property
     def pareto_k(self) -> pd.Series:
+        """The Pareto k of each fold's importance weights, by its label."""
         return self.folds["pareto_k"]
 
     @property
     def n_failed(self) -> int:
+        """The number of folds whose diagnostics do not pass."""
         return int((~self.folds["passed"]).sum())
 
     def influential(self, count: int = 10) -> pd.DataFrame:
-        """The `count` folds of largest `influence`: KL(posterior with them || posterior without).
+        """Returns the lines of `folds` for the folds that affect the posterior most.
 
-        When the future is left out, it is only how much better the full fit knows those rows.
+        A fold's `influence` is KL(the posterior with it || the posterior without it). When the
+        future is left out, it says only how much better the full fit predicts the fold's rows.
+
+        Args:
+            count: How many lines to return, the largest first. Any NaN comes before them all.
         """
         return self.folds.sort_values("influence", ascending=False, na_position="first").head(count)
 
     def to_arviz(self) -> Any:
-        """An `ELPDData`, for ArviZ's `compare` and plots. Each fold is one observation."""
+        """Converts the result to an `ELPDData`, for ArviZ's `compare` and its plots.
+
+        Each fold is one observation.
+        """
         import xarray
         from arviz_stats import utils
 
@@ -122,7 +143,14 @@ class CrossValidation:
         return utils.ELPDData(kind="loo", **fields)  # type: ignore[arg-type, unused-ignore]
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
-        """Pareto k for each fold, before and after unlearning, as PNG, SVG or PDF."""
+        """Plots each fold's Pareto k, before and after unlearning, to a file.
+
+        Args:
+            path: Its suffix chooses among PNG, SVG and PDF.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         from avu.reports.plots import save_plot
 
         places, limit = list(map(float, range(len(self.folds)))), pareto_limit(self.n_draws)
@@ -138,7 +166,10 @@ class CrossValidation:
 
 
 def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
-    """Rank models by their expected log predictive density.
+    """Ranks models by their expected log predictive density.
+
+    It warns if some likelihoods are discrete and others continuous, since a density depends on the
+    target's units and a probability does not.
 
     Args:
         results: Two or more results of `cross_validate` by name, on the same folds and targets.
@@ -146,6 +177,10 @@ def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
     Returns:
         A line for each, best first: `elpd`, `se`, its paired `difference` from the best,
         `difference_se` and `n_failed`.
+
+    Raises:
+        InputError: If there are fewer than two results, or they differ in their folds, their
+            targets or the quantity that they observe.
     """
     if not isinstance(results, Mapping) or len(results) < 2:
         raise InputError("compare needs a dictionary of two or more named results")
@@ -190,6 +225,7 @@ def _error_of_sum(values: PerRow) -> float:
 
 
 def to_record(result: CrossValidation) -> dict[str, Any]:
+    """Returns a result as the dictionary that `avu cv --json` prints."""
     folds = result.folds
     return {
         "format_version": _VERSION,
@@ -209,7 +245,13 @@ def to_record(result: CrossValidation) -> dict[str, Any]:
 
 
 def read_record(path: Path) -> CrossValidation:
-    """Enough of a result to compare it."""
+    """Reads enough of a result to compare it, from a file of the output of `avu cv --json`.
+
+    Its `folds` has only the columns `elpd`, `passed` and `method`.
+
+    Raises:
+        InputError: If the file holds something else, or comes from a newer version of avu.
+    """
     try:
         record = json.loads(path.read_bytes())
         if record["format_version"] > _VERSION:

@@ -1,4 +1,4 @@
-"""`cross_validate`: one fit, then a line for every fold."""
+"""`cross_validate`, which fits a model once and then estimates every fold's predictive density."""
 
 import warnings
 from collections.abc import Sequence
@@ -60,25 +60,36 @@ def cross_validate(
     formula: str | None = None,
     intercept_scale: float | None = None,
 ) -> CrossValidation:
-    """The expected log predictive density of the exact posterior, leaving out each row in turn.
+    """Estimates a model's expected log predictive density (elpd) by cross-validation.
+
+    The exact posterior is sampled once. Each fold is then scored by importance sampling, after
+    unlearning has moved the draws if that is needed, and by a refit only if those fail. By default
+    each row is left out in turn. `group`, `folds` and `time` choose other schemes.
 
     Args:
         table, target, id, model, prior_scale, standardize: As for `fit`. The prior, and so any
             standardising, stays as it is on the whole table.
         group: A column. Each of its groups is left out in turn.
         folds: A number of random folds, which keep any groups whole, or a column that names them.
-        time, min_train, horizon: A column of numbers or ISO dates. Each fold predicts `horizon`
-            steps from all earlier ones, starting after `min_train`.
+        time: A column of numbers or ISO dates, to predict later rows from earlier ones. Rows with
+            equal times form one step.
+        min_train: With `time`, the number of steps before the first fold.
+        horizon: With `time`, the number of steps that each fold predicts from all earlier ones.
         refit: Whether to sample afresh for a fold that fails its diagnostics, or only to flag it.
         progress: Whether to show a progress bar.
         features, offset, trials, categorical, missing, formula: As for `fit`.
         intercept_scale, statistic, unlearner, draws, seed: As for `fit`.
-        learner: "nuts". A variational fit is refused.
+        learner: It must be "nuts", since the figures are for the exact posterior.
 
     Returns:
-        The total and a line for each fold. Folds that fail stay in the total, and raise a warning.
+        The total and a line for each fold. Folds that fail stay in the total, with an `AvuWarning`.
         A fold's label is its ID, index, position, group or first time. A category that occurs in
         one fold only is predicted from its prior.
+
+    Raises:
+        InputError: If the table or a setting cannot be used, or the options for the scheme
+            conflict.
+        ConvergenceError: If the fit to the whole table fails.
     """
     if learner in ("variational", "mode"):
         raise InputError("cross-validation is of the exact posterior; leave learner as 'nuts'")
@@ -125,7 +136,7 @@ def cross_validate(
 
 
 def _row_labels(source: TableLike, prepared: Prepared) -> Any:
-    """The ID, or else a pandas frame's index, or else the row's position from zero."""
+    """Returns each row's ID, or else its index in a pandas frame, or else its position from 0."""
     prep, (cells,), _ = prepared
     if prep.schema.id is not None:
         prep.schema.ids(cells)

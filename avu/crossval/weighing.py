@@ -1,13 +1,17 @@
-"""Estimates of log p(D_e | D_r) as a ratio of normalisers, each by the cheapest method that passes.
+"""Estimates each deletion's log p(D_e | D_r), by the cheapest method that passes its diagnostics.
 
-For draws W of p(W | D) and an invertible f, let w = p(f(W), D_r) det f'(W) / p(W, D). Then
-E w = p(D_r) / p(D), so log p(D_e | D_r) = -log E w. If f unlearns D_e, w is nearly constant.
-Averaging the likelihood under those weights instead can be far too low with no warning from k.
+D is all the rows, D_e the deleted ones and D_r the rest. For draws W of p(W | D) and an invertible
+map f, let w = p(f(W), D_r) det f'(W) / p(W, D). Then E w = p(D_r) / p(D), so
+
+    log p(D_e | D_r) = -log E w.
+
+If f unlearns D_e, w is nearly constant. Averaging the likelihood under those weights instead can be
+far too low, with no warning from the Pareto k. The methods, from the cheapest, are:
 
     importance   the optimal deletion rule on the draws as they are
-    unlearned    the draws moved by the unlearner's update, or a hierarchy's effects by their own
-    refined      the same after fitting a Gaussian to the retained rows, and bent if need be
-    refit        new NUTS draws, bridged to the old ones
+    unlearned    the draws moved by the unlearner's update, or each group's effects moved
+    refined      the same with a better map, such as from a Gaussian fit to the retained rows
+    refit        new NUTS draws, joined to the old ones by bridge sampling
 """
 
 import functools
@@ -62,6 +66,16 @@ _REFINER = Variational(1e-4, 200)
 
 
 class Estimate(NamedTuple):
+    """One estimate of a deletion's log p(D_e | D_r), with its diagnostics.
+
+    Attributes:
+        log_predictive, error: The estimate and its Monte Carlo standard error, in nats.
+        pareto_k, effective_draws, reliable: The diagnostics of its weights, as in `Smoothed`.
+        method: One of `METHODS`.
+        problem: Why a refit's chains did not converge, or None.
+        k_limit: The largest Pareto k that can be trusted with this many draws.
+    """
+
     log_predictive: float
     error: float
     pareto_k: float
@@ -72,17 +86,18 @@ class Estimate(NamedTuple):
     k_limit: float = MAX_PARETO_K  # for the number of draws behind it
 
     def within(self, error: float, pareto_k: float = np.inf) -> bool:
-        """False if anything is NaN."""
+        """Says whether it is reliable, and its error and k are within these limits and not NaN."""
         return self.reliable and self.error <= error and self.pareto_k <= pareto_k
 
     @property
     def passed(self) -> bool:
+        """Whether it is accurate enough to report. A heavy tail calls for a smaller error."""
         highest_k = np.inf if self.method == "refit" else _SAFE_K
         return self.within(_MAX_ERROR, highest_k) or self.within(_MAX_ERROR / 3)
 
     @property
     def reason(self) -> str:
-        """Why it does not pass, or nothing."""
+        """Why it does not pass, or an empty string."""
         if self.passed or self.problem:
             return self.problem or ""
         if not np.isfinite(self.log_predictive):
@@ -93,7 +108,11 @@ class Estimate(NamedTuple):
         return f"the Monte Carlo error is {self.error:.2g}" + tail * (not self.pareto_k <= _SAFE_K)
 
     def beside(self, other: "Estimate") -> "Estimate":
-        """The better of two. Unless it is far better, a gap between them counts as its error."""
+        """Returns the better of two estimates of the same deletion.
+
+        If the other also passes, is nearly as precise, and differs by more than their errors
+        explain, the result's error is raised to half the gap between them.
+        """
         best, worse = sorted([self, other], key=attrgetter("rank"))
         gap = abs(best.log_predictive - worse.log_predictive)
         if (
@@ -106,21 +125,31 @@ class Estimate(NamedTuple):
 
     @property
     def good(self) -> bool:
+        """Whether it passes with an error so small that no costlier method need be tried."""
         return self.passed and self.error <= _TOLERABLE
 
     @property
     def needs_more_draws(self) -> bool:
+        """Whether its error or its tail calls for more draws. A NaN error does not."""
         return not np.isnan(self.error) and not self.within(_ENOUGH, self.k_limit)
 
     @property
     def rank(self) -> tuple[bool, bool, float]:
-        """Lower is better."""
+        """A key for sorting, best first: by passing, then by the tail, and then by the error."""
         error = np.nan_to_num(self.error, nan=np.inf)
         return not self.passed, not self.pareto_k <= self.k_limit, error
 
 
 def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Estimate:
-    """Draws that are not in chain order must be far enough apart to count as independent."""
+    """Estimates log p(D_e | D_r) as -log E w, from Pareto-smoothed importance weights.
+
+    Args:
+        method: One of `METHODS`, for the map that gave the weights.
+        log_weights: log w at each draw.
+        in_chain_order: Whether the draws are in the order of their chains, so that the error can
+            allow for autocorrelation. If not, they must be far enough apart to count as
+            independent.
+    """
     weights = smooth(log_weights)
     error = weights.standard_error
     if in_chain_order:
@@ -136,12 +165,22 @@ def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Est
 
 
 def from_bridge(full: PerDraw, retained: PerDraw, problem: str | None = None) -> Estimate:
-    """The optimal bridge (Bennett 1976; Meng and Wong 1996), given log w at draws of p(W | D)
-    and at draws of p(W | D_r) mapped back. With equally many of each, c = log E w solves
+    """Estimates log p(D_e | D_r) as -log E w, by optimal bridge sampling.
+
+    With equally many draws of each posterior, c = log E w solves
 
         mean sigmoid(log w - c) over the first = mean sigmoid(c - log w) over the second.
 
-    Its terms are bounded, so it needs no check on a tail. Its k is that of those terms.
+    Its terms are bounded, so it needs no check on a tail. Its Pareto k is that of the first terms.
+
+    Args:
+        full: log w at draws of p(W | D).
+        retained: log w at draws of p(W | D_r) that have been mapped back through f.
+        problem: Why the retained posterior's chains did not converge, or None.
+
+    References:
+        Bennett (1976), Efficient estimation of free energy differences from Monte Carlo data.
+        Meng and Wong (1996), Simulating ratios of normalizing constants via a simple identity.
     """
     both = np.concatenate([full, retained])
     if np.isnan(both).any() or not np.isfinite(both).any():
@@ -158,7 +197,13 @@ def from_bridge(full: PerDraw, retained: PerDraw, problem: str | None = None) ->
 
 
 class Screening(NamedTuple):
-    """What the unmoved draws say: plain PSIS, and the deleted rows' fit in the full posterior."""
+    """What the draws say of a deletion before they are moved.
+
+    Attributes:
+        plain: The estimate by plain Pareto-smoothed importance sampling.
+        mean_log_likelihood: E log p(D_e | W, D_r), under the full posterior.
+        log_mean_likelihood: log E p(D_e | W, D_r), likewise.
+    """
 
     plain: Estimate
     mean_log_likelihood: float
@@ -170,7 +215,13 @@ _Attempt = tuple[int, Estimate, Gaussian | None]
 
 
 class Weigher:
-    """Without a `seed` for refits, there are none."""
+    """Estimates the predictive density of each deletion, from one set of posterior draws.
+
+    Args:
+        snapshot: The fit to all the rows, which must hold draws.
+        deletions: The rows that each deletion takes out.
+        seed: For refits. With None, no deletion is refitted.
+    """
 
     def __init__(self, snapshot: Snapshot, deletions: Deletions, seed: int | None):
         assert snapshot.state.draws is not None
@@ -192,6 +243,16 @@ class Weigher:
     def estimate_all(
         self, unlearner: Unlearner, on_done: Callable[[int], Any]
     ) -> tuple[list[Screening], list[Estimate]]:
+        """Estimates every deletion, and tries costlier methods on those that need them.
+
+        Args:
+            unlearner: The method whose update moves the draws.
+            on_done: It is called with the number of deletions that have just been finished.
+
+        Returns:
+            For each deletion, what the unmoved draws say, and the best estimate, which may not
+            pass.
+        """
         screenings = list(self.unmoved(self.deletions))
         estimates = [screening.plain for screening in screenings]
         worst = np.argsort([-plain.error * plain.good for plain in estimates])[:_MAX_IMPROVED]
@@ -242,6 +303,7 @@ class Weigher:
         return jax.device_get(moves.unlearned(self.model, unlearner, self.old, changes, count))
 
     def unmoved(self, deletions: Deletions) -> Iterator[Screening]:
+        """Yields a `Screening` of each of these deletions, in order."""
         for slots, count in self._batches(np.arange(len(deletions))):
             losses = moves.deleted_losses(self.model, deletions.changes(slots), self.draws, count)
             for loss in np.asarray(losses)[:count]:
@@ -249,12 +311,12 @@ class Weigher:
                 yield Screening(plain, -loss.mean(), log_of_mean(-loss))
 
     def _batches(self, chosen: Positions) -> Iterator[tuple[Positions, int]]:
-        """Each is padded to one size, and comes with its true length."""
+        """Yields batches of deletions that are padded to one size, each with its true length."""
         parts = (chosen[at : at + self._batch] for at in range(0, len(chosen), self._batch))
         return ((np.resize(part, self._batch), len(part)) for part in parts)
 
     def _moved(self, method: str, chosen: Positions, maps: Move) -> list[Estimate]:
-        """Each round takes four times as many draws, for the deletions that still need them."""
+        """Estimates deletions under affine maps, with four times the draws in each new round."""
         total, used, active = len(self.draws), 0, np.arange(len(chosen))
         log_weights, results = np.empty((len(chosen), total)), dict[int, Estimate]()
         while count := len(active):
@@ -274,6 +336,7 @@ class Weigher:
         return [results[slot] for slot in range(len(chosen))]
 
     def _rescued(self, i: int, estimate: Estimate, guess: Gaussian | None) -> Estimate:
+        """Improves a poor estimate by a variational fit to the retained rows, then by a refit."""
         old, retained, groups = (
             self.old,
             self.deletions.retained(i),
@@ -296,7 +359,7 @@ class Weigher:
         return self._bridged(retained, new, self.seed + 1 + i)
 
     def _bent(self, i: int, retained: Rows, new: Gaussian) -> Estimate:
-        """By the map that also changes the skew, where T(D) holds it."""
+        """Estimates a deletion with the map that also corrects the skew, if T(D) holds it."""
         renewed = Statistic(self.old.rung).of(self.model, 1.0, self.old.prior, new, retained)
         change = self.deletions.changes(np.array([i])).each(lambda part: part[0])
         bent, log_dets = moves.bent_draws(self.model, self.old, renewed, change, self.draws)
@@ -304,6 +367,7 @@ class Weigher:
         return from_weights("refined", log_weights, True)
 
     def _bridged(self, retained: Rows, new: Gaussian, seed: int) -> Estimate:
+        """Samples the retained posterior afresh, and bridges its draws to the old ones."""
         old, per_chain = self.old, len(self.draws) // CHAINS
         chains = sample_posterior(self.model, old.prior, retained, new, per_chain, seed)
         if chains.problem:  # longer chains, thinned to the same length
