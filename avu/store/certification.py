@@ -15,11 +15,16 @@ from avu.store.ledger import Ledger
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Certification:
-    """`kl` is the exact KL(the model || the same fit on the retained rows), in nats.
+    """The distance of a stored model from a refit, as `FittedModel.certify` measured it.
 
-    For a model that holds draws it is an estimate, from their mean and covariance. For a model at
-    its mode it is the error of the point: half the squared distance to the refit, in the refit's
-    Hessian. That limits no attacker. `release_kl` does, and it can be far larger.
+    Attributes:
+        kl: The exact KL(the model || the same fit on the retained rows), in nats. For a model that
+            holds draws it is an estimate, from their mean and covariance. For a model at its mode
+            it is the error of that point: half the squared distance to the refit, measured in the
+            refit's Hessian. That error does not limit what an attacker can learn. `release_kl`
+            does, and it can be far larger.
+        certificates: Every figure that was measured, each with its kind, reference and assumptions.
+            The first is `kl`.
     """
 
     kl: float
@@ -28,7 +33,10 @@ class Certification:
 
     @property
     def release_kl(self) -> float | None:
-        """The exact KL from one `release()` to a refit's, for a model at its mode with a noise."""
+        """The exact KL from one `release()` to that of a refit, in nats.
+
+        It is None unless the model was fitted at its mode, with a `noise`.
+        """
         of_release = (each for each in self.certificates if each.scope == ONE_RELEASE)
         return next((each.value for each in of_release if each.name == "kl_to_refit"), None)
 
@@ -44,7 +52,11 @@ class Certification:
         return f"<avu certification. {self}>"
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as one self-contained page."""
+        """Writes the certificates and their explanations as one self-contained HTML page.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         from avu.reports.page import report_page  # slow to import
 
         page = report_page(self._page)

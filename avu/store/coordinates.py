@@ -1,7 +1,8 @@
 """The change of coordinates that follows a request.
 
 A fit's scales, fill values and levels follow from its rows, so a request changes them. The update
-runs in the old coordinates, under the prior that a refit would have. Its result is carried over.
+runs in the old coordinates, under the prior that a refit would have. Its result is then mapped to
+the new coordinates.
 """
 
 import functools
@@ -23,11 +24,16 @@ from avu.store.preprocessor import NAMELESS, Mask, Preprocessor
 
 @dataclass(frozen=True)
 class Change:
-    """From the coordinates of `old` to those of `new`, which has the same columns.
+    """The change of coordinates from before a request to after it.
 
-    Given the `state`, parameters that no row will read are frozen: they keep their distribution
-    given the others, and get their prior only afterwards. That is exact, since they affect no
-    other. Let go, they would lose nearly all their precision, and magnify every earlier error.
+    Attributes:
+        old: The preprocessor before the request.
+        new: The preprocessor after it, which still has the same columns.
+        state: The state before the request. If it is given, the parameters on which no row will
+            depend any more are frozen. They keep their distribution given the others during the
+            update, and get their prior only afterwards. That is exact, since they affect no other
+            parameter. Otherwise they would lose nearly all their precision in the update, which
+            would magnify every earlier error.
     """
 
     old: Preprocessor
@@ -36,11 +42,12 @@ class Change:
 
     @functools.cached_property
     def end(self) -> Preprocessor:
-        """It differs from `new` where a level that joins becomes a formula's reference."""
+        """`new`, recoded if a level that joins becomes a formula's reference level."""
         return self.new.reordered()
 
     @functools.cached_property
     def frozen(self) -> Mask:
+        """Which parameters keep their conditional distribution during the update."""
         if self.state is None:
             return np.zeros(self.old.n_parameters, bool)
         columns = self.new.unread & ~self.old.unread
@@ -64,15 +71,18 @@ class Change:
 
     @property
     def moves(self) -> bool:
+        """Whether the map between the two coordinates may differ from the identity."""
         recoded = self.end is not self.new or bool(self.frozen.any())
         return self.old.settings.standardize or bool(self.old.fills) or recoded
 
     @functools.cached_property
     def maps(self) -> tuple[Affine, Affine]:
-        """For the parameters: forward, and back.
+        """The affine map from the old parameters to the new ones, and its inverse.
 
-        A new reference level hands its effect to the others. Then each frozen parameter loses its
-        regression on them.
+        It first accounts for new scales and fill values. Then a new reference level hands its
+        effect to the other levels. Last, each frozen parameter f is replaced by its residual given
+        the others, w_f + P_ff^-1 P_fo w_o, where P is the posterior precision. That makes it
+        independent of them.
         """
         maps, frozen, width = self._rescaling(), self.frozen, self.new.n_columns
         if self.end is not self.new:
@@ -90,6 +100,7 @@ class Change:
         return _sheared(*maps, slopes)
 
     def _rescaling(self) -> tuple[Affine, Affine]:
+        """Gives the maps, forward and back, for the new scales and fill values alone."""
         old, new = self.old, self.new
         scaling = new.scaling.relative_to(old.scaling)
         # A column that turns constant no longer meets the data, so its scale is free. Keeping the
@@ -104,7 +115,7 @@ class Change:
         )
 
     def _refilling(self, sign: int) -> Matrix:
-        """When a fill value moves, the coefficient of its indicator makes up for that."""
+        """Gives the matrix by which missing-value indicators make up for new fill values."""
         old, matrix = self.old, np.eye(self.old.n_parameters)
         moves = {
             name: sign * float(fill - self.new.fills[name]) for name, fill in old.fills.items()
@@ -116,7 +127,7 @@ class Change:
 
     @functools.cached_property
     def refit_prior(self) -> Gaussian:
-        """In the old coordinates."""
+        """The prior of a refit in the old coordinates, with frozen parameters as they are."""
         prior, frozen = self.end.prior, self.frozen
         if self.state and frozen.any():
             q = self.maps[1].pull_back(self.state.posterior)
@@ -125,14 +136,23 @@ class Change:
         return self.maps[0].pull_back(prior) if self.moves else prior
 
     def terms(self, raw: Rows) -> Rows:
-        """Rows that leave or join, in the old coordinates."""
+        """Scales the encoded rows that leave or join into the old coordinates."""
         return self.old.scaled(raw, self.old.flat & self.new.flat)
 
     def warm_start(self, state: State, added: Rows) -> State:
-        """Start the parameters that only `added` reads near their end, which no series would reach.
+        """Moves the parameters that only the added rows depend on close to their result.
 
-        Their prior is swapped for their conditional distribution in a fit to those rows. No other
-        row reads them, so the statistic stays exact, and the request swaps the prior back.
+        A new category's coefficient starts at its prior, too far from its posterior for a Taylor
+        series to reach. So its prior is swapped for its conditional distribution in a fit to the
+        added rows. No other row depends on it, so the stored statistic stays exact, and the request
+        swaps the prior back.
+
+        Args:
+            state: The state before the request.
+            added: The rows that join, in the old coordinates and with positive weights.
+
+        Returns:
+            The state from which the update starts.
         """
         own = parameters_of(self.old, self.old.unread & ~self.new.unread)
         if not own.any():
@@ -150,7 +170,12 @@ class Change:
         return jax.device_get(state.at(q, higher=higher, prior=_swapped(prior, *factors)))
 
     def carry(self, state: State) -> tuple[Preprocessor, State]:
-        """Takes the result of the update from the old coordinates to the new, and gives those."""
+        """Maps the result of the update from the old coordinates to the new ones.
+
+        Returns:
+            The preprocessor that a fresh fit would have, without any level that lost its last row,
+            and the state in its coordinates.
+        """
         end = self.end
         if self.moves:
             (matrix, shift), back = self.maps
@@ -168,7 +193,7 @@ class Change:
 
 
 def _recoding(source: Preprocessor, target: Preprocessor) -> Affine:
-    """The map between the parameters of two preprocessors that differ in their reference levels."""
+    """Gives the map between two preprocessors' parameters, for other reference levels."""
     matrix, width = np.eye(source.n_parameters), source.n_columns
     shares = source.schema.in_terms_of(target.schema).T
     for start in range(0, source.model.n_outputs * width, width):
@@ -182,26 +207,26 @@ def _followed(first: Affine, second: Affine) -> Affine:
 
 
 def _sheared(forward: Affine, back: Affine, by: Matrix) -> tuple[Affine, Affine]:
-    """Followed by w -> w + B w. Since B B = 0, its inverse is w -> w - B w."""
+    """Follows a map by w -> w + B w. Since B B = 0, the inverse of that is w -> w - B w."""
     ahead = Affine(*(part + by @ part for part in forward))
     return ahead, back._replace(matrix=back.matrix - back.matrix @ by)
 
 
 def _swapped(q: Gaussian, old: Gaussian, new: Gaussian) -> Gaussian:
-    """q x new / old. The two factors may be improper."""
+    """Gives the Gaussian proportional to q * new / old. The two factors may be improper."""
     precision = q.precision - old.precision + new.precision
     pull = new.precision @ (new.mean - q.mean) - old.precision @ (old.mean - q.mean)
     return Gaussian(q.mean + np.linalg.solve(precision, pull), precision)
 
 
 def _mapped(state: State, mean: Vector, transform: Callable[[Array], Array]) -> State:
-    """At a new mean, with each derivative passed through `transform`."""
+    """Gives the state at a new mean, with each derivative passed through `transform`."""
     higher = state.higher and state.higher.transformed(transform)
     return state.at(Gaussian(mean, transform(state.precision)), higher=higher)
 
 
 def _reset(state: State, idle: Mask, prior: Gaussian) -> State:
-    """Give these parameters their prior, independent of the others."""
+    """Gives the `idle` parameters their zero-mean prior, independent of the others."""
 
     def cleared(derivative: Array) -> Array:
         result, block = np.zeros_like(derivative), np.ix_(*[~idle] * derivative.ndim)
@@ -213,7 +238,7 @@ def _reset(state: State, idle: Mask, prior: Gaussian) -> State:
 
 
 def without_empty_levels(prep: Preprocessor) -> Preprocessor:
-    """With the levels, reference levels and names that a fit to its rows would have."""
+    """Gives a preprocessor the levels, reference levels and names of a fresh fit to its rows."""
     return _renamed(_with_rows_only(prep.reordered()))
 
 
@@ -223,7 +248,7 @@ def _renamed(prep: Preprocessor) -> Preprocessor:
 
 
 def _with_rows_only(prep: Preprocessor) -> Preprocessor:
-    """A NumPyro model's parameters are fixed, so there an empty level loses only its name."""
+    """Drops levels with no rows. A NumPyro model keeps their places, and drops their names."""
     if not (gone := prep.empty_levels):
         return prep
     schema = prep.schema
@@ -241,9 +266,19 @@ def _with_rows_only(prep: Preprocessor) -> Preprocessor:
 
 
 def reindex(state: State, old: Preprocessor, prep: Preprocessor) -> State:
-    """Gives a state in other columns. A new parameter has its prior.
+    """Rewrites a state for a design matrix with other columns.
 
-    No row reads one that goes, unless draws keep a formula's new reference level from being frozen.
+    A new parameter gets its prior. The parameters that go are conditioned on being zero. Usually no
+    row depends on them, so that changes nothing else. The exception is a formula's new reference
+    level in a model that holds draws, where it could not be frozen.
+
+    Args:
+        state: The state, in the columns of `old`.
+        old, prep: The preprocessors before and after.
+
+    Returns:
+        The state in the columns of `prep`. It loses its third derivatives if the model has become
+        too wide for them, or if they are a sketch and rows depend on a parameter that goes.
     """
     if prep.n_columns == old.n_columns:
         return state
@@ -267,14 +302,14 @@ def reindex(state: State, old: Preprocessor, prep: Preprocessor) -> State:
 
 
 def parameters_for(old: Preprocessor, new: Preprocessor) -> Positions:
-    """Where each of the new parameters is among the old, or -1."""
+    """Gives the position of each new parameter among the old ones, or -1 if it has none."""
     columns, width, n_outputs = old.columns_for(new.schema), old.n_columns, old.model.n_outputs
     blocks = [np.where(columns < 0, -1, columns + k * width) for k in range(n_outputs)]
     return np.concatenate([*blocks, np.arange(n_outputs * width, old.n_parameters)])
 
 
 def parameters_of(prep: Preprocessor, columns: Mask) -> Mask:
-    """The parameters that multiply these columns of x."""
+    """Marks the parameters that multiply the given columns of the design matrix."""
     mask = np.zeros(prep.n_parameters, bool)
     mask[: prep.model.n_outputs * len(columns)] = np.tile(columns, prep.model.n_outputs)
     return mask

@@ -14,14 +14,14 @@ _EXACT, _COLLINEAR, _CELLS = 1e-6, 1e-5, 2**23
 
 
 def refuse_degenerate(prep: Preprocessor, raw: Iterable[Rows]) -> None:
-    """Names an exact fit or nearly collinear columns, after a fit has failed.
+    """Explains a failed fit, if the target is fitted exactly or columns are nearly collinear.
 
     Args:
-        prep: Of a model with a design matrix.
-        raw: Its rows. A sample of the first part is enough.
+        prep: The preprocessor of a model with a design matrix.
+        raw: Its encoded rows. Only a sample of the first part is read.
 
     Raises:
-        ConvergenceError: If either is found.
+        ConvergenceError: If either cause is found. Otherwise the function returns.
     """
     part = next(own for own in raw if len(own.y))
     rows = prep.design(part.take(slice(None, None, 1 + len(part.y) * prep.n_columns // _CELLS)))
@@ -47,7 +47,7 @@ def refuse_degenerate(prep: Preprocessor, raw: Iterable[Rows]) -> None:
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
-    """Centred columns of length one. A constant one is zero."""
+    """Centres each column and scales it to length one. A constant column becomes zero."""
     centred = (values - values.mean(0)) * (np.ptp(values, axis=0) > 0)
     lengths = np.linalg.norm(centred, axis=0)
     return centred / np.where(lengths > 0, lengths, 1.0)

@@ -1,4 +1,4 @@
-"""A stored model's draws of the exact posterior: taken, and exchanged with ArviZ."""
+"""Draws of a stored model's exact posterior: sampling, importing and exporting them."""
 
 import numbers
 import os
@@ -30,7 +30,13 @@ _MAX_SHIFT = 0.4
 
 
 class Sampling(NamedTuple):
-    """Draws of the exact posterior: `given` ones, or `per_chain` new ones, or none."""
+    """Which draws of the exact posterior a fit should keep. By default it keeps none.
+
+    Attributes:
+        per_chain: How many new draws each chain of NUTS takes.
+        seed: The seed of NUTS.
+        given: The user's own draws, in any form that `import_draws` accepts.
+    """
 
     per_chain: int = 0
     seed: int = 0
@@ -38,11 +44,12 @@ class Sampling(NamedTuple):
 
     @classmethod
     def secret(cls, per_chain: int) -> Self:
+        """Asks for so many draws in each chain, with a fresh, secret seed."""
         return cls(per_chain, secrets.randbits(63))
 
     @classmethod
     def of(cls, learner: str, draws: Any, seed: int | None) -> Self:
-        """Without a seed, the draws take a secret one."""
+        """Checks and reads the arguments of `fit`. Without a seed, it takes a secret one."""
         if seed is None:
             return cls.of(learner, draws, 0)._replace(seed=cls.secret(0).seed)
         if learner not in ("variational", "nuts", "mode"):
@@ -63,6 +70,17 @@ class Sampling(NamedTuple):
 def exact_draws(
     prep: Preprocessor, rows: Rows, guide: Gaussian, per_chain: int, seed: int
 ) -> Draws:
+    """Samples the exact posterior with NUTS, and warns if the chains show a problem.
+
+    Args:
+        prep: Supplies the model and its prior.
+        rows: The rows, in the fit's coordinates.
+        guide: A Gaussian close to the posterior, which preconditions the sampler.
+        per_chain, seed: As in `Sampling`.
+
+    Returns:
+        The draws, shaped (chain, draw, parameter).
+    """
     chains = sample_posterior(prep.model, prep.prior, rows, guide, per_chain, seed)
     if chains.problem:
         remedy = "take more draws, or write a hierarchical model in its non-centred form"
@@ -71,11 +89,13 @@ def exact_draws(
 
 
 def moments_of(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the mean and covariance of the draws, pooled over their chains."""
     flat = draws.reshape(-1, draws.shape[-1])
     return flat.mean(0), np.atleast_2d(np.cov(flat, rowvar=False))
 
 
 def gaussian_like(draws: Draws) -> Gaussian:
+    """Gives the Gaussian with the mean and covariance of the draws."""
     mean, covariance = moments_of(draws)
     return Gaussian(mean, np.linalg.inv(covariance))
 
@@ -91,7 +111,22 @@ def draws_per_chain(state: State) -> int:
 
 
 def import_draws(source: Any, prep: Preprocessor, rows: Rows) -> Draws:
-    """A user's draws, in the fit's coordinates. `rows` are in those too."""
+    """Reads a user's draws, and checks that they come from this model's posterior.
+
+    Args:
+        source: A NumPyro MCMC, ArviZ data, a dict of arrays, or a .nc or .npz file. For a model
+            that is not a NumPyro function, it may also be an array whose last axis is the
+            parameter.
+        prep: Supplies the model, its prior and its coordinates.
+        rows: The fitted rows, in the fit's coordinates.
+
+    Returns:
+        The draws in the fit's coordinates, shaped (chain, draw, parameter).
+
+    Raises:
+        InputError: If a variable is missing or misshapen, the draws are too few, too many or not
+            finite, or they are not centred on the posterior.
+    """
     model, names, program = prep.model, prep.names, prep.program
     shapes = program.variable_shapes() if program else dict.fromkeys(names, ())
     variables = _variables(source, prep)
@@ -124,7 +159,7 @@ def import_draws(source: Any, prep: Preprocessor, rows: Rows) -> Draws:
 
 
 def export_draws(prep: Preprocessor, draws: Draws) -> Any:
-    """An ArviZ `DataTree` with a `posterior` group, in the raw columns' units."""
+    """Converts draws in the fit's coordinates to ArviZ data, in the raw columns' units."""
     from arviz_base import from_dict  # slow to import
 
     variables = _named(prep, prep.to_raw(draws))
@@ -134,7 +169,7 @@ def export_draws(prep: Preprocessor, draws: Draws) -> Any:
 
 
 def _labelled(prep: Preprocessor, variables: Mapping[str, Array]) -> tuple[Any, Any]:
-    """Name a variable's axis after the column whose levels it runs along, where only one fits."""
+    """Names a variable's axis after the column whose levels it runs along, if only one fits."""
     if not prep.program:
         return None, None
     layout, schema = prep.program.layout, prep.schema
@@ -158,14 +193,14 @@ def _labelled(prep: Preprocessor, variables: Mapping[str, Array]) -> tuple[Any, 
 
 
 def _named(prep: Preprocessor, draws: Float[np.ndarray, "*stack d"]) -> Mapping[str, Array]:
-    """Draws, whose last axis is the parameter, as variables that a user would know."""
+    """Splits draws, whose last axis is the parameter, into variables that a user would know."""
     if prep.program:
         return prep.program.named(draws)
     return dict(zip(prep.names, np.moveaxis(draws, -1, 0), strict=True))
 
 
 def _legal(name: str) -> str:
-    """xarray keeps the slash for its paths, and ArviZ two names for its axes."""
+    """Avoids the slash, which xarray keeps for paths, and ArviZ's names for its two axes."""
     return f"{name}_" if name in ("chain", "draw") else name.replace("/", "|")
 
 
@@ -204,7 +239,11 @@ def _read(path: Path) -> Any:
 
 
 def _require_posterior(prep: Preprocessor, rows: Rows, draws: Vectors) -> None:
-    """Under the right posterior the gradient of the log density has mean zero."""
+    """Refuses draws at which the gradient of the log density does not average to zero.
+
+    Under the posterior, E[grad log p(W, D)] = 0. For each parameter, the gradient's mean over up to
+    1,000 draws is compared with its standard deviation.
+    """
     sample = draws[:: -(-len(draws) // 1000)]
     if prep.program:  # the fit needs this program anyway
         slopes = slopes_of(prep.program, rows)(sample)[1]

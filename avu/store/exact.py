@@ -1,7 +1,7 @@
 """The exact update of a linear model, from sums of products that are kept without rounding.
 
-Its loss reads the rows only through those sums. So a few synthetic rows with the same sums have the
-same fit, and nothing of an erased row is left in it, however large that row was.
+A linear model's loss depends on the rows only through those sums. So a few synthetic rows with the
+same sums have the same fit, and nothing of an erased row is left in it, however large that row was.
 """
 
 from dataclasses import replace
@@ -24,7 +24,11 @@ _LEARNER = Variational(1e-14, acceptable=FIT_ERROR)
 
 
 class Exact(Unlearner[Family]):
-    """Fits the synthetic rows of a preprocessor whose sums have lost the request's rows."""
+    """Unlearns by fitting synthetic rows that have the sums of the retained rows.
+
+    Attributes:
+        preprocessor: That of the model after the request, so its sums are already up to date.
+    """
 
     preprocessor: Preprocessor = struct.field(pytree_node=False)
 
@@ -63,10 +67,10 @@ def synthetic_rows(prep: Preprocessor) -> Rows:
 
 
 def _rounding(prep: Preprocessor, mean: Vector) -> float:
-    """An estimate of the KL to a fit to the rows themselves, which only rounding keeps above 0.
+    """Estimates the KL to a fit to the rows themselves, which only rounding keeps above zero.
 
-    The sums are of rounded values, which acts like a little more noise in each row. And the noise
-    is what the columns leave of the target's variance, so it is found by cancellation.
+    The sums are of rounded values, which acts like a little more noise in each row. Also, the noise
+    variance is what the columns leave of the target's variance, so it suffers from cancellation.
     """
     in_noise = np.abs(np.append(mean[:-1], 1.0)) / prep.scaling.scale / np.exp(mean[-1])
     blur = VALUE_ROUNDING * (in_noise @ np.hypot(*prep.moments))

@@ -1,4 +1,4 @@
-"""From a table and the user's choices to encoded rows and their preprocessor, ready for a fit."""
+"""Turns a table and the user's choices into encoded rows and a preprocessor, ready to fit."""
 
 import warnings
 from collections.abc import Iterable
@@ -50,7 +50,13 @@ def kind_of(at_mode: bool) -> type[Snapshot]:
 
 
 class Prepared(NamedTuple):
-    """`tables` have only the rows that the fit covers, and `raw` is those rows encoded."""
+    """A table that has been checked and encoded, and is ready to be fitted.
+
+    Attributes:
+        preprocessor: The schema, settings and column sums.
+        tables: The table in parts, with only the rows that the fit covers.
+        raw: The same parts encoded as numbers, but not yet scaled.
+    """
 
     preprocessor: Preprocessor
     tables: Iterable[Table]
@@ -58,6 +64,11 @@ class Prepared(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Family) -> Self:
+        """Encodes and sums the tables under a schema that is already settled.
+
+        Raises:
+            InputError: If the model has too many parameters, or the rows cannot be fitted.
+        """
         if (renamed := schema.without_lost_references()) is not schema:
             schema, tables = renamed, each_part(renamed.with_factors, tables)
         size = schema.sized(model).n_parameters(schema.n_columns)
@@ -73,13 +84,18 @@ class Prepared(NamedTuple):
         )
 
     def fitted_and_indexed(self, sampling: Sampling, key: bytes) -> tuple[Snapshot, RowIndex]:
-        """Hashing needs only Python, and a fit mostly waits for XLA, so they run side by side."""
+        """Fits the model, and hashes its rows with `key`.
+
+        Hashing needs only Python, and a fit mostly waits for XLA, so the two run in separate
+        threads.
+        """
         with ThreadPoolExecutor(1) as pool:
             index = pool.submit(self.indexed, key)
             kind = kind_of(self.preprocessor.settings.at_mode)
             return kind.fitted(self.preprocessor, self.raw, sampling), index.result()
 
     def indexed(self, key: bytes) -> RowIndex:
+        """Hashes the rows with `key`, so that later requests can be recognised."""
         return RowIndex.of(key, self.preprocessor.schema, zip(self.tables, self.raw, strict=True))
 
 
@@ -94,23 +110,25 @@ def _check_width(settings: Settings, size: int) -> None:
 
 
 def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:
+    """Cuts tables into parts of about 16 MB once encoded, or longer ones if they are very wide."""
     return sliced(tables, max(CHUNK, _PART_CELLS // schema.n_columns))
 
 
 def resident(raw: Iterable[Rows], n_cells: int) -> Iterable[Rows]:
-    """A fit at the mode reads its rows many times, so they stay in memory if they are few."""
+    """Keeps encoded rows in memory if they fit in 512 MB, for a fit that makes many passes."""
     contiguous = each_part(lambda rows: rows.each(np.ascontiguousarray), raw)
     return list(contiguous) if n_cells <= _RESIDENT_CELLS else contiguous
 
 
 def resolved_model(model: Any) -> _Resolved:
+    """Turns the `model` argument of `fit` into a built-in name or the user's wrapped code."""
     if likelihood := instance_of(Likelihood, model):
         return Custom.of(likelihood)
     return from_numpyro(model) if callable(model) or names_code(model) else model
 
 
 def name_of(model: _Resolved) -> str:
-    """As a model's settings have it. What is no model at all is refused here."""
+    """Gives the name under which a model is stored, or raises `InputError` for an unknown one."""
     if isinstance(model, Custom | NumPyroModel):
         return model.name
     built_in(model)
@@ -118,7 +136,11 @@ def name_of(model: _Resolved) -> str:
 
 
 def with_code(prep: Preprocessor, model: _Resolved) -> Preprocessor:
-    """A loaded preprocessor with its code, once that is shown to be the code that was fitted."""
+    """Attaches the user's code to a preprocessor that was loaded from a file.
+
+    Raises:
+        InputError: If `model` is not the model that was fitted.
+    """
     name = prep.settings.model
     if isinstance(model, Custom) and isinstance(prep.model, Custom):
         if not model.matches(prep.model):
@@ -136,6 +158,13 @@ def with_code(prep: Preprocessor, model: _Resolved) -> Preprocessor:
 
 
 def target_of(target: str | None, model: _Resolved, formula: str | None = None) -> str:
+    """Gives the target column: the one named, or else a NumPyro model's first observed one.
+
+    With a formula it may be the empty string, since the formula names its own target.
+
+    Raises:
+        InputError: If nothing names a target.
+    """
     if formula is not None:
         return target or ""
     if target is None and isinstance(model, NumPyroModel) and model.observed:
@@ -146,7 +175,21 @@ def target_of(target: str | None, model: _Resolved, formula: str | None = None) 
 
 
 def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Settings) -> Prepared:
-    """Work out what the columns mean, check them, and sum them."""
+    """Works out what a table's columns mean, checks them, and encodes and sums the rows.
+
+    Args:
+        parts: The table, in parts that can be read more than once.
+        roles: The columns that the user named, and what to do about missing values.
+        model: What `resolved_model` gave.
+        settings: The user's other choices. A NumPyro model has its own prior, and keeps only the
+            choice of statistic.
+
+    Returns:
+        Everything that a first fit needs.
+
+    Raises:
+        InputError: If the table does not suit the model or the roles.
+    """
     if objection := kind_of(settings.at_mode).objection(roles):
         raise InputError(objection)
     if isinstance(model, NumPyroModel):
@@ -167,7 +210,7 @@ def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Se
 
 
 def prepare_retained(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
-    """For rows that are in the model, as its schema has read them."""
+    """Prepares a refit on rows that are in the model, once its schema has read them."""
     schema = prep.schema
     if not prep.program:  # its parameters are tied to its levels, however those were read
         if (fresh := renewed(schema, parts)) != schema:
@@ -177,7 +220,12 @@ def prepare_retained(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
 
 
 def indexed_as_before(prep: Preprocessor, new: Prepared, key: bytes) -> RowIndex | None:
-    """The new rows' hashes by the model's own rules, if those differ, to tell which changed."""
+    """Hashes a refit's rows by the old model's rules, to count the rows that changed.
+
+    Returns:
+        The index, or None if the rules for reading a table are the same as before, or the old ones
+        cannot read this table.
+    """
     old, fresh = prep.schema, new.preprocessor.schema
     if (old.rules, old.drops_tails) != (fresh.rules, fresh.drops_tails):
         with suppress(InputError):
@@ -189,7 +237,7 @@ def indexed_as_before(prep: Preprocessor, new: Prepared, key: bytes) -> RowIndex
 
 
 def prepare_again(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
-    """For a table that may have other rows, levels and classes than the model."""
+    """Prepares a refit on a table that may have other rows, levels and classes than before."""
     schema, settings = prep.schema, prep.settings
     if not (prep.program or prep.series):
         schema = renewed(schema, parts)
@@ -212,7 +260,15 @@ def prepare_again(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
 
 
 def admitted(snapshot: Snapshot, table: Table) -> tuple[Schema, Table, Rows]:
-    """New rows, checked as a fit checks them, with a schema that has their levels too."""
+    """Checks and encodes the rows that are to be added to a model, as a fit would.
+
+    Returns:
+        The schema, extended by any new levels; the table, without rows that the rule for missing
+        values drops; and those rows encoded.
+
+    Raises:
+        InputError: If a row cannot be used, or has a level or class that this model cannot take on.
+    """
     prep, schema = snapshot.preprocessor, snapshot.preprocessor.schema
     (table,) = _screened(schema, [table])
     if snapshot.state.draws is None and not prep.program:
@@ -243,7 +299,7 @@ def _require_old_spellings(parts: Iterable[Table], new: Schema, old: Schema) -> 
 
 
 def _require_plain(roles: Roles, model: str) -> None:
-    """These shape a design matrix or weigh its rows, and such a model has none."""
+    """Refuses options that need a design matrix or row weights, which this model lacks."""
     given = {
         "formula": roles.formula is not None,
         "weights": roles.weights is not None,

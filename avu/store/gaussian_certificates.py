@@ -1,4 +1,4 @@
-"""A stored Gaussian, or its draws, against a refit on the rows that are in it."""
+"""Certificates that compare a stored Gaussian, or its draws, with a refit on its rows."""
 
 import numpy as np
 
@@ -44,9 +44,11 @@ def certificates_of(
 
 
 def _kl_of_draws(prep: Preprocessor, state: State, retraining: Retraining) -> Certificate:
-    """Moved draws have no density without the erased rows, so only their moments are compared.
+    """Estimates the KL from the stored draws to fresh NUTS draws, from their moments.
 
-    A second run of NUTS shows how much of the figure is Monte Carlo noise.
+    The density of moved draws cannot be evaluated without the erased rows, so only means and
+    covariances are compared. A second run of NUTS shows how much of the figure is Monte Carlo
+    noise.
     """
     per_chain, guide = draws_per_chain(state), retraining.fit.posterior
     fresh, again = (

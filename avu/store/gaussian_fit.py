@@ -1,4 +1,4 @@
-"""The fit of a stored Gaussian posterior: its learner, its statistic, and any draws beside it."""
+"""Fits a stored Gaussian posterior, with its statistic T(D) and any draws beside it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -40,7 +40,7 @@ _DENSE = -1
 def fit_state(
     prep: Preprocessor, raw: Iterable[Rows], sampling: Sampling, as_guide: bool = False
 ) -> State:
-    """Fits the best Gaussian, takes T(D), and takes or imports any draws.
+    """Fits the variational Gaussian, computes the statistic T(D), and takes or imports draws.
 
     Args:
         prep, raw: The coordinates, and the encoded rows.
@@ -49,9 +49,10 @@ def fit_state(
             may be rough, and it keeps third derivatives if it can.
 
     Returns:
-        The state.
+        The state, in the fit's coordinates.
 
     Raises:
+        InputError: If the statistic that was asked for, or the given draws, do not suit the model.
         ConvergenceError: If the fit fails.
     """
     per_chain, seed, given = sampling
@@ -79,9 +80,16 @@ def fit_state(
 
 
 def chosen_rank(prep: Preprocessor, raw: Iterable[Rows], as_guide: bool) -> int:
-    """The number of slices in a sketch, or 0 for no third derivative, or `_DENSE`.
+    """Decides how much of the loss's third derivative a fit keeps.
 
-    Third derivatives that outnumber the table's own cells might determine its rows.
+    Third derivatives that outnumber the table's own cells might determine its rows, so the setting
+    "auto" never stores that many. The arguments are those of `fit_state`.
+
+    Returns:
+        The number of slices in a sketch, or 0 for no third derivative, or -1 for the dense tensor.
+
+    Raises:
+        InputError: If the statistic that was asked for is not possible for this model.
     """
     size, wanted = prep.prior.mean.size, prep.settings.statistic
     n_rows, n_cells = (prep.sums.n_rows, prep.sums.n_rows * (len(prep.schema.terms) + 1))
@@ -129,6 +137,7 @@ def _learned(
     start: Gaussian | None,
     aim: float,
 ) -> tuple[State, Fit]:
+    """Runs the learner that suits the model, to the tolerance `aim`, with a progress bar."""
     model, prior = prep.model, prep.prior
     rows: Rows | Blocks
     learner: Learner

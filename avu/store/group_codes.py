@@ -1,7 +1,7 @@
-"""Keeping erased rows out of a NumPyro model's codes, sizes and names.
+"""Removes the traces of erased rows from a NumPyro model's group codes, sizes and names.
 
-A function is not known to treat its groups alike, so each change here is a proposal. It is made
-only if the function then gives the same densities. Otherwise only a refit can make it.
+A user's function is not known to treat its groups alike. So each change here is only a proposal,
+and is made if the function then gives the same densities. Otherwise only a refit can make it.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,13 @@ _ROUNDING = 1e-9
 
 
 class ClosedUp(NamedTuple):
-    """`cause` says why the request needs a refit, if it does. `notes` say what the file keeps."""
+    """A model after its group codes have been compacted.
+
+    Attributes:
+        snapshot: The model.
+        cause: Why the request needs a refit, or None if it does not.
+        notes: What the file still shows of earlier rows, for the receipt.
+    """
 
     snapshot: Snapshot
     cause: str | None
@@ -97,7 +103,15 @@ def closed_up(snapshot: Snapshot, erased: Rows) -> ClosedUp:
 
 
 def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str]]:
-    """The rows that stay, ready for a refit that keeps nothing of any others, and notes on it."""
+    """Prepares a NumPyro model's refit, so that it keeps no level or code of an erased row.
+
+    Args:
+        prep: The model's preprocessor.
+        table: The rows that stay.
+
+    Returns:
+        The prepared rows, and a note for each column whose levels have new codes.
+    """
     old = prep.schema
     features = {
         name: levels and list(filter(set(levels_of(table, name)).__contains__, levels))
@@ -119,7 +133,10 @@ def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str
 
 
 def _with_spares_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot | None:
-    """None unless the levels can change places, each with the parameters that only it reads."""
+    """Moves a column's empty levels to the end, each with the parameters that only it uses.
+
+    The result is None if that would change the model's density.
+    """
     prep, model, live = (
         snapshot.preprocessor,
         _program(snapshot.preprocessor),
@@ -162,7 +179,7 @@ def _with_spares_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot |
 
 
 def _narrowed(snapshot: Snapshot, erased: Rows) -> Snapshot:
-    """An older file has ranges that its function never reads, and least codes that it may not."""
+    """Drops from an older file's layout the ranges of codes that its function does not need."""
     model = _program(snapshot.preprocessor)
     new = replace(model, layout=narrowed(model.code, model.layout))
     if not set(new.layout.ranges or ()) <= set(model.layout.ranges or ()):
@@ -173,7 +190,7 @@ def _narrowed(snapshot: Snapshot, erased: Rows) -> Snapshot:
 
 
 def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
-    """With the range of the codes that remain. None if the function is then another model."""
+    """Shrinks a column's range to the codes that remain, or gives None if the model changes."""
     model, (column, least, greatest, count) = _program(snapshot.preprocessor), own
     codes = _codes(snapshot.preprocessor, column)
     part, top = Argument("", "whole", column, column + 1), int(codes[-1])
@@ -196,7 +213,7 @@ def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
 
 
 def _trimmed(snapshot: Snapshot) -> Snapshot:
-    """Where the groups span the rows' own least and greatest codes, those of the rows that stay."""
+    """Drops empty groups from both ends, where the rows' own codes set the groups' span."""
     layout = _program(snapshot.preprocessor).layout
     if not layout.grouping or whole_span(layout) == (span := layout.spans[layout.grouping[0]]):
         return snapshot
@@ -209,7 +226,7 @@ def _trimmed(snapshot: Snapshot) -> Snapshot:
 
 
 def _under(snapshot: Snapshot, layout: Layout) -> Snapshot:
-    """The same parameters under another layout."""
+    """Gives the model with the same parameters under another layout."""
     if layout == _program(snapshot.preprocessor).layout:
         return snapshot
     return reindexed(
@@ -220,13 +237,19 @@ def _under(snapshot: Snapshot, layout: Layout) -> Snapshot:
 
 
 def _described(model: Program) -> Layout:
-    """Only a fit may record responses that a file lacks: the function may not be the fitted one."""
+    """Describes a layout afresh, but adds no record of responses that the file lacks.
+
+    Only a fit may record those, since the function at hand may not be the one that was fitted.
+    """
     layout = described(model)[0]
     return layout if model.layout.responses else layout._replace(responses=())
 
 
 def _blocks(old: Layout, new: Layout, skipped: int) -> Iterator[Positions]:
-    """Where each new site is among the old parameters, if axes that shrink lose `skipped` first."""
+    """Yields each new site's positions among the old parameters.
+
+    An axis that shrinks first loses `skipped` entries from its start.
+    """
     start = 0
     for before, after in zip(old.latents, new.latents, strict=True):
         sizes = zip(before.free_shape, after.free_shape, strict=True)
@@ -237,7 +260,7 @@ def _blocks(old: Layout, new: Layout, skipped: int) -> Iterator[Positions]:
 
 
 def _regrouped(layout: Layout, sources: Positions) -> Layout:
-    """With the groups whose parameters are all among the `sources`, at their new positions."""
+    """Keeps the groups whose parameters are all among `sources`, at their new positions."""
     if not layout.grouping:
         return layout
     kept = np.flatnonzero(np.isin(layout.own, sources).all(1))
@@ -252,7 +275,7 @@ def _with_groups(layout: Layout, first: int, own: tuple[tuple[int, ...], ...]) -
 
 
 def _retallied(prep: Preprocessor, layout: Layout) -> Preprocessor:
-    """The preprocessor under this layout, with its counts of rows moved to the layout's spans."""
+    """Gives the preprocessor under this layout, with its counts of rows moved to match."""
     model, tallies = _program(prep), {}
     for column, (first, count) in layout.spans.items():
         if (tally := prep.tallies.get(str(column))) is not None:
@@ -262,7 +285,7 @@ def _retallied(prep: Preprocessor, layout: Layout) -> Preprocessor:
 
 
 def _agree(old: Program, before: Rows, new: Program, after: Rows, sources: Positions) -> bool:
-    """Whether the rows' loss is the same, and each of the new prior's terms is one of the old."""
+    """Tests at one point that the losses match, and each new prior term is an old one."""
     centre = np.array(old.layout.centre)
     point = (centre + 20 * nearby(0 * centre, 7))[None]
     losses = old.row_slopes(before, point)[0], new.row_slopes(after, point[:, sources])[0]
@@ -274,7 +297,7 @@ def _agree(old: Program, before: Rows, new: Program, after: Rows, sources: Posit
 
 
 def _dealt(rows: Rows, part: Argument, codes: Positions) -> Rows:
-    """Copies of the rows with each of these codes in turn, and weights that tell them apart."""
+    """Copies the rows, giving them these codes in turn and weights that tell them apart."""
     rows = rows.take(np.arange(len(codes)) % len(rows.y))
     cells = np.column_stack([rows.x, rows.y])
     if part.kind == "level":
@@ -286,7 +309,7 @@ def _dealt(rows: Rows, part: Argument, codes: Positions) -> Rows:
 
 
 def _codes(prep: Preprocessor, column: int) -> Positions:
-    """Those that some row has."""
+    """Gives the codes that some row has in this column."""
     return _program(prep).layout.spans[column][0] + np.flatnonzero(prep.tallies[str(column)])
 
 

@@ -1,7 +1,7 @@
-"""The keys of a model file that describe its model. A kind of snapshot adds its own arrays.
+"""Converts a stored model to and from the header and arrays of its file.
 
-A receipt's hash covers these keys and their order. So a change to either needs a new version of the
-format, and a step in `migrations`.
+Each kind of snapshot adds arrays of its own. A receipt's hash covers the header's keys and their
+order. So a change to either needs a new version of the format, and a step in `migrations`.
 """
 
 from collections.abc import Callable, Sequence

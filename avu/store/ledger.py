@@ -37,19 +37,34 @@ UPGRADE = "upgrade"
 
 @dataclass(frozen=True)
 class Receipt:
-    """One entry of the log. The first is the fit itself, with the method "fit".
-
-    `kl_estimate` is an upper estimate, not a bound, of the KL to retraining that has built up
-    since the last full fit. `kl_bound` is a proved bound on the KL between one `release` and that
-    of a retrain, for all requests so far, and is infinite where there is none. `notes` say what to
-    know or do next. `hash` covers every logged field, and through `previous` every earlier entry.
-
-    `reference` is the caller's own. `n_skipped` counts what was asked for but left out. A refit
-    that allows changes counts rows that are gone as erased. `certified_kl` is what `certify` found.
+    """One entry of a model's log. The first is the fit itself, with the method "fit".
 
     Only the receipt that a request returns is complete. Some of it could confirm a guess at the
-    erased rows, so the log rounds its KLs up to one or two digits. It does not keep `diagnostics`,
-    the IDs in `skipped`, or `lost_levels`, the categories that went with their last rows.
+    erased rows, so the log rounds its KLs up to one or two digits, and does not keep `diagnostics`,
+    `skipped` or `lost_levels`.
+
+    Attributes:
+        sequence: The position in the log, from zero.
+        time: When the entry was made, in UTC and ISO 8601.
+        method: What ran, which may be a fallback from the method that was asked for.
+        n_erased: How many rows left. A refit that allows changes counts the rows that are gone.
+        n_rows: How many rows the model holds afterwards.
+        kl_estimate: An upper estimate, not a bound, of the KL to retraining that has built up since
+            the last full fit, in nats.
+        notes: What the owner should know or do next.
+        version: The release of avu that made the entry.
+        model_before, model_after: Salted hashes of the model.
+        previous: The hash of the entry before this one.
+        hash: The hash of every logged field, and through `previous` of every earlier entry.
+        diagnostics: The method's own figures, by name.
+        kl_bound: A proved bound on the KL between one `release` and that of a retrained model, for
+            all requests so far. It is infinite where there is no such bound.
+        reference: The caller's own text.
+        n_skipped: How many of the rows or IDs that were asked for were left out.
+        n_added, n_changed: How many rows joined, and how many changed under the same ID.
+        certified_kl: The KL that `certify` found, if this entry records one.
+        skipped: The IDs that were not in the model, or without IDs the rows' places in the table.
+        lost_levels: For each column, the categories that went with their last rows.
     """
 
     sequence: int
@@ -75,7 +90,15 @@ class Receipt:
     lost_levels: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
 
     def epsilon(self, delta: float = 1e-4) -> float:
-        """By `kl_bound`, one release and a retrain's are (epsilon, delta)-indistinguishable."""
+        """Converts `kl_bound` to an (epsilon, delta) guarantee for one release.
+
+        Args:
+            delta: The failure probability, in (0, 1).
+
+        Returns:
+            An epsilon for which one release and that of a retrained model are (epsilon,
+            delta)-indistinguishable. It is infinite if there is no bound.
+        """
         return gaussian_epsilon(self.kl_bound, delta)
 
 
@@ -88,9 +111,18 @@ class Opened(NamedTuple):
 
 @dataclass(frozen=True)
 class Ledger:
-    """`key` keys the row hashes. `salt` goes into the model's hash and is replaced by every
-    update, so that an old hash in the log cannot confirm a guess at an erased row. `opened` is set
-    while the model has been upgraded from an older format, and the log does not yet say so.
+    """Everything that a model file holds.
+
+    Attributes:
+        snapshot: The model as it is now.
+        index: The hashes of its rows.
+        key: The secret key of those hashes.
+        weights: The model's own unlearning network, or None for the shipped one.
+        salt: Goes into the model's hash. Every update replaces it, so that an old hash in the log
+            cannot confirm a guess at an erased row.
+        log: The receipts, oldest first.
+        opened: Set while the model has been upgraded from an older format, and the log does not yet
+            say so.
     """
 
     snapshot: Snapshot
@@ -109,9 +141,16 @@ class Ledger:
         n_erased: int = 0,
         **facts: Any,
     ) -> tuple["Ledger", Receipt]:
-        """This ledger with a receipt for its snapshot, given the checksum of that snapshot's rows.
+        """Appends a receipt for the present snapshot, under a new salt.
 
-        The receipt beside it has the figures in full, and the facts that are not logged.
+        Args:
+            rows: The checksum of the snapshot's rows. The index may still hold rows that are
+                leaving.
+            method, notes, n_erased, **facts: Fields of the receipt.
+
+        Returns:
+            The new ledger, and the receipt for the caller. That one has its figures in full, and
+            the fields that the log does not keep.
         """
         salted, log = replace(self, salt=secrets.token_hex(16), opened=None), self.log
         if self.opened:
@@ -139,7 +178,7 @@ class Ledger:
         return replace(salted, log=(*log, Receipt(**entry))), replace(receipt, hash=entry["hash"])
 
     def verify(self, head: str | None = None) -> str:
-        """The latest hash. Whoever can write the file can rebuild the chain, but not `head`."""
+        """Checks the log and gives its latest hash, as `FittedModel.verify` describes."""
         latest, model = "", ""
         for position, entry in enumerate(self.log):
             if entry.hash != _entry_hash(_entry(entry)):
@@ -159,7 +198,7 @@ class Ledger:
         return latest
 
     def _require_upgrade_since(self, head: str) -> None:
-        """An upgrade rewrites the model, which its owner may not know. It may follow their hash."""
+        """Accepts an older hash, with a warning, if only an upgrade of the file follows it."""
         earlier = [entry for entry in self.log if entry.hash == head]
         since = [entry.method for entry in self.log[earlier[0].sequence + 1 :]] if earlier else []
         if since == [UPGRADE] and needs_upgrade(earlier[0].version):
@@ -175,9 +214,11 @@ class Ledger:
         raise VerificationError(f"the given hash is not the log's latest: {cause}")
 
     def model_hash(self, checksum: Checksum) -> str:
+        """Hashes the model and its salt, given the checksum of its rows."""
         return hash_of(*self._model_parts(), checksum)
 
     def parts(self) -> Parts:
+        """Gives the JSON header and the named arrays of the model file."""
         header, arrays = self._model_parts()
         receipts = [_entry(receipt) for receipt in self.log]
         return header | {"receipts": receipts}, arrays | {"rows": self.index.digests}
@@ -202,7 +243,10 @@ class Ledger:
 
 
 def hash_of(header: dict[str, Any], arrays: dict[str, Any], checksum: Checksum) -> str:
-    """Of a model's header and arrays, less its receipts and its rows, whose checksum is given."""
+    """Computes the SHA-256 of a model's header, its arrays and the checksum of its rows.
+
+    The header must be without its receipts, and the arrays without the rows' hashes.
+    """
     digest = hashlib.sha256(json.dumps(header).encode() + checksum.tobytes())
     for name in sorted(arrays):
         digest.update(np.ascontiguousarray(arrays[name]).data)

@@ -1,4 +1,4 @@
-"""The public face of a stored model: `fit`, `load` and `FittedModel`."""
+"""The public interface of a stored model: `fit`, `load` and `FittedModel`."""
 
 import os
 import secrets
@@ -46,7 +46,11 @@ TableLike: TypeAlias = Any
 
 
 class FittedModel:
-    """A Bayesian model that can forget rows. Get one from `fit` or `load`.
+    """A Bayesian model, fitted to a table, from which rows can be erased.
+
+    Get one from `fit` or `load`. It keeps the posterior, a summary of the rows and a keyed hash of
+    each row, but no copy of the table. `forget`, `learn` and `refit` change it in place, and each
+    adds a `Receipt` to its log. Nothing is written to disk until `save`.
 
     A call that raises changes nothing.
     """
@@ -60,37 +64,51 @@ class FittedModel:
         return f"<avu {prep.model.name} model of {outcome(self)}: {sizes}>"
 
     def __contains__(self, id: object) -> bool:
-        """Whether the model holds any row with this ID."""
+        """Says whether the model holds any row with this ID."""
         with self._updating:
             identity = self._ledger.snapshot.preprocessor.schema.identity
             return holds(self._ledger, *identity.of_values([id]))
 
     @property
     def classes(self) -> list[str] | None:
-        """The target's classes in the model's order, if it has any. Logistic models the last."""
+        """The target's classes in the model's order, or None if it has no classes.
+
+        A logistic or probit model gives the probability of the last one.
+        """
         classes = self._ledger.snapshot.preprocessor.schema.classes
         return list(classes) if classes else None
 
     @property
     def n_rows(self) -> int:
+        """The number of rows that are in the model now, whatever their weights."""
         return self._ledger.snapshot.preprocessor.sums.n_rows
 
     @property
     def posterior(self) -> Posterior:
+        """The names, mean and covariance of the parameters."""
         return self._ledger.snapshot.posterior
 
     @property
     def statistic(self) -> str:
-        """What is stored of the rows: "cubic", "sketch", "gaussian" or "mode"."""
+        """The kind of summary that the model keeps of its rows.
+
+        It is "cubic" with all third derivatives of the loss, "sketch" with some of them, "gaussian"
+        with none, and "mode" for a model that keeps a point and its Hessian.
+        """
         return self._ledger.snapshot.statistic
 
     @property
     def kl_estimate(self) -> float:
-        """An upper estimate, not a bound, of the KL to retraining since the last full fit."""
+        """An upper estimate of the KL divergence to retraining, in nats.
+
+        It builds up over all requests since the last full fit. It is not a bound: `certify` gives
+        the exact figure, from the remaining rows.
+        """
         return self._ledger.snapshot.kl_estimate
 
     @property
     def receipts(self) -> tuple[Receipt, ...]:
+        """The log, oldest first. Its first receipt is that of the fit."""
         return self._ledger.log
 
     @double_precision()
@@ -109,29 +127,41 @@ class FittedModel:
         unknown: str = "refuse",
         reference: str | None = None,
     ) -> Receipt:
-        """Erase rows, in place.
+        """Erases rows from the model, in place, without needing the rows that stay.
+
+        The result aims at what `fit` would give on the remaining rows. So the columns' scales are
+        recomputed, and a category goes with its last row. Give either `rows`, or `ids` and
+        `source`.
 
         Args:
-            rows: As they were fitted, ID and target included.
+            rows: The whole rows as they were fitted, with their ID and target.
             method: A method's name, an `UpdateRule`, or a network from `functional.load_unlearner`.
             tolerance: The most that `kl_estimate` may reach, in nats. By default it is 1 for the
-                default method, and there is none for another. Past it, the model is refitted if
-                `retained` or `source` holds the rows that stay. Otherwise `ToleranceError` is
-                raised. A model at its mode is polished on those rows instead of refitted.
-            retained: Exactly the rows that stay. A model at its mode is also polished on them if
-                its bound would be infinite.
-            unlearner: A run folder, whose network replaces the shipped one.
-            dry_run: Change nothing.
+                default method, and unlimited for any other. Past it, the model is refitted if
+                `retained` or `source` holds the rows that stay. A model at its mode is instead
+                polished, which means that it is optimised further on those rows.
+            retained: Exactly the rows that stay. They are needed for the method "retrain", for a
+                result past the tolerance, and to erase the last row of a class. If given, they are
+                also used when noise cannot hide the erased rows, or a proved bound is lost.
+            unlearner: The folder of a training run, whose network serves this request.
+            dry_run: Whether to work out the receipt and leave the model as it is.
             neighbours: For an autoregression, the rows around the erased ones.
-            ids, source: In place of `rows`: all the rows of these IDs, looked up in a table.
-                `ids` is one, a collection, or the `Path` of a file with one on each line.
-            unknown: "refuse" the request if part of it is not in the model, or "skip" that part.
-                A row that was edited since it was learnt is never skipped.
-            reference: Your own, such as a ticket's number. The log keeps it for good, so one that
-                holds an ID of the request is refused.
+            ids: The IDs whose rows are all to be erased: one ID, a collection, or the `Path` of a
+                file with one on each line.
+            source: A table that still holds the rows of `ids`. It may hold others too.
+            unknown: Whether to "refuse" the request if part of it is not in the model, or to "skip"
+                that part. A row that was edited since it was learnt is never skipped.
+            reference: Your own text for the receipt, such as a ticket's number. The log keeps it
+                for good, so one that holds an ID of the request is refused.
 
         Returns:
-            The receipt.
+            The receipt, which says what ran and estimates the KL to retraining.
+
+        Raises:
+            InputError: If a row is not in the model, an argument cannot be used, or the remaining
+                rows could not be fitted, as when only one class would be left.
+            ToleranceError: If the update fails or is past the tolerance, and the rows that stay
+                were not given.
         """
         chosen = self._method(method, unlearner)
         rest = None if retained is None else read_parts(retained)
@@ -154,16 +184,23 @@ class FittedModel:
         dry_run: bool = False,
         reference: str | None = None,
     ) -> Receipt:
-        """Add rows, in place, by the update of `forget` with the opposite sign.
+        """Adds rows to the model, in place, by the update of `forget` with the opposite sign.
 
         Args:
-            rows: With the columns of the fit. They may have new categories, but no new class.
+            rows: New rows with the columns of the fit. They may not bring a new class. They may
+                bring new categories, unless the model holds draws or is a NumPyro function.
             method, unlearner, dry_run, reference: As for `forget`.
-            tolerance: Raise `ToleranceError` if `kl_estimate` would pass it. By default it is 1 nat
-                for the default method, and there is none for another.
+            tolerance: The most that `kl_estimate` may reach, in nats. By default it is 1 for the
+                default method, and unlimited for any other.
 
         Returns:
             The receipt.
+
+        Raises:
+            InputError: If the rows cannot be used, a row is in the model already under the same ID,
+                or the model is an autoregression.
+            ToleranceError: If the update fails or is past the tolerance. Use `refit` with
+                `allow_changes=True` then.
         """
         chosen, table = self._method(method, unlearner), read_table(rows)
         allowed = Tolerance(tolerance, chosen.name == DEFAULT)
@@ -175,17 +212,23 @@ class FittedModel:
     def preview(
         self, rows: TableLike, method: str | UpdateRule | Weights = "avu", *, by: str | None = None
     ) -> Preview:
-        """The posterior without each row in turn, under the same prior. Nothing changes.
+        """Gives the posterior without each row in turn, and leaves the model as it is.
 
-        For single rows the network runs only where the "cubic" step's estimated error is above
+        Unlike in `forget`, the prior and the columns' scales stay as they are. For single rows, the
+        shipped network runs only where the estimated error of the closed-form "cubic" step is above
         1e-10 nats.
 
         Args:
             rows, method: As for `forget`.
-            by: A column of `rows`. Each of its groups is left out in turn, as they first appear.
+            by: A column of `rows`. If given, each of its groups is left out in turn, in the order
+                in which they first appear.
 
         Returns:
-            Each row's posterior, and its influence.
+            The posterior without each row or group, and its influence.
+
+        Raises:
+            InputError: If a row is not in the model, the model holds draws or is an autoregression,
+                or the method needs the retained rows.
         """
         table = read_table(rows)
         with self._updating:
@@ -196,16 +239,21 @@ class FittedModel:
     def refit(
         self, retained: TableLike, *, allow_changes: bool = False, reference: str | None = None
     ) -> Receipt:
-        """Fit again, which resets the estimate and keeps the log.
+        """Fits the model again, in place, which resets `kl_estimate` and keeps the log.
 
         Args:
             retained: Exactly the rows that are in the model.
-            allow_changes: Accept the table as it stands, and count rows added, changed and gone.
-                A stale table then brings erased rows back, and the model cannot tell.
-            reference: As for `forget`.
+            allow_changes: Whether to accept the table even if its rows differ from the model's. The
+                receipt counts those added, changed and gone. A stale table then brings erased rows
+                back, and the model cannot tell.
+            reference: Your own text for the receipt, which the log keeps for good.
 
         Returns:
             The receipt.
+
+        Raises:
+            InputError: If the table cannot be used, or differs when changes are not allowed.
+            ConvergenceError: If the fit fails.
         """
         with self._updating:
             again = refit_as_it_stands if allow_changes else refit
@@ -213,40 +261,70 @@ class FittedModel:
 
     @double_precision()
     def predict(self, rows: TableLike, level: float = 0.95) -> "pd.DataFrame":
-        """Probabilities or means, with central credible intervals.
+        """Predicts probabilities or means for new rows, with central credible intervals.
+
+        A category that the model lacks is scored from the prior. A row with a missing value that
+        the model cannot fill gets NaN. Both give a warning.
 
         Args:
             rows: Their features, and their IDs if those are wanted in the result.
-            level: The probability inside each interval.
+            level: The probability inside each interval, between 0 and 1.
 
         Returns:
-            A line for each row, under a pandas frame's own index. A category that the model lacks
-            is scored from the prior, and a gap that it cannot fill gives NaN. Both warn.
-            Two classes give `probability`, `lower` and `upper`, for the class in
-            `attrs["modelled_class"]`, and more give `class:probability` and so on. Numbers give
-            `mean`, and `outcome_lower` and `outcome_upper` too, which for "linear" and "poisson"
-            match two moments. An ID column named like an output becomes `lower_id`, and so on.
+            A pandas frame with a line for each row, under the index of `rows` if that is a pandas
+            frame. Two classes give `probability`, `lower` and `upper`, for the class named in
+            `attrs["modelled_class"]`. More classes give `class:probability` and so on for each. A
+            numeric target gives `mean`, `lower` and `upper`. Built-in families other than "ridge"
+            add `outcome_lower` and `outcome_upper`, the interval of a new observation, which for
+            "linear" and "poisson" is approximated by matching two moments. An ID column that is
+            named like an output becomes `lower_id`, and so on.
+
+        Raises:
+            InputError: If the rows or the level cannot be used, or the model is an autoregression.
         """
         return predictions(self._ledger.snapshot, read_table(rows), level)
 
     def sample(self, seed: int | None = None) -> NDArray[np.float64]:
-        """One draw of the parameters, in the order of `posterior.names`.
+        """Draws the parameters once from the posterior.
 
-        It is what a KL certificate protects, while `seed` is secret.
+        One such draw is what the KL to retraining protects, and k draws cost k times that KL.
+
+        Args:
+            seed: Makes the draw repeatable. The protection holds only while it is secret. Without
+                one, each call gives a fresh, secret draw.
+
+        Returns:
+            The draw, in the order and units of `posterior`.
         """
         return readout.one_draw(self._ledger.snapshot, seed)
 
     def release(self, seed: int | None = None) -> NDArray[np.float64]:
-        """The point plus the noise that was set at the fit, in the order of `posterior.names`.
+        """Gives the mode plus Gaussian noise, of the size that was set at the fit.
 
-        It is what a receipt's `kl_bound` protects. Without a `seed` it is the same until the point
-        changes, so asking again costs nothing. Each seed must stay secret, and costs that KL again.
+        One such release is what a receipt's `kl_bound` protects.
+
+        Args:
+            seed: Without one, the release is the same until the mode changes, so asking again
+                reveals nothing more. A seed must stay secret, and each new one costs that KL again.
+
+        Returns:
+            The noisy parameters, in the order of `posterior.names`.
+
+        Raises:
+            InputError: Unless the model was fitted with `learner="mode"` and a `noise`.
         """
         return readout.release(self._ledger.snapshot, self._ledger.key, seed)
 
     @double_precision()
     def to_arviz(self, seed: int | None = None) -> "xr.DataTree":
-        """The stored draws as ArviZ data. A Gaussian posterior is sampled, with `seed`."""
+        """Gives many draws of the parameters, for use with ArviZ.
+
+        Args:
+            seed: For a model that holds no draws, the seed with which its Gaussian is sampled.
+
+        Returns:
+            A `DataTree` with a `posterior` group: the stored draws, or else 4,000 new ones.
+        """
         return export_draws(
             self._ledger.snapshot.preprocessor, readout.all_draws(self._ledger.snapshot.state, seed)
         )
@@ -255,14 +333,22 @@ class FittedModel:
     def certify(
         self, retained: TableLike, *, record: bool = False, reference: str | None = None
     ) -> Certification:
-        """Retrain, and compare. The posterior does not change.
+        """Retrains on the model's rows, and measures how far the model is from the result.
+
+        The posterior does not change.
 
         Args:
             retained: Exactly the rows that are in the model.
-            record, reference: Add the KL to the log, as a receipt with this reference.
+            record: Whether to add the KL to the log, as a receipt.
+            reference: Your own text for that receipt. It needs `record`.
 
         Returns:
-            The KL to retraining, or at the mode the error of the point, and the certificates.
+            The KL to retraining, or for a model at its mode the error of that point, with the other
+            certificates.
+
+        Raises:
+            InputError: If `retained` is not exactly the model's rows.
+            ConvergenceError: If the retraining fails.
         """
         if reference is not None and not record:
             raise InputError("a reference goes on a receipt, so it needs --record")
@@ -279,19 +365,23 @@ class FittedModel:
             return result
 
     def verify(self, head: str | None = None) -> str:
-        """Check the log against itself and the model, or raise `VerificationError`.
+        """Checks that the log's chain of hashes is unbroken, and ends at this model.
 
         Args:
-            head: The hash on the latest receipt that you hold. It rules out a rewritten log.
+            head: The hash on the latest receipt that you hold. Whoever can write the file can
+                rebuild the whole chain, and only this hash rules that out.
 
         Returns:
             The log's latest hash.
+
+        Raises:
+            VerificationError: If the log or the model was edited, or `head` is not the latest hash.
         """
         with self._updating:
             return self._ledger.verify(head)
 
     def copy(self) -> "FittedModel":
-        """An independent model."""
+        """Gives an independent model with the same log. A change to one spares the other."""
         with self._updating:
             return FittedModel(replace(self._ledger, index=RowIndex(self._ledger.index.digests)))
 
@@ -301,12 +391,16 @@ class FittedModel:
     __copy__ = __deepcopy__
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write atomically, and never over a read-only or hard-linked file.
+        """Writes the model to a file atomically, so that a crash leaves the old or the new.
 
         Args:
-            path: The model file.
-            overwrite: Replace even a file that records requests which this model lacks, holds a
-                later fit, or cannot be read as a model.
+            path: The model file. A new one is readable by its owner only.
+            overwrite: Whether to replace even a file that records requests which this model lacks,
+                holds a later fit, or cannot be read as a model.
+
+        Raises:
+            InputError: If the file may not be replaced, or cannot be written. A file that is
+                read-only or has a second hard link is refused even with `overwrite`.
         """
         with self._updating:
             if (ledger := self._ledger).opened:
@@ -321,6 +415,7 @@ class FittedModel:
         return snapshot.method(asked, snapshot.network(run), self._ledger.weights)
 
     def _commit(self, change: Transaction, reference: object, dry_run: bool = False) -> Receipt:
+        """Logs a change and, unless this is a dry run, makes it the model's state."""
         ledger, receipt = change.committed(reference, dry_run)
         self._ledger = self._ledger if dry_run else ledger
         return receipt
@@ -351,41 +446,61 @@ def fit(
     positive: Any = None,
     intercept_scale: float | None = None,
 ) -> FittedModel:
-    """Fit a regression, a classifier, an autoregression or a NumPyro model.
+    """Fits a regression, a classifier, an autoregression or a NumPyro model to a table.
+
+    By default the model is a Bayesian logistic regression, and its posterior is the full-covariance
+    Gaussian that variational inference finds. Rows can then be erased with `FittedModel.forget`.
 
     Args:
-        table: A pandas or polars frame, a path, a dict of columns, or what `read_table` returns.
-        target, id: The column to predict, and the one that says whose row it is. If `table` is a
-            matrix, they are arrays, and later tables are (x, y) or (x, y, id).
-        offset: A column that is added to the linear predictor, such as a log exposure.
-        trials: A column of numbers of trials, for a logistic or probit model of counts.
+        table: A pandas or polars frame, a path, a dict of columns, or what `read_table` returns. It
+            may also be a matrix. `target` and `id` are then arrays, and later tables are given as
+            (x, y) or (x, y, id).
+        target: The column to predict.
+        id: The column that says whose row it is. Without one there is a warning, since a repeated
+            request could erase a second, identical row.
         model: "logistic", "probit", "softmax", "ordinal", "linear", "student_t", "poisson",
-            "negative_binomial", "gamma" or "ar1" and so on. Or your own: "file.py:name", a
-            `Likelihood`, or what `from_numpyro` returns.
-        prior_scale, standardize: The prior is Normal(0, `prior_scale`) on each parameter but the
-            intercept. If `standardize`, that is for numbers that are centred and scaled. A column
-            that holds only 0 and 1, such as a category's indicator, is left as it is. By default
-            every learner but "mode" standardises.
-        intercept_scale: The standard deviation of the intercept's prior. By default it is 10, or
-            infinite for learner="mode", where the intercept is then not penalised.
-        features: The columns to use. By default, all others.
+            "negative_binomial", "gamma", "ridge" (with `learner="mode"`), or "ar1", "ar2" and so
+            on. Your own model is "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
+        prior_scale: The standard deviation of the normal prior, centred on zero, of each parameter
+            but the intercept.
+        standardize: Whether that prior is set on columns that are centred and divided by their
+            standard deviations. A column that holds only 0 and 1, such as a category's indicator,
+            is left as it is. By default every learner but "mode" standardises.
+        features: The columns to predict from. By default they are all those with no other role.
+        offset: A column that is added to the linear predictor, such as a log exposure.
         categorical: Columns that get one indicator for each level, as text columns do.
-        missing: "refuse", "drop" (the row), "indicator" (a number's gap is filled with the mean and
-            marked), "level" (for text alone) or "keep" (as NaN, for NumPyro).
+        missing: What to do about a missing value. "refuse" raises, and "drop" leaves its row out.
+            "level" makes missing text a category. "indicator" does too, and also fills a missing
+            number with its column's mean (with zero for "mode") and marks it in a new column.
+            "keep" passes NaN to a NumPyro model.
+        statistic: Which third derivatives of the loss to store, to make requests more accurate: all
+            ("cubic"), some ("sketch") or none ("gaussian"). "auto" never keeps more numbers than
+            the table has cells, since those might determine its rows.
+        unlearner: The folder of a training run, whose network is stored with the model and used in
+            place of the shipped one.
+        learner: "variational" fits a full-covariance Gaussian. "nuts" also takes 4,000 draws of the
+            exact posterior. "mode" keeps only the regularised optimum and its Hessian, for a wide
+            "logistic", "softmax" or "ridge" model, and cannot standardise.
+        draws: Another number of NUTS draws to take, or your own draws: a NumPyro MCMC, ArviZ data,
+            a dict of arrays, or a .nc or .npz file.
+        seed: The seed of NUTS. By default it is secret, since anyone who knew it could recognise
+            the draws.
+        trials: A column of numbers of trials, for a logistic or probit model of counts.
+        noise: For "mode", the standard deviation of the noise that `release` adds. Receipts then
+            carry a proved bound.
         formula: In place of `target` and `features`, such as "y ~ age * plan + np.log(income)".
         weights: A column that says how many times each row counts.
-        positive: The class whose probability a logistic or probit model gives.
-        statistic: What to keep of the rows: "auto", "gaussian", "sketch" or "cubic".
-        unlearner: A run folder, whose network is stored in place of the shipped one.
-        learner, draws, seed: "variational" fits a full-covariance Gaussian, and "nuts" takes 4,000
-            draws. `draws` is another number of them, or your own, from NumPyro or ArviZ. Without
-            a `seed` they take a secret one, since anyone who knew it could recognise them.
-            "mode" keeps the regularised point and its Hessian, for a wide "logistic", "softmax" or
-            "ridge" model. It does not standardise.
-        noise: For "mode": the standard deviation that `release` adds. Receipts then have a bound.
+        positive: The class whose probability a logistic or probit model gives. By default it is the
+            later of the two.
+        intercept_scale: The standard deviation of the intercept's prior. By default it is 10, or
+            infinite for "mode", where the intercept is then not penalised.
 
     Returns:
         The model, with the fit as its first receipt.
+
+    Raises:
+        InputError: If the table or a setting cannot be used.
+        ConvergenceError: If the fit gives no usable posterior.
     """
     at_mode = learner == "mode"
     standardize = not at_mode if standardize is None else standardize
@@ -419,14 +534,20 @@ def fit(
 
 @double_precision()
 def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
-    """Open a model file. It raises `VerificationError` if the log does not match the model.
+    """Opens a model file, and verifies its log.
 
     Args:
-        path: A file from `save` or `avu fit`.
-        model: A file holds no code, so to change or query a model of your own, name it again.
+        path: A file from `FittedModel.save` or `avu fit`. An older format is upgraded in memory.
+        model: Your own model, as it was given to `fit`. A file holds no code, so such a model must
+            be named again before it is changed or queried.
 
     Returns:
         The model, with its receipts.
+
+    Raises:
+        InputError: If the file cannot be read as a model, or `model` is not the one that was
+            fitted.
+        VerificationError: If the log does not match its hashes or the model.
     """
     ledger = read_ledger(Path(path))
     ledger.verify()
@@ -437,7 +558,7 @@ def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
 
 
 def outcome(model: FittedModel) -> str:
-    """The target, with the class whose probability is modelled if there is just one."""
+    """Names a model's target for display, with the modelled class if there is just one."""
     prep = model._ledger.snapshot.preprocessor
     modelled = prep.schema.modelled_class(prep.model)
     return repr(prep.schema.target) + ("" if modelled is None else f" = {modelled!r}")

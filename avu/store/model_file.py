@@ -24,7 +24,14 @@ _LOCK_SECONDS = 600
 
 
 def read_ledger(path: Path) -> Ledger:
-    """An older format is upgraded. Its hash is taken first, from the parts as they were stored."""
+    """Reads a model file, without verifying its log.
+
+    An older format is upgraded in memory. The hash of the model as it was stored is kept, so that
+    the log can still be verified.
+
+    Raises:
+        InputError: If the file is missing, corrupt or not a model file that this release can read.
+    """
     header, arrays = read_archive(path, _KIND, VERSION)
     try:
         if header["version"] == VERSION:
@@ -40,6 +47,7 @@ def read_ledger(path: Path) -> Ledger:
 
 
 def is_model_file(path: Path) -> bool:
+    """Says whether the path is a regular file that reads as a model's archive."""
     try:
         return path.is_file() and bool(read_archive(path, _KIND, VERSION))  # never drain a pipe
     except InputError:
@@ -48,7 +56,13 @@ def is_model_file(path: Path) -> bool:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Hold the file against other writers. The operating system releases it after a kill."""
+    """Locks a model file against other writers, through a `.lock` file beside it.
+
+    The lock may be nested. The operating system releases it if the process is killed.
+
+    Raises:
+        InputError: If the lock cannot be made, or another process holds it for ten minutes.
+    """
     path = path.resolve()
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent}")
@@ -68,6 +82,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write_ledger(path: Path, ledger: Ledger, overwrite: bool) -> None:
+    """Writes a model file atomically and under its lock, if `require_replaceable` allows."""
     path = path.resolve()
     with locked(path):
         require_replaceable(path, ledger.log, overwrite)
@@ -78,7 +93,18 @@ def write_ledger(path: Path, ledger: Ledger, overwrite: bool) -> None:
 
 
 def require_replaceable(path: Path, log: Sequence[Receipt], overwrite: bool) -> None:
-    """Refuse to bring erased rows back, or leave them behind. An empty `log` is a fit to come."""
+    """Refuses a write that could bring erased rows back, or leave a copy of them behind.
+
+    Args:
+        path: The file that would be replaced. It need not exist.
+        log: The log of the model to be written. It is empty for a fit that has yet to run.
+        overwrite: Whether to skip the comparison with the file's own log.
+
+    Raises:
+        InputError: If the file is not regular, is read-only or has another hard link. Without
+            `overwrite`, also if it is no readable model, or has requests or a later fit that `log`
+            lacks.
+    """
     if not path.exists():
         return
     status, remedy = path.stat(), "choose another path, or pass --force"

@@ -11,7 +11,16 @@ from avu.statistics.curvature import Curvature
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
-    """The parameters' mean and covariance: in the raw columns' units, or unconstrained."""
+    """The mean and covariance of a fitted model's parameters.
+
+    A regression's are in the units of the raw columns, whether or not the fit standardised them. A
+    NumPyro model's are on the unconstrained scale.
+
+    Attributes:
+        names: The name of each parameter, in the order of the arrays.
+        mean: The posterior mean, or for a model at its mode that point.
+        covariance: The posterior covariance, or at the mode the inverse of the Hessian.
+    """
 
     names: list[str]
     mean: NDArray[np.float64]
@@ -19,7 +28,7 @@ class Posterior:
 
 
 class WidePosterior(Posterior):
-    """Its covariance can take gigabytes, so it is made when it is first read."""
+    """A posterior whose covariance can take gigabytes, and so is built when first read."""
 
     def __init__(self, names: list[str], mean: NDArray[np.float64], curvature: Curvature):
         vars(self).update(names=names, mean=mean, _curvature=curvature)

@@ -59,7 +59,7 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
 
 
 def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
-    """One more level, whose parameters have their prior, stands for all of a column's new ones."""
+    """Adds one level, with its prior, to stand for all the unseen levels of each column."""
     schema, columns = snapshot.preprocessor.schema, {}
     levels = schema.levels
     for name, known in schema.levels.items():
@@ -86,6 +86,7 @@ def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
 def _predicted_columns(
     snapshot: Snapshot, table: Table, rows: Rows, level: float
 ) -> dict[str, Array]:
+    """Gives the columns of the result by name, for rows in the fit's coordinates."""
     prep = snapshot.preprocessor
     if prep.program:
         from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
@@ -124,7 +125,11 @@ def _predicted_columns(
 def _matched_interval(
     snapshot: Snapshot, result: Prediction, level: float
 ) -> tuple[PerRow, PerRow]:
-    """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
+    """Approximates the interval of a new observation by matching its mean and variance.
+
+    For counts the rate is log-normal, and the outcome is taken to be negative binomial. Otherwise
+    the outcome is taken to be normal, with the variance of the mean plus E[sigma^2].
+    """
     from scipy.stats import nbinom  # slow to import
 
     z = scipy.special.ndtri((1 + level) / 2)

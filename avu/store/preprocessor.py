@@ -1,4 +1,4 @@
-"""Everything that a stored model knows about its rows: sums, never the rows themselves."""
+"""The sums that a stored model keeps of its rows, and the scaling and prior they imply."""
 
 import functools
 import re
@@ -35,6 +35,7 @@ NAMELESS = " erased "
 
 
 def built_in(name: object) -> Family:
+    """Looks up a built-in model by its name, or raises `InputError` if there is none."""
     if isinstance(name, str) and name in MODELS:
         return MODELS[name]
     if name == Ridge.name:
@@ -50,7 +51,20 @@ def built_in(name: object) -> Family:
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """The coordinates of a fit. They follow from the rows that are in it now, and no others."""
+    """The coordinates of a fit: how rows are encoded, filled and scaled, and their prior.
+
+    All of that follows from exact sums over the rows that are in the model now. So after a request
+    it is the same as in a fresh fit. Here "raw" rows are those that the schema has encoded as
+    numbers, before missing values are filled, a formula's products are formed or columns are
+    scaled.
+
+    Attributes:
+        settings: The user's choices.
+        schema: How a table's columns become numbers.
+        sums: The sums and sums of squares of the raw rows.
+        class_counts: How many rows each class of the target has.
+        own_model: The user's own model, or None for a built-in one.
+    """
 
     settings: Settings
     schema: Schema
@@ -74,6 +88,7 @@ class Preprocessor:
         raw: Iterable[Rows],
         own_model: Family | None = None,
     ) -> "Preprocessor":
+        """Sums the raw rows, a part at a time, or raises `InputError` if they are unfittable."""
         blank = cls(settings, schema, ColumnSums((), (), 0), (), own_model)
         if isinstance(blank.model, Linear) and schema.n_columns < MAX_CUBIC_PARAMETERS:
             blank = replace(blank, cross_products=CrossProducts(np.zeros((0, 0), object)))
@@ -82,14 +97,15 @@ class Preprocessor:
         return prep
 
     def without(self, raw: Rows) -> "Preprocessor":
-        """It still has a column for each level that has just lost its last row."""
+        """Subtracts raw rows from the sums. A level that loses its last row keeps its column."""
         return self._plus(self._over(raw), -1)
 
     def including(self, raw: Rows) -> "Preprocessor":
+        """Adds raw rows to the sums."""
         return self._plus(self._over(raw))
 
     def _over(self, raw: Rows) -> "Preprocessor":
-        """Of these rows alone. What is summed of a scaled target is what its offset leaves."""
+        """Sums these rows alone. A target that is scaled is summed without its offset."""
         schema, tallies = self.schema, self.program.tallies(raw) if self.program else {}
         counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
         if self.model.scales_target and raw.offset.any():
@@ -124,7 +140,7 @@ class Preprocessor:
         )
 
     def reindex(self, schema: Schema) -> "Preprocessor":
-        """The same rows under a schema with other levels."""
+        """Gives the sums of the same rows under a schema with other levels."""
         sources = _sources([None, *self.schema.terms], [None, *schema.terms])
         counts = self.non_binary and tuple(selected(np.array(self.non_binary), sources).tolist())
         columns = self.columns_for(schema)
@@ -138,7 +154,7 @@ class Preprocessor:
         )
 
     def reordered(self) -> "Preprocessor":
-        """The same rows and levels, with the reference levels that a fit would choose."""
+        """Recodes the same rows and levels with the reference levels that a fit would choose."""
         if not self.schema.due:
             return self
         schema = self.schema.reordered()
@@ -150,12 +166,12 @@ class Preprocessor:
         )
 
     def columns_for(self, schema: Schema) -> Positions:
-        """Where each of that schema's columns is in this design matrix, or -1."""
+        """Gives the position of each of that schema's columns in this design matrix, or -1."""
         return _sources(self.schema.products, schema.products)
 
     @functools.cached_property
     def empty_levels(self) -> list[Term]:
-        """Those that have a name but no row."""
+        """The (column, level) pairs that still have a name, but no row."""
         schema = self.schema
         counts = dict(zip(schema.terms, self.sums.first[1:], strict=False))
         for name in schema.coded:
@@ -166,25 +182,28 @@ class Preprocessor:
 
     @property
     def empty_groups(self) -> Mask:
+        """Which groups of a hierarchical NumPyro model have no rows. Other models have none."""
         grouping = self.program.layout.grouping if self.program else ()
         return np.equal(self.tallies[str(grouping[0])] if grouping else [], 0)
 
     @functools.cached_property
     def model(self) -> Family:
+        """The user's own model, or else the built-in one, sized for the target's classes."""
         return self.own_model or self.schema.sized(built_in(self.settings.model))
 
     @property
     def program(self) -> "Program | None":
-        """The model, if it is a NumPyro function."""
+        """The model if it is a NumPyro function, and otherwise None."""
         return None if self.model.built_in else cast("Program", self.model)
 
     @property
     def series(self) -> Autoregressive | None:
-        """The model, if its rows depend on one another."""
+        """The model if it is an autoregression, and otherwise None."""
         return self.model if isinstance(self.model, Autoregressive) else None
 
     @property
     def n_columns(self) -> int:
+        """The width of the design matrix, including the intercept."""
         return len(self._design_sums.first) - 1
 
     @property
@@ -197,14 +216,17 @@ class Preprocessor:
 
     @property
     def total_weight(self) -> float:
+        """The sum of the rows' weights, which without weights is their number."""
         return self.sums.total_weight
 
     @property
     def names(self) -> list[str]:
+        """The parameters' names."""
         return self.schema.parameter_names(self.model)
 
     @functools.cached_property
     def prior(self) -> Gaussian:
+        """The prior, in the fit's coordinates."""
         model, width, settings = self.model, self.n_columns, self.settings
         mean, precision = model.prior(width, settings.prior_scale, settings.intercept_scale).dense()
         starts = range(0, model.n_outputs * width, width)
@@ -212,7 +234,10 @@ class Preprocessor:
 
     @functools.cached_property
     def fills(self) -> dict[str, Fraction]:
-        """What stands in each column's gaps: the mean of its numbers. At a mode, zeros stay."""
+        """The value that fills each column's missing cells: the mean of its observed ones.
+
+        A model at its mode keeps no sums of its numbers, so it fills with zeros.
+        """
         first, spans = self.sums.first, self.schema.spans
         return {
             name: Fraction(first[spans[name][0]], first[0] - first[spans[name][0] + 1] or 1)
@@ -221,16 +246,17 @@ class Preprocessor:
 
     @functools.cached_property
     def moments(self) -> Scaling:
+        """The mean and standard deviation of each filled design column, and of the target."""
         return self._design_sums.with_added(self.schema.filling(self.fills)).moments()
 
     @functools.cached_property
     def flat(self) -> Mask:
-        """The columns of x that standardising turns into zeros."""
+        """Which design columns are constant, so that standardising turns them into zeros."""
         return self._standardised & np.equal(self.moments.scale[:-1], 0)
 
     @functools.cached_property
     def unread(self) -> Mask:
-        """The columns of x whose coefficients have their prior, whatever the others are."""
+        """Which design columns are zero in every row, so their coefficients keep the prior."""
         centre, scale = self.moments
         zeros = self.flat | ((centre == 0) & (scale == 0))[:-1]
         for mixed in self._interactions:
@@ -259,6 +285,7 @@ class Preprocessor:
 
     @functools.cached_property
     def scaling(self) -> Scaling:
+        """The centre and scale that the fit applies to each design column and the target."""
         scaled = np.append(
             self._standardised, self.settings.standardize and self.model.scales_target
         )
@@ -269,7 +296,7 @@ class Preprocessor:
         return Scaling(np.where(scaled, centre, 0.0), scale)
 
     def design(self, raw: Rows) -> Rows:
-        """Any encoded rows, in the fit's coordinates."""
+        """Fills, multiplies out and scales any raw rows into the fit's coordinates."""
         raw = raw._replace(x=np.array(raw.x)) if self.fills else raw
         for name, fill in self.fills.items():
             start = self.schema.spans[name][0]
@@ -277,7 +304,14 @@ class Preprocessor:
         return self.scaling.apply(self.schema.multiplied(raw))
 
     def scaled(self, raw: Rows, flat: Mask | None = None) -> Rows:
-        """The same for rows that are in the fit, with no rounding left in a constant column."""
+        """Does what `design` does, for rows that are in the fit.
+
+        Constant columns are set to exactly zero, and an autoregression's rows get their lags.
+
+        Args:
+            raw: The raw rows.
+            flat: The columns to set to zero, if not those of the property `flat`.
+        """
         rows = self.design(raw)
         rows.x[:, self.flat if flat is None else flat] = 0.0
         return self.series.arranged(rows, raw) if self.series else rows
@@ -288,12 +322,19 @@ class Preprocessor:
         return self.model.reparametrisation(self.scaling.inverse())
 
     def to_raw(self, parameters: Vectors) -> np.ndarray:
+        """Converts parameters, along the last axis, to the units of the raw columns."""
         if not self.settings.standardize:
             return np.asarray(parameters)
         matrix, shift = self.unscaling
         return np.asarray(parameters @ matrix.T + shift)
 
     def require_fittable(self, context: str, remedy: str) -> None:
+        """Raises `InputError` for no rows, an empty class, or a constant target with noise.
+
+        Args:
+            context: How the message starts, such as "the table has".
+            remedy: What the message advises for an empty class.
+        """
         if self.sums.n_rows == 0:
             raise InputError(f"{context} no rows; to erase every row, delete the model file")
         for label, count in zip(self.schema.classes or [], self.class_counts, strict=True):

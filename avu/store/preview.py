@@ -1,4 +1,4 @@
-"""A stored model without each of some rows or groups in turn. Nothing changes."""
+"""Previews a stored model without each of some rows or groups in turn, and changes nothing."""
 
 import os
 import warnings
@@ -44,9 +44,16 @@ _TYPICAL_SHARE = 0.1
 class Preview:
     """The posterior without each row, or each group, in turn. That is the arrays' first axis.
 
-    `influence` is KL(the posterior now || that one). Where the method failed it is infinite, and
-    the mean and covariance are NaN. `labels` has the groups, the IDs or the rows' positions.
-    For groups, `covariance` is empty if it would be past the limit on a table's cells.
+    Where the method failed, the influence is infinite and the mean and covariance are NaN.
+
+    Attributes:
+        names: The parameters' names.
+        mean: Each posterior's mean, in the units of `FittedModel.posterior`.
+        covariance: Each posterior's covariance. For groups, it is empty if it would have more
+            entries than a table may have cells.
+        influence: KL(the present posterior || that one), in nats. For a model at its mode, it is
+            half the squared step, measured in the present Hessian.
+        labels: The groups, or the rows' IDs, or else their positions.
     """
 
     names: list[str]
@@ -56,7 +63,15 @@ class Preview:
     labels: list[Any] = field(default_factory=list)
 
     def save_plot(self, path: str | os.PathLike[str], count: int = 30) -> None:
-        """The `count` largest influences, as PNG, SVG or PDF. Failures come first, with no bar."""
+        """Saves a bar chart of the largest influences. Failures come first, with no bar.
+
+        Args:
+            path: A file name that ends in .png, .svg or .pdf.
+            count: How many rows or groups to show.
+
+        Raises:
+            InputError: If the file cannot be written.
+        """
         from avu.reports.plots import save_ranking  # slow to import
 
         top = np.argsort(-self.influence, kind="stable")[:count]
@@ -118,6 +133,7 @@ def preview(snapshot: Snapshot, table: Table, raw: Rows, method: Method, by: str
 
 @one_blas_thread()
 def _preview_rows(snapshot: Snapshot, raw: Rows, policy: Policy) -> Preview:
+    """Previews single rows in vectorised batches, which is far quicker than one by one."""
     prep, state, size = snapshot.preprocessor, snapshot.state, snapshot.state.mean.size
     fallback = policy.objection(prep.model, state, np.ones(1))
     unlearner = policy.serving(prep.model, state, fallback)
@@ -147,6 +163,8 @@ def _preview_rows(snapshot: Snapshot, raw: Rows, policy: Policy) -> Preview:
 def _each(
     model: Family, unlearner: Unlearner, state: State, to_raw: Affine, rows: Rows
 ) -> tuple[Vectors, Matrices, PerRow, PerRow | float]:
+    """Gives the mean, covariance, influence and estimated error of erasing each row alone."""
+
     def of(row: Rows) -> tuple[Vector, Matrix, Scalar, Scalar | float]:
         erased = jax.tree.map(lambda part: part[None], row)
         _, info = F.unlearn(model, state, erased, unlearner=unlearner)

@@ -24,7 +24,7 @@ def one_draw(snapshot: Snapshot, seed: int | None) -> Float[np.ndarray, " d"]:
 
 
 def release(snapshot: Snapshot, key: bytes, seed: int | None) -> Float[np.ndarray, " d"]:
-    """Gives the point plus noise. Without a seed, the point and the model's `key` fix the noise."""
+    """Gives the mode plus noise. Without a seed, the mode and the model's `key` fix the noise."""
     if not (scale := snapshot.preprocessor.settings.noise):
         raise InputError("release needs a fit with learner='mode' and a noise; see also sample")
     mean = np.asarray(snapshot.state.mean)

@@ -1,4 +1,4 @@
-"""Which of a model's rows a table, or a list of IDs, stands for. The model keeps only hashes."""
+"""Finds which of a model's rows a table or a list of IDs stands for, from hashes alone."""
 
 import itertools
 import warnings
@@ -35,9 +35,14 @@ _MOST_NAMED = 1000
 
 
 class Recognised(NamedTuple):
-    """Rows in raw units, with their hashes and their places in the index.
+    """Rows of a request that were found in the model.
 
-    `skipped` has the IDs, or else the places, of what was asked for but is not in the model.
+    Attributes:
+        rows: The rows, encoded but not scaled.
+        digests: Their hashes.
+        positions: Their places in the model's `RowIndex`.
+        skipped: The IDs that were asked for but are not in the model. Without IDs, it has those
+            rows' places in their table.
     """
 
     rows: Rows
@@ -47,11 +52,12 @@ class Recognised(NamedTuple):
 
 
 def holds(ledger: Ledger, id: str) -> bool:
-    """Whether the model has a row with this ID, which is spelt by the model's rule."""
+    """Says whether the model has a row with this ID, given in the model's own spelling."""
     return bool(ledger.index.counts_under(id_digests(ledger.key, [id])))
 
 
 def requested_ids(ledger: Ledger, ids: Any, **options: Any) -> list[str]:
+    """Reads one ID, a collection or a file of them, spelt as this model spells its IDs."""
     identity = ledger.snapshot.preprocessor.schema.identity
     return read_ids(ids, identity, lambda id: holds(ledger, id), **options)
 
@@ -85,12 +91,27 @@ def requested(
 
 
 def check_reference(ledger: Ledger, reference: object, table: Table) -> None:
+    """Refuses a receipt's reference if it holds the ID of any row of the table."""
     if reference is not None and (schema := ledger.snapshot.preprocessor.schema).id:
         require_no_id(reference, schema.identity.spelt(table))
 
 
 def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _SKIP) -> Recognised:
-    """A row that may be an edited one is never skipped, or its owner would stay unnoticed."""
+    """Finds each row of a table in the model.
+
+    Args:
+        ledger: The model.
+        table: Whole rows, as they were fitted.
+        skip: Whether to leave out rows that are not in the model. One whose ID the model holds with
+            other values is never skipped, or that person would stay in the model unnoticed.
+        remedy: The advice that ends the message about unknown rows.
+
+    Returns:
+        The rows that were found.
+
+    Raises:
+        RowsError: If a row is not in the model and may not be skipped.
+    """
     found, absent = _located(ledger, table)
     if not len(absent):
         return found
@@ -118,7 +139,22 @@ def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _S
 
 
 def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -> Recognised:
-    """Every row that the model has under these IDs. Their other rows in `source` do not matter."""
+    """Finds every row that the model holds under some IDs, by looking them up in a table.
+
+    Args:
+        ledger: The model.
+        ids: The IDs, in the model's own spelling.
+        source: A table that holds those rows. Any other rows that it has under the same IDs are
+            ignored.
+        skip: Whether to leave out IDs that the model does not hold.
+
+    Returns:
+        The rows that were found.
+
+    Raises:
+        RowsError: If `source` lacks one of those rows as it was learnt, or an ID is unknown and may
+            not be skipped.
+    """
     identity, labels = ledger.snapshot.preprocessor.schema.identity, np.array(ids, object)
     owners = id_digests(ledger.key, ids)
     known = ledger.index.counts_under(owners) > 0
@@ -151,7 +187,7 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
 
 
 def _other_spellings(ledger: Ledger, unknown: Iterable[str]) -> list[str]:
-    """A sentence for each of these IDs whose number the model has in another spelling."""
+    """Gives a sentence for each of these IDs that the model holds in another spelling."""
     if ledger.snapshot.preprocessor.schema.id is None:
         return []
     ids = itertools.islice(dict.fromkeys(unknown), _MOST_NAMED)
@@ -166,7 +202,20 @@ def _other_spellings(ledger: Ledger, unknown: Iterable[str]) -> list[str]:
 def require_retained(
     ledger: Ledger, parts: Iterable[Table], erased: Recognised | None = None
 ) -> tuple[Iterable[Table], Iterable[Rows]]:
-    """The table must be exactly the rows that stay, or a refit would be of some other data."""
+    """Checks that a table is exactly the rows that stay, so that a refit is of the right data.
+
+    Args:
+        ledger: The model.
+        parts: The table, in parts.
+        erased: Rows that are still in the model's index, but are leaving.
+
+    Returns:
+        The table without the rows that the rule for missing values drops, and those rows encoded.
+        Both are in parts, which need not be cut at the same places.
+
+    Raises:
+        InputError: If the table lacks a row that stays, or has any other.
+    """
     prep, schema = ledger.snapshot.preprocessor, ledger.snapshot.preprocessor.schema
     leaving = erased.digests if erased else np.zeros(0, DIGEST)
     complete = schema.complete_parts(each_part(schema.with_factors, parts))
@@ -193,7 +242,7 @@ def require_retained(
 
 
 def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> Iterable[Table] | None:
-    """Those rows of `source` that stay in the model, or None unless it holds all of them."""
+    """Picks the rows that stay in the model out of `source`, or gives None if it lacks any."""
 
     def staying(table: Table) -> Table:
         found, absent, _ = _located_among(ledger, table)
@@ -208,9 +257,9 @@ def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> Iterable[
 
 
 def _located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions, InputError | None]:
-    """Like `_located`, for a source, whose rows that were never learnt may hold anything.
+    """Does what `_located` does, for a source whose other rows may be unreadable.
 
-    The error is that of such a row. It is the cause if a row that is needed is not found.
+    The third result is the error of such a row, if any. It may explain why a row was not found.
     """
 
     def unreadable(rows: Positions) -> Iterator[int]:
@@ -235,7 +284,7 @@ def _located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions,
 
 
 def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:
-    """The rows that are in the model, and where in the table the others are."""
+    """Gives the rows that are in the model, and the positions in the table of the others."""
     prep, schema, usable = (
         ledger.snapshot.preprocessor,
         ledger.snapshot.preprocessor.schema,
@@ -281,7 +330,7 @@ def _require_column(table: Table, name: str, computed: Sequence[str]) -> None:
 
 
 def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
-    """One row that was not found, and why."""
+    """Names one row that was not found, and says why."""
     prep, schema = ledger.snapshot.preprocessor, ledger.snapshot.preprocessor.schema
     facts = [f"ID {schema.identity.spelt(row)[0]!r}"] if schema.id else []
     who, cause = (

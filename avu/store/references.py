@@ -1,4 +1,4 @@
-"""The caller's own text on a receipt. The log keeps it for good, so it may name nobody."""
+"""Checks the caller's own text on a receipt. The log keeps it for good, so it may hold no ID."""
 
 import re
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ _DIGIT, _LETTER, _EITHER = r"\d", r"[^\W\d_]", r"[^\W_]"
 
 
 def reference_text(reference: object) -> str | None:
+    """Gives a reference as text, or None. It raises `InputError` past 1,000 characters."""
     text = None if reference is None else str(reference)
     check_limit(len(text or ""), _LONGEST, "characters in a reference", "shorten it")
     return text

@@ -17,7 +17,21 @@ def refit(
     erased: Recognised | None = None,
     notes: Sequence[str] = (),
 ) -> Transaction:
-    """A full fit to the rows that stay. It renews the statistic and resets the estimate."""
+    """Fits the rows that stay from scratch, which renews the statistic and resets the estimate.
+
+    Args:
+        ledger: The model.
+        retained: Exactly the rows that stay, in parts.
+        erased: The rows that leave, if the refit serves a request.
+        notes: What the receipt should say.
+
+    Returns:
+        The change to make.
+
+    Raises:
+        InputError: If `retained` is not exactly the rows that stay.
+        ConvergenceError: If the fit fails.
+    """
     prep = ledger.snapshot.preprocessor
     retained = [whole(retained)] if prep.program or prep.series else retained
     parts = require_retained(ledger, retained, erased)[0]
@@ -30,7 +44,7 @@ def refit(
 
 
 def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Transaction:
-    """A full fit to any table with the model's columns."""
+    """Refits on any table with the model's columns, counting rows added, changed and gone."""
     new = _refitted(ledger, prepared := prepare_again(ledger.snapshot.preprocessor, parts))
     index = indexed_as_before(ledger.snapshot.preprocessor, prepared, ledger.key) or new.index
     added, changed, gone = ledger.index.changes_to(index, bool(new.snapshot.preprocessor.schema.id))

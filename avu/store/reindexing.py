@@ -1,4 +1,4 @@
-"""A NumPyro model's posterior and T(D), with its parameters in another order or fewer of them."""
+"""Reorders or drops the parameters of a NumPyro model's posterior and statistic."""
 
 from dataclasses import replace
 from typing import Any
@@ -23,12 +23,20 @@ _STEPS = 8
 
 
 def reindexed(snapshot: Snapshot, prep: Preprocessor, sources: Positions) -> Snapshot:
-    """Carries a model over to a preprocessor that has the same density for the parameters it keeps.
+    """Carries a model over to a preprocessor that has the same density for the parameters kept.
+
+    With P the precision, k the parameters that stay and g those that go, the new precision is the
+    Schur complement
+
+        P_kk - P_kg P_gg^-1 P_gk.
 
     Args:
-        snapshot: The model. No row reads the parameters that go, and they are integrated out.
+        snapshot: The model. No row may depend on the parameters that go, which are integrated out.
         prep: The new preprocessor.
-        sources: Where each of its parameters is among the old ones.
+        sources: The position of each of its parameters among the old ones.
+
+    Returns:
+        The model under `prep`.
     """
     old = snapshot.state
     gone = np.setdiff1d(np.arange(len(old.mean)), sources)
@@ -45,7 +53,7 @@ def reindexed(snapshot: Snapshot, prep: Preprocessor, sources: Positions) -> Sna
 
 
 def _higher(higher: Any, prep: Preprocessor, sources: Positions, size: int) -> Any:
-    """A third derivative for the new parameters, in the form that the new preprocessor keeps."""
+    """Gives the third derivatives of the new parameters, in the form that `prep` keeps."""
     if isinstance(higher, DenseThirdOrder):
         return higher.select(sources)
     fourth = selected(higher.fourth_trace, sources)
@@ -65,7 +73,7 @@ def _higher(higher: Any, prep: Preprocessor, sources: Positions, size: int) -> A
 
 
 def _prior_changes(old: Preprocessor, new: Preprocessor, sources: Positions) -> bool:
-    """Whether the prior of the parameters that go depends on any that stay."""
+    """Tests whether the prior of the parameters that go depends on any that stay."""
     assert old.program and new.program
     point = nearby(old.prior.mean, 9)[None]
     before = np.asarray(old.program.prior_slopes(point)[1])[:, sources]
@@ -73,11 +81,11 @@ def _prior_changes(old: Preprocessor, new: Preprocessor, sources: Positions) -> 
 
 
 def _settled(snapshot: Snapshot, model: Family, marginal: State, sources: Positions) -> State:
-    """The Gaussian that a fit of the smaller model would reach.
+    """Moves a marginal Gaussian to the one that a fit of the smaller model would reach.
 
-    An effect whose scale is a parameter makes a funnel, and narrows the best Gaussian although no
-    row reads it. So the rows' part is held as a quadratic, and solved again under the new prior.
-    The whole move counts towards the estimate.
+    An effect whose scale is a parameter makes a funnel, which narrows the variational Gaussian even
+    if no row depends on that effect. So the rows' loss is held as a quadratic, and the fixed point
+    is solved again under the new prior. The KL of the whole move is added to the estimated error.
     """
     old, q = snapshot.state, marginal.posterior
     slope, curvature = jax.device_get(_of_prior(snapshot.preprocessor.model, old.posterior))
@@ -96,7 +104,7 @@ def _settled(snapshot: Snapshot, model: Family, marginal: State, sources: Positi
 
 @compiled(0)
 def _of_prior(model: Family, q: Gaussian) -> tuple[Vector, Matrix]:
-    """The gradient and the Hessian of -log p(W), averaged over q."""
+    """Gives the gradient and the Hessian of -log p(W), averaged over q."""
     nothing = Moments(jnp.zeros(()), jnp.zeros_like(q.mean), jnp.zeros_like(q.precision))
     rest, part = model.with_penalty(nothing, q.mean, q.covariance), model.prior(0, 1.0).dense()
     return rest.gradient + part.precision @ (q.mean - part.mean), rest.hessian + part.precision

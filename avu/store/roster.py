@@ -1,7 +1,7 @@
-"""Recognising the rows of an array, which have no IDs and may have come through a pipeline.
+"""Recognises the rows of an array, which have no IDs and may have come through a pipeline.
 
-A transform such as PCA gives a row other last digits each time. So values are fitted on a grid,
-and a row that lands just across one of its lines is looked for on the other side.
+A transform such as PCA gives a row other last digits each time. So values are rounded to a grid
+before they are fitted, and a value that lands close to a rounding boundary is tried on both sides.
 """
 
 from collections import Counter
@@ -34,7 +34,11 @@ _NOT_FOUND = (
 
 
 def grid_for(x: Design) -> Grid:
-    """For float32, a power of two for each column. It is too coarse to tell of any one row."""
+    """Chooses the step to which each float32 column is rounded, or None for another dtype.
+
+    The step is a power of two, at most 1/512 of the median of the column's nonzero distances from
+    its median. That choice is too coarse to reveal any one row.
+    """
     if x.dtype != np.float32:
         return None
     gaps = np.abs(x - np.median(x, 0))
@@ -43,7 +47,7 @@ def grid_for(x: Design) -> Grid:
 
 
 def columns_of(x: Design, grid: Grid = None) -> Columns:
-    """The columns x0, x1 and so on, each on its grid if there is one."""
+    """Splits a matrix into the columns x0, x1 and so on, rounded to the grid if there is one."""
     values = x.astype(np.float64) if grid is None else np.rint(x / grid) * grid
     return {f"x{i}": column for i, column in enumerate(values.T)}
 
@@ -55,8 +59,8 @@ class Roster:
     Attributes:
         digests: The hash of the row at each position, or an empty one if it is not in the model.
         grid: What the values were rounded to.
-        ambiguous: Whether a row was erased while a twin stayed. Which row it was is
-            not kept, since the twin would give its values away.
+        ambiguous: Whether a row was erased while an identical one stayed. Which row it was is not
+            kept, since the other would give its values away.
     """
 
     digests: Digests
@@ -67,7 +71,14 @@ class Roster:
     def of(
         cls, ledger: Ledger, x: Design, others: Columns, counted: Bool[np.ndarray, " n"], grid: Grid
     ) -> Self:
-        """For a model just fitted to these rows, which are the array's `counted` ones."""
+        """Makes the roster of a model that has just been fitted to an array.
+
+        Args:
+            ledger: The model.
+            x, others: The features of the fitted rows, and their target and weight columns.
+            counted: Which rows of the user's array those are. The rest had a weight of zero.
+            grid: What the features were rounded to.
+        """
         digests = np.zeros(len(counted), DIGEST)
         digests[counted] = _digests(ledger, columns_of(x, grid) | others)
         return cls(digests, grid)
@@ -75,7 +86,19 @@ class Roster:
     def recognised(
         self, ledger: Ledger, x: Design, others: Columns, label: str
     ) -> tuple[Columns, Digests]:
-        """The rows exactly as they were fitted, and their hashes. A refusal calls them `label`."""
+        """Finds rows in the model, allowing for changes in their last digits.
+
+        Args:
+            ledger: The model.
+            x, others: The rows' features, and their target and weight columns.
+            label: What an error message calls the array.
+
+        Returns:
+            The columns exactly as they were fitted, and the rows' hashes.
+
+        Raises:
+            RowsError: If a row is not in the model.
+        """
         columns = columns_of(x, self.grid)
         digests, held = _digests(ledger, columns | others).copy(), ledger.index.digests
         for row in np.flatnonzero(~_among(held, digests)).tolist():
@@ -95,12 +118,19 @@ class Roster:
     def without(
         self, digests: Digests, positions: Any, counted: Bool[np.ndarray, " n"]
     ) -> tuple[Self, str | None]:
-        """The roster after a request, and a warning if it leaves a twin behind.
+        """Takes a request's rows off the roster.
 
         Args:
-            digests: Of the request's rows that are `counted`.
-            positions: The caller's, for all its rows, or None to go by their values alone.
-            counted: The request's rows whose weight is not zero.
+            digests: The hashes of the request's rows that are `counted`.
+            positions: Where all its rows were in the fitted array, or None to go by values alone.
+            counted: Which of the request's rows have a weight that is not zero.
+
+        Returns:
+            The new roster, and the text of a warning if rows that were found by value leave
+            identical ones behind.
+
+        Raises:
+            InputError: If the positions are wrong, or are needed and were not given.
         """
         if positions is None:
             places, twins = self._by_value(digests)
@@ -122,12 +152,12 @@ class Roster:
         return new, doubt if twins else None
 
     def within(self, ledger: Ledger) -> Self:
-        """Without the hashes of rows that were erased from the model itself."""
+        """Drops the hashes of rows that were erased directly from the `FittedModel`."""
         held = _among(ledger.index.digests, self.digests)
         return replace(self, digests=np.where(held, self.digests, b""))
 
     def _by_value(self, digests: Digests) -> tuple[Positions, int]:
-        """The first positions that hold these rows, and how many more hold the same values."""
+        """Gives the first positions that hold these rows, and how many identical ones stay."""
         if self.ambiguous:
             raise InputError(
                 "an earlier request left a row behind that is identical to an erased one, so "
@@ -156,7 +186,7 @@ class Roster:
         return places
 
     def _nearby(self, cells: Vector, count: int) -> Design:
-        """The row on its grid, with the cells that are closest to a line on either side of it."""
+        """Gives every way to round the `count` cells that are nearest a rounding boundary."""
         row = np.asarray(cells, np.float64)
         step = np.ldexp(VALUE_ROUNDING, np.frexp(row)[1]) if self.grid is None else self.grid
         nearest = canonical(row) if self.grid is None else np.rint(row / step) * step

@@ -30,13 +30,25 @@ def _id_digest(key: bytes, name: bytes) -> bytes:
 
 
 def id_digests(key: bytes, ids: Iterable[str]) -> Digests:
-    """What the hashes of these IDs' rows start with."""
+    """Hashes IDs with the key. The hash of each row starts with that of its ID."""
     each = (_id_digest(key, text.encode(errors="surrogatepass")) for text in ids)
     return np.frombuffer(b"".join(each), _OWNER)
 
 
 def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests:
-    """A hash of each row's ID, then one of its ID and values, so an ID's rows sort together."""
+    """Computes the keyed BLAKE2b hash by which each row is recognised.
+
+    It is 8 bytes for the ID, so that an ID's rows sort together, and then 16 for the ID and the
+    values. Values are first rounded to about 11 digits.
+
+    Args:
+        key: The model's secret key.
+        schema: Says how the rows were encoded.
+        table, rows: The same rows, as they were read and as they are encoded.
+
+    Returns:
+        One 24-byte string for each row.
+    """
     # A level is hashed by its name, since its column moves when another level disappears.
     others = ([] if rows.known is None else [rows.known]) + [rows.weight] * bool(schema.weights)
     values = canonical(np.column_stack([rows.y, rows.offset, rows.x[:, 1:], *others]))
@@ -96,13 +108,17 @@ def as_learnt(index: "RowIndex", key: bytes, schema: Schema, table: Table, rows:
 
 
 def checksum(digests: Digests) -> Checksum:
-    """A hash of a set of rows that can be downdated: their sum, in wrapping 64-bit lanes."""
+    """Sums row hashes in three wrapping 64-bit lanes, so that rows can be subtracted later."""
     lanes = np.ascontiguousarray(digests).view("<u8").reshape(-1, DIGEST.itemsize // 8)
     return lanes.sum(0, dtype="<u8")
 
 
 class RowIndex:
-    """A sorted array of hashes, one for each row, so that a request takes logarithmic time."""
+    """A sorted array of hashes, one for each row, so that a lookup takes logarithmic time.
+
+    Attributes:
+        checksum: The `checksum` of the rows that have not been removed.
+    """
 
     def __init__(self, digests: Digests):
         in_order = (digests[:-1] <= digests[1:]).all()
@@ -112,6 +128,7 @@ class RowIndex:
 
     @classmethod
     def of(cls, key: bytes, schema: Schema, parts: Iterable[tuple[Table, Rows]]) -> "RowIndex":
+        """Hashes a table that comes in parts, each as it was read and as it is encoded."""
         content = bytearray()  # it grows and is sorted in place, so no hash is ever held twice
         for part in parts:
             content += row_digests(key, schema, *part).tobytes()
@@ -121,11 +138,11 @@ class RowIndex:
 
     @property
     def digests(self) -> Digests:
-        """What is stored. It is the same whether or not an erased row was ever there."""
+        """The sorted hashes of the present rows, which show no trace of removed ones."""
         return self._digests if self._present.all() else self._digests[self._present]
 
     def locate(self, digests: Digests) -> Positions:
-        """A distinct position for each row, or -1 if the model has no more copies of it."""
+        """Gives each hash a position of its own, or -1 if the index has no more copies of it."""
         starts = self._digests.searchsorted(digests)
         firsts = np.minimum(starts, len(self._digests) - 1)
         found = (self._digests[firsts] == digests) & self._present[firsts]
@@ -142,7 +159,7 @@ class RowIndex:
         return positions
 
     def others_with_same_id(self, positions: Positions) -> int:
-        """How many rows would stay under the IDs of these rows."""
+        """Counts the rows that would stay under the IDs of the rows at these positions."""
         ids = self._digests.view("<u8")[:: DIGEST.itemsize // 8]
         if not (ids[(positions + [[-1], [1]]) % len(ids)] == ids[positions]).any():
             return 0
@@ -150,7 +167,7 @@ class RowIndex:
         return int(self.counts_under(owners, positions).sum())
 
     def counts_under(self, owners: Digests, leaving: Positions | None = None) -> Positions:
-        """How many rows each of these `id_digests` has, but for those that are `leaving`."""
+        """Counts the rows under each of these `id_digests`, apart from those `leaving`."""
         owners = owners.astype(_OWNER)
         tops = [owner.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for owner in owners]
         starts = self._digests.searchsorted(owners.astype(DIGEST))
@@ -162,12 +179,16 @@ class RowIndex:
         return counts - (gone.searchsorted(ends) - gone.searchsorted(starts))
 
     def changes_to(self, other: "RowIndex", by_id: bool) -> tuple[int, int, int]:
-        """How many rows `other` has added, changed and lost. A changed row kept its ID."""
+        """Counts the rows that `other` has added, changed and lost, in that order.
+
+        With `by_id`, a lost row and an added one under the same ID count as one changed row.
+        """
         pairs = (self, other.digests), (other, self.digests)
         new, gone = (Counter(own[index.locate(own) < 0].astype(_OWNER)) for index, own in pairs)
         changed = (new & gone).total() * by_id
         return new.total() - changed, changed, gone.total() - changed
 
     def remove(self, positions: Positions) -> None:
+        """Removes the rows at these positions, in place. Other rows keep their positions."""
         self.checksum = self.checksum - checksum(self._digests[positions])
         self._present[positions] = False

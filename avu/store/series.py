@@ -19,7 +19,10 @@ def _offered(ledger: Ledger, neighbours: Iterable[Table] | None) -> Rows | None:
 
 
 def changed_terms(ledger: Ledger, erased: Rows, near: Iterable[Table] | None) -> tuple[Rows, str]:
-    """Finds the terms whose weighted loss is -log p(D_e | W, D_r).
+    """Finds the terms of an autoregression whose weighted loss is -log p(D_e | W, D_r).
+
+    They are the terms of the erased rows and of the later rows that are conditioned on them, with
+    weight 1, and the terms that those later rows have afterwards, with weight -1.
 
     Args:
         ledger: The model.
@@ -28,6 +31,9 @@ def changed_terms(ledger: Ledger, erased: Rows, near: Iterable[Table] | None) ->
 
     Returns:
         The terms, in the fit's coordinates, and a note of how many other rows were read.
+
+    Raises:
+        InputError: If a neighbour that is needed was not given. The message lists them.
     """
     neighbours = _offered(ledger, near)
     prep = ledger.snapshot.preprocessor

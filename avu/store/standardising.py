@@ -34,7 +34,7 @@ class Interaction(NamedTuple):
 
 
 def numbers_in(schema: Schema, binary: Bool[np.ndarray, " c"]) -> list[tuple[Term, ...]]:
-    """For each column of the design matrix, those of its factors that are not indicators.
+    """Lists, for each column of the design matrix, its factors that are not indicators.
 
     Args:
         schema: The columns.
@@ -47,7 +47,7 @@ def numbers_in(schema: Schema, binary: Bool[np.ndarray, " c"]) -> list[tuple[Ter
 def interactions(
     schema: Schema, numbers: list[tuple[Term, ...]], design: Scaling, encoded: Scaling
 ) -> list[Interaction]:
-    """The columns that mix indicators with numbers.
+    """Finds the design columns that multiply indicators by numbers, and chooses their scales.
 
     Where the formula also has the number and the indicator by themselves, the number is
     standardised. Otherwise no coefficient could make up for centring it, and it is divided by its
@@ -80,7 +80,7 @@ def interactions(
 def centred_precision(
     precision: Matrix, starts: Vector | range, mixed: list[Interaction]
 ) -> Matrix:
-    """A prior's precision, once it is set on interactions whose numbers are centred.
+    """Rewrites a prior's precision so that it applies to interactions with centred numbers.
 
     With I the indicator and z = N / scale, b I + c I z = (b + c centre) I + c I (z - centre). So
     b + c centre, the indicator's effect at the number's mean, takes the prior that b had.

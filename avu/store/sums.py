@@ -1,4 +1,4 @@
-"""Sums over rows as exact integers, so that taking a row out leaves no residue of it."""
+"""Keeps sums over rows as exact integers, so that subtracting a row leaves no trace of it."""
 
 import math
 import operator
@@ -30,16 +30,19 @@ _Digits: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def canonical(values: Array) -> np.ndarray:
-    """Round to about 11 digits, because CSV readers disagree on the last. Whole numbers stay."""
+    """Rounds to 36 bits, about 11 digits, because CSV readers disagree on the last ones.
+
+    Whole numbers stay as they are, and -0.0 becomes 0.0.
+    """
     return np.where(values == np.rint(values), values, _rounded(values, _SIGNIFICANT_BITS)) + 0.0
 
 
 def near_ties(values: Array) -> tuple[np.ndarray, np.ndarray]:
-    """Where a change in a value's last digits would make it `canonical` in another way.
+    """Finds values that `canonical` would round the other way if their last digits changed.
 
     Returns:
-        That other value, and how far off the tie is in units of the error that text may bring. It
-        is infinite where no such error reaches one.
+        The other rounding of each value, and its distance from the tie, in units of the error that
+        writing it as text may bring. The distance is infinite if no such error reaches a tie.
     """
     here, size = canonical(values), np.abs(values)
     up, down = (_rounded(values * (1 + sign * _TEXT_ERROR), _SIGNIFICANT_BITS) for sign in (1, -1))
@@ -51,14 +54,14 @@ def near_ties(values: Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def count_non_binary(x: Design) -> tuple[int, ...]:
-    """How many of each column's values are neither 0 nor 1, once they are `canonical`."""
+    """Counts each column's values that are neither 0 nor 1, once they are `canonical`."""
     near_one = np.abs(x - 1) < 4 * VALUE_ROUNDING
     near_one[near_one] = canonical(x[near_one]) == 1
     return tuple(np.count_nonzero((x != 0) & ~near_one, axis=0).tolist())
 
 
 def _rounded(values: Array, bits: int) -> np.ndarray:
-    """To so many significant bits, with ties to even. `ldexp` would be slow."""
+    """Rounds to so many significant bits, with ties to even. `ldexp` would be slower."""
     pattern, cut = np.multiply(values, _LIFT, dtype=np.float64).view(np.uint64), 53 - bits
     pattern += (pattern >> cut & 1) + (2 ** (cut - 1) - 1)
     return (pattern >> cut << cut).view(np.float64) / _LIFT
@@ -70,6 +73,12 @@ class ColumnSums:
 
     Being exact, they give the right scale after a huge outlier has gone, and a variance of exactly
     zero for a constant column.
+
+    Attributes:
+        first: Each column's sum of weight * value, times `UNIT`. The first column is the intercept,
+            so its sum is the total weight.
+        second: Each column's sum of weight * value^2, times `UNIT` squared.
+        n_rows: The number of rows, whatever their weights.
     """
 
     first: tuple[int, ...]
@@ -78,6 +87,7 @@ class ColumnSums:
 
     @classmethod
     def of(cls, rows: Rows) -> "ColumnSums":
+        """Sums the rows exactly, after rounding values to 36 bits and weights to 17."""
         first, second = np.zeros((2, rows.x.shape[1] + 1), object)
         for (plain, places, shift), (digits, own_places, own_shift) in _blocks(rows):
             first += _shifted(_whole(digits.sum(2)) @ own_places, own_shift)
@@ -86,7 +96,7 @@ class ColumnSums:
 
     @classmethod
     def counting(cls, rows: Rows, indicators: Bool[np.ndarray, " c"]) -> "ColumnSums":
-        """Only of the columns of zeros and ones, which is all that fixed scales need."""
+        """Sums only the indicator columns, which is all that a model without scaling needs."""
         narrow = cls.of(rows._replace(x=rows.x[:, indicators], y=0 * rows.y))
         return narrow.select(np.where(indicators, np.cumsum(indicators) - 1, -1))
 
@@ -97,6 +107,7 @@ class ColumnSums:
         return self.plus(other, -1)
 
     def plus(self, other: "ColumnSums", sign: int) -> "ColumnSums":
+        """Adds the other sums if `sign` is positive, and otherwise subtracts them."""
         combine = operator.add if sign > 0 else operator.sub
         return ColumnSums(
             tuple(map(combine, self.first, other.first)),
@@ -105,7 +116,7 @@ class ColumnSums:
         )
 
     def select(self, sources: Iterable[int]) -> "ColumnSums":
-        """With these columns of x. One from the source -1 is all zeros."""
+        """Picks these columns of x, and the target. A source of -1 gives a column of zeros."""
         first, second = (
             (*(0 if i < 0 else sums[i] for i in sources), sums[-1])
             for sums in (self.first, self.second)
@@ -113,7 +124,7 @@ class ColumnSums:
         return ColumnSums(first, second, self.n_rows)
 
     def combined(self, shares: Matrix) -> "ColumnSums":
-        """With columns that are these whole multiples of the present ones, added up.
+        """Gives the sums of the new columns x'_i = sum_j shares_ij x_j, for whole `shares`.
 
         In each row, the columns that are added must be zero or one same number, as a number times
         indicators is. Their squares then add up in the same way.
@@ -125,7 +136,11 @@ class ColumnSums:
         return ColumnSums(first, second, self.n_rows)
 
     def with_added(self, additions: Iterable[tuple[int, int, Fraction]]) -> "ColumnSums":
-        """After each (source, column, factor) has filled zeros of a column with source x factor."""
+        """Gives the sums after each (source, column, factor) adds source * factor to a column.
+
+        The column must be zero wherever the source is not, as a missing value is beside its
+        indicator.
+        """
         first, second = list[Any](self.first), list[Any](self.second)
         for source, column, factor in additions:
             first[column] += factor * self.first[source]
@@ -137,7 +152,10 @@ class ColumnSums:
         return self.first[0] / UNIT
 
     def moments(self) -> Scaling:
-        """Means and population standard deviations. A constant column has a scale of zero."""
+        """Gives each column's weighted mean and population standard deviation.
+
+        The variance is computed in integers, so a constant column has a scale of exactly zero.
+        """
         total = self.first[0]
         n, unit = Fraction(total, UNIT).as_integer_ratio()
         divisor, pairs = unit * total**2, zip(self.first, self.second, strict=True)
@@ -147,15 +165,17 @@ class ColumnSums:
 
 @dataclass(frozen=True)
 class CrossProducts:
-    """The weighted sum of the product of each two columns of x and the target, in units squared.
+    """The exact weighted sums of the products of every two columns of x and the target.
 
-    The first column of x is the intercept, so the first line holds the plain sums.
+    They are integers, scaled by `UNIT` squared. The first column of x is the intercept, so the
+    first row of `totals` holds the plain sums.
     """
 
     totals: Shaped[np.ndarray, "c+1 c+1"]
 
     @classmethod
     def of(cls, rows: Rows) -> "CrossProducts":
+        """Sums the rows' products exactly, after the same rounding as in `ColumnSums.of`."""
         width = rows.x.shape[1] + 1
         totals = np.zeros((width, width), object)
         for (plain, places, shift), (digits, own_places, own_shift) in _blocks(rows):
@@ -164,23 +184,24 @@ class CrossProducts:
         return cls(np.triu(totals) + np.triu(totals, 1).T)
 
     def plus(self, other: "CrossProducts", sign: int) -> "CrossProducts":
+        """Adds the other sums if `sign` is positive, and otherwise subtracts them."""
         return CrossProducts(self.totals + other.totals if sign > 0 else self.totals - other.totals)
 
     def select(self, sources: Positions) -> "CrossProducts":
-        """With these columns of x. One from the source -1 is all zeros."""
+        """Picks these columns of x, and the target. A source of -1 gives a column of zeros."""
         places = np.append(sources, len(self.totals) - 1)
         present = np.outer(places >= 0, places >= 0)
         return CrossProducts(np.where(present, self.totals[np.ix_(places, places)], 0))
 
     def combined(self, shares: Matrix) -> "CrossProducts":
-        """With columns of x that are these whole multiples of the present ones, added up."""
+        """Gives the sums for the new columns x'_i = sum_j shares_ij x_j, for whole `shares`."""
         totals = self.totals
         for _ in range(2):
             totals = np.vstack([*_combined(shares, totals[:-1]), totals[-1]]).T
         return CrossProducts(totals)
 
     def filled(self, additions: Iterable[tuple[int, int, Fraction]]) -> "CrossProducts":
-        """After each (source, column, factor) has added source x factor to a column."""
+        """Gives the sums after each (source, column, factor) adds source * factor to a column."""
         totals, additions = self.totals, list(additions)
         for _ in range(2 * bool(additions)):
             before, totals = totals, totals.copy()
@@ -190,21 +211,24 @@ class CrossProducts:
         return CrossProducts(totals)
 
     def correlations(self) -> Matrix:
-        """Each is rounded only once it is centred. A constant column has zeros."""
+        """Gives the correlation matrix, centred in integers so that nothing cancels.
+
+        A constant column has zeros throughout, even on the diagonal.
+        """
         sums = self.totals[0]
         centred = sums[0] * self.totals - np.outer(sums, sums)
         roots = np.array([math.isqrt(max(int(own), 0)) or 1 for own in centred.diagonal()], object)
         return (centred / np.outer(roots, roots)).astype(float)
 
     def packed(self) -> list[str]:
-        """The upper triangle, each as hexadecimal digits and a count of trailing zero bits."""
+        """Writes each entry of the upper triangle as hexadecimal digits and a binary exponent."""
         upper = self.totals[np.triu_indices(len(self.totals))]
         zeros = (max((total & -total).bit_length() - 1, 0) for total in upper)
         return [f"{total >> count:x}p{count}" for total, count in zip(upper, zeros, strict=True)]
 
     @classmethod
     def unpacked(cls, texts: list[str], width: int) -> "CrossProducts":
-        """Raises a built-in exception unless the texts are those of so many columns."""
+        """Undoes `packed`, or raises `ValueError` if the texts do not suit this width."""
         parts = [text.split("p") for text in texts]
         if not all(int(count) < 4 * _FRACTION_BITS for _, count in parts):
             raise ValueError("a sum is too large")
@@ -218,7 +242,7 @@ def _combined(shares: Matrix, totals: np.ndarray) -> list[Any]:
 
 
 def _blocks(rows: Rows) -> Iterator[tuple[_Digits, _Digits]]:
-    """The digits of x and the target, and those of the same times the weights, by blocks."""
+    """Yields, for each block of rows, the digits of its values without and with their weights."""
     values = np.vstack([rows.x.T, rows.y])
     for start in range(0, len(rows.y), _BLOCK):
         block = canonical(values[:, start : start + _BLOCK])
@@ -229,7 +253,12 @@ def _blocks(rows: Rows) -> Iterator[tuple[_Digits, _Digits]]:
 
 
 def _digits(values: Float[np.ndarray, "column row"]) -> _Digits:
-    """Whole digits, shaped (column, digit, row), their places, and each column's shift to units."""
+    """Splits values into whole 20-bit digits, whose products can be summed exactly in float64.
+
+    Returns:
+        The digits, shaped (column, digit, row); the place value of each digit; and the number of
+        bits by which each column must be shifted to be in the sums' units.
+    """
     values, digits = values * _LIFT, list[np.ndarray]()
     exponents = np.frexp(np.abs(values).max(1, keepdims=True))[1]
     while not digits or values.any():
@@ -242,7 +271,7 @@ def _digits(values: Float[np.ndarray, "column row"]) -> _Digits:
 
 
 def _shifted(totals: np.ndarray, bits: np.ndarray) -> np.ndarray:
-    """A column that needs fewer digits than the others ends in zeros, which may be cut."""
+    """Shifts integers left by `bits`, or right where that is negative, which cuts only zeros."""
     return totals << np.maximum(bits, 0).astype(object) >> np.maximum(-bits, 0).astype(object)
 
 

@@ -12,7 +12,14 @@ from avu.store.row_index import checksum
 
 
 class Transaction(NamedTuple):
-    """The next ledger, and the fields of its receipt. Its index still holds the rows `leaving`."""
+    """A change to a stored model, with the fields of its receipt.
+
+    Attributes:
+        ledger: The model after the change, but without the new receipt.
+        method, notes: As in `Receipt`.
+        facts: Further fields of the receipt, by name.
+        leaving: The erased rows, if the ledger's index still holds them.
+    """
 
     ledger: Ledger
     method: str
@@ -21,7 +28,16 @@ class Transaction(NamedTuple):
     leaving: Recognised | None = None
 
     def committed(self, reference: object, dry_run: bool) -> tuple[Ledger, Receipt]:
-        """Writes the receipt and warns of its notes. Unless `dry_run`, the rows leave the index."""
+        """Adds the receipt to the log, and issues each of its notes as a warning.
+
+        Args:
+            reference: The caller's own text for the receipt, or None.
+            dry_run: Whether to leave the index alone. Otherwise the erased rows are removed from it
+                in place, and the ledger from before the change shares that index.
+
+        Returns:
+            The new ledger, and the receipt in full.
+        """
         ledger, method, notes, facts, leaving = self
         rows = ledger.index.checksum - (checksum(leaving.digests) if leaving else 0)
         ledger, receipt = ledger.recorded(
