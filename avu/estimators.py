@@ -1,4 +1,7 @@
-"""scikit-learn estimators that can forget. Earlier steps of a pipeline do not."""
+"""scikit-learn estimators that can erase rows after they are fitted.
+
+Only the estimator forgets. Earlier steps of a pipeline, such as a scaler, keep what they learnt.
+"""
 
 import re
 import warnings
@@ -25,13 +28,26 @@ _FOREIGN = re.compile(r"(?:[;.]|, or) [^;.]*(?:--(?!model|retained)[a-z]|learner
 
 
 class _Estimator(BaseEstimator):
+    """What `Classifier` and `Regressor` share: a `FittedModel` behind arrays."""
+
     model: str
     prior_scale: float
     standardize: bool
     intercept_scale: float | None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
-        """Fit `model_`, a `FittedModel`, whose columns are x0, x1 and so on."""
+        """Fits the model, and keeps it as `model_`, a `FittedModel`.
+
+        Args:
+            X: The features, shaped (rows, columns). `model_` calls them x0, x1 and so on. Values in
+                float32 are first rounded to at most 1/512 of their column's spread, so that
+                `forget` can recognise a row whose last digits have changed.
+            y: The target of each row.
+            sample_weight: How many times each row counts. Rows of weight zero are left out.
+
+        Returns:
+            This estimator.
+        """
         x, others, counted = self._rows(X, y, sample_weight, reset=True)
         self._weighted, grid = sample_weight is not None, grid_for(x)
         with _own_advice():
@@ -51,22 +67,26 @@ class _Estimator(BaseEstimator):
         retained: tuple[ArrayLike, ...] | None = None,
         tolerance: float | None = None,
     ) -> Self:
-        """Erase rows. The receipt is the last of `model_.receipts`.
+        """Erases rows from the fitted model. The receipt is the last of `model_.receipts`.
 
         Args:
             X, y, sample_weight: The rows, as they were fitted. An earlier step of a pipeline may
                 have changed their last digits.
-            positions: Where each of them was in the X of `fit`, from zero. That tells a row from
-                an identical one. Without it, a request that leaves such a twin behind warns, and
-                all later ones need positions, since a replay would erase the twin.
+            positions: Where each row was in the X of `fit`, counting from zero. That tells a row
+                from an identical one. Without positions, a request that leaves an identical row
+                behind gives a warning. All later requests then need them, since a repeat of this
+                one would erase that row too.
             retained: The rows that stay, as (X, y), or as (X, y, sample_weight) if the fit had
-                weights. They are read only if the estimate passes the tolerance.
+                weights. They are used for a refit when `FittedModel.forget` calls for one.
             tolerance: The most that the estimated KL to a refit may reach, which is 1 nat by
-                default. Past it, the model is refitted on `retained`, and without those rows
-                `ToleranceError` is raised and nothing changes.
+                default. Past it, the model is refitted on `retained`.
 
         Returns:
             This estimator.
+
+        Raises:
+            InputError: If a row is not in the model, or not at its given position.
+            ToleranceError: If the tolerance is passed without `retained`. Nothing changes.
         """
         check_is_fitted(self)
         if self._weighted != (sample_weight is not None):
@@ -97,6 +117,7 @@ class _Estimator(BaseEstimator):
 
     @property
     def intercept_(self) -> Any:
+        """The posterior mean of the intercept, or of each linear predictor's intercept."""
         return self._coefficients().T[0]
 
     def _coefficients(self) -> NDArray[np.float64]:
@@ -108,7 +129,7 @@ class _Estimator(BaseEstimator):
     def _rows(
         self, x: Any, y: Any, weights: Any, reset: bool
     ) -> tuple[NDArray[Any], dict[str, Any], NDArray[np.bool_]]:
-        """X and the other columns of the rows whose weight is not zero, and a mask of those."""
+        """Gives X and the other columns for the rows of nonzero weight, and their mask."""
         declared = [*y.dtypes][0] if hasattr(y, "columns") else getattr(y, "dtype", None)
         floats = [np.float64, np.float32]
         x, y = validate_data(self, x, y, reset=reset, ensure_min_samples=1 + reset, dtype=floats)
@@ -133,10 +154,10 @@ class _Estimator(BaseEstimator):
         return fit(table, "y", None, family, self.prior_scale, standardize, **options)
 
     def _learn_labels(self, y: NDArray[Any], declared: Any) -> None:
-        """`declared` is the dtype that y came with."""
+        """Lets a classifier record its classes. `declared` is the dtype that y came with."""
 
     def _follow_model(self) -> None:
-        """After a request."""
+        """Lets a classifier bring its classes up to date after a request."""
 
     def _target(self, y: NDArray[Any]) -> NDArray[Any]:
         return y.astype(np.float64)
@@ -148,7 +169,7 @@ class _Estimator(BaseEstimator):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """For the workers of a parallel search. To store a model, use `model_.save`."""
+        """Lets a parallel search pickle the estimator. To store it, use `model_.save`."""
         state = dict(super().__getstate__())
         if "model_" in state:
             ledger = self.model_._ledger
@@ -162,12 +183,16 @@ class _Estimator(BaseEstimator):
 
 
 class Classifier(ClassifierMixin, _Estimator):
-    """A Bayesian classifier with `forget`.
+    """A Bayesian linear classifier for scikit-learn, which can erase rows with `forget`.
 
     Args:
-        model: "logistic", which is softmax for more than two classes, "probit" or "ordinal".
+        model: "logistic", which becomes softmax for more than two classes, "probit" or "ordinal".
             The last takes the order of `classes_` from an ordered categorical, or from numbers.
-        prior_scale, standardize, intercept_scale: As for `avu.fit`.
+        prior_scale, standardize, intercept_scale: The prior, as for `avu.fit`.
+
+    Attributes:
+        model_: The `FittedModel`, with its posterior and receipts.
+        classes_: The labels, in the order of the columns of `predict_proba`.
     """
 
     def __init__(
@@ -181,12 +206,16 @@ class Classifier(ClassifierMixin, _Estimator):
         self.standardize, self.intercept_scale = standardize, intercept_scale
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
-        """Averaged over the posterior, in the order of `classes_`."""
+        """Gives each class's probability for each row, averaged over the posterior.
+
+        Returns:
+            An array shaped (rows, classes), in the order of `classes_`.
+        """
         chances = self._predictions(X).filter(like="probability").to_numpy(copy=True)
         return np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
 
     def predict(self, X: ArrayLike) -> NDArray[Any]:  # noqa: N803
-        """The likeliest class."""
+        """Gives the most probable class of each row."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -202,7 +231,7 @@ class Classifier(ClassifierMixin, _Estimator):
         self._codes = list(range(len(self.classes_)))
 
     def _follow_model(self) -> None:
-        """A refit may have lost a class. The others keep the numbers that they were fitted with."""
+        """Drops any class that a refit lost. The others keep their fitted codes."""
         codes = list(map(int, self.model_.classes or []))
         self.classes_ = self.classes_[np.isin(self._codes, codes)]
         self._codes = codes
@@ -215,12 +244,16 @@ class Classifier(ClassifierMixin, _Estimator):
 
 
 class Regressor(RegressorMixin, _Estimator):
-    """A Bayesian regression with `forget`.
+    """A Bayesian regression for scikit-learn, which can erase rows with `forget`.
 
     Args:
-        model: "linear", "student_t", "poisson", "negative_binomial", "gamma" or "ridge". Ridge
-            is fitted at its mode, and does not standardise.
-        prior_scale, standardize, intercept_scale: As for `avu.fit`.
+        model: "linear", "student_t", "poisson", "negative_binomial", "gamma" or "ridge". Ridge is
+            fitted at its mode, and does not standardise. If a linear fit does not converge, as when
+            the columns give the target exactly, ridge is fitted instead, with a warning.
+        prior_scale, standardize, intercept_scale: The prior, as for `avu.fit`.
+
+    Attributes:
+        model_: The `FittedModel`, with its posterior and receipts.
     """
 
     def __init__(
@@ -234,7 +267,7 @@ class Regressor(RegressorMixin, _Estimator):
         self.standardize, self.intercept_scale = standardize, intercept_scale
 
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
-        """The posterior mean of the target."""
+        """Gives the expected target of each row, averaged over the posterior."""
         return self._predictions(X)["mean"].to_numpy(copy=True)
 
     def _fitted(self, table: dict[str, Any], family: str) -> FittedModel:
@@ -249,7 +282,7 @@ class Regressor(RegressorMixin, _Estimator):
 
 
 def _in_order(labels: NDArray[Any], declared: Any) -> NDArray[Any]:
-    """In the order of a pandas Categorical or a polars Enum, or else in that of their numbers."""
+    """Sorts labels as an ordered Categorical or a polars Enum declares, or else as numbers."""
     if getattr(declared, "ordered", type(declared).__name__ == "Enum"):
         return labels[np.argsort(list(map(list(declared.categories).index, labels.tolist())))]
     try:
