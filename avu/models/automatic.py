@@ -1,13 +1,14 @@
 """Expected derivatives of any differentiable loss, from its gradient at fixed nodes.
 
-For z standard normal, Stein's identity turns derivatives into Hermite polynomials:
+For z standard normal in r dimensions, with subscripts on f for derivatives and a sum over the
+repeated index c, Stein's identity turns higher derivatives into Hermite polynomials:
 
     E f_ab = E[f_a z_b],    E f_abc = E[f_a (z_b z_c - I_bc)],
     E f_abcc = E[f_a z_b (|z|^2 - r - 2)].
 
 A row's loss usually varies along only r directions, however many parameters there are: one in a
-logistic regression, four in a non-centred hierarchical model. Each row is integrated over its own
-r directions, so the cost and the accuracy do not depend on the size of the model.
+logistic regression, four in a non-centred hierarchical model. Each row is integrated over its own r
+directions, so the number of nodes and the accuracy do not depend on the size of the model.
 """
 
 from collections.abc import Callable
@@ -31,10 +32,16 @@ _STEP = 1e-6
 
 
 class Terms(NamedTuple):
-    """The sum over i of weights[i] * loss(w, items[i]).
+    """A loss that is the sum over i of weights[i] * loss(w, items[i]).
 
-    Each term depends on w only through `channels(w, item)`, whose gradients span at most `rank`
-    directions. If `rank` is None, the sum is integrated as a whole.
+    Attributes:
+        loss: Gives one term, from the parameters w and that term's item.
+        channels: Gives the intermediate values, such as a row's linear predictor, through which
+            alone a term depends on w.
+        items: What each term reads besides w, stacked along the first axis.
+        weights: The weight of each term. One of weight zero may be NaN.
+        rank: The most directions that the gradients of one term's channels span. If it is None, the
+            sum is integrated as a whole.
     """
 
     loss: Callable[[Vector, Any], Scalar]
@@ -45,13 +52,26 @@ class Terms(NamedTuple):
 
 
 class Expected(NamedTuple):
-    """Whatever a caller leaves unused is dropped by the compiler."""
+    """A loss's derivatives up to the fourth, averaged over a Gaussian.
+
+    Under `jit`, whatever a caller leaves unused is never computed.
+    """
 
     moments: Moments
     higher: DenseThirdOrder
 
 
 def expected_terms(terms: Terms, mean: Vector, covariance: Matrix) -> Expected:
+    """Averages a sum of terms and its derivatives over N(mean, covariance).
+
+    The directions along which a term varies are found from the gradients of its channels at a few
+    fixed points. The term is integrated over those directions alone, by the identities in this
+    module's docstring, and the results are mapped back to the parameters.
+
+    Returns:
+        The expected value, gradient and Hessian, with the third derivative and the fourth
+        contracted with the covariance.
+    """
     if terms.rank is None:
         return expected_whole(lambda at: _total(terms, at), mean, covariance)
     rank, root = terms.rank, root_of(covariance)
@@ -80,7 +100,14 @@ def expected_terms(terms: Terms, mean: Vector, covariance: Matrix) -> Expected:
 
 
 def expected_whole(loss: Callable[[Vector], Scalar], mean: Vector, covariance: Matrix) -> Expected:
-    """Integrate over every direction. Above `MAX_RANK` of them, T is taken at the mean."""
+    """Averages any loss and its derivatives over N(mean, covariance), in all directions.
+
+    With more than `MAX_RANK` parameters the nodes are Sobol points, and the third derivative is
+    taken at the mean instead of being averaged.
+
+    Returns:
+        The same as `expected_terms`.
+    """
     root, size = root_of(covariance), mean.size
     rule = rule_for(size)
     values, gradients = jax.lax.map(
@@ -95,7 +122,11 @@ def expected_whole(loss: Callable[[Vector], Scalar], mean: Vector, covariance: M
 
 
 def measure_rank(terms: Terms, centre: Vector) -> Code:
-    """The most directions that any term varies along. One more than `MAX_RANK` means many."""
+    """Counts the most directions along which any one term varies, near the point `centre`.
+
+    The count is the rank of the gradients of the term's channels at a few random points. A result
+    above `MAX_RANK` means only that there are too many to integrate term by term.
+    """
     points = centre + 0.03 * np.random.default_rng(0).standard_normal((MAX_RANK + 1, centre.size))
 
     def of(item: Any) -> Array:
@@ -111,7 +142,11 @@ def _total(terms: Terms, at: Vector) -> Scalar:
 
 
 def rule_for(size: int) -> Rule:
-    """Nodes and weights for a standard normal in so many dimensions."""
+    """Gives a quadrature rule for a standard normal in so many dimensions.
+
+    It is the trapezoid rule in one dimension, a Gauss-Hermite product up to `MAX_RANK`, and Sobol
+    points beyond that.
+    """
     if size == 1:
         return trapezoid(97)
     if size <= MAX_RANK:
@@ -120,12 +155,13 @@ def rule_for(size: int) -> Rule:
 
 
 def _directions(terms: Terms, points: Vectors, item: Any) -> Vectors:
-    """The gradient of each of a term's channels at each point, scaled to length 1."""
+    """Gives the gradient of each of a term's channels at each point, scaled to length 1."""
     slopes = jax.vmap(jax.jacrev(lambda at: terms.channels(at, item)))(points)
     return _unit(jnp.nan_to_num(slopes.reshape(-1, points.shape[1]), posinf=0.0, neginf=0.0))
 
 
 def _stein(rule: Rule, values: PerRow, gradients: Vectors) -> Expected:
+    """Applies Stein's identities to a loss's values and gradients at the nodes of a rule."""
     z, size = rule.nodes, rule.nodes.shape[1]
     gradient = rule.weights @ gradients
     spread = rule.weights[:, None] * (gradients - gradient)
@@ -139,7 +175,7 @@ def _stein(rule: Rule, values: PerRow, gradients: Vectors) -> Expected:
 
 
 def _lifted(local: Expected, duals: Float[Array, "n r d"]) -> Expected:
-    """Sum the terms' derivatives in the model's coordinates, given each term's dz/dw."""
+    """Sums the terms' derivatives in the model's coordinates, given each term's dz/dw."""
     (value, gradient, hessian), (third, fourth) = local
 
     def matrix(part: Array) -> Array:
@@ -153,6 +189,7 @@ def _lifted(local: Expected, duals: Float[Array, "n r d"]) -> Expected:
 
 
 def root_of(covariance: Matrix) -> Matrix:
+    """Gives a covariance's lower Cholesky factor, or a tiny multiple of I if it is zero."""
     floor = jnp.where(jnp.trace(covariance) > 0, 0.0, _STEP**2)
     return jnp.linalg.cholesky(covariance + floor * jnp.eye(len(covariance)))
 
@@ -167,7 +204,7 @@ def _unit(vectors: Vectors) -> Vectors:
 
 
 def _orthonormal(vectors: Vectors) -> Vectors:
-    """Gram-Schmidt, twice over. A term of lower rank gets spare directions, in which it is flat."""
+    """Runs Gram-Schmidt twice. A term of lower rank gets spare directions, where it is flat."""
     basis: list[Array] = []
     for vector in vectors:
         for _ in range(2):

@@ -1,4 +1,4 @@
-"""An autoregression: rows that depend on one another."""
+"""The autoregressive model, whose rows depend on one another."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -24,14 +24,21 @@ _Belief: TypeAlias = tuple[Vector, Matrix]
 
 @dataclass(frozen=True)
 class Autoregressive(Family):
-    """y_t - m = sum_k a_k (y_{t-k} - m) + Normal(0, exp(s)), with y = m before the series starts.
+    """An autoregression about a constant mean, in which time steps may be missing.
 
-    A row's loss is -log p(y_t | the earlier rows that are present, W), with gaps integrated out.
-    Erasing y_t changes the terms after it, and the change in the total is p(D_e | W, D_r)
-    (*Optimal information deletion and Bayes' theorem*, section 7.4).
+    With the parameters m, a_1 to a_order and s, and with y = m before the series starts,
 
-    A raw row's x is (1, t). An arranged row's x is its history, with `ABSENT` for a gap and
-    -`ABSENT` before the start.
+        y_t - m = sum_k a_k (y_{t-k} - m) + exp(s) e_t,    e_t ~ N(0, 1).
+
+    A row's loss is -log p(y_t | the earlier rows that are present, W), with missing steps
+    integrated out. A row looks back at most `MEMORY` steps. Erasing y_t changes the terms after it
+    too, and the total loss falls by -log p(D_e | W, D_r).
+
+    An encoded row's x is (1, t). `arranged` replaces that by the row's history, which `losses`
+    reads, with `ABSENT` for a missing step and -`ABSENT` before the history starts.
+
+    References:
+        *Optimal information deletion and Bayes' theorem*, section 7.4.
     """
 
     order: int = 1
@@ -76,15 +83,25 @@ class Autoregressive(Family):
         return Affine(np.diag(np.r_[1 / scale, np.ones(self.order + 1)]), shift)
 
     def arranged(self, scaled: Rows, raw: Rows) -> Rows:
-        """A table's rows as `losses` reads them, each with its history."""
+        """Gives a table's rows as `losses` reads them, each with its history as its x.
+
+        Args:
+            scaled: The rows in the fit's coordinates, which supply the values.
+            raw: The same rows before scaling, which supply the time steps.
+        """
         series = self.series(scaled, raw)
         return self.terms([(time, series) for time in series])
 
     def series(self, scaled: Rows, raw: Rows) -> dict[int, float]:
+        """Maps each row's time step to its scaled value, with arguments as for `arranged`."""
         return dict(zip(raw.x[:, 1].astype(int).tolist(), scaled.y, strict=True))
 
     def history(self, time: int, present: Callable[[int], bool]) -> list[int]:
-        """The times that a row's term reads, latest first: back to `order` present in a row."""
+        """Lists the earlier time steps on which a row's term depends, latest first.
+
+        They go back to the first run of `order` consecutive steps that are `present`, since nothing
+        earlier matters given those, or else for `MEMORY` steps.
+        """
         found: list[int] = []
         for earlier in range(time - 1, time - 1 - MEMORY, -1):
             if present(earlier):
@@ -94,7 +111,7 @@ class Autoregressive(Family):
         return found
 
     def affected(self, leaving: Collection[int], present: Callable[[int], bool]) -> list[int]:
-        """The rows that stay, and whose terms read a row that is leaving."""
+        """Lists the time steps that stay, and whose terms depend on one that is leaving."""
         later = {time + step for time in leaving for step in range(1, MEMORY + 1)}
         return [
             time
@@ -103,7 +120,7 @@ class Autoregressive(Family):
         ]
 
     def terms(self, wanted: Iterable[tuple[int, Mapping[int, float]]]) -> Rows:
-        """An arranged row for each time, given the series in which it stands."""
+        """Builds an arranged row for each pair of a time step and the series it stands in."""
         windows, targets = [], []
         for time, series in wanted:
             first = min(self.history(time, series.__contains__), default=time)
@@ -120,7 +137,7 @@ class Autoregressive(Family):
 def _forecast(
     lags: Vector, history: Vector, gaps: Bool[Array, " c"]
 ) -> tuple[Scalar, Scalar | float]:
-    """The next value's mean and variance at unit noise, by Kalman's filter."""
+    """Gives the next value's mean and variance at unit noise, by the Kalman filter."""
     order = len(lags)
     if len(history) == order:
         return lags @ history[::-1], 1.0

@@ -25,13 +25,15 @@ _TARGETS = ("binary", "count", "real")
 
 
 class Likelihood(abc.ABC):
-    """Subclass this for a model in which y depends on the columns through x.w + offset.
+    """The base class for your own model, in which y depends on the columns through x.w + offset.
 
-    Pass an instance as the `model` of `fit`, `load` or `cross_validate`. In each method, `y` holds
-    targets and `predictor` holds x.w + offset, and the result has the shape of `predictor`.
+    Subclass it, and pass an instance as the `model` of `fit`, `load` or `cross_validate`. In each
+    method, `y` holds targets and `predictor` holds x.w + offset, and the result has the shape of
+    `predictor`.
 
-    Expectations use 97 fixed nodes, a sixth of the predictor's posterior standard deviation apart,
-    and miss any bend in the loss that is narrower. A "real" target is not standardised.
+    Averages over the posterior use 97 fixed nodes, which are a sixth of the predictor's posterior
+    standard deviation apart. They miss any bend in the loss that is narrower. A "real" target is
+    not standardised.
 
     Attributes:
         name: Letters, digits and underscores. Model files and trained weights record it.
@@ -43,22 +45,37 @@ class Likelihood(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, y: Array, predictor: Array) -> Array:
-        """-log p(y | predictor), elementwise, in JAX. It needs three derivatives."""
+        """Gives -log p(y | predictor), element by element.
+
+        It must be written in JAX, and be three times differentiable in `predictor`.
+        """
 
     @abc.abstractmethod
     def mean(self, predictor: Array) -> Array:
-        """E[y | predictor], elementwise, in JAX. It must be monotone."""
+        """Gives E[y | predictor], element by element.
+
+        It must be written in JAX. It must also be monotone, since `predict` passes the ends of the
+        predictor's credible interval through it.
+        """
 
     def simulate(self, rng: np.random.Generator, predictor: PerRow) -> PerRow:
-        """Draw a y for each predictor, in NumPy. Only training calls this."""
+        """Draws one y for each predictor with `rng`, in NumPy.
+
+        Only the training of an unlearning network calls this, so a subclass may leave it out.
+        """
         raise InputError(f"to train a network for the {self.name} model, give it a simulate method")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Custom(GeneralisedLinear):
-    """`likelihood` is None in a model that was loaded without it. A file never names code to run.
+    """A user's `Likelihood`, wrapped as a generalised linear model.
 
-    `probe` is the loss at fixed points, by which the same code is known again.
+    Attributes:
+        likelihood: The user's object. It is None in a model that was loaded without it, since a
+            file never names code to run.
+        name: The likelihood's name, after "custom:".
+        target: As in `Likelihood`.
+        probe: The loss at fixed points, by which the same code is recognised later.
     """
 
     likelihood: Static[Likelihood] | None
@@ -70,6 +87,7 @@ class Custom(GeneralisedLinear):
 
     @classmethod
     def of(cls, likelihood: Likelihood) -> "Custom":
+        """Wraps a likelihood, or raises `InputError` if its name, target or loss is unusable."""
         name, target = getattr(likelihood, "name", None), likelihood.target
         if not (isinstance(name, str) and name.isidentifier() and target in _TARGETS):
             raise InputError(
@@ -84,12 +102,14 @@ class Custom(GeneralisedLinear):
         return cls(likelihood=held, name=f"custom:{name}", target=target, probe=(*probe.tolist(),))
 
     def matches(self, other: "Custom") -> bool:
+        """Says whether two models have the same name and target, and agree at the probes."""
         alike = (self.name, self.target) == (other.name, other.target)
         size = min(len(self.probe), len(other.probe))  # an older file has only the first six
         return alike and np.allclose(self.probe[:size], other.probe[:size], rtol=1e-9, atol=1e-12)
 
     @property
     def code(self) -> Likelihood:
+        """The user's likelihood. It raises `InputError` if the model was loaded without it."""
         if self.likelihood is None:
             raise InputError(
                 f"this is a {self.name} model, and its file holds no code; name the class with "
@@ -112,7 +132,7 @@ class Custom(GeneralisedLinear):
 
 
 def _far_out(likelihood: Likelihood) -> PerRow:
-    """The loss at targets on every scale, which shows a threshold such as Huber's."""
+    """Gives the loss at targets on every scale, which reveals a threshold such as Huber's."""
     y = np.arange(24.0) % 2 if likelihood.target == "binary" else np.rint(1.7 ** np.arange(24.0))
     y *= np.resize([1, 1, -1], 24) if likelihood.target == "real" else 1
     losses = np.asarray(likelihood.loss(y, np.linspace(8, -8, 24)))
@@ -121,7 +141,10 @@ def _far_out(likelihood: Likelihood) -> PerRow:
 
 @dataclass(frozen=True)
 class NumPyroModel:
-    """A NumPyro function with its likelihood sites named. Get one from `from_numpyro`."""
+    """A NumPyro function with its likelihood sites named. Get one from `from_numpyro`.
+
+    Its fields are that function's arguments, once they have been checked.
+    """
 
     function: Callable[..., Any]
     observed: tuple[str, ...]
@@ -131,22 +154,32 @@ class NumPyroModel:
 
     @property
     def label(self) -> str:
+        """The function's name, for messages."""
         return getattr(self.function, "__name__", "fn")
 
 
 def from_numpyro(
     fn: Callable[..., Any] | str, observed: str | Sequence[str] = (), *, temperature: float = 1.0
 ) -> NumPyroModel:
-    """A model for `fit` and `cross_validate`. `fn` receives the columns that its arguments name.
+    """Wraps a NumPyro function as a model for `fit` and `cross_validate`.
+
+    Each argument of the function receives the table's column of the same name, with text as codes
+    from zero. An argument named `n_` and then a text column's name receives its number of levels.
+    One named `features` receives the other columns as a matrix. The function must amount to a prior
+    that does not depend on the rows, times one term for each row.
 
     Args:
         fn: A NumPyro function, or "file.py:function".
-        observed: The sites that make up each row's likelihood; by default the one named like the
-            target. A `factor` site gives any loss. Every other site is part of the prior.
-        temperature: Multiplies the loss.
+        observed: The site or sites that make up each row's likelihood. By default it is the one
+            named like the target, or else the only one that has data. A `factor` site gives any
+            loss. Every other site is part of the prior.
+        temperature: A positive number that multiplies the log likelihood.
 
     Returns:
         An object to pass as `model`. The function is not run until it meets a table.
+
+    Raises:
+        InputError: If `fn` is not a function, or another argument cannot be used.
     """
     function = load_code(fn) if isinstance(fn, str) else fn
     try:

@@ -1,8 +1,11 @@
-"""Moving each group's own parameters, draw by draw, between two of their conditionals.
+"""Moves each group's own parameters, draw by draw, between two conditional distributions.
 
-How wide a group's effect is depends on the shared parameters, so no affine map can follow it when
-its rows go. The map between the conditionals' Laplace approximations can. In a Gaussian model that
-integrates the effects out exactly. In any other it only adds noise to the weights, and no bias.
+In a hierarchical model, the spread of a group's effect depends on the shared parameters. So no
+affine map of the draws can follow it when its rows are erased. The map between the Laplace
+approximations of its conditionals, before and after, can. In a Gaussian model that integrates the
+effects out exactly. In any other it only adds noise to the importance weights, and no bias.
+
+In the shapes, k counts the groups and b the parameters of one group.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +30,13 @@ BLOCK, _MAX_STEPS, _CLOSE = 250, 8, 0.003
 
 
 class Hierarchy(NamedTuple):
-    """The group of each row, and of each of the prior's terms. A shared term has the group k."""
+    """The group to which each parameter, each row and each term of the prior belongs.
+
+    Attributes:
+        groups: The positions of the shared parameters, and of each group's own.
+        of_rows: The group of each row, from 0 to k - 1.
+        of_terms: The group of each term of the prior, or k for one that involves no group.
+    """
 
     groups: Groups
     of_rows: Integer[Array, " n"]
@@ -35,16 +44,21 @@ class Hierarchy(NamedTuple):
 
 
 class Conditionals(NamedTuple):
-    """Given each draw's shared parameters, N(mode, root root') for each group."""
+    """For each draw and group, a Gaussian for its effects given the shared parameters.
+
+    It is N(mode, root root'), where `root` is upper triangular.
+    """
 
     mode: Float[Array, "draw k b"]
     root: Float[Array, "draw k b b"]
 
     @property
     def log_volume(self) -> Float[np.ndarray, "draw k"]:
+        """log det root, which is the log Jacobian of `coloured`."""
         return np.log(np.diagonal(self.root, axis1=2, axis2=3)).sum(2)
 
     def whitened(self, own: Array) -> np.ndarray:
+        """Standardises the groups' parameters, as root^-1 (own - mode)."""
         result = np.asarray(own - self.mode)
         for a in reversed(range(result.shape[2])):  # the root is upper triangular
             result[..., a] /= self.root[..., a, a]
@@ -52,14 +66,18 @@ class Conditionals(NamedTuple):
         return result
 
     def coloured(self, noise: Array) -> Array:
+        """Undoes `whitened`, as mode + root noise."""
         return self.mode + (self.root * noise[..., None, :]).sum(-1)
 
 
 class Effects:
-    """The groups' own parameters in some draws, as standard noise, and back under other rows.
+    """Turns the group effects in some draws into standard noise, and back under other rows.
 
-    Each method also gives each group's energy, -log p(W, rows) - log det dW/dnoise. The last column
-    is that of the shared terms.
+    Both methods also give the energy of each draw and group. That is the group's part of
+
+        -log p(W, rows) - log det (dW / d noise).
+
+    A last column holds the prior's terms that involve no group.
     """
 
     def __init__(self, model: Program, hierarchy: Hierarchy, draws: Vectors):
@@ -67,7 +85,14 @@ class Effects:
         self._start, self._n_steps = draws.mean(0)[hierarchy.groups.own], _MAX_STEPS
 
     def whitened(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Call it first. It finds how many Newton steps are needed, which is one for a Gaussian."""
+        """Standardises the draws' group effects by their conditionals given these rows.
+
+        Call it before `coloured`. It fixes the number of Newton steps to the conditional modes,
+        which is one for a Gaussian model.
+
+        Returns:
+            The noise, shaped (draw, k, b), and the energies, shaped (draw, k + 1).
+        """
         shared, own = (self._draws[:, part] for part in self.hierarchy.groups[:2])
         some = shared[:: -(-len(shared) // BLOCK)]
         self._n_steps = max(
@@ -77,12 +102,25 @@ class Effects:
         return found.whitened(own), self._energies(rows, shared, own, found)
 
     def coloured(self, rows: Rows, shared: Vectors, noise: Array) -> tuple[Array, np.ndarray]:
+        """Turns noise back into group effects, by their conditionals given other rows.
+
+        Args:
+            rows: The rows to condition on.
+            shared: The shared parameters of each draw, which may have been moved.
+            noise: What `whitened` gave.
+
+        Returns:
+            The effects, shaped (draw, k, b), and the energies, shaped (draw, k + 1).
+        """
         found = self._conditionals(rows, shared)
         own = found.coloured(noise)
         return own, self._energies(rows, shared, own, found)
 
     def _steps(self, rows: Rows, shared: Vectors) -> Iterator[tuple[Conditionals, np.ndarray]]:
-        """The search never reads a draw's own effects, so the map has a triangular Jacobian."""
+        """Yields Newton's iterates for the modes, each with its squared standardised step.
+
+        The search never reads a draw's own effects, so the whole map has a triangular Jacobian.
+        """
         mode = np.broadcast_to(self._start, (len(shared), *self._start.shape))
         for _ in range(_MAX_STEPS):
             mode, root, squares = _blockwise(
@@ -126,6 +164,7 @@ def _each_draw(function: Callable[..., Any], rows: Rows, *each: Array) -> tuple[
 def _newton(
     model: Program, hierarchy: Hierarchy, rows: Rows, shared: Vectors, own: Array
 ) -> tuple[Array, ...]:
+    """Takes one Newton step for every group of every draw, with the shared parameters fixed."""
     groups = hierarchy.groups
 
     def step(shared: Vector, own: Array) -> tuple[Array, Array, PerDraw]:
@@ -143,6 +182,8 @@ def _newton(
 def _energies(
     model: Program, hierarchy: Hierarchy, rows: Rows, shared: Vectors, own: Array
 ) -> tuple[Array, ...]:
+    """Sums -log p(W, rows) by group, for each draw."""
+
     def of(shared: Vector, own: Array) -> tuple[Array]:
         draw, k = hierarchy.groups.joined(shared, own), len(own) + 1
         losses = jnp.where(rows.weight != 0, rows.weight * model.losses(draw, rows), 0.0)

@@ -22,16 +22,20 @@ from avu.models.shaped import PerNode, Shaped, Shapes
 
 @dataclass(frozen=True)
 class Dispersed(Shaped):
-    """A family with one shape, which sets how far y strays from its mean."""
+    """A family with one shape parameter, which sets how far y strays from its mean."""
 
     @abc.abstractmethod
     def outcome(self, predictor: Array, shape: Array) -> Any:
-        """The distribution of y, as one of SciPy's."""
+        """Gives the distribution of y as one of SciPy's, for a shape on the log scale."""
 
 
 @dataclass(frozen=True)
 class NegativeBinomial(LogLink, Dispersed):
-    """Counts with the mean mu = exp(x.w + offset), and the variance mu + mu^2 / exp(s)."""
+    """Negative binomial regression, for overdispersed counts.
+
+    The mean is mu = exp(x.w + offset) and the variance is mu + mu^2 / exp(s), where s is the last
+    parameter.
+    """
 
     name = "negative_binomial"
     target = "count"
@@ -52,7 +56,11 @@ class NegativeBinomial(LogLink, Dispersed):
 
 @dataclass(frozen=True)
 class Gamma(LogLink, Dispersed):
-    """Positive amounts with the mean mu = exp(x.w + offset), and the variance mu^2 / exp(s)."""
+    """Gamma regression, for positive amounts.
+
+    The mean is mu = exp(x.w + offset) and the variance is mu^2 / exp(s), where s is the last
+    parameter.
+    """
 
     name = "gamma"
     target = "positive"
@@ -68,7 +76,7 @@ class Gamma(LogLink, Dispersed):
         return gamma(np.exp(shape), scale=np.exp(predictor - shape))
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        """Gamma or log-normal noise."""
+        """Simulates amounts with gamma or log-normal noise."""
         n, shape = len(scores), np.exp(rng.uniform(-0.7, 3))
         noises = rng.gamma(shape, 1 / shape, n), rng.lognormal(0, min(1, shape**-0.5), n)
         signal = rng.uniform(0.1, 1.3) * 4 * np.tanh(scores[:, 0] / 4)
@@ -77,9 +85,13 @@ class Gamma(LogLink, Dispersed):
 
 @dataclass(frozen=True)
 class StudentT(Dispersed):
-    """(y - x.w - offset) / exp(s) has Student's t distribution.
+    """Robust regression, in which (y - x.w - offset) / exp(s) has Student's t distribution.
 
-    Four degrees of freedom are the usual choice for a robust fit (Lange, Little and Taylor 1989).
+    The log scale s is the last parameter. The degrees of freedom are fixed, and four is the usual
+    choice for a robust fit.
+
+    References:
+        Lange, Little and Taylor (1989), Robust Statistical Modeling Using the t Distribution.
     """
 
     degrees: float = 4.0
@@ -113,10 +125,17 @@ class StudentT(Dispersed):
 
 @dataclass(frozen=True)
 class Ordinal(Shaped):
-    """Proportional odds (McCullagh 1980): P(y > k) = sigmoid(x.w + offset - c_k).
+    """The proportional odds model, for ordered classes.
 
-    The intercept stands for the first cutpoint, so c_0 = 0. The shapes are the logarithms of the
-    gaps c_k - c_(k-1), which keeps the cutpoints in order.
+    With the cutpoints c_k,
+
+        P(y > k) = sigmoid(x.w + offset - c_k).
+
+    The intercept stands for the first cutpoint, so c_0 = 0. The shape parameters are the logarithms
+    of the gaps c_k - c_(k-1), which keeps the cutpoints in order.
+
+    References:
+        McCullagh (1980), Regression Models for Ordinal Data.
     """
 
     n_classes: int = 3
@@ -155,7 +174,7 @@ class Ordinal(Shaped):
         return -jnp.diff(above @ weights, prepend=1.0, append=0.0).clip(max=0)
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        """Classes of uneven sizes, cut from a score with logistic or normal noise."""
+        """Simulates classes of uneven sizes, cut from a score with logistic or normal noise."""
         n = len(scores)
         noise = (rng.logistic if rng.random() < 0.6 else rng.normal)(size=n)
         latent = np.exp(rng.uniform(-1, 2)) * scores[:, 0] + noise
@@ -165,7 +184,13 @@ class Ordinal(Shaped):
     def _loss(
         self, bend: Callable[[Array], Array], y: Scalar, predictor: Array, shapes: Shapes
     ) -> Array:
-        """sigmoid(a) - sigmoid(a - gap) = sigmoid(a) sigmoid(gap - a) (1 - exp(-gap))."""
+        """Gives -log P(y), where `bend` is softplus or its average over a Gaussian predictor.
+
+        The probability of a class between two cutpoints factorises, so its log needs no
+        subtraction:
+
+            sigmoid(a) - sigmoid(a - gap) = sigmoid(a) sigmoid(gap - a) (1 - exp(-gap)).
+        """
         own, cutpoints = (jnp.rint(y) == jnp.arange(self.n_classes))[:, None], _cutpoints(shapes)
         lower, upper = (own[1:] * cutpoints).sum(0), (own[:-1] * cutpoints).sum(0)
         between = (own[1:-1] * jnp.log(-jnp.expm1(-jnp.exp(shapes)))).sum(0)

@@ -37,12 +37,15 @@ class Family(Coding, Expectations):
 
     @property
     def lineage(self) -> str:
-        """Trained weights carry over between models that agree in this."""
+        """A name for the kind of model. Trained weights carry over where it is the same."""
         return self.name
 
     @property
     def ungrouped(self) -> "Family":
-        """The same densities, without what was found out about them, so that code is shared."""
+        """The same model without its measured structure, so that compiled code is shared.
+
+        Only a NumPyro program has such structure. Any other model gives itself.
+        """
         return self
 
     def targets(self, rows: Rows) -> Any:
@@ -63,26 +66,34 @@ class Simulates(Protocol):
     """A model that can make up targets, so that a network can be trained for it."""
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        """Targets, offsets and anything `known`, from `n_outputs` standardised signals."""
+        """Simulates targets for the rows of a training table.
+
+        Args:
+            rng: The source of randomness.
+            scores: For each row, `n_outputs` standardised signals on which its target depends.
+
+        Returns:
+            The targets and the offsets, and then the rows' `known` values if the model has any.
+        """
 
 
 @runtime_checkable
 class Responds(Protocol):
-    """A model whose target's mean is a function of one linear predictor, and not the predictor."""
+    """A model in which the mean of y is a nonlinear function of one linear predictor."""
 
     def response(self, predictor: PerRow) -> PerRow:
-        """E[y | the predictor]."""
+        """Gives E[y | predictor], which is the inverse of the link function."""
 
     def mean_response(self, mean: PerRow, variance: PerRow) -> PerRow:
-        """The same for a predictor that is N(mean, variance)."""
+        """Averages `response` over a predictor that is N(mean, variance)."""
 
 
 @runtime_checkable
 class Classifies(Protocol):
-    """A model of more than two classes."""
+    """A model that can have more than two classes."""
 
     def mean_probabilities(self, mean: Vector, covariance: Matrix, rows: Rows) -> Design:
-        """Each row's probability of each class, averaged over N(mean, covariance)."""
+        """Gives each row's probability of each class, averaged over N(mean, covariance)."""
 
 
 @runtime_checkable
@@ -90,7 +101,7 @@ class BoundedCurvature(Protocol):
     """A model whose Hessian has an upper limit that does not depend on the parameters."""
 
     def curvature_ceiling(self, rows: Rows) -> Matrix:
-        """A matrix that no Hessian of the summed loss exceeds."""
+        """Gives a matrix that the Hessian of the summed loss exceeds at no parameters."""
 
 
 def energy_slopes(

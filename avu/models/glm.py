@@ -1,4 +1,4 @@
-"""Likelihoods of one linear predictor: their fast path, and logistic, probit and Poisson models."""
+"""Generalised linear models: their shared derivatives, and logistic, probit and Poisson ones."""
 
 import abc
 from collections.abc import Callable
@@ -34,14 +34,21 @@ _MIXTURE = (
 
 @dataclass(frozen=True)
 class GeneralisedLinear(Family):
-    """A loss l(y, x.w + offset). Its k-th expected derivative is a scalar times x^k."""
+    """A model whose loss l(y, t) depends on w only through the predictor t = x.w + offset.
+
+    The k-th derivative of a row's loss in w, averaged over a Gaussian, is then
+
+        E[d^k l / dt^k] times the k-fold outer product of x.
+
+    So only one-dimensional integrals are needed, however many parameters there are.
+    """
 
     @abc.abstractmethod
     def link_loss(self, y: Any, predictor: PerRow) -> PerRow:
-        """l(y, predictor), row by row."""
+        """Gives l(y, predictor) for each row, where y is what `targets` gives."""
 
     def link_derivatives(self, y: Any, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
-        """E[l], E[l'], E[l''] and E[l'''] for a predictor that is N(mean, variance).
+        """Gives E[l], E[l'], E[l''] and E[l'''] for a predictor that is N(mean, variance).
 
         Unless a family has closed forms, they are automatic derivatives, averaged on a grid.
         """
@@ -65,7 +72,7 @@ class GeneralisedLinear(Family):
         return summed_cubes(scaled, rows.x)
 
     def weighted(self, mean: Vector, covariance: Matrix, rows: Rows) -> list[PerRow]:
-        """`link_derivatives` of each row, times its weight."""
+        """Gives each row's `link_derivatives` under w ~ N(mean, covariance), times its weight."""
         # A masked row must not overflow: zero times infinity is NaN.
         centre, variance = (
             jnp.where(rows.weight != 0, part, part.clip(-SAFE_EXPONENT, SAFE_EXPONENT))
@@ -76,7 +83,10 @@ class GeneralisedLinear(Family):
 
 
 def summed_cubes(scaled: Design, x: Design) -> Tensor:
-    """sum_i scaled_i (x) x_i (x) x_i, from the distinct half of the pairs of columns."""
+    """Sums the outer products scaled_i (x) x_i (x) x_i over the rows i.
+
+    Each unordered pair of columns of x is multiplied only once, which halves the work.
+    """
     first, second = np.triu_indices(x.shape[1])
     places = np.empty((x.shape[1],) * 2, int)
     places[first, second] = places[second, first] = np.arange(len(first))
@@ -85,20 +95,20 @@ def summed_cubes(scaled: Design, x: Design) -> Tensor:
 
 
 def averaged(function: Callable[[Array], Array], mean: PerRow, variance: PerRow) -> PerRow:
-    """E function(t) for t ~ N(mean, variance), by the trapezoid rule."""
+    """Gives E[function(t)] for t ~ N(mean, variance) in each row, by the trapezoid rule."""
     nodes, weights = rule_for(1)
     return function(mean[:, None] + jnp.sqrt(variance + tiny() ** 2)[:, None] * nodes.T) @ weights
 
 
 def predictor_moments(mean: Vector, covariance: Matrix, rows: Rows) -> tuple[PerRow, PerRow]:
-    """The mean and variance of x.w + offset for each row."""
+    """Gives the mean and variance of each row's x.w + offset, for w ~ N(mean, covariance)."""
     variance = ((rows.x @ covariance) * rows.x).sum(-1)
     return rows.x @ mean + rows.offset, jnp.maximum(variance, 0.0)
 
 
 @dataclass(frozen=True)
 class Logistic(GeneralisedLinear):
-    """y ~ Bernoulli(sigmoid(x.w))."""
+    """Logistic regression: y ~ Bernoulli(sigmoid(x.w + offset))."""
 
     name = "logistic"
     target = "binary"
@@ -112,10 +122,19 @@ class Logistic(GeneralisedLinear):
         return jax.nn.softplus(predictor) - y * predictor
 
     def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
-        """E sigmoid(t) = sum_k p_k Phi(mean / r_k), with r_k^2 = variance + 1 / s_k^2.
+        """Gives the expected loss and its three derivatives in closed form.
 
-        This is quadrature over the logistic distribution's normal scale mixture. Unlike
-        Gauss-Hermite nodes in t, its accuracy does not fall as the variance grows.
+        The logistic distribution is very nearly a scale mixture of eight normals, with weights p_k
+        and scales 1 / s_k. So, with r_k^2 = variance + 1 / s_k^2,
+
+            E sigmoid(t) = sum_k p_k Phi(mean / r_k),
+
+        and the rest follows by integrating and differentiating in the mean. Unlike Gauss-Hermite
+        quadrature in t, this does not lose accuracy as the variance grows.
+
+        References:
+            Monahan and Stefanski (1992), Normal Scale Mixture Approximations to F*(z) and
+            Computation of the Logistic-Normal Integral.
         """
         weights, slopes = np.array(_MIXTURE).T
         inverse_width = jax.lax.rsqrt(variance + 1 / slopes[:, None] ** 2)
@@ -136,7 +155,7 @@ class Logistic(GeneralisedLinear):
         return self.link_derivatives(np.zeros(1), mean, variance)[1].clip(0, 1)
 
     def curvature_ceiling(self, rows: Rows) -> Matrix:
-        """p (1 - p) is at most 1/4."""
+        """Gives X' diag(weight) X / 4, since p (1 - p) is at most 1/4."""
         return rows.x.T @ (rows.weight[:, None] * rows.x) / 4
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
@@ -146,7 +165,7 @@ class Logistic(GeneralisedLinear):
 
 @dataclass(frozen=True)
 class Probit(GeneralisedLinear):
-    """y ~ Bernoulli(Phi(x.w + offset))."""
+    """Probit regression: y ~ Bernoulli(Phi(x.w + offset))."""
 
     name = "probit"
     target = "binary"
@@ -166,7 +185,10 @@ class Probit(GeneralisedLinear):
         return ndtr(mean / jnp.sqrt(1 + variance))
 
     def curvature_ceiling(self, rows: Rows) -> Matrix:
-        """The second derivative of -log Phi is one less a truncated normal's variance."""
+        """Gives X' diag(weight) X, since the second derivative of -log Phi is below 1.
+
+        That derivative is one minus the variance of a truncated normal.
+        """
         return rows.x.T @ (rows.weight[:, None] * rows.x)
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
@@ -175,9 +197,10 @@ class Probit(GeneralisedLinear):
 
 @dataclass(frozen=True)
 class Binomial(GeneralisedLinear):
-    """y successes in `rows.known` trials, each of which follows the `single` model.
+    """Binomial regression: y successes in `rows.known` trials of the `single` model.
 
-    Its loss is linear in y, so it is that of the share of successes, times the number of trials.
+    The loss of one trial is linear in its outcome. So a row's loss is that loss at the share of
+    successes, times the number of trials, minus the log of the binomial coefficient.
     """
 
     single: Logistic | Probit
@@ -213,7 +236,7 @@ class Binomial(GeneralisedLinear):
         return self.single.curvature_ceiling(rows._replace(weight=rows.weight * trials))
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        """A few to thousands of trials, often overdispersed."""
+        """Simulates a few to thousands of trials for each row, often overdispersed."""
         n = len(scores)
         trials = np.ceil(rng.lognormal(rng.uniform(0.5, 7), rng.uniform(0, 1.2), n))
         noise = rng.normal(rng.normal(0, 1.5), rng.choice([0, 0.3, 1]), n)
@@ -226,9 +249,11 @@ def _log_ways(successes: PerRow, trials: PerRow) -> PerRow:
 
 
 def simulate_labels(rng: np.random.Generator, scores: Design) -> PerRow:
-    """Classes from weak to separable signal, unbalanced, some with a wrong link or label noise.
+    """Simulates class labels, from one column of standardised scores for each class.
 
-    The ranges in every model's simulator were chosen by hand, to vary the tables widely.
+    The signal ranges from weak to separable, and the classes are unbalanced. Some tables get
+    another link than the logistic one, or wrong labels. The ranges in every model's simulator were
+    chosen by hand, to vary the tables widely.
     """
     n, n_classes = scores.shape
     strength = np.exp(rng.uniform(np.log(0.3), np.log(20)))
@@ -241,7 +266,7 @@ def simulate_labels(rng: np.random.Generator, scores: Design) -> PerRow:
 
 @dataclass(frozen=True)
 class LogLink(Family):
-    """The mean of y is exp(x.w + offset)."""
+    """A model in which the mean of y is exp(x.w + offset)."""
 
     def response(self, predictor: PerRow) -> PerRow:
         return jnp.exp(predictor)
@@ -257,7 +282,7 @@ class LogLink(Family):
 
 @dataclass(frozen=True)
 class Poisson(LogLink, GeneralisedLinear):
-    """y ~ Poisson(exp(x.w + offset))."""
+    """Poisson regression: y ~ Poisson(exp(x.w + offset))."""
 
     name = "poisson"
     target = "count"
@@ -267,12 +292,12 @@ class Poisson(LogLink, GeneralisedLinear):
         return jnp.exp(predictor) - y * predictor + gammaln(y + 1)
 
     def link_derivatives(self, y: PerRow, mean: PerRow, variance: PerRow) -> tuple[PerRow, ...]:
-        """E exp(t) = exp(mean + variance / 2), the mean of a log-normal."""
+        """Gives the expectations in closed form, from E exp(t) = exp(mean + variance / 2)."""
         rate = self.mean_response(mean, variance)
         return rate - y * mean + gammaln(y + 1), rate - y, rate, rate
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
-        """Rare to large counts, often overdispersed or zero-inflated."""
+        """Simulates rare to large counts, often overdispersed or zero-inflated."""
         n = len(scores)
         offset = rng.normal(size=n) * rng.choice([0, 0.3, 1])
         signal = rng.uniform(0.1, 1.3) * 4 * np.tanh(scores[:, 0] / 4)

@@ -1,14 +1,16 @@
-"""A hierarchy's derivatives, kept sparse, so that their cost grows only with its rows and groups.
+"""Sparse derivatives of a hierarchical model, whose cost grows only with its rows and groups.
 
-A row reads the g shared parameters and the b that are its own group's, and no term joins two
-groups. A Hessian is then an arrow: a shared block, and b rows for each of the k groups. In the
-shapes, p = g + b counts one group's local parameters: the shared ones, and then its own.
+A row depends on the g shared parameters and on the b that are its own group's, and no term joins
+two groups. A Hessian is then a block arrowhead matrix, or arrow: a shared block, and b rows for
+each of the k groups. In the shapes, p = g + b counts one group's local parameters: the shared ones,
+and then its own.
 
 Every group's terms are averaged on the same nodes e of a standard normal in p dimensions. So one
-gradient of the whole density for each node gives the whole expected Hessian, by Stein's identity,
-E f_ab = E[f_a e_b].
+gradient of the whole density at each node gives the whole expected Hessian, by Stein's identity, E
+f_ab = E[f_a e_b].
 
-The functions work on NumPy's arrays on the host, and on JAX's under a trace.
+Below, R is the square root of a covariance S = R R' that `Arrow.root` gives, group by group. The
+functions work on NumPy's arrays on the host, and on JAX's under a trace.
 """
 
 import functools
@@ -36,7 +38,14 @@ _SHIFT = 1e-4
 
 
 class Arrow(NamedTuple):
-    """A symmetric matrix. With one more axis of p on each part, it is a third derivative."""
+    """A symmetric block arrowhead matrix, in which no entry joins two groups.
+
+    With one more axis on each part, of g and of p, it is a third derivative.
+
+    Attributes:
+        shared: The block of the shared parameters.
+        own: Each group's rows, in the columns of the shared parameters and then of its own.
+    """
 
     shared: Float[Array, "*stack g g"]
     own: Float[Array, "*stack k b p"]
@@ -45,12 +54,21 @@ class Arrow(NamedTuple):
         return Arrow(self.shared + factor * other.shared, self.own + factor * other.own)
 
     def without(self, emptied: Bool[Array, " k"]) -> "Arrow":
+        """Sets the rows of the `emptied` groups to zero."""
         return self._replace(own=(self.own.T * ~emptied).T)
 
     def root(self) -> Local:
-        """For a precision: each group's lower Cholesky factor of its local covariance.
+        """Gives, from a precision, the lower Cholesky factor of each group's local covariance.
 
-        On the host it raises `LinAlgError` unless the matrix is positive definite.
+        With A the shared block, and B_k and D_k the shared and own columns of group k, the shared
+        parameters have the covariance
+
+            (A - sum_k B_k' D_k^-1 B_k)^-1.
+
+        Given them, group k has the covariance D_k^-1, and its mean has the slope -D_k^-1 B_k.
+
+        Raises:
+            LinAlgError: On the host, if the matrix is not positive definite.
         """
         xp, g = numerics(), len(self.shared)
         spread = xp.linalg.inv(self.own[..., g:])
@@ -63,6 +81,8 @@ class Arrow(NamedTuple):
 
 
 class Derivatives(NamedTuple):
+    """A loss and its derivatives, averaged over a Gaussian. `third` may be left out."""
+
     value: Scalar
     gradient: Vector
     hessian: Arrow
@@ -73,7 +93,11 @@ class Derivatives(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """The parameters' positions. `order` takes the shared ones, then the groups', back there."""
+    """The positions of the shared parameters, and of each group's own, in the flat vector.
+
+    `order` is the permutation that takes the shared ones, followed by the groups', back to the flat
+    vector's order.
+    """
 
     shared: Integer[Array, " g"]
     own: Integer[Array, "k b"]
@@ -81,26 +105,32 @@ class Groups(NamedTuple):
 
     @classmethod
     def of(cls, own: Any, size: int) -> Self:
+        """Makes them from each group's positions. The rest of `size` parameters are shared."""
         shared = np.setdiff1d(np.arange(size), own)
         return cls(shared, np.array(own), np.argsort(np.r_[shared, np.ravel(own)]))
 
     @property
     def local(self) -> Integer[Array, "k p"]:
+        """The positions of each group's local parameters: the shared ones, and then its own."""
         xp = numerics()
         return xp.concatenate([xp.tile(self.shared, (len(self.own), 1)), self.own], 1)
 
     def joined(self, shared: Array, own: Array) -> Vectors:
+        """Assembles flat vectors from their shared parts and their groups' parts."""
         flat = own.reshape(*own.shape[:-2], -1)
         return numerics().concatenate([shared, flat], -1)[..., self.order]
 
     def blocks(self, matrices: Matrices) -> Local:
+        """Extracts each group's local p x p block from dense matrices."""
         return matrices[..., self.local[:, :, None], self.local[:, None]]
 
     def arrow(self, matrix: Matrix) -> Arrow:
+        """Extracts the arrow of a dense matrix, and ignores entries that join two groups."""
         blocks, g = self.blocks(matrix), len(self.shared)
         return Arrow(blocks[0, :g, :g], blocks[:, g:])
 
     def dense(self, arrow: Arrow) -> Matrices:
+        """Writes an arrow, or a stack of them, as a dense matrix."""
         xp, (k, b), g = numerics(), self.own.shape, len(self.shared)
         stack = arrow.shared.shape[:-2]
         cross = arrow.own[..., :g].reshape(*stack, k * b, g)
@@ -109,20 +139,21 @@ class Groups(NamedTuple):
         return xp.concatenate(rows, -2)[..., self.order, :][..., self.order]
 
     def times(self, arrow: Arrow, vector: Vector) -> Vector:
+        """Multiplies an arrow by a flat vector."""
         xp, g = numerics(), len(self.shared)
         shared = arrow.shared @ vector[self.shared]
         shared += xp.tensordot(vector[self.own], arrow.own[..., :g], 2)
         return self.joined(shared, xp.matvec(arrow.own, vector[self.local]))
 
     def along(self, third: Arrow, vectors: Vectors) -> Arrow:
-        """T[v]."""
+        """Contracts a third derivative with vectors, as T[v]_ab = sum_c T_abc v_c."""
         xp, g = numerics(), len(self.shared)
         shared = xp.tensordot(vectors[..., self.shared], third.shared, 1)
         shared += xp.tensordot(vectors[..., self.own], third.own[..., :g, :g], 2)
         return Arrow(shared, xp.matvec(third.own, vectors[..., self.local][..., None, :]))
 
     def against(self, third: Arrow, blocks: Local) -> Vectors:
-        """T[B], from the local blocks of a symmetric B."""
+        """Gives T[B]_a = sum_bc T_abc B_bc, from the local blocks of a symmetric B."""
         xp, g = numerics(), len(self.shared)
         twice = blocks[..., g:, :] * np.where(np.arange(blocks.shape[-1]) < g, 2.0, 1.0)
         shared = xp.tensordot(blocks[..., 0, :g, :g], third.shared, 2)
@@ -130,19 +161,19 @@ class Groups(NamedTuple):
         return self.joined(shared, (third.own * blocks[..., None, :, :]).sum((-1, -2)))
 
     def coloured(self, root: Local, shared: Array, own: Array) -> Vectors:
-        """R e, for noise with a part for the shared parameters and one for each group."""
+        """Gives R e, for noise e with a part for the shared parameters and one for each group."""
         xp, g = numerics(), len(self.shared)
         moved = xp.tensordot(shared, root[:, g:, :g], (-1, -1)) + xp.matvec(root[:, g:, g:], own)
         return self.joined(shared @ root[0, :g, :g].T, moved)
 
     def whitened(self, root: Local, gradient: Vector) -> tuple[Array, Array]:
-        """R' g, in those two parts. So S g is `coloured` of it."""
+        """Gives R' g in those two parts. Passing them to `coloured` then gives S g."""
         xp, g, own = numerics(), len(self.shared), gradient[self.own]
         shared = gradient[self.shared] @ root[0, :g, :g] + xp.tensordot(own, root[:, g:, :g], 2)
         return shared, xp.vecmat(own, root[:, g:, g:])
 
     def congruent(self, arrow: Arrow, root: Local) -> Arrow:
-        """R' M R, which is an arrow too. The local factors' inverses undo it."""
+        """Gives R' M R for an arrow M. With the local factors' inverses, it undoes that."""
         xp, g = numerics(), len(self.shared)
         half, top = arrow.own @ root, root[0, :g, :g]
         left = xp.tensordot(root[:, g:, :g], half[..., :g], ((0, 1), (0, 1)))
@@ -150,9 +181,19 @@ class Groups(NamedTuple):
         return Arrow(top.T @ arrow.shared @ top + cross + left, root[:, g:, g:].mT @ half)
 
     def expected(self, slopes: Slopes, mean: Vector, root: Local, third: bool) -> Derivatives:
-        """A loss's derivatives, averaged over the Gaussian with this mean and these factors.
+        """Averages a loss and its derivatives over a Gaussian.
 
-        The third comes from differences of the Hessian. One shift serves all the groups at once.
+        The Hessian comes from Stein's identity on a sparse grid. The third derivative comes from
+        finite differences of that Hessian, in which one shift serves all the groups at once.
+
+        Args:
+            slopes: Gives the loss and its gradient at each of some points.
+            mean: The Gaussian's mean.
+            root: The lower Cholesky factor of each group's local covariance.
+            third: Whether to compute the third derivative, which takes p more Hessians.
+
+        Returns:
+            The expected value, gradient and Hessian, and the third derivative or None.
         """
         xp, g, (nodes, weights) = numerics(), len(self.shared), _rule(root.shape[-1])
         nodes, weights, inverse = nodes.copy(), weights.copy(), xp.linalg.inv(root)
@@ -188,7 +229,11 @@ class Groups(NamedTuple):
         return found._replace(third=Arrow(cube, (slabs + slabs.mT) / 2))
 
     def higher(self, slopes: Slopes, mean: Vector, root: Local) -> "GroupedThird":
-        """By Price's theorem, halving S lowers the Hessian by Q[S] / 4."""
+        """Gives a loss's expected third derivative, and its fourth contracted with S.
+
+        By Price's theorem, halving S lowers the expected Hessian H by about Q[S] / 4. So Q[S] is
+        taken as 4 (H(S) - H(S / 2)). The arguments are those of `expected`.
+        """
         wide = self.expected(slopes, mean, root, third=True)
         lower = wide.hessian.plus(self.expected(slopes, mean, root / 2**0.5, False).hessian, -1)
         assert wide.third is not None
@@ -238,9 +283,14 @@ class GroupedThird(NamedTuple):
 
 @functools.cache
 def _rule(size: int) -> Rule:
-    """A sparse grid (Smolyak 1963): a fine rule along each axis, and 3 x 3 nodes in each plane.
+    """Builds a sparse grid for a standard normal, from rules along its axes and in its planes.
 
-    It is exact up to degree 5. Some of its weights are negative.
+    Each axis has a fine Gauss-Hermite rule, and each plane has 3 x 3 nodes. The result is exact for
+    polynomials up to degree 5. Some of its weights are negative.
+
+    References:
+        Smolyak (1963), Quadrature and interpolation formulas for tensor products of certain classes
+        of functions.
     """
     found, eye = dict[tuple[float, ...], float](), np.eye(size)
 

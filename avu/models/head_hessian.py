@@ -1,4 +1,7 @@
-"""The Hessian of a head, held as a block for each two of its predictors."""
+"""The Hessian of a linear head, held as one block for each pair of its predictors.
+
+In the shapes, r counts the predictors, c the columns, and d = r c the coefficients.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -18,13 +21,16 @@ from avu.models.heads import Head, Penalty, PerPair
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Symmetric:
-    """A matrix with a c x c block for each two predictors. Only the lower blocks are held."""
+    """A symmetric matrix of r x r blocks, each c x c. Only the lower blocks are held.
+
+    Iterating over it gives (a, b, block) for each a >= b, where the block is a writable view.
+    """
 
     blocks: Float[np.ndarray, "block c c"]
 
     @classmethod
     def of(cls, matrix: Float[np.ndarray, "d d"], r: int) -> Self:
-        """From its lower triangle."""
+        """Cuts a dense matrix into r x r blocks, and reads only its lower triangle."""
         c = len(matrix) // r
         result = cls(np.empty((r * (r + 1) // 2, c, c)))
         for a, b, block in result:
@@ -34,7 +40,7 @@ class Symmetric:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """That of the coefficients."""
+        """The shape (r, c) of the coefficients on which the matrix acts."""
         return math.isqrt(2 * len(self.blocks)), self.blocks.shape[1]
 
     def __iter__(self) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -47,16 +53,18 @@ class Symmetric:
         return matrix.reshape(math.prod(self.shape), -1)
 
     def diagonal(self) -> Float[np.ndarray, "r c"]:
+        """Gives the diagonal, shaped like the coefficients."""
         return np.array([block.diagonal() for a, b, block in self if a == b])
 
     def inverse(self) -> "Symmetric":
-        """Raises `LinAlgError` unless it is positive definite."""
+        """Inverts the matrix, or raises `LinAlgError` if it is not positive definite."""
         factor, failed = dpotrf(self.dense().T, overwrite_a=True, clean=False)
         if failed or not np.isfinite(factor.diagonal()).all():
             raise np.linalg.LinAlgError("the Hessian is not positive definite")
         return Symmetric.of(dpotri(factor, overwrite_c=True)[0].T, self.shape[0])
 
     def times(self, vectors: Float[np.ndarray, "*stack r c"]) -> Float[np.ndarray, "*stack r c"]:
+        """Multiplies the matrix by vectors that are shaped like the coefficients."""
         result = np.zeros(vectors.shape)
         for a, b, block in self:
             result[..., b, :] += vectors[..., a, :] @ block
@@ -65,7 +73,10 @@ class Symmetric:
         return result
 
     def times_rows(self, x: Float[np.ndarray, "n c"]) -> Float[np.ndarray, "n r r c"]:
-        """The products with e_a (x) x_i, at the cost of one vector for each row, and not r."""
+        """Multiplies the matrix by e_a (x) x_i, for each row i and each predictor a.
+
+        All r products of a row cost as much as one call of `times`.
+        """
         result = np.empty((len(x), self.shape[0], *self.shape))
         for a, b, block in self:
             np.matmul(x, block, out=result[:, a, b])
@@ -74,14 +85,18 @@ class Symmetric:
         return result
 
     def of_rows(self, x: Design) -> Float[np.ndarray, "n r r"]:
-        """As a covariance of W, that of each row's predictors."""
+        """Gives the covariance of each row's predictors, if this is the covariance of W."""
         result, x = np.empty((len(x), self.shape[0], self.shape[0])), np.asarray(x)
         for a, b, block in self:
             result[:, a, b] = result[:, b, a] = np.vecdot(x @ block, x)
         return result
 
     def select(self, sources: Positions, penalty: Penalty) -> "Symmetric":
-        """An inverse Hessian for these columns. A new one, whose source is -1, has its prior."""
+        """Picks these columns of an inverse Hessian.
+
+        A source of -1 gives a new column, which is independent of the others and has its prior
+        variance, 1 / penalty.
+        """
         result, new = Symmetric(selected(self.blocks, sources, 2)), np.flatnonzero(sources < 0)
         for a, b, block in result:
             block[new, new] = (a == b) / penalty[new]
@@ -126,7 +141,16 @@ def hessian(
 def pair_variances(
     head: Head, inverse: Symmetric
 ) -> Callable[[Rows, Bool[np.ndarray, "n j"]], PerPair]:
-    """Gives the variance of D_j.t_i under S where it is wanted, and 0 elsewhere."""
+    """Prepares to compute the variance of D_j.t_i, for rows i and pairs of classes j.
+
+    Args:
+        head: It gives the directions D_j.
+        inverse: The covariance of W, which is the inverse Hessian.
+
+    Returns:
+        A function of some rows and a mask. It gives the variances where the mask is true, and 0
+        elsewhere.
+    """
     first, second = np.tril_indices(inverse.shape[0])
     mixing = head.pairs[:, first] * head.pairs[:, second] * np.where(first == second, 1, 2)
     forms = np.tensordot(mixing, inverse.blocks, 1) if len(first) > 1 else inverse.blocks

@@ -1,4 +1,4 @@
-"""What a head minimises on some rows, with its gradient and its Hessian."""
+"""The objective that a linear head minimises on some rows, with its gradient and Hessian."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -16,7 +16,19 @@ _TERMS = 4
 
 @dataclass(frozen=True)
 class HeadObjective:
-    """F(W) = the rows' summed loss + penalty . W^2 / 2 + tilt . W. Each pass reads `parts`."""
+    """The regularised loss of a head, which is summed in passes over the rows.
+
+    For the coefficients W, with a for a predictor and c for a column,
+
+        F(W) = sum_i weight_i loss_i(W) + sum_ac (penalty_c W_ac^2 / 2 + tilt_ac W_ac).
+
+    Attributes:
+        head: The loss.
+        penalty: The prior's precision for each column.
+        parts: The rows, in parts that can be read many times.
+        tilt: The coefficients of an extra linear term.
+        on_pass: Is called after each evaluation by `at`, to show progress.
+    """
 
     head: Head
     penalty: Penalty
@@ -25,7 +37,7 @@ class HeadObjective:
     on_pass: Callable[[], object] = tuple
 
     def at(self, w: Coefficients) -> tuple[float, Coefficients]:
-        """The value and the gradient, in one pass."""
+        """Gives F(w) and its gradient, in one pass over the rows."""
         gradient = self.penalty * w + self.tilt
         value = float((w * (gradient + self.tilt)).sum() / 2)
         for rows in self.parts:
@@ -35,21 +47,27 @@ class HeadObjective:
         return value, gradient
 
     def curvatures(self, w: Coefficients, rows: Rows) -> PerPair:
+        """Gives each row's curvatures h_j at w, times its weight."""
         return np.asarray(
             rows.weight[:, None] * self.head.curvatures(self.head.predictors(w, rows))
         )
 
     def error(self, w: Coefficients, mode: Coefficients) -> float:
-        """Half the squared distance from w to the mode, in the Hessian there."""
+        """Gives (w - mode)' H (w - mode) / 2, where H is the Hessian at the mode."""
         moves = self.head.pairs @ (w - mode)
         each = ((self.curvatures(mode, r) * (r.x @ moves.T) ** 2).sum() for r in self.parts)
         return float(sum(each) + (self.penalty * (w - mode) ** 2).sum()) / 2
 
     def hessian(self, w: Coefficients) -> Symmetric:
+        """Gives the exact Hessian of F at w, in one pass over the rows."""
         return hessian(self.head, self.parts, functools.partial(self.curvatures, w), self.penalty)
 
     def rough_hessian(self, w: Coefficients) -> Symmetric:
-        """An estimate from few terms, each drawn in proportion to its trace."""
+        """Estimates the Hessian at w from a sample of its rank-one terms.
+
+        Each term is kept with a probability in proportion to its trace, and is divided by that
+        probability. The seed is fixed, and the intercepts get the penalty of `with_firm_intercept`.
+        """
 
         def traces(rows: Rows) -> PerPair:
             return self.curvatures(w, rows) * np.vecdot(rows.x, rows.x)[:, None]

@@ -1,8 +1,14 @@
-"""The three convex heads: a loss of r linear predictors t = W x for each row.
+"""NumPy code for the three convex models that can be fitted at their mode, called heads.
 
-Each row's Hessian in t is sum_j h_j D_j D_j', over fixed directions D_j. For a classifier these are
-the differences between two classes' logits, and h_j is the product of their probabilities.
-In the shapes, r counts predictors, j those pairs, and k classes.
+They are ridge, logistic and softmax regression. Each has a loss of r linear predictors t = W x for
+each row. That row's Hessian in t is
+
+    sum_j h_j D_j D_j',
+
+over fixed directions D_j. For a classifier, D_j.t is the difference between the logits of a pair of
+classes, and h_j is the product of their probabilities.
+
+In the shapes, r counts the predictors, j those pairs, k the classes and c the columns.
 """
 
 import functools
@@ -29,13 +35,13 @@ _FLAT = 1e-5
 
 @dataclass(frozen=True)
 class Head:
-    """Ridge regression: the loss (y - t)^2 / 2, for noise with a variance of 1."""
+    """Ridge regression, with the loss (y - t)^2 / 2. It is also the base of the other heads."""
 
     quadratic = True
 
     @property
     def outputs(self) -> Float[np.ndarray, "k r"]:
-        """The user's blocks of parameters in terms of W's. Its columns are orthonormal."""
+        """The matrix, with orthonormal columns, that maps W to the model's own parameters."""
         return np.ones((1, 1))
 
     @property
@@ -75,11 +81,14 @@ class Head:
         return (self.curvatures(t) > _FLAT) & (not self.quadratic)
 
     def tilts(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
-        """q_j = d log h_j / dt. So the third derivative is l'''[u, v, v] = sum h (q.u) (D.v)^2."""
+        """Gives q_j = d log h_j / dt for each row and pair.
+
+        The third derivative of a row's loss is then l'''[u, v, v] = sum_j h_j (q_j.u) (D_j.v)^2.
+        """
         return np.zeros((len(t), 1, 1))
 
     def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
-        """The variance of each q_j.t, given that of each D_j.t."""
+        """Gives the variance of each q_j.t, from that of each D_j.t."""
         return np.zeros_like(variances)
 
 
@@ -98,6 +107,10 @@ class ClassifierHead(Head):
 
     @functools.cached_property
     def logits(self) -> Float[np.ndarray, "k r"]:
+        """The matrix that maps predictors to the classes' logits: Helmert contrasts.
+
+        For logistic regression it gives the logits 0 and t.
+        """
         return helmert(self.n_classes).T if self.n_classes else np.array([[0.0], [1.0]])
 
     @property
@@ -113,6 +126,7 @@ class ClassifierHead(Head):
         return self.logits[self._ends[0]] - self.logits[self._ends[1]]
 
     def log_probabilities(self, t: Predictors) -> Float[np.ndarray, "k n"]:
+        """Gives the log probability of each class for each row, with the classes first."""
         logits = self.logits @ t.T
         logits -= logits.max(0)
         return logits - np.log(np.exp(logits).sum(0))
@@ -132,7 +146,11 @@ class ClassifierHead(Head):
         return self.logits[self._ends[0]] + self.logits[self._ends[1]] - 2 * centre[:, None]
 
     def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
-        """A contrast q has the variance -q' V q / 2, where V holds those of the differences."""
+        """Gives the variance of each q_j.t, from that of each D_j.t.
+
+        If the weights q on the logits sum to zero, their combination has the variance -q' V q / 2,
+        where V holds the variances of the differences between two logits.
+        """
         p, (first, second) = np.exp(self.log_probabilities(t)).T, self._ends
         table = np.zeros((*p.shape, p.shape[1]))
         table[:, first, second] = table[:, second, first] = variances
@@ -155,7 +173,7 @@ def head_of(model: Coding) -> Head:
 
 
 def with_firm_intercept(penalty: Penalty) -> Penalty:
-    """Gives a stand-in penalty for a Hessian that may have lost the rows' hold on the intercepts.
+    """Raises the intercept's penalty, for an approximate Hessian that might be singular there.
 
     Every class has a row, which gives its intercept a curvature of about 1. So the intercepts get
     at least that, or the other columns' penalty if it is smaller. No objective uses the result.

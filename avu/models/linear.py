@@ -17,7 +17,10 @@ HALF_LOG_TWO_PI = 0.5 * np.log(2 * np.pi)
 
 @dataclass(frozen=True)
 class KnownNoiseLinear(GeneralisedLinear):
-    """y ~ Normal(x.w, noise). Conjugate, so a Newton step is exact."""
+    """Linear regression with a known standard deviation: y ~ Normal(x.w + offset, noise).
+
+    It is conjugate to a Gaussian prior, so a Newton step is exact.
+    """
 
     noise: float = 1.0
 
@@ -39,14 +42,17 @@ class KnownNoiseLinear(GeneralisedLinear):
 
 @dataclass(frozen=True)
 class Ridge(KnownNoiseLinear):
-    """The same under the name that a fit at the mode gives it."""
+    """Linear regression with known noise, under the name that a fit at the mode gives it."""
 
     name = "ridge"
 
 
 @dataclass(frozen=True)
 class Linear(Family):
-    """y ~ Normal(x.w, exp(s)). The log noise s is the last parameter."""
+    """Linear regression with unknown noise: y ~ Normal(x.w + offset, exp(s)).
+
+    The log standard deviation s is the last parameter.
+    """
 
     name = "linear"
     scales_target = True
@@ -65,9 +71,12 @@ class Linear(Family):
         return 0.5 * (residual * jnp.exp(-parameters[-1])) ** 2 + parameters[-1] + HALF_LOG_TWO_PI
 
     def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
-        """n m_s + exp(2 S_ss - 2 m_s) sum_i ((y_i - x_i.(m_w - 2 S_ws))^2 + x_i' S_ww x_i) / 2.
+        """Gives the expected loss under N(m, S) in closed form.
 
-        Weighting a Gaussian by exp(-2 s) shifts its mean by -2 S_.s and keeps its covariance.
+        Weighting a Gaussian by exp(-2 s) shifts its mean by -2 S_.s and keeps its covariance. So,
+        with r_i = y_i - offset_i - x_i.(m_w - 2 S_ws), each row adds its weight times
+
+            m_s + log(2 pi) / 2 + exp(2 S_ss - 2 m_s) (r_i^2 + x_i' S_ww x_i) / 2.
         """
         tilted = mean[:-1] - 2 * covariance[:-1, -1]
         # Expanding the squares about a constant keeps the rows out of the higher derivatives.
@@ -102,7 +111,7 @@ class Linear(Family):
 
 
 def _simulate_response(rng: np.random.Generator, score: PerRow) -> PerRow:
-    """Signal plus noise of about unit size, which may be heavy-tailed, skewed or uneven."""
+    """Adds to a signal noise of about unit size, which may be heavy-tailed, skewed or uneven."""
     n = len(score)
     noise = [
         rng.normal(size=n),
@@ -117,7 +126,10 @@ def _simulate_response(rng: np.random.Generator, score: PerRow) -> PerRow:
 
 @dataclass(frozen=True)
 class GaussianMean(Family):
-    """x ~ Normal(w, noise^2 I). Each row of x is an observation, and y is not read."""
+    """The mean of a Gaussian with known noise: x ~ N(w, noise^2 I).
+
+    Each row of x is an observation, and y is not read.
+    """
 
     noise: float = 1.0
 

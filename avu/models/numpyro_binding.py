@@ -1,4 +1,4 @@
-"""From a NumPyro function and a table to a model: its arguments, then its sites."""
+"""Binds a NumPyro function to a table: matches its arguments to columns, and finds its sites."""
 
 import inspect
 import itertools
@@ -37,7 +37,20 @@ _COUNT = "n_"
 
 
 def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Schema, Table, Rows]:
-    """The model, its schema, the part of the table that it covers, and those rows encoded."""
+    """Turns a NumPyro function and a table into a model that can be fitted.
+
+    Args:
+        source: The user's function.
+        table: The whole table.
+        roles: The columns that the user named, and what to do about missing values.
+
+    Returns:
+        The model, its schema, the rows of the table that it covers, and those rows encoded.
+
+    Raises:
+        InputError: If an argument matches no column, the function fails, or it is not a prior times
+            one term for each row.
+    """
     for role, name in (("offset", roles.offset), ("trials", roles.trials)):
         if name is not None:
             raise InputError(
@@ -73,13 +86,16 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
 
 
 def bind_again(model: Program, old: Schema, new: Schema, table: Table) -> tuple[Program, Rows]:
-    """The model that a refit has, with its rows. Nothing is kept that was measured on other rows.
+    """Binds a stored model's function to the rows of a refit, and measures its layout afresh.
 
     Args:
         model: The stored model. Its function gets the same columns in the same way.
         old: The schema that it was fitted under.
         new: The same columns with the levels of `table`.
         table: The rows that stay.
+
+    Returns:
+        The model, which keeps nothing that was measured on other rows, and the encoded rows.
     """
     layout, function, rows = model.ungrouped.layout, model.code, new.encode(table, model)
     target = (old.n_columns, old.n_columns + 1), (new.n_columns, new.n_columns + 1)
@@ -146,7 +162,7 @@ def in_code_order(schema: Schema, table: Table) -> Schema:
 def _columns(
     source: NumPyroModel, table: Table, roles: Roles
 ) -> tuple[dict[str, str | None], list[str]]:
-    """The column behind each argument that gets one, with None for the matrix; and the matrix's."""
+    """Gives each argument's column, or None if it gets the matrix, and that matrix's columns."""
     sources, unknown, parameters = dict[str, str | None](), {}, _parameters(source)
     for name, default in parameters.items():
         required = default is inspect.Parameter.empty
@@ -185,7 +201,7 @@ def _columns(
 
 
 def _parameters(source: NumPyroModel) -> dict[str, Any]:
-    """The default of each of the function's named parameters."""
+    """Gives the default of each of the function's named parameters."""
     return {
         name: parameter.default
         for name, parameter in inspect.signature(
@@ -203,7 +219,7 @@ def _match_arguments(
     sources: dict[str, str | None],
     matrix: list[str],
 ) -> Layout:
-    """Whole numbers start as integers, so that they can index. Text becomes codes from zero."""
+    """Builds the layout of the arguments. Whole numbers start as integers, and text as codes."""
     cells = np.column_stack([rows.x, rows.y])
     spans = schema.spans | {schema.target: (schema.n_columns, schema.n_columns + 1)}
 
@@ -245,9 +261,10 @@ def _kind(table: Table, name: str, values: PerRow) -> str:
 
 
 def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layout, int]:
-    """The layout with its sites, and how many numbers a row's distributions hold.
+    """Adds the sites to a layout, and counts the numbers in one row's distributions.
 
-    Each accommodation is made only if the function does not run without it.
+    Each workaround, such as stand-ins for a column's values, is used only if the function does not
+    run without it.
     """
     function, n_rows = source.function, len(rows.y)
     try:
@@ -275,7 +292,7 @@ def _with_sites(source: NumPyroModel, layout: Layout, rows: Rows) -> tuple[Layou
 
 
 def _with_only_site(function: Callable[..., Any], layout: Layout, n_rows: int) -> Layout:
-    """If no site is named like the target, the likelihood is the one site that has data."""
+    """Takes the one site that has data as the likelihood, if none is named like the target."""
     try:
         survey(function, layout, n_rows)
     except NoSuchSiteError as error:
@@ -287,7 +304,7 @@ def _with_only_site(function: Callable[..., Any], layout: Layout, n_rows: int) -
 def _by_row(
     function: Callable[..., Any], layout: Layout, whole: Survey, n_rows: int
 ) -> tuple[Layout, Survey]:
-    """Run it on one row. The latent sites that then shrink are the rows' own."""
+    """Runs the function on one row. The latent sites that then shrink belong to the rows."""
     remedy = "Put the rows in a plate, or take sizes from a column, as in len(y)"
     try:
         single = survey(function, layout, 1)
@@ -315,7 +332,7 @@ def _by_row(
 
 
 def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) -> Layout:
-    """Condition only the observed sites that the function does not observe itself."""
+    """Conditions only the observed sites to which the function gives no data itself."""
     for argument in layout.conditioned:
         trial = layout._replace(conditioned=tuple(set(layout.conditioned) - {argument}))
         with suppress(InputError):
@@ -325,7 +342,7 @@ def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) ->
 
 
 def _relaxed(function: Callable[..., Any], layout: Layout) -> Layout:
-    """A whole-numbered column is real unless the function needs integers: new rows may differ."""
+    """Passes whole numbers as floats wherever the function allows, as new rows may not be whole."""
     whole = [part for part in layout.arguments + layout.conditioned if part.kind == "whole"]
     for column in sorted({part.start for part in whole} - {own[0] for own in layout.ranges or ()}):
         real = {part: part._replace(kind="real") for part in whole if part.start == column}

@@ -1,4 +1,4 @@
-"""Running a function on real rows, to check that it is a prior times a term for each row."""
+"""Checks on real rows that a NumPyro function is a prior times one term for each row."""
 
 import re
 from dataclasses import replace
@@ -27,7 +27,24 @@ _SAMPLE, _ROUNDING = 2048, 1e-7
 
 
 def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str | None) -> Program:
-    """The model with its whole layout, if it passes. It is grouped `by` that, if it can be."""
+    """Checks that a program factorises over the rows, and measures the rest of its layout.
+
+    That is its prior's centre and curvature, its fingerprint, its groups, and the number of
+    directions along which each term varies.
+
+    Args:
+        model: A program whose arguments and sites are known.
+        rows, table: The rows as they are encoded, and as they were read, for messages.
+        n_channels: How many numbers one row's distributions hold. With too many, the rows are
+            integrated in all directions.
+        by: The argument by which to group the parameters, if that is possible.
+
+    Returns:
+        The program with its whole layout.
+
+    Raises:
+        InputError: If a site couples the rows, the prior depends on them, or `check_rows` fails.
+    """
     layout, is_gaussian = described(model)
     centre = np.array(layout.centre)
     point = nearby(centre, 1)
@@ -62,7 +79,13 @@ def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str 
 
 
 def described(model: Program) -> tuple[Layout, bool]:
-    """The layout with all that is measured without any row, and whether the prior is Gaussian."""
+    """Measures the parts of a layout that need no rows, and says if the prior is Gaussian.
+
+    Gaussian here means independent normals, so that the centre and curvature describe it fully.
+
+    Raises:
+        InputError: If the prior's centre or curvature is not finite.
+    """
     centre, curvature, is_gaussian, fingerprint = jax.device_get(_describe_prior(model.ungrouped))
     if not np.isfinite([centre, curvature]).all():
         raise InputError("the prior's density is not finite at its centre; check its parameters")
@@ -78,7 +101,19 @@ def described(model: Program) -> tuple[Layout, bool]:
 def check_rows(
     model: Program, rows: Rows, table: Table, point: Vector, with_target: bool = True
 ) -> None:
-    """JAX would clamp a bad index and score an impossible value without a word."""
+    """Refuses rows on which JAX would silently clamp an index or score an impossible value.
+
+    Args:
+        model: The program.
+        rows, table: The rows as they are encoded, and as they were read, for messages.
+        point: Any parameters at which to run the function.
+        with_target: Whether the rows are to be fitted. If not, their targets and groups are not
+            checked.
+
+    Raises:
+        InputError: For the first row that has a fraction where a whole number is needed, an index
+            out of range, a new group, or a value outside its distribution's support.
+    """
     layout, cells = model.layout, np.column_stack([rows.x, rows.y])
     for part in (*layout.arguments, *layout.conditioned):
         values = cells[:, min(part.start, layout.width - 1)]
@@ -114,7 +149,7 @@ def _rank_or_none(rank: Code) -> int | None:
 
 @compiled(0)
 def _describe_prior(model: Program) -> tuple[Vector, Vector, Flag, Vector]:
-    """Its centre, the curvature there, whether it is Gaussian, and the fingerprint."""
+    """Gives the prior's centre, its curvature, whether it is Gaussian, and the fingerprint."""
     free = tracing.run(model.code, model.layout, model.layout.made_up_row()).free
     centre = jnp.concatenate([value.ravel() for value in free.values()])
     slope = jax.grad(lambda at: -model.log_prior(None, at))
@@ -154,7 +189,7 @@ def _ranks(
 
 @compiled(0)
 def _compare(model: Program, rows: Rows, point: Vector) -> dict[str, Scalar]:
-    """How far each site on the whole table is from its value row by row, or without any row."""
+    """Gives each site's gap between the whole table and the rows one by one, or no row."""
     cells, layout = cells_of(rows), model.layout
     whole, blank = model.trace(point, cells), model.trace(point)
 

@@ -1,4 +1,4 @@
-"""Knowing a NumPyro function again by what it computes on made-up rows, which are nobody's."""
+"""Recognises a NumPyro function by what it computes on synthetic rows, which are nobody's."""
 
 import warnings
 
@@ -22,7 +22,13 @@ _SLACK = 2e-4
 
 
 def require_same_function(model: Program) -> None:
-    """Compare its densities on made-up rows with those that were recorded at the fit."""
+    """Checks that a loaded model has been given the function with which it was fitted.
+
+    Its densities on synthetic rows are compared with those that were recorded at the fit.
+
+    Raises:
+        InputError: If they differ, or the function does not run with the model's sites.
+    """
     try:
         found, recorded = np.nan_to_num(fingerprint_of(model)), model.layout.fingerprint
         responses = responses_of(model) if model.layout.responses else ()
@@ -45,8 +51,11 @@ def require_same_function(model: Program) -> None:
 
 @compiled(0)
 def fingerprint_of(model: Program) -> Vector:
-    """Files store this. If the likelihood reads undeclared values, a last entry says whether
-    they depend on the parameters. It is absent from a fit that did not look for them.
+    """Sums the prior, the likelihood and the distributions' parameters at two synthetic rows.
+
+    Model files store the result. If the likelihood reads traced values that its distributions do
+    not declare, a last entry says whether those depend on the parameters. A file from a release
+    that did not look for them lacks that entry.
     """
     values = []
     for seed in (2, 3):
@@ -64,10 +73,10 @@ def fingerprint_of(model: Program) -> Vector:
 
 
 def responses_of(model: Program) -> Vector:
-    """Sums up what the observed sites are given, over thousands of made-up rows. Files store this.
+    """Summarises the inputs of the observed sites over thousands of synthetic rows.
 
-    The fingerprint's two rows cannot see a threshold, a knot or a table of constants. These have
-    every code, and values on every scale.
+    Model files store the result. The fingerprint's two rows cannot see a threshold, a knot or a
+    table of constants, so these rows range over the codes, and have values on every scale.
     """
     rng, layout = np.random.RandomState(0), model.ungrouped.layout  # this generator is frozen
     point = 0.3 * rng.standard_normal(model.n_parameters(0))
@@ -78,7 +87,7 @@ def responses_of(model: Program) -> Vector:
 
 
 def _made_up_rows(layout: Layout, count: int, rng: np.random.RandomState) -> Cells:
-    """A huge value hides the others in its row, so most rows have only a few."""
+    """Draws synthetic rows. A huge value hides the others in its row, so most have only a few."""
     shape = count, layout.width
     signed = rng.choice([-1.0, 1.0, 1.0, 1.0], shape) * 10 ** rng.uniform(-3, 7, shape)
     small, years = rng.uniform(-16, 128, shape), rng.uniform(1900, 2100, shape)

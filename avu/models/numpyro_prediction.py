@@ -1,4 +1,4 @@
-"""What a NumPyro function predicts, also for a group that it has not seen."""
+"""Predictions of a NumPyro model, including those for a group that it has not seen."""
 
 import copy
 from collections import defaultdict
@@ -33,7 +33,11 @@ Unseen = Mapping[Argument, Bool[np.ndarray, " n"]]
 
 
 def with_stand_ins(model: Program, rows: Rows) -> tuple[Rows, Unseen]:
-    """A group that is not known takes the first one's place. The masks say for which rows."""
+    """Replaces each unknown level or group by the first one, so that the function can run.
+
+    Returns:
+        The rows, and for each argument that had unknown values, a mask of the rows that had them.
+    """
     x, unseen = np.array(rows.x), dict[Any, Any]()
     for part in model.layout.arguments:
         if part.kind == "level":
@@ -49,7 +53,23 @@ def with_stand_ins(model: Program, rows: Rows) -> tuple[Rows, Unseen]:
 def predict_sites(
     model: Program, draws: Vectors, rows: Rows, unseen: Unseen, level: float
 ) -> dict[str, Array]:
-    """For each observed site, its mean with an interval, and an interval for a new outcome."""
+    """Predicts each observed site for each row, from draws of the parameters.
+
+    Args:
+        model: The program.
+        draws: Draws of its unconstrained parameters.
+        rows, unseen: What `with_stand_ins` gave. An unseen group's effects are drawn from their
+            prior, given the other parameters.
+        level: The probability inside each central interval.
+
+    Returns:
+        The columns `mean`, `lower` and `upper` for the site's mean, and `outcome_lower` and
+        `outcome_upper` for a new observation. With several sites, each name starts with "site:".
+
+    Raises:
+        InputError: If a site cannot be sampled or has no mean, or an unseen level has no parameters
+            of its own to draw.
+    """
     tails = [(1 - level) / 2, (1 + level) / 2]
     columns: dict[str, Any] = defaultdict(lambda: np.empty(len(rows.y)))
     cases = np.column_stack([np.zeros(len(rows.y), bool), *unseen.values()])
@@ -79,7 +99,7 @@ def _span(model: Program) -> tuple[int, int]:
 
 
 def _effects_of(model: Program, parts: list[Argument]) -> dict[str, Array]:
-    """By site, the parameters that a row reads only if it has the first code of these columns."""
+    """Marks, by site, the parameters that only rows with these columns' first code depend on."""
     mask = np.zeros(model.n_parameters(0), bool)
     for part in parts:
         levels = part if part.kind == "level" else part._replace(stop=part.start + 2)
@@ -113,7 +133,7 @@ def _means_and_outcomes(
 
 
 def _mean(site: tracing.Site) -> Array:
-    """NumPyro gives NaN for the mean of classes, so there it is that of their numbers.
+    """Gives a site's mean. That of a categorical, where NumPyro gives NaN, is of its codes.
 
     A censored site is predicted as NumPyro samples it, which is before any censoring.
     """

@@ -1,4 +1,4 @@
-"""A NumPyro function as a `Family`."""
+"""Wraps a NumPyro function as a `Family`, with its losses, its prior and their expectations."""
 
 import functools
 import math
@@ -45,9 +45,14 @@ _FOUND = "centre curvature row_rank prior_rank fingerprint responses grouping ow
 
 @dataclass(frozen=True)
 class Program(Family):
-    """The function is run on one row at a time, under `vmap`.
+    """A NumPyro function as a model over its flat, unconstrained parameters.
 
-    `function` is None in a model that was loaded without it. A file never names code to run.
+    The function is run on one row at a time, under `vmap`.
+
+    Attributes:
+        function: The user's code. It is None in a model that was loaded without it, since a file
+            never names code to run.
+        layout: How the function meets the table, and what has been measured of it.
     """
 
     function: Callable[..., Any] | None
@@ -58,6 +63,7 @@ class Program(Family):
 
     @property
     def code(self) -> Callable[..., Any]:
+        """The user's function. It raises `InputError` if the model was loaded without it."""
         if self.function is None:
             raise InputError(
                 "this is a NumPyro model, and its file holds no code; name the function with "
@@ -76,6 +82,7 @@ class Program(Family):
 
     @functools.cached_property
     def groups(self) -> Groups | None:
+        """The shared parameters and each group's own, or None if no groups were found."""
         return Groups.of(self.layout.own, self.n_parameters(0)) if self.layout.own else None
 
     @property
@@ -87,12 +94,12 @@ class Program(Family):
         return groups if many and n_local <= MAX_LOCAL else None
 
     def group_of(self, rows: Rows) -> Positions:
-        """Padding counts as the first group."""
+        """Gives each row's group, from zero. A row of weight zero counts as the first group."""
         column, first = self.layout.grouping
         return np.where(rows.weight != 0, rows.x[:, column] - first, 0).astype(int)
 
     def tallies(self, rows: Rows) -> dict[str, tuple[int, ...]]:
-        """How many rows have each code, by the position of each column of codes."""
+        """Counts the rows with each code, keyed by the position of each column of codes."""
         tallies = {}
         for column, (first, count) in self.layout.spans.items():
             codes = rows.y if column == self.layout.width - 1 else rows.x[:, column]
@@ -101,10 +108,13 @@ class Program(Family):
         return tallies
 
     def trace(self, parameters: Vector, cells: Cells | None = None) -> tracing.Trace:
+        """Runs the function at these parameters, on `cells` or else on one synthetic row."""
         cells = self.layout.made_up_row() if cells is None else cells
         return tracing.run(self.code, self.layout, cells, self.layout.split(parameters))
 
     def row_terms(self, rows: Rows) -> Terms:
+        """Describes the rows' loss as a sum of terms, for `expected_terms` to average."""
+
         def loss(at: Vector, row: Array) -> Scalar:
             if self.layout.integrated:
                 return self._integrated_loss(at, row)
@@ -122,8 +132,18 @@ class Program(Family):
         return Terms(loss, channels, cells_of(rows), rows.weight, self.layout.row_rank)
 
     def _integrated_loss(self, parameters: Vector, row: Array) -> Scalar:
-        """-log of the integral over the row's own latent variables, by Gauss-Hermite quadrature
-        about their mode (Liu and Pierce 1994)."""
+        """Gives a row's loss with its own latent variables u integrated out.
+
+        With U(u) the row's loss minus the log prior of u, damped Newton steps find the mode m of u
+        and a root R of the inverse Hessian there. Then, on Gauss-Hermite nodes z with weights v,
+
+            loss = -log( det R sum_j v_j exp(-U(m + R z_j)) / N(z_j; 0, I) ).
+
+        No gradient flows through m or R.
+
+        References:
+            Liu and Pierce (1994), A note on Gauss-Hermite quadrature.
+        """
 
         def energy(at: Vector, own: jax.Array) -> Scalar:
             values = self.layout.split(at) | unravel(own)
@@ -147,12 +167,16 @@ class Program(Family):
         return -jax.nn.logsumexp(masses - values) - jnp.log(jnp.diagonal(roots[-1])).sum()
 
     def row_slopes(self, rows: Rows, points: Vectors) -> tuple[PerDraw, Vectors]:
+        """Gives the rows' total loss and its gradient at each of the points."""
         return _slopes(self.ungrouped, rows, points)
 
     def prior_slopes(self, points: Vectors) -> tuple[PerDraw, Vectors]:
+        """Gives -log p(W) and its gradient at each of the points."""
         return _slopes(self.ungrouped, None, points)
 
     def prior_terms(self) -> Terms:
+        """Describes -log p(W) as a sum of terms, for `expected_terms` to average."""
+
         def term(at: Vector, i: int | slice) -> Array:
             return -self.trace(at).prior_terms()[i]
 
@@ -188,7 +212,7 @@ class Program(Family):
     def _expected(
         self, part: Callable[[Expected], Any], mean: Vector, covariance: Matrix, rows: Rows
     ) -> Any:
-        """A row is costly here, so the chunks are short and little padding is computed."""
+        """Sums expectations over short chunks, since padding with rows is costly here."""
         size = CHUNK if self.layout.row_rank is None else 16 if len(rows.y) <= 128 else 128
         return sum_over_chunks(
             lambda chunk: part(expected_terms(self.row_terms(chunk), mean, covariance)), rows, size
@@ -197,12 +221,17 @@ class Program(Family):
     def prior(
         self, n_columns: int = 0, scale: float = 1.0, intercept_scale: float | None = None
     ) -> IndependentNormal:
+        """Gives independent normals near the function's prior. The arguments are ignored."""
         return IndependentNormal(np.array(self.layout.centre), np.array(self.layout.curvature))
 
     def log_prior(self, prior: Gaussian | None, parameters: Vector) -> Scalar:
         return self.trace(parameters).prior_terms().sum()
 
     def with_penalty(self, data: Any, mean: Vector, covariance: Matrix) -> Any:
+        """Adds to the rows' expectations those of -log p(W), less its Gaussian part's.
+
+        The Gaussian part is `prior()`, which the learner accounts for in closed form.
+        """
         part = self.prior().dense()
         if self.layout.prior_rank == 0:  # the Gaussian part is all of it, up to a constant
             constant = part.log_normaliser - self.log_prior(None, part.mean)
@@ -234,7 +263,10 @@ class Program(Family):
         return sum(latent.size for latent in self.layout.latents)
 
     def n_nonzero_third_sums(self, rows: Rows) -> int:
-        """Three parameters have a sum only if some row reads them all."""
+        """Counts the distinct entries of the rows' third derivative that can be nonzero.
+
+        Three parameters have such an entry only if some row depends on them all.
+        """
         if groups := self.sparse:
             (k, b), g = groups.own.shape, len(groups.shared)
             return k * math.comb(g + b + 2, 3) - (k - 1) * math.comb(g + 2, 3)
@@ -244,7 +276,7 @@ class Program(Family):
         return sum(int(np.count_nonzero(np.triu(later.T @ later))) for later in laters)
 
     def discrete_sites(self) -> list[bool]:
-        """Whether each observed site gives a probability. A `factor` is left out, as unknown."""
+        """Says of each observed site whether it is discrete. A `factor` is left out."""
         found = list[bool]()
 
         def look(point: Vector) -> None:
@@ -263,7 +295,7 @@ class Program(Family):
         return jnp.array(self.layout.centre)
 
     def anchors(self, n_columns: int) -> Vector:
-        """The scales, or else the first parameter."""
+        """Marks the constrained parameters, such as scales, or else the first parameter."""
         latents = self.layout.latents
         mask = np.concatenate([np.full(part.size, float(bool(part.prefix))) for part in latents])
         return mask if mask.any() else np.eye(len(mask))[0]
@@ -272,6 +304,10 @@ class Program(Family):
         return Affine(np.eye(self.n_parameters(0)), np.zeros(self.n_parameters(0)))
 
     def named(self, parameters: Vectors) -> dict[str, Array]:
+        """Converts flat parameters to the constrained value of each latent site, by name.
+
+        Deterministic sites that do not depend on the rows are included. Leading axes are kept.
+        """
         values = jax.device_get(
             _constrained(self.ungrouped, parameters.reshape(-1, parameters.shape[-1]))
         )
@@ -279,20 +315,22 @@ class Program(Family):
         return {name: values[name].reshape(stack + values[name].shape[1:]) for name in order}
 
     def flattened(self, variables: Mapping[str, Array]) -> Vectors:
+        """Undoes `named`, for the latent sites' values with leading (chain, draw) axes."""
         return np.asarray(_unconstrained(self.ungrouped, dict(variables)))
 
     def variable_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Gives the shape of each latent site's constrained value, by name."""
         return {latent.name: latent.shape for latent in self.layout.latents}
 
 
 def nearby(centre: Vector, seed: int) -> Vector:
-    """A point at which nothing cancels by chance."""
+    """Gives a random point close to `centre`, at which nothing should cancel by symmetry."""
     return centre + 0.01 * np.random.default_rng(seed).standard_normal(len(centre))
 
 
 @compiled(0)
 def _slopes(model: Program, rows: Rows | None, points: Vectors) -> tuple[PerDraw, Vectors]:
-    """Of the rows' loss, or with no rows of the prior's."""
+    """Gives the rows' loss, or with no rows -log p(W), and its gradient at each point."""
 
     def loss(point: Vector) -> Scalar:
         return -model.log_prior(None, point) if rows is None else total_loss(model, rows, point)

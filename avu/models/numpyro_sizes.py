@@ -32,7 +32,7 @@ _ONLY_SIZES = (
 
 
 def ranges_in(layout: Layout, rows: Rows) -> tuple[Range, ...]:
-    """Of each column that holds codes: whole numbers from near zero, with few left out."""
+    """Gives the range of each column of codes: whole numbers from near zero, with few unused."""
     cells, found = np.column_stack([rows.x, rows.y]), []
     for column in {part.start for part in layout.arguments if part.kind in ("code", "whole")}:
         values = np.unique(cells[:, column]).astype(int).tolist()
@@ -42,12 +42,12 @@ def ranges_in(layout: Layout, rows: Rows) -> tuple[Range, ...]:
 
 
 def span_of(column: int, least: int, greatest: int) -> Range:
-    """The range that leaves no code out."""
+    """Gives the range in which every code from `least` to `greatest` is used."""
     return column, least, greatest, greatest - least + 1
 
 
 def with_range(layout: Layout, new: Range) -> Layout:
-    """The layout with this range in place of the one for the same column."""
+    """Gives the layout with this range in place of the one for the same column."""
     ranges = tuple(new if own[0] == new[0] else own for own in layout.ranges or ())
     return layout._replace(ranges=ranges)
 
@@ -66,7 +66,7 @@ def narrowed(function: Callable[..., Any], layout: Layout) -> Layout:
 
 
 def gives_size(function: Callable[..., Any], layout: Layout, own: Range) -> bool:
-    """Whether one more code would change the shape of a latent site."""
+    """Says whether one more code in this range would change the shape of a latent site."""
     column, least, greatest, count = own
     wider = with_range(layout, (column, least, greatest + 1, count + 1))
     return _latents(function, wider) != layout.latents

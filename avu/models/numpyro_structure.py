@@ -1,4 +1,4 @@
-"""Finding a program's groups: the parameters that only the rows with one code read."""
+"""Finds a program's groups: the parameters on which only the rows with one code depend."""
 
 from dataclasses import replace
 
@@ -22,7 +22,17 @@ _MAX_OWN, _DEALS = 8, 4
 
 
 def with_groups(model: Program, rows: Rows, preferred: str | None = None) -> Program:
-    """Grouped by the `preferred` argument if that works, or else by the one that owns most."""
+    """Looks for a column of codes that splits the parameters into shared ones and groups.
+
+    Args:
+        model: The program.
+        rows: Its encoded rows.
+        preferred: The argument to group by, if that works. Otherwise the one whose groups hold the
+            most parameters is chosen.
+
+    Returns:
+        The program with the groups in its layout, or as it was if there are none.
+    """
     found = {}
     for part in model.layout.arguments:
         if part.kind in ("code", "whole") and part.start < model.layout.width - 1:
@@ -33,6 +43,7 @@ def with_groups(model: Program, rows: Rows, preferred: str | None = None) -> Pro
 
 
 def hierarchy_of(model: Program, rows: Rows) -> Hierarchy:
+    """Assigns each row and each term of the prior to its group, in a model with groups."""
     assert model.groups
     terms = _groups_of_terms(model, model.groups)
     assert terms is not None
@@ -40,7 +51,7 @@ def hierarchy_of(model: Program, rows: Rows) -> Hierarchy:
 
 
 def whole_span(layout: Layout) -> tuple[int, int] | None:
-    """The first code and the number of codes that the groups' sites have room for.
+    """Gives the first code, and the number of codes, that the groups' sites have room for.
 
     It is None unless each of a group's parameters moves along one axis of its site, by one place
     for each code, and those axes agree.
@@ -60,7 +71,16 @@ def whole_span(layout: Layout) -> tuple[int, int] | None:
 
 
 def read_by_level(model: Program, levels: Argument, first: int = 0) -> Bool[np.ndarray, "k d"]:
-    """Which parameters a made-up row reads, for each of the codes or indicators in `levels`."""
+    """Finds the parameters on which a synthetic row's likelihood depends, for each level.
+
+    Args:
+        model: The program.
+        levels: The argument whose codes or indicators are tried in turn.
+        first: The first code to try.
+
+    Returns:
+        A mask, shaped (level, parameter).
+    """
     layout = model.layout
     cells = np.repeat(np.array(layout.made_up_row()), levels.size, axis=0)
     for other in layout.arguments:
@@ -74,7 +94,7 @@ def read_by_level(model: Program, levels: Argument, first: int = 0) -> Bool[np.n
 
 
 def _grouped_by(model: Program, rows: Rows, part: Argument) -> Program | None:
-    """Whole numbers span all that the function has room for, and not just the rows' extremes."""
+    """Groups by one argument, over every code that the function has room for if possible."""
     if part.kind == "code":
         return _grouped_over(model, rows, part, 0, part.size)
     codes = rows.x[:, part.start]
@@ -88,8 +108,10 @@ def _grouped_by(model: Program, rows: Rows, part: Argument) -> Program | None:
 def _grouped_over(
     model: Program, rows: Rows, part: Argument, first: int, count: int
 ) -> Program | None:
-    """The gradient is linear in the rows' weights. So weighting them by their codes multiplies
-    a parameter's slope by a whole number exactly if the rows of that one code read it.
+    """Groups the parameters by `count` codes from `first`, or gives None if that fails.
+
+    The gradient is linear in the rows' weights. So weighting the rows by their codes multiplies a
+    parameter's slope by a whole number exactly if only the rows of that one code depend on it.
     """
     codes, rng, n = rows.x[:, part.start], np.random.default_rng(0), len(rows.y)
     if not 2 <= count <= min(MAX_PARAMETERS, model.n_parameters(0)):
@@ -122,7 +144,11 @@ def _grouped_over(
 
 
 def _groups_of_terms(model: Program, groups: Groups) -> Integer[np.ndarray, " term"] | None:
-    """None if a prior term joins two groups. Moving half of them shows one bit of each code."""
+    """Gives the group of each term of the prior, or None if a term joins two groups.
+
+    A term that involves no group gets the number of groups. Moving the parameters of half the
+    groups at a time reveals one bit of each term's group.
+    """
     k, point = len(groups.own), nearby(np.array(model.layout.centre), 5)
     bits = (np.arange(k) >> np.arange((k - 1).bit_length())[:, None] & 1).astype(bool)
     halves = np.concatenate([np.zeros((1, k), bool), bits, ~bits])
@@ -137,6 +163,7 @@ def _groups_of_terms(model: Program, groups: Groups) -> Integer[np.ndarray, " te
 
 @compiled(0)
 def prior_terms_at(model: Program, points: Vectors) -> Array:
+    """Gives the terms of the log prior at each of the points, shaped (point, term)."""
     return jax.vmap(lambda point: model.trace(point).prior_terms())(points)
 
 

@@ -1,4 +1,4 @@
-"""Running a NumPyro function on shapes alone, to list its sites. Nothing is compiled."""
+"""Runs a NumPyro function on shapes alone, to list its sites. Nothing is compiled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +19,11 @@ _READS_VALUES = (
 
 
 class Survey(NamedTuple):
+    """The sites of a function, on a table with a given number of rows.
+
+    `n_channels` is the size of `Trace.channels`, and `plates` has each plate's declared size.
+    """
+
     latents: tuple[Latent, ...]
     counts: dict[str, int]  # the number of log probabilities at each site
     deterministic: list[tuple[str, tuple[int, ...]]]  # each such site's name and shape
@@ -31,13 +36,21 @@ class ReadsValuesError(InputError):
 
 
 class NoSuchSiteError(InputError):
+    """A site that was named as observed is not. `with_data` lists the sites that are."""
+
     def __init__(self, message: str, with_data: Sequence[str]):
         super().__init__(message)
         self.with_data = tuple(with_data)
 
 
 def survey(function: Callable[..., Any], layout: Layout, n_rows: int) -> Survey:
-    """The function's sites on a table of so many rows. Any failure is an `InputError`."""
+    """Lists a function's sites on a table of so many rows, by tracing it without values.
+
+    Raises:
+        ReadsValuesError: If the function needs a column's values in Python or NumPy.
+        NoSuchSiteError: If a site of `layout.observed` is not an observed site of the function.
+        InputError: If the function fails in any other way.
+    """
     found = []
 
     def record(cells: tracing.Cells) -> None:

@@ -1,4 +1,4 @@
-"""Running a user's NumPyro function on rows. No other module touches NumPyro's handlers."""
+"""Runs a user's NumPyro function on rows. No other module touches NumPyro's handlers."""
 
 import functools
 import math
@@ -26,11 +26,15 @@ Site: TypeAlias = dict[str, Any]
 
 
 class Argument(NamedTuple):
-    """`start` and `stop` are columns of the cells.
+    """Says which cells of a row an argument of the function receives, and in what form.
 
-    The kinds are `real`, `whole` and `flag` for a numeric column, `code` for a text column's codes,
-    `levels` for their number, and `matrix` for several columns. The span of the last but one, and
-    of a `code`, is as long as there are levels. `level` reads a code from indicators.
+    Attributes:
+        name: The name of the argument, or of the observed site that is given data.
+        kind: "real", "whole" or "flag" for a numeric column, as floats, integers or Booleans.
+            "matrix" for several columns. "code" for a text column that is stored as codes, "level"
+            for one that is stored as indicators, and "levels" for its number of levels.
+        start: The first column of the cells.
+        stop: One past the last. For "code" and "levels" it is `start` plus the number of levels.
     """
 
     name: str
@@ -43,6 +47,7 @@ class Argument(NamedTuple):
         return self.stop - self.start
 
     def value(self, cells: Cells) -> Any:
+        """Gives what the function receives for this argument, on these rows."""
         block = cells[:, self.start : self.stop]
         if self.kind == "levels":
             return self.size
@@ -55,7 +60,15 @@ class Argument(NamedTuple):
 
 
 class Latent(NamedTuple):
-    """`shape` is the site's own, and `free_shape` that of its unconstrained value."""
+    """A latent site of the function, which is a block of the flat parameters.
+
+    Attributes:
+        name: The site's name.
+        shape: The shape of the site's own value.
+        free_shape: The shape of its unconstrained value.
+        prefix: What its parameters' names start with: "log_" for a positive site, "free_" for any
+            other constrained one, and otherwise nothing.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -68,6 +81,7 @@ class Latent(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The name of each of its parameters, such as "log_sigma" or "beta[0,1]"."""
         return [
             self.prefix + self.name + (str(list(index)).replace(" ", "") if index else "")
             for index in np.ndindex(self.free_shape)
@@ -75,17 +89,28 @@ class Latent(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """`conditioned` gives data to the observed sites that the function leaves without any.
+    """How a NumPyro function meets a table, and what was measured of it. A file stores this.
 
-    `centre` and `curvature` describe a Gaussian near the prior. `derived` are the deterministic
-    sites that do not depend on the rows. The ranks are as in `avu.models.automatic`.
-
-    `row_plates` were given a fixed size, and get that of the rows at hand. `integrated` are the
-    latent sites of one row. `ranges` has the column, the least and greatest value and the number of
-    values of each column of codes that the function reads in NumPy. `grouping` is the column and
-    the first code of the groups, and `own` lists each one's parameters.
-
-    `fingerprint` and `responses` recognise the function. An older file has only the first.
+    Attributes:
+        width: The number of cells in a row, with the target last.
+        arguments: What each argument of the function receives.
+        conditioned: The data for each observed site that the function leaves without any.
+        observed: The sites that make up a row's likelihood.
+        temperature: The factor on the log likelihood.
+        latents: The latent sites, in the order of the flat parameters.
+        derived: The deterministic sites that do not depend on the rows.
+        centre, curvature: The means and precisions of independent normals near the prior.
+        row_rank, prior_rank: The `Terms.rank` of the rows' terms and of the prior's. A `prior_rank`
+            of 0 means that those normals are the prior.
+        fingerprint, responses: The values by which the function is recognised. An older file has
+            only the first.
+        row_plates: Plates that were declared with a fixed size, and get that of the rows at hand.
+        integrated: The latent sites that belong to one row, and are integrated out of its loss.
+        ranges: For each column of codes that the function reads in NumPy: its position, its least
+            and greatest code, and its number of codes. None if no column needs to pass through
+            NumPy.
+        grouping: The position of the column of groups and its first code, or nothing.
+        own: The positions of each group's own parameters.
     """
 
     width: int
@@ -108,6 +133,7 @@ class Layout(NamedTuple):
     responses: tuple[float, ...] = ()
 
     def split(self, parameters: Vector) -> dict[str, Array]:
+        """Splits flat parameters into the unconstrained value of each latent site."""
         ends = np.cumsum([latent.size for latent in self.latents])
         return {
             latent.name: jnp.asarray(parameters)[end - latent.size : end].reshape(latent.free_shape)
@@ -125,12 +151,12 @@ class Layout(NamedTuple):
         return spans
 
     def name_of(self, column: int) -> str:
-        """The argument that receives this column of the cells."""
+        """Gives the name of the argument that receives this column of the cells."""
         named = (part for part in self.arguments if part.start == column and part.kind != "levels")
         return next(named).name
 
     def made_up_row(self) -> Float[jax.Array, "1 width"]:
-        """Cells for evaluating the prior, which must not need anyone's row."""
+        """Gives one synthetic row, so that the prior can be evaluated without anyone's data."""
         cells = np.ones((1, self.width))
         for argument in (*self.arguments, *self.conditioned):
             if argument.kind in ("whole", "code"):
@@ -141,7 +167,7 @@ class Layout(NamedTuple):
 
 
 def undecorated(function: Any) -> Callable[..., Any]:
-    """Without its handlers. As a decorator, one hides the function's signature."""
+    """Strips NumPyro handlers from a function, since as decorators they hide its signature."""
     if isinstance(function, functools.partial):
         return functools.partial(undecorated(function.func), *function.args, **function.keywords)
     is_handler = isinstance(function, numpyro.primitives.Messenger) and function.fn is not None
@@ -149,14 +175,20 @@ def undecorated(function: Any) -> Callable[..., Any]:
 
 
 def cells_of(rows: Rows) -> Cells:
-    """A masked row becomes a copy of a real one, so that it gives no NaN."""
+    """Joins x and y. A row of weight zero becomes a copy of a real one, so it gives no NaN."""
     cells, present = jnp.column_stack([rows.x, rows.y]), rows.weight != 0
     return jnp.where(present[:, None], cells, cells[jnp.argmax(present)])
 
 
 class Trace(NamedTuple):
-    """One run of the function. `free` holds the unconstrained value of each latent site, and
-    `local` that of each that belongs to the rows."""
+    """The record of one run of the function.
+
+    Attributes:
+        sites: NumPyro's record of each site.
+        free: The unconstrained value of each latent site that is a parameter.
+        observed: The names of the sites that make up the likelihood.
+        local: The unconstrained value of each latent site that belongs to the rows.
+    """
 
     sites: dict[str, Site]
     free: dict[str, Array]
@@ -164,7 +196,7 @@ class Trace(NamedTuple):
     local: dict[str, Array]
 
     def log_probability(self, name: str) -> Array:
-        """Element by element where it factorises, with the site's mask and scale applied."""
+        """Gives a site's log density, masked and scaled, and elementwise where it factorises."""
         site = self.sites[name]
         distribution = site["fn"]
         while type(distribution) is distributions.Independent and site["scale"] is None:
@@ -173,21 +205,27 @@ class Trace(NamedTuple):
         return value if site["scale"] is None else value * site["scale"]
 
     def log_likelihood(self) -> Scalar:
+        """Sums the log densities of the observed sites, without the temperature."""
         return jnp.asarray(sum(self.log_probability(name).sum() for name in self.observed))
 
     def log_local_prior(self) -> Scalar:
+        """Gives the log prior of the rows' own latent variables, on the unconstrained scale."""
         return jnp.asarray(sum(term.sum() for term in self._terms(list(self.local), self.local)))
 
     def of_type(self, kind: str) -> dict[str, Site]:
         return {name: site for name, site in self.sites.items() if site["type"] == kind}
 
     def prior_sites(self) -> list[str]:
+        """Names the sample sites that belong to neither the likelihood nor the rows."""
         return [
             name for name in self.of_type("sample") if name not in (*self.observed, *self.local)
         ]
 
     def prior_terms(self) -> Vector:
-        """Terms that sum to the log prior of the unconstrained parameters."""
+        """Gives terms that sum to the log prior of the unconstrained parameters.
+
+        They are the sites' log densities, and the log Jacobians of the maps onto their supports.
+        """
         return jnp.concatenate(list(map(jnp.ravel, self._terms(self.prior_sites(), self.free))))
 
     def _terms(self, names: list[str], values: dict[str, Array]) -> list[Array]:
@@ -199,16 +237,16 @@ class Trace(NamedTuple):
         return terms
 
     def channels(self) -> Vector:
-        """Everything through which the parameters can reach the likelihood."""
+        """Gives, as one vector, every value through which parameters reach the likelihood."""
         return floats_of(self.declared() + self.undeclared())
 
     def declared(self) -> list[Any]:
-        """The leaves of the observed sites, where a distribution should keep its parameters."""
+        """Gives the pytree leaves of the rows' sites, where distributions keep parameters."""
         sites = (self.sites[name] for name in (*self.observed, *self.local))
         return jax.tree.leaves([[site[key] for key in ("fn", "value", "scale")] for site in sites])
 
     def undeclared(self) -> list[Any]:
-        """Any other traced value that the likelihood reads: an attribute, a closure, a global."""
+        """Gives any other traced value that the likelihood reads, as from a closure or global."""
         declared = set(map(id, self.declared()))
         read = jax.make_jaxpr(lambda: self.log_likelihood())().consts
         return [part for part in read if isinstance(part, Tracer) and id(part) not in declared]
@@ -221,7 +259,7 @@ class Trace(NamedTuple):
         )
 
     def in_support(self, name: str) -> Flag:
-        """Whether each observation is possible, or else masked out."""
+        """Says whether all of a site's observations are possible, or else it is masked out."""
         site = self.sites[name]
         inside = site["fn"].support(site["value"])
         if site["fn"].is_discrete:
@@ -230,6 +268,7 @@ class Trace(NamedTuple):
 
 
 def floats_of(parts: list[Any]) -> Vector:
+    """Joins the floating-point arrays among `parts` into one vector, and skips the others."""
     floats = [part.ravel() for part in map(jnp.asarray, parts) if part.dtype.kind == "f"]
     return jnp.concatenate(floats or [jnp.zeros(0)])
 
@@ -242,10 +281,25 @@ def run(
     constrained: Mapping[str, Array] | None = None,
     fresh: tuple[Mapping[str, Array], jax.Array] | None = None,
 ) -> Trace:
-    """At the unconstrained values `free`, at the sites' own values, or at the prior's centre.
+    """Runs the function on some rows, with its latent sites set to given values.
 
-    `fresh` has masks of the values to draw from their prior instead, and a key for that. A site of
-    the rows that is given no value gets one that differs from row to row.
+    A latent site that is given no value is set to its prior's mean if it is unconstrained, and
+    otherwise to zero on the unconstrained scale. One that belongs to the rows is then varied from
+    row to row.
+
+    Args:
+        function, layout: The user's function, and how it meets the table.
+        cells: The rows.
+        free: Unconstrained values of latent sites, by name.
+        constrained: Values on the sites' own scales, which take precedence.
+        fresh: Masks, by site, of the entries to draw from their prior instead, and a key for that.
+
+    Returns:
+        The trace.
+
+    Raises:
+        InputError: If the function has a discrete latent site, a `param` or mutable site, `scan` or
+            `cond`, or an observed site with no data.
     """
     used: dict[str, Array] = {}
 
@@ -282,7 +336,13 @@ def simulate(
     key: jax.Array,
     values: Mapping[str, Array] | None = None,
 ) -> dict[str, Site]:
-    """Draw the observed sites afresh, and the latent ones too unless `values` gives them."""
+    """Draws the observed sites afresh, and the latent ones too unless `values` gives them.
+
+    The rows in `cells` supply the function's arguments, and `values` are on the sites' own scales.
+
+    Returns:
+        NumPyro's record of each site, by name.
+    """
 
     class Unobserve(numpyro.primitives.Messenger):
         def process_message(self, site: Site) -> None:
@@ -297,18 +357,18 @@ def simulate(
 
 
 def layers_of(distribution: Any) -> list[Any]:
-    """The distribution, then the one that it wraps, and so on."""
+    """Lists a distribution, then the one that it wraps, and so on."""
     inner = layers_of(distribution.base_dist) if hasattr(distribution, "base_dist") else []
     return [distribution, *inner]
 
 
 def is_censored(distribution: Any) -> bool:
-    """By name, since not every release of NumPyro has these classes."""
+    """Tests a distribution's class by its name, since not every NumPyro has censored ones."""
     return type(distribution).__name__.endswith("CensoredDistribution")
 
 
 def _count_trials_in_integers(distribution: Any) -> None:
-    """A column of trials arrives as floats, which NumPyro can score but cannot sample with."""
+    """Casts trials to integers in place. NumPyro can score floats there, but not sample."""
     distribution = layers_of(distribution)[-1]
     trials = getattr(distribution, "total_count", None)
     is_count = distribution.arg_constraints.get("total_count") is constraints.nonnegative_integer
@@ -317,7 +377,7 @@ def _count_trials_in_integers(distribution: Any) -> None:
 
 
 class _WholePlates(numpyro.primitives.Messenger):
-    """No plate subsamples, and those of the rows are as long as the rows at hand."""
+    """A handler that stops subsampling, and makes the rows' plates as long as the rows given."""
 
     def __init__(self, function: Any, row_plates: tuple[str, ...], n_rows: int):
         super().__init__(function)
@@ -348,10 +408,11 @@ def _sites(model: Any, layout: Layout, cells: Cells, key: jax.Array) -> dict[str
 
 
 def _open_to_numpy(column: Any, codes: list[int] | None) -> None:
-    """Let a traced column through NumPy's elementwise functions. If it holds codes, whatever asks
-    for its values gets each code once, so that sizes are the whole table's on any row.
+    """Lets a traced column pass through NumPy's elementwise functions.
 
-    JAX accepts only its own tracers as indices, so the tracer's class is changed, and not wrapped.
+    If it holds codes, whatever asks for its values gets each code once, so that sizes are those of
+    the whole table even on one row. JAX accepts only its own tracers as indices, so the tracer is
+    not wrapped. Its class is changed in place.
     """
 
     def elementwise(_: Any, function: np.ufunc, method: str, *parts: Any, **options: Any) -> Any:
@@ -391,7 +452,7 @@ def _require_supported(site: Site, observed: tuple[str, ...]) -> None:
 
 
 def _prefix(transform: Any) -> str:
-    """How a parameter's name says that it is a site's unconstrained value."""
+    """Gives the start of a parameter's name that marks it as a transformed value."""
     transform = getattr(transform, "base_transform", transform)
     if isinstance(transform, IdentityTransform):
         return ""

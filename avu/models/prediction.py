@@ -36,6 +36,20 @@ class Prediction(NamedTuple):
 
 
 def predict(model: Family, q: Gaussian, rows: Rows, level: float) -> Prediction:
+    """Predicts E[y | x] for each row, with a central credible interval.
+
+    With one linear predictor, the interval is that predictor's own, passed through the inverse
+    link. For softmax and ordinal models it comes from 1,000 fixed draws of the parameters.
+
+    Args:
+        model: A regression or a classifier.
+        q: The posterior.
+        rows: Rows in the coordinates of `q`. Their targets are not read.
+        level: The probability inside the interval.
+
+    Returns:
+        The posterior mean and the two ends, for each row.
+    """
     mean = _means(model, q, rows)
     if isinstance(model, Classifies):
         draws = q.draws(matched_noise(np.random.default_rng(0), _DRAWS, q.mean.size))
@@ -54,9 +68,14 @@ def predict(model: Family, q: Gaussian, rows: Rows, level: float) -> Prediction:
 def outcome_interval(
     model: Dispersed, q: Gaussian, rows: Rows, level: float
 ) -> Float[Array, "2 n"]:
-    """Central quantiles of a new y, whose distribution is a mixture over the posterior.
+    """Gives a central interval for a new observation of each row's y.
 
-    Each lies between the least and the greatest of the components', and is found by bisection.
+    The predictive distribution is a mixture, over quadrature nodes for the predictor and the shape.
+    Each of its quantiles lies between the least and the greatest of the components' quantiles, and
+    is found by bisection. The arguments are those of `predict`.
+
+    Returns:
+        The lower ends and the upper ends, which are whole numbers for counts.
     """
     nodes, weights = gauss_hermite(1, _NODES)
     tails, parts = np.array([1 - level, 1 + level])[:, None, None, None] / 2, []
@@ -77,10 +96,11 @@ def outcome_interval(
 
 
 def predictive_kl(model: Family, q: Gaussian, p: Gaussian, rows: Rows) -> PerRow:
-    """For each row, the KL between q's and p's class probabilities, or else linear predictors.
+    """Gives, for each row, the KL from what q predicts to what p predicts.
 
-    By the data-processing inequality each is at most KL(q || p). So it can refute a claim
-    about the parameters, and cannot certify one.
+    For a classifier that is between the averaged class probabilities, and otherwise between the
+    Gaussians of the linear predictor. By the data-processing inequality each is at most KL(q || p).
+    So it can refute a claim about the parameters, and cannot certify one.
     """
     if model.target in ("binary", "classes"):
         first, second = (_means(model, posterior, rows) for posterior in (q, p))

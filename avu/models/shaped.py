@@ -1,7 +1,8 @@
-"""Regressions whose loss also reads a few shared parameters: a noise, a shape, or cutpoints.
+"""Regressions whose loss also depends on a few shape parameters: a noise, a shape or cutpoints.
 
 A row's loss depends on the parameters only through its predictor and those shapes. So it is
-averaged and differentiated in that small space, and the results are lifted to the model's own.
+averaged and differentiated in that small space, and the results are mapped back to the model's
+parameters by the chain rule.
 """
 
 import abc
@@ -30,7 +31,10 @@ _PER_SHAPE, _FOR_PREDICTOR = {0: 1, 1: 5, 2: 3, 3: 3}, 15
 
 
 class Given(NamedTuple):
-    """The Gaussian of a row's linear predictors, given the shapes at each node."""
+    """The Gaussian of a row's k linear parts, given the shapes at each quadrature node.
+
+    Only the means depend on the node.
+    """
 
     means: Float[Array, "k node"]
     covariance: Float[Array, "k k"]
@@ -38,36 +42,41 @@ class Given(NamedTuple):
 
 @dataclass(frozen=True)
 class Shaped(Family):
-    """A loss l(y, x.w + offset, s). The shapes s come last among the parameters.
+    """A model with a loss l(y, x.w + offset, s), whose shapes s are its last parameters.
 
-    A family gives `link_loss`, and `smoothed` too if it has a better way than quadrature.
+    A subclass gives `link_loss`, and `smoothed` too if it has a better way than quadrature.
     """
 
     shape_name: ClassVar[str] = "log_shape"
 
     @abc.abstractmethod
     def link_loss(self, y: Any, predictor: Array, shapes: Shapes) -> Array:
-        """For one row, elementwise in the nodes, which are the last axis."""
+        """Gives one row's loss at each quadrature node, which is the last axis."""
 
     def smoothed(self, y: Any, mean: PerNode, variance: PerNode, shapes: Shapes) -> PerNode:
-        """The loss averaged over a predictor that is N(mean, variance)."""
+        """Averages one row's loss over a predictor that is N(mean, variance), at each node."""
         nodes, weights = gauss_hermite(1, _FOR_PREDICTOR)
         return weights @ self.link_loss(y, mean + jnp.sqrt(variance + tiny() ** 2) * nodes, shapes)
 
     @property
     def n_shapes(self) -> int:
+        """How many shape parameters follow the coefficients."""
         return 1
 
     def designs(self, x: Design) -> Float[Array, "n k c"]:
-        """The predictor is a sum of k linear parts, each times one of the `loadings`."""
+        """Splits each row of x into the designs of k linear parts. By default there is one.
+
+        The predictor is offset + sum_k loadings_k(s) designs_k.w.
+        """
         return x[:, None]
 
     def loadings(self, shapes: Shapes) -> Float[Array, "k node"]:
+        """Gives the factor, a function of the shapes, on each linear part of the predictor."""
         return jnp.ones((1, shapes.shape[1]))
 
     @property
     def chunk(self) -> int:
-        """A row's third derivatives take room for each pair of its directions."""
+        """How many rows are summed at once. More shapes take more memory, so they get fewer."""
         return max(8, CHUNK // power_of_two((1 + self.n_shapes) ** 2))
 
     def n_parameters(self, n_columns: int) -> int:
@@ -86,7 +95,16 @@ class Shaped(Family):
     def conditioned(
         self, mean: Vector, covariance: Matrix, x: Design
     ) -> tuple[Given, Shapes, PerNode]:
-        """Each row's predictors given the shapes, the shapes at each node, and its weight."""
+        """Conditions each row's linear parts on the shapes, at quadrature nodes for those.
+
+        For (w, s) ~ N(m, S),
+
+            w | s ~ N( m_w + S_ws S_ss^-1 (s - m_s), S_ww - S_ws S_ss^-1 S_sw ).
+
+        Returns:
+            The conditional Gaussians, without the offsets and stacked over the rows of x; the
+            shapes at each node; and each node's weight.
+        """
         width, designs = x.shape[1], self.designs(x)
         nodes, weights = _rule(self.n_shapes)
         root = jnp.linalg.cholesky(covariance[width:, width:] + tiny() * jnp.eye(self.n_shapes))
@@ -121,8 +139,11 @@ class Shaped(Family):
     def _each_row(
         self, derive: Callable[..., Any], mean: Vector, covariance: Matrix, rows: Rows
     ) -> Any:
-        """What `derive` makes of each row's expected loss, as a function of a shift of its parts
-        and of the shapes, at no shift and times the row's weight."""
+        """Applies `derive` to each row's weighted expected loss, and evaluates the result.
+
+        The loss is written as a function of a shift in the row's linear parts and in the shapes,
+        and is evaluated at no shift.
+        """
         given, shapes, weights = self.conditioned(mean, covariance, rows.x)
         n_parts = given.means.shape[1]
 
@@ -142,7 +163,7 @@ class Shaped(Family):
         return jax.vmap(of)(self.targets(rows), rows.offset, rows.weight, given)
 
     def _lift(self, x: Design) -> Float[Array, "n r d"]:
-        """The gradient of each of a row's parts, and of each shape."""
+        """Gives the gradient in the parameters of each row's linear parts, and of each shape."""
         (n, width), p = x.shape, self.n_shapes
         parts = jnp.pad(self.designs(x), ((0, 0), (0, 0), (0, p)))
         return jnp.hstack(

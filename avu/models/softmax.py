@@ -20,9 +20,10 @@ from avu.models.glm import simulate_labels
 
 @dataclass(frozen=True)
 class Softmax(Family):
-    """y ~ Categorical(softmax(W x)), with one block of parameters for each class.
+    """Multinomial logistic regression: y ~ Categorical(softmax(W x)).
 
-    Expectations use one fixed cubature rule, the same in the fit and in every downdate.
+    The parameters are one block of coefficients for each class. Expectations use one fixed cubature
+    rule, which is the same in the fit and in every request.
     """
 
     n_classes: int = 3
@@ -55,7 +56,11 @@ class Softmax(Family):
     def log_probabilities(
         self, mean: Vector, covariance: Matrix, x: Design
     ) -> tuple[Float[Array, "n k node"], Float[Array, " node"]]:
-        """Log class probabilities at each node, and the weights of the nodes."""
+        """Gives each row's log class probabilities at the cubature nodes for its logits.
+
+        Returns:
+            The log probabilities for W ~ N(mean, covariance), and the weights of the nodes.
+        """
         k, d = self.n_classes, x.shape[1]
         nodes, weights = _cubature(k - 1)
         # Softmax ignores a shift of all the logits, so k - 1 contrasts carry the whole integral.
@@ -85,7 +90,12 @@ class Softmax(Family):
         return Moments(value, gradient.ravel(), hessian.reshape(mean.size, mean.size))
 
     def chunk_third(self, mean: Vector, covariance: Matrix, rows: Rows) -> Tensor:
-        """The third derivative of log-sum-exp is the third cumulant of a class indicator."""
+        """Gives the expected third derivative, from the third cumulant of a class indicator.
+
+        With d_ab for Kronecker's delta, the third derivative of log-sum-exp in the logits is
+
+            p_a d_ab d_ac - (d_ab p_a p_c + d_ac p_a p_b + d_bc p_a p_b) + 2 p_a p_b p_c.
+        """
         log_p, weights = self.log_probabilities(mean, covariance, rows.x)
         p, eye = jnp.exp(log_p), np.eye(self.n_classes)
         paired = jnp.einsum("ab,nbc->nabc", eye, (p * weights) @ p.mT)
@@ -98,7 +108,11 @@ class Softmax(Family):
         return jnp.einsum("nabc,nijk->aibjck", cumulant, cubes).reshape((mean.size,) * 3)
 
     def curvature_ceiling(self, rows: Rows) -> Matrix:
-        """diag(p) - p p' is at most (I - 1 1' / K) / 2 (Boehning 1992)."""
+        """Bounds the Hessian, using diag(p) - p p' <= (I - 1 1' / K) / 2 for K classes.
+
+        References:
+            Boehning (1992), Multinomial logistic regression algorithm.
+        """
         centring = np.eye(self.n_classes) - 1 / self.n_classes
         return np.kron(centring / 2, rows.x.T @ (rows.weight[:, None] * rows.x))
 
@@ -110,7 +124,7 @@ class Softmax(Family):
 
 
 def _by_pairs(entry: Callable[[Array, Array], Array], size: int) -> Array:
-    """entry(a, b) for every pair, given that it equals entry(b, a). The loop saves memory."""
+    """Evaluates a symmetric entry(a, b) for every pair, in a loop if that saves memory."""
     first, second = np.triu_indices(size)
     place = np.zeros((size, size), int)
     place[first, second] = place[second, first] = np.arange(len(first))
@@ -120,7 +134,7 @@ def _by_pairs(entry: Callable[[Array, Array], Array], size: int) -> Array:
 
 
 def _cubature(size: int) -> Rule:
-    """The numbers of nodes were chosen by hand, to keep a row's cost low as classes are added."""
+    """Gives a rule whose size was chosen by hand, to keep rows cheap as classes are added."""
     if size <= 3:
         return gauss_hermite(size, {1: 48, 2: 11, 3: 5}[size])
     return sobol(size, 64 if size <= 12 else 256)
