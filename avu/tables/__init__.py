@@ -1,1 +1,1 @@
-"""Reading people's tables, and turning them into rows of numbers."""
+"""Reads users' tables, and turns them into rows of numbers."""

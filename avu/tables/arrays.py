@@ -1,4 +1,4 @@
-"""Labelled arrays: images as idx files, and images or features as .npz."""
+"""Reads labelled arrays for neural networks: images as idx files, or any features as .npz."""
 
 import gzip
 import math
@@ -18,9 +18,14 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 class Labelled(NamedTuple):
-    """Rows in float32, flattened, with bytes scaled to [0, 1] and classes numbered from zero.
+    """A classification data set, as flat float32 rows with classes numbered from zero.
 
-    `shape` is what each row had before that, such as an image's height and width.
+    Attributes:
+        name: The name of its file or folder.
+        train: The training rows. Values that were stored as bytes are scaled to [0, 1].
+        test: The test rows, or None if the source has none of its own.
+        n_classes: The number of classes.
+        shape: The shape of a row before it was flattened, such as an image's height and width.
     """
 
     name: str
@@ -31,7 +36,19 @@ class Labelled(NamedTuple):
 
 
 def read_labelled(source: str) -> Labelled:
-    """`source` is "digits", an .npz file, or a folder with one of those or four idx files."""
+    """Reads a classification data set.
+
+    Args:
+        source: "digits" for scikit-learn's digits, an .npz file, or a folder with one such file or
+            with MNIST's four idx files. An .npz file holds x and y, or x_train, y_train, x_test and
+            y_test.
+
+    Returns:
+        The data set.
+
+    Raises:
+        InputError: If the source is missing, damaged or too large, or its arrays do not match.
+    """
     if source == "digits":
         from sklearn.datasets import load_digits
 
@@ -51,7 +68,10 @@ def read_labelled(source: str) -> Labelled:
 
 
 def with_test_rows(data: Labelled, fraction: float, rng: np.random.Generator) -> tuple[Rows, Rows]:
-    """Shuffled training rows, and the file's own test rows or else `fraction` of the others."""
+    """Gives shuffled training rows and test rows.
+
+    The test rows are the data set's own. If it has none, `fraction` of the others are held out.
+    """
     rows = data.train.take(rng.permutation(len(data.train.y)))
     if data.test is not None:
         return rows, data.test

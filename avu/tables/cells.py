@@ -1,12 +1,12 @@
-"""How a cell is spelt, and the versions of the rules by which a table is read.
+"""How a cell is written as text, and the versions of the rules by which a table is read.
 
-A model keeps only hashes of its rows, which cannot be converted. So it records the version that
-read them, and reads each request in the same way until it is refitted.
+A model keeps only hashes of its rows, which cannot be converted. So it records the version of the
+rules that read them, and reads each request in the same way until it is refitted.
 
-Version 1 spelt bytes as Python prints them, dropped the leading zeros of partition keys and of
-Excel's formats, and took a declared category called NA for a gap. In a formula it compared dates
-and ordered categories as text, and `&`, `|` and `~` were logical. It also fitted the files that
-have a `Table.flaw`, and IDs that may have been rounded or garbled.
+Version 1 wrote bytes as Python prints them, dropped the leading zeros of partition keys and of
+Excel's formats, and took a declared category called NA for a missing value. In a formula it
+compared dates and ordered categories as text, and `&`, `|` and `~` were logical. It also accepted
+files that have a `Table.flaw`, and IDs that may have been rounded or garbled.
 """
 
 import math
@@ -33,7 +33,10 @@ _WITH_TAIL = re.compile(r"(0|-?[1-9]\d*)(\.0+)?|(\d{4}-\d\d-\d\d)([ T]00:00:00)?
 
 
 class TypedNumber(str):
-    """A number in a column of objects. It is spelt as cells are, but no decimal mark applies."""
+    """The text of a cell that was stored as a number, in a column that is held as text.
+
+    Its decimal mark is always a point, whatever the table's own is.
+    """
 
     __slots__ = ()
 
@@ -45,7 +48,15 @@ class Rounded(TypedNumber):
 
 
 class Respelt(str):
-    """A cell that the first rules read in another way. By the present ones it is never a gap."""
+    """A cell whose text depends on the version of the rules.
+
+    Under the present rules it is not missing unless it is empty, even if it reads "NA".
+
+    Attributes:
+        now: Its text under the present rules.
+        first: Its text under the first version.
+        rules: The version that chose between them for this string.
+    """
 
     now: str
     first: str
@@ -53,13 +64,17 @@ class Respelt(str):
 
     @classmethod
     def of(cls, now: str, first: str, rules: int = RULES) -> "Respelt":
+        """Makes the cell from its two texts, as that version of the rules reads it."""
         cell = cls(first if rules == FIRST_RULES else now)
         cell.now, cell.first, cell.rules = now, first, rules
         return cell
 
 
 def as_text(cell: Any) -> str:
-    """One spelling for a cell, whichever kind of file it came from. 7.0 is "7"; null is ""."""
+    """Writes a cell as text, in the same way whichever kind of file it came from.
+
+    Text is stripped and put in Unicode's NFC form. 7.0 becomes "7", and None and NaN become "".
+    """
     if isinstance(cell, str):
         return unicodedata.normalize("NFC", cell.strip())
     if isinstance(cell, float):
@@ -70,11 +85,16 @@ def as_text(cell: Any) -> str:
 
 
 def text_column(cells: Collection[Any]) -> Column:
+    """Applies `as_text` to each cell, and gives an array of strings as objects."""
     return np.fromiter(map(as_text, cells), object, len(cells))
 
 
 def cell_column(cells: Collection[Any]) -> Column:
-    """Like `text_column`, but numbers stay numbers, and bytes become the text that they hold."""
+    """Converts cells to text as `text_column` does, but remembers what they were.
+
+    A number becomes a `TypedNumber`, or `Rounded` if it is a float too large to be exact. Bytes
+    become the text that they hold, or else a UUID or hexadecimal digits.
+    """
     column = text_column(cells)
     if set(map(type, cells)) != {str}:
         for row, cell in enumerate(cells):
@@ -94,7 +114,7 @@ def cell_column(cells: Collection[Any]) -> Column:
 
 
 def exact_below(float_type: Any) -> float:
-    """Up to here, this type has every whole number."""
+    """Gives the size up to which this floating-point type holds every whole number."""
     return 2.0**53 if float_type is float else 2.0 ** (np.finfo(float_type).nmant + 1)
 
 
@@ -106,7 +126,7 @@ def _text_in(cell: bytes) -> str:
 
 
 def under_rules(cells: Column, rules: int) -> Column:
-    """The column as that version of the rules reads it."""
+    """Gives the column as that version of the rules reads it."""
     if cells.dtype != object or Respelt not in map(type, cells):
         return cells
     each = (Respelt.of(c.now, c.first, rules) if isinstance(c, Respelt) else c for c in cells)
@@ -114,17 +134,21 @@ def under_rules(cells: Column, rules: int) -> Column:
 
 
 def tail_of(cell: str) -> str | None:
-    """The .0 after a whole number, or the midnight after a day. It is None for any other text."""
+    """Gives the ".0" after a whole number, or the time of midnight after a date.
+
+    It is "" for a whole number or a date without such a suffix, and None for any other text.
+    """
     match = _WITH_TAIL.fullmatch(cell)
     return match and (match[2] or match[4] or "")
 
 
 def without_tail(cell: str) -> str:
+    """Removes the suffix that `tail_of` finds, so that "1003.0" becomes "1003"."""
     return cell.removesuffix(tail_of(cell) or "")
 
 
 def meaning(cell: str) -> Hashable:
-    """What the spellings of one whole number, truth value, time or duration have in common."""
+    """Gives a key shared by the spellings of one whole number, truth value, time or duration."""
     with suppress(ValueError):
         if DATE.fullmatch(cell):
             return datetime.fromisoformat(cell)

@@ -76,6 +76,7 @@ class Types(NamedTuple):
 
     @classmethod
     def of(cls, table: Table, expressions: Sequence[str]) -> "Types":
+        """Records the types of the columns that these expressions compute with."""
         kinds, orders = dict[str, str](), dict[str, list[str]]()
         for node in (without_coding(expression)[0] for expression in expressions):
             if _bare_column(node):
@@ -90,7 +91,7 @@ class Types(NamedTuple):
 
 
 def kind_of(table: Table, name: str) -> str | None:
-    """What a column holds, if not numbers."""
+    """Says what a column holds: "flag", "date", "duration" or "text", or None for numbers."""
     cells = table.column(name)
     if cells.dtype != object:
         return "flag" if cells.dtype == bool else None
@@ -104,12 +105,25 @@ def kind_of(table: Table, name: str) -> str | None:
 
 
 def _digest(category: str) -> str:
-    """It stands in for the name, which must go with the category's last row."""
+    """Hashes a category, so that a model need not keep its name after its last row has gone."""
     return hashlib.sha256(str(meaning(category)).encode(errors="replace")).hexdigest()[:16]
 
 
 def with_factors(table: Table, expressions: Sequence[str], types: Types) -> Table:
-    """The table with a column for each expression. A gap in what it reads is a gap in it."""
+    """Computes a formula's expressions, and adds each to the table as a column.
+
+    Args:
+        table: The table.
+        expressions: The factors as the formula spells them. Those are the new columns' names.
+        types: What the columns held at the fit.
+
+    Returns:
+        The wider table. A new cell is missing wherever a cell that it reads is missing.
+
+    Raises:
+        InputError: If an expression is not an allowed operation on one row, does not suit its
+            columns' types, or gives a number that is not finite.
+    """
     columns, categorical = {}, dict(table.categorical)
     for expression in expressions:
         node, reference = without_coding(expression)
@@ -141,19 +155,27 @@ def with_factors(table: Table, expressions: Sequence[str], types: Types) -> Tabl
 
 
 def reference_of(expression: str) -> str | None:
-    """The level named in C(column, Treatment(level)), if any."""
+    """Gives the level that is named in C(column, Treatment(level)), or else None."""
     named = expression.startswith("C(") and "reatment" in expression
     return (without_coding(expression)[1] or None) if named else None
 
 
 def without_reference(factor: str) -> str:
-    """C(column) for C(column, Treatment(level)). Any other factor stays as it is."""
+    """Turns C(column, Treatment(level)) into C(column), and leaves any other factor as it is."""
     return f"C({ast.unparse(without_coding(factor)[0])})" if reference_of(factor) else factor
 
 
 @functools.lru_cache(maxsize=1024)
 def without_coding(expression: str) -> tuple[ast.expr, str | None]:
-    """What is inside any C(...), and its reference level: "" for the first, and None without C."""
+    """Parses a factor, and takes off any C(...) around it.
+
+    Returns:
+        The syntax tree of what is inside, and the reference level. That is "" if C names no level,
+        and None if there is no C.
+
+    Raises:
+        InputError: If the factor cannot be parsed, or asks for a coding other than treatment.
+    """
     quoted = re.sub("`([^`]*)`", lambda name: f"Q({name[1]!r})", expression)
     try:
         node = ast.parse(quoted, mode="eval").body
@@ -177,7 +199,7 @@ def without_coding(expression: str) -> tuple[ast.expr, str | None]:
 
 
 def columns_in(node: ast.AST) -> Iterator[str]:
-    """The columns that an expression reads, as it spells them."""
+    """Yields the names of the columns that an expression reads, as it spells them."""
     if name := _column_name(node):
         yield name
     elif not isinstance(node, ast.Attribute):
@@ -284,7 +306,7 @@ class _Reader(NamedTuple):
         return known.astype(np.int64)
 
     def _sides(self, nodes: list[ast.expr], by_size: bool) -> list[Any]:
-        """The two sides of a comparison. A quoted one takes the type of the other."""
+        """Evaluates both sides of a comparison. A quoted side takes the type of the other."""
         names, labels = list(map(_column_name, nodes)), list(map(_label, nodes))
         if by_size and (ordered := [name for name in names if name in self.types.orders]):
             return [self._ranks(node, str(ordered[0])) for node in nodes]
@@ -327,7 +349,7 @@ class _Reader(NamedTuple):
         return time.to_numpy() if module == "pd" else time
 
     def _ranks(self, node: ast.expr, column: str) -> Any:
-        """The places of a column's cells, or of a constant, in the declared order of `column`."""
+        """Gives the rank of a column's cells, or of a constant, in the order of `column`."""
         places = {digest: i for i, digest in enumerate(self.types.orders[column])}
         if not places:
             raise self._refusal(f"the categories of {column!r} have no order; declare one")

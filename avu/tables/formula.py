@@ -1,7 +1,7 @@
-"""Formulas such as "y ~ age * plan + np.log(income)", whose factors become columns of the table.
+"""Parses formulas such as "y ~ age * plan + np.log(income)".
 
-formulaic reads the formula and chooses each term's coding, once, at the fit. `expressions` computes
-the factors.
+The library formulaic reads the formula and chooses each term's coding, once, at the fit. The module
+`expressions` computes the factors, which become columns of the table.
 """
 
 import re
@@ -19,7 +19,13 @@ _EXAMPLE = "such as 'y ~ age * plan + np.log(income)'"
 
 
 class Formula(NamedTuple):
-    """`computed` are the factors, and any target, that are not columns as they stand."""
+    """A parsed formula, whose names are spelt as the table spells them.
+
+    Attributes:
+        target: The column or expression before the ~.
+        terms: The factors that each term multiplies. The intercept is not listed.
+        computed: The factors, and any target, that are expressions and not plain columns.
+    """
 
     target: str
     terms: list[list[str]]
@@ -27,6 +33,17 @@ class Formula(NamedTuple):
 
     @classmethod
     def of(cls, text: Any, table: Table, not_features: list[str]) -> "Formula":
+        """Parses a formula for a table.
+
+        Args:
+            text: The formula.
+            table: The table whose columns it names.
+            not_features: The columns that `.` leaves out, besides those that the target reads.
+
+        Raises:
+            InputError: If the formula cannot be read, names an unknown column, has other than one
+                target, or removes the intercept.
+        """
         if not isinstance(text, str):
             raise InputError(f"a formula is text, {_EXAMPLE}")
         sides = _sides(text, _behind_the_dot(text, table, not_features) if "." in text else [])
@@ -48,10 +65,18 @@ class Formula(NamedTuple):
 
     @property
     def factors(self) -> list[str]:
+        """The distinct factors of all the terms, in the order in which they first appear."""
         return list(dict.fromkeys(name for term in self.terms for name in term))
 
     def coded(self, categorical: list[str]) -> Terms:
-        """With the coding that gives the design full rank, in statsmodels' order."""
+        """Chooses the coding that gives the design matrix full rank, in statsmodels' order.
+
+        Args:
+            categorical: The factors that have levels.
+
+        Returns:
+            Each term's factors, each with whether it leaves out its reference level.
+        """
         import formulaic
         import pandas as pd
 
@@ -84,7 +109,7 @@ def _sides(text: str, for_dot: list[str]) -> list[Any]:
 
 
 def _behind_the_dot(text: str, table: Table, not_features: list[str]) -> list[str]:
-    """The columns that the target does not read, spelt as the formula does, for `. - age`."""
+    """Lists the columns that `.` stands for, spelt as the formula does, for `. - age`."""
     taken, typed = set(not_features), {}
     for term in _sides(text, list(table.columns))[0]:
         for factor in term.factors:

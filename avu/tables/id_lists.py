@@ -1,4 +1,4 @@
-"""The IDs that a request names, and their rows in a table."""
+"""Reads the IDs that a request names, and looks up their rows in a table."""
 
 import os
 import re
@@ -120,7 +120,17 @@ def _list_in(
 
 
 def read_rows_of(source: Any, identity: Identity, wanted: Collection[str]) -> Table:
-    """The rows that have one of these IDs. A frame's others are never converted."""
+    """Reads only the rows of a table that have one of the wanted IDs.
+
+    Args:
+        source: Anything that `read_table` takes. A long Parquet file is scanned in parts, and the
+            other rows of a pandas frame are never converted.
+        identity: The model's rule for IDs.
+        wanted: The IDs, spelt by that rule.
+
+    Returns:
+        The rows, which still know their places in the source.
+    """
     numbers = [int(text) for text in wanted if _WHOLE.fullmatch(text)]
     all_whole = len(numbers) == len(wanted)
 

@@ -1,8 +1,8 @@
 """The one rule for when two IDs are the same, wherever an ID enters.
 
-An ID is text, so 007, 7 and NA all differ. But 1003.0 is 1003, and a day at midnight is that day,
-because a program writes those in passing. That holds unless the fitted table had both forms. Every
-ID is then taken as it is written.
+An ID is text, so 007, 7 and NA all differ. But 1003.0 is 1003, and a date at midnight is that date,
+because programs add those suffixes in passing. The code calls them tails. That holds unless the
+fitted table had both forms. Every ID is then taken as it is written.
 """
 
 import re
@@ -44,7 +44,11 @@ class Identity(NamedTuple):
     drops_tails: bool
 
     def spelt(self, table: Table) -> Column:
-        """Each row's ID, which may be empty or rounded."""
+        """Gives each row's ID as text, without checking that it is present and exact.
+
+        Raises:
+            InputError: If an ID is not ASCII and the file's encoding had to be guessed.
+        """
         table = table.under(self.rules)
         ids = table.text(self.column)
         if table.encoding_is_guessed and self.rules > FIRST_RULES and not "".join(ids).isascii():
@@ -56,7 +60,7 @@ class Identity(NamedTuple):
         return self._plain(ids) if table.column(self.column).dtype == object else ids
 
     def checked(self, table: Table) -> Column:
-        """The same, for rows that each need a usable ID."""
+        """Gives each row's ID as text, or raises `InputError` if one is empty or rounded."""
         values, ids = table.column(self.column), self.spelt(table)
         if len(empty := np.flatnonzero(ids == "")):
             place = table.where(empty[0], self.column)
@@ -72,7 +76,11 @@ class Identity(NamedTuple):
         return ids
 
     def of_values(self, values: Iterable[Any]) -> list[str]:
-        """IDs that come by themselves, as numbers, text or anything else that a cell may hold."""
+        """Converts IDs that come without a table, such as numbers or dates, to text.
+
+        Raises:
+            InputError: If one is a collection, or a float too large to be exact.
+        """
         cells = cell_column(list(map(_scalar, values)))
         for cell in cells:
             if isinstance(cell, Rounded):
@@ -86,6 +94,7 @@ class Identity(NamedTuple):
 
 
 def is_single(value: Any) -> bool:
+    """Says whether a value is one ID and not a collection of them. Text counts as one."""
     return isinstance(value, str | bytes) or not np.iterable(value)
 
 
@@ -108,7 +117,10 @@ def _may_have_tails(ids: Column) -> bool:
 
 
 def mixes_tails(parts: Iterable[Table], column: str) -> bool:
-    """Whether some IDs are written as 7 and others as 7.0, so that the tail may tell them apart."""
+    """Says whether a column has IDs with different suffixes, such as both 7 and 8.0.
+
+    The suffix may then be all that tells two IDs apart, so it must be kept.
+    """
     if next(iter(parts)).column(column).dtype != object:
         return False
     if not any(_may_have_tails(table.text(column)) for table in parts):
@@ -117,7 +129,10 @@ def mixes_tails(parts: Iterable[Table], column: str) -> bool:
 
 
 def other_spellings(id: str) -> list[str]:
-    """What the same number or day may be called where it is padded, or has more or fewer zeros."""
+    """Lists other ways to write an ID: padded, with more or fewer zeros, or as bytes.
+
+    They are used only to suggest, in a message, which ID may have been meant.
+    """
     found = [f"b'{id}'"]
     if match := _NUMBER.fullmatch(id):
         whole, fraction = match[1], match[2] or ""

@@ -1,4 +1,4 @@
-"""Working out a schema from a table and the user's choices, and doubting what looks unmeant."""
+"""Infers a schema from a table and the user's choices, and flags what looks like a mistake."""
 
 from __future__ import annotations
 
@@ -42,7 +42,11 @@ _MAX_LOG_EXPOSURE, _EVIDENCE = 40, 3
 
 @dataclass(frozen=True)
 class Roles:
-    """What the user says about the columns. Those in `reserved` are not features by default."""
+    """What the user says about a table's columns.
+
+    The fields are the arguments of `fit` with the same names, apart from `reserved`. That lists
+    columns with another use, such as cross-validation's groups, which are not features by default.
+    """
 
     target: str
     id: str | None = None
@@ -67,11 +71,12 @@ class Roles:
 
     @property
     def taken(self) -> list[str]:
+        """The columns that have a role other than feature, with the target first."""
         roles = (self.target, self.id, self.offset, self.trials, self.weights, *self.reserved)
         return [name for name in roles if name is not None]
 
     def resolved(self, table: Table) -> Roles:
-        """With each name spelt as the table spells it."""
+        """Spells each name as the table does, or raises `InputError` if it has no such column."""
 
         def spelt(name: str) -> str:
             return table.resolve(as_text(name))
@@ -90,7 +95,21 @@ class Roles:
 def infer_schema(
     parts: Iterable[Table], model: Family, roles: Roles
 ) -> tuple[Schema, Iterable[Table]]:
-    """The schema of a built-in model, and the rows of the table that it covers."""
+    """Infers the schema for a model with a design matrix.
+
+    It parses any formula and settles which columns are features. `infer_columns` does the rest.
+
+    Args:
+        parts: The table, in parts that can be read more than once.
+        model: The family, which says what kind of target is needed.
+        roles: What the user said about the columns.
+
+    Returns:
+        The schema, and the rows that it covers, with any columns that the formula computes.
+
+    Raises:
+        InputError: If the roles clash, or do not suit the table or the model.
+    """
     if roles.offset is not None and model.n_outputs > 1:
         raise InputError(f"the {model.name} model has a predictor for each class, and so no offset")
     model = model if roles.trials is None else model.with_trials()
@@ -127,7 +146,26 @@ def infer_columns(
     coded: Sequence[str] = (),
     formula: Formula | None = None,
 ) -> tuple[Schema, Iterable[Table]]:
-    """With no `model`, a function has named the columns, and a text target has classes."""
+    """Infers the types and levels of the chosen columns, and checks for likely mistakes.
+
+    Types are judged from the first part of the table, and levels are collected from all of it.
+
+    Args:
+        parts: The table, in parts that can be read more than once.
+        model: The family, or None for a NumPyro function. A text target then has classes.
+        roles: What the user said about the columns, spelt as the table spells them.
+        columns: The features, in order.
+        coded: Features that, if they are text, become one column of codes and not indicators.
+        formula: The parsed formula, if there is one.
+
+    Returns:
+        The schema, and the table without the rows that are dropped for missing values or for a
+        weight of zero.
+
+    Raises:
+        InputError: If a needed value is missing, a text column looks like an ID or has two
+            spellings of one level, a row holds totals, or the target does not suit the model.
+    """
     target, table = roles.target, next(iter(parts)).without_flaw()
     if "" in roles.taken + columns:
         raise InputError(
@@ -176,7 +214,7 @@ def _drops_tails(schema: Schema, parts: Iterable[Table]) -> bool:
 
 
 def renewed(schema: Schema, parts: Iterable[Table]) -> Schema:
-    """The schema for a refit to this table, which reads it by the present rules.
+    """Updates a model's schema for a refit, which reads its table by the present rules.
 
     Args:
         schema: The model's. Its levels still have to be found in the table.
@@ -195,7 +233,7 @@ def renewed(schema: Schema, parts: Iterable[Table]) -> Schema:
 
 
 def _recoded(schema: Schema, table: Table) -> Schema:
-    """Without the levels that earlier rules gave. `flags & 1` was a category by those."""
+    """Drops the levels that earlier rules gave. By those, `flags & 1` was a category."""
     features: dict[str, list[str] | None] = {a: b and [] for a, b in schema.features.items()}
     for name in features.keys() & schema.computed:
         features[name] = [] if name in table.categorical or kind_of(table, name) else None
@@ -207,7 +245,7 @@ def _recoded(schema: Schema, table: Table) -> Schema:
 
 
 def _under(formula: Formula, schema: Schema, table: Table) -> Schema:
-    """Under a formula, a column of True and False is categorical, as in statsmodels."""
+    """Adds a formula to a schema. True and False are then levels, as in statsmodels."""
     if vectors := list(schema.widths):
         raise InputError(f"a formula cannot use the lists of numbers in column {vectors[0]!r}")
     flags = [name for name in schema.features if kind_of(table, name) == "flag"]
@@ -230,7 +268,7 @@ def _with_positive(schema: Schema, positive: Any, model: Family | None) -> Schem
 
 
 def _by_number(schema: Schema) -> Schema:
-    """Classes with no declared order have one only if they are numbers."""
+    """Sorts classes with no declared order as numbers, and refuses them if they are text."""
     try:
         return replace(schema, classes=sorted(schema.classes or [], key=float))
     except ValueError as error:
@@ -243,7 +281,7 @@ def _by_number(schema: Schema) -> Schema:
 def _require_categories(
     parts: Iterable[Table], name: str, levels: list[str], may_be_unique: bool
 ) -> None:
-    """Refuse text that is more likely an ID, or one category typed in two ways."""
+    """Refuses text that is more likely an ID, or one category typed in two ways."""
     many = len(levels) > _FEW_UNIQUE and not may_be_unique
     if many and len(levels) > (n := sum(map(len, parts))) / 2:
         raise InputError(
@@ -262,7 +300,14 @@ def _require_categories(
 def require_one_spelling(
     parts: Iterable[Table], name: str, levels: Sequence[str], remedy: str, known: Sequence[str] = ()
 ) -> None:
-    """Refuse one of `levels` that is nearly another, or nearly one that is `known`."""
+    """Refuses a level that differs from another only in case, spaces or a final full stop.
+
+    Args:
+        parts, name: The table and its column, so that the message can name the row.
+        levels: The levels that it holds.
+        remedy: The advice that ends the message.
+        known: The levels that a model has already. They are compared with, but never refused.
+    """
     spellings: dict[str, str] = {}
     for level in (*known, *levels):
         plain = "".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".")
@@ -276,7 +321,14 @@ def require_one_spelling(
 
 
 def check_totals(parts: Iterable[Table], schema: Schema) -> None:
-    """Refuse a first or last row with a total's label and value. Either alone may be chance."""
+    """Looks for a row of totals, in the first row and in the last three.
+
+    The signs are a label such as "Total", and a value that is the sum of the rest of its column.
+    Either alone may be chance, and gives only a warning.
+
+    Raises:
+        InputError: If a row shows both signs.
+    """
     names = [name for name, levels in schema.features.items() if levels is None]
     names = [name for name in names if name not in schema.widths]
     names += [schema.target] if schema.numeric_target else []
@@ -308,10 +360,15 @@ def check_totals(parts: Iterable[Table], schema: Schema) -> None:
 
 
 def check_offset(table: Table, schema: Schema) -> None:
-    """Warn if counts y follow the offset x itself much better than they follow exp(x).
+    """Warns if an offset looks like an exposure whose log was not taken.
 
-    With only an intercept, the log likelihood ratio is sum_i y_i log(p_i / q_i), with p = x / sum x
-    and q = softmax(x). It is divided by Pearson's dispersion, as in a quasi-likelihood test.
+    The test is whether the targets y follow the offset x itself much better than they follow
+    exp(x). With only an intercept, the Poisson log likelihood ratio is
+
+        sum_i y_i log(p_i / q_i),    p = x / sum(x),    q = softmax(x).
+
+    It is divided by Pearson's dispersion, as in a quasi-likelihood test. An offset above 40 also
+    gives the warning.
     """
     x, y = schema.numbers(table, str(schema.offset)), schema.numbers(table, schema.target)
     if x.min() < 0 or not y[x > 0].sum() > 0:
@@ -328,7 +385,7 @@ def check_offset(table: Table, schema: Schema) -> None:
 
 
 def check_codes(table: Table, name: str) -> None:
-    """Warn of a numeric feature that is whole numbers stored as text, as codes often are."""
+    """Warns of a numeric feature that is whole numbers stored as text, as codes often are."""
     cells = table.column(name)
     if not table.typed or cells.dtype != object or TypedNumber in map(type, cells):
         return

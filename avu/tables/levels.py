@@ -23,6 +23,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 
 def levels_of(table: Table, name: str) -> Column:
+    """Gives each row's level in a column: its text, or `MISSING_LEVEL` if it is missing."""
     text = table.text(name)
     return np.where(missing_cells(text), MISSING_LEVEL, text)
 
@@ -35,7 +36,18 @@ def codes_of(
     unknown: str | None,
     places: Any = slice(None),
 ) -> Column:
-    """Each cell's place among the `known` levels. `unknown` ends the error for any other."""
+    """Converts cells to their positions among the known levels.
+
+    Args:
+        table, name: Where the cells came from, for a message.
+        cells: The levels to look up.
+        known: The model's levels, in order.
+        unknown: How the error for any other level ends. With None, such a level gets the code -1.
+        places: Which of `cells` each row has, if they are not already one for each row.
+
+    Returns:
+        The code of each row.
+    """
     position = {level: i for i, level in enumerate(known)}
     codes = np.fromiter((position.get(cell, -1) for cell in cells), int, len(cells))[places]
     if unknown and len(bad := np.flatnonzero(codes < 0)):
@@ -101,14 +113,15 @@ def in_order(
 
 
 def with_first(first: Sequence[str | None], levels: Sequence[str]) -> list[str]:
+    """Moves the levels in `first` to the front, and otherwise keeps the order."""
     return sorted(levels, key=lambda level: level not in first)
 
 
 def names_no_level(factor: str, levels: Collection[str]) -> bool:
-    """Whether its reference is neither one of these levels, nor the first or the last by place."""
+    """Says whether a factor names a reference that is not a level, nor 0 or -1."""
     return reference_of(factor) not in (None, "0", "-1", *levels)
 
 
 def _by_value(level: str) -> tuple[bool, float, str]:
-    """Numbers by value, as statsmodels has them, and the missing level last."""
+    """Gives a key that sorts numbers by value, as statsmodels does, and missing last."""
     return level == MISSING_LEVEL, float(level) if _NUMBER.fullmatch(level) else math.inf, level

@@ -1,4 +1,4 @@
-"""Reading cells as numbers, without guessing where a guess could be wrong."""
+"""Reads cells as numbers, and refuses to guess where a guess could be wrong."""
 
 import re
 from dataclasses import replace
@@ -28,6 +28,7 @@ _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 
 
 def missing_cells(values: Column) -> Column:
+    """Marks the missing cells of a column: NaN, or text such as "", "NA" and "?"."""
     if values.dtype != object:
         return np.isnan(values)
     gaps = np.fromiter(map(MISSING.__contains__, values), bool, len(values))
@@ -37,6 +38,7 @@ def missing_cells(values: Column) -> Column:
 
 
 def labels_of(table: Table, column: str) -> Column:
+    """Gives a column of labels, such as groups, or raises `InputError` if one is missing."""
     values = table.column(column)
     if len(bad := np.flatnonzero(missing_cells(values))):
         raise InputError(
@@ -46,7 +48,7 @@ def labels_of(table: Table, column: str) -> Column:
 
 
 def grouped_rows(table: Table, column: str) -> tuple[Column, list[Column]]:
-    """A column's labels as they first appear, and the positions of each one's rows."""
+    """Gives a column's labels in order of first appearance, and the positions of their rows."""
     values = labels_of(table, column)
     _, first, codes = np.unique(values, return_index=True, return_inverse=True)
     order = np.argsort(first)
@@ -55,11 +57,15 @@ def grouped_rows(table: Table, column: str) -> tuple[Column, list[Column]]:
 
 
 def looks_numeric(cell: str) -> bool:
+    """Says whether a cell seems meant as a number, as "1,5", "5%", "$5" and "true" do."""
     return bool(_NUMBER_LIKE.fullmatch(cell.translate(_SIGNS))) or cell.lower() in _TRUTH
 
 
 def is_numeric(values: Column) -> bool:
-    """Whether most cells look like numbers. The others are then errors, not categories."""
+    """Says whether at least half of a sample of the cells that are present look like numbers.
+
+    The others are then treated as errors, and not as categories.
+    """
     if values.dtype != object:
         return True
     sample = values[:: 1 + len(values) // 2000]
@@ -68,7 +74,23 @@ def is_numeric(values: Column) -> bool:
 
 
 def read_numbers(table: Table, name: str, gaps: Column | None = None, fill: float = 0) -> Column:
-    """A column as finite float64. It may have missing cells only at `gaps`, which get `fill`."""
+    """Reads a column as finite float64 numbers.
+
+    Text may have a decimal comma and grouped thousands. If a column can be read with either decimal
+    mark, the table's other columns decide.
+
+    Args:
+        table, name: The column.
+        gaps: Marks the cells that are allowed to be missing.
+        fill: The value that those cells get.
+
+    Returns:
+        One number for each row.
+
+    Raises:
+        InputError: If another cell is not a plain number below `MAX_MAGNITUDE` in size, or the
+            decimal mark cannot be told.
+    """
     cells = table.column(name)
     if gaps is not None and gaps.any():
         values = np.full(len(table), fill, np.float64)
@@ -82,6 +104,7 @@ def read_numbers(table: Table, name: str, gaps: Column | None = None, fill: floa
 
 
 def too_large(place: str, cell: object) -> InputError:
+    """Makes the error for a cell that is not a finite number below `MAX_MAGNITUDE`."""
     return InputError(f"{place}: {cell} is not a number below {MAX_MAGNITUDE:g}")
 
 
@@ -110,7 +133,7 @@ def _parse_column(table: Table, name: str) -> Column:
 
 
 def parse_numbers(cells: Column, decimal: str) -> Column:
-    """NaN marks each cell that is not a number with this decimal mark."""
+    """Parses text with this decimal mark. "true" is 1, "false" is 0, and other text is NaN."""
     joined = "".join(cells)
     if "_" not in joined and (decimal == "." or "." not in joined):
         try:
@@ -128,13 +151,13 @@ def parse_numbers(cells: Column, decimal: str) -> Column:
 
 
 def with_its_decimal(table: Table) -> Table:
-    """So that a few of its rows are read as they would be among the rest."""
+    """Fixes a table's decimal mark, so that a few of its rows are read as among the rest."""
     marks = set() if table.decimal else _marks_in_use(table)
     return replace(table, decimal=marks.pop()) if len(marks) == 1 else table
 
 
 def _marks_in_use(table: Table) -> set[str]:
-    """The decimal marks that the table's unambiguous columns use."""
+    """Gives the decimal marks that the table's unambiguous columns use."""
     marks = set()
     for cells in table.columns.values():
         if cells.dtype == object:

@@ -1,4 +1,4 @@
-"""Parquet files and folders of them, whole or a part at a time."""
+"""Reads Parquet files and folders of them, whole or a part at a time."""
 
 import re
 from collections import ChainMap
@@ -29,13 +29,20 @@ _NO_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(path: Path) -> Table:
+    """Reads a whole Parquet file, or raises `InputError` if it is damaged or too large."""
     with _opened(path) as file:
         check_shape(*_shape(file.metadata))
         return _as_table(file.read(), path, file.metadata.num_rows)
 
 
 def parquet_parts(path: Path) -> Iterable[Table]:
-    """A fit reads a long file many times, so it must not change meanwhile."""
+    """Gives a Parquet file in parts. A long one is read from disk again on every pass.
+
+    A fit makes many passes, so the file must not change meanwhile.
+
+    Raises:
+        InputError: If the file is damaged or too long, or during a pass if it has changed.
+    """
     with _opened(path) as file:
         n_rows, n_columns = _shape(file.metadata)
     check_limit(n_rows, MAX_STREAMED_ROWS, "rows", "fit a part of the table")
@@ -56,9 +63,10 @@ def parquet_parts(path: Path) -> Iterable[Table]:
 
 
 def folder_parts(folder: Path) -> Iterable[Table]:
-    """Its files in order, as one table. A column that some of them lack has gaps there.
+    """Gives the Parquet files under a folder as one table in parts, in order of their paths.
 
-    A folder key=value gives a column. Any other name that starts with . or _ is passed over.
+    A column that some of the files lack is missing in their rows. A subfolder named key=value gives
+    a column. Any other name that starts with . or _ is skipped.
     """
     files, flaw = _files_in(folder), _flaw_of(folder)
     n_rows, names = 0, dict[str, None]()
@@ -85,7 +93,7 @@ def folder_parts(folder: Path) -> Iterable[Table]:
 
 
 def _files_in(folder: Path) -> dict[Path, dict[str, Any]]:
-    """Each with its partition keys. pyarrow's datasets would guess their types, and hide some."""
+    """Lists the files with their partition keys, whose types pyarrow's datasets would guess."""
     with if_damaged(f"{folder} is not a readable folder"):
         selector = pyarrow.fs.FileSelector(str(folder.absolute()), recursive=True)
         entries = pyarrow.fs.LocalFileSystem().get_file_info(selector)
@@ -107,7 +115,7 @@ def _files_in(folder: Path) -> dict[Path, dict[str, Any]]:
 
 
 def _key_cells(texts: set[str]) -> dict[str, Any]:
-    """The values of a key are numbers only if none of them would lose a leading zero."""
+    """Reads a key's values as numbers, but only if none would lose a leading zero."""
     texts = texts - {_NO_KEY}
     cells: dict[str, Any] = {text: text for text in texts}
     if all(re.fullmatch(r"-?[0-9]{1,99}", text) and abs(int(text)) < 2**31 for text in texts):
@@ -130,7 +138,7 @@ def _flaw_of(folder: Path) -> str | None:
 
 
 def _shape(metadata: Any) -> tuple[int, int]:
-    """A column of lists counts for as many as a list holds."""
+    """Counts rows and columns. A column of lists counts for as many as a list holds."""
     groups = map(metadata.row_group, range(min(1, metadata.num_row_groups)))
     counts = [
         g.column(i).num_values / (g.num_rows or 1) for g in groups for i in range(g.num_columns)
@@ -168,7 +176,7 @@ def _as_table(content: Any, path: Path, n_rows: int, start: int = 0) -> Table:
 
 
 def _would_round(column: Any) -> bool:
-    """Whether these whole numbers, which have gaps among them, are too large to become floats."""
+    """Says whether a column of integers with nulls would be rounded by becoming floats."""
     if not (pyarrow.types.is_integer(column.type) and 0 < column.null_count < len(column)):
         return False
     ends = pyarrow.compute.min_max(column).as_py().values()

@@ -1,4 +1,4 @@
-"""The one place where frames and files become tables. A file is known by its first bytes."""
+"""Turns frames and files into tables. A file's format is told from its first bytes."""
 
 import csv
 import gzip
@@ -62,7 +62,7 @@ class Records(NamedTuple):
     flaws: Sequence[tuple[int, str]] = ()
 
     def described(self, table: Table, path: Path, start: int) -> Table:
-        """With what is known of the file. The table's header is on row `start`."""
+        """Adds what is known of the file to a table whose header is on row `start`."""
         return replace(
             table,
             place_format=f"{self.unit} # of {path}",
@@ -80,18 +80,27 @@ def read_table(
     sheet: str | None = None,
     vectors: Any = None,
 ) -> Table:
-    """Read a table, with options that settle a file which is ambiguous without them.
+    """Reads a table, with options for a file that would be ambiguous without them.
+
+    Every function that takes a table reads it with the defaults. So call it yourself only to give
+    an option.
 
     Args:
-        source: A pandas or polars frame, or the path of a Parquet, Excel or (gzipped) text file.
-            Or a folder of Parquet files, a dict of columns, a list of dicts, or arrays, as x,
-            (x, y) or (x, y, id), which get those names.
-        decimal, encoding: The decimal mark, "." or ",", and the encoding of text.
-        sheet: The name of a workbook's sheet.
-        vectors: A matrix or an .npy file, whose rows are the table's. It becomes the column "x".
+        source: A pandas or polars frame, a dict of columns or a list of dicts. Or the path of a
+            Parquet, Excel or delimited text file, which may be gzipped, or of a folder of Parquet
+            files. Or arrays, as x, (x, y) or (x, y, id), which get those names.
+        decimal: The decimal mark, "." or ",". By default it is inferred from the table.
+        encoding: The encoding of a text file. By default it is UTF-8, or else Windows-1252.
+        sheet: The name of a workbook's sheet. It is needed if several are not empty.
+        vectors: A matrix or an .npy file, with a row for each of the table's. It becomes the column
+            "x".
 
     Returns:
         An object to pass wherever a table is expected.
+
+    Raises:
+        InputError: If the source cannot be read, is past a limit on size, or has a fault such as a
+            row of the wrong width. The message says where, and what to do.
     """
     return read_as_it_is(source, decimal, encoding, sheet, vectors).without_flaw()
 
@@ -103,7 +112,10 @@ def read_as_it_is(
     sheet: str | None = None,
     vectors: Any = None,
 ) -> Table:
-    """Like `read_table`, but it leaves any flaw to the model that will read the table."""
+    """Does what `read_table` does, but only records a `Table.flaw` instead of raising.
+
+    A model from an earlier release may have been fitted to such a file, and must still read it.
+    """
     _check_decimal(decimal)
     if vectors is not None:
         table = read_as_it_is(source, decimal, encoding, sheet)
@@ -137,7 +149,10 @@ def read_as_it_is(
 
 
 def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Iterable[Table]:
-    """Like `read_as_it_is`, but a long Parquet file stays on disk."""
+    """Gives a table as parts that can be read many times, so long Parquet can stay on disk.
+
+    Any other source becomes a list of one part. The arguments are those of `read_as_it_is`.
+    """
     if _is_parts(source):
         return source
     if not is_parquet(source) or options.get("vectors") is not None:
@@ -150,6 +165,7 @@ def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Itera
 
 
 def is_parquet(source: Any) -> bool:
+    """Says whether the source is the path of a Parquet file, or of any folder."""
     is_path = isinstance(source, str | os.PathLike)
     return is_path and (Path(source).is_dir() or _starts_with(Path(source), _PARQUET))
 
@@ -181,7 +197,11 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> Table:
 
 
 def records_in(path: Path, encoding: str | None, sheet: str | None) -> Records:
-    """Those of a workbook or of text."""
+    """Reads the rows that are not blank from a workbook or a text file, which may be gzipped.
+
+    Raises:
+        InputError: If the file is missing, empty, damaged, too large or in another encoding.
+    """
     try:
         check_limit(path.stat().st_size, MAX_FILE_BYTES, f"bytes in {path}", _TOO_LONG)
         content = path.read_bytes()
@@ -207,7 +227,7 @@ def records_in(path: Path, encoding: str | None, sheet: str | None) -> Records:
 
 
 def _check_length(content: bytes, path: Path) -> None:
-    """Before the text is split, which takes dozens of times its size. Blank lines do not count."""
+    """Refuses too many lines before the text is split, which takes dozens of times its size."""
     lines = max(content.count(mark, 0, len(content) - 2) for mark in b"\n\r") + 1
     check_limit(lines, 2 * MAX_ROWS, f"lines in {path}", _TOO_LONG)
     if lines > MAX_ROWS + 1:
@@ -217,7 +237,7 @@ def _check_length(content: bytes, path: Path) -> None:
 
 
 def _decode(content: bytes, path: Path, encoding: str | None) -> tuple[str, bool]:
-    """The text, and whether it was only assumed to be in Windows-1252."""
+    """Gives the text, and whether it was only assumed to be in Windows-1252."""
     from bs4 import UnicodeDammit  # slow to import
 
     allowed = [encoding] if encoding else ["utf-8", "cp1252"]
@@ -231,7 +251,7 @@ def _decode(content: bytes, path: Path, encoding: str | None) -> tuple[str, bool
 
 
 def _split(text: str, source: Path) -> Iterator[Record]:
-    """The non-blank records of delimited text, each with its line number."""
+    """Yields the records of delimited text that are not blank, each with its line number."""
     # With the added line, a quote that opens on the last line runs over a line's end too.
     lines, done = [*io.StringIO(text, newline=""), "\n"], 0
     reader = csv.reader(lines, delimiter=_separator(text), skipinitialspace=True)
@@ -250,7 +270,7 @@ def _split(text: str, source: Path) -> Iterator[Record]:
 
 
 def _separator(text: str) -> str:
-    """The mark on the most lines. `csv.Sniffer` is misled by titles and by decimal commas."""
+    """Picks the mark on the most lines. `csv.Sniffer` is misled by titles and decimal commas."""
     head = _QUOTED_CELL.sub("_", text[:500_000]).splitlines()
     lines = [line for line in head if line.strip()][:SAMPLE]
     counts = {mark: sum(mark in line for line in lines) for mark in "\t;|, "}
@@ -260,7 +280,7 @@ def _separator(text: str) -> str:
 
 
 def _require_one_row(lines: list[str], dialect: Any) -> None:
-    """A cell may hold line breaks, but not two lines with its row's width and numeric columns."""
+    """Refuses a quoted cell whose lines look like rows, which suggests an unclosed quote."""
     (cells,) = csv.reader(lines, dialect, strict=True)
     numeric = [i for i, cell in enumerate(cells) if looks_numeric(cell.strip())]
     first, *later = csv.reader((line.replace('"', "") for line in lines), dialect)
@@ -271,7 +291,18 @@ def _require_one_row(lines: list[str], dialect: Any) -> None:
 
 
 def tabulate(found: Records, source: Path, has_title: bool = True) -> Table:
-    """Skip title rows and empty columns. A row of the wrong width is an error, never dropped."""
+    """Finds the header among a file's records, and turns the rows below it into a table.
+
+    Title rows are skipped with a warning. Columns with neither a name nor a value are left out.
+
+    Args:
+        found: The file's records.
+        source: Its path, for messages.
+        has_title: Whether there may be rows above the header.
+
+    Raises:
+        InputError: If there are no records, a row has the wrong width, or two columns share a name.
+    """
     records, unit = found.records, found.unit
     rows = list(itertools.islice(records, MAX_ROWS + SAMPLE))
     if not rows:
@@ -306,7 +337,7 @@ def tabulate(found: Records, source: Path, has_title: bool = True) -> Table:
 
 
 def _repeated_header(table: Table) -> int | None:
-    """The first row that holds the columns' names in any order, as where two files were joined."""
+    """Finds the first row that holds the columns' names, as where two files were joined."""
 
     def plain(cells: Iterable[str]) -> set[str]:
         return {cell.lstrip("\ufeff").strip('"').casefold() for cell in cells}
@@ -317,5 +348,5 @@ def _repeated_header(table: Table) -> int | None:
 
 
 def _usual(counts: Sequence[int]) -> int:
-    """The commonest count, and the largest of those that tie."""
+    """Gives the commonest count, and the largest of those that tie."""
     return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]

@@ -50,19 +50,30 @@ Term = tuple[str, str | None]
 
 @dataclass(frozen=True)
 class Schema:
-    """`features` maps a column to its sorted levels, or to None if it is numeric.
+    """How a table's columns become rows of numbers.
 
-    `widths` has the numeric features that hold a vector in each row. Those in `coded` get one
-    column of codes, in place of an indicator for each level. Those in `gappy` are numeric and have
-    gaps, which become zeros beside an indicator.
+    There are two steps. `encode` gives the encoded rows: an intercept, the numeric features, and an
+    indicator for every level. `multiplied` turns those into the design matrix, which differs from
+    them only under a formula. The model's hashes hold only for rows that are read as they were at
+    the fit, so the schema also records how that was.
 
-    That gives the encoded rows. Under a `formula`, whose factors are the features, the design
-    matrix has products of their columns, and each factor's reference level comes first. While
-    rows are added it keeps that place, and `due` has the order that the levels take afterwards.
-
-    The model's hashes hold only for rows that are read as they were at the fit. `rules` is the
-    version that read them, `drops_tails` is part of `Identity`, and `kinds` and `orders` are
-    those of `Types`.
+    Attributes:
+        target, id, offset, trials, weights: The columns with those roles.
+        features: Each feature's levels in order, or None if it is numeric. Under a formula the
+            features are its factors, and each one's reference level comes first.
+        classes: The target's classes in order, if it has any.
+        numeric_target: Whether the target's cells are read as numbers, even if they are classes.
+        missing: The rule for missing values, as in `fit`.
+        widths: The length of each numeric feature that holds a vector in each row.
+        coded: The features that get one column of codes, in place of an indicator for each level.
+        gappy: The numeric features with missing values, which become zeros beside an indicator.
+        formula: Each term's factors, with whether each leaves out its reference level.
+        computed: The formula's expressions, which `with_factors` adds as columns.
+        rules: The version of the rules that read the model's rows.
+        drops_tails: As in `Identity`.
+        kinds, orders: As in `Types`.
+        due: While rows are being added, a reference level keeps its place. This holds the order
+            that such a factor's levels take afterwards.
     """
 
     target: str
@@ -87,7 +98,7 @@ class Schema:
 
     @functools.cached_property
     def terms(self) -> list[Term]:
-        """What is behind each column of the encoded rows, after the intercept."""
+        """The feature and level behind each column of the encoded rows, after the intercept."""
         terms: list[Term] = []
         for name, levels in self.features.items():
             if name in self.widths:
@@ -111,7 +122,7 @@ class Schema:
 
     @functools.cached_property
     def products(self) -> dict[tuple[Term, ...], str]:
-        """The terms that each column of the design matrix multiplies, and its name."""
+        """Maps the terms that each column of the design matrix multiplies to its name."""
         if self.formula is None:
             named: dict[Any, str] = {
                 (t,): t[0] if t[1] is None else f"{t[0]}={t[1]}" for t in self.terms
@@ -137,7 +148,7 @@ class Schema:
 
     @property
     def n_columns(self) -> int:
-        """Of the design matrix."""
+        """The width of the design matrix, including the intercept."""
         return len(self.products)
 
     @functools.cached_property
@@ -147,15 +158,24 @@ class Schema:
 
     @property
     def levels(self) -> dict[str, set[str]]:
-        """Each feature's. A numeric one has the missing level, or none."""
+        """Each feature's levels. A numeric one has only the missing level, or none."""
         gaps = {name: {MISSING_LEVEL} for name in self.gappy}
         return {name: set(own or ()) for name, own in self.features.items()} | gaps
 
     def parameter_names(self, model: Family) -> list[str]:
+        """Names the parameters that a model has with these columns and classes."""
         return model.parameter_names(list(self.products.values()), self.classes or [])
 
     def with_factors(self, table: Table, with_target: bool = True) -> Table:
-        """As the model reads it, with the formula's columns. Every other method expects that."""
+        """Reads a table by the model's rules, and adds the columns that its formula computes.
+
+        Levels are also respelt as the model spells them. Every other method that takes a table
+        expects one that has been through this.
+
+        Args:
+            table: The table as it was read.
+            with_target: Whether to compute the target too, which rows to be predicted may lack.
+        """
         needed = [name for name in self.computed if with_target or name != self.target]
         table, types = table.under(self.rules), Types(self.kinds, self.orders)
         table = with_factors(table, needed, types) if needed else table
@@ -163,7 +183,7 @@ class Schema:
         return spelt_as(table, self.features | classes)
 
     def multiplied(self, rows: Rows) -> Rows:
-        """From encoded rows to the design matrix."""
+        """Turns encoded rows into the design matrix, by forming the formula's products."""
         if self.formula is None:
             return rows
         places = {term: i for i, term in enumerate(self.terms, 1)}
@@ -176,9 +196,17 @@ class Schema:
         return rows._replace(x=x)
 
     def in_terms_of(self, fewer: Schema) -> Column:
-        """Each column of the design as a sum of that schema's, on rows that have only its levels.
+        """Writes each column of this design as a combination of another schema's columns.
 
-        Both are expanded by writing a reference level's indicator as one less the others.
+        Both designs are expanded by writing the indicator of a reference level as one minus the
+        indicators of the other levels, and are then matched by least squares.
+
+        Args:
+            fewer: A schema with the same formula, and fewer levels or other reference levels.
+
+        Returns:
+            A matrix M with x = M x', where x is this design's row and x' is that schema's. It holds
+            for rows that have only that schema's levels.
         """
 
         def parts(name: str, level: str | None) -> dict[tuple[Term, ...], int]:
@@ -199,7 +227,17 @@ class Schema:
         return np.linalg.lstsq(given, wanted)[0].T.round(6)
 
     def filling(self, fills: Mapping[str, Any]) -> Iterator[tuple[int, int, Any]]:
-        """Filling gaps adds factor x source to a column of the design: (source, column, factor)."""
+        """Describes what filling in missing numbers does to the design matrix.
+
+        A missing number is held as zero beside an indicator. So filling it adds a multiple of the
+        indicator's column to the number's, and likewise in each product that has it.
+
+        Args:
+            fills: The value that fills each feature's missing cells.
+
+        Yields:
+            Each (source, column, factor) for which `column` gains `factor` times column `source`.
+        """
         places = {terms: i for i, terms in enumerate(self.products)} if fills else {}
         for terms, column in places.items():
             choices = [
@@ -213,19 +251,25 @@ class Schema:
                 yield places[source], column, math.prod(factors)
 
     def modelled_class(self, model: Family) -> str | None:
-        """The class whose probability is modelled, unless each class has its own."""
+        """Gives the class whose probability a two-class model predicts, or else None."""
         classes = self.classes or []
         return classes[1] if len(classes) == 2 and model.target != "classes" else None
 
     def first_gap(self, table: Table) -> str | None:
-        """Where the first missing cell is, of those that the model needs."""
+        """Says where the first cell that `gaps` marks is, or gives None if there is none."""
         gaps = self.gaps(table)
         if not any(map(np.count_nonzero, gaps.values())):
             return None
         return table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
 
     def complete_parts(self, parts: Iterable[Table]) -> Iterable[Table]:
-        """Apply the policy for missing cells. Rows are dropped only on request, and counted."""
+        """Applies the rule for missing values, and leaves out rows with a weight of zero.
+
+        A warning counts any rows that are left out.
+
+        Raises:
+            InputError: If a needed value is missing, and the rule is not "drop".
+        """
         if place := next(filter(None, map(self.first_gap, parts)), None):
             if self.missing != "drop":
                 raise InputError(
@@ -246,10 +290,11 @@ class Schema:
         return parts
 
     def incomplete(self, table: Table, with_target: bool = True) -> Column:
+        """Marks the rows that have any of the missing cells that `gaps` finds."""
         return np.any([np.zeros(len(table), bool), *self.gaps(table, with_target).values()], axis=0)
 
     def encodable(self, table: Table) -> Column:
-        """The rows that could be in the model, as far as their gaps, levels and weights show."""
+        """Marks the rows whose missing values, levels and weights allow them in the model."""
         usable = ~self.incomplete(table)
         for name, levels in self.levels.items():
             usable &= np.isin(self.level_of_each(table, name), ["", *levels])
@@ -262,9 +307,17 @@ class Schema:
         return usable
 
     def design(self, table: Table, unknown: str | None = _UNKNOWN) -> Rows:
-        """Features and offsets in raw units. The targets are left at zero.
+        """Encodes the features and the offset, in raw units, and leaves the targets at zero.
 
-        `unknown` ends the error for a level that is not known. With None, it has the code -1.
+        Despite the name, a formula's products are not formed. `multiplied` does that.
+
+        Args:
+            table: Rows with no missing value that `gaps` would mark.
+            unknown: How the error for an unknown level ends. With None, such a level gets the code
+                -1, or zeros in all its feature's indicators.
+
+        Raises:
+            InputError: If a level is unknown, or a number is unreadable or too large.
         """
         x = np.empty((len(table), 1 + len(self.terms)), order="C" if self.widths else "F")
         x[:, 0] = 1.0
@@ -289,6 +342,14 @@ class Schema:
         return Rows.of(x, np.zeros(len(table)), offset)
 
     def encode(self, table: Table, model: Family, unknown: str = _UNKNOWN) -> Rows:
+        """Encodes whole rows: what `design` gives, with their targets, weights and trials.
+
+        A class becomes its position in `classes`, and trials go in `Rows.known`.
+
+        Raises:
+            InputError: As for `design`, and if a target, weight or number of trials is impossible
+                under the model.
+        """
         rows = self.design(table, unknown)
         rows = rows._replace(weight=self._weights(table)) if self.weights else rows
         if self.classes is not None:
@@ -313,6 +374,7 @@ class Schema:
         return rows._replace(y=y, known=trials)
 
     def numbers(self, table: Table, name: str) -> Column:
+        """Reads a numeric column. Under the rule "keep", a missing cell becomes `ABSENT`."""
         gaps = missing_cells(table.column(name)) if self.missing == "keep" else None
         return read_numbers(table, name, gaps, ABSENT)
 
@@ -325,18 +387,26 @@ class Schema:
 
     @property
     def identity(self) -> Identity:
+        """The rule for this model's IDs. It raises `InputError` if the model has none."""
         if self.id is None:
             raise InputError("this model knows no IDs, since it was fitted without --id")
         return Identity(self.id, self.rules, self.drops_tails)
 
     def ids(self, table: Table) -> Column | None:
+        """Gives each row's checked ID as text, or None if the model has no column of IDs."""
         return None if self.id is None else self.identity.checked(table)
 
     def with_levels_of(self, parts: Iterable[Table], model: Family | None) -> Schema:
-        """The same columns, with the levels and classes that this table holds.
+        """Gives the schema for the same columns, with the levels and classes of this table.
 
-        Classes that the schema already lists keep their order.
-        `model` is None for a NumPyro function, whose parameters do not follow from the columns.
+        Args:
+            parts: The table. Classes that the schema already lists keep their order.
+            model: The family, or None for a NumPyro function, whose parameters do not follow from
+                the columns.
+
+        Raises:
+            InputError: If there are no rows, too many levels, the wrong number of classes for the
+                model, or two parameters with one name.
         """
         found = {name: set[str]() for name in self.features}
         classified = model.target in ("binary", "classes") if model else not self.numeric_target
@@ -362,7 +432,7 @@ class Schema:
         return schema
 
     def levels_in(self, table: Table, known: Mapping[str, set[str]]) -> dict[str, set[str]]:
-        """Each feature's levels in this table, and those `known` already."""
+        """Gives each feature's levels in this table, together with those `known` already."""
         found = dict(known)
         for name, levels in self.features.items():
             if levels is not None or self.missing == "indicator":
@@ -373,11 +443,13 @@ class Schema:
         return found
 
     def with_levels(self, found: Mapping[str, set[str]], table: Table | None = None) -> Schema:
-        """With these levels, sorted. Under a formula, a reference that is among them stays first.
+        """Gives the schema with these levels, in order.
+
+        Under a formula, a reference level that is among them stays first until `reordered`.
 
         Args:
             found: Each feature's levels.
-            table: The one that brings any new levels, and may declare their order.
+            table: The table that brings any new levels, and may declare their order.
         """
         features, due = dict(self.features), dict[str, list[str]]()
         for name, before in self.features.items():
@@ -392,11 +464,11 @@ class Schema:
         return replace(self, features=features, gappy=gappy, due=due)
 
     def reordered(self) -> Schema:
-        """With the reference levels that a fit would choose."""
+        """Applies the order in `due`, so that the reference levels are those of a fresh fit."""
         return replace(self, features=self.features | self.due, due={})
 
     def without_lost_references(self) -> Schema:
-        """C(column, Treatment(level)) becomes C(column) once that level has no rows."""
+        """Renames C(column, Treatment(level)) to C(column) once that level has no rows."""
         names = dict[str, str]()
         for name in self.computed:
             if (levels := self.features.get(name)) and names_no_level(name, levels):
@@ -414,7 +486,7 @@ class Schema:
         )
 
     def level_of_each(self, table: Table, name: str) -> Column:
-        """Each row's level of a feature. A number has the level ""."""
+        """Gives each row's level of a feature. A number that is present has the level ""."""
         if self.features[name] is not None:
             return levels_of(table, name)
         indicated = self.missing == "indicator" and name not in self.widths
@@ -422,13 +494,16 @@ class Schema:
         return np.array(["", MISSING_LEVEL], object)[gaps.astype(int)]
 
     def sized(self, model: Family) -> Family:
-        """The model for these classes, or for these trials."""
+        """Adapts a family to this target's number of classes, or to its trials."""
         if self.trials and model.target == "binary":
             return model.with_trials()
         return model.with_classes(len(self.classes)) if self.classes else model
 
     def gaps(self, table: Table, with_target: bool = True) -> dict[str, Column]:
-        """Each column's missing cells, where the policy gives them no meaning."""
+        """Marks, by column, the missing cells that the rule for missing values cannot encode.
+
+        Without `with_target`, the columns of the target, the trials and the weights are not read.
+        """
         outcome = (self.target, self.trials, self.weights) if with_target else ()
         names = [*self.features, *filter(None, [self.offset, *outcome])]
         if self.missing == "keep":
@@ -445,7 +520,7 @@ class Schema:
         }
 
     def _labels(self, table: Table) -> tuple[Column, Any]:
-        """Labels as text, and which of them each row has. Each number is spelt only once."""
+        """Gives the labels as text, and which each row has. Each number is spelt only once."""
         if not self.numeric_target:
             return table.text(self.target), slice(None)
         numbers = read_numbers(table, self.target)

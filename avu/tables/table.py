@@ -41,13 +41,14 @@ _Result = TypeVar("_Result")
 
 
 def check_limit(count: int, limit: int, what: str, remedy: str) -> None:
+    """Raises `InputError` if `count` of `what` is above `limit`, with `remedy` as the advice."""
     if count > limit:
         raise InputError(f"{count:,} {what} is past the limit of {limit:,}; {remedy}")
 
 
 @contextmanager
 def if_damaged(message: str) -> Iterator[None]:
-    """A damaged file fails in many ways inside a library. Each of them gets this message."""
+    """Turns any error that a library raises on a damaged file into an `InputError`."""
     try:
         yield
     except InputError:
@@ -58,13 +59,22 @@ def if_damaged(message: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Table:
-    """`places` says where each row came from: its line in a file, or its position in a frame.
+    """Named columns of numbers or text, which know where each row came from.
 
-    `categorical` has the dtype of each column that a frame declares to be categories. In a `typed`
-    source, unlike a CSV file, a cell is text because someone stored it so.
-
-    `flaw` says why the cells are not what the file's author meant. Only a model that may have been
-    fitted to them, by the first version of the `rules`, reads such a table.
+    Attributes:
+        columns: Each column's cells. A column of vectors has a second axis.
+        places: Each row's line in its file, or its position in its frame.
+        place_format: How a message names a row, with # for its place.
+        categorical: The dtype of each column that a frame declares to be categories.
+        decimal: The decimal mark of numbers in text, or None to infer it.
+        kept: After `take`, each row's position in the table as it was read.
+        typed: Whether the source has types, so that a cell is text because someone stored it so. A
+            CSV file has none.
+        index: A pandas frame's index.
+        encoding_is_guessed: Whether the file was not Unicode, and no encoding was named.
+        flaw: Why the cells are not what the file's author meant, if they are not. Only a model that
+            may have been fitted to them, by the first version of the rules, reads such a table.
+        rules: The version of the rules by which the cells are spelt.
     """
 
     columns: Mapping[str, Column]
@@ -88,11 +98,16 @@ class Table:
         return np.arange(len(self)) if self.kept is None else self.kept
 
     def where(self, row: int, column: str | None = None) -> str:
+        """Names a row, and a column if one is given, for use in a message."""
         place = self.place_format.replace("#", str(self.places[row]), 1)
         return place if column is None else f"{place}, column {column!r}"
 
     def resolve(self, name: str) -> str:
-        """The table's own spelling of a name, which may differ in case."""
+        """Gives the table's own spelling of a column's name, which may differ in case.
+
+        Raises:
+            InputError: If no column has that name, or several match it only by ignoring case.
+        """
         if name in self.columns:
             return name
         matches = [known for known in self.columns if known.casefold() == name.casefold()]
@@ -106,9 +121,11 @@ class Table:
         raise InputError(f"the table has no column {name!r}; {hint}")
 
     def has(self, name: str) -> bool:
+        """Says whether the table has a column of this name, in any case."""
         return name in self.columns or name.casefold() in map(str.casefold, self.columns)
 
     def column(self, name: str) -> Column:
+        """Gives a column with one value in each row, or raises `InputError`."""
         cells = self.columns[name if name in self.columns else self.resolve(name)]
         if cells.shape[1:] == (1,):
             return cells[:, 0]
@@ -119,11 +136,12 @@ class Table:
         return cells
 
     def width(self, name: str) -> int | None:
-        """The length of the lists that a column holds, if it holds lists of numbers."""
+        """Gives the length of the vectors that a column holds, or None if it holds none."""
         cells = self.columns[self.resolve(name)]
         return cells.shape[1] if cells.ndim > 1 else None
 
     def vectors(self, name: str, width: int) -> Shaped[np.ndarray, "n width"]:
+        """Gives a column of vectors as a matrix, or raises `InputError` for another width."""
         cells = self.columns[self.resolve(name)]
         if not len(cells):
             return np.zeros((0, width))
@@ -139,25 +157,31 @@ class Table:
         return np.asarray(cells)
 
     def text(self, name: str) -> Column:
+        """Gives a column's cells as text, with numbers written as `as_text` writes them."""
         values = self.column(name)
         if values.dtype.kind in "biu":
             return np.fromiter(map(str, values.tolist()), object, len(values))
         return values if values.dtype == object else text_column(values.tolist())
 
     def declared_order(self, name: str, strictly: bool = True) -> Column:
-        """The levels of a polars Enum, or a pandas Categorical, which is ordered if `strictly`."""
+        """Gives the categories that a column's dtype declares, in order, or none.
+
+        A polars Enum always counts. A pandas Categorical counts if it is ordered, or if `strictly`
+        is false.
+        """
         dtype: Any = self.categorical.get(name)
         ordered = getattr(dtype, "ordered", type(dtype).__name__ == "Enum")
         ordered = ordered or not strictly and hasattr(dtype, "ordered")
         return cell_column(dtype.categories.to_list() if ordered else [])
 
     def without_flaw(self) -> "Table":
+        """Gives the table itself, or raises its `flaw` as an `InputError`."""
         if self.flaw:
             raise InputError(self.flaw)
         return self
 
     def under(self, rules: int) -> "Table":
-        """As that version of the rules reads it."""
+        """Gives the table as that version of the rules reads it. Later ones refuse a `flaw`."""
         table = self if rules == FIRST_RULES else self.without_flaw()
         if rules == self.rules:
             return table
@@ -169,13 +193,14 @@ class Table:
         return replace(self, columns=columns, rules=rules)
 
     def take(self, rows: Column | slice) -> "Table":
+        """Gives the rows at these positions, which keep their places for messages."""
         columns = {name: values[rows] for name, values in self.columns.items()}
         places, kept = self.places[rows], self.positions[rows]
         return replace(self, columns=columns, places=places, kept=kept, index=None)
 
 
 def joined(tables: list[Table]) -> Table:
-    """One after another, with the columns that all of them have."""
+    """Stacks tables one after another, and keeps the columns that all of them have."""
     first, *others = tables = [table for table in tables if len(table)] or tables[:1]
     if not others:
         return first
@@ -195,6 +220,7 @@ def joined(tables: list[Table]) -> Table:
 
 
 def unique_names(names: list[str], what: str = "columns are", remedy: str = "one") -> list[str]:
+    """Gives the names back, or raises `InputError` if two are the same."""
     if len(set(names)) < len(names):
         twice = next(name for name, count in Counter(names).items() if count > 1)
         raise InputError(f"two {what} named {twice!r}; rename {remedy}")
@@ -202,7 +228,7 @@ def unique_names(names: list[str], what: str = "columns are", remedy: str = "one
 
 
 def read_frame(frame: Any, lazily: bool = False) -> Table:
-    """If `lazily`, a column is converted when it is first read."""
+    """Converts a pandas or polars frame. If `lazily`, each column waits until it is read."""
     if len(frame.shape) != 2:
         raise InputError("a table must have rows and columns; pass a frame, not a series")
     check_shape(*frame.shape)
@@ -229,6 +255,7 @@ def read_frame(frame: Any, lazily: bool = False) -> Table:
 
 
 def check_shape(n_rows: int, n_columns: int) -> None:
+    """Raises `InputError` if a table of this shape is too large to hold in memory."""
     check_limit(n_rows, MAX_ROWS, "rows in memory", "fit a Parquet file, which is read in parts")
     check_limit(n_rows * n_columns, MAX_CELLS, "cells", "keep only the columns to fit")
 
@@ -264,7 +291,7 @@ def _cells(series: Any) -> Column:
 
 
 def _stacked(lists: Column, null: Column) -> Column:
-    """A row with no list is all NaN. The mask marks what a short one lacks, until that matters."""
+    """Stacks lists into a matrix. A row with no list is NaN, and a short list is masked."""
     lengths = np.array([0 if gap else len(cell) for cell, gap in zip(lists, null, strict=True)])
     first, width = np.asarray(lists[null.argmin()]), lengths.max()
     if first.dtype.kind in "SU" or not width:
@@ -280,7 +307,13 @@ def _stacked(lists: Column, null: Column) -> Column:
 
 
 def read_columns(given: Mapping[Any, Any]) -> Table:
-    """Named arrays, lists or single values. A matrix or an .npy file has a vector for each row."""
+    """Makes a table from named arrays, lists, series or single values.
+
+    A matrix, or the path of an .npy file that holds one, gives a column with a vector in each row.
+
+    Raises:
+        InputError: If the columns differ in length or in their pandas indexes, or share a name.
+    """
     names = unique_names([as_text(name) for name in given])
     require_one_index({name: getattr(c, "index", None) for name, c in given.items()})
     columns = {name: _array(name, cells) for name, cells in zip(names, given.values(), strict=True)}
@@ -295,7 +328,10 @@ def read_columns(given: Mapping[Any, Any]) -> Table:
 
 
 def require_one_index(indexes: Mapping[Any, Any]) -> None:
-    """pandas would pair rows by their labels, and arrays are paired by position."""
+    """Refuses pandas objects of the same length whose indexes differ.
+
+    pandas would pair their rows by label and avu pairs them by position, so the intent is unclear.
+    """
     labelled = [(name, index) for name, index in indexes.items() if hasattr(index, "equals")]
     for (name, index), (other, own) in itertools.pairwise(labelled):
         if len(index) == len(own) and not index.equals(own):
@@ -333,9 +369,13 @@ def _array(name: str, cells: Any) -> Column:
 
 @dataclass(frozen=True)
 class Reread(Generic[_Part]):
-    """Parts that are too long to hold, so each reading makes them afresh. `whole` makes one.
+    """An iterable of parts that are too long to hold, and so are made afresh on every pass.
 
     A table in memory is a list of one part, so that the same code serves both.
+
+    Attributes:
+        produce: Starts a pass over the parts.
+        whole: Gives all the rows as one part.
     """
 
     produce: Callable[[], Iterator[_Part]]
@@ -346,14 +386,14 @@ class Reread(Generic[_Part]):
 
 
 def each_part(function: Callable[[_Part], _Result], parts: Iterable[_Part]) -> Iterable[_Result]:
-    """Now, for parts in memory, and otherwise on every reading."""
+    """Applies a function to each part: at once for a list, and on every pass for a `Reread`."""
     if isinstance(parts, Reread):
         return Reread(lambda: map(function, parts), lambda: function(parts.whole()))
     return list(map(function, parts))
 
 
 def sliced(parts: Iterable[Table], size: int) -> Iterable[Table]:
-    """The same rows, at most `size` at a time."""
+    """Gives the same rows in parts of at most `size` rows."""
 
     def produce() -> Iterator[Table]:
         for table in parts:
@@ -364,6 +404,7 @@ def sliced(parts: Iterable[Table], size: int) -> Iterable[Table]:
 
 
 def whole(parts: Iterable[_Part]) -> _Part:
+    """Gives all the rows as one part, from a `Reread` or from a list of exactly one part."""
     if isinstance(parts, Reread):
         return parts.whole()
     (part,) = parts

@@ -1,4 +1,4 @@
-"""The cells of an Excel sheet, and the signs that they are not what the sheet shows."""
+"""Reads an Excel sheet's cells, and notices when they are not what the sheet shows."""
 
 import io
 import re
@@ -24,9 +24,12 @@ _CODE_PART = re.compile(r'0|"[^"]*"|\\.|[-()+ ]')
 
 
 class Sheet(NamedTuple):
-    """`records` are the rows that are not blank, each with its number.
+    """The content of one sheet.
 
-    Each of the `flaws` has the last row that it concerns, since one in a title does not matter.
+    Attributes:
+        records: The rows that are not blank, each with its number.
+        flaws: Messages about merged cells and formulas with no stored result. Each comes with the
+            last row that it concerns, since a flaw in a title does not matter.
     """
 
     records: list[tuple[int, Sequence[Any]]]
@@ -34,7 +37,16 @@ class Sheet(NamedTuple):
 
 
 def read_sheet(content: bytes, path: Path, name: str | None) -> Sheet:
-    """Reads the sheet of this name, or else the only one that is not empty."""
+    """Reads the sheet of this name, or else the only one that is not empty.
+
+    Args:
+        content: The bytes of the workbook.
+        path: Where they came from, for messages.
+        name: The sheet's name, or None.
+
+    Raises:
+        InputError: If the workbook is damaged, no single sheet is meant, or a filled row is hidden.
+    """
     with _opened(content, path) as (book, archive):
         pages = [(page, _records(page)) for page in book.worksheets if name in (None, page.title)]
         filled = [(page, records) for page, records in pages if records]
@@ -50,6 +62,7 @@ def read_sheet(content: bytes, path: Path, name: str | None) -> Sheet:
 
 
 def has_sheet(path: Path, name: str) -> bool:
+    """Says whether the path is a workbook with a sheet of this name."""
     if not (path.is_file() and zipfile.is_zipfile(path)):
         return False
     with _opened(path.read_bytes(), path) as (book, _):
@@ -75,7 +88,7 @@ def _records(page: Any) -> list[tuple[int, Sequence[Any]]]:
 
 
 def _value(cell: Any) -> Any:
-    """A whole number has the zeros and the text that a format such as "C"000-000 shows."""
+    """Gives a cell's value. A whole number gets the padding of a format such as "C"000-000."""
     value = cell.value
     if type(value) not in (int, float) or value % 1:
         return value
@@ -87,7 +100,7 @@ def _value(cell: Any) -> Any:
 
 
 def _in_format(digits: str, number_format: str) -> str:
-    """As a format for codes shows them. Any other, such as one for amounts, leaves the number."""
+    """Writes digits as a format for codes shows them. Any other format leaves them alone."""
     section = number_format.partition(";")[0]
     parts = _CODE_PART.findall(section)
     places = parts.count("0")
@@ -100,14 +113,14 @@ def _in_format(digits: str, number_format: str) -> str:
 
 
 def _awaits_calculation(archive: zipfile.ZipFile) -> bool:
-    """Whether the writer left its formulas to Excel. openpyxl says so of every workbook."""
+    """Says whether the writer left its formulas to Excel, as openpyxl always does."""
     names = [name for name in archive.namelist() if name.endswith("workbook.xml")]
     settings = (ElementTree.fromstring(archive.read(name)).find("{*}calcPr") for name in names)
     return any(own is not None and own.get("fullCalcOnLoad") in ("1", "true") for own in settings)
 
 
 def _flaws(source: Any, path: Path, filled: set[int], uncalculated: bool) -> list[tuple[int, str]]:
-    """From the sheet's XML, since openpyxl shows none of these without holding every cell."""
+    """Finds flaws in the sheet's XML, since openpyxl shows none without holding every cell."""
     flaws, zeros, computed, number = list[tuple[int, str]](), list[tuple[int, str]](), False, 0
     for _, element in ElementTree.iterparse(source):
         tag = element.tag.rpartition("}")[2]
