@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file and no network, with its verdict."""
+"""Renders report.html, one page with a verdict in words, which needs no other file or network."""
 
 import math
 from collections import defaultdict
@@ -47,6 +47,7 @@ def report_page(report: Report) -> str:
 
 
 def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
+    """Yields the sentences that sum up a report, given the certificates of its subject."""
     if "methods" in report:
         yield from _ranking(report["methods"])
     figures = {row.name: (row.value, row.kind) for row in own if row.value is not None}
@@ -95,6 +96,7 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
 
 
 def _ranking(methods: Mapping[str, MethodRow]) -> Iterator[str]:
+    """Yields the sentences that compare the network with the best baseline."""
     own, kl = methods["avu"], methods["avu"]["kl_median"]
     yield (
         f"Over {own['requests']} requests, the network's median KL to retraining is {nats(kl)} "

@@ -43,7 +43,7 @@ _LEAST_KL, _LEAST_RATE = 1e-14, 1e-3
 
 
 def report_plots(report: Report) -> list[tuple[str, str]]:
-    """Returns a caption and an inline image for each plot that the report has data for."""
+    """Draws each plot that the report has data for, as a caption and an SVG data URL."""
     plots = report["findings"].plots if "findings" in report else _standard_plots(report)
     drawings = {plot.caption: partial(_lines, plot) for plot in plots}
     comparable = [
@@ -68,9 +68,13 @@ def save_plot(path: Path, plot: Plot) -> None:
 
 
 def save_ranking(path: Path, bars: Sequence[tuple[str, float]], label: str) -> None:
-    """Draws a horizontal bar for each name and size, along an axis called `label`.
+    """Saves a horizontal bar chart, with the first bar at the top.
 
-    The names are users' text, so none is read as mathematics.
+    Args:
+        path: The file, whose suffix gives the format.
+        bars: Each bar's name and size. An infinite size is labelled as failed, and has no bar. The
+            names are users' text, so none is read as mathematics.
+        label: What the axis of sizes is called.
     """
 
     def draw(axes: Axes) -> None:
@@ -84,7 +88,10 @@ def save_ranking(path: Path, bars: Sequence[tuple[str, float]], label: str) -> N
 
 
 def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
-    """Draws plots that have the same lines as panels of one figure, with one legend."""
+    """Saves plots that have the same lines as the panels of one figure.
+
+    The panels share their y axis and one legend, and are laid out in at most `columns` columns.
+    """
     with matplotlib.rc_context(_STYLE):
         columns, rows = min(columns, len(plots)), -(-len(plots) // columns)
         figure = Figure(figsize=(3.1 * columns + 1.6, 3.1 * rows), layout="constrained")
@@ -101,7 +108,13 @@ def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
 
 
 def save_statistic_plot(path: Path, points: Mapping[str, Sequence[tuple[str, int, float]]]) -> None:
-    """Plots the KL against the size of T(D), from each method's (rung, size, KL) points."""
+    """Saves a PNG of the KL to retraining against the size of the stored statistic T(D).
+
+    Args:
+        path: The file.
+        points: For each method, which must include "avu", each statistic's name, how many numbers
+            it stores, and the KL.
+    """
 
     def draw(axes: Axes) -> None:
         for method, line in points.items():

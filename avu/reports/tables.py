@@ -1,4 +1,4 @@
-"""Tables for a paper, in Markdown, CSV and LaTeX: a sweep's, and the main one."""
+"""Writes a paper's tables in Markdown, CSV and LaTeX: for a sweep, an ablation or the results."""
 
 import math
 from collections import defaultdict
@@ -15,10 +15,23 @@ from avu.reports.text import latex, markdown, number, wrapped, write_csv
 
 
 class SweepLine(NamedTuple):
-    """One method in one setting. Each KL is the geometric mean, over seeds, of the median KL.
+    """The results of one method in one setting of a sweep, pooled over its seeds.
 
-    `lower` and `upper` are the ends of its 95% interval, or NaN if there is none. `quantity` says
-    what the run measured, as a key of `QUANTITIES`. Only for "kl" is it the KL to the refit.
+    Each KL is the geometric mean, over seeds, of the median over requests. The ends of a 95%
+    interval are NaN if there is none. Equation numbers are those of Jose and Simeone (2021).
+
+    Attributes:
+        setting: The overrides that tell this setting from the others.
+        method: The method's name.
+        kl, lower, upper: The run's main figure, and its interval.
+        seeds: How many seeds were pooled.
+        failed_jobs, failed_requests: How many runs, and how many requests within runs, failed.
+        marginal_kl, marginal_lower, marginal_upper: The marginal KL of equation (4).
+        conditional_kl, conditional_lower, conditional_upper: The conditional KL of equation (5).
+        statistic, statistic_size: The name of the stored statistic T(D), and its count of numbers.
+        interval_covers: Which sources of randomness the intervals cover, in words.
+        reads: What the method is given.
+        quantity: What `kl` measures, as a key of `QUANTITIES`. Only "kl" is the KL to the refit.
     """
 
     setting: str
@@ -43,7 +56,14 @@ class SweepLine(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """`kl` is the geometric mean, over seeds, of the median KL, with its 95% interval."""
+    """One method's result for one data set and kind of request, in the main table.
+
+    Attributes:
+        table, kind, method: The names of the data set, the kind of request and the method.
+        kl: The geometric mean, over seeds, of the median KL to retraining.
+        lower, upper: The ends of its 95% interval.
+        failed, requests: How many requests failed, and how many were made.
+    """
 
     table: str
     kind: str
@@ -56,9 +76,13 @@ class Cell(NamedTuple):
 
 
 def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
-    """Writes a sweep's table as Markdown, CSV and LaTeX, and returns the files' paths.
+    """Writes a sweep's table into a folder, as table.md, table.csv and table.tex.
 
-    If each setting has its own rung, it also plots the KL against the size of T(D).
+    If the settings each store a different statistic T(D), it also plots the KL against the size of
+    that statistic, as statistic.png.
+
+    Returns:
+        The paths of the files.
     """
     usual = next((line.quantity for line in lines if line.quantity), "kl")
     rows = [
@@ -89,7 +113,11 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
 
 
 def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
-    """Writes each setting's network beside its baselines, and returns the table as text."""
+    """Writes each setting's network beside its baselines, as ablation.md, .csv and .tex.
+
+    Returns:
+        The same table with its caption, as text for the terminal.
+    """
     # At the mode there is no network, and the closed form has its place.
     own_method = "avu" if any(line.method == "avu" for line in lines) else "cubic"
     networks = [line for line in lines if line.method in (own_method, "all")]
@@ -125,7 +153,15 @@ def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
 
 
 def write_main_table(cells: Sequence[Cell], folder: Path) -> list[Path]:
-    """Writes the table and the plot of `avu results`, and returns the files' paths."""
+    """Writes the table and plot of `avu results`, as results.md, .csv, .tex and .png.
+
+    Args:
+        cells: One for every combination of data set, kind of request and method.
+        folder: Where the files go.
+
+    Returns:
+        The paths of the files.
+    """
     tables, kinds, methods = (list(dict.fromkeys(str(c[i]) for c in cells)) for i in range(3))
     found = {cell[:3]: cell for cell in cells}
     rows = [
@@ -154,7 +190,7 @@ def write_main_table(cells: Sequence[Cell], folder: Path) -> list[Path]:
 def _write_formats(
     stem: Path, rows: list[dict[str, str]], records: Sequence[SweepLine | Cell], caption: str = ""
 ) -> list[Path]:
-    """`rows` is the table for reading, and `records` the same in full for the CSV."""
+    """Writes `rows` as Markdown and LaTeX for reading, and `records` in full as CSV."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     paths = [stem.with_suffix(suffix) for suffix in (".md", ".csv", ".tex")]
     for path, escape, style in ((paths[0], markdown, "github"), (paths[2], latex, "latex_raw")):

@@ -112,7 +112,7 @@ def text_table(rows: Sequence[Any], headers: Sequence[str]) -> str:
 
 
 def report_text(report: "Report") -> str:
-    """Returns a report for the terminal: the methods, and then their certificates."""
+    """Formats a report for the terminal: its tables of results, and then its certificates."""
     if findings := report.get("findings"):
         parts = [findings.description]
         for table in findings.tables:
@@ -164,9 +164,10 @@ def figure_name(certificate: "Certificate", name: str) -> str:
 
 
 def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
-    """Returns the certificates as a table for the terminal, with a column for each method.
+    """Formats certificates as a table for the terminal, with a column for each method.
 
-    A figure has a line for each of its kinds, so an estimate never stands among bounds.
+    They are grouped by what they are measured against. A figure has a line for each of its kinds,
+    so an estimate never stands among bounds. Footnotes explain withheld and vacuous figures.
     """
     methods = list(dict.fromkeys(figure.method for figure in certificates))
     marks: dict[str, str] = {}
@@ -206,7 +207,7 @@ def certificate_value(certificate: Mapping[str, Any]) -> str:
 
 
 def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
-    """Returns one model's certificates as a table for the terminal."""
+    """Formats one model's certificates, given as dicts, as a table for the terminal."""
     rows = [
         [c["name"], c["kind"], number(c["confidence"]), c["reference"], certificate_value(c)]
         for c in certificates
