@@ -274,10 +274,10 @@ class FittedModel:
             A pandas frame with a line for each row, under the index of `rows` if that is a pandas
             frame. Two classes give `probability`, `lower` and `upper`, for the class named in
             `attrs["modelled_class"]`. More classes give `class:probability` and so on for each. A
-            numeric target gives `mean`, `lower` and `upper`. Built-in families other than "ridge"
-            add `outcome_lower` and `outcome_upper`, the interval of a new observation, which for
-            "linear" and "poisson" is approximated by matching two moments. An ID column that is
-            named like an output becomes `lower_id`, and so on.
+            numeric target gives `mean`, `lower` and `upper`. NumPyro models, and built-in families
+            other than "ridge", add `outcome_lower` and `outcome_upper`, the interval of a new
+            observation, which for "linear" and "poisson" is approximated by matching two moments.
+            An ID column that is named like an output becomes `lower_id`, and so on.
 
         Raises:
             InputError: If the rows or the level cannot be used, or the model is an autoregression.
