@@ -124,7 +124,7 @@ def attacked(
         game = Game(rest, options, Path(folder))
         rows = [guessed[i : i + 1] for i in range(len(guessed))]
         singles = list(map(game.erased, rows))
-        features = game.raw.design(game.raw.schema.design(avu.read_table(guessed), None)).x
+        features = game.raw.design(game.raw.schema.encode_features(avu.read_table(guessed), None)).x
         for size in sizes:
             larger = (pd.concat([row, others.sample(size - 1, random_state=rng)]) for row in rows)
             played = singles if size == 1 else [game.erased(next(larger)) for _ in range(trials)]

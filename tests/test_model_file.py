@@ -86,7 +86,7 @@ def test_values_are_rounded_to_36_bits_with_ties_to_even(value):
 @given(st.lists(st.floats(-1e49, 1e49), min_size=2, max_size=12))
 def test_column_sums_are_exact(values):
     rows = Rows.of(np.ones((len(values), 1)), values)
-    rest = ColumnSums.of(rows) - ColumnSums.of(rows.take(slice(1)))
+    rest = ColumnSums.of(rows).plus(ColumnSums.of(rows.take(slice(1))), -1)
     assert rest == ColumnSums.of(rows.take(slice(1, None)))
     exact = list(map(Fraction, canonical(rows.y[1:])))
     assert rest.moments().centre[-1] == float(sum(exact) / len(exact))

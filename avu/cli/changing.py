@@ -15,13 +15,7 @@ from avu.cli.options import Fitting, Function, Json, ModelFile, Reading, Retaine
 from avu.core.digits import rounded_up
 from avu.reports.text import dumps
 
-# For the help, which must not wait for JAX to read the policy's own list.
-_METHODS = (
-    "avu, cubic, newton, influence, eubo, reverse_kl, importance, none, retrain, polish, "
-    "certified_removal"
-)
-
-Method = Annotated[str, Option(help=f"{_METHODS} or file.py:Class.")]
+Method = Annotated[str, Option(help="Such as avu, cubic, newton or retrain, or file.py:Class.")]
 Tolerance = Annotated[
     float | None, Option(help="The largest KL estimate to accept: 1 for the method avu, or inf.")
 ]

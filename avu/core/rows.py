@@ -65,6 +65,11 @@ class Rows(NamedTuple):
     def total(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments, self)
 
+    @property
+    def cells(self) -> np.ndarray:
+        """The features and then the target, side by side on the host."""
+        return np.column_stack([self.x, self.y])
+
     def take(self, index: Array | slice) -> "Rows":
         """Returns the rows that an array of positions, a mask or a slice picks."""
         return self.each(lambda part: part[index])

@@ -46,7 +46,7 @@ def scored_by(model: Program, rows: Rows, point: Vector) -> Scored:
         The quantity, which is `TARGET` or else a hash of the other observed values, and the log
         |f'(y)| to add to each row's log density.
     """
-    cells = np.column_stack([rows.x, rows.y])
+    cells = rows.cells
     sites, moved = (
         jax.device_get(_sites(model.ungrouped, at, cells)) for at in (point, nearby(point, 0))
     )

@@ -6,12 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from avu.core.arrays import Flag, Matrix, Scalar, Status, Vector, require_ok
-from avu.core.compilation import compiled
+from avu.core.arrays import Flag, Matrix, Scalar, Vector
 from avu.core.errors import InputError
-from avu.core.gaussian import Gaussian, inverse_factor, renyi_divergence
-from avu.core.rows import Rows
-from avu.models.family import Family
+from avu.core.gaussian import Gaussian, inverse_factor
 
 FAMILIES = ("full", "diagonal")
 # On the squared gradient. The objectives are in nats, and their coordinates are whitened.
@@ -71,30 +68,3 @@ def minimise(
     mean, root = unpacked(point)
     whitener = jnp.linalg.inv(root)
     return Gaussian(mean, whitener.T @ whitener), slope < _ACCEPTABLE
-
-
-def mean_field(model: Family, prior: Gaussian, rows: Rows, start: Gaussian) -> Gaussian:
-    """Fits a Gaussian with a diagonal covariance, by variational inference.
-
-        argmin_q  E_q[-log p(rows | W)] + KL(q || prior)
-
-    Args:
-        model, prior, rows: What to fit.
-        start: A fit to the same rows with a full covariance.
-
-    Raises:
-        ConvergenceError: If the search does not converge.
-    """
-    q, converged = _solve(model, prior, rows, start)
-    require_ok(Status.OK if converged else Status.NOT_CONVERGED, "the mean-field fit")
-    return q
-
-
-@compiled(0)
-def _solve(model: Family, prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Flag]:
-    def energy(mean: Vector, root: Matrix) -> Scalar:
-        return model.expected_loss(mean, root @ root.T, rows) + renyi_divergence(
-            mean, root, prior, 1
-        )
-
-    return minimise(energy, start, "diagonal", 1000)

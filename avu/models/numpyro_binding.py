@@ -110,7 +110,7 @@ def bind_again(model: Program, old: Schema, new: Schema, table: Table) -> tuple[
         return part._replace(start=start, stop=stop)
 
     def fitted(least: dict[int, int]) -> Program:
-        cells, trial = np.column_stack([rows.x, rows.y]), layout
+        cells, trial = rows.cells, layout
         if layout.ranges is not None:
             ranges = (span_of(at, first, int(cells[:, at].max())) for at, first in least.items())
             trial = layout._replace(ranges=tuple(ranges))
@@ -129,7 +129,7 @@ def bind_again(model: Program, old: Schema, new: Schema, table: Table) -> tuple[
         arguments=tuple(map(moved, layout.arguments)),
         conditioned=tuple(map(moved, layout.conditioned)),
     )
-    lowest = np.column_stack([rows.x, rows.y]).min(0)
+    lowest = rows.cells.min(0)
     now = {at: first if first <= USUAL_FIRST else int(lowest[at]) for at, first in before.items()}
     if now != before:
         with suppress(InputError):  # the function has its first code written in
@@ -220,7 +220,7 @@ def _match_arguments(
     matrix: list[str],
 ) -> Layout:
     """Builds the layout of the arguments. Whole numbers start as integers, and text as codes."""
-    cells = np.column_stack([rows.x, rows.y])
+    cells = rows.cells
     spans = schema.spans | {schema.target: (schema.n_columns, schema.n_columns + 1)}
 
     def argument(name: str, column: str | None) -> Argument:

@@ -114,7 +114,7 @@ def check_rows(
         InputError: For the first row that has a fraction where a whole number is needed, an index
             out of range, a new group, or a value outside its distribution's support.
     """
-    layout, cells = model.layout, np.column_stack([rows.x, rows.y])
+    layout, cells = model.layout, rows.cells
     for part in (*layout.arguments, *layout.conditioned):
         values = cells[:, min(part.start, layout.width - 1)]
         if part.kind in ("whole", "flag") and len(bad := np.flatnonzero(values != np.rint(values))):

@@ -33,7 +33,7 @@ _ONLY_SIZES = (
 
 def ranges_in(layout: Layout, rows: Rows) -> tuple[Range, ...]:
     """Gives the range of each column of codes: whole numbers from near zero, with few unused."""
-    cells, found = np.column_stack([rows.x, rows.y]), []
+    cells, found = rows.cells, []
     for column in {part.start for part in layout.arguments if part.kind in ("code", "whole")}:
         values = np.unique(cells[:, column]).astype(int).tolist()
         if values[0] >= 0 and values[-1] < 2 * len(values):
@@ -89,7 +89,7 @@ def require_faithful_stand_ins(model: Program, rows: Rows) -> None:
     """
     if not (ranges := model.layout.ranges):
         return
-    cells, free = np.column_stack([rows.x, rows.y]), nearby(np.zeros(model.n_parameters(0)), 8)
+    cells, free = rows.cells, nearby(np.zeros(model.n_parameters(0)), 8)
 
     def densities(cells: Cells) -> Vector:
         trace = model.trace(30 * free, cells)

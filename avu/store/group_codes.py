@@ -57,7 +57,7 @@ def closed_up(snapshot: Snapshot, erased: Rows) -> ClosedUp:
         snapshot: The model after the request.
         erased: The request's rows, as they were encoded before it.
     """
-    cells, schema = np.column_stack([erased.x, erased.y]), snapshot.preprocessor.schema
+    cells, schema = erased.cells, snapshot.preprocessor.schema
     # Whether this request brought it about, for each column that cannot be closed up.
     stuck = dict[str, bool]()
     for name in filter(schema.features.get, schema.features):
@@ -299,7 +299,7 @@ def _agree(old: Program, before: Rows, new: Program, after: Rows, sources: Posit
 def _dealt(rows: Rows, part: Argument, codes: Positions) -> Rows:
     """Copies the rows, giving them these codes in turn and weights that tell them apart."""
     rows = rows.take(np.arange(len(codes)) % len(rows.y))
-    cells = np.column_stack([rows.x, rows.y])
+    cells = rows.cells
     if part.kind == "level":
         cells[:, part.start : part.stop] = np.eye(part.size)[codes]
     else:

@@ -33,15 +33,16 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
     scored = np.flatnonzero(~schema.incomplete(table, with_target=False))
     complete = table.take(scored) if len(scored) < len(table) else table
     if complete is not table:
-        gaps = schema.gaps(table, with_target=False)
-        first = table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
+        first = schema.first_gap(table, with_target=False)
         message = (
             f"{len(table) - len(scored)} rows have a missing value, so their predictions are NaN; "
             f"the first is {first}. A fit with --missing indicator scores such rows"
         )
         warn(message)
     snapshot, complete = (snapshot, complete) if prep.program else _with_unseen(snapshot, complete)
-    rows = snapshot.preprocessor.design(snapshot.preprocessor.schema.design(complete, None))
+    rows = snapshot.preprocessor.design(
+        snapshot.preprocessor.schema.encode_features(complete, None)
+    )
     result = pd.DataFrame(_predicted_columns(snapshot, complete, rows, level), scored)
     result = result.reindex(pd.RangeIndex(len(table)))
     result.index = result.index if table.index is None else table.index

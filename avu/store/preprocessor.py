@@ -110,7 +110,7 @@ class Preprocessor:
         counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
         if self.model.scales_target and raw.offset.any():
             raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
-        summed = self.settings.sums_columns
+        summed = not self.settings.at_mode
         sums = ColumnSums.of(raw) if summed else ColumnSums.counting(raw, schema.indicators)
         design, settings = schema.multiplied(raw), self.settings
         tells_indicators = settings.standardize and not settings.scales_indicators

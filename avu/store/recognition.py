@@ -21,7 +21,6 @@ from avu.tables.reading import read_as_it_is, read_parts
 from avu.tables.table import Table, each_part
 
 _NOT_IN_MODEL = "not in the model"
-_UNKNOWN_LEVEL = "is not a level that the model has"
 _EDITED = (
     "the model holds other values under the same ID, so the row was edited since it was learnt. "
     "Give it as it was, or accept the table as it stands by a refit with --allow-changes. "
@@ -343,7 +342,7 @@ def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
         elif not len(_located(ledger, row)[1]):
             cause, edited = "the table repeats it more often than the model holds it", False
         else:
-            schema.encode(row, prep.model, _UNKNOWN_LEVEL)
+            schema.encode(row, prep.model)
     except InputError as error:
         facts.append(str(error).removeprefix(who).lstrip(",: "))
     return who + f" ({', '.join(facts)})" * bool(facts), _EDITED if edited else cause

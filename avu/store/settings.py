@@ -54,11 +54,6 @@ class Settings:
         choices = bool(standardize), statistic, at_mode, noise
         return cls(model, prior_scale, *choices, intercept_scale)
 
-    @property
-    def sums_columns(self) -> bool:
-        """Whether the model keeps each column's sums. One that can never standardise needs none."""
-        return not self.at_mode
-
     def __post_init__(self) -> None:
         _check_scale("prior_scale", self.prior_scale)
         if not (self.at_mode and self.intercept_scale == math.inf):

@@ -100,12 +100,6 @@ class ColumnSums:
         narrow = cls.of(rows._replace(x=rows.x[:, indicators], y=0 * rows.y))
         return narrow.select(np.where(indicators, np.cumsum(indicators) - 1, -1))
 
-    def __add__(self, other: "ColumnSums") -> "ColumnSums":
-        return self.plus(other, 1)
-
-    def __sub__(self, other: "ColumnSums") -> "ColumnSums":
-        return self.plus(other, -1)
-
     def plus(self, other: "ColumnSums", sign: int) -> "ColumnSums":
         """Adds the other sums if `sign` is positive, and otherwise subtracts them."""
         combine = operator.add if sign > 0 else operator.sub

@@ -254,9 +254,9 @@ class Schema:
         classes = self.classes or []
         return classes[1] if len(classes) == 2 and model.target != "classes" else None
 
-    def first_gap(self, table: Table) -> str | None:
+    def first_gap(self, table: Table, with_target: bool = True) -> str | None:
         """Says where the first cell that `gaps` marks is, or gives None if there is none."""
-        gaps = self.gaps(table)
+        gaps = self.gaps(table, with_target=with_target)
         if not any(map(np.count_nonzero, gaps.values())):
             return None
         return table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
@@ -305,7 +305,7 @@ class Schema:
             usable[rows] &= self._weights(complete) > 0
         return usable
 
-    def design(self, table: Table, unknown: str | None = _UNKNOWN) -> Rows:
+    def encode_features(self, table: Table, unknown: str | None = _UNKNOWN) -> Rows:
         """Encodes the features and the offset, in raw units, and leaves the targets at zero.
 
         Despite the name, a formula's products are not formed. `multiplied` does that.
@@ -341,15 +341,15 @@ class Schema:
         return Rows.of(x, np.zeros(len(table)), offset)
 
     def encode(self, table: Table, model: Family, unknown: str = _UNKNOWN) -> Rows:
-        """Encodes whole rows: what `design` gives, with their targets, weights and trials.
+        """Encodes whole rows: what `encode_features` gives, with their targets, weights and trials.
 
         A class becomes its position in `classes`, and trials go in `Rows.known`.
 
         Raises:
-            InputError: As for `design`, and if a target, weight or number of trials is impossible
-                under the model.
+            InputError: As for `encode_features`, and if a target, weight or number of trials is
+                impossible under the model.
         """
-        rows = self.design(table, unknown)
+        rows = self.encode_features(table, unknown)
         rows = rows._replace(weight=self._weights(table)) if self.weights else rows
         if self.classes is not None:
             labels, places = self._labels(table)

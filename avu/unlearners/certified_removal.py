@@ -40,7 +40,8 @@ class NoteGradient(Unlearner[Any]):
     def unlearn(self, model: Any, state: State, request: Request) -> tuple[State, Info]:
         head, rows = state.curvature.head, request.rows
         erased = head.gradient(head.predictors(head.coefficients(state.mean), rows), rows)
-        return state.after(rows, gradient=-head.parameters(erased)), Info(None, True, True, 0.0)
+        gradient = (0 if state.gradient is None else state.gradient) - head.parameters(erased)
+        return state.after(rows, gradient=gradient), Info(None, True, True, 0.0)
 
 
 class CertifiedRemoval(Repair[Coding]):

@@ -75,13 +75,13 @@ def share_of_one_row(n_erased: int, largest: int) -> float:
     """Returns the share of a request's residue that has to be hidden.
 
     Args:
-        n_erased: The number of rows in the request, which must be positive.
+        n_erased: The number of rows in the request.
         largest: The most rows for which noise is still needed. More hide one another.
 
     Returns:
         1 for up to `FEW_ROWS` rows, then sqrt(FEW_ROWS / n_erased) up to `largest`, and then 0.
     """
-    return min(1.0, FEW_ROWS / n_erased) ** 0.5 * (n_erased <= max(largest, FEW_ROWS))
+    return min(1.0, FEW_ROWS / max(n_erased, 1)) ** 0.5 * (n_erased <= max(largest, FEW_ROWS))
 
 
 def affordable(cost: float, remainder: Remainder) -> float:

@@ -231,7 +231,7 @@ class DeepSets(nnx.Module):
         """Flattens W_l and T(D) into one input. The precision is divided by the number of rows."""
         expansion, n = erasure._expansion, erasure.n_rows
         state, blank = expansion.state, jnp.zeros_like(erasure.mean)
-        precision = state.prior.precision if state.precision is None else state.precision
+        precision = state.prior.precision if state.curvature is None else state.precision
         trace = blank
         if expansion.higher is not None:
             trace = expansion.higher.against(expansion.old_covariance)

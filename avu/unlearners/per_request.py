@@ -228,7 +228,7 @@ class ReverseKl(GaussianUnlearner):
         points, log_weights = weighted_nodes(model, request.rows, fitted, limit)
         log_weights, usable = self.tamed(log_weights)
         return Update(
-            _matched(points, log_weights, self.family), expansion.higher, converged=usable
+            moment_matched(points, log_weights, self.family), expansion.higher, converged=usable
         )
 
     def tamed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
@@ -250,14 +250,8 @@ def weighted_nodes(
 
 
 @compiled(0, 1)
-def reweighted_gaussian(
-    model: Family, family: str, erased: Rows, fitted: Gaussian, limit: Scalar | float
-) -> Gaussian:
-    """Returns the Gaussian of this family that has the moments of `weighted_nodes`."""
-    return _matched(*weighted_nodes(model, erased, fitted, limit), family)
-
-
-def _matched(points: Vectors, log_weights: PerDraw, family: str) -> Gaussian:
+def moment_matched(points: Vectors, log_weights: PerDraw, family: str) -> Gaussian:
+    """Gives the Gaussian of this family that has the moments of the weighted points."""
     weights = jax.nn.softmax(log_weights)
     centred = points - (mean := weights @ points)
     return _in_family(mean, centred.T @ (weights[:, None] * centred), family)

@@ -11,11 +11,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from avu import functional as F
-from avu.core.arrays import Design, Positions, Status, require_ok
+from avu.core.arrays import Design, Flag, Matrix, Positions, Scalar, Status, Vector, require_ok
+from avu.core.compilation import compiled
 from avu.core.errors import InputError
-from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.gaussian import Gaussian, compiled_kl, renyi_divergence
 from avu.core.rows import Rows
-from avu.learners.direct import mean_field
+from avu.learners.direct import minimise
 from avu.learners.variational import Variational
 from avu.models.glm import Logistic
 from avu.models.prediction import predictive_kl
@@ -26,7 +27,7 @@ from avu.research.experiments.jobs import Recipe
 from avu.research.experiments.settings import checked_recipe
 from avu.tables.numbers import read_numbers
 from avu.tables.reading import read_table
-from avu.unlearners.per_request import minimise_eubo, reweighted_gaussian, squared_radius
+from avu.unlearners.per_request import minimise_eubo, moment_matched, squared_radius, weighted_nodes
 from avu.unlearners.policy import Policy
 
 _MODEL = Logistic()
@@ -114,15 +115,15 @@ class LambdaGridRecipe(Recipe):
         for family in self._families:
             fitted, refitted = fit.posterior, refit.posterior
             if family == "diagonal":
-                fitted = mean_field(_MODEL, prior, rows, fitted)
-                refitted = mean_field(_MODEL, prior, retained, refitted)
+                fitted = _mean_field(prior, rows, fitted)
+                refitted = _mean_field(prior, retained, refitted)
                 methods["none diagonal"] = self._row(fitted, True, refitted)
             for threshold in self._thresholds:
                 limit, label = squared_radius(threshold), f"{family} {threshold:g}"
                 radius = limit if threshold else None
                 q, worked = minimise_eubo(_MODEL, family, 1.0, _MAX_STEPS, erased, fitted, radius)
                 methods[f"eubo {label}"] = self._row(q, worked, refitted)
-                q = reweighted_gaussian(_MODEL, family, erased, fitted, limit)
+                q = moment_matched(*weighted_nodes(_MODEL, erased, fitted, limit), family)
                 methods[f"reverse_kl {label}"] = self._row(q, True, refitted)
         return {"methods": methods, "certificates": [], "findings": self._findings(methods)}
 
@@ -159,3 +160,30 @@ class LambdaGridRecipe(Recipe):
             "its family and its lambda. Each is compared with retraining in the same family."
         )
         return Findings(description, verdict, [table], plots)
+
+
+def _mean_field(prior: Gaussian, rows: Rows, start: Gaussian) -> Gaussian:
+    """Fits a Gaussian with a diagonal covariance, by variational inference.
+
+        argmin_q  E_q[-log p(rows | W)] + KL(q || prior)
+
+    Args:
+        prior, rows: What to fit.
+        start: A fit to the same rows with a full covariance.
+
+    Raises:
+        ConvergenceError: If the search does not converge.
+    """
+    q, converged = _solve(prior, rows, start)
+    require_ok(Status.OK if converged else Status.NOT_CONVERGED, "the mean-field fit")
+    return q
+
+
+@compiled()
+def _solve(prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Flag]:
+    def energy(mean: Vector, root: Matrix) -> Scalar:
+        return _MODEL.expected_loss(mean, root @ root.T, rows) + renyi_divergence(
+            mean, root, prior, 1
+        )
+
+    return minimise(energy, start, "diagonal", 1000)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from avu.core.errors import InputError
 from avu.core.rows import Rows
@@ -170,8 +169,8 @@ def _callable(part: Any, role: str) -> Any:
 
 def _require_disjoint(reference: Rows, evaluated: Rows) -> None:
     """A few equal rows occur by chance in coarse tables. A large share is the same table."""
-    known = {row.tobytes() for row in np.column_stack([reference.x, reference.y])}
-    shared = sum(row.tobytes() in known for row in np.column_stack([evaluated.x, evaluated.y]))
+    known = {row.tobytes() for row in reference.cells}
+    shared = sum(row.tobytes() in known for row in evaluated.cells)
     if shared > 0.1 * min(len(reference.y), len(evaluated.y)):
         raise InputError(
             f"{shared} evaluation rows are also in tasks.reference; the two tables must be disjoint"

@@ -31,7 +31,7 @@ class PriorPredictive(Source):
     @classmethod
     def like(cls, rows: Rows) -> "PriorPredictive":
         """Takes the outline of a user's table, and keeps none of its rows."""
-        cells = np.ma.masked_equal(np.column_stack([rows.x, rows.y]), ABSENT)
+        cells = np.ma.masked_equal(rows.cells, ABSENT)
         outline = np.ma.stack([cells.mean(0), cells.std(0), cells.min(0), cells.max(0)]).filled(0.0)
         whole = (cells == np.rint(cells)).all(0).filled(False)
         rounded = np.vectorize(lambda value: float(f"{value:.0e}"))(outline)
