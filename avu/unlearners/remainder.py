@@ -169,11 +169,12 @@ def remainder_of(expansion: Expansion) -> Remainder:
     found = after_cubic(norm(step), dof, loss, *of_fourth, *of_third)
     if isinstance(expansion.higher, OpenSketch):
         # A rare category outside the slices has a T of its own, of which the guess knows nothing.
+        # The step then lacks that T, as Newton's does, and has an unrelated one in its place.
         guessed = expansion.higher.guessed_share(step @ expansion.whitener)
         newton = _of_newton_step(expansion, dof)._asdict()
         found = found._replace(
             **{
-                part: jnp.maximum(getattr(found, part), guessed * newton[part])
+                part: jnp.maximum(getattr(found, part), 2**0.5 * guessed * newton[part])
                 for part in ("size", "shift", "from_shift")
             },
             order=found.order + guessed * (newton["order"] - found.order),
