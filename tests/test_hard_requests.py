@@ -1,11 +1,13 @@
 """A slice of the benchmark of hard requests, and what happens past the default tolerance."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import avu
-from benchmarks.hard_requests.measuring import figures, measured, simulated_trials
+from benchmarks.hard_requests.measuring import figures, measured, served, simulated_trials
 from benchmarks.hard_requests.models import SUBJECTS
 from tests.problems import customers, textbook_kl
 
@@ -75,6 +77,20 @@ def test_a_date_of_birth_in_the_age_column_is_erased_within_its_estimate():
     model = avu.fit(table, "y", "customer")
     estimate = model.forget(table[:1], tolerance=np.inf).kl_estimate
     assert model.certify(table[1:]).kl < estimate
+
+
+@pytest.mark.parametrize(("name", "number"), [("logistic", 42), ("no third derivative", 25)])
+def test_an_outlier_that_leaves_only_the_fits_own_error_behind_is_refused(name, number):
+    """The precision that seems to stay is mostly that error, so the step falls far short."""
+    trial = list(itertools.islice(simulated_trials(name, 4, 0), number + 1))[-1][1]
+    (result,) = served(trial, SUBJECTS[name].options)
+    assert result.refused and result.estimate > result.kl
+
+
+def test_a_category_outside_a_sketchs_slices_is_not_drained_into_a_wrong_result():
+    trial = list(itertools.islice(simulated_trials("sketch", 4, 0), 56))[-1]
+    found = figures(measured("sketch", SUBJECTS["sketch"].options, iter([trial])))
+    assert found["requests"] > 10 and found["far too low"] == found["wrong result"] == 0
 
 
 def test_each_row_of_a_category_that_was_just_learnt_can_be_erased():

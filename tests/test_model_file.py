@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
@@ -24,7 +23,6 @@ from avu.core.archive import SHIPPED, read_archive, write_archive
 from avu.core.rows import Rows
 from avu.models.catalogue import MODELS
 from avu.research.experiments.launch import composed
-from avu.store import ledger
 from avu.store.model_file import locked
 from avu.store.row_index import RowIndex
 from avu.store.sums import ColumnSums, canonical
@@ -225,18 +223,12 @@ def test_a_failure_after_the_rename_is_not_called_an_unchanged_model(path, cli, 
     assert (status, avu.load(path).n_rows) == (0, 296) and "power cut" in err
 
 
-def test_a_new_field_changes_no_hash(monkeypatch):
-    path = FIXTURES / "model-v1.avu"
+@pytest.mark.parametrize("name", ["gaussian", "mode"])
+def test_a_file_of_todays_format_still_verifies(name):
+    """It fails if what is hashed has changed, and the format's version has not."""
+    path = FIXTURES / "format-6" / f"{name}.avu"
     head = read_archive(path, "model", 6)[0]["receipts"][-1]["hash"]
-    for name in ("Settings", "Schema", "ColumnSums", "Receipt"):
-
-        @dataclass(frozen=True)
-        class Wider(getattr(ledger, name)):
-            added: int = 0
-
-        monkeypatch.setattr(ledger, name, Wider)
-    model = avu.load(path)
-    assert (model.receipts[0].added, model.verify()) == (0, head)
+    assert avu.load(path).verify(head) == head
 
 
 def test_a_newer_or_malformed_file_is_refused_by_name(path):
