@@ -1,4 +1,4 @@
-"""Minimising any function of a Gaussian by L-BFGS, where natural gradients do not apply."""
+"""Minimises any function of a Gaussian by L-BFGS, for where natural gradients do not apply."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from avu.core.arrays import Flag, Matrix, Scalar, Status, Vector, require_ok
-from avu.core.compilation import compiled
+from avu.core.arrays import Flag, Matrix, Scalar, Vector
 from avu.core.errors import InputError
-from avu.core.gaussian import Gaussian, inverse_factor, renyi_divergence
-from avu.core.rows import Rows
-from avu.models.family import Family
+from avu.core.gaussian import Gaussian, inverse_factor
 
 FAMILIES = ("full", "diagonal")
 # On the squared gradient. The objectives are in nats, and their coordinates are whitened.
@@ -19,6 +16,7 @@ _AIM, _ACCEPTABLE = 1e-12, 1e-3
 
 
 def check_family(family: str) -> None:
+    """Raises `InputError` unless `family` is one of the forms of covariance in `FAMILIES`."""
     if family not in FAMILIES:
         raise InputError(f"unknown family {family!r}; choose from {', '.join(FAMILIES)}")
 
@@ -26,7 +24,17 @@ def check_family(family: str) -> None:
 def minimise(
     objective: Callable[[Vector, Matrix], Scalar], start: Gaussian, family: str, max_steps: int
 ) -> tuple[Gaussian, Flag]:
-    """`objective` takes a mean and a root R of the covariance R R'. Also says if it converged."""
+    """Minimises a function of a Gaussian by L-BFGS, in coordinates that are whitened by the start.
+
+    Args:
+        objective: Takes a mean and a square root R of the covariance R R', and gives nats.
+        start: Where the search begins.
+        family: "full" or "diagonal", for the covariance.
+        max_steps: The limit on the optimiser's steps.
+
+    Returns:
+        The last Gaussian, and whether its gradient is small enough to count as converged.
+    """
     import optax  # slow to import
 
     size, frame = start.mean.size, inverse_factor(start.precision).T
@@ -60,20 +68,3 @@ def minimise(
     mean, root = unpacked(point)
     whitener = jnp.linalg.inv(root)
     return Gaussian(mean, whitener.T @ whitener), slope < _ACCEPTABLE
-
-
-def mean_field(model: Family, prior: Gaussian, rows: Rows, start: Gaussian) -> Gaussian:
-    """argmin E_q[-log p(rows | W)] + KL(q || prior), from a full-covariance fit."""
-    q, converged = _solve(model, prior, rows, start)
-    require_ok(Status.OK if converged else Status.NOT_CONVERGED, "the mean-field fit")
-    return q
-
-
-@compiled(0)
-def _solve(model: Family, prior: Gaussian, rows: Rows, start: Gaussian) -> tuple[Gaussian, Flag]:
-    def energy(mean: Vector, root: Matrix) -> Scalar:
-        return model.expected_loss(mean, root @ root.T, rows) + renyi_divergence(
-            mean, root, prior, 1
-        )
-
-    return minimise(energy, start, "diagonal", 1000)

@@ -1,14 +1,13 @@
 """Opens the weights, the settings and the checkpoints of scrubs from earlier releases."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from avu.core.errors import AvuWarning
+from avu.core.errors import warn
 
 # Format 1 held one network that was applied to every weight, and its recipe had no `descent`. That
 # method is gone. Format 2 holds a descent for the scrub, and one for the repair.
@@ -30,7 +29,7 @@ def upgraded(
     if header["version"] == VERSION:
         return arrays
     message = "this run's scrub has been replaced, so today's serves untrained; train it again"
-    warnings.warn(message, AvuWarning, stacklevel=2)
+    warn(message)
     return untrained
 
 
@@ -66,4 +65,4 @@ def retire_training(run: Path, settings: Mapping[str, Any]) -> None:
             if (run / name).exists():
                 (run / name).replace(old / name)
         message = f"this run's scrub has been replaced, so it trains afresh; its files are in {old}"
-        warnings.warn(message, AvuWarning, stacklevel=2)
+        warn(message)

@@ -1,6 +1,5 @@
 """A stored model's predictions for a table, as a frame."""
 
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import scipy
 
 from avu.core.arrays import Array, PerRow
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.core.rows import Rows
 from avu.models.families import Dispersed
 from avu.models.prediction import Prediction, outcome_interval
@@ -34,15 +33,16 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
     scored = np.flatnonzero(~schema.incomplete(table, with_target=False))
     complete = table.take(scored) if len(scored) < len(table) else table
     if complete is not table:
-        gaps = schema.gaps(table, with_target=False)
-        first = table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
+        first = schema.first_gap(table, with_target=False)
         message = (
             f"{len(table) - len(scored)} rows have a missing value, so their predictions are NaN; "
             f"the first is {first}. A fit with --missing indicator scores such rows"
         )
-        warnings.warn(message, AvuWarning, stacklevel=4)
+        warn(message)
     snapshot, complete = (snapshot, complete) if prep.program else _with_unseen(snapshot, complete)
-    rows = snapshot.preprocessor.design(snapshot.preprocessor.schema.design(complete, None))
+    rows = snapshot.preprocessor.design(
+        snapshot.preprocessor.schema.encode_features(complete, None)
+    )
     result = pd.DataFrame(_predicted_columns(snapshot, complete, rows, level), scored)
     result = result.reindex(pd.RangeIndex(len(table)))
     result.index = result.index if table.index is None else table.index
@@ -50,7 +50,7 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
         name = f"{schema.id}_id" if schema.id in result else schema.id
         if name != schema.id:
             message = f"predict has a column {schema.id!r} of its own, so the IDs are in {name!r}"
-            warnings.warn(message, AvuWarning, stacklevel=4)
+            warn(message)
         result.insert(0, name, table.text(schema.id))
     if label := schema.modelled_class(prep.model):
         result.attrs["modelled_class"] = label
@@ -59,7 +59,7 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
 
 
 def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
-    """One more level, whose parameters have their prior, stands for all of a column's new ones."""
+    """Adds one level, with its prior, to stand for all the unseen levels of each column."""
     schema, columns = snapshot.preprocessor.schema, {}
     levels = schema.levels
     for name, known in schema.levels.items():
@@ -69,7 +69,7 @@ def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
                 f"{len(new)} rows have a level that the model lacks, whose effect comes from the "
                 f"prior; the first is {cells[new[0]][:40]!r}, at {table.where(new[0], name)}"
             )
-            warnings.warn(message, AvuWarning, stacklevel=5)
+            warn(message)
             levels[name].add(cells[new[0]])
             if schema.features[name] is not None:
                 cells[new] = cells[new[0]]
@@ -86,6 +86,7 @@ def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
 def _predicted_columns(
     snapshot: Snapshot, table: Table, rows: Rows, level: float
 ) -> dict[str, Array]:
+    """Gives the columns of the result by name, for rows in the fit's coordinates."""
     prep = snapshot.preprocessor
     if prep.program:
         from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
@@ -99,7 +100,7 @@ def _predicted_columns(
             message = (
                 f"{mask.sum()} rows have a new {part.name!r}, whose effect comes from the prior"
             )
-            warnings.warn(message, AvuWarning, stacklevel=5)
+            warn(message)
         check_rows(prep.program, rows, table, draws[0], with_target=False)
         return predict_sites(prep.program, draws, rows, unseen, level)
     result = snapshot.predicted(rows, level)
@@ -124,7 +125,11 @@ def _predicted_columns(
 def _matched_interval(
     snapshot: Snapshot, result: Prediction, level: float
 ) -> tuple[PerRow, PerRow]:
-    """For a new outcome: a normal or a negative binomial with the predictive mean and variance."""
+    """Approximates the interval of a new observation by matching its mean and variance.
+
+    For counts the rate is log-normal, and the outcome is taken to be negative binomial. Otherwise
+    the outcome is taken to be normal, with the variance of the mean plus E[sigma^2].
+    """
     from scipy.stats import nbinom  # slow to import
 
     z = scipy.special.ndtri((1 + level) / 2)

@@ -1,8 +1,7 @@
-"""The IDs that a request names, and their rows in a table."""
+"""Reads the IDs that a request names, and looks up their rows in a table."""
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from avu.core.errors import AvuWarning, InputError
+from avu.core.errors import InputError, warn
 from avu.tables.cells import FIRST_RULES, Column, as_text, cell_column
 from avu.tables.identity import Identity, is_single
 from avu.tables.numbers import with_its_decimal
@@ -103,7 +102,7 @@ def _list_in(
                 )
         if start:
             message = f"what is above {header} of {path} is taken for a title, and not for IDs"
-            warnings.warn(message, AvuWarning, stacklevel=5)
+            warn(message)
         if len(lines[start][1]) > 1:
             below = list(found.records)[start:]
             return tabulate(found._replace(records=below), path, has_title=False).without_flaw()
@@ -120,7 +119,17 @@ def _list_in(
 
 
 def read_rows_of(source: Any, identity: Identity, wanted: Collection[str]) -> Table:
-    """The rows that have one of these IDs. A frame's others are never converted."""
+    """Reads only the rows of a table that have one of the wanted IDs.
+
+    Args:
+        source: Anything that `read_table` takes. A long Parquet file is scanned in parts, and the
+            other rows of a pandas frame are never converted.
+        identity: The model's rule for IDs.
+        wanted: The IDs, spelt by that rule.
+
+    Returns:
+        The rows, which still know their places in the source.
+    """
     numbers = [int(text) for text in wanted if _WHOLE.fullmatch(text)]
     all_whole = len(numbers) == len(wanted)
 
