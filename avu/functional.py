@@ -30,7 +30,7 @@ import numpy as np
 import yaml
 
 from avu.core.arrays import Array, Design, PerRow, Scalar, Status, Vector, cast, widest_float
-from avu.core.compilation import double_precision, fetched, numerics, tracing
+from avu.core.compilation import array_namespace, double_precision, to_host, tracing
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, IndependentNormal, compiled_kl
 from avu.core.rows import Rows
@@ -184,7 +184,7 @@ def learn(
             else state.mean + state.curvature.sample(noise)
         )
         state = replace(state, draw=draw)
-    return fetched((state, fit)) if rows is x or learner.on_host else _returned((state, fit), x)
+    return to_host((state, fit)) if rows is x or learner.on_host else _returned((state, fit), x)
 
 
 def summarize(
@@ -425,7 +425,7 @@ def _widened(state: State, on_host: bool) -> State:
 def _array(values: Any, on_host: bool) -> Any:
     if on_host and tracing():
         raise InputError("a state at its mode is computed in NumPy, so it cannot be traced")
-    return numerics().asarray(values).astype(_float(on_host), copy=False)
+    return array_namespace().asarray(values).astype(_float(on_host), copy=False)
 
 
 def _returned(result: Any, like: Any) -> Any:
@@ -437,7 +437,7 @@ def _returned(result: Any, like: Any) -> Any:
     )
 
     def of(leaf: Any) -> Any:
-        leaf = numerics().asarray(leaf)
+        leaf = array_namespace().asarray(leaf)
         return jax.device_put(leaf.astype(dtype if leaf.dtype.kind == "f" else leaf.dtype))
 
     return jax.tree.map(of, result)
@@ -476,7 +476,7 @@ def _inputs(
 
 def _screened(model: Family, rows: Rows) -> Rows:
     """Padding may hold anything. Any other row with an impossible target must fail the call."""
-    xp = numerics()
+    xp = array_namespace()
     usable = xp.isfinite(rows.x).all(1) & xp.isfinite(rows.offset) & model.possible(rows.y)
     if rows.known is not None:
         usable &= (rows.y < rows.known + 0.5) & xp.isfinite(rows.known)

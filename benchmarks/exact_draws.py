@@ -31,7 +31,7 @@ def measure(path: Path) -> str:
     study = study_of(config)
     network = shipped_weights("logistic", "cubic").unlearner
     maps = {
-        "avu_affine": DrawMap(bends=False),
+        "avu_affine": DrawMap(skews=False),
         "avu_closed_form": DrawMap(),
         "avu": shipped_draw_map("logistic"),
     }

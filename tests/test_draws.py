@@ -150,7 +150,7 @@ def test_bending_beats_the_affine_map_against_the_exact_posterior():
     )
     affine, bent = (
         moved_bracket("avu", draw_map, update, fits, chains)
-        for draw_map in (DrawMap(bends=False), shipped_draw_map("logistic"))
+        for draw_map in (DrawMap(skews=False), shipped_draw_map("logistic"))
     )
     # Both maps move the same draws, so over seeds the ratio is steady: 0.57, with an sd of 0.04.
     assert 0 < bent[0].value < 0.8 * affine[0].value

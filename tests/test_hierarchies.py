@@ -53,7 +53,7 @@ def test_sparse_derivatives_and_their_algebra_are_the_dense_ones():
     np.testing.assert_allclose(groups.dense(groups.along(found.third, v)), third @ v, atol=2e-3)
     traced = groups.against(found.third, groups.blocks(covariance))
     np.testing.assert_allclose(traced, np.tensordot(third, covariance), atol=1e-3)
-    np.testing.assert_allclose(groups.coloured(root, *groups.whitened(root, v)), covariance @ v)
+    np.testing.assert_allclose(groups.unwhitened(root, *groups.whitened(root, v)), covariance @ v)
     np.testing.assert_allclose(groups.times(found.hessian, v), hessian @ v, atol=1e-9)
     white = groups.dense(groups.congruent(groups.arrow(precision), root))
     np.testing.assert_allclose(white, np.eye(6), atol=1e-12)

@@ -83,10 +83,12 @@ def test_the_third_derivative_and_its_variances_are_the_automatic_ones(n_classes
     with jax.enable_x64(True):
         third = jax.jacfwd(jax.hessian(lambda t: jax.nn.logsumexp(head.logits @ t)))(t[0])
         expected = np.array(third @ v[0] @ v[0])
-    tilts = head.tilts(t)[0]
-    np.testing.assert_allclose(head.curvatures(t)[0] * (head.pairs @ v[0]) ** 2 @ tilts, expected)
+    log_curvature_slopes = head.log_curvature_slopes(t)[0]
+    np.testing.assert_allclose(
+        head.curvatures(t)[0] * (head.pairs @ v[0]) ** 2 @ log_curvature_slopes, expected
+    )
     variances = head.tilt_variances(t, ((root @ head.pairs.T) ** 2).sum(0)[None])
-    np.testing.assert_allclose(variances[0], ((root @ tilts.T) ** 2).sum(0))
+    np.testing.assert_allclose(variances[0], ((root @ log_curvature_slopes.T) ** 2).sum(0))
 
 
 @pytest.mark.parametrize("model", HEADS)

@@ -78,7 +78,7 @@ def test_the_bound_holds_on_every_request_of_many_streams_and_so_does_each_of_it
                 t, v = head.predictors(w, rows), root @ rng.normal(size=w.size)
                 v = w if seed % 2 else v.reshape(w.shape)
                 moves = rows.x @ v.T / np.linalg.norm(np.linalg.solve(root, v.ravel()))
-                cubes = np.matvec(head.tilts(t), moves) * (moves @ head.pairs.T) ** 2
+                cubes = np.matvec(head.log_curvature_slopes(t), moves) * (moves @ head.pairs.T) ** 2
                 assert rows.weight @ np.abs(np.vecdot(head.curvatures(t), cubes)) <= proof.bend
     assert finite > 450
 

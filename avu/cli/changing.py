@@ -43,15 +43,15 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit a model to a table."""
-    from avu.core.devices import join_hosts, leads
+    from avu.core.devices import is_main_process, join_hosts
     from avu.store.model import outcome
     from avu.store.model_file import locked, require_replaceable
 
     join_hosts()
     parts = reading.parts(table)
     cells = next(iter(parts))
-    with locked(out) if leads() else nullcontext():
-        if leads():
+    with locked(out) if is_main_process() else nullcontext():
+        if is_main_process():
             require_replaceable(out, (), force)
         fitted = avu.fit(
             parts,
@@ -61,7 +61,7 @@ def fit(
             positive=positive,
             **fitting.arguments(cells),
         )
-        if not leads():
+        if not is_main_process():
             return
         fitted.save(out, overwrite=force)
     facts = {**vars(fitted.receipts[-1]), "statistic": fitted.statistic, "classes": fitted.classes}

@@ -47,7 +47,7 @@ def tracing() -> bool:
         return type(trace).__name__ != "EvalTrace"
 
 
-def numerics() -> Any:
+def array_namespace() -> Any:
     """Returns `jax.numpy` under a trace, and `numpy` on the host.
 
     On the host each call to JAX would be compiled, which costs more than the work of a small one.
@@ -55,14 +55,14 @@ def numerics() -> Any:
     return jnp if tracing() else np
 
 
-def fetched(tree: Any) -> Any:
+def to_host(tree: Any) -> Any:
     """Converts a pytree's leaves to NumPy arrays on the host. Under a trace it does nothing."""
     return tree if tracing() else jax.tree.map(np.asarray, tree)
 
 
 def stop_gradient(tree: Any) -> Any:
-    """Stops gradients through a pytree under a trace. On the host it is `fetched`."""
-    return jax.lax.stop_gradient(tree) if tracing() else fetched(tree)
+    """Stops gradients through a pytree under a trace. On the host it is `to_host`."""
+    return jax.lax.stop_gradient(tree) if tracing() else to_host(tree)
 
 
 def either(condition: Any, first: Callable[[], Any], second: Callable[[], Any]) -> Any:

@@ -51,7 +51,7 @@ def join_hosts() -> None:
         ) from error
 
 
-def leads() -> bool:
+def is_main_process() -> bool:
     """Says whether this is the first process, which is the one that writes the results."""
     return jax.process_index() == 0
 
@@ -117,7 +117,7 @@ def one_blas_thread() -> Iterator[None]:
                 limit.restore_original_limits()
 
 
-def side_by_side(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
+def concurrently(function: Any, calls: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
     """Runs calls as `over_devices` does, and overlaps them in threads if there is one device.
 
     A program of small products keeps only one core busy, so one device runs two at a time, each in

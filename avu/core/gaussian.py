@@ -8,7 +8,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
-from avu.core.compilation import compiled, numerics
+from avu.core.compilation import array_namespace, compiled
 
 
 class Gaussian(NamedTuple):
@@ -69,7 +69,7 @@ class IndependentNormal(NamedTuple):
 
     def dense(self) -> Gaussian:
         """Gives the same distribution with a matrix for its precision."""
-        return Gaussian(self.mean, numerics().diag(self.precisions))
+        return Gaussian(self.mean, array_namespace().diag(self.precisions))
 
 
 def inverse_factor(precision: Matrix) -> Matrix:

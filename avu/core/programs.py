@@ -20,7 +20,9 @@ from avu.core.compilation import compiled, tracing
 _programs: dict[Any, Callable[..., Any]] = {}
 
 
-def remembered(function: Callable[..., Any], static: Any, trees: tuple[Any, ...], like: Any) -> Any:
+def cached_trace(
+    function: Callable[..., Any], static: Any, trees: tuple[Any, ...], like: Any
+) -> Any:
     """Calls `function(static, *trees)`, and reuses a trace of it from an earlier process.
 
     Without a cache folder, or under a trace, it simply calls the function.

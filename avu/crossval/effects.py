@@ -55,7 +55,7 @@ class GroupWeights:
             rounds[turn][i], busy[touched] = touched, turn + 1
         for together in rounds:
             gone = np.concatenate([self.deletions.removed[i] for i in together])
-            after = self.effects.coloured(
+            after = self.effects.unwhitened(
                 self.deletions.terms.without(gone), self.shared, self.noise
             )[1]
             for i, touched in together.items():
@@ -101,7 +101,9 @@ class GroupWeights:
         return self._log_weights(retained, np.arange(count), *best)
 
     def _log_weights(self, rows: Rows, some: Positions, matrix: Matrix, shift: Vector) -> PerDraw:
-        after = self.effects.coloured(rows, self.shared[some] @ matrix + shift, self.noise[some])[1]
+        after = self.effects.unwhitened(rows, self.shared[some] @ matrix + shift, self.noise[some])[
+            1
+        ]
         return self.before[some].sum(1) - after.sum(1) + np.linalg.slogdet(matrix)[1]
 
 

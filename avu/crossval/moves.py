@@ -101,7 +101,7 @@ def moved_log_joints(
 
 
 @compiled(0)
-def bent_draws(
+def skewed_draws(
     model: Family, old: State, new: State, change: Rows, draws: Vectors
 ) -> tuple[Vectors, PerDraw]:
     """Moves the draws for one deletion by the closed-form `DrawMap`, which corrects their skew.

@@ -13,7 +13,7 @@ from avu.core.progress import progress_bar
 from avu.core.rows import Rows
 from avu.crossval.folds import Deletions, Folds, at_random, by_group, into_the_future, one_row_each
 from avu.crossval.result import TARGET, CrossValidation, Scored
-from avu.crossval.weighing import METHODS, Estimate, Weigher
+from avu.crossval.weighing import METHODS, Estimate, FoldEstimator
 from avu.models.autoregressive import Autoregressive
 from avu.store.draws import Sampling
 from avu.store.fitting import ModelLike, Prepared, name_of, prepare, resolved_model, target_of
@@ -154,7 +154,7 @@ def _scored(
     progress: bool,
 ) -> CrossValidation:
     deletions = Deletions.of(snapshot.preprocessor, raw, scheme.deletions)
-    weigher = Weigher(snapshot, deletions, seed)
+    weigher = FoldEstimator(snapshot, deletions, seed)
     with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
         screenings, estimates = weigher.estimate_all(method, bar.update)
     before = [screening.plain.pareto_k for screening in screenings]

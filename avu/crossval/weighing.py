@@ -214,7 +214,7 @@ class Screening(NamedTuple):
 _Attempt = tuple[int, Estimate, Gaussian | None]
 
 
-class Weigher:
+class FoldEstimator:
     """Estimates the predictive density of each deletion, from one set of posterior draws.
 
     Args:
@@ -362,7 +362,7 @@ class Weigher:
         """Estimates a deletion with the map that also corrects the skew, if T(D) holds it."""
         renewed = Statistic(self.old.rung).of(self.model, 1.0, self.old.prior, new, retained)
         change = self.deletions.changes(np.array([i])).each(lambda part: part[0])
-        bent, log_dets = moves.bent_draws(self.model, self.old, renewed, change, self.draws)
+        bent, log_dets = moves.skewed_draws(self.model, self.old, renewed, change, self.draws)
         log_weights = self._log_joints(retained, bent) + log_dets - self._base
         return from_weights("refined", log_weights, True)
 

@@ -127,7 +127,7 @@ def stationary(
         return point if np.isfinite(point.norm + energy) else None
 
     def stepped(point: Point, length: float) -> list[Any]:
-        step = groups.coloured(point.root, *groups.whitened(point.root, point.found.gradient))
+        step = groups.unwhitened(point.root, *groups.whitened(point.root, point.found.gradient))
         excess = point.found.hessian.plus(point.precision, -1)
         return [np.asarray(point.mean - length * step), *point.precision.plus(excess, length)]
 
@@ -185,7 +185,7 @@ def fit_groups(
     return Fit(q, status, n_passes, np.array(point.norm))
 
 
-def like_draws(groups: Groups, draws: Vectors) -> Gaussian:
+def gaussian_from_draws(groups: Groups, draws: Vectors) -> Gaussian:
     """Fits a Gaussian to draws of a hierarchical model, with a precision that joins no two groups.
 
     Args:

@@ -7,7 +7,7 @@ import numpy as np
 from flax import struct
 
 from avu.core.arrays import Code, Scalar, Status, Vector
-from avu.core.compilation import numerics, stop_gradient
+from avu.core.compilation import array_namespace, stop_gradient
 from avu.core.errors import InputError
 from avu.models.model import Model
 from avu.statistics.estimate import AccumulatedError
@@ -41,7 +41,9 @@ class Fit(NamedTuple):
     def accumulated(self) -> AccumulatedError:
         """The estimate of the error with which a state starts. It is infinite if the fit failed."""
         error = abs(stop_gradient(self.kl_estimate))
-        return AccumulatedError.of_fit(numerics().where(self.status == Status.OK, error, np.inf))
+        return AccumulatedError.of_fit(
+            array_namespace().where(self.status == Status.OK, error, np.inf)
+        )
 
     def at_optimum(self) -> "Fit":
         """Returns the record with its gradient counted as zero.

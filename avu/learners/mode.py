@@ -124,7 +124,7 @@ def converged(objective: HeadObjective, w: Coefficients, proved: bool) -> tuple[
         return _failed(objective)
     rounding = state.proof.rounding(end.w) ** 2 / 2 if state.proof else _USABLE
     status = Status.OK if end.error <= max(FIT_AIM, rounding) else Status.NOT_CONVERGED
-    return arrived(state, end), Fit(None, status, n_passes, 2 * end.error)
+    return moved_to(state, end), Fit(None, status, n_passes, 2 * end.error)
 
 
 def minimum(objective: HeadObjective, start: Coefficients, aim: float) -> Reached:
@@ -166,7 +166,7 @@ def measured(objective: HeadObjective, w: Coefficients, proved: bool) -> State:
 
     Returns:
         The state. The gradient at w is not computed, so its estimate and its proof are infinite
-        until `arrived` supplies one.
+        until `moved_to` supplies one.
 
     Raises:
         LinAlgError: If the Hessian is not positive definite.
@@ -179,7 +179,7 @@ def measured(objective: HeadObjective, w: Coefficients, proved: bool) -> State:
 
     def traces_of(rows: Rows) -> ThirdOrderTraces:
         t = head.predictors(w, rows)
-        return ThirdOrderTraces.of(head, t, variances(rows, head.bends(t)), rows)
+        return ThirdOrderTraces.of(head, t, variances(rows, head.has_third_derivative(t)), rows)
 
     traces = functools.reduce(ThirdOrderTraces.plus, map(traces_of, objective.parts))
     n_rows = np.array(sum(rows.n_rows for rows in objective.parts))
@@ -201,7 +201,7 @@ def state_of(
     return State(n_rows, prior, curvature, mean, traces, 0.0, accumulated=unknown)
 
 
-def arrived(state: State[StoredInverse], end: Reached) -> State:
+def moved_to(state: State[StoredInverse], end: Reached) -> State:
     """Moves a state to the end of a descent that started from its point.
 
     A Hessian that was not renewed stays as stale and as noisy as it was, and the estimate says so.
@@ -216,7 +216,7 @@ def arrived(state: State[StoredInverse], end: Reached) -> State:
     head, old, proof = state.curvature.head, state.accumulated, state.proof
     assert old is not None
     proof = proof and proof.stepped(end.w, end.w - head.coefficients(state.mean), end.moved, 0.0)
-    proof = proof and proof.knowing(end.gradient, end.error, end.w)
+    proof = proof and proof.with_gradient(end.gradient, end.error, end.w)
     steps = AccumulatedError.of_fit(abs(end.error) / 2).steps
     shift, levels = old.shift + end.moved, old.levels * np.array([0, 1])
     accumulated = old._replace(steps=steps, shift=shift, gradient=0.0, noise=0.0, levels=levels)

@@ -18,7 +18,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from avu.core.arrays import Flag, Status, Vector, Vectors, symmetric
-from avu.core.compilation import compiled, fetched, tracing
+from avu.core.compilation import compiled, to_host, tracing
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
 from avu.learners.learner import Fit
@@ -50,7 +50,7 @@ def checked_fit(
         The fit. Under a trace it cannot start again, so a saddle only sets its status.
     """
     search = functools.partial(solve, model, prior, rows)
-    fit = search(start) if tracing() else fetched(search(start))
+    fit = search(start) if tracing() else to_host(search(start))
     if model.packaged or tracing() and not model.built_in:
         return fit
     if model.built_in:  # a likelihood's Hessian takes one pass, and its rows may not fit in memory
@@ -63,7 +63,7 @@ def checked_fit(
     if not isinstance(rows, Rows):
         rows = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
     slopes = slopes_of(model, rows, prior if model.built_in else None)
-    return off_saddles(fit, slopes, lambda start: fetched(search(start)))
+    return off_saddles(fit, slopes, lambda start: to_host(search(start)))
 
 
 def off_saddles(fit: Fit, slopes: Slopes, search: Callable[[Gaussian], Fit]) -> Fit:
@@ -90,7 +90,7 @@ def off_saddles(fit: Fit, slopes: Slopes, search: Callable[[Gaussian], Fit]) -> 
         noise = np.random.default_rng(0).standard_normal(len(mean))
         way = (curvatures * (directions @ noise)) @ directions
         # A little of every direction breaks the other symmetries too.
-        beside = mean + _coloured(factor, way / np.linalg.norm(way) + _NEAR * noise)
+        beside = mean + _unwhitened(factor, way / np.linalg.norm(way) + _NEAR * noise)
         new = search(mean_field_start(slopes, beside))
         if not np.abs(directions @ ((new.posterior.mean - mean) @ factor)).max() > 2 * _NEAR:
             if curvatures.min() > limit:
@@ -100,7 +100,7 @@ def off_saddles(fit: Fit, slopes: Slopes, search: Callable[[Gaussian], Fit]) -> 
     return fit._replace(status=np.array(Status.SADDLE))
 
 
-def _coloured(factor: np.ndarray, directions: Vectors) -> Vectors:
+def _unwhitened(factor: np.ndarray, directions: Vectors) -> Vectors:
     """Converts whitened directions to the parameters' units, given the precision's factor."""
     return solve_triangular(factor, directions.T, lower=True, trans="T", check_finite=False).T
 
@@ -126,7 +126,7 @@ def _falling_directions(
     block = np.random.default_rng(0).standard_normal((POINTS, size))
     while len(basis) < min(size, _BLOCKS * POINTS):
         block = np.linalg.qr(np.vstack([basis, block]).T)[0].T[len(basis) :]
-        change = (slopes(mean + _SHORT * _coloured(factor, block))[1] - gradient) / _SHORT
+        change = (slopes(mean + _SHORT * _unwhitened(factor, block))[1] - gradient) / _SHORT
         basis = np.vstack([basis, block])
         block = solve_triangular(factor, np.where(np.isfinite(change), change, 0.0).T, lower=True).T
         products = np.vstack([products, block])
@@ -135,7 +135,7 @@ def _falling_directions(
     if not len(directions):
         return np.empty(0), directions
     # A kink in the density can mislead the gradients, so the energy itself has the last word.
-    moves = _LONG * _coloured(factor, directions)
+    moves = _LONG * _unwhitened(factor, directions)
     ahead, behind = (slopes(mean + sign * moves)[0] - energy for sign in (1, -1))
     curvatures = (ahead + behind) / _LONG**2
     falling = _is_maximum((ahead - behind) / (2 * _LONG), curvatures)

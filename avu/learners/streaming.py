@@ -12,7 +12,7 @@ import numpy as np
 
 from avu.core.arrays import Matrix, Vector
 from avu.core.compilation import compiled
-from avu.core.devices import resident, side_by_side
+from avu.core.devices import concurrently, resident
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows, padded_size
 from avu.learners.learner import Fit
@@ -20,9 +20,9 @@ from avu.learners.variational import (
     FreeEnergy,
     Search,
     Variational,
+    accept_or_reject,
     begin,
     energy_of,
-    judge,
     narrow_start,
     propose,
 )
@@ -81,7 +81,7 @@ class Blocks:
 
     def total(self, function: Any, *arguments: Any) -> Any:
         """Sums the compiled `function(*arguments, block)` over the blocks, in one pass."""
-        results = side_by_side(function, ((*arguments, block) for block in self))
+        results = concurrently(function, ((*arguments, block) for block in self))
         return functools.reduce(functools.partial(jax.tree.map, np.add), results)
 
 
@@ -138,6 +138,6 @@ def _advance(
     """Takes in the sums from a pass at q, and proposes the Gaussian for the next pass."""
     energy = energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))
     first = functools.partial(jnp.where, search.n_passes == 0)
-    search = jax.tree.map(first, begin(q, energy), judge(search, q, energy))
+    search = jax.tree.map(first, begin(q, energy), accept_or_reject(search, q, energy))
     q = propose(search)
     return search, q, q.covariance

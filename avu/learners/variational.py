@@ -235,7 +235,7 @@ def descend(
 
     def advance(search: Search) -> Search:
         q = propose(search)
-        return judge(search, q, energy_at(q))
+        return accept_or_reject(search, q, energy_at(q))
 
     return jax.lax.while_loop(limits.unfinished, advance, begin(start, energy_at(start)))
 
@@ -259,7 +259,7 @@ def propose(search: Search) -> Gaussian:
     return Gaussian(search.q.mean - search.step * move, precision)
 
 
-def judge(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
+def accept_or_reject(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
     """Accepts or rejects a proposed Gaussian, and chooses the next step size.
 
     A fixed step size oscillates on heavy-tailed tables. So it follows a secant rule after a

@@ -54,7 +54,7 @@ class Conditionals(NamedTuple):
 
     @property
     def log_volume(self) -> Float[np.ndarray, "draw k"]:
-        """log det root, which is the log Jacobian of `coloured`."""
+        """log det root, which is the log Jacobian of `unwhitened`."""
         return np.log(np.diagonal(self.root, axis1=2, axis2=3)).sum(2)
 
     def whitened(self, own: Array) -> np.ndarray:
@@ -65,7 +65,7 @@ class Conditionals(NamedTuple):
             result[..., :a] -= self.root[..., :a, a] * result[..., a, None]
         return result
 
-    def coloured(self, noise: Array) -> Array:
+    def unwhitened(self, noise: Array) -> Array:
         """Undoes `whitened`, as mode + root noise."""
         return self.mode + (self.root * noise[..., None, :]).sum(-1)
 
@@ -87,7 +87,7 @@ class Effects:
     def whitened(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Standardises the draws' group effects by their conditionals given these rows.
 
-        Call it before `coloured`. It fixes the number of Newton steps to the conditional modes,
+        Call it before `unwhitened`. It fixes the number of Newton steps to the conditional modes,
         which is one for a Gaussian model.
 
         Returns:
@@ -101,7 +101,7 @@ class Effects:
         found = self._conditionals(rows, shared)
         return found.whitened(own), self._energies(rows, shared, own, found)
 
-    def coloured(self, rows: Rows, shared: Vectors, noise: Array) -> tuple[Array, np.ndarray]:
+    def unwhitened(self, rows: Rows, shared: Vectors, noise: Array) -> tuple[Array, np.ndarray]:
         """Turns noise back into group effects, by their conditionals given other rows.
 
         Args:
@@ -113,7 +113,7 @@ class Effects:
             The effects, shaped (draw, k, b), and the energies, shaped (draw, k + 1).
         """
         found = self._conditionals(rows, shared)
-        own = found.coloured(noise)
+        own = found.unwhitened(noise)
         return own, self._energies(rows, shared, own, found)
 
     def _steps(self, rows: Rows, shared: Vectors) -> Iterator[tuple[Conditionals, np.ndarray]]:

@@ -24,7 +24,7 @@ from jaxtyping import Bool, Float, Integer
 
 from avu.core.arrays import Array, Matrices, Matrix, PerDraw, Positions, Scalar, Vector, Vectors
 from avu.core.averages import Rule, gauss_hermite
-from avu.core.compilation import numerics, tracing
+from avu.core.compilation import array_namespace, tracing
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 
@@ -70,7 +70,7 @@ class Arrow(NamedTuple):
         Raises:
             LinAlgError: On the host, if the matrix is not positive definite.
         """
-        xp, g = numerics(), len(self.shared)
+        xp, g = array_namespace(), len(self.shared)
         spread = xp.linalg.inv(self.own[..., g:])
         slope = -spread @ self.own[..., :g]
         schur = self.shared + xp.tensordot(self.own[..., :g], slope, ((0, 1), (0, 1)))
@@ -112,13 +112,13 @@ class Groups(NamedTuple):
     @property
     def local(self) -> Integer[Array, "k p"]:
         """The positions of each group's local parameters: the shared ones, and then its own."""
-        xp = numerics()
+        xp = array_namespace()
         return xp.concatenate([xp.tile(self.shared, (len(self.own), 1)), self.own], 1)
 
     def joined(self, shared: Array, own: Array) -> Vectors:
         """Assembles flat vectors from their shared parts and their groups' parts."""
         flat = own.reshape(*own.shape[:-2], -1)
-        return numerics().concatenate([shared, flat], -1)[..., self.order]
+        return array_namespace().concatenate([shared, flat], -1)[..., self.order]
 
     def blocks(self, matrices: Matrices) -> Local:
         """Extracts each group's local p x p block from dense matrices."""
@@ -131,7 +131,7 @@ class Groups(NamedTuple):
 
     def dense(self, arrow: Arrow) -> Matrices:
         """Writes an arrow, or a stack of them, as a dense matrix."""
-        xp, (k, b), g = numerics(), self.own.shape, len(self.shared)
+        xp, (k, b), g = array_namespace(), self.own.shape, len(self.shared)
         stack = arrow.shared.shape[:-2]
         cross = arrow.own[..., :g].reshape(*stack, k * b, g)
         apart = (arrow.own[..., None, g:] * xp.eye(k)[:, None, :, None]).reshape(*stack, k * b, -1)
@@ -140,41 +140,41 @@ class Groups(NamedTuple):
 
     def times(self, arrow: Arrow, vector: Vector) -> Vector:
         """Multiplies an arrow by a flat vector."""
-        xp, g = numerics(), len(self.shared)
+        xp, g = array_namespace(), len(self.shared)
         shared = arrow.shared @ vector[self.shared]
         shared += xp.tensordot(vector[self.own], arrow.own[..., :g], 2)
         return self.joined(shared, xp.matvec(arrow.own, vector[self.local]))
 
     def along(self, third: Arrow, vectors: Vectors) -> Arrow:
         """Contracts a third derivative with vectors, as T[v]_ab = sum_c T_abc v_c."""
-        xp, g = numerics(), len(self.shared)
+        xp, g = array_namespace(), len(self.shared)
         shared = xp.tensordot(vectors[..., self.shared], third.shared, 1)
         shared += xp.tensordot(vectors[..., self.own], third.own[..., :g, :g], 2)
         return Arrow(shared, xp.matvec(third.own, vectors[..., self.local][..., None, :]))
 
     def against(self, third: Arrow, blocks: Local) -> Vectors:
         """Gives T[B]_a = sum_bc T_abc B_bc, from the local blocks of a symmetric B."""
-        xp, g = numerics(), len(self.shared)
+        xp, g = array_namespace(), len(self.shared)
         twice = blocks[..., g:, :] * np.where(np.arange(blocks.shape[-1]) < g, 2.0, 1.0)
         shared = xp.tensordot(blocks[..., 0, :g, :g], third.shared, 2)
         shared += xp.tensordot(twice, third.own[..., :g], 3)
         return self.joined(shared, (third.own * blocks[..., None, :, :]).sum((-1, -2)))
 
-    def coloured(self, root: Local, shared: Array, own: Array) -> Vectors:
+    def unwhitened(self, root: Local, shared: Array, own: Array) -> Vectors:
         """Gives R e, for noise e with a part for the shared parameters and one for each group."""
-        xp, g = numerics(), len(self.shared)
+        xp, g = array_namespace(), len(self.shared)
         moved = xp.tensordot(shared, root[:, g:, :g], (-1, -1)) + xp.matvec(root[:, g:, g:], own)
         return self.joined(shared @ root[0, :g, :g].T, moved)
 
     def whitened(self, root: Local, gradient: Vector) -> tuple[Array, Array]:
-        """Gives R' g in those two parts. Passing them to `coloured` then gives S g."""
-        xp, g, own = numerics(), len(self.shared), gradient[self.own]
+        """Gives R' g in those two parts. Passing them to `unwhitened` then gives S g."""
+        xp, g, own = array_namespace(), len(self.shared), gradient[self.own]
         shared = gradient[self.shared] @ root[0, :g, :g] + xp.tensordot(own, root[:, g:, :g], 2)
         return shared, xp.vecmat(own, root[:, g:, g:])
 
     def congruent(self, arrow: Arrow, root: Local) -> Arrow:
         """Gives R' M R for an arrow M. With the local factors' inverses, it undoes that."""
-        xp, g = numerics(), len(self.shared)
+        xp, g = array_namespace(), len(self.shared)
         half, top = arrow.own @ root, root[0, :g, :g]
         left = xp.tensordot(root[:, g:, :g], half[..., :g], ((0, 1), (0, 1)))
         cross = top.T @ xp.tensordot(arrow.own[..., :g], root[:, g:, :g], ((0, 1), (0, 1)))
@@ -195,9 +195,9 @@ class Groups(NamedTuple):
         Returns:
             The expected value, gradient and Hessian, and the third derivative or None.
         """
-        xp, g, (nodes, weights) = numerics(), len(self.shared), _rule(root.shape[-1])
+        xp, g, (nodes, weights) = array_namespace(), len(self.shared), _rule(root.shape[-1])
         nodes, weights, inverse = nodes.copy(), weights.copy(), xp.linalg.inv(root)
-        offsets = self.coloured(root, nodes[:, :g], nodes[:, None, g:])
+        offsets = self.unwhitened(root, nodes[:, :g], nodes[:, None, g:])
         top = inverse[0, :g, :g]
         tilt = root[:, g:, :g] @ top
 

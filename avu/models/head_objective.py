@@ -8,7 +8,7 @@ import numpy as np
 
 from avu.core.rows import Rows
 from avu.models.head_hessian import Symmetric, hessian
-from avu.models.heads import Coefficients, Head, Penalty, PerPair, with_firm_intercept
+from avu.models.heads import Coefficients, Head, Penalty, PerPair, with_intercept_floor
 
 # Chosen by hand: how many terms a rough Hessian has, for each column and pair of classes.
 _TERMS = 4
@@ -66,7 +66,7 @@ class HeadObjective:
         """Estimates the Hessian at w from a sample of its rank-one terms.
 
         Each term is kept with a probability in proportion to its trace, and is divided by that
-        probability. The seed is fixed, and the intercepts get the penalty of `with_firm_intercept`.
+        probability. The seed is fixed, and the intercepts get the penalty of `with_intercept_floor`.
         """
 
         def traces(rows: Rows) -> PerPair:
@@ -80,4 +80,4 @@ class HeadObjective:
             return (rng.random(chance.shape) < chance) * self.curvatures(w, rows) / chance
 
         # The draw can miss a rare class, whose intercept would then have no curvature at all.
-        return hessian(self.head, self.parts, drawn, with_firm_intercept(self.penalty))
+        return hessian(self.head, self.parts, drawn, with_intercept_floor(self.penalty))

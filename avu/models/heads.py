@@ -76,11 +76,11 @@ class Head:
         """Gives each row's h_j."""
         return np.ones_like(t)
 
-    def bends(self, t: Predictors) -> Bool[np.ndarray, "n j"]:
+    def has_third_derivative(self, t: Predictors) -> Bool[np.ndarray, "n j"]:
         """Marks the rows and pairs whose third derivative is large enough to count."""
         return (self.curvatures(t) > _FLAT) & (not self.quadratic)
 
-    def tilts(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
+    def log_curvature_slopes(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
         """Gives q_j = d log h_j / dt for each row and pair.
 
         The third derivative of a row's loss is then l'''[u, v, v] = sum_j h_j (q_j.u) (D_j.v)^2.
@@ -141,7 +141,7 @@ class ClassifierHead(Head):
         p = np.exp(self.log_probabilities(t))
         return (p[self._ends[0]] * p[self._ends[1]]).T
 
-    def tilts(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
+    def log_curvature_slopes(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
         centre = np.exp(self.log_probabilities(t)).T @ self.logits
         return self.logits[self._ends[0]] + self.logits[self._ends[1]] - 2 * centre[:, None]
 
@@ -172,7 +172,7 @@ def head_of(model: Coding) -> Head:
     return ClassifierHead(model.n_outputs if model.name == "softmax" else None)
 
 
-def with_firm_intercept(penalty: Penalty) -> Penalty:
+def with_intercept_floor(penalty: Penalty) -> Penalty:
     """Raises the intercept's penalty, for an approximate Hessian that might be singular there.
 
     Every class has a row, which gives its intercept a curvature of about 1. So the intercepts get

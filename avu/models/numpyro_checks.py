@@ -150,7 +150,7 @@ def _rank_or_none(rank: Code) -> int | None:
 @compiled(0)
 def _describe_prior(model: Program) -> tuple[Vector, Vector, Flag, Vector]:
     """Gives the prior's centre, its curvature, whether it is Gaussian, and the fingerprint."""
-    free = tracing.run(model.code, model.layout, model.layout.made_up_row()).free
+    free = tracing.run(model.code, model.layout, model.layout.synthetic_row()).free
     centre = jnp.concatenate([value.ravel() for value in free.values()])
     slope = jax.grad(lambda at: -model.log_prior(None, at))
     curvature = jnp.clip(jnp.diagonal(jax.jacfwd(slope)(centre)), 1e-12)

@@ -57,7 +57,7 @@ def fingerprint_of(model: Program) -> Vector:
     """
     values = []
     for seed in (2, 3):
-        row = model.layout.made_up_row()
+        row = model.layout.synthetic_row()
         for part in model.layout.arguments:
             if part.kind in ("real", "matrix") and part.stop < model.layout.width and seed == 3:
                 row = row.at[:, part.start : part.stop].add(1 + np.arange(part.start, part.stop))

@@ -122,7 +122,7 @@ def _means_and_outcomes(
     cells, layout = cells_of(rows), model.layout
 
     def of(draw: Vector, keys: jax.Array) -> dict[str, list[Array]]:
-        row, free = layout.made_up_row(), layout.split(draw)
+        row, free = layout.synthetic_row(), layout.split(draw)
         trace = tracing.run(model.code, layout, row, free, fresh=(fresh, keys[0]))
         values = {name: trace.sites[name]["value"] for name in trace.free}
         sites = tracing.simulate(model.code, layout, cells, keys[1], values)

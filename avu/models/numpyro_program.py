@@ -109,7 +109,7 @@ class Program(Family):
 
     def trace(self, parameters: Vector, cells: Cells | None = None) -> tracing.Trace:
         """Runs the function at these parameters, on `cells` or else on one synthetic row."""
-        cells = self.layout.made_up_row() if cells is None else cells
+        cells = self.layout.synthetic_row() if cells is None else cells
         return tracing.run(self.code, self.layout, cells, self.layout.split(parameters))
 
     def row_terms(self, rows: Rows) -> Terms:
@@ -351,7 +351,7 @@ def _constrained(model: Program, draws: Vectors) -> dict[str, Array]:
 @compiled(0)
 def _unconstrained(model: Program, variables: dict[str, Array]) -> Vectors:
     def of(values: dict[str, Array]) -> Array:
-        trace = tracing.run(model.code, model.layout, model.layout.made_up_row(), None, values)
+        trace = tracing.run(model.code, model.layout, model.layout.synthetic_row(), None, values)
         return jnp.concatenate([free.ravel() for free in trace.free.values()])
 
     return jax.vmap(jax.vmap(of))(variables)

@@ -82,7 +82,7 @@ def read_by_level(model: Program, levels: Argument, first: int = 0) -> Bool[np.n
         A mask, shaped (level, parameter).
     """
     layout = model.layout
-    cells = np.repeat(np.array(layout.made_up_row()), levels.size, axis=0)
+    cells = np.repeat(np.array(layout.synthetic_row()), levels.size, axis=0)
     for other in layout.arguments:
         if other.kind in ("real", "matrix") and other.stop < layout.width:
             cells[:, other.start : other.stop] = 0.7  # so that neither x nor 1 - x is zero

@@ -155,7 +155,7 @@ class Layout(NamedTuple):
         named = (part for part in self.arguments if part.start == column and part.kind != "levels")
         return next(named).name
 
-    def made_up_row(self) -> Float[jax.Array, "1 width"]:
+    def synthetic_row(self) -> Float[jax.Array, "1 width"]:
         """Gives one synthetic row, so that the prior can be evaluated without anyone's data."""
         cells = np.ones((1, self.width))
         for argument in (*self.arguments, *self.conditioned):

@@ -30,7 +30,7 @@ Shapes: TypeAlias = Float[Array, "p node"]
 _PER_SHAPE, _FOR_PREDICTOR = {0: 1, 1: 5, 2: 3, 3: 3}, 15
 
 
-class Given(NamedTuple):
+class ConditionalPredictors(NamedTuple):
     """The Gaussian of a row's k linear parts, given the shapes at each quadrature node.
 
     Only the means depend on the node.
@@ -94,7 +94,7 @@ class Shaped(Family):
 
     def conditioned(
         self, mean: Vector, covariance: Matrix, x: Design
-    ) -> tuple[Given, Shapes, PerNode]:
+    ) -> tuple[ConditionalPredictors, Shapes, PerNode]:
         """Conditions each row's linear parts on the shapes, at quadrature nodes for those.
 
         For (w, s) ~ N(m, S),
@@ -111,7 +111,9 @@ class Shaped(Family):
         slopes = solve_triangular(root, covariance[width:, :width], lower=True).T
         rest = covariance[:width, :width] - slopes @ slopes.T
         means = (designs @ mean[:width])[:, :, None] + designs @ slopes @ nodes.T
-        given = Given(means, ((designs @ rest)[:, :, None] * designs[:, None]).sum(-1))
+        given = ConditionalPredictors(
+            means, ((designs @ rest)[:, :, None] * designs[:, None]).sum(-1)
+        )
         return given, mean[width:, None] + root @ nodes.T, weights
 
     def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
@@ -147,7 +149,7 @@ class Shaped(Family):
         given, shapes, weights = self.conditioned(mean, covariance, rows.x)
         n_parts = given.means.shape[1]
 
-        def of(y: Any, offset: Scalar, weight: Scalar, own: Given) -> Any:
+        def of(y: Any, offset: Scalar, weight: Scalar, own: ConditionalPredictors) -> Any:
             def loss(shift: Vector) -> Scalar:
                 moved = shapes + shift[n_parts:, None]
                 loadings = self.loadings(moved)
@@ -159,7 +161,7 @@ class Shaped(Family):
 
         # A masked row must not overflow: zero times infinity is NaN.
         reach = jnp.where(rows.weight != 0, jnp.inf, SAFE_EXPONENT)[:, None, None]
-        given = Given(*(part.clip(-reach, reach) for part in given))
+        given = ConditionalPredictors(*(part.clip(-reach, reach) for part in given))
         return jax.vmap(of)(self.targets(rows), rows.offset, rows.weight, given)
 
     def _lift(self, x: Design) -> Float[Array, "n r d"]:

@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 
 from avu.core.arrays import Matrix, Vector, Vectors
-from avu.core.compilation import compiled, numerics
+from avu.core.compilation import array_namespace, compiled
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.models.expectations import Expectations, block_moments
@@ -63,7 +63,7 @@ class Curvature(abc.ABC, struct.PyTreeNode):
     @property
     def precision(self) -> Matrix:
         """P as a dense matrix, which a wide model may not have room for."""
-        return numerics().linalg.inv(self.covariance)
+        return array_namespace().linalg.inv(self.covariance)
 
 
 class Dense(Curvature):
@@ -87,7 +87,7 @@ class Dense(Curvature):
         return gradients @ self.covariance
 
     def sample(self, noise: Vectors) -> Vectors:
-        xp = numerics()
+        xp = array_namespace()
         return noise @ xp.linalg.inv(xp.linalg.cholesky(self.matrix))
 
     def without(self, model: Expectations, point: Vector, rows: Rows) -> Self:

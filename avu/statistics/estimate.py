@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg.lapack import dposv, dpotrf, dsygv
 
 from avu.core.arrays import Matrix, Vector, tiny, widest_float
-from avu.core.compilation import numerics, tracing
+from avu.core.compilation import array_namespace, tracing
 from avu.core.gaussian import Gaussian, inverse_factor
 
 # A float64 fit is only this close to its own optimum: on ill-conditioned tables rounding stops it.
@@ -80,7 +80,7 @@ class Movement(NamedTuple):
     @classmethod
     def of(cls, step: Vector, losses: Vector, dof: Any, n_before: Any, n_after: Any) -> "Movement":
         """From the ratios of the old precision to the new one. Those that are left out are 1."""
-        xp, thinning = numerics(), n_before / n_after
+        xp, thinning = array_namespace(), n_before / n_after
         drain = xp.log(losses.clip(1e-30)).sum() - dof * xp.log(thinning)
         typical = (1 + (losses**2 - 1).sum() / step.size) ** 0.5
         extremes = losses.min(initial=1.0), typical, losses.max(initial=1.0)
@@ -110,7 +110,7 @@ class Movement(NamedTuple):
 
         A large request shows that in its worst direction, and a stream of small ones in its drain.
         """
-        xp, worst = numerics(), self.losses[2]
+        xp, worst = array_namespace(), self.losses[2]
         drained = self.thinning * xp.exp(0.8 * self.drain.clip(-0.05, xp.log(worst)))
         return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
 
@@ -146,7 +146,7 @@ class AccumulatedError(NamedTuple):
     @classmethod
     def of_fit(cls, kl: Any) -> "AccumulatedError":
         """For a fit that is about so many nats from its optimum. An outlier can magnify that."""
-        xp = numerics()
+        xp = array_namespace()
         zero, error = xp.zeros(()), 2 * kl**0.5 + 16 * xp.finfo(widest_float()).eps
         return cls(error + zero, zero, zero, zero, zero, xp.zeros(2), zero, xp.zeros(N_PROJECTIONS))
 
@@ -158,7 +158,7 @@ class AccumulatedError(NamedTuple):
             remainder: What it did that the series cannot follow.
             movement: What it did to the posterior.
         """
-        xp, step, growth = numerics(), movement.step, movement.growth
+        xp, step, growth = array_namespace(), movement.step, movement.growth
         (least, typical, worst), length = movement.losses, xp.linalg.norm(step)
         # A typical row's step has the length 1 here, and no request counts for more.
         counted = xp.minimum(1.0, (movement.n_rows / step.size) ** 0.5 * length)
@@ -202,7 +202,7 @@ class AccumulatedError(NamedTuple):
     def kl(self) -> Any:
         """In nats. A NaN counts as infinite."""
         total = FIT_ERROR + self.steps**2 + self.gradient**2 + self.noise**2
-        return numerics().where(total >= 0, total, np.inf)
+        return array_namespace().where(total >= 0, total, np.inf)
 
 
 @functools.cache

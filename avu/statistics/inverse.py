@@ -15,7 +15,7 @@ from scipy.linalg import eigh
 from avu.core.arrays import Matrix, Positions, Vector, Vectors
 from avu.core.rows import Rows
 from avu.models.head_hessian import Symmetric, hessian
-from avu.models.heads import Head, Penalty, PerPair, with_firm_intercept
+from avu.models.heads import Head, Penalty, PerPair, with_intercept_floor
 from avu.statistics.curvature import Curvature
 
 # Chosen by timing: the rank of one update, and how many times as many rows as columns make it
@@ -183,14 +183,14 @@ def _widened(
     more than P holds. Along each z_k, no more is subtracted than leaves the prior's precision.
 
     An intercept may have no prior. So where the rows' curvature exceeds what P holds, the
-    intercepts keep as much as the overshoot, up to the penalty of `with_firm_intercept`. The
+    intercepts keep as much as the overshoot, up to the penalty of `with_intercept_floor`. The
     result's `excess` tells the proof of both adjustments.
     """
     r, c = inverse.shape
     squares = (z**2).reshape(-1, r, c).sum(1) / leverages.clip(_TINY)[:, None]
     from_prior, from_stand_in = (
         squares @ penalty,
-        squares @ (with_firm_intercept(penalty) - penalty),
+        squares @ (with_intercept_floor(penalty) - penalty),
     )
     kept = from_prior + (leverages + from_prior - 1).clip(0, from_stand_in)
     taken = -leverages if sign < 0 else np.minimum(leverages, (1 - kept).clip(_TINY, 1 - _TINY))

@@ -72,7 +72,7 @@ class Proof:
             exact, inverse: The Hessian at w, and its inverse.
 
         Returns:
-            The bounds. Those on the gradient are infinite until `knowing` is given it.
+            The bounds. Those on the gradient are infinite until `with_gradient` is given it.
         """
         head, small = objective.head, w.size <= _AFFORDABLE
         widest = _largest(inverse) if small else _widest_by_blocks(inverse, objective.penalty)
@@ -98,7 +98,7 @@ class Proof:
         """Returns how much rounding the point w, and the sums taken at it, may add to |g|."""
         return _ROUNDING * (self.stiffest**0.5 * float(np.linalg.norm(w)) + w.size**0.5)
 
-    def knowing(self, gradient: Coefficients, error: float, w: Coefficients) -> Self:
+    def with_gradient(self, gradient: Coefficients, error: float, w: Coefficients) -> Self:
         """Replaces the bounds on the gradient by its measured size, plus an allowance for rounding.
 
         Args:
@@ -189,7 +189,7 @@ class Proof:
             stiffest=stiffest,
         )
 
-    def blurred(self, secret: np.ndarray) -> Self:
+    def randomly_inflated(self, secret: np.ndarray) -> Self:
         """Raises each bound by a secret amount, so that its value confirms no guess at a row.
 
         Args:
@@ -311,8 +311,10 @@ def _bend_by_moments(objective: HeadObjective, w: Coefficients, inverse: Symmetr
     root, (first, second) = np.linalg.cholesky(inverse.dense()), np.triu_indices(w.size)
     identity, squares, fourths = 1.0 * (first == second), 0.0, 0.0
     for rows in (piece for part in objective.parts for piece in part.pieces(CHUNK)):
-        tilts = objective.head.tilts(objective.head.predictors(w, rows))[:, 0]
-        z, weights = rows.x @ root, np.abs(objective.curvatures(w, rows) * tilts)
+        log_curvature_slopes = objective.head.log_curvature_slopes(
+            objective.head.predictors(w, rows)
+        )[:, 0]
+        z, weights = rows.x @ root, np.abs(objective.curvatures(w, rows) * log_curvature_slopes)
         products = z[:, first] * z[:, second] * (2 - identity) ** 0.5
         squares, fourths = (
             squares + (weights * z).T @ z,

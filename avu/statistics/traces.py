@@ -34,7 +34,7 @@ class ThirdOrderTraces(NamedTuple):
         h, weight = head.curvatures(t), np.asarray(rows.weight)[:, None]
         mass, leverages = weight * h, weight * h * variances
         sizes = [mass, leverages, leverages * h * variances]
-        trace = np.tensordot(leverages[:, :, None] * head.tilts(t), rows.x, (0, 0))
+        trace = np.tensordot(leverages[:, :, None] * head.log_curvature_slopes(t), rows.x, (0, 0))
         return cls(trace, np.sum(sizes, 1))
 
     def plus(self, other: Self, sign: int = 1) -> Self:

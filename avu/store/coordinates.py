@@ -23,7 +23,7 @@ from avu.store.preprocessor import NAMELESS, Mask, Preprocessor
 
 
 @dataclass(frozen=True)
-class Change:
+class CoordinateChange:
     """The change of coordinates from before a request to after it.
 
     Attributes:

@@ -43,7 +43,7 @@ _PART_CELLS, _RESIDENT_CELLS = 2**21, 2**26
 _NARROWER = "choose fewer columns with --features"
 
 
-def kind_of(at_mode: bool) -> type[Snapshot]:
+def snapshot_type(at_mode: bool) -> type[Snapshot]:
     """Gives the kind of stored model for a learner."""
     return AtMode if at_mode else GaussianSnapshot
 
@@ -72,12 +72,12 @@ class Prepared(NamedTuple):
             schema, tables = renamed, each_part(renamed.with_factors, tables)
         size = schema.sized(model).n_parameters(schema.n_columns)
         _check_width(settings, size)
-        many_passes = kind_of(settings.at_mode).many_passes
+        many_passes = snapshot_type(settings.at_mode).many_passes
         tables = in_parts(tables, schema) if many_passes else tables
         lengths = list(map(len, tables))
         check_limit(max(lengths) * schema.n_columns, MAX_CELLS, "encoded cells", _NARROWER)
         raw = each_part(lambda table: schema.encode(table, schema.sized(model)), tables)
-        raw = resident(raw, sum(lengths) * schema.n_columns) if many_passes else raw
+        raw = cached_if_small(raw, sum(lengths) * schema.n_columns) if many_passes else raw
         return cls(
             Preprocessor.of(settings, schema, raw, None if model.packaged else model), tables, raw
         )
@@ -90,7 +90,7 @@ class Prepared(NamedTuple):
         """
         with ThreadPoolExecutor(1) as pool:
             index = pool.submit(self.indexed, key)
-            kind = kind_of(self.preprocessor.settings.at_mode)
+            kind = snapshot_type(self.preprocessor.settings.at_mode)
             return kind.fitted(self.preprocessor, self.raw, sampling), index.result()
 
     def indexed(self, key: bytes) -> RowIndex:
@@ -99,7 +99,7 @@ class Prepared(NamedTuple):
 
 
 def _check_width(settings: Settings, size: int) -> None:
-    limit = kind_of(settings.at_mode).max_parameters
+    limit = snapshot_type(settings.at_mode).max_parameters
     has_mode = settings.model in (*HEADS, "linear") and limit < AtMode.max_parameters
     hint = f"learner='mode' fits up to {AtMode.max_parameters:,} and erases rows far quicker"
     check_limit(size, limit, "parameters", _NARROWER + f", or note that {hint}" * has_mode)
@@ -113,7 +113,7 @@ def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:
     return sliced(tables, max(CHUNK, _PART_CELLS // schema.n_columns))
 
 
-def resident(raw: Iterable[Rows], n_cells: int) -> Iterable[Rows]:
+def cached_if_small(raw: Iterable[Rows], n_cells: int) -> Iterable[Rows]:
     """Keeps encoded rows in memory if they fit in 512 MB, for a fit that makes many passes."""
     contiguous = each_part(lambda rows: rows.each(np.ascontiguousarray), raw)
     return list(contiguous) if n_cells <= _RESIDENT_CELLS else contiguous
@@ -189,7 +189,7 @@ def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Se
     Raises:
         InputError: If the table does not suit the model or the roles.
     """
-    if objection := kind_of(settings.at_mode).objection(roles):
+    if objection := snapshot_type(settings.at_mode).objection(roles):
         raise InputError(objection)
     if isinstance(model, NumPyroModel):
         _require_plain(roles, "a NumPyro model")
@@ -258,7 +258,7 @@ def prepare_again(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
     return prepare(parts, roles, model, settings)
 
 
-def admitted(snapshot: Snapshot, table: Table) -> tuple[Schema, Table, Rows]:
+def encode_new_rows(snapshot: Snapshot, table: Table) -> tuple[Schema, Table, Rows]:
     """Checks and encodes the rows that are to be added to a model, as a fit would.
 
     Returns:

@@ -18,7 +18,7 @@ from avu.statistics.curvature import Dense
 from avu.statistics.estimate import AccumulatedError, Remainder
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import State
-from avu.store.coordinates import Change, parameters_of, reindex, without_empty_levels
+from avu.store.coordinates import CoordinateChange, parameters_of, reindex, without_empty_levels
 from avu.store.draws import Sampling, gaussian_of, moments_of
 from avu.store.exact import Exact
 from avu.store.gaussian_fit import fit_state
@@ -83,7 +83,7 @@ class GaussianSnapshot(Snapshot):
                 state, Request(raw, end.prior), Exact(end), lambda new: type(self)(end, new)
             )
         joins = bool((raw.weight < 0).all())
-        change = Change(prep, after, state if regression and not joins else None)
+        change = CoordinateChange(prep, after, state if regression and not joins else None)
         terms = raw if prep.series else change.terms(raw)
         if regression and joins:
             state = change.warm_start(state, terms._replace(weight=-terms.weight))

@@ -12,7 +12,7 @@ from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
 from avu.core.progress import progress_bar
 from avu.core.rows import Rows
-from avu.learners.hierarchical import Hierarchical, like_draws
+from avu.learners.hierarchical import Hierarchical, gaussian_from_draws
 from avu.learners.learner import Fit, Learner
 from avu.learners.starts import mean_field_start, slopes_of
 from avu.learners.streaming import Blocks, Streaming
@@ -62,7 +62,7 @@ def fit_state(
     if given is not None:
         draws = import_draws(given, prep, rows)
         if prep.program and prep.program.sparse:
-            start = like_draws(prep.program.sparse, np.concatenate(draws))
+            start = gaussian_from_draws(prep.program.sparse, np.concatenate(draws))
         elif draws[..., 0].size >= 10 * draws.shape[-1]:
             start = gaussian_like(draws)
     statistic = Statistic("cubic" if rank else "gaussian", rank=max(rank, 0))

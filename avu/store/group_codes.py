@@ -32,7 +32,7 @@ from avu.tables.table import Table
 _ROUNDING = 1e-9
 
 
-class ClosedUp(NamedTuple):
+class CompactCodes(NamedTuple):
     """A model after its group codes have been compacted.
 
     Attributes:
@@ -46,7 +46,7 @@ class ClosedUp(NamedTuple):
     notes: list[str]
 
 
-def closed_up(snapshot: Snapshot, erased: Rows) -> ClosedUp:
+def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
     """Removes what a model's layout still shows of rows that have left it.
 
     The levels of a text column get the codes that a fresh fit would give them. Those that lost
@@ -61,7 +61,7 @@ def closed_up(snapshot: Snapshot, erased: Rows) -> ClosedUp:
     # Whether this request brought it about, for each column that cannot be closed up.
     stuck = dict[str, bool]()
     for name in filter(schema.features.get, schema.features):
-        if closed := _with_spares_last(snapshot, name, erased):
+        if closed := _empty_levels_last(snapshot, name, erased):
             snapshot = closed
         else:
             block = cells[:, slice(*schema.spans[name])]
@@ -99,7 +99,7 @@ def closed_up(snapshot: Snapshot, erased: Rows) -> ClosedUp:
         if now
     )
     notes = [f"the file may show which values {name!r} once had, until a refit" for name in stuck]
-    return ClosedUp(_trimmed(snapshot), next(causes, None), notes)
+    return CompactCodes(_trimmed(snapshot), next(causes, None), notes)
 
 
 def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str]]:
@@ -132,7 +132,7 @@ def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str
     return Prepared(Preprocessor.of(prep.settings, new, [raw], program), [table], [raw]), notes
 
 
-def _with_spares_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot | None:
+def _empty_levels_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot | None:
     """Moves a column's empty levels to the end, each with the parameters that only it uses.
 
     The result is None if that would change the model's density.
@@ -156,7 +156,9 @@ def _with_spares_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot |
         return None
     sources = np.arange(prep.n_parameters)
     sources[np.concatenate(own)] = np.concatenate([own[level] for level in order])
-    before, after = (_dealt(erased, part, codes) for codes in (order[:count], np.arange(count)))
+    before, after = (
+        _with_codes(erased, part, codes) for codes in (order[:count], np.arange(count))
+    )
     if not _agree(model, before, model, after, sources):
         return None
 
@@ -194,7 +196,7 @@ def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
     model, (column, least, greatest, count) = _program(snapshot.preprocessor), own
     codes = _codes(snapshot.preprocessor, column)
     part, top = Argument("", "whole", column, column + 1), int(codes[-1])
-    rows = _dealt(erased, part, codes)
+    rows = _with_codes(erased, part, codes)
 
     # The least code stays if the function has it written in, as `group - 5` does.
     for bottom in dict.fromkeys([least if least <= USUAL_FIRST else int(codes[0]), least]):
@@ -296,7 +298,7 @@ def _agree(old: Program, before: Rows, new: Program, after: Rows, sources: Posit
     return bool(found.all() and np.allclose(*losses, rtol=_ROUNDING))
 
 
-def _dealt(rows: Rows, part: Argument, codes: Positions) -> Rows:
+def _with_codes(rows: Rows, part: Argument, codes: Positions) -> Rows:
     """Copies the rows, giving them these codes in turn and weights that tell them apart."""
     rows = rows.take(np.arange(len(codes)) % len(rows.y))
     cells = rows.cells

@@ -13,7 +13,7 @@ import numpy as np
 from avu.models.catalogue import Custom
 from avu.models.family import Family
 from avu.statistics.estimate import AccumulatedError
-from avu.store.fitting import kind_of
+from avu.store.fitting import snapshot_type
 from avu.store.preprocessor import Preprocessor
 from avu.store.row_index import DIGEST, Digests
 from avu.store.settings import Settings
@@ -27,7 +27,7 @@ _SCHEMA = [own.name for own in fields(Schema) if own.name != "due"]
 _SUMS, _LIKELIHOOD = ("first", "second"), ("target", "probe")
 
 
-def parts_of(snapshot: Snapshot) -> Parts:
+def snapshot_parts(snapshot: Snapshot) -> Parts:
     """Gives a snapshot as a JSON header and named arrays."""
     prep, accumulated, (own, arrays) = (
         snapshot.preprocessor,
@@ -54,7 +54,7 @@ def parts_of(snapshot: Snapshot) -> Parts:
 
 
 def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
-    """Undoes `parts_of`. It raises a built-in exception if the parts do not fit together."""
+    """Undoes `snapshot_parts`. It raises a built-in exception if the parts do not fit together."""
     digests, products = arrays["rows"], header["product_sums"]
     prep = Preprocessor(
         Settings(**read(header["settings"], _SETTINGS)),
@@ -71,7 +71,7 @@ def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
     _check(prep, digests)
     blank = AccumulatedError.of_fit(0.0)._asdict().items()
     sums = (np.array(header["accumulated"][key], float).reshape(part.shape) for key, part in blank)
-    return kind_of(prep.settings.at_mode).from_parts(
+    return snapshot_type(prep.settings.at_mode).from_parts(
         prep, AccumulatedError(*sums), (header, arrays)
     )
 

@@ -15,7 +15,7 @@ from avu.core.digits import rounded_up
 from avu.core.errors import VerificationError, warn
 from avu.migrations.model_file import needs_upgrade
 from avu.statistics.proof import gaussian_epsilon
-from avu.store.layout import frozen, parts_of, read, snapshot_of, stored
+from avu.store.layout import frozen, read, snapshot_of, snapshot_parts, stored
 from avu.store.row_index import Checksum, RowIndex
 from avu.store.snapshot import Parts, Snapshot
 from avu.unlearners.amortized import Weights
@@ -223,7 +223,7 @@ class Ledger:
         return header | {"receipts": receipts}, arrays | {"rows": self.index.digests}
 
     def _model_parts(self) -> Parts:
-        header, arrays = parts_of(self.snapshot)
+        header, arrays = snapshot_parts(self.snapshot)
         network, weights = self.weights.parts() if self.weights else (None, {})
         header |= {"key": self.key.hex(), "salt": self.salt, "weights": network}
         return header, arrays | {_WEIGHTS + name: array for name, array in weights.items()}

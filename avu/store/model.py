@@ -509,7 +509,7 @@ def fit(
             "y",
             None if id is None else "id",
         )
-    own = fitting.kind_of(at_mode).network(unlearner)
+    own = fitting.snapshot_type(at_mode).network(unlearner)
     if own and not own.self_contained:
         raise InputError("a model file holds no code, so give this network to each forget instead")
     if own and statistic == "auto" and own.unlearner.rung == "gaussian":

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from avu import functional as F
 from avu.core.arrays import Matrices, Matrix, PerRow, Scalar, Vector, Vectors
 from avu.core.compilation import compiled
-from avu.core.devices import one_blas_thread, side_by_side
+from avu.core.devices import concurrently, one_blas_thread
 from avu.core.errors import InputError, warn
 from avu.core.gaussian import inverse_factor
 from avu.core.progress import progress_bar
@@ -145,7 +145,7 @@ def _preview_rows(snapshot: Snapshot, raw: Rows, policy: Policy) -> Preview:
         batch = max(1, min(_BATCH_ENTRIES // size**2, _MAX_BATCH) // matrices)
         batch = 1 if isinstance(state.higher, Sketch) else batch
         calls = ((prep.model, method, *shared, part.padded(batch)) for part in rows.pieces(batch))
-        results = zip(*side_by_side(_each, calls), strict=True)
+        results = zip(*concurrently(_each, calls), strict=True)
         return [np.concatenate(part)[: len(rows.y)] for part in results]
 
     if policy.weights or unlearner.name != "avu" or not isinstance(state.higher, DenseThirdOrder):

@@ -11,7 +11,7 @@ import numpy as np
 from avu.core.arrays import Positions
 from avu.core.errors import InputError, RowsError, warn
 from avu.core.rows import Rows
-from avu.store.fitting import in_parts, resident
+from avu.store.fitting import cached_if_small, in_parts
 from avu.store.ledger import Ledger
 from avu.store.references import require_no_id
 from avu.store.row_index import DIGEST, Digests, as_learnt, id_digests, row_digests
@@ -221,7 +221,9 @@ def require_retained(
     raw = each_part(lambda table: schema.encode(table, prep.model), parts)
     with suppress(InputError):  # the rows are named below
         raw = (
-            resident(raw, prep.sums.n_rows * prep.n_columns) if ledger.snapshot.many_passes else raw
+            cached_if_small(raw, prep.sums.n_rows * prep.n_columns)
+            if ledger.snapshot.many_passes
+            else raw
         )
         each = (row_digests(ledger.key, schema, *part) for part in zip(parts, raw, strict=True))
         digests = np.concatenate([leaving, *each])

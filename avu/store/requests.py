@@ -14,7 +14,7 @@ from avu.core.errors import InputError
 from avu.core.noise import Secret
 from avu.core.rows import Rows
 from avu.store.escalation import REFIT_WHOLE_TABLE, Candidate, Tolerance, escalate
-from avu.store.fitting import admitted
+from avu.store.fitting import encode_new_rows
 from avu.store.ledger import Ledger
 from avu.store.preprocessor import Preprocessor
 from avu.store.recognition import Recognised
@@ -80,7 +80,7 @@ def erase(
             notes.append(note)
         candidate = _updated(ledger.snapshot, after, rows, method)
         if prep.program and n_erased and not candidate.shortfall(tolerance):
-            candidate = _closed_up(candidate, rows)
+            candidate = _with_compact_codes(candidate, rows)
         done = escalate(ledger, candidate.masked(n_erased), method, tolerance, erased)
     facts = {"n_erased": n_erased, "n_skipped": len(erased.skipped)}
     unlogged = {"skipped": tuple(erased.skipped), "lost_levels": lost}
@@ -95,7 +95,7 @@ def add(ledger: Ledger, table: Table, method: Method, tolerance: Tolerance) -> T
         )
     if method.reads_retained:
         raise InputError(f"the method {method.name!r} needs all the rows, so {REFIT_WHOLE_TABLE}")
-    schema, complete, raw = admitted(ledger.snapshot, table)
+    schema, complete, raw = encode_new_rows(ledger.snapshot, table)
     digests, notes = row_digests(ledger.key, schema, complete, raw), []
     if (ids := schema.ids(complete)) is not None:
         if len(held := np.flatnonzero(ledger.index.locate(digests) >= 0)):
@@ -135,10 +135,10 @@ def _updated(snapshot: Snapshot, after: Preprocessor, rows: Rows, method: Method
     )
 
 
-def _closed_up(candidate: Candidate, erased: Rows) -> Candidate:
+def _with_compact_codes(candidate: Candidate, erased: Rows) -> Candidate:
     """A NumPyro model's layout must not show which groups have left it."""
-    from avu.store.group_codes import closed_up  # NumPyro is slow to import
+    from avu.store.group_codes import with_compact_codes  # NumPyro is slow to import
 
     assert candidate.snapshot is not None
-    snapshot, objection, notes = closed_up(candidate.snapshot, erased)
+    snapshot, objection, notes = with_compact_codes(candidate.snapshot, erased)
     return candidate._replace(snapshot=snapshot, objection=objection).noting(*notes)

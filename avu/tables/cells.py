@@ -47,7 +47,7 @@ class Rounded(TypedNumber):
     __slots__ = ()
 
 
-class Respelt(str):
+class VersionedCell(str):
     """A cell whose text depends on the version of the rules.
 
     Under the present rules it is not missing unless it is empty, even if it reads "NA".
@@ -63,7 +63,7 @@ class Respelt(str):
     rules: int
 
     @classmethod
-    def of(cls, now: str, first: str, rules: int = RULES) -> "Respelt":
+    def of(cls, now: str, first: str, rules: int = RULES) -> "VersionedCell":
         """Makes the cell from its two texts, as that version of the rules reads it."""
         cell = cls(first if rules == FIRST_RULES else now)
         cell.now, cell.first, cell.rules = now, first, rules
@@ -98,12 +98,12 @@ def cell_column(cells: Collection[Any]) -> Column:
     column = text_column(cells)
     if set(map(type, cells)) != {str}:
         for row, cell in enumerate(cells):
-            if isinstance(cell, Respelt | TypedNumber):
+            if isinstance(cell, VersionedCell | TypedNumber):
                 column[row] = cell
             elif isinstance(cell, bytes):
-                column[row] = Respelt.of(_text_in(cell), column[row])
+                column[row] = VersionedCell.of(_text_in(cell), column[row])
             elif isinstance(cell, Decimal) and "E" in column[row] and abs(cell.adjusted()) < 99:
-                column[row] = Respelt.of(f"{cell:f}", column[row])
+                column[row] = VersionedCell.of(f"{cell:f}", column[row])
             elif isinstance(cell, float | np.floating) and math.fabs(cell) >= exact_below(
                 type(cell)
             ):
@@ -127,9 +127,12 @@ def _text_in(cell: bytes) -> str:
 
 def under_rules(cells: Column, rules: int) -> Column:
     """Gives the column as that version of the rules reads it."""
-    if cells.dtype != object or Respelt not in map(type, cells):
+    if cells.dtype != object or VersionedCell not in map(type, cells):
         return cells
-    each = (Respelt.of(c.now, c.first, rules) if isinstance(c, Respelt) else c for c in cells)
+    each = (
+        VersionedCell.of(c.now, c.first, rules) if isinstance(c, VersionedCell) else c
+        for c in cells
+    )
     return np.fromiter(each, object, len(cells))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from avu.core.errors import InputError
-from avu.tables.cells import Column, Respelt, meaning
+from avu.tables.cells import Column, VersionedCell, meaning
 from avu.tables.expressions import reference_of
 from avu.tables.numbers import missing_cells
 from avu.tables.table import MISSING, Table
@@ -70,7 +70,9 @@ def spelt_as(table: Table, levels: Mapping[str, list[str] | None]) -> Table:
         if not (known and table.has(name)):
             continue
         cells = table.text(name)
-        names: dict[str, str] = {own: Respelt.of(own, own) for own in MISSING.intersection(known)}
+        names: dict[str, str] = {
+            own: VersionedCell.of(own, own) for own in MISSING.intersection(known)
+        }
         if new := set(cells).difference(known, MISSING):
             meanings = list(map(meaning, known))
             counts = Counter(meanings)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from avu.core.errors import InputError
-from avu.tables.cells import FIRST_RULES, Column, Respelt, TypedNumber
+from avu.tables.cells import FIRST_RULES, Column, TypedNumber, VersionedCell
 from avu.tables.table import MAX_MAGNITUDE, MISSING, Table
 
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -32,8 +32,10 @@ def missing_cells(values: Column) -> Column:
     if values.dtype != object:
         return np.isnan(values)
     gaps = np.fromiter(map(MISSING.__contains__, values), bool, len(values))
-    if Respelt in map(type, found := values[gaps]):
-        gaps[gaps] = [not (c and isinstance(c, Respelt) and c.rules > FIRST_RULES) for c in found]
+    if VersionedCell in map(type, found := values[gaps]):
+        gaps[gaps] = [
+            not (c and isinstance(c, VersionedCell) and c.rules > FIRST_RULES) for c in found
+        ]
     return gaps
 
 

@@ -16,8 +16,16 @@ import pyarrow.fs
 import pyarrow.parquet
 
 from avu.core.errors import InputError
-from avu.tables.cells import Respelt, as_text, cell_column, exact_below
-from avu.tables.table import Reread, Table, check_limit, check_shape, if_damaged, joined, read_frame
+from avu.tables.cells import VersionedCell, as_text, cell_column, exact_below
+from avu.tables.table import (
+    LazyParts,
+    Table,
+    check_limit,
+    check_shape,
+    if_damaged,
+    joined,
+    read_frame,
+)
 
 # Chosen by hand. Each row takes 24 bytes in a model, so this many take 4.8 GB.
 MAX_STREAMED_ROWS = 200_000_000
@@ -59,7 +67,7 @@ def parquet_parts(path: Path) -> Iterable[Table]:
                 yield _as_table(pyarrow.Table.from_batches([batch]), path, n_rows, start)
                 start += len(batch)
 
-    return Reread(produce, lambda: read_parquet(path))
+    return LazyParts(produce, lambda: read_parquet(path))
 
 
 def folder_parts(folder: Path) -> Iterable[Table]:
@@ -89,7 +97,7 @@ def folder_parts(folder: Path) -> Iterable[Table]:
         check_shape(n_rows, len(names))
         return joined(list(produce()))
 
-    return [whole()] if n_rows <= PART_ROWS else Reread(lambda: filter(len, produce()), whole)
+    return [whole()] if n_rows <= PART_ROWS else LazyParts(lambda: filter(len, produce()), whole)
 
 
 def _files_in(folder: Path) -> dict[Path, dict[str, Any]]:
@@ -120,7 +128,7 @@ def _key_cells(texts: set[str]) -> dict[str, Any]:
     cells: dict[str, Any] = {text: text for text in texts}
     if all(re.fullmatch(r"-?[0-9]{1,99}", text) and abs(int(text)) < 2**31 for text in texts):
         padded = any(text != str(int(text)) for text in texts)
-        cells = {own: Respelt.of(own, str(int(own))) if padded else int(own) for own in texts}
+        cells = {own: VersionedCell.of(own, str(int(own))) if padded else int(own) for own in texts}
     return cells | {_NO_KEY: None}
 
 

@@ -23,7 +23,7 @@ from avu.tables.table import (
     MAX_FILE_BYTES,
     MAX_PARAMETERS,
     MAX_ROWS,
-    Reread,
+    LazyParts,
     Table,
     check_limit,
     each_part,
@@ -176,7 +176,7 @@ def _check_decimal(decimal: str | None) -> None:
 
 def _is_parts(source: Any) -> bool:
     in_memory = isinstance(source, list) and len(source) == 1 and isinstance(source[0], Table)
-    return in_memory or isinstance(source, Reread)
+    return in_memory or isinstance(source, LazyParts)
 
 
 def _starts_with(path: Path, mark: bytes) -> bool:

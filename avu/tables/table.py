@@ -18,7 +18,7 @@ from avu.tables.cells import (
     FIRST_RULES,
     RULES,
     Column,
-    Respelt,
+    VersionedCell,
     as_text,
     cell_column,
     exact_below,
@@ -286,7 +286,7 @@ def _cells(series: Any) -> Column:
     cells = np.where(null, "", cell_column(series.to_list()))
     if _is_categorical(series.dtype):  # it has gaps of its own, so NA is a category's name
         for name in MISSING.intersection(cells) - {""}:
-            cells[cells == name] = np.array([Respelt.of(name, name)], object)
+            cells[cells == name] = np.array([VersionedCell.of(name, name)], object)
     return cells
 
 
@@ -368,7 +368,7 @@ def _array(name: str, cells: Any) -> Column:
 
 
 @dataclass(frozen=True)
-class Reread(Generic[_Part]):
+class LazyParts(Generic[_Part]):
     """An iterable of parts that are too long to hold, and so are made afresh on every pass.
 
     A table in memory is a list of one part, so that the same code serves both.
@@ -386,9 +386,9 @@ class Reread(Generic[_Part]):
 
 
 def each_part(function: Callable[[_Part], _Result], parts: Iterable[_Part]) -> Iterable[_Result]:
-    """Applies a function to each part: at once for a list, and on every pass for a `Reread`."""
-    if isinstance(parts, Reread):
-        return Reread(lambda: map(function, parts), lambda: function(parts.whole()))
+    """Applies a function to each part: at once for a list, and on every pass for a `LazyParts`."""
+    if isinstance(parts, LazyParts):
+        return LazyParts(lambda: map(function, parts), lambda: function(parts.whole()))
     return list(map(function, parts))
 
 
@@ -400,12 +400,12 @@ def sliced(parts: Iterable[Table], size: int) -> Iterable[Table]:
             for start in range(0, len(table) or 1, size):
                 yield table if len(table) <= size else table.take(slice(start, start + size))
 
-    return Reread(produce, lambda: whole(parts))
+    return LazyParts(produce, lambda: whole(parts))
 
 
 def whole(parts: Iterable[_Part]) -> _Part:
-    """Gives all the rows as one part, from a `Reread` or from a list of exactly one part."""
-    if isinstance(parts, Reread):
+    """Gives all the rows as one part, from a `LazyParts` or from a list of exactly one part."""
+    if isinstance(parts, LazyParts):
         return parts.whole()
     (part,) = parts
     return part

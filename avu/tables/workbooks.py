@@ -14,7 +14,7 @@ import openpyxl
 from openpyxl.utils import range_boundaries
 
 from avu.core.errors import InputError
-from avu.tables.cells import Respelt, Rounded, as_text
+from avu.tables.cells import Rounded, VersionedCell, as_text
 from avu.tables.table import MAX_FILE_BYTES, check_limit, if_damaged
 
 # Excel keeps 15 digits of a number.
@@ -96,7 +96,7 @@ def _value(cell: Any) -> Any:
     if abs(value) >= _EXACT_BELOW:
         return Rounded(text)
     shown = _in_format(text, cell.number_format) if value >= 0 else text
-    return value if shown == text else Respelt.of(shown, text)
+    return value if shown == text else VersionedCell.of(shown, text)
 
 
 def _in_format(digits: str, number_format: str) -> str:

@@ -14,7 +14,7 @@ from avu.core.archive import SHIPPED, read_archive, write_archive
 from avu.core.arrays import cast
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
-from avu.core.programs import remembered
+from avu.core.programs import cached_trace
 from avu.core.user_code import build
 from avu.migrations.weights import VERSION, upgraded
 from avu.models.family import Family
@@ -143,7 +143,7 @@ class Amortized(GaussianUnlearner):
             return super().unlearn(model, state, request)
         remainder = Remainder() if holds_mean(state.rung) else None
         like = state, Info(Gaussian(0, 0), True, True, 0, 0, 0, 0, remainder)  # type: ignore[arg-type]
-        return remembered(_unlearn, model, (self, state, request), like)
+        return cached_trace(_unlearn, model, (self, state, request), like)
 
     def update(self, model: Family, state: State, request: Request) -> Update:
         """Hides whatever the network was not trained to read, and then runs it.

@@ -59,7 +59,7 @@ class CertifiedRemoval(Repair[Coding]):
         w, slope = objective.head.coefficients(np.stack([state.mean, gradient]))
         w, residual = newton_step(objective, w, slope, residual_scale(objective))
         new = mode.measured(objective, w, bool(state.proof))
-        new = mode.arrived(new, descend(objective.at, new.curvature.inverse.times, w, math.inf, 1))
+        new = mode.moved_to(new, descend(objective.at, new.curvature.inverse.times, w, math.inf, 1))
         # Its Hessian is fresh, so only its point has a residue.
         error, left = new.kl_estimate, Remainder(expected=(new.kl_estimate - FIT_ERROR) ** 0.5)
         account = Account(

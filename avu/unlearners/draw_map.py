@@ -25,8 +25,8 @@ from avu.unlearners.invariants import (
     from_arrays,
     geometry,
     initial_parameters,
-    landmarks,
     log_size,
+    reference_terms,
 )
 from avu.unlearners.unlearner import Request
 
@@ -46,11 +46,11 @@ class DrawMap(struct.PyTreeNode):
     Attributes:
         parameters: The weights of a network that corrects the quadratic part, or None to use its
             closed form.
-        bends: Whether to apply the quadratic part. That also needs a dense third derivative.
+        skews: Whether to apply the quadratic part. That also needs a dense third derivative.
     """
 
     parameters: Parameters | None = None
-    bends: bool = struct.field(pytree_node=False, default=True)
+    skews: bool = struct.field(pytree_node=False, default=True)
 
     @classmethod
     def untrained(cls, width: int, depth: int, seed: int) -> "DrawMap":
@@ -85,7 +85,7 @@ class DrawMap(struct.PyTreeNode):
         """
         factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
         displacement: Callable[[Vector], Vector] = jnp.zeros_like
-        if self.bends and isinstance(new.higher, DenseThirdOrder):
+        if self.skews and isinstance(new.higher, DenseThirdOrder):
             expansion = expand(model, old, request)
             displacement = bend(expansion, new, root, stretch, self.network())
 
@@ -154,7 +154,7 @@ def bend(
     strength = jnp.tanh(norm(before))
     sizes = jnp.stack([norm(before), norm(step), norm(fourth)])
     invariants = [
-        landmarks(expansion).summary,
+        reference_terms(expansion).summary,
         log_size(sizes),
         geometry(jnp.concatenate([causes, before[None] / 60]), norm(causes)),
         geometry(vectors, norm(causes)),

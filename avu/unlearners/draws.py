@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 
 from avu.core.arrays import PerDraw, Scalar, Status, Vectors
 from avu.core.averages import MIN_EFFECTIVE, Smoothed, chain_error, log_of_mean, smooth
-from avu.core.compilation import fetched
+from avu.core.compilation import to_host
 from avu.core.gaussian import compiled_kl
 from avu.core.noise import Secret
 from avu.core.rows import Rows
@@ -79,13 +79,13 @@ class MoveDraws(Unlearner[Family]):
             # Each method moves draws as far as it can see: only two of them know the skew.
             used = policy.serving(model, old, info.fallback).name
             draw_map = (
-                shipped_draw_map(model.name) if used == "avu" else DrawMap(bends=used == "cubic")
+                shipped_draw_map(model.name) if used == "avu" else DrawMap(skews=used == "cubic")
             )
             moved = deletion.moved(new, None if used == "none" else draw_map)
         elif (
             reweights or policy.name == "avu"
         ):  # the weights need no Gaussian, so the old one stays
-            moved = deletion.reweighted(fetched(Unchanged().unlearn(model, old, request)[0]), 0.0)
+            moved = deletion.reweighted(to_host(Unchanged().unlearn(model, old, request)[0]), 0.0)
         else:
             return state, Info(None, True, False, account=account)
         account = Account(
@@ -245,7 +245,7 @@ class _Deletion:
     def _refreshed(self, draws: Vectors) -> tuple[Vectors, np.ndarray]:
         groups, rows = self._effects.hierarchy.groups, self.request.rows
         no_rows: Rows = rows.without(slice(None))
-        own, energies = self._effects.coloured(no_rows, draws[:, groups.shared], self._noise)
+        own, energies = self._effects.unwhitened(no_rows, draws[:, groups.shared], self._noise)
         draws = np.array(draws)
         draws[:, groups.own[self.emptied]] = own[:, self.emptied]
         return draws, energies

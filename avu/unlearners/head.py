@@ -115,7 +115,9 @@ def _downdated(state: State[StoredInverse], rows: Rows, t: Predictors) -> tuple[
     """Removes rows whose predictors are t from the stored sums, without moving the point."""
     old, head = state.curvature, state.curvature.head
     curvature, downdate = old.downdated(rows, head.curvatures(t))
-    erased = ThirdOrderTraces.of(head, t, _variances(old, rows.x) * head.bends(t), rows)
+    erased = ThirdOrderTraces.of(
+        head, t, _variances(old, rows.x) * head.has_third_derivative(t), rows
+    )
     proof = state.proof and state.proof.downdated(downdate, curvature.inverse, old.penalty)
     if proof and (rows.weight < 0).any():  # new rows may reach further than any did
         proof = proof.voided()

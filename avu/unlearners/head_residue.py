@@ -76,7 +76,9 @@ def masked(
             if added.derivatives
             else state
         )
-        state = replace(state, proof=state.proof and state.proof.blurred(secret.uniforms(9)))
+        state = replace(
+            state, proof=state.proof and state.proof.randomly_inflated(secret.uniforms(9))
+        )
     return state, added.partial
 
 

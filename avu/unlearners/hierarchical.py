@@ -121,7 +121,7 @@ def _solved(
         if first is None:
             return None
         pushed = groups.whitened(first.root, slope + prior.gradient)
-        newton = origin - groups.coloured(first.root, *pushed), first.precision
+        newton = origin - groups.unwhitened(first.root, *pushed), first.precision
         aim = _LEFT * first.norm + _ROUNDING
         end, _ = stationary(groups, derivatives, newton, aim)
     if end is None or not end.norm <= 1e4 * aim:
@@ -208,4 +208,4 @@ def transported(groups: Groups, old: Gaussian, new: Gaussian, draws: Vectors) ->
     """
     before, after = (groups.arrow(q.precision).root() for q in (old, new))
     maps, offsets = after @ np.linalg.inv(before), draws - old.mean
-    return new.mean + groups.coloured(maps, offsets[:, groups.shared], offsets[:, groups.own])
+    return new.mean + groups.unwhitened(maps, offsets[:, groups.shared], offsets[:, groups.own])

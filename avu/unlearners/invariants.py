@@ -51,7 +51,7 @@ def geometry(stack: Array, scale: Scalar | float) -> Features:
     return jnp.concatenate([log_size(sizes / scale, 1e-3), cosines[np.triu_indices(len(stack), 1)]])
 
 
-class Landmarks(NamedTuple):
+class ReferenceTerms(NamedTuple):
     """Whitened directions, and scales, along which a loss's curvature changes in a known way."""
 
     share: Matrix  # the retained rows' share of the precision
@@ -65,15 +65,15 @@ class Landmarks(NamedTuple):
 def task_sizes(expansion: Expansion, dimension: Scalar, softness: Scalar) -> list[Scalar]:
     """Returns six sizes of the table and the request, each about 1 for a typical task.
 
-    `dimension` and `softness` are as in `Landmarks`.
+    `dimension` and `softness` are as in `ReferenceTerms`.
     """
     n, m = expansion.n_retained, expansion.n_erased
     rows = [jnp.minimum(n, 1e5) / 500, m / 20, 10 * m / n]
     return [*rows, dimension / 10, n * softness / 10, dimension * softness * 10]
 
 
-def landmarks(expansion: Expansion) -> Landmarks:
-    """Computes the `Landmarks` of a request from its Taylor series."""
+def reference_terms(expansion: Expansion) -> ReferenceTerms:
+    """Computes the `ReferenceTerms` of a request from its Taylor series."""
     model, share = expansion.model, expansion.data_share
     mask = model.anchors(expansion.request.rows.x.shape[1])
     curvature = jnp.diagonal(expansion.precision)
@@ -92,7 +92,9 @@ def landmarks(expansion: Expansion) -> Landmarks:
         / (m * dimension + tiny()),
         (expansion.newton_step**2).sum() * n / (m * dimension + tiny()),
     ]
-    return Landmarks(share, dimension, anchor, signal, softness, log_size(jnp.stack(sizes), 1e-3))
+    return ReferenceTerms(
+        share, dimension, anchor, signal, softness, log_size(jnp.stack(sizes), 1e-3)
+    )
 
 
 class Correction(NamedTuple):

@@ -226,12 +226,12 @@ class ReverseKl(GaussianUnlearner):
             return Update(_in_family(exact.mean, exact.covariance, self.family), expansion.higher)
         fitted, limit = with_new_prior(expansion), squared_radius(self.threshold)
         points, log_weights = weighted_nodes(model, request.rows, fitted, limit)
-        log_weights, usable = self.tamed(log_weights)
+        log_weights, usable = self.smoothed(log_weights)
         return Update(
             moment_matched(points, log_weights, self.family), expansion.higher, converged=usable
         )
 
-    def tamed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
+    def smoothed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
         """Returns the log weights to use, and whether they can be trusted. Here they stay raw."""
         return log_weights, True
 
@@ -275,7 +275,7 @@ class Importance(ReverseKl):
 
     name = "importance"
 
-    def tamed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
+    def smoothed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
         """Returns the Pareto-smoothed log weights, and whether they are reliable."""
         # A callback runs outside the float64 block, so only the smoothing's change crosses it.
         shifted = (log_weights - log_weights.max()).astype(jnp.float32)

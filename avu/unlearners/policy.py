@@ -11,7 +11,7 @@ import numpy as np
 from flax import struct
 
 from avu.core.arrays import Code, Flag, PerRow, cast
-from avu.core.compilation import either, fetched, numerics, stop_gradient
+from avu.core.compilation import array_namespace, either, stop_gradient, to_host
 from avu.core.errors import InputError
 from avu.core.gaussian import compiled_kl
 from avu.core.user_code import instance_of
@@ -181,7 +181,7 @@ class Policy(Unlearner[Family]):
         # A wider model is far from the network's range, where it costs many times the closed form.
         shipped = self._shipped(model, state) if old.mean.size <= MAX_SKETCHED_PARAMETERS else None
         first = run(shipped.unlearner if shipped else closed_form)
-        reference, remainder, xp = first, stop_gradient(first.remainder), numerics()
+        reference, remainder, xp = first, stop_gradient(first.remainder), array_namespace()
         error, expected = remainder.size, remainder.expected
         if shipped:
             usual = margins()[f"{ANY_MODEL}-{state.rung}"]
@@ -241,7 +241,7 @@ def _objection(network: Weights | None, state: State, weight: PerRow) -> Code:
         Fallback.TOO_WIDE: size > on.max_parameters and not any_width,
         Fallback.FEW_ROWS: n_rows < 0.9 * on.min_rows,
         Fallback.UNDERDETERMINED: n_rows < size,
-        Fallback.TOO_MANY: numerics().abs(weight).sum() > 1.1 * on.max_fraction * n_rows,
+        Fallback.TOO_MANY: array_namespace().abs(weight).sum() > 1.1 * on.max_fraction * n_rows,
         Fallback.NOT_ERASING: (weight < 0).any() & (not on.adds_rows) | (weight == 0).all(),
     }
     first: Any = 0
@@ -275,7 +275,7 @@ class _Runs:
             given = either(
                 self.selected.get(id(method), True), lambda: inputs, lambda: stop_gradient(inputs)
             )
-            new, info = fetched(method.unlearn(self.model, *given))
+            new, info = to_host(method.unlearn(self.model, *given))
             guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess
             remainder = info.remainder or Remainder()
             self.done[id(method)] = _Run(new, info.converged, info.finite, guess, remainder)

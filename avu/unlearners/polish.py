@@ -87,7 +87,7 @@ class HeadPolish(Polish):
         with np.errstate(all="ignore"):
             passes = self.passes or mode.FEW_PASSES
             end = descend(objective.at, curvature.inverse.times, w, aim, passes, trusting=True)
-        new, error, n_passes, status = mode.arrived(state, end), end.error, end.n_passes, Status.OK
+        new, error, n_passes, status = mode.moved_to(state, end), end.error, end.n_passes, Status.OK
         if error * end.rate < aim < error:
             new, error = _one_further(new, end), error * end.rate
         stale = new.proof and (new.proof.slack > _STALE or math.isinf(new.proof.distance))
@@ -112,7 +112,7 @@ def _one_further(state: State[StoredInverse], end: Reached) -> State:
             for pair in ((dual, step), (left, curvature.inverse.times(left)))
         )
         # What the proof still has to bound is the measured gradient's own rounding.
-        proof = proof.knowing(0 * step, 0.0, end.w).stepped(end.w + step, step, *lengths)
+        proof = proof.with_gradient(0 * step, 0.0, end.w).stepped(end.w + step, step, *lengths)
     accumulated = state.accumulated._replace(
         steps=AccumulatedError.of_fit(abs(end.error * end.rate) / 2).steps
     )

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from avu.core.archive import SHIPPED
 from avu.core.arrays import Scalar, norm, tiny, widest_float
-from avu.core.compilation import numerics
+from avu.core.compilation import array_namespace
 from avu.statistics.estimate import Remainder
 from avu.statistics.sketch import OpenSketch
 from avu.unlearners.expansion import Expansion, cubic_step, matrix_exponential
@@ -29,7 +29,7 @@ def margins() -> dict[str, float]:
 
 def guessed_kl(margin: float, log_guess: Any) -> Any:
     """The network's own guess at its error, with its margin."""
-    return margin * numerics().exp(numerics().minimum(log_guess, 50.0))
+    return margin * array_namespace().exp(array_namespace().minimum(log_guess, 50.0))
 
 
 def network_error(guess: Any, closed_form_error: Any, in_range: Any) -> Any:
@@ -43,7 +43,7 @@ def network_error(guess: Any, closed_form_error: Any, in_range: Any) -> Any:
         closed_form_error: The size of the series' remainder.
         in_range: Whether the network was trained on such a table and so many rows.
     """
-    share = numerics().where(in_range, 0.02, 0.3)
+    share = array_namespace().where(in_range, 0.02, 0.3)
     return (2.5 * guess + (share * closed_form_error) ** 2) ** 0.5
 
 
@@ -76,9 +76,9 @@ def after_cubic(
     Returns:
         The remainder, with nothing `missing`.
     """
-    dof = numerics().maximum(dof, 1.0)
+    dof = array_namespace().maximum(dof, 1.0)
     concentration = along / (length * fourth + tiny())
-    of_fourth = (along * length / dof**0.5 + against) * (1 + numerics().minimum(loss, 4.0))
+    of_fourth = (along * length / dof**0.5 + against) * (1 + array_namespace().minimum(loss, 4.0))
     in_precision = of_fourth + squared + 0.1 * crossed
     in_third = along * (3 / (dof + 2) + concentration**2) ** 0.5 + squared / (length + tiny())
     shift = (along * length * concentration**2 + 4 * squared) ** 0.5
@@ -112,7 +112,7 @@ def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: 
     Returns:
         The remainder, with nothing `missing`.
     """
-    xp = numerics()
+    xp = array_namespace()
     softness = softness * xp.minimum(1.0, 1e5 * sampled)
     general = softness * (felt**2 + widening**2) ** 0.5
     alike = xp.minimum(sampled, 1.0) * felt / (length + tiny())
@@ -138,7 +138,7 @@ def lost_to_rounding(condition: Any, length: Any, third: Any = 0.0) -> Any:
         length: |u|.
         third: The size of the third derivative that was subtracted, under the old posterior.
     """
-    unit = 4 * numerics().finfo(widest_float()).eps
+    unit = 4 * array_namespace().finfo(widest_float()).eps
     return unit * condition * (1 + length) * (1 + third * condition**0.5 * (1 + length))
 
 

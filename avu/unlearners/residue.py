@@ -170,7 +170,7 @@ class _Grouped:
 
     def vector(self) -> Vector:
         own = self.secret.normals(*self.groups.own.shape) * ~self.emptied[:, None]
-        return self.groups.coloured(self.root, self.secret.normals(len(self.groups.shared)), own)
+        return self.groups.unwhitened(self.root, self.secret.normals(len(self.groups.shared)), own)
 
     def matrix(self) -> Matrix:
         return self.groups.dense(self._arrow(2))

@@ -18,8 +18,8 @@ from avu.unlearners.invariants import (
     Correction,
     Network,
     geometry,
-    landmarks,
     log_size,
+    reference_terms,
     task_sizes,
 )
 
@@ -48,7 +48,7 @@ def correct_newton(
     Returns:
         The corrected mean and log precision, and the network's prediction of its error.
     """
-    marks, delta, widening = landmarks(expansion), expansion.newton_step, expansion.widening
+    marks, delta, widening = reference_terms(expansion), expansion.newton_step, expansion.widening
     gradient = expansion.whitener @ expansion.erased.gradient
     hessian = expansion.whiten(expansion.erased.hessian)
     step = capped(delta, 2 / jnp.sqrt(marks.softness))

@@ -2,7 +2,7 @@
 
 from flax import struct
 
-from avu.core.compilation import numerics
+from avu.core.compilation import array_namespace
 from avu.models.model import Model, loss_and_gradient
 from avu.statistics.state import State
 from avu.unlearners.unlearner import Info, Request, Unlearner
@@ -24,4 +24,4 @@ class Step(Unlearner[Model]):
         step = (curvature if self.name == "newton" else state.curvature).solve(gradient)
         mean = state.mean + step * (self.name != "none")
         new = state.after(request.rows, mean=mean, curvature=curvature, accumulated=None)
-        return new, Info(None, True, numerics().isfinite(mean).all())
+        return new, Info(None, True, array_namespace().isfinite(mean).all())

@@ -39,11 +39,11 @@ from avu.unlearners.heavy_tails import N_TAIL_MATRICES, N_TAIL_SHARES, Tails
 from avu.unlearners.invariants import (
     Coefficients,
     Correction,
-    Landmarks,
     Network,
+    ReferenceTerms,
     geometry,
-    landmarks,
     log_size,
+    reference_terms,
 )
 
 # How many terms of each kind there are. They, their order and their scales are the weights' format.
@@ -99,7 +99,7 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Corrections:
         cubic: Its closed-form solution.
     """
     u, log_precision, spread, bend = cubic
-    marks = landmarks(expansion)
+    marks = reference_terms(expansion)
     prior_share = expansion.identity - marks.share
     size = u @ u + norm(spread) + tiny()
     trace = expansion.third_against(marks.share)
@@ -201,7 +201,7 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Corrections:
 
 
 def _factors(
-    marks: Landmarks,
+    marks: ReferenceTerms,
     slices: Matrices,
     fourth: Matrix,
     u: Vector,
@@ -237,7 +237,7 @@ def _factors(
 
 
 def _erased_remainder(
-    expansion: Expansion, marks: Landmarks, u: Vector, spread: Matrix, retained_slope: Matrix
+    expansion: Expansion, marks: ReferenceTerms, u: Vector, spread: Matrix, retained_slope: Matrix
 ) -> tuple[Vector, Matrix, Features]:
     """Estimates the series' remainder for the retained rows, with the erased ones as a sample.
 

@@ -70,10 +70,10 @@ class ExactDrawsRecipe(Recipe):
     def report(self) -> Report:
         """Compares the trained map with its closed form, its affine part and the baselines."""
         methods = {
-            name: (method, DrawMap(bends=name == "cubic"))
+            name: (method, DrawMap(skews=name == "cubic"))
             for name, method in self.baselines().items()
         }
-        methods["avu_affine"] = self._gaussian, DrawMap(bends=False)
+        methods["avu_affine"] = self._gaussian, DrawMap(skews=False)
         methods["avu_closed_form"] = self._gaussian, DrawMap()
         methods["avu"] = self._gaussian, self._map
         return exact_report(self._study, methods, self.config)

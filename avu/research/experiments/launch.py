@@ -103,10 +103,10 @@ def _exiting_on_bad_input() -> Iterator[None]:
 @contextmanager
 def _own_folder(output: str) -> Iterator[Path]:
     """Of several hosts, only the first keeps what it writes."""
-    from avu.core.devices import join_hosts, leads
+    from avu.core.devices import is_main_process, join_hosts
 
     join_hosts()
-    if leads():
+    if is_main_process():
         yield Path(output)
         return
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(None):

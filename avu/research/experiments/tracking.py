@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from avu.core.devices import leads
+from avu.core.devices import is_main_process
 from avu.core.errors import InputError
 from avu.reports.report import Report, headline
 from avu.research.config import Config
@@ -55,7 +55,7 @@ def track(config: Config, folder: Path, job_type: str) -> Iterator[Tracker]:
         job_type: "train" or "evaluate".
     """
     settings = config.tracking.model_dump()
-    if not leads():
+    if not is_main_process():
         settings["mode"] = "disabled"
     if settings["mode"] == "online" and not _has_credentials():
         raise InputError(
