@@ -183,7 +183,7 @@ class NeuralClassifier(Model):
 
     def _module(self, weights: Vector, key: jax.Array | None = None) -> Any:
         structure, shapes, streams = self._abstract
-        unravel = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes))[1]
+        unravel: Any = ravel_pytree(jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes))[1]
         parts, layout = jax.tree.flatten(streams)
         fresh = [
             jax.random.fold_in(jax.random.key(0) if key is None else key, i)

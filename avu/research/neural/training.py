@@ -16,7 +16,6 @@ from avu.core.rows import Rows
 from avu.models.neural import Logits, NeuralClassifier
 from avu.research.neural.trials import Trial, TrialSetup, new_seeds
 from avu.research.training.tasks import stack
-from avu.statistics.class_moments import synthetic_rows
 from avu.unlearners.invariants import Parameters, clipped
 from avu.unlearners.scrubs.descent import (
     AmortizedRepair,
@@ -124,7 +123,7 @@ def _start(model: NeuralClassifier, trial: Trial) -> tuple[DescentStart, Rows]:
     """What `AmortizedScrub` would descend from and on, for the trial's first network."""
     member = jax.tree.map(lambda part: part[0], trial.states)
     inputs = ScrubInputs.of(model, *trial.request_for(member))
-    return descent_start(model, inputs), synthetic_rows(inputs.after.summary, trial.seeds[0])
+    return descent_start(model, inputs), inputs.synthetic_rows(trial.seeds[0])
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from avu.core.arrays import Array, Code, Matrix, PerRow, Scalar, Vector
 from avu.core.rows import Rows
 from avu.learners.sgd import MOMENTUM, Sgd
 from avu.models.neural import Logits, NeuralClassifier
-from avu.statistics.class_moments import synthetic_rows
 from avu.unlearners.invariants import Parameters, as_function, initial_parameters
 from avu.unlearners.scrubs.scrub import (
     FORWARD,
@@ -177,7 +176,7 @@ class AmortizedScrub(Scrub):
     name, tuned = "amortized_scrub", ("lambda_",)
 
     def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
-        rows = synthetic_rows(inputs.after.summary, self.seed)
+        rows = inputs.synthetic_rows(self.seed)
         end = descend(model, self.budget, self.parameters, descent_start(model, inputs), rows)
         return end.noised(self.lambda_), end.cost
 
@@ -241,6 +240,7 @@ def untrained_descent(width: int, depth: int, seed: int) -> Parameters:
 def descent_start(model: NeuralClassifier, inputs: ScrubInputs) -> DescentStart:
     """Cuts a scrub's inputs into layers, and turns their sums into means over the rows."""
     (before, after, erased), weights, n = inputs, inputs.weights, inputs.after.n_rows
+    assert before.gradient is not None and after.gradient is not None
     curvature, residual, layers = after.curvature, before.gradient / before.n_rows, []
     negative_gradient = residual - after.gradient / n
     vectors = weights, after.prior.mean, negative_gradient, residual, curvature.values / n

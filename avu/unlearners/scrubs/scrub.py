@@ -12,7 +12,7 @@ from avu.core.arrays import Code, PerRow, Scalar, Vector
 from avu.core.rows import Rows
 from avu.models.model import log_joint
 from avu.models.neural import NeuralClassifier
-from avu.statistics.class_moments import class_moments
+from avu.statistics.class_moments import class_moments, synthetic_rows
 from avu.statistics.kronecker import Factors, FisherSums, from_eigenbasis, to_eigenbasis
 from avu.statistics.state import State
 from avu.unlearners.unlearner import Info, Repair, Request, Unlearner
@@ -116,6 +116,11 @@ class ScrubInputs(NamedTuple):
         """A seed for a method's own random choices. It differs between networks, as W_0 does."""
         total = self.before.prior.mean.sum().astype(jnp.float32)
         return jax.lax.bitcast_convert_type(total, jnp.uint32)
+
+    def synthetic_rows(self, seed: Code) -> Rows:
+        """Draws rows that have the retained rows' moments, from T(D) alone."""
+        assert self.after.summary is not None
+        return synthetic_rows(self.after.summary, seed)
 
     def result(self, scrubbed: NoisyWeights, cost: Scalar | float) -> tuple[State, Info]:
         """Gives the state at the scrub's mean, and an `Info` whose `posterior` has its noise."""
