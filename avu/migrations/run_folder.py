@@ -65,6 +65,8 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     recipe = record.get("recipe") or {}
     if recipe.get("name") == "scrubbing":
         record["recipe"] = scrubber.upgraded_recipe(recipe)
+        if record["recipe"]["tuning"] != (recipe.get("tuning") or {}):
+            record["notice"] = "baselines whose grids were thinned to fit the others are left out"
     if recipe.get("name") == "head":
         wide = {"name": "wide", "head": "softmax", "features": None, "sizes": None, "budget": None}
         record["recipe"] = recipe | wide

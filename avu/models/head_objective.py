@@ -66,7 +66,7 @@ class HeadObjective:
         """Estimates the Hessian at w from a sample of its rank-one terms.
 
         Each term is kept with a probability in proportion to its trace, and is divided by that
-        probability. The seed is fixed, and the intercepts get the penalty of `with_intercept_floor`.
+        probability. The seed is fixed, and the intercepts are as in `with_intercept_floor`.
         """
 
         def traces(rows: Rows) -> PerPair:
