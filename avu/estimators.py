@@ -122,7 +122,7 @@ class _Estimator(BaseEstimator):
 
     def _coefficients(self) -> NDArray[np.float64]:
         check_is_fitted(self)
-        shape = self.model_._ledger.snapshot.preprocessor.model.n_outputs, 1 + self.n_features_in_
+        shape = self.model_._ledger.preprocessor.model.n_outputs, 1 + self.n_features_in_
         blocks = self.model_.posterior.mean[: shape[0] * shape[1]].reshape(shape)
         return blocks if isinstance(self, ClassifierMixin) else blocks[0]
 
@@ -164,9 +164,8 @@ class _Estimator(BaseEstimator):
 
     def _predictions(self, x: Any) -> Any:
         check_is_fitted(self)
-        return self.model_.predict(
-            columns_of(validate_data(self, x, reset=False, dtype=np.float64))
-        )
+        x = validate_data(self, x, reset=False, dtype=np.float64)
+        return self.model_.predict(columns_of(x))
 
     def __getstate__(self) -> dict[str, Any]:
         """Lets a parallel search pickle the estimator. To store it, use `model_.save`."""

@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,14 +53,8 @@ def fit(
     with locked(out) if is_main_process() else nullcontext():
         if is_main_process():
             require_replaceable(out, (), force)
-        fitted = avu.fit(
-            parts,
-            learner=learner,
-            noise=noise,
-            weights=weights,
-            positive=positive,
-            **fitting.arguments(cells),
-        )
+        given = {"learner": learner, "noise": noise, "weights": weights, "positive": positive}
+        fitted = avu.fit(parts, **fitting.arguments(cells) | given)
         if not is_main_process():
             return
         fitted.save(out, overwrite=force)
@@ -104,22 +98,14 @@ def forget(
     rows, found_in, rest, near = (
         file and reading.parts(file, sheet=sheets[file]) for file in files
     )
-
-    def request(model: "avu.FittedModel") -> "avu.Receipt":
+    with _changing(path, function, dry_run) as model:
         wanted = ids and requested_ids(
             model._ledger, ids, encoding=reading.encoding, sheet=sheets[ids]
         )
-        by_id: dict[str, Any] = {
-            "ids": wanted,
-            "source": found_in,
-            "unknown": unknown,
-            "reference": reference,
-        }
-        return model.forget(
-            rows, method, tolerance, rest, unlearner=unlearner, neighbours=near, **by_id
-        )
-
-    _serve(request, path, function, as_json, dry_run)
+        given: dict[str, Any] = {"ids": wanted, "source": found_in, "unknown": unknown}
+        given |= {"unlearner": unlearner, "neighbours": near, "reference": reference}
+        receipt = model.forget(rows, method, tolerance, rest, **given)
+    _print_receipt(receipt, path, as_json, dry_run)
 
 
 def learn(
@@ -137,11 +123,9 @@ def learn(
     """Add the rows of a table to a model."""
     _check_order(table, "learn")
     rows = reading.table(table)
-
-    def request(model: "avu.FittedModel") -> "avu.Receipt":
-        return model.learn(rows, method, tolerance, unlearner=unlearner, reference=reference)
-
-    _serve(request, path, function, as_json, dry_run)
+    with _changing(path, function, dry_run) as model:
+        receipt = model.learn(rows, method, tolerance, unlearner=unlearner, reference=reference)
+    _print_receipt(receipt, path, as_json, dry_run)
 
 
 def refit(
@@ -156,13 +140,10 @@ def refit(
     as_json: Json = False,
 ) -> None:
     """Fit again to the rows that remain, and keep the log."""
-
-    def request(model: "avu.FittedModel") -> "avu.Receipt":
-        return model.refit(
-            reading.parts(retained), allow_changes=allow_changes, reference=reference
-        )
-
-    _serve(request, path, function, as_json)
+    with _changing(path, function) as model:
+        parts = reading.parts(retained)
+        receipt = model.refit(parts, allow_changes=allow_changes, reference=reference)
+    _print_receipt(receipt, path, as_json)
 
 
 def _check_order(table: Path | None, command: str) -> None:
@@ -175,26 +156,24 @@ def _check_order(table: Path | None, command: str) -> None:
         )
 
 
-def _serve(
-    request: Callable[["avu.FittedModel"], "avu.Receipt"],
-    path: Path,
-    function: str | None,
-    as_json: bool,
-    dry_run: bool = False,
-) -> None:
+@contextmanager
+def _changing(path: Path, code: str | None, dry_run: bool = False) -> Iterator["avu.FittedModel"]:
+    """Opens a model under its file's lock, and saves it if the block does not raise."""
     from avu.store.model_file import locked
 
     with locked(path):
-        model = avu.load(path, function)
-        receipt = request(model)
+        model = avu.load(path, code)
+        yield model
         if not dry_run:
             model.save(path)
-    report(_receipt_text(receipt, as_json, dry_run), None if dry_run else path)
 
 
-def _receipt_text(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> str:
-    if as_json:
-        return dumps({**vars(receipt), "dry_run": dry_run})
+def _print_receipt(receipt: "avu.Receipt", path: Path, as_json: bool, dry_run: bool = False) -> None:
+    text = dumps({**vars(receipt), "dry_run": dry_run}) if as_json else _summary(receipt, dry_run)
+    report(text, None if dry_run else path)
+
+
+def _summary(receipt: "avu.Receipt", dry_run: bool) -> str:
     verb, count = ("Would erase" if dry_run else "Erased"), receipt.n_erased
     if receipt.n_added and receipt.method != "retrain":
         verb, count = ("Would add" if dry_run else "Added"), receipt.n_added

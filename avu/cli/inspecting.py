@@ -19,15 +19,15 @@ from avu.reports.text import cell_text, certificates_table, dumps, number, text_
 def show(path: ModelFile, as_json: Json = False) -> None:
     """Print the posterior, in the raw columns' units."""
     model = avu.load(path)
-    posterior, frame = model.posterior, model._ledger.snapshot.preprocessor
-    label = frame.schema.modelled_class(frame.model)
+    posterior, prep = model.posterior, model._ledger.preprocessor
+    label = prep.schema.modelled_class(prep.model)
     if as_json:
         facts = {name: getattr(model, name) for name in ("n_rows", "kl_estimate", "statistic")}
         facts |= {"modelled_class": label, "hash": model.receipts[-1].hash}
         print(dumps(asdict(posterior) | facts))
         return
     if label:
-        print(f"A model of P({frame.schema.target} = {label}).")
+        print(f"A model of P({prep.schema.target} = {label}).")
     print(f"{model.n_rows} rows; estimated KL to retraining {model.kl_estimate:.3g} nats.\n")
     lines = zip(posterior.names, posterior.mean, posterior.covariance.diagonal(), strict=True)
     rows = [[name, f"{mean:.6g}", f"{variance**0.5:.3g}"] for name, mean, variance in lines]
@@ -190,9 +190,8 @@ def cv(
     cells = reading.table(table)
     arguments = fitting.arguments(cells)
     arguments.update(group=group, folds=options.number_or_name(folds), time=time)
-    result = avu.cross_validate(
-        cells, min_train=min_train, horizon=horizon, refit=refit, **arguments
-    )
+    arguments.update(min_train=min_train, horizon=horizon, refit=refit)
+    result = avu.cross_validate(cells, **arguments)
     print(dumps(to_record(result)) if as_json else _summary(result))
     if plot:
         result.save_plot(plot)

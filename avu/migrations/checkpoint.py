@@ -33,6 +33,5 @@ def upgraded(
     if header["version"] == 1:
         arrays = {name: arrays[str(i)] for i, name in enumerate(names) if str(i) in arrays}
     if "code" not in header and code != _NO_CODE:
-        message = "this checkpoint is too old to show whether your own code was edited since"
-        warn(message)
+        warn("this checkpoint is too old to show whether your own code was edited since")
     return {"config": read_config(), "code": header.get("code", code)}, arrays

@@ -23,10 +23,8 @@ _N_PROJECTIONS = 8
 _ABSENT: Header = dict.fromkeys(("product_sums", "cross_products", "program", "likelihood"))
 _ABSENT |= {"non_binary": [], "tallies": {}}
 _SETTINGS: Header = {"at_mode": False, "noise": None, "scales_indicators": True}
-_SCHEMA: Header = dict.fromkeys(("trials", "weights", "formula")) | {
-    "rules": 1,
-    "drops_tails": False,
-}
+_SCHEMA: Header = dict.fromkeys(("trials", "weights", "formula"))
+_SCHEMA |= {"rules": 1, "drops_tails": False}
 _SCHEMA |= {"coded": (), "gappy": (), "computed": (), "widths": {}, "kinds": {}, "orders": {}}
 _PROGRAM: Header = dict.fromkeys(("row_plates", "integrated", "grouping", "own", "responses"), ())
 _PROGRAM |= {"ranges": None}

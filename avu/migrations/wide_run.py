@@ -10,11 +10,10 @@ from avu.core.errors import InputError, warn
 
 
 def warn_of_unused_network(run: Path) -> None:
-    message = (
+    warn(
         f"a model at its mode no longer uses a network, so none is trained in {run} or read from "
         "it; the closed form (cubic) serves instead"
     )
-    warn(message)
 
 
 def pass_over_network(run: Path) -> None:

@@ -89,12 +89,8 @@ class AtMode(Snapshot):
         old, state = self.preprocessor, self.state
         if prep.n_columns == old.n_columns:
             return type(self)(prep, state)
-        columns, sources, prior = (
-            old.columns_for(prep.schema),
-            parameters_for(old, prep),
-            _prior(prep),
-        )
-        traces = state.higher
+        columns, sources = old.columns_for(prep.schema), parameters_for(old, prep)
+        prior, traces = _prior(prep), state.higher
         new = replace(
             state,
             prior=prior,
@@ -109,17 +105,14 @@ class AtMode(Snapshot):
     @functools.cached_property
     def kl_bound(self) -> float:
         proof, noise = self.state.proof, self.preprocessor.settings.noise
-        return (
-            proof.kl(self.state.mean, self.state.curvature.penalty, noise)
-            if proof and noise
-            else math.inf
-        )
+        if not (proof and noise):
+            return math.inf
+        return proof.kl(self.state.mean, self.state.curvature.penalty, noise)
 
     @property
     def posterior(self) -> Posterior:
-        return WidePosterior(
-            self.preprocessor.names, np.array(self.state.mean), self.state.curvature
-        )
+        state = self.state
+        return WidePosterior(self.preprocessor.names, np.array(state.mean), state.curvature)
 
     def influence(self, other: State) -> float:
         """It is half the squared step, in the present Hessian."""
@@ -133,10 +126,8 @@ class AtMode(Snapshot):
     def predicted(self, rows: Rows, level: float) -> Prediction:
         """At the point. The intervals are Laplace's, on the scale of each class's log odds."""
         head, inverse = self.state.curvature.head, self.state.curvature.inverse
-        t, z = (
-            head.predictors(head.coefficients(self.state.mean), rows),
-            scipy.special.ndtri((1 + level) / 2),
-        )
+        t = head.predictors(head.coefficients(self.state.mean), rows)
+        z = scipy.special.ndtri((1 + level) / 2)
         covariances = np.concatenate([inverse.of_rows(piece.x) for piece in rows.pieces(CHUNK)])
         if not isinstance(head, ClassifierHead):
             reach = z * covariances[:, 0, 0].clip(0) ** 0.5
@@ -156,9 +147,8 @@ class AtMode(Snapshot):
         from avu.reports.report import Contours
 
         model, state = self.preprocessor.model, self.state
-        refit, info = F.repair(
-            model, replace(state, proof=None), retained, method=HeadPolish(None, _REFIT_ERROR)
-        )
+        polish = HeadPolish(None, _REFIT_ERROR)
+        refit, info = F.repair(model, replace(state, proof=None), retained, method=polish)
         require_ok(info.status, "the refit")
         points = state.curvature.head.coefficients(np.stack([state.mean, refit.mean]))
         error = mode.objective_of(model, state.prior, retained).error(*points)
@@ -177,18 +167,15 @@ class AtMode(Snapshot):
         j, r = head.pairs.shape
         shapes = {"inverse": (r * (r + 1) // 2, c, c), "trace": (j, r, c), "sizes": (3, j)}
         require_shapes(arrays, shapes | {"mean": (prep.n_parameters,)})
-        proof = header["proof"] and Proof(
-            *(float(header["proof"][own.name]) for own in fields(Proof))
-        )
-        curvature = StoredInverse(
-            head, mode.penalty_of(prep.model, prior), Symmetric(arrays["inverse"])
-        )
+        if proof := header["proof"]:
+            proof = Proof(*(float(proof[field.name]) for field in fields(Proof)))
+        penalty = mode.penalty_of(prep.model, prior)
+        curvature = StoredInverse(head, penalty, Symmetric(arrays["inverse"]))
         traces = ThirdOrderTraces(arrays["trace"], arrays["sizes"])
         stored = np.array(prep.total_weight), prior, curvature, arrays["mean"], traces
         return cls(prep, State(*stored, 0.0, accumulated=accumulated, proof=proof))
 
 
 def _prior(prep: Preprocessor) -> IndependentNormal:
-    return prep.model.prior(
-        prep.n_columns, prep.settings.prior_scale, prep.settings.intercept_scale
-    )
+    settings = prep.settings
+    return prep.model.prior(prep.n_columns, settings.prior_scale, settings.intercept_scale)

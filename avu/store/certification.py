@@ -68,10 +68,8 @@ class Certification:
 
 def certification(ledger: Ledger, retained: Iterable[Rows]) -> Certification:
     """Compares a model with a refit on `retained`, which are exactly its encoded rows."""
-    prep, erased = (
-        ledger.snapshot.preprocessor,
-        sum(own.n_erased + own.n_changed for own in ledger.log),
-    )
+    prep = ledger.preprocessor
+    erased = sum(receipt.n_erased + receipt.n_changed for receipt in ledger.log)
     certificates, contours = ledger.snapshot.certificates(retained, erased)
     page: Report = {
         "certificates": list(certificates),

@@ -107,19 +107,15 @@ class CoordinateChange:
         # old one makes the change of prior small. Its coefficient is then reset to the prior.
         scaling.scale[:-1][new.flat] = 1.0
         forward, back = map(old.model.reparametrisation, (scaling, scaling.inverse()))
-        if not old.fills:
-            return forward, back
-        return (
-            forward._replace(matrix=forward.matrix @ self._refilling(1)),
-            Affine(self._refilling(-1) @ back.matrix, back.shift),
-        )
+        if old.fills:
+            forward = forward._replace(matrix=forward.matrix @ self._refilling(1))
+            back = back._replace(matrix=self._refilling(-1) @ back.matrix)
+        return forward, back
 
     def _refilling(self, sign: int) -> Matrix:
         """Gives the matrix by which missing-value indicators make up for new fill values."""
         old, matrix = self.old, np.eye(self.old.n_parameters)
-        moves = {
-            name: sign * float(fill - self.new.fills[name]) for name, fill in old.fills.items()
-        }
+        moves = {name: sign * float(old.fills[name] - self.new.fills[name]) for name in old.fills}
         starts = np.arange(old.model.n_outputs) * old.n_columns
         for source, column, factor in old.schema.filling(moves):
             matrix[starts + source, starts + column] = factor
@@ -157,11 +153,9 @@ class CoordinateChange:
         own = parameters_of(self.old, self.old.unread & ~self.new.unread)
         if not own.any():
             return state
-        prior, plain = state.prior, Statistic("gaussian")
+        model, prior, plain = self.old.model, state.prior, Statistic("gaussian")
         start = _swapped(state.posterior, prior, self.refit_prior)
-        fit = jax.device_get(F.learn(self.old.model, added.padded(), prior=start, statistic=plain))[
-            0
-        ]
+        fit, _ = jax.device_get(F.learn(model, added.padded(), prior=start, statistic=plain))
         coupling = fit.precision[own]
         conditional = coupling.T @ np.linalg.solve(coupling[:, own], coupling)
         factors = Gaussian(prior.mean, prior.precision * own), Gaussian(fit.mean, conditional)
@@ -180,15 +174,12 @@ class CoordinateChange:
         if self.moves:
             (matrix, shift), back = self.maps
             draws = None if state.draws is None else state.draws @ matrix.T + shift
-            state = _mapped(
-                replace(state, draws=draws), matrix @ state.mean + shift, back.pull_back_derivative
-            )
+            mean = matrix @ state.mean + shift
+            state = _mapped(replace(state, draws=draws), mean, back.pull_back_derivative)
             if end.flat.any() or self.frozen.any():
                 state = _reset(state, self.frozen | parameters_of(end, end.flat), end.prior)
-        state, final = (
-            replace(state, prior=end.prior, n_rows=np.array(end.total_weight)),
-            _with_rows_only(end),
-        )
+        state = replace(state, prior=end.prior, n_rows=np.array(end.total_weight))
+        final = _with_rows_only(end)
         return _renamed(final), reindex(state, end, final)
 
 
@@ -253,9 +244,9 @@ def _with_rows_only(prep: Preprocessor) -> Preprocessor:
         return prep
     schema = prep.schema
     if not prep.program:
-        left = {
-            name: own - {b for a, b in gone if a == name} for name, own in schema.levels.items()
-        }
+        left = schema.levels
+        for name, level in gone:
+            left[name] -= {level}
         return prep.reindex(replace(schema.with_levels(left), due={}))
     features = {
         name: levels
@@ -294,10 +285,8 @@ def reindex(state: State, old: Preprocessor, prep: Preprocessor) -> State:
     too_wide = isinstance(higher, DenseThirdOrder) and len(sources) > MAX_CUBIC_PARAMETERS
     was_read = isinstance(higher, Sketch) and (gone & ~parameters_of(old, old.unread)).any()
     higher = higher.select(sources) if higher and not (too_wide or was_read) else None
-    q, draws = (
-        Gaussian(moved(state.mean), precision),
-        None if state.draws is None else moved(state.draws),
-    )
+    q = Gaussian(moved(state.mean), precision)
+    draws = None if state.draws is None else moved(state.draws)
     return state.at(q, higher=higher, prior=prep.prior, draws=draws)
 
 

@@ -101,10 +101,8 @@ class Candidate(NamedTuple):
         """Says why it cannot be accepted, if it cannot."""
         if self.snapshot is not None:
             return self.objection or tolerance.breach(self.snapshot.kl_estimate)
-        figures, diagnostics = (
-            " (Pareto k {pareto_k:.2f}, {effective_draws:.0f} effective draws)",
-            self.account.diagnostics,
-        )
+        figures = " (Pareto k {pareto_k:.2f}, {effective_draws:.0f} effective draws)"
+        diagnostics = self.account.diagnostics
         details = figures.format_map(diagnostics) if "pareto_k" in diagnostics else ""
         return f"{self.account.method} gave no valid posterior{details}"
 
@@ -140,14 +138,12 @@ def escalate(
     retained = tolerance.remaining(ledger, erased) if wanted and erased else None
     if retained is None or erased is None:
         if cause:
-            raise ToleranceError(
-                f"{cause}; nothing was changed. {_remedy(ledger, tolerance, erased)}"
-            )
+            remedy = _remedy(ledger, tolerance, erased)
+            raise ToleranceError(f"{cause}; nothing was changed. {remedy}")
         return _accepted(ledger, candidate, erased)
     if snapshot and snapshot.polishes and not exposed:
-        candidate = candidate.noting(
-            *[f"polished, because {cause}"] * bool(cause and not method.repair)
-        )
+        if cause and not method.repair:
+            candidate = candidate.noting(f"polished, because {cause}")
         candidate = _repaired(ledger, candidate, method, tolerance, retained, erased)
         if candidate.snapshot:
             return _accepted(ledger, candidate, erased)
@@ -173,7 +169,7 @@ def _repaired(
 ) -> Candidate:
     """After the method's own repair, and after a polish if that is not enough."""
     assert candidate.snapshot is not None
-    snapshot, old, polish = candidate.snapshot, ledger.snapshot.preprocessor, method.polish
+    snapshot, old, polish = candidate.snapshot, ledger.preprocessor, method.polish
     model, raw = snapshot.preprocessor.model, require_retained(ledger, retained, erased)[1]
     if snapshot.preprocessor.n_columns != old.n_columns:
         columns = old.columns_for(snapshot.preprocessor.schema)
@@ -197,13 +193,8 @@ def _accepted(ledger: Ledger, candidate: Candidate, erased: Recognised | None) -
     snapshot, account = candidate.snapshot, candidate.account
     # A gradient that was left over would be the erased rows' own.
     assert snapshot is not None and snapshot.state.gradient is None
-    proof = snapshot.state.proof
-    diagnostics = {**account.diagnostics, **({"distance_bound": proof.distance} if proof else {})}
-    notes = [*account.notes, *snapshot.advice]
-    return Transaction(
-        replace(ledger, snapshot=snapshot),
-        account.method,
-        notes,
-        {"diagnostics": diagnostics},
-        erased,
-    )
+    diagnostics = dict(account.diagnostics)
+    if proof := snapshot.state.proof:
+        diagnostics["distance_bound"] = proof.distance
+    notes, facts = [*account.notes, *snapshot.advice], {"diagnostics": diagnostics}
+    return Transaction(replace(ledger, snapshot=snapshot), account.method, notes, facts, erased)

@@ -70,17 +70,16 @@ class Prepared(NamedTuple):
         """
         if (renamed := schema.without_lost_references()) is not schema:
             schema, tables = renamed, each_part(renamed.with_factors, tables)
-        size = schema.sized(model).n_parameters(schema.n_columns)
-        _check_width(settings, size)
+        sized = schema.sized(model)
+        _check_width(settings, sized.n_parameters(schema.n_columns))
         many_passes = snapshot_type(settings.at_mode).many_passes
         tables = in_parts(tables, schema) if many_passes else tables
         lengths = list(map(len, tables))
         check_limit(max(lengths) * schema.n_columns, MAX_CELLS, "encoded cells", _NARROWER)
-        raw = each_part(lambda table: schema.encode(table, schema.sized(model)), tables)
+        raw = each_part(lambda table: schema.encode(table, sized), tables)
         raw = cached_if_small(raw, sum(lengths) * schema.n_columns) if many_passes else raw
-        return cls(
-            Preprocessor.of(settings, schema, raw, None if model.packaged else model), tables, raw
-        )
+        own_model = None if model.packaged else model
+        return cls(Preprocessor.of(settings, schema, raw, own_model), tables, raw)
 
     def fitted_and_indexed(self, sampling: Sampling, key: bytes) -> tuple[Snapshot, RowIndex]:
         """Fits the model, and hashes its rows with `key`.
@@ -104,8 +103,7 @@ def _check_width(settings: Settings, size: int) -> None:
     hint = f"learner='mode' fits up to {AtMode.max_parameters:,} and erases rows far quicker"
     check_limit(size, limit, "parameters", _NARROWER + f", or note that {hint}" * has_mode)
     if has_mode and size > MAX_SKETCHED_PARAMETERS:
-        message = f"a Gaussian posterior of {size:,} parameters is slow; {hint}"
-        warn(message)
+        warn(f"a Gaussian posterior of {size:,} parameters is slow; {hint}")
 
 
 def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:
@@ -166,11 +164,11 @@ def target_of(target: str | None, model: _Resolved, formula: str | None = None) 
     """
     if formula is not None:
         return target or ""
-    if target is None and isinstance(model, NumPyroModel) and model.observed:
+    if target is not None:
+        return target
+    if isinstance(model, NumPyroModel) and model.observed:
         return model.observed[0]
-    if target is None:
-        raise InputError("name the column to predict, with --target or --formula")
-    return target
+    raise InputError("name the column to predict, with --target or --formula")
 
 
 def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Settings) -> Prepared:
@@ -299,13 +297,12 @@ def _require_old_spellings(parts: Iterable[Table], new: Schema, old: Schema) -> 
 
 def _require_plain(roles: Roles, model: str) -> None:
     """Refuses options that need a design matrix or row weights, which this model lacks."""
-    given = {
-        "formula": roles.formula is not None,
-        "weights": roles.weights is not None,
-        "indicator of gaps": roles.missing == "indicator",
-    }
-    if unsuited := [name for name, used in given.items() if used]:
-        raise InputError(f"{model} takes no {unsuited[0]}")
+    if roles.formula is not None:
+        raise InputError(f"{model} takes no formula")
+    if roles.weights is not None:
+        raise InputError(f"{model} takes no weights")
+    if roles.missing == "indicator":
+        raise InputError(f"{model} takes no indicator of gaps")
 
 
 def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:

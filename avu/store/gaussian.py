@@ -58,9 +58,9 @@ class GaussianSnapshot(Snapshot):
 
     def method(self, asked: Any, given: Weights | None, own: Weights | None) -> Method:
         """Weights that come with a request must suit the model. Its own did at the fit."""
-        if isinstance(asked, Weights) and given:
-            raise InputError("give a trained network as method or as unlearner, not as both")
         if isinstance(asked, Weights):
+            if given:
+                raise InputError("give a trained network as method or as unlearner, not as both")
             self.network(asked)
         method = method_for(self.state.curvature, asked, weights=given)
         policy: Any = method.unlearner
@@ -69,36 +69,27 @@ class GaussianSnapshot(Snapshot):
 
     def prepared(self, after: Preprocessor, raw: Rows, unlearner: Any) -> PreparedRequest:
         """For a series, `raw` holds the terms that change, in the fit's coordinates already."""
-        prep, state = self.preprocessor, self.state
+        cls, prep, state = type(self), self.preprocessor, self.state
         regression = state.draws is None and not (prep.program or prep.series)
         # A method or a network that was asked for is the one that runs.
-        if (
-            regression
-            and prep.cross_products
-            and unlearner.name == DEFAULT
-            and not unlearner.weights
-        ):
+        by_default = unlearner.name == DEFAULT and not unlearner.weights
+        if regression and prep.cross_products and by_default:
             end = without_empty_levels(after)
-            return PreparedRequest(
-                state, Request(raw, end.prior), Exact(end), lambda new: type(self)(end, new)
-            )
+            request = Request(raw, end.prior)
+            return PreparedRequest(state, request, Exact(end), lambda new: cls(end, new))
         joins = bool((raw.weight < 0).all())
         change = CoordinateChange(prep, after, state if regression and not joins else None)
         terms = raw if prep.series else change.terms(raw)
         if regression and joins:
             state = change.warm_start(state, terms._replace(weight=-terms.weight))
-        request, empty = (
-            Request(terms.padded(request_size(len(terms.y))), change.refit_prior),
-            after.empty_groups,
-        )
+        request = Request(terms.padded(request_size(len(terms.y))), change.refit_prior)
+        empty = after.empty_groups
         if state.draws is None:
             unlearner = by_groups(prep.model, state, unlearner, empty)
         else:
             emptied = empty & ~prep.empty_groups
             unlearner = MoveDraws(unlearner, empty, emptied, prep.scaling.scale[-1], Secret())
-        return PreparedRequest(
-            state, request, unlearner, lambda new: type(self)(*change.carry(new))
-        )
+        return PreparedRequest(state, request, unlearner, lambda new: cls(*change.carry(new)))
 
     def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
         prep = self.preprocessor

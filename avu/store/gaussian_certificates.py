@@ -56,8 +56,6 @@ def _kl_of_draws(prep: Preprocessor, state: State, retraining: Retraining) -> Ce
         for seed in (1001, 1002)
     )
     only = ("only the draws' mean and covariance are compared",)
-    certificate = Certificate(
-        "kl_of_moments", "this model", "estimate", EXACT_POSTERIOR, assumptions=only
-    )
-    kl = compiled_kl(gaussian_of(state), fresh)
-    return certificate.at(float(kl), noise_floor=float(compiled_kl(again, fresh)))
+    kl = Certificate("kl_of_moments", "this model", "estimate", EXACT_POSTERIOR, assumptions=only)
+    noise_floor = float(compiled_kl(again, fresh))
+    return kl.at(float(compiled_kl(gaussian_of(state), fresh)), noise_floor=noise_floor)

@@ -92,7 +92,8 @@ def chosen_rank(prep: Preprocessor, raw: Iterable[Rows], as_guide: bool) -> int:
         InputError: If the statistic that was asked for is not possible for this model.
     """
     size, wanted = prep.prior.mean.size, prep.settings.statistic
-    n_rows, n_cells = (prep.sums.n_rows, prep.sums.n_rows * (len(prep.schema.terms) + 1))
+    n_rows = prep.sums.n_rows
+    n_cells = n_rows * (len(prep.schema.terms) + 1)
     sketches = isinstance(prep.model, GeneralisedLinear) and not as_guide
     if wanted == "gaussian":
         return 0

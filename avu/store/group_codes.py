@@ -76,9 +76,8 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
         if column in coded:
             continue
         at_an_end = bool(np.isin(cells[:, column], own[1:3]).any())
-        if (
-            str(column) not in snapshot.preprocessor.tallies
-        ):  # an older file cannot tell which codes remain
+        # An older file has no tallies, and so cannot tell which codes remain.
+        if str(column) not in snapshot.preprocessor.tallies:
             stuck |= {layout.name_of(column): False} if at_an_end else {}
         elif closed := _shrunk(snapshot, own, erased):
             snapshot = closed
@@ -93,11 +92,8 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
         named = replace(snapshot.preprocessor.schema, classes=_named(classes, live))
         snapshot = replace(snapshot, preprocessor=replace(snapshot.preprocessor, schema=named))
 
-    causes = (
-        f"a value of {name!r} goes with its last row, and the function is another model without it"
-        for name, now in stuck.items()
-        if now
-    )
+    cause = "a value of {!r} goes with its last row, and the function is another model without it"
+    causes = (cause.format(name) for name, now in stuck.items() if now)
     notes = [f"the file may show which values {name!r} once had, until a refit" for name in stuck]
     return CompactCodes(_trimmed(snapshot), next(causes, None), notes)
 
@@ -125,9 +121,8 @@ def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str
     new = in_code_order(schema, table)
     moved = [name for name in new.coded if new.features[name] != schema.features[name]]
     moved += [new.target] * (new.classes != schema.classes)
-    notes = [
-        f"the levels of {name!r} have new codes, in the order of their values" for name in moved
-    ]
+    note = "the levels of {!r} have new codes, in the order of their values"
+    notes = list(map(note.format, moved))
     program, raw = bind_again(_program(prep), old, new, table)
     return Prepared(Preprocessor.of(prep.settings, new, [raw], program), [table], [raw]), notes
 
@@ -137,11 +132,8 @@ def _empty_levels_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot 
 
     The result is None if that would change the model's density.
     """
-    prep, model, live = (
-        snapshot.preprocessor,
-        _program(snapshot.preprocessor),
-        _live(snapshot.preprocessor, name),
-    )
+    prep = snapshot.preprocessor
+    model, live = _program(prep), _live(prep, name)
     count, order = int(live.sum()), np.argsort(~live, kind="stable")
     if live[:count].all():
         return snapshot
@@ -156,9 +148,8 @@ def _empty_levels_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot 
         return None
     sources = np.arange(prep.n_parameters)
     sources[np.concatenate(own)] = np.concatenate([own[level] for level in order])
-    before, after = (
-        _with_codes(erased, part, codes) for codes in (order[:count], np.arange(count))
-    )
+    before = _with_codes(erased, part, order[:count])
+    after = _with_codes(erased, part, np.arange(count))
     if not _agree(model, before, model, after, sources):
         return None
 
@@ -193,8 +184,8 @@ def _narrowed(snapshot: Snapshot, erased: Rows) -> Snapshot:
 
 def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
     """Shrinks a column's range to the codes that remain, or gives None if the model changes."""
-    model, (column, least, greatest, count) = _program(snapshot.preprocessor), own
-    codes = _codes(snapshot.preprocessor, column)
+    prep, (column, least, greatest, count) = snapshot.preprocessor, own
+    model, codes = _program(prep), _codes(prep, column)
     part, top = Argument("", "whole", column, column + 1), int(codes[-1])
     rows = _with_codes(erased, part, codes)
 
@@ -210,7 +201,7 @@ def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
         except (InputError, ValueError):  # the sites are not blocks of the old ones
             continue
         if _agree(model, rows, replace(model, layout=layout), rows, sources):
-            return reindexed(snapshot, _retallied(snapshot.preprocessor, layout), sources)
+            return reindexed(snapshot, _retallied(prep, layout), sources)
     return None
 
 
@@ -229,13 +220,10 @@ def _trimmed(snapshot: Snapshot) -> Snapshot:
 
 def _under(snapshot: Snapshot, layout: Layout) -> Snapshot:
     """Gives the model with the same parameters under another layout."""
-    if layout == _program(snapshot.preprocessor).layout:
+    prep = snapshot.preprocessor
+    if layout == _program(prep).layout:
         return snapshot
-    return reindexed(
-        snapshot,
-        _retallied(snapshot.preprocessor, layout),
-        np.arange(snapshot.preprocessor.n_parameters),
-    )
+    return reindexed(snapshot, _retallied(prep, layout), np.arange(prep.n_parameters))
 
 
 def _described(model: Program) -> Layout:

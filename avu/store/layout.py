@@ -29,11 +29,8 @@ _SUMS, _LIKELIHOOD = ("first", "second"), ("target", "probe")
 
 def snapshot_parts(snapshot: Snapshot) -> Parts:
     """Gives a snapshot as a JSON header and named arrays."""
-    prep, accumulated, (own, arrays) = (
-        snapshot.preprocessor,
-        snapshot.state.accumulated,
-        snapshot.parts(),
-    )
+    prep, accumulated = snapshot.preprocessor, snapshot.state.accumulated
+    own, arrays = snapshot.parts()
     assert accumulated is not None
     header: dict[str, Any] = {
         "settings": stored(prep.settings, _SETTINGS),
@@ -71,9 +68,8 @@ def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
     _check(prep, digests)
     blank = AccumulatedError.of_fit(0.0)._asdict().items()
     sums = (np.array(header["accumulated"][key], float).reshape(part.shape) for key, part in blank)
-    return snapshot_type(prep.settings.at_mode).from_parts(
-        prep, AccumulatedError(*sums), (header, arrays)
-    )
+    kind = snapshot_type(prep.settings.at_mode)
+    return kind.from_parts(prep, AccumulatedError(*sums), (header, arrays))
 
 
 def stored(source: Any, keys: Sequence[str]) -> dict[str, Any]:
@@ -104,9 +100,8 @@ def _from_hex(header: Any, n_rows: int) -> ColumnSums:
 
 def _without_code(header: dict[str, Any]) -> Family | None:
     if own := header["likelihood"]:
-        return Custom(
-            likelihood=None, name=header["settings"]["model"], **read(own, _LIKELIHOOD, frozen)
-        )
+        name = header["settings"]["model"]
+        return Custom(likelihood=None, name=name, **read(own, _LIKELIHOOD, frozen))
     if not header["program"]:
         return None
     from avu.models.numpyro_program import Program  # NumPyro is slow to import

@@ -16,8 +16,10 @@ from avu.core.errors import VerificationError, warn
 from avu.migrations.model_file import needs_upgrade
 from avu.statistics.proof import gaussian_epsilon
 from avu.store.layout import frozen, read, snapshot_of, snapshot_parts, stored
+from avu.store.preprocessor import Preprocessor
 from avu.store.row_index import Checksum, RowIndex
 from avu.store.snapshot import Parts, Snapshot
+from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
 from avu.version import __version__
 
@@ -132,6 +134,14 @@ class Ledger:
     log: tuple[Receipt, ...] = ()
     opened: Opened | None = None
 
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return self.snapshot.preprocessor
+
+    @property
+    def schema(self) -> Schema:
+        return self.preprocessor.schema
+
     def recorded(
         self,
         rows: Checksum,
@@ -159,7 +169,7 @@ class Ledger:
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             method=method,
             n_erased=n_erased,
-            n_rows=self.snapshot.preprocessor.sums.n_rows,
+            n_rows=self.preprocessor.sums.n_rows,
             kl_estimate=self.snapshot.kl_estimate,
             notes=tuple(notes),
             version=__version__,
@@ -187,9 +197,8 @@ class Ledger:
                     f"the log breaks at entry {position}: an entry was dropped, added or moved"
                 )
             latest, model = entry.hash, entry.model_after
-        if model != (
-            self.opened.model_hash if self.opened else self.model_hash(self.index.checksum)
-        ):
+        actual = self.opened.model_hash if self.opened else self.model_hash(self.index.checksum)
+        if model != actual:
             cause = "it was edited, or entries were dropped"
             raise VerificationError(f"the model is not the one in the last receipt: {cause}")
         if head is not None and (given := head.strip().lower()) != latest:
@@ -201,11 +210,10 @@ class Ledger:
         earlier = [entry for entry in self.log if entry.hash == head]
         since = [entry.method for entry in self.log[earlier[0].sequence + 1 :]] if earlier else []
         if since == [UPGRADE] and needs_upgrade(earlier[0].version):
-            message = (
+            warn(
                 "the file was upgraded after that hash was noted, so the hash vouches for the log "
                 "but no longer for the model; note the latest one"
             )
-            warn(message)
             return
         cause = "the log was rewritten or rolled back"
         if earlier:

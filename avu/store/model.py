@@ -58,15 +58,14 @@ class FittedModel:
         self._ledger, self._updating = ledger, threading.Lock()
 
     def __repr__(self) -> str:
-        prep = self._ledger.snapshot.preprocessor
+        prep = self._ledger.preprocessor
         sizes = f"{self.n_rows} rows, {prep.n_parameters} parameters"
         return f"<avu {prep.model.name} model of {outcome(self)}: {sizes}>"
 
     def __contains__(self, id: object) -> bool:
         """Says whether the model holds any row with this ID."""
         with self._updating:
-            identity = self._ledger.snapshot.preprocessor.schema.identity
-            return holds(self._ledger, *identity.of_values([id]))
+            return holds(self._ledger, *self._ledger.schema.identity.of_values([id]))
 
     @property
     def classes(self) -> list[str] | None:
@@ -74,13 +73,13 @@ class FittedModel:
 
         A logistic or probit model gives the probability of the last one.
         """
-        classes = self._ledger.snapshot.preprocessor.schema.classes
+        classes = self._ledger.schema.classes
         return list(classes) if classes else None
 
     @property
     def n_rows(self) -> int:
         """The number of rows that are in the model now, whatever their weights."""
-        return self._ledger.snapshot.preprocessor.sums.n_rows
+        return self._ledger.preprocessor.sums.n_rows
 
     @property
     def posterior(self) -> Posterior:
@@ -168,9 +167,8 @@ class FittedModel:
         near = None if neighbours is None else read_as_it_is(neighbours)
         with self._updating:
             erased = requested(self._ledger, rows, ids, source, unknown, reference)
-            return self._commit(
-                erase(self._ledger, erased, chosen, allowed, near), reference, dry_run
-            )
+            change = erase(self._ledger, erased, chosen, allowed, near)
+            return self._commit(change, reference, dry_run)
 
     @double_precision()
     def learn(
@@ -324,9 +322,8 @@ class FittedModel:
         Returns:
             A `DataTree` with a `posterior` group: the stored draws, or else 4,000 new ones.
         """
-        return export_draws(
-            self._ledger.snapshot.preprocessor, readout.all_draws(self._ledger.snapshot.state, seed)
-        )
+        snapshot = self._ledger.snapshot
+        return export_draws(snapshot.preprocessor, readout.all_draws(snapshot.state, seed))
 
     @double_precision()
     def certify(
@@ -355,12 +352,10 @@ class FittedModel:
             ledger = self._ledger
             result = certification(ledger, require_retained(ledger, read_parts(retained))[1])
             if record:
-                notes = ["certified_kl is an estimate, from moments"] * (
-                    ledger.snapshot.state.draws is not None
-                )
-                self._commit(
-                    Transaction(ledger, "certify", notes, {"certified_kl": result.kl}), reference
-                )
+                has_draws = ledger.snapshot.state.draws is not None
+                notes = ["certified_kl is an estimate, from moments"] if has_draws else []
+                change = Transaction(ledger, "certify", notes, {"certified_kl": result.kl})
+                self._commit(change, reference)
             return result
 
     def verify(self, head: str | None = None) -> str:
@@ -504,11 +499,8 @@ def fit(
     at_mode = learner == "mode"
     standardize = not at_mode if standardize is None else standardize
     if hasattr(target, "__len__") and not isinstance(target, str):
-        table, target, id = (
-            (table, target, id)[: 3 - (id is None)],
-            "y",
-            None if id is None else "id",
-        )
+        table = (table, target) if id is None else (table, target, id)
+        target, id = "y", None if id is None else "id"
     own = fitting.snapshot_type(at_mode).network(unlearner)
     if own and not own.self_contained:
         raise InputError("a model file holds no code, so give this network to each forget instead")
@@ -551,13 +543,13 @@ def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
     ledger = read_ledger(Path(path))
     ledger.verify()
     if model is not None:
-        prep = fitting.with_code(ledger.snapshot.preprocessor, fitting.resolved_model(model))
+        prep = fitting.with_code(ledger.preprocessor, fitting.resolved_model(model))
         ledger = replace(ledger, snapshot=replace(ledger.snapshot, preprocessor=prep))
     return FittedModel(ledger)
 
 
 def outcome(model: FittedModel) -> str:
     """Names a model's target for display, with the modelled class if there is just one."""
-    prep = model._ledger.snapshot.preprocessor
+    prep = model._ledger.preprocessor
     modelled = prep.schema.modelled_class(prep.model)
     return repr(prep.schema.target) + ("" if modelled is None else f" = {modelled!r}")

@@ -70,9 +70,8 @@ def locked(path: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=_LOCK_SECONDS)
     except filelock.Timeout as error:
-        raise InputError(
-            f"another process has held {path} for {_LOCK_SECONDS} s; try again later"
-        ) from error
+        cause = f"another process has held {path} for {_LOCK_SECONDS} s"
+        raise InputError(f"{cause}; try again later") from error
     except OSError as error:
         raise InputError(f"cannot lock {path} ({error.strerror}); it is unchanged") from error
     try:
@@ -123,9 +122,8 @@ def require_replaceable(path: Path, log: Sequence[Receipt], overwrite: bool) -> 
     try:
         stored = read_ledger(path).log
     except InputError as error:  # a damaged file, or a newer avu's, may well record requests
-        raise InputError(
-            f"{path} exists and is not a model file that this avu can read; {remedy}"
-        ) from error
+        cause = f"{path} exists and is not a model file that this avu can read"
+        raise InputError(f"{cause}; {remedy}") from error
     if stored == tuple(log[: len(stored)]):
         return
     if log and log[0] == stored[0]:

@@ -31,26 +31,24 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
         raise InputError("an autoregression does not forecast; read its posterior instead")
     table = schema.with_factors(table, with_target=False)
     scored = np.flatnonzero(~schema.incomplete(table, with_target=False))
-    complete = table.take(scored) if len(scored) < len(table) else table
-    if complete is not table:
-        first = schema.first_gap(table, with_target=False)
-        message = (
+    complete = table
+    if len(scored) < len(table):
+        complete, first = table.take(scored), schema.first_gap(table, with_target=False)
+        warn(
             f"{len(table) - len(scored)} rows have a missing value, so their predictions are NaN; "
             f"the first is {first}. A fit with --missing indicator scores such rows"
         )
-        warn(message)
-    snapshot, complete = (snapshot, complete) if prep.program else _with_unseen(snapshot, complete)
-    rows = snapshot.preprocessor.design(
-        snapshot.preprocessor.schema.encode_features(complete, None)
-    )
+    if not prep.program:
+        snapshot, complete = _with_unseen(snapshot, complete)
+        prep = snapshot.preprocessor
+    rows = prep.design(prep.schema.encode_features(complete, None))
     result = pd.DataFrame(_predicted_columns(snapshot, complete, rows, level), scored)
     result = result.reindex(pd.RangeIndex(len(table)))
     result.index = result.index if table.index is None else table.index
     if schema.id and schema.id in table.columns:
         name = f"{schema.id}_id" if schema.id in result else schema.id
         if name != schema.id:
-            message = f"predict has a column {schema.id!r} of its own, so the IDs are in {name!r}"
-            warn(message)
+            warn(f"predict has a column {schema.id!r} of its own, so the IDs are in {name!r}")
         result.insert(0, name, table.text(schema.id))
     if label := schema.modelled_class(prep.model):
         result.attrs["modelled_class"] = label
@@ -65,11 +63,10 @@ def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
     for name, known in schema.levels.items():
         cells = schema.level_of_each(table, name)
         if len(new := np.flatnonzero(np.isin(cells, ["", *known], invert=True))):
-            message = (
+            warn(
                 f"{len(new)} rows have a level that the model lacks, whose effect comes from the "
                 f"prior; the first is {cells[new[0]][:40]!r}, at {table.where(new[0], name)}"
             )
-            warn(message)
             levels[name].add(cells[new[0]])
             if schema.features[name] is not None:
                 cells[new] = cells[new[0]]
@@ -92,15 +89,10 @@ def _predicted_columns(
         from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
         from avu.models.numpyro_prediction import predict_sites, with_stand_ins
 
-        draws, (rows, unseen) = (
-            np.concatenate(all_draws(snapshot.state, 0)),
-            with_stand_ins(prep.program, rows),
-        )
+        draws = np.concatenate(all_draws(snapshot.state, 0))
+        rows, unseen = with_stand_ins(prep.program, rows)
         for part, mask in unseen.items():
-            message = (
-                f"{mask.sum()} rows have a new {part.name!r}, whose effect comes from the prior"
-            )
-            warn(message)
+            warn(f"{mask.sum()} rows have a new {part.name!r}, whose effect comes from the prior")
         check_rows(prep.program, rows, table, draws[0], with_target=False)
         return predict_sites(prep.program, draws, rows, unseen, level)
     result = snapshot.predicted(rows, level)

@@ -286,9 +286,8 @@ class Preprocessor:
     @functools.cached_property
     def scaling(self) -> Scaling:
         """The centre and scale that the fit applies to each design column and the target."""
-        scaled = np.append(
-            self._standardised, self.settings.standardize and self.model.scales_target
-        )
+        scales_target = self.settings.standardize and self.model.scales_target
+        scaled = np.append(self._standardised, scales_target)
         centre, scale = self.moments
         scale = np.where(scaled & (scale > 0), scale, 1.0)
         for mixed in self._interactions:

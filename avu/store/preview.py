@@ -74,9 +74,9 @@ class Preview:
         from avu.reports.plots import save_ranking  # slow to import
 
         top = np.argsort(-self.influence, kind="stable")[:count]
-        bars = {i: (str(self.labels[i]), float(self.influence[i])) for i in top}
+        bars = [(str(self.labels[i]), float(self.influence[i])) for i in top]
         try:
-            save_ranking(Path(path), list(bars.values()), "KL to the posterior without it (nats)")
+            save_ranking(Path(path), bars, "KL to the posterior without it (nats)")
         except (OSError, ValueError) as error:
             raise InputError(f"cannot write {path} ({error})") from error
 
@@ -120,11 +120,8 @@ def preview(snapshot: Snapshot, table: Table, raw: Rows, method: Method, by: str
         terms = prep.scaled(part).padded(request_size(len(rows)))
         new, info = F.unlearn(prep.model, state, terms, unlearner=unlearner)
         if not info.status:
-            posterior, result.influence[i] = (
-                replace(snapshot, state=new).posterior,
-                snapshot.influence(new),
-            )
-            result.mean[i] = posterior.mean
+            posterior = replace(snapshot, state=new).posterior
+            result.mean[i], result.influence[i] = posterior.mean, snapshot.influence(new)
             if kept:
                 result.covariance[i] = posterior.covariance
     return result

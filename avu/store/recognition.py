@@ -56,8 +56,7 @@ def holds(ledger: Ledger, id: str) -> bool:
 
 def requested_ids(ledger: Ledger, ids: Any, **options: Any) -> list[str]:
     """Reads one ID, a collection or a file of them, spelt as this model spells its IDs."""
-    identity = ledger.snapshot.preprocessor.schema.identity
-    return read_ids(ids, identity, lambda id: holds(ledger, id), **options)
+    return read_ids(ids, ledger.schema.identity, lambda id: holds(ledger, id), **options)
 
 
 def requested(
@@ -90,7 +89,7 @@ def requested(
 
 def check_reference(ledger: Ledger, reference: object, table: Table) -> None:
     """Refuses a receipt's reference if it holds the ID of any row of the table."""
-    if reference is not None and (schema := ledger.snapshot.preprocessor.schema).id:
+    if reference is not None and (schema := ledger.schema).id:
         require_no_id(reference, schema.identity.spelt(table))
 
 
@@ -113,15 +112,12 @@ def recognise(ledger: Ledger, table: Table, skip: bool = False, remedy: str = _S
     found, absent = _located(ledger, table)
     if not len(absent):
         return found
-    schema = ledger.snapshot.preprocessor.schema
-    table = schema.with_factors(table.take(absent))
-    ids = schema.ids(table)
-    labels = (
-        np.array([table.where(row) for row in range(len(table))], object) if ids is None else ids
-    )
-    edited = np.zeros(len(table), bool)
-    if ids is not None:
-        edited = ledger.index.counts_under(id_digests(ledger.key, ids), found.positions) > 0
+    table = ledger.schema.with_factors(table.take(absent))
+    if (labels := ledger.schema.ids(table)) is None:
+        labels = np.array([table.where(row) for row in range(len(table))], object)
+        edited = np.zeros(len(table), bool)
+    else:
+        edited = ledger.index.counts_under(id_digests(ledger.key, labels), found.positions) > 0
     if skip and not edited.any():
         return found._replace(skipped=tuple(labels))
     named = np.flatnonzero(edited | (not skip))
@@ -153,7 +149,7 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
         RowsError: If `source` lacks one of those rows as it was learnt, or an ID is unknown and may
             not be skipped.
     """
-    identity, labels = ledger.snapshot.preprocessor.schema.identity, np.array(ids, object)
+    identity, labels = ledger.schema.identity, np.array(ids, object)
     owners = id_digests(ledger.key, ids)
     known = ledger.index.counts_under(owners) > 0
     table = read_rows_of(source, identity, set(labels[known]))
@@ -175,9 +171,8 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
     ]
     if clauses:
         clauses += _other_spellings(ledger, labels[~known])
-        if near := {
-            own for id in labels[short & ~offered][:_MOST_NAMED] for own in other_spellings(id)
-        }:
+        lacking = labels[short & ~offered][:_MOST_NAMED]
+        if near := {spelling for id in lacking for spelling in other_spellings(id)}:
             written = identity.spelt(read_rows_of(source, identity, near))[:1]
             clauses += [f"The source has {own!r}, which is another ID" for own in written]
         raise RowsError(". ".join([*clauses, "Nothing was changed"]), labels[~known], labels[short])
@@ -186,7 +181,7 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
 
 def _other_spellings(ledger: Ledger, unknown: Iterable[str]) -> list[str]:
     """Gives a sentence for each of these IDs that the model holds in another spelling."""
-    if ledger.snapshot.preprocessor.schema.id is None:
+    if ledger.schema.id is None:
         return []
     ids = itertools.islice(dict.fromkeys(unknown), _MOST_NAMED)
     pairs = [(id, other) for id in ids for other in other_spellings(id)]
@@ -214,17 +209,14 @@ def require_retained(
     Raises:
         InputError: If the table lacks a row that stays, or has any other.
     """
-    prep, schema = ledger.snapshot.preprocessor, ledger.snapshot.preprocessor.schema
+    prep, schema = ledger.preprocessor, ledger.schema
     leaving = erased.digests if erased else np.zeros(0, DIGEST)
     complete = schema.complete_parts(each_part(schema.with_factors, parts))
     parts = in_parts(complete, schema)
     raw = each_part(lambda table: schema.encode(table, prep.model), parts)
     with suppress(InputError):  # the rows are named below
-        raw = (
-            cached_if_small(raw, prep.sums.n_rows * prep.n_columns)
-            if ledger.snapshot.many_passes
-            else raw
-        )
+        if ledger.snapshot.many_passes:
+            raw = cached_if_small(raw, prep.sums.n_rows * prep.n_columns)
         each = (row_digests(ledger.key, schema, *part) for part in zip(parts, raw, strict=True))
         digests = np.concatenate([leaving, *each])
         digests.sort()
@@ -250,10 +242,8 @@ def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> Iterable[
         return table.take(present[np.isin(found.positions, erased.positions, invert=True)])
 
     parts = each_part(staying, read_parts(source))
-    enough = sum(map(len, parts)) == ledger.snapshot.preprocessor.sums.n_rows - len(
-        erased.positions
-    )
-    return parts if enough else None
+    n_staying = ledger.preprocessor.sums.n_rows - len(erased.positions)
+    return parts if sum(map(len, parts)) == n_staying else None
 
 
 def _located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions, InputError | None]:
@@ -285,18 +275,15 @@ def _located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions,
 
 def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:
     """Gives the rows that are in the model, and the positions in the table of the others."""
-    prep, schema, usable = (
-        ledger.snapshot.preprocessor,
-        ledger.snapshot.preprocessor.schema,
-        np.arange(len(table)),
-    )
+    prep, schema, usable = ledger.preprocessor, ledger.schema, np.arange(len(table))
     try:
         part = table = schema.with_factors(table)
         rows = schema.encode(table, prep.model)
     except InputError:  # finding the rows that cannot be in the model would slow every request
         needed = [schema.target, *schema.features, schema.offset, schema.trials, schema.weights]
-        for name in filter(None, needed):
-            _require_column(table, name, schema.computed)
+        for name in needed:
+            if name and name not in schema.computed:
+                _require_column(table, name)
         table = schema.with_factors(table)
         part = table.take(usable := np.flatnonzero(schema.encodable(table)))
         rows = schema.encode(part, prep.model)
@@ -318,10 +305,9 @@ def _located(ledger: Ledger, table: Table) -> tuple[Recognised, Positions]:
     return Recognised(rows.take(at), digests[at], positions[at]), absent
 
 
-def _require_column(table: Table, name: str, computed: Sequence[str]) -> None:
+def _require_column(table: Table, name: str) -> None:
     try:
-        if name not in computed:
-            table.resolve(name)
+        table.resolve(name)
     except InputError as error:
         raise InputError(
             f"{error}. A request needs whole rows, since the model keeps no copy of them; "
@@ -331,13 +317,11 @@ def _require_column(table: Table, name: str, computed: Sequence[str]) -> None:
 
 def _described(ledger: Ledger, row: Table, edited: bool) -> tuple[str, str]:
     """Names one row that was not found, and says why."""
-    prep, schema = ledger.snapshot.preprocessor, ledger.snapshot.preprocessor.schema
+    prep, schema = ledger.preprocessor, ledger.schema
     facts = [f"ID {schema.identity.spelt(row)[0]!r}"] if schema.id else []
-    who, cause = (
-        row.where(0),
-        "it was never there, is already erased, or differs from the fitted row",
-    )
-    cause = "it was never there, or is already erased" if facts else cause
+    who, cause = row.where(0), "it was never there, or is already erased"
+    if not schema.id:
+        cause = "it was never there, is already erased, or differs from the fitted row"
     try:
         if gap := schema.first_gap(row):
             who, facts = gap, [*facts, "where the value is missing"]

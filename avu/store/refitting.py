@@ -32,7 +32,7 @@ def refit(
         InputError: If `retained` is not exactly the rows that stay.
         ConvergenceError: If the fit fails.
     """
-    prep = ledger.snapshot.preprocessor
+    prep = ledger.preprocessor
     retained = [whole(retained)] if prep.program or prep.series else retained
     parts = require_retained(ledger, retained, erased)[0]
     if prep.program:
@@ -45,15 +45,14 @@ def refit(
 
 def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Transaction:
     """Refits on any table with the model's columns, counting rows added, changed and gone."""
-    new = _refitted(ledger, prepared := prepare_again(ledger.snapshot.preprocessor, parts))
-    index = indexed_as_before(ledger.snapshot.preprocessor, prepared, ledger.key) or new.index
-    added, changed, gone = ledger.index.changes_to(index, bool(new.snapshot.preprocessor.schema.id))
+    new = _refitted(ledger, prepared := prepare_again(ledger.preprocessor, parts))
+    index = indexed_as_before(ledger.preprocessor, prepared, ledger.key) or new.index
+    added, changed, gone = ledger.index.changes_to(index, bool(new.schema.id))
     notes = [f"accepted the table as it stands: {added} rows added, {changed} changed, {gone} gone"]
     if added and any(receipt.n_erased for receipt in ledger.log):
         notes.append("a model cannot know its erased rows again, so check that none was added")
-    return Transaction(
-        new, "retrain", notes, {"n_added": added, "n_changed": changed, "n_erased": gone}
-    )
+    facts = {"n_added": added, "n_changed": changed, "n_erased": gone}
+    return Transaction(new, "retrain", notes, facts)
 
 
 def _refitted(ledger: Ledger, prepared: Prepared) -> Ledger:

@@ -49,7 +49,7 @@ def erase(
     Returns:
         The change to make.
     """
-    prep, notes, n_erased = ledger.snapshot.preprocessor, [], len(erased.positions)
+    prep, notes, n_erased = ledger.preprocessor, [], len(erased.positions)
     if prep.schema.id and (others := ledger.index.others_with_same_id(erased.positions)):
         notes.append(f"{others} other rows with the same IDs are still in the model")
     after, lost = prep.without(erased.rows), dict[str, tuple[str, ...]]()
@@ -58,9 +58,8 @@ def erase(
         lost[name] = (*lost.get(name, ()), str(level))
     notes += [f"a category of column {name!r} went with its last row" for name in lost]
 
-    loses_class = (
-        0 in after.class_counts and np.count_nonzero(after.class_counts) > 1 and not prep.program
-    )
+    counts = after.class_counts
+    loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not prep.program
     if method.reads_retained or loses_class:
         tolerance = replace(tolerance, retained=tolerance.remaining(ledger, erased))
     if (method.name == RETRAIN or loses_class) and tolerance.retained is not None:
@@ -74,9 +73,8 @@ def erase(
             )
         rows = erased.rows
         if prep.series and n_erased:
-            rows, note = changed_terms(
-                ledger, rows, tolerance.retained if neighbours is None else [neighbours]
-            )
+            near = tolerance.retained if neighbours is None else [neighbours]
+            rows, note = changed_terms(ledger, rows, near)
             notes.append(note)
         candidate = _updated(ledger.snapshot, after, rows, method)
         if prep.program and n_erased and not candidate.shortfall(tolerance):
@@ -89,7 +87,7 @@ def erase(
 
 def add(ledger: Ledger, table: Table, method: Method, tolerance: Tolerance) -> Transaction:
     """Works out what a model would be with the rows of `table`. The rest is as for `erase`."""
-    if ledger.snapshot.preprocessor.series:
+    if ledger.preprocessor.series:
         raise InputError(
             f"the rows of a series depend on one another; to add some, {REFIT_WHOLE_TABLE}"
         )
@@ -109,9 +107,8 @@ def add(ledger: Ledger, table: Table, method: Method, tolerance: Tolerance) -> T
                 f"{count} rows have IDs that the model had; a correction erases the old row"
             )
     snapshot = ledger.snapshot.with_columns_of(schema)
-    candidate = _updated(
-        snapshot, snapshot.preprocessor.including(raw), raw._replace(weight=-raw.weight), method
-    )
+    after = snapshot.preprocessor.including(raw)
+    candidate = _updated(snapshot, after, raw._replace(weight=-raw.weight), method)
     index = RowIndex(np.concatenate([ledger.index.digests, digests]))
     done = escalate(replace(ledger, index=index), candidate.noting(*notes), method, tolerance)
     counts = {"n_added": len(complete), "n_skipped": len(table) - len(complete)}
@@ -130,9 +127,8 @@ def _updated(snapshot: Snapshot, after: Preprocessor, rows: Rows, method: Method
     state, request, unlearner, carry = snapshot.prepared(after, rows, method.unlearner)
     new, info = F.unlearn(model, state, request, unlearner=unlearner)
     usable = info.status == Status.OK and math.isfinite(info.kl_estimate)
-    return Candidate(
-        carry(new) if usable else None, unlearner.account(model, state, info), info.remainder
-    )
+    result = carry(new) if usable else None
+    return Candidate(result, unlearner.account(model, state, info), info.remainder)
 
 
 def _with_compact_codes(candidate: Candidate, erased: Rows) -> Candidate:

@@ -199,7 +199,7 @@ class Roster:
 
 
 def _digests(ledger: Ledger, columns: Columns) -> Digests:
-    prep, table = ledger.snapshot.preprocessor, read_table(columns)
+    prep, table = ledger.preprocessor, read_table(columns)
     return row_digests(ledger.key, prep.schema, table, prep.schema.encode(table, prep.model))
 
 

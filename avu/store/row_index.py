@@ -172,9 +172,7 @@ class RowIndex:
         tops = [owner.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for owner in owners]
         starts = self._digests.searchsorted(owners.astype(DIGEST))
         ends = self._digests.searchsorted(np.array(tops, DIGEST), "right")
-        counts = np.array(
-            [self._present[a:b].sum() for a, b in zip(starts, ends, strict=True)], int
-        )
+        counts = np.array([self._present[own].sum() for own in map(slice, starts, ends)], int)
         gone = np.sort([] if leaving is None else leaving)
         return counts - (gone.searchsorted(ends) - gone.searchsorted(starts))
 

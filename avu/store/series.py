@@ -6,16 +6,8 @@ from collections.abc import Iterable
 from avu.core.errors import InputError
 from avu.core.rows import Rows
 from avu.store.ledger import Ledger
-from avu.store.recognition import recognise
-from avu.store.row_index import id_digests
+from avu.store.recognition import holds, recognise
 from avu.tables.table import Table, whole
-
-
-def _offered(ledger: Ledger, neighbours: Iterable[Table] | None) -> Rows | None:
-    if neighbours is None:
-        return None
-    (table,) = ledger.snapshot.preprocessor.schema.complete_parts([whole(neighbours)])
-    return recognise(ledger, table, remedy="").rows
 
 
 def changed_terms(ledger: Ledger, erased: Rows, near: Iterable[Table] | None) -> tuple[Rows, str]:
@@ -35,17 +27,19 @@ def changed_terms(ledger: Ledger, erased: Rows, near: Iterable[Table] | None) ->
     Raises:
         InputError: If a neighbour that is needed was not given. The message lists them.
     """
-    neighbours = _offered(ledger, near)
-    prep = ledger.snapshot.preprocessor
-    model = prep.series
+    prep = ledger.preprocessor
+    model, offered = prep.series, {}
     assert model is not None
+    if near is not None:
+        (table,) = prep.schema.complete_parts([whole(near)])
+        neighbours = recognise(ledger, table, remedy="").rows
+        offered = model.series(prep.scaling.apply(neighbours), neighbours)
 
     @functools.cache
     def present(time: int) -> bool:
-        return bool(ledger.index.counts_under(id_digests(ledger.key, [str(time)])))
+        return holds(ledger, str(time))
 
     leaving = model.series(prep.scaling.apply(erased), erased)
-    offered = model.series(prep.scaling.apply(neighbours), neighbours) if neighbours else {}
     affected = model.affected(leaving, present)
     needed = set(affected)
     for time in (*leaving, *affected):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, TypeAlias
@@ -111,11 +111,7 @@ class ColumnSums:
 
     def select(self, sources: Iterable[int]) -> "ColumnSums":
         """Picks these columns of x, and the target. A source of -1 gives a column of zeros."""
-        first, second = (
-            (*(0 if i < 0 else sums[i] for i in sources), sums[-1])
-            for sums in (self.first, self.second)
-        )
-        return ColumnSums(first, second, self.n_rows)
+        return self._with_columns(lambda sums: [0 if i < 0 else sums[i] for i in sources])
 
     def combined(self, shares: Matrix) -> "ColumnSums":
         """Gives the sums of the new columns x'_i = sum_j shares_ij x_j, for whole `shares`.
@@ -123,10 +119,11 @@ class ColumnSums:
         In each row, the columns that are added must be zero or one same number, as a number times
         indicators is. Their squares then add up in the same way.
         """
-        first, second = (
-            (*_combined(shares, np.array(sums[:-1], object)), sums[-1])
-            for sums in (self.first, self.second)
-        )
+        return self._with_columns(lambda sums: _combined(shares, np.array(sums[:-1], object)))
+
+    def _with_columns(self, columns: Callable[[tuple[int, ...]], list[int]]) -> "ColumnSums":
+        """Replaces both kinds of sum for the columns of x, and keeps the target's."""
+        first, second = ((*columns(sums), sums[-1]) for sums in (self.first, self.second))
         return ColumnSums(first, second, self.n_rows)
 
     def with_added(self, additions: Iterable[tuple[int, int, Fraction]]) -> "ColumnSums":

@@ -39,9 +39,8 @@ class Transaction(NamedTuple):
         """
         ledger, method, notes, facts, leaving = self
         rows = ledger.index.checksum - (checksum(leaving.digests) if leaving else 0)
-        ledger, receipt = ledger.recorded(
-            rows, method, notes, reference=reference_text(reference), **facts
-        )
+        text = reference_text(reference)
+        ledger, receipt = ledger.recorded(rows, method, notes, reference=text, **facts)
         for note in notes:  # first, since a warning can be made to raise
             warn(note)
         if leaving and not dry_run:

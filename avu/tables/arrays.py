@@ -135,6 +135,5 @@ def _labelled(name: str, arrays: list[np.ndarray]) -> Labelled:
             raise InputError(f"row {bad[0]} (counting from 0) of {name} is not finite")
         codes = np.searchsorted(classes, y.ravel()).astype(np.float32)
         parts.append(Rows(flat, codes, np.zeros_like(codes), np.ones_like(codes)))
-    return Labelled(
-        name, parts[0], parts[1] if parts[1:] else None, len(classes), arrays[0].shape[1:]
-    )
+    test = parts[1] if len(parts) > 1 else None
+    return Labelled(name, parts[0], test, len(classes), arrays[0].shape[1:])

@@ -104,11 +104,10 @@ def cell_column(cells: Collection[Any]) -> Column:
                 column[row] = VersionedCell.of(_text_in(cell), column[row])
             elif isinstance(cell, Decimal) and "E" in column[row] and abs(cell.adjusted()) < 99:
                 column[row] = VersionedCell.of(f"{cell:f}", column[row])
-            elif isinstance(cell, float | np.floating) and math.fabs(cell) >= exact_below(
-                type(cell)
-            ):
-                column[row] = Rounded(column[row])
-            elif isinstance(cell, float | int | Decimal | np.number):
+            elif isinstance(cell, float | np.floating):
+                too_large = math.fabs(cell) >= exact_below(type(cell))
+                column[row] = (Rounded if too_large else TypedNumber)(column[row])
+            elif isinstance(cell, int | Decimal | np.number):
                 column[row] = TypedNumber(column[row])
     return column
 

@@ -37,12 +37,11 @@ def read_ids(
     """
     if isinstance(ids, os.PathLike):
         table = _list_in(Path(ids), identity, is_held, **options)
-        texts = list(map(str, identity.checked(table)))
     elif hasattr(ids, "columns") or isinstance(ids, Mapping):
-        texts = list(map(str, identity.checked(read_table(ids))))
+        table = read_table(ids)
     else:
-        texts = _given(ids, identity, is_held)
-    return list(dict.fromkeys(texts))
+        return list(dict.fromkeys(_given(ids, identity, is_held)))
+    return list(dict.fromkeys(map(str, identity.checked(table))))
 
 
 def _given(ids: Any, identity: Identity, is_held: Callable[[str], bool]) -> list[str]:
@@ -101,8 +100,7 @@ def _list_in(
                     f"{header}; move the header to the top, or remove a title"
                 )
         if start:
-            message = f"what is above {header} of {path} is taken for a title, and not for IDs"
-            warn(message)
+            warn(f"what is above {header} of {path} is taken for a title, and not for IDs")
         if len(lines[start][1]) > 1:
             below = list(found.records)[start:]
             return tabulate(found._replace(records=below), path, has_title=False).without_flaw()

@@ -62,17 +62,13 @@ class Identity(NamedTuple):
     def checked(self, table: Table) -> Column:
         """Gives each row's ID as text, or raises `InputError` if one is empty or rounded."""
         values, ids = table.column(self.column), self.spelt(table)
-        if len(empty := np.flatnonzero(ids == "")):
-            place = table.where(empty[0], self.column)
-            raise InputError(f"{place}: the ID is empty; every row needs one")
+        table.refuse(ids == "", self.column, "the ID is empty; every row needs one")
         rounded, strict = np.zeros(len(ids), bool), self.rules > FIRST_RULES
         if values.dtype.kind == "f":
             rounded = np.abs(values) >= np.float64(exact_below(values.dtype if strict else float))
         elif values.dtype == object and strict and Rounded in map(type, values):
             rounded = np.array([isinstance(cell, Rounded) for cell in values])
-        if rounded.any():
-            place = table.where(int(rounded.argmax()), self.column)
-            raise InputError(f"{place}: this ID {_ROUNDED}")
+        table.refuse(rounded, self.column, f"this ID {_ROUNDED}")
         return ids
 
     def of_values(self, values: Iterable[Any]) -> list[str]:

@@ -173,12 +173,10 @@ def infer_columns(
         )
     textual = {*roles.categorical, *table.categorical}
     widths = {name: width for name in columns if (width := table.width(name))}
-    kinds: dict[str, list[str] | None] = {
-        name: None
-        if name not in textual and (name in widths or is_numeric(table.column(name)))
-        else []
-        for name in columns
-    }
+    kinds = dict[str, list[str] | None]()
+    for name in columns:
+        numeric = name not in textual and (name in widths or is_numeric(table.column(name)))
+        kinds[name] = None if numeric else []
     numeric_target = target not in roles.categorical and is_numeric(table.column(target))
     declared = table.declared_order(target)
     order = [as_text(x) for x in (parse_numbers(declared, ".") if numeric_target else declared)]
@@ -288,11 +286,10 @@ def _require_categories(
             "or a date; name it with --id or --categorical, or leave it out with --features"
         )
     if len(levels) > _FEW_WITH_UNITS and all(map(_WITH_UNIT.fullmatch, levels)):
-        message = (
+        warn(
             f"column {name!r} holds numbers with a unit, such as {levels[0]!r}, and is fitted as "
             f"{len(levels)} categories; remove the unit, or confirm that with --categorical"
         )
-        warn(message)
     require_one_spelling(parts, name, levels, "keep them apart with --categorical")
 
 
@@ -355,7 +352,7 @@ def check_totals(parts: Iterable[Table], schema: Schema) -> None:
         if len(signs) == 2:
             raise InputError(f"{message}; remove it, and any subtotals")
         if signs:
-            _warn(f"{message}, but is fitted as data; remove any totals and subtotals")
+            warn(f"{message}, but is fitted as data; remove any totals and subtotals")
 
 
 def check_offset(table: Table, schema: Schema) -> None:
@@ -377,7 +374,7 @@ def check_offset(table: Table, schema: Schema) -> None:
     expected = y.sum() * x / x.sum()
     dispersion = max(1, np.mean((y - expected) ** 2 / expected))
     if x.max() > _MAX_LOG_EXPOSURE or ratio > _EVIDENCE * dispersion:
-        _warn(
+        warn(
             f"the offset {schema.offset!r}, which reaches {x.max():g}, looks like an exposure that "
             "was not logged; an offset must be the natural log of the exposure"
         )
@@ -390,11 +387,7 @@ def check_codes(table: Table, name: str) -> None:
         return
     cells = cells[~missing_cells(cells)]
     if len(cells) and all(cell.removeprefix("-").isdecimal() for cell in cells):
-        _warn(
+        warn(
             f"column {name!r} holds whole numbers as text, such as {cells[0]!r}, and is fitted as "
             "a number; if they are codes, name it in categorical, and otherwise store it as numbers"
         )
-
-
-def _warn(message: str) -> None:
-    warn(message)

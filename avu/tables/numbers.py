@@ -1,6 +1,7 @@
 """Reads cells as numbers, and refuses to guess where a guess could be wrong."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -42,10 +43,7 @@ def missing_cells(values: Column) -> Column:
 def labels_of(table: Table, column: str) -> Column:
     """Gives a column of labels, such as groups, or raises `InputError` if one is missing."""
     values = table.column(column)
-    if len(bad := np.flatnonzero(missing_cells(values))):
-        raise InputError(
-            f"{table.where(bad[0], column)}: the label is missing; every row needs one"
-        )
+    table.refuse(missing_cells(values), column, "the label is missing; every row needs one")
     return values
 
 
@@ -138,10 +136,8 @@ def parse_numbers(cells: Column, decimal: str) -> Column:
     """Parses text with this decimal mark. "true" is 1, "false" is 0, and other text is NaN."""
     joined = "".join(cells)
     if "_" not in joined and (decimal == "." or "." not in joined):
-        try:
+        with suppress(ValueError):
             return cells.astype(np.float64)
-        except ValueError:
-            pass
 
     def number(cell: str) -> float:
         mark, plain = "." if isinstance(cell, TypedNumber) else decimal, cell.translate(_SIGNS)

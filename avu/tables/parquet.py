@@ -106,9 +106,8 @@ def _files_in(folder: Path) -> dict[Path, dict[str, Any]]:
         selector = pyarrow.fs.FileSelector(str(folder.absolute()), recursive=True)
         entries = pyarrow.fs.LocalFileSystem().get_file_info(selector)
     files = dict[Path, dict[str, Any]]()
-    for path in sorted(
-        Path(own.path).relative_to(folder.absolute()) for own in entries if own.is_file
-    ):
+    paths = (Path(entry.path).relative_to(folder.absolute()) for entry in entries if entry.is_file)
+    for path in sorted(paths):
         pairs = [name.partition("=") for name in path.parent.parts]
         passed_over = [name for name, equals, _ in pairs if not equals or name.startswith(".")]
         if not any(name.startswith((".", "_")) for name in (*passed_over, path.name)):
@@ -178,9 +177,8 @@ def _as_table(content: Any, path: Path, n_rows: int, start: int = 0) -> Table:
     if any(frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
     table = read_frame(frame, lazily=partial)
-    return replace(
-        table, places=table.places + start + 1, place_format=f"row # of {path}", index=None
-    )
+    places = table.places + start + 1
+    return replace(table, places=places, place_format=f"row # of {path}", index=None)
 
 
 def _would_round(column: Any) -> bool:

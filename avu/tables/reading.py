@@ -312,8 +312,7 @@ def tabulate(found: Records, source: Path, has_title: bool = True) -> Table:
     start = next(i for i, count in enumerate(filled) if count >= enough or not has_title)
     (header_line, header), body = rows[start], rows[start + 1 :]
     if start:
-        message = f"the header of {source} is on {unit} {header_line}; what is above it is a title"
-        warn(message)
+        warn(f"the header of {source} is on {unit} {header_line}; what is above it is a title")
     names = [as_text(cell) for cell in header]
     while not names[-1]:
         names.pop()

@@ -113,19 +113,17 @@ class Schema:
         """Where each feature starts and stops in the encoded rows."""
         spans, start = {}, 1
         for name, levels in self.features.items():
-            width = (
-                1 + (name in self.gappy) if levels is None or name in self.coded else len(levels)
-            )
-            spans[name] = start, (start := start + self.widths.get(name, width))
+            is_single = levels is None or name in self.coded
+            width = 1 + (name in self.gappy) if is_single else len(levels or ())
+            stop = start + self.widths.get(name, width)
+            spans[name], start = (start, stop), stop
         return spans
 
     @functools.cached_property
     def products(self) -> dict[tuple[Term, ...], str]:
         """Maps the terms that each column of the design matrix multiplies to its name."""
         if self.formula is None:
-            named: dict[Any, str] = {
-                (t,): t[0] if t[1] is None else f"{t[0]}={t[1]}" for t in self.terms
-            }
+            named = {((a, b),): a if b is None else f"{a}={b}" for a, b in self.terms}
             return {(): "intercept", **named}
 
         def columns(name: str, reduced: bool) -> list[tuple[Term, str]]:
@@ -239,12 +237,10 @@ class Schema:
         """
         places = {terms: i for i, terms in enumerate(self.products)} if fills else {}
         for terms, column in places.items():
-            choices = [
-                [(term, 1), ((term[0], MISSING_LEVEL), fills.get(term[0]))][
-                    : 1 + (term[1] is None and term[0] in fills)
-                ]
-                for term in terms
-            ]
+            choices = [[(term, 1)] for term in terms]
+            for choice, (name, level) in zip(choices, terms, strict=True):
+                if level is None and name in fills:
+                    choice.append(((name, MISSING_LEVEL), fills[name]))
             for chosen in itertools.islice(itertools.product(*choices), 1, None):
                 source, factors = zip(*chosen, strict=True)
                 yield places[source], column, math.prod(factors)
@@ -280,10 +276,8 @@ class Schema:
             for table in parts:
                 by_column.update({name: int(at.sum()) for name, at in self.gaps(table).items()})
             ((worst, most),) = by_column.most_common(1)
-            cause = (
-                f"missing cells; the first is {place}. Column {worst!r} has the most gaps, {most}"
-            )
-            parts = _without(parts, self.incomplete, cause)
+            detail = f"the first is {place}. Column {worst!r} has the most gaps, {most}"
+            parts = _without(parts, self.incomplete, f"missing cells; {detail}")
         if self.weights:
             parts = _without(parts, lambda table: self._weights(table) == 0, "a weight of zero")
         return parts
@@ -413,11 +407,9 @@ class Schema:
         for table in parts:
             if self.formula and not n_rows:  # a declared order replaces the model's own
                 declaring = table
-                features |= {
-                    name: []
-                    for name, own in features.items()
-                    if own and len(table.declared_order(name, strictly=False))
-                }
+                for name, own in self.features.items():
+                    if own and len(table.declared_order(name, strictly=False)):
+                        features[name] = []
             n_rows, found = n_rows + len(table), self.levels_in(table, found)
             if classified and len(labels) <= MAX_CLASSES:
                 labels.update(self._labels(table)[0])

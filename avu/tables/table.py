@@ -84,7 +84,7 @@ class Table:
     decimal: str | None = None
     kept: Column | None = None
     typed: bool = True
-    index: Any = None  # a pandas frame's
+    index: Any = None
     encoding_is_guessed: bool = False
     flaw: str | None = None
     rules: int = RULES
@@ -101,6 +101,11 @@ class Table:
         """Names a row, and a column if one is given, for use in a message."""
         place = self.place_format.replace("#", str(self.places[row]), 1)
         return place if column is None else f"{place}, column {column!r}"
+
+    def refuse(self, wrong: Column, column: str, cause: str) -> None:
+        """Raises `InputError` for the first row that is marked as `wrong`, if there is one."""
+        if np.count_nonzero(wrong):
+            raise InputError(f"{self.where(int(wrong.argmax()), column)}: {cause}")
 
     def resolve(self, name: str) -> str:
         """Gives the table's own spelling of a column's name, which may differ in case.
@@ -186,10 +191,7 @@ class Table:
         if rules == self.rules:
             return table
 
-        def column(name: str) -> Column:
-            return under_rules(self.columns[name], rules)
-
-        columns = _OnDemand({name: functools.partial(column, name) for name in self.columns})
+        columns = _OnDemand.of(self.columns, lambda name: under_rules(self.columns[name], rules))
         return replace(self, columns=columns, rules=rules)
 
     def take(self, rows: Column | slice) -> "Table":
@@ -244,11 +246,7 @@ def read_frame(frame: Any, lazily: bool = False) -> Table:
             return values
         return _cells(frame[label])
 
-    columns: Mapping[str, Column] = (
-        _OnDemand({name: functools.partial(column, name) for name in names})
-        if lazily
-        else {name: column(name) for name in names}
-    )
+    columns = _OnDemand.of(names, column) if lazily else {name: column(name) for name in names}
     categorical = {name: of.dtype for name, (_, of) in found.items() if _is_categorical(of.dtype)}
     index = getattr(frame, "index", None)
     return Table(columns, np.arange(frame.shape[0]), _IN_MEMORY, categorical, index=index)
@@ -262,6 +260,10 @@ def check_shape(n_rows: int, n_columns: int) -> None:
 
 class _OnDemand(UserDict[str, Any]):
     """A value that is a function is replaced by its result when it is first read."""
+
+    @classmethod
+    def of(cls, names: Iterable[str], column: Callable[[str], Column]) -> Mapping[str, Column]:
+        return cls({name: functools.partial(column, name) for name in names})
 
     def __getitem__(self, name: str) -> Column:
         if callable(self.data[name]):
@@ -320,10 +322,8 @@ def read_columns(given: Mapping[Any, Any]) -> Table:
     lengths = {name: len(cells) for name, cells in columns.items()}
     if len(set(lengths.values())) != 1:
         raise InputError(f"a table needs columns of one length, but their lengths are {lengths}")
-    declared = {
-        name: getattr(c, "dtype", None) for name, c in zip(names, given.values(), strict=True)
-    }
-    categorical = {name: dtype for name, dtype in declared.items() if _is_categorical(dtype)}
+    dtypes = zip(names, (getattr(c, "dtype", None) for c in given.values()), strict=True)
+    categorical = {name: dtype for name, dtype in dtypes if _is_categorical(dtype)}
     return Table(columns, np.arange(max(lengths.values())), _IN_MEMORY, categorical)
 
 
