@@ -148,9 +148,10 @@ class _Estimator(BaseEstimator):
 
     def _fitted(self, table: dict[str, Any], family: str) -> FittedModel:
         weights = "w" if self._weighted else None
-        options: dict[str, Any] = {"learner": "mode"} if family == "ridge" else {}
-        standardize = self.standardize and not options
+        at_mode = family == "ridge"
+        options: dict[str, Any] = {"learner": "mode"} if at_mode else {}
         options |= {"weights": weights, "intercept_scale": self.intercept_scale}
+        standardize = self.standardize and not at_mode
         return fit(table, "y", None, family, self.prior_scale, standardize, **options)
 
     def _learn_labels(self, y: NDArray[Any], declared: Any) -> None:

@@ -53,8 +53,9 @@ def fit(
     with locked(out) if is_main_process() else nullcontext():
         if is_main_process():
             require_replaceable(out, (), force)
-        given = {"learner": learner, "noise": noise, "weights": weights, "positive": positive}
-        fitted = avu.fit(parts, **fitting.arguments(cells) | given)
+        arguments = fitting.arguments(cells)
+        arguments.update(learner=learner, noise=noise, weights=weights, positive=positive)
+        fitted = avu.fit(parts, **arguments)
         if not is_main_process():
             return
         fitted.save(out, overwrite=force)
@@ -105,7 +106,7 @@ def forget(
         given: dict[str, Any] = {"ids": wanted, "source": found_in, "unknown": unknown}
         given |= {"unlearner": unlearner, "neighbours": near, "reference": reference}
         receipt = model.forget(rows, method, tolerance, rest, **given)
-    _print_receipt(receipt, path, as_json, dry_run)
+    _report_change(receipt, path, as_json, dry_run)
 
 
 def learn(
@@ -125,7 +126,7 @@ def learn(
     rows = reading.table(table)
     with _changing(path, function, dry_run) as model:
         receipt = model.learn(rows, method, tolerance, unlearner=unlearner, reference=reference)
-    _print_receipt(receipt, path, as_json, dry_run)
+    _report_change(receipt, path, as_json, dry_run)
 
 
 def refit(
@@ -143,7 +144,7 @@ def refit(
     with _changing(path, function) as model:
         parts = reading.parts(retained)
         receipt = model.refit(parts, allow_changes=allow_changes, reference=reference)
-    _print_receipt(receipt, path, as_json)
+    _report_change(receipt, path, as_json, dry_run=False)
 
 
 def _check_order(table: Path | None, command: str) -> None:
@@ -168,7 +169,7 @@ def _changing(path: Path, code: str | None, dry_run: bool = False) -> Iterator["
             model.save(path)
 
 
-def _print_receipt(receipt: "avu.Receipt", path: Path, as_json: bool, dry_run: bool = False) -> None:
+def _report_change(receipt: "avu.Receipt", path: Path, as_json: bool, dry_run: bool) -> None:
     text = dumps({**vars(receipt), "dry_run": dry_run}) if as_json else _summary(receipt, dry_run)
     report(text, None if dry_run else path)
 
@@ -178,17 +179,15 @@ def _summary(receipt: "avu.Receipt", dry_run: bool) -> str:
     if receipt.n_added and receipt.method != "retrain":
         verb, count = ("Would add" if dry_run else "Added"), receipt.n_added
     skipped = "".join(f" {name}" for name in receipt.skipped)
-    kl, epsilon = map(rounded_up, (receipt.kl_bound, receipt.epsilon(1e-4)))
-    bound = f"Proved for one release: KL {kl:g}, and epsilon {epsilon:g} at delta 1e-4."
-    lines = [
-        f"{verb} {count} rows by {receipt.method}, leaving {receipt.n_rows}.",
-        *[f"Skipped {receipt.n_skipped} that are not in the model.{skipped}"]
-        * bool(receipt.n_skipped),
-        *(f"Gone from {name}: {', '.join(own)}." for name, own in receipt.lost_levels.items()),
-        f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.",
-        *([bound] if math.isfinite(receipt.kl_bound) else []),
-        *(f"{name}: {value:.4g}" for name, value in receipt.diagnostics.items()),
-    ]
+    lines = [f"{verb} {count} rows by {receipt.method}, leaving {receipt.n_rows}."]
+    if receipt.n_skipped:
+        lines.append(f"Skipped {receipt.n_skipped} that are not in the model.{skipped}")
+    lines += [f"Gone from {name}: {', '.join(gone)}." for name, gone in receipt.lost_levels.items()]
+    lines.append(f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.")
+    if math.isfinite(receipt.kl_bound):
+        kl, epsilon = map(rounded_up, (receipt.kl_bound, receipt.epsilon(1e-4)))
+        lines.append(f"Proved for one release: KL {kl:g}, and epsilon {epsilon:g} at delta 1e-4.")
+    lines += [f"{name}: {value:.4g}" for name, value in receipt.diagnostics.items()]
     if not dry_run:
         lines.append(f"Keep this hash for `avu verify --head`: {receipt.hash}")
     return "\n".join(lines)

@@ -226,3 +226,7 @@ def _summary(result: "avu.CrossValidation") -> str:
         f"{len(result.folds)} folds: {methods}. {result.n_failed} failed their diagnostics.\n\n"
         f"The most influential:\n\n{text_table(rows, ['fold', *columns])}"
     )
+
+
+READING_COMMANDS = show, contains, release, predict, certify, export, verify, log
+CROSSVAL_COMMANDS = cv, compare

@@ -10,36 +10,24 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from avu.cli import research
-from avu.cli.changing import OutputLostError, fit, forget, learn, refit
-from avu.cli.inspecting import (
-    certify,
-    compare,
-    contains,
-    cv,
-    export,
-    log,
-    predict,
-    release,
-    show,
-    verify,
-)
+from avu.cli import changing, inspecting, research
+from avu.cli.changing import OutputLostError
 from avu.cli.options import ungrouped
 from avu.core.errors import AvuError, AvuWarning, ToleranceError, VerificationError, as_written
 from avu.version import __version__
 
 _STATUSES = {ToleranceError: 3, VerificationError: 3, OutputLostError: 4}
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "Change a model": [fit, forget, learn, refit],
-    "Read a model": [show, contains, release, predict, certify, export, verify, log],
-    "Cross-validate": [cv, compare],
+_PANELS: dict[str, Sequence[Callable[..., None]]] = {
+    "Change a model": [changing.fit, changing.forget, changing.learn, changing.refit],
+    "Read a model": inspecting.READING_COMMANDS,
+    "Cross-validate": inspecting.CROSSVAL_COMMANDS,
 }
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -91,7 +91,7 @@ class CoordinateChange:
         if not (self.state and frozen.any()):
             return maps
         handed, slopes = np.zeros((2, len(frozen), len(frozen)))
-        for start in range(0, self.new.model.n_outputs * width, width):
+        for start in self.new.starts:
             for column, shares in self._new_references.items():
                 handed[start : start + width, start + column] = shares
         maps = _sheared(*maps, handed * ~frozen[:, None])
@@ -116,7 +116,7 @@ class CoordinateChange:
         """Gives the matrix by which missing-value indicators make up for new fill values."""
         old, matrix = self.old, np.eye(self.old.n_parameters)
         moves = {name: sign * float(old.fills[name] - self.new.fills[name]) for name in old.fills}
-        starts = np.arange(old.model.n_outputs) * old.n_columns
+        starts = old.starts
         for source, column, factor in old.schema.filling(moves):
             matrix[starts + source, starts + column] = factor
         return old.model.reparametrisation(old.scaling).matrix @ matrix @ old.unscaling.matrix
@@ -187,7 +187,7 @@ def _recoding(source: Preprocessor, target: Preprocessor) -> Affine:
     """Gives the map between two preprocessors' parameters, for other reference levels."""
     matrix, width = np.eye(source.n_parameters), source.n_columns
     shares = source.schema.in_terms_of(target.schema).T
-    for start in range(0, source.model.n_outputs * width, width):
+    for start in source.starts:
         matrix[start : start + width, start : start + width] = shares
     raw = _followed(source.unscaling, Affine(matrix, np.zeros(len(matrix))))
     return _followed(raw, target.model.reparametrisation(target.scaling))
@@ -248,11 +248,10 @@ def _with_rows_only(prep: Preprocessor) -> Preprocessor:
         for name, level in gone:
             left[name] -= {level}
         return prep.reindex(replace(schema.with_levels(left), due={}))
-    features = {
-        name: levels
-        and [f"{NAMELESS}{i}" if (name, level) in gone else level for i, level in enumerate(levels)]
-        for name, levels in schema.features.items()
-    }
+    features = dict(schema.features)
+    for name, level in gone:
+        levels = enumerate(features[name] or [])
+        features[name] = [f"{NAMELESS}{i}" if each == level else each for i, each in levels]
     return replace(prep, schema=replace(schema, features=features))
 
 
@@ -292,9 +291,9 @@ def reindex(state: State, old: Preprocessor, prep: Preprocessor) -> State:
 
 def parameters_for(old: Preprocessor, new: Preprocessor) -> Positions:
     """Gives the position of each new parameter among the old ones, or -1 if it has none."""
-    columns, width, n_outputs = old.columns_for(new.schema), old.n_columns, old.model.n_outputs
-    blocks = [np.where(columns < 0, -1, columns + k * width) for k in range(n_outputs)]
-    return np.concatenate([*blocks, np.arange(n_outputs * width, old.n_parameters)])
+    columns, n_coefficients = old.columns_for(new.schema), old.model.n_outputs * old.n_columns
+    blocks = [np.where(columns < 0, -1, start + columns) for start in old.starts]
+    return np.concatenate([*blocks, np.arange(n_coefficients, old.n_parameters)])
 
 
 def parameters_of(prep: Preprocessor, columns: Mask) -> Mask:

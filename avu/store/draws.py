@@ -49,21 +49,20 @@ class Sampling(NamedTuple):
     @classmethod
     def of(cls, learner: str, draws: Any, seed: int | None) -> Self:
         """Checks and reads the arguments of `fit`. Without a seed, it takes a secret one."""
-        if seed is None:
-            return cls.of(learner, draws, 0)._replace(seed=cls.secret(0).seed)
         if learner not in ("variational", "nuts", "mode"):
             raise InputError(f"unknown learner {learner!r}; choose variational, nuts or mode")
         if learner == "mode" and draws is not None:
             raise InputError("learner='mode' keeps a point, and no draws")
-        if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
+        if not (seed is None or isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
             raise InputError(f"seed must be a whole number from 0 to 2^31, not {seed!r}")
+        seed = cls.secret(0).seed if seed is None else int(seed)
         if draws is None:
-            return cls(1000 if learner == "nuts" else 0, int(seed))
+            return cls(1000 if learner == "nuts" else 0, seed)
         if not isinstance(draws, numbers.Integral):
-            return cls(0, int(seed), draws)
+            return cls(0, seed, draws)
         if not MIN_DRAWS <= int(draws) <= MAX_DRAWS:
             raise InputError(f"draws must be from {MIN_DRAWS} to {MAX_DRAWS:,}, not {draws}")
-        return cls(-(-int(draws) // CHAINS), int(seed))
+        return cls(-(-int(draws) // CHAINS), seed)
 
 
 def exact_draws(

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from avu.store.recognition import Recognised, remaining_rows, require_retained
 from avu.store.refitting import refit
 from avu.store.snapshot import Snapshot
 from avu.store.transaction import Transaction
-from avu.tables.table import Table, each_part
+from avu.tables.table import TableParts, each_part
 from avu.unlearners.methods import Method
 from avu.unlearners.unlearner import Account
 
@@ -43,7 +42,7 @@ class Tolerance:
 
     asked: float | None
     by_default: bool
-    retained: Iterable[Table] | None = None
+    retained: TableParts | None = None
     source: Any = None
 
     def __post_init__(self) -> None:
@@ -64,7 +63,7 @@ class Tolerance:
         coarse = rounded_up(estimate, 1)  # a note is logged
         return f"the estimate of up to {coarse:g} nats is past the tolerance of {self.limit:g}"
 
-    def remaining(self, ledger: Ledger, erased: Recognised) -> Iterable[Table] | None:
+    def remaining(self, ledger: Ledger, erased: Recognised) -> TableParts | None:
         """The rows that stay, if the request came with all of them."""
         if self.retained is not None or self.source is None:
             return self.retained
@@ -164,7 +163,7 @@ def _repaired(
     candidate: Candidate,
     method: Method,
     tolerance: Tolerance,
-    retained: Iterable[Table],
+    retained: TableParts,
     erased: Recognised,
 ) -> Candidate:
     """After the method's own repair, and after a polish if that is not enough."""

@@ -32,7 +32,7 @@ from avu.tables.inference import (
     require_one_spelling,
 )
 from avu.tables.schema import Schema
-from avu.tables.table import MAX_CELLS, Table, check_limit, each_part, sliced, whole
+from avu.tables.table import MAX_CELLS, Table, TableParts, check_limit, each_part, sliced, whole
 
 # A built-in model's name, "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
 ModelLike: TypeAlias = str | NumPyroModel | Likelihood
@@ -58,11 +58,11 @@ class Prepared(NamedTuple):
     """
 
     preprocessor: Preprocessor
-    tables: Iterable[Table]
+    tables: TableParts
     raw: Iterable[Rows]
 
     @classmethod
-    def of(cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Family) -> Self:
+    def of(cls, settings: Settings, schema: Schema, tables: TableParts, model: Family) -> Self:
         """Encodes and sums the tables under a schema that is already settled.
 
         Raises:
@@ -106,7 +106,7 @@ def _check_width(settings: Settings, size: int) -> None:
         warn(f"a Gaussian posterior of {size:,} parameters is slow; {hint}")
 
 
-def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:
+def in_parts(tables: TableParts, schema: Schema) -> TableParts:
     """Cuts tables into parts of about 16 MB once encoded, or longer ones if they are very wide."""
     return sliced(tables, max(CHUNK, _PART_CELLS // schema.n_columns))
 
@@ -171,7 +171,7 @@ def target_of(target: str | None, model: _Resolved, formula: str | None = None) 
     raise InputError("name the column to predict, with --target or --formula")
 
 
-def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Settings) -> Prepared:
+def prepare(parts: TableParts, roles: Roles, model: _Resolved, settings: Settings) -> Prepared:
     """Works out what a table's columns mean, checks them, and encodes and sums the rows.
 
     Args:
@@ -206,7 +206,7 @@ def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Se
     return Prepared(Preprocessor.of(settings, schema, [raw]), [table], [raw])
 
 
-def prepare_retained(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
+def prepare_retained(prep: Preprocessor, parts: TableParts) -> Prepared:
     """Prepares a refit on rows that are in the model, once its schema has read them."""
     schema = prep.schema
     if not prep.program:  # its parameters are tied to its levels, however those were read
@@ -233,7 +233,7 @@ def indexed_as_before(prep: Preprocessor, new: Prepared, key: bytes) -> RowIndex
     return None
 
 
-def prepare_again(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
+def prepare_again(prep: Preprocessor, parts: TableParts) -> Prepared:
     """Prepares a refit on a table that may have other rows, levels and classes than before."""
     schema, settings = prep.schema, prep.settings
     if not (prep.program or prep.series):
@@ -283,13 +283,13 @@ def encode_new_rows(snapshot: Snapshot, table: Table) -> tuple[Schema, Table, Ro
     return schema, table, raw
 
 
-def _screened(schema: Schema, parts: Iterable[Table]) -> Iterable[Table]:
+def _screened(schema: Schema, parts: TableParts) -> TableParts:
     parts = schema.complete_parts(each_part(schema.with_factors, parts))
     check_totals(parts, schema)
     return parts
 
 
-def _require_old_spellings(parts: Iterable[Table], new: Schema, old: Schema) -> None:
+def _require_old_spellings(parts: TableParts, new: Schema, old: Schema) -> None:
     remedy = "fit afresh with --categorical"
     for name, levels in new.features.items():
         require_one_spelling(parts, name, levels or [], remedy, old.features[name] or [])

@@ -132,11 +132,7 @@ def retrain(prep: Preprocessor, raw: Rows) -> Retraining:
 
 
 def _learned(
-    prep: Preprocessor,
-    raw: Iterable[Rows],
-    statistic: Statistic,
-    start: Gaussian | None,
-    aim: float,
+    prep: Preprocessor, raw: Iterable[Rows], kept: Statistic, start: Gaussian | None, aim: float
 ) -> tuple[State, Fit]:
     """Runs the learner that suits the model, to the tolerance `aim`, with a progress bar."""
     model, prior = prep.model, prep.prior
@@ -155,4 +151,4 @@ def _learned(
                 start = start or mean_field_start(slopes_of(model, whole(raw).padded()), prior.mean)
             rows = Blocks(each_part(prep.scaled, raw), prep.sums.n_rows, prep.n_columns)
             learner = Streaming(aim, acceptable=FIT_ERROR, on_pass=on_pass)
-        return F.learn(model, rows, prior=prior, learner=learner, start=start, statistic=statistic)
+        return F.learn(model, rows, prior=prior, learner=learner, start=start, statistic=kept)

@@ -6,7 +6,6 @@ and is made if the function then gives the same densities. Otherwise only a refi
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from avu.models.numpyro_sizes import USUAL_FIRST, Range, gives_size, narrowed, w
 from avu.models.numpyro_structure import prior_terms_at, read_by_level, whole_span
 from avu.models.numpyro_survey import survey
 from avu.models.numpyro_tracing import Argument, Layout
+from avu.store.escalation import Candidate
 from avu.store.fitting import Prepared
 from avu.store.preprocessor import NAMELESS, Preprocessor
 from avu.store.reindexing import reindexed
@@ -32,21 +32,7 @@ from avu.tables.table import Table
 _ROUNDING = 1e-9
 
 
-class CompactCodes(NamedTuple):
-    """A model after its group codes have been compacted.
-
-    Attributes:
-        snapshot: The model.
-        cause: Why the request needs a refit, or None if it does not.
-        notes: What the file still shows of earlier rows, for the receipt.
-    """
-
-    snapshot: Snapshot
-    cause: str | None
-    notes: list[str]
-
-
-def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
+def with_compact_codes(candidate: Candidate, erased: Rows) -> Candidate:
     """Removes what a model's layout still shows of rows that have left it.
 
     The levels of a text column get the codes that a fresh fit would give them. Those that lost
@@ -54,19 +40,23 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
     shrinks with it.
 
     Args:
-        snapshot: The model after the request.
+        candidate: The result of the update.
         erased: The request's rows, as they were encoded before it.
+
+    Returns:
+        The candidate, with an objection if the request needs a refit, and with notes of what the
+        file still shows of earlier rows.
     """
-    cells, schema = erased.cells, snapshot.preprocessor.schema
+    assert candidate.snapshot is not None
+    snapshot, schema = candidate.snapshot, candidate.snapshot.preprocessor.schema
     # Whether this request brought it about, for each column that cannot be closed up.
     stuck = dict[str, bool]()
     for name in filter(schema.features.get, schema.features):
         if closed := _empty_levels_last(snapshot, name, erased):
             snapshot = closed
         else:
-            block = cells[:, slice(*schema.spans[name])]
-            codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
-            stuck[name] = not _live(snapshot.preprocessor, name)[codes].all()
+            live = _live(snapshot.preprocessor, name)
+            stuck[name] = not live[schema.codes_in(erased, name)].all()
 
     program = _program(snapshot.preprocessor)
     snapshot = _narrowed(snapshot, erased)
@@ -75,7 +65,7 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
         column, layout = own[0], _program(snapshot.preprocessor).layout
         if column in coded:
             continue
-        at_an_end = bool(np.isin(cells[:, column], own[1:3]).any())
+        at_an_end = bool(np.isin(erased.cells[:, column], own[1:3]).any())
         # An older file has no tallies, and so cannot tell which codes remain.
         if str(column) not in snapshot.preprocessor.tallies:
             stuck |= {layout.name_of(column): False} if at_an_end else {}
@@ -95,7 +85,8 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
     cause = "a value of {!r} goes with its last row, and the function is another model without it"
     causes = (cause.format(name) for name, now in stuck.items() if now)
     notes = [f"the file may show which values {name!r} once had, until a refit" for name in stuck]
-    return CompactCodes(_trimmed(snapshot), next(causes, None), notes)
+    compacted = candidate._replace(snapshot=_trimmed(snapshot), objection=next(causes, None))
+    return compacted.noting(*notes)
 
 
 def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str]]:
@@ -210,7 +201,8 @@ def _trimmed(snapshot: Snapshot) -> Snapshot:
     layout = _program(snapshot.preprocessor).layout
     if not layout.grouping or whole_span(layout) == (span := layout.spans[layout.grouping[0]]):
         return snapshot
-    column, codes = layout.grouping[0], _codes(snapshot.preprocessor, layout.grouping[0])
+    column = layout.grouping[0]
+    codes = _codes(snapshot.preprocessor, column)
     by_text = any(part.kind == "code" and part.start == column for part in layout.arguments)
     own = layout.own[codes[0] - span[0] : codes[-1] - span[0] + 1]
     if by_text or own == layout.own:

@@ -32,6 +32,7 @@ def snapshot_parts(snapshot: Snapshot) -> Parts:
     prep, accumulated = snapshot.preprocessor, snapshot.state.accumulated
     own, arrays = snapshot.parts()
     assert accumulated is not None
+    errors = {key: np.asarray(part, float).tolist() for key, part in accumulated._asdict().items()}
     header: dict[str, Any] = {
         "settings": stored(prep.settings, _SETTINGS),
         "schema": stored(prep.schema, _SCHEMA),
@@ -43,9 +44,7 @@ def snapshot_parts(snapshot: Snapshot) -> Parts:
         "tallies": prep.tallies,
         "program": prep.program and prep.program.layout._asdict(),
         "likelihood": stored(prep.model, _LIKELIHOOD) if isinstance(prep.model, Custom) else None,
-        "accumulated": {
-            key: np.asarray(part, float).tolist() for key, part in accumulated._asdict().items()
-        },
+        "accumulated": errors,
     }
     return header | own, arrays
 

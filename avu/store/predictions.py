@@ -1,5 +1,6 @@
 """A stored model's predictions for a table, as a frame."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -114,9 +115,7 @@ def _predicted_columns(
     return dict(zip(names, parts, strict=False))
 
 
-def _matched_interval(
-    snapshot: Snapshot, result: Prediction, level: float
-) -> tuple[PerRow, PerRow]:
+def _matched_interval(snapshot: Snapshot, result: Prediction, level: float) -> Iterable[PerRow]:
     """Approximates the interval of a new observation by matching its mean and variance.
 
     For counts the rate is log-normal, and the outcome is taken to be negative binomial. Otherwise

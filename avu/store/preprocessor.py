@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Self, cast
 
 import numpy as np
 from jaxtyping import Bool
@@ -87,7 +87,7 @@ class Preprocessor:
         schema: Schema,
         raw: Iterable[Rows],
         own_model: Family | None = None,
-    ) -> "Preprocessor":
+    ) -> Self:
         """Sums the raw rows, a part at a time, or raises `InputError` if they are unfittable."""
         blank = cls(settings, schema, ColumnSums((), (), 0), (), own_model)
         if isinstance(blank.model, Linear) and schema.n_columns < MAX_CUBIC_PARAMETERS:
@@ -96,15 +96,15 @@ class Preprocessor:
         prep.require_fittable("the table has", "a fit needs every class")
         return prep
 
-    def without(self, raw: Rows) -> "Preprocessor":
+    def without(self, raw: Rows) -> Self:
         """Subtracts raw rows from the sums. A level that loses its last row keeps its column."""
         return self._plus(self._over(raw), -1)
 
-    def including(self, raw: Rows) -> "Preprocessor":
+    def including(self, raw: Rows) -> Self:
         """Adds raw rows to the sums."""
         return self._plus(self._over(raw))
 
-    def _over(self, raw: Rows) -> "Preprocessor":
+    def _over(self, raw: Rows) -> Self:
         """Sums these rows alone. A target that is scaled is summed without its offset."""
         schema, tallies = self.schema, self.program.tallies(raw) if self.program else {}
         counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
@@ -124,7 +124,7 @@ class Preprocessor:
             cross_products=self.cross_products and CrossProducts.of(design),
         )
 
-    def _plus(self, other: "Preprocessor", sign: int = 1) -> "Preprocessor":
+    def _plus(self, other: Self, sign: int = 1) -> Self:
         def combined(own: tuple[int, ...], others: tuple[int, ...]) -> tuple[int, ...]:
             return tuple(a + sign * b for a, b in zip(own, others, strict=False))
 
@@ -139,7 +139,7 @@ class Preprocessor:
             cross_products=own and cross and own.plus(cross, sign),
         )
 
-    def reindex(self, schema: Schema) -> "Preprocessor":
+    def reindex(self, schema: Schema) -> Self:
         """Gives the sums of the same rows under a schema with other levels."""
         sources = _sources([None, *self.schema.terms], [None, *schema.terms])
         counts = self.non_binary and tuple(selected(np.array(self.non_binary), sources).tolist())
@@ -153,17 +153,15 @@ class Preprocessor:
             cross_products=self.cross_products and self.cross_products.select(columns),
         )
 
-    def reordered(self) -> "Preprocessor":
+    def reordered(self) -> Self:
         """Recodes the same rows and levels with the reference levels that a fit would choose."""
         if not self.schema.due:
             return self
         schema = self.schema.reordered()
         shares = schema.in_terms_of(self.schema)
-        return replace(
-            self.reindex(schema),
-            product_sums=self._design_sums.combined(shares),
-            cross_products=self.cross_products and self.cross_products.combined(shares),
-        )
+        sums = self._design_sums.combined(shares)
+        cross = self.cross_products and self.cross_products.combined(shares)
+        return replace(self.reindex(schema), product_sums=sums, cross_products=cross)
 
     def columns_for(self, schema: Schema) -> Positions:
         """Gives the position of each of that schema's columns in this design matrix, or -1."""
@@ -215,6 +213,11 @@ class Preprocessor:
         return self.model.n_parameters(self.n_columns)
 
     @property
+    def starts(self) -> Positions:
+        """Where each linear predictor's coefficients start among the parameters."""
+        return np.arange(self.model.n_outputs) * self.n_columns
+
+    @property
     def total_weight(self) -> float:
         """The sum of the rows' weights, which without weights is their number."""
         return self.sums.total_weight
@@ -227,10 +230,10 @@ class Preprocessor:
     @functools.cached_property
     def prior(self) -> Gaussian:
         """The prior, in the fit's coordinates."""
-        model, width, settings = self.model, self.n_columns, self.settings
-        mean, precision = model.prior(width, settings.prior_scale, settings.intercept_scale).dense()
-        starts = range(0, model.n_outputs * width, width)
-        return Gaussian(mean, centred_precision(precision, starts, self._interactions))
+        settings = self.settings
+        plain = self.model.prior(self.n_columns, settings.prior_scale, settings.intercept_scale)
+        mean, precision = plain.dense()
+        return Gaussian(mean, centred_precision(precision, self.starts, self._interactions))
 
     @functools.cached_property
     def fills(self) -> dict[str, Fraction]:

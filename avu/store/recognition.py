@@ -18,7 +18,7 @@ from avu.store.row_index import DIGEST, Digests, as_learnt, id_digests, row_dige
 from avu.tables.id_lists import read_ids, read_rows_of
 from avu.tables.identity import other_spellings
 from avu.tables.reading import read_as_it_is, read_parts
-from avu.tables.table import Table, each_part
+from avu.tables.table import Table, TableParts, each_part
 
 _NOT_IN_MODEL = "not in the model"
 _EDITED = (
@@ -164,11 +164,10 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
         "on the table as it stands with --allow-changes": short & ~offered,
         f"not in the source as learnt: a row is gone, or {_EDITED}": short & offered,
     }
-    clauses = [
-        f"{_listed([f'ID {id!r}' for id in labels[mask]])} {cause}"
-        for cause, mask in problems.items()
-        if mask.any()
-    ]
+    clauses = []
+    for cause, mask in problems.items():
+        if names := [f"ID {id!r}" for id in labels[mask]]:
+            clauses.append(f"{_listed(names)} {cause}")
     if clauses:
         clauses += _other_spellings(ledger, labels[~known])
         lacking = labels[short & ~offered][:_MOST_NAMED]
@@ -193,8 +192,8 @@ def _other_spellings(ledger: Ledger, unknown: Iterable[str]) -> list[str]:
 
 
 def require_retained(
-    ledger: Ledger, parts: Iterable[Table], erased: Recognised | None = None
-) -> tuple[Iterable[Table], Iterable[Rows]]:
+    ledger: Ledger, parts: TableParts, erased: Recognised | None = None
+) -> tuple[TableParts, Iterable[Rows]]:
     """Checks that a table is exactly the rows that stay, so that a refit is of the right data.
 
     Args:
@@ -233,7 +232,7 @@ def require_retained(
     )
 
 
-def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> Iterable[Table] | None:
+def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> TableParts | None:
     """Picks the rows that stay in the model out of `source`, or gives None if it lacks any."""
 
     def staying(table: Table) -> Table:

@@ -31,10 +31,9 @@ def require_no_id(reference: object, ids: Iterable[str]) -> None:
     text = as_text(reference_text(reference)).casefold()
     for id in ids:
         if (word := id.casefold()) and word in text:
-            before, after = (
-                _EITHER if len(word) < _TELLING_ID else _DIGIT if end.isdigit() else _LETTER
-                for end in (word[0], word[-1])
-            )
+            before, after = (_DIGIT if end.isdigit() else _LETTER for end in (word[0], word[-1]))
+            if len(word) < _TELLING_ID:
+                before = after = _EITHER
             if re.search(f"(?<!{before}){re.escape(word)}(?!{after})", text):
                 raise InputError(
                     f"the reference holds the ID {id!r} of this request, and the log would keep "

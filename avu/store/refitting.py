@@ -1,6 +1,6 @@
 """Fitting a stored model again, which resets its estimate and keeps its log."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from avu.store.draws import Sampling, draws_per_chain
@@ -8,12 +8,12 @@ from avu.store.fitting import Prepared, indexed_as_before, prepare_again, prepar
 from avu.store.ledger import Ledger
 from avu.store.recognition import Recognised, require_retained
 from avu.store.transaction import Transaction
-from avu.tables.table import Table, whole
+from avu.tables.table import TableParts, whole
 
 
 def refit(
     ledger: Ledger,
-    retained: Iterable[Table],
+    retained: TableParts,
     erased: Recognised | None = None,
     notes: Sequence[str] = (),
 ) -> Transaction:
@@ -39,13 +39,15 @@ def refit(
         from avu.store.group_codes import prepared_again  # NumPyro is slow to import
 
         prepared, renumbered = prepared_again(prep, whole(parts))
-        return Transaction(_refitted(ledger, prepared), "retrain", [*notes, *renumbered])
-    return Transaction(_refitted(ledger, prepare_retained(prep, parts)), "retrain", notes)
+    else:
+        prepared, renumbered = prepare_retained(prep, parts), []
+    return Transaction(_refitted(ledger, prepared), "retrain", [*notes, *renumbered])
 
 
-def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Transaction:
+def refit_as_it_stands(ledger: Ledger, parts: TableParts) -> Transaction:
     """Refits on any table with the model's columns, counting rows added, changed and gone."""
-    new = _refitted(ledger, prepared := prepare_again(ledger.preprocessor, parts))
+    prepared = prepare_again(ledger.preprocessor, parts)
+    new = _refitted(ledger, prepared)
     index = indexed_as_before(ledger.preprocessor, prepared, ledger.key) or new.index
     added, changed, gone = ledger.index.changes_to(index, bool(new.schema.id))
     notes = [f"accepted the table as it stands: {added} rows added, {changed} changed, {gone} gone"]

@@ -78,7 +78,9 @@ def erase(
             notes.append(note)
         candidate = _updated(ledger.snapshot, after, rows, method)
         if prep.program and n_erased and not candidate.shortfall(tolerance):
-            candidate = _with_compact_codes(candidate, rows)
+            from avu.store.group_codes import with_compact_codes  # NumPyro is slow to import
+
+            candidate = with_compact_codes(candidate, rows)
         done = escalate(ledger, candidate.masked(n_erased), method, tolerance, erased)
     facts = {"n_erased": n_erased, "n_skipped": len(erased.skipped)}
     unlogged = {"skipped": tuple(erased.skipped), "lost_levels": lost}
@@ -129,12 +131,3 @@ def _updated(snapshot: Snapshot, after: Preprocessor, rows: Rows, method: Method
     usable = info.status == Status.OK and math.isfinite(info.kl_estimate)
     result = carry(new) if usable else None
     return Candidate(result, unlearner.account(model, state, info), info.remainder)
-
-
-def _with_compact_codes(candidate: Candidate, erased: Rows) -> Candidate:
-    """A NumPyro model's layout must not show which groups have left it."""
-    from avu.store.group_codes import with_compact_codes  # NumPyro is slow to import
-
-    assert candidate.snapshot is not None
-    snapshot, objection, notes = with_compact_codes(candidate.snapshot, erased)
-    return candidate._replace(snapshot=snapshot, objection=objection).noting(*notes)

@@ -55,9 +55,7 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests
     numbers, kept = values.view("<u8"), [0, 1, *range(-len(others), 0)]
     for name, (start, stop) in schema.spans.items():
         if (levels := schema.features[name]) is not None:
-            block = rows.x[:, start:stop]
-            codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
-            used, places = np.unique(codes, return_inverse=True)
+            used, places = np.unique(schema.codes_in(rows, name), return_inverse=True)
             names = (_id_digest(key, levels[code].encode(errors="replace")) for code in used)
             numbers[:, start + 1], stop = np.frombuffer(b"".join(names), "<u8")[places], start + 1
         elif name in schema.gappy:  # and an indicator of gaps comes and goes

@@ -1,16 +1,15 @@
 """Erasing rows of an autoregression, which changes the terms of the rows around them."""
 
 import functools
-from collections.abc import Iterable
 
 from avu.core.errors import InputError
 from avu.core.rows import Rows
 from avu.store.ledger import Ledger
 from avu.store.recognition import holds, recognise
-from avu.tables.table import Table, whole
+from avu.tables.table import TableParts, whole
 
 
-def changed_terms(ledger: Ledger, erased: Rows, near: Iterable[Table] | None) -> tuple[Rows, str]:
+def changed_terms(ledger: Ledger, erased: Rows, near: TableParts | None) -> tuple[Rows, str]:
     """Finds the terms of an autoregression whose weighted loss is -log p(D_e | W, D_r).
 
     They are the terms of the erased rows and of the later rows that are conditioned on them, with

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool
 
-from avu.core.arrays import Matrix, Vector
+from avu.core.arrays import Matrix, Positions
 from avu.core.rows import Scaling
 from avu.tables.schema import Schema, Term
 
@@ -77,9 +77,7 @@ def interactions(
     return found
 
 
-def centred_precision(
-    precision: Matrix, starts: Vector | range, mixed: list[Interaction]
-) -> Matrix:
+def centred_precision(precision: Matrix, starts: Positions, mixed: list[Interaction]) -> Matrix:
     """Rewrites a prior's precision so that it applies to interactions with centred numbers.
 
     With I the indicator and z = N / scale, b I + c I z = (b + c centre) I + c I (z - centre). So
@@ -95,5 +93,5 @@ def centred_precision(
         return precision
     centring = np.eye(len(precision))
     for column, _, indicator, centre in coupled:
-        centring[np.add(starts, indicator or 0), np.add(starts, column)] = centre
+        centring[starts + (indicator or 0), starts + column] = centre
     return centring.T @ precision @ centring

@@ -103,11 +103,9 @@ class ColumnSums:
     def plus(self, other: "ColumnSums", sign: int) -> "ColumnSums":
         """Adds the other sums if `sign` is positive, and otherwise subtracts them."""
         combine = operator.add if sign > 0 else operator.sub
-        return ColumnSums(
-            tuple(map(combine, self.first, other.first)),
-            tuple(map(combine, self.second, other.second)),
-            combine(self.n_rows, other.n_rows),
-        )
+        first = tuple(map(combine, self.first, other.first))
+        second = tuple(map(combine, self.second, other.second))
+        return ColumnSums(first, second, combine(self.n_rows, other.n_rows))
 
     def select(self, sources: Iterable[int]) -> "ColumnSums":
         """Picks these columns of x, and the target. A source of -1 gives a column of zeros."""

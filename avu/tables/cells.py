@@ -128,10 +128,7 @@ def under_rules(cells: Column, rules: int) -> Column:
     """Gives the column as that version of the rules reads it."""
     if cells.dtype != object or VersionedCell not in map(type, cells):
         return cells
-    each = (
-        VersionedCell.of(c.now, c.first, rules) if isinstance(c, VersionedCell) else c
-        for c in cells
-    )
+    each = (c.of(c.now, c.first, rules) if isinstance(c, VersionedCell) else c for c in cells)
     return np.fromiter(each, object, len(cells))
 
 

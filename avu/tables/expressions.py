@@ -224,8 +224,10 @@ def _bare_column(node: ast.expr) -> str | None:
 
 
 def _label(node: ast.expr) -> str | None:
-    is_label = isinstance(node, ast.Constant) and isinstance(node.value, str)
-    return as_text(ast.literal_eval(node)) if is_label else None
+    match node:
+        case ast.Constant(str(label)):
+            return as_text(label)
+    return None
 
 
 def _is_text(value: Any) -> bool:
@@ -256,14 +258,11 @@ class _Reader(NamedTuple):
                 return as_text(label)
             case ast.Attribute(value=ast.Name(id="np" | "numpy"), attr="pi" | "e" as constant):
                 return np.float64(getattr(np, constant))
-            case ast.UnaryOp(op=operator, operand=operand) if type(operator) in _OPERATORS:
-                return self._applied(self._function(operator), [self.value(operand)])
-            case ast.BinOp(left=left, op=operator, right=right) if type(operator) in _OPERATORS:
-                values = [self.value(left), self.value(right)]
-                return self._applied(self._function(operator), values)
-            case ast.Compare(left=left, ops=[test], comparators=[right]) if (
-                type(test) in _OPERATORS
-            ):
+            case ast.UnaryOp(operator, operand) if type(operator) in _OPERATORS:
+                return self._operated(operator, operand)
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+                return self._operated(operator, left, right)
+            case ast.Compare(left, [test], [right]) if type(test) in _OPERATORS:
                 sides = self._sides([left, right], by_size=type(test) in _ORDERINGS)
                 return self._applied(_OPERATORS[type(test)], sides)
             case ast.Call(func=function) if ast.unparse(function) in _TIMES:
@@ -278,9 +277,10 @@ class _Reader(NamedTuple):
             "remember erased ones; write its constants out, as in I((age - 40) ** 2)"
         )
 
-    def _function(self, operator: ast.AST) -> Any:
+    def _operated(self, operator: ast.AST, *operands: ast.expr) -> Any:
         earlier = _BY_FIRST_RULES if self.table.rules == FIRST_RULES else {}
-        return (_OPERATORS | earlier)[type(operator)]
+        function = (_OPERATORS | earlier)[type(operator)]
+        return self._applied(function, list(map(self.value, operands)))
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(f"cannot compute the formula's {self.expression}: {cause}")

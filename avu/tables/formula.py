@@ -81,9 +81,8 @@ class Formula(NamedTuple):
         import pandas as pd
 
         alias = {name: f"f{i}" for i, name in enumerate(self.factors)}
-        sample = pd.DataFrame(
-            {alias[name]: ["a", "b"] if name in categorical else [0.0, 1.0] for name in alias}
-        )
+        cells = {alias[name]: ["a", "b"] if name in categorical else [0.0, 1.0] for name in alias}
+        sample = pd.DataFrame(cells)
         text = " + ".join(["1", *(":".join(map(alias.__getitem__, term)) for term in self.terms)])
         spec = formulaic.model_matrix(text, sample, cluster_by="numerical_factors").model_spec
         return [

@@ -22,7 +22,7 @@ from avu.tables.cells import (
     under_rules,
     without_tail,
 )
-from avu.tables.table import Table
+from avu.tables.table import Table, TableParts
 
 _ROUNDED = "was rounded to a float, and may now be someone else's; read IDs as text"
 _NUMBER = re.compile(r"0*(\d+)(?:\.(\d*?)0*)?")
@@ -112,7 +112,7 @@ def _may_have_tails(ids: Column) -> bool:
     return "0\n" in text and (".0" in text or "00:00:00" in text)
 
 
-def mixes_tails(parts: Iterable[Table], column: str) -> bool:
+def mixes_tails(parts: TableParts, column: str) -> bool:
     """Says whether a column has IDs with different suffixes, such as both 7 and 8.0.
 
     The suffix may then be all that tells two IDs apart, so it must be kept.

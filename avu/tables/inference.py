@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from avu.tables.identity import mixes_tails
 from avu.tables.levels import levels_of, names_no_level
 from avu.tables.numbers import is_numeric, missing_cells, parse_numbers, read_numbers
 from avu.tables.schema import Schema
-from avu.tables.table import Table, each_part
+from avu.tables.table import Table, TableParts, each_part
 
 if TYPE_CHECKING:
     from avu.models.family import Family
@@ -91,9 +91,7 @@ class Roles:
         )
 
 
-def infer_schema(
-    parts: Iterable[Table], model: Family, roles: Roles
-) -> tuple[Schema, Iterable[Table]]:
+def infer_schema(parts: TableParts, model: Family, roles: Roles) -> tuple[Schema, TableParts]:
     """Infers the schema for a model with a design matrix.
 
     It parses any formula and settles which columns are features. `infer_columns` does the rest.
@@ -138,13 +136,13 @@ def infer_schema(
 
 
 def infer_columns(
-    parts: Iterable[Table],
+    parts: TableParts,
     model: Family | None,
     roles: Roles,
     columns: list[str],
     coded: Sequence[str] = (),
     formula: Formula | None = None,
-) -> tuple[Schema, Iterable[Table]]:
+) -> tuple[Schema, TableParts]:
     """Infers the types and levels of the chosen columns, and checks for likely mistakes.
 
     Types are judged from the first part of the table, and levels are collected from all of it.
@@ -206,11 +204,11 @@ def infer_columns(
     return schema, parts
 
 
-def _drops_tails(schema: Schema, parts: Iterable[Table]) -> bool:
+def _drops_tails(schema: Schema, parts: TableParts) -> bool:
     return schema.id is not None and not mixes_tails(parts, schema.id)
 
 
-def renewed(schema: Schema, parts: Iterable[Table]) -> Schema:
+def renewed(schema: Schema, parts: TableParts) -> Schema:
     """Updates a model's schema for a refit, which reads its table by the present rules.
 
     Args:
@@ -276,7 +274,7 @@ def _by_number(schema: Schema) -> Schema:
 
 
 def _require_categories(
-    parts: Iterable[Table], name: str, levels: list[str], may_be_unique: bool
+    parts: TableParts, name: str, levels: list[str], may_be_unique: bool
 ) -> None:
     """Refuses text that is more likely an ID, or one category typed in two ways."""
     many = len(levels) > _FEW_UNIQUE and not may_be_unique
@@ -294,7 +292,7 @@ def _require_categories(
 
 
 def require_one_spelling(
-    parts: Iterable[Table], name: str, levels: Sequence[str], remedy: str, known: Sequence[str] = ()
+    parts: TableParts, name: str, levels: Sequence[str], remedy: str, known: Sequence[str] = ()
 ) -> None:
     """Refuses a level that differs from another only in case, spaces or a final full stop.
 
@@ -316,7 +314,7 @@ def require_one_spelling(
             )
 
 
-def check_totals(parts: Iterable[Table], schema: Schema) -> None:
+def check_totals(parts: TableParts, schema: Schema) -> None:
     """Looks for a row of totals, in the first row and in the last three.
 
     The signs are a label such as "Total", and a value that is the sum of the rest of its column.

@@ -70,9 +70,7 @@ def spelt_as(table: Table, levels: Mapping[str, list[str] | None]) -> Table:
         if not (known and table.has(name)):
             continue
         cells = table.text(name)
-        names: dict[str, str] = {
-            own: VersionedCell.of(own, own) for own in MISSING.intersection(known)
-        }
+        names: dict[str, str] = {na: VersionedCell.of(na, na) for na in MISSING.intersection(known)}
         if new := set(cells).difference(known, MISSING):
             meanings = list(map(meaning, known))
             counts = Counter(meanings)

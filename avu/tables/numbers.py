@@ -34,9 +34,8 @@ def missing_cells(values: Column) -> Column:
         return np.isnan(values)
     gaps = np.fromiter(map(MISSING.__contains__, values), bool, len(values))
     if VersionedCell in map(type, found := values[gaps]):
-        gaps[gaps] = [
-            not (c and isinstance(c, VersionedCell) and c.rules > FIRST_RULES) for c in found
-        ]
+        declared = (c and isinstance(c, VersionedCell) and c.rules > FIRST_RULES for c in found)
+        gaps[gaps] = [not is_category for is_category in declared]
     return gaps
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from avu.tables.cells import VersionedCell, as_text, cell_column, exact_below
 from avu.tables.table import (
     LazyParts,
     Table,
+    TableParts,
     check_limit,
     check_shape,
     if_damaged,
@@ -43,7 +44,7 @@ def read_parquet(path: Path) -> Table:
         return _as_table(file.read(), path, file.metadata.num_rows)
 
 
-def parquet_parts(path: Path) -> Iterable[Table]:
+def parquet_parts(path: Path) -> TableParts:
     """Gives a Parquet file in parts. A long one is read from disk again on every pass.
 
     A fit makes many passes, so the file must not change meanwhile.
@@ -70,7 +71,7 @@ def parquet_parts(path: Path) -> Iterable[Table]:
     return LazyParts(produce, lambda: read_parquet(path))
 
 
-def folder_parts(folder: Path) -> Iterable[Table]:
+def folder_parts(folder: Path) -> TableParts:
     """Gives the Parquet files under a folder as one table in parts, in order of their paths.
 
     A column that some of the files lack is missing in their rows. A subfolder named key=value gives
@@ -146,11 +147,12 @@ def _flaw_of(folder: Path) -> str | None:
 
 def _shape(metadata: Any) -> tuple[int, int]:
     """Counts rows and columns. A column of lists counts for as many as a list holds."""
-    groups = map(metadata.row_group, range(min(1, metadata.num_row_groups)))
-    counts = [
-        g.column(i).num_values / (g.num_rows or 1) for g in groups for i in range(g.num_columns)
-    ]
-    return metadata.num_rows, max(metadata.num_columns, round(sum(counts)))
+    width = 0.0
+    if metadata.num_row_groups:
+        group = metadata.row_group(0)
+        columns = map(group.column, range(group.num_columns))
+        width = sum(column.num_values / (group.num_rows or 1) for column in columns)
+    return metadata.num_rows, max(metadata.num_columns, round(width))
 
 
 @contextmanager

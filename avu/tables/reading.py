@@ -25,6 +25,7 @@ from avu.tables.table import (
     MAX_ROWS,
     LazyParts,
     Table,
+    TableParts,
     check_limit,
     each_part,
     read_columns,
@@ -147,7 +148,7 @@ def read_as_it_is(
     return replace(table, decimal=decimal)
 
 
-def read_parts(source: Any, decimal: str | None = None, **options: Any) -> Iterable[Table]:
+def read_parts(source: Any, decimal: str | None = None, **options: Any) -> TableParts:
     """Gives a table as parts that can be read many times, so long Parquet can stay on disk.
 
     Any other source becomes a list of one part. The arguments are those of `read_as_it_is`.

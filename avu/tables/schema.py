@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ from avu.tables.table import (
     MAX_MAGNITUDE,
     MAX_PARAMETERS,
     Table,
+    TableParts,
     check_limit,
     each_part,
     unique_names,
@@ -123,8 +124,10 @@ class Schema:
     def products(self) -> dict[tuple[Term, ...], str]:
         """Maps the terms that each column of the design matrix multiplies to its name."""
         if self.formula is None:
-            named = {((a, b),): a if b is None else f"{a}={b}" for a, b in self.terms}
-            return {(): "intercept", **named}
+            products: dict[tuple[Term, ...], str] = {(): "intercept"}
+            for name, level in self.terms:
+                products[((name, level),)] = name if level is None else f"{name}={level}"
+            return products
 
         def columns(name: str, reduced: bool) -> list[tuple[Term, str]]:
             start, stop = self.spans[name]
@@ -133,7 +136,7 @@ class Schema:
                 for term in self.terms[start - 1 + reduced : stop - 1]
             ]
 
-        products: dict[tuple[Term, ...], str] = {(): "Intercept"}
+        products = {(): "Intercept"}
         for factors in self.formula:
             each = [columns(*factor) for factor in reversed(factors)]
             remedy = "leave out an interaction"
@@ -253,11 +256,10 @@ class Schema:
     def first_gap(self, table: Table, with_target: bool = True) -> str | None:
         """Says where the first cell that `gaps` marks is, or gives None if there is none."""
         gaps = self.gaps(table, with_target=with_target)
-        if not any(map(np.count_nonzero, gaps.values())):
-            return None
-        return table.where(*min((int(at.argmax()), name) for name, at in gaps.items() if at.any()))
+        places = [(int(at.argmax()), name) for name, at in gaps.items() if np.count_nonzero(at)]
+        return table.where(*min(places)) if places else None
 
-    def complete_parts(self, parts: Iterable[Table]) -> Iterable[Table]:
+    def complete_parts(self, parts: TableParts) -> TableParts:
         """Applies the rule for missing values, and leaves out rows with a weight of zero.
 
         A warning counts any rows that are left out.
@@ -389,7 +391,7 @@ class Schema:
         """Gives each row's checked ID as text, or None if the model has no column of IDs."""
         return None if self.id is None else self.identity.checked(table)
 
-    def with_levels_of(self, parts: Iterable[Table], model: Family | None) -> Schema:
+    def with_levels_of(self, parts: TableParts, model: Family | None) -> Schema:
         """Gives the schema for the same columns, with the levels and classes of this table.
 
         Args:
@@ -476,6 +478,11 @@ class Schema:
             computed=tuple(names.get(name, name) for name in self.computed),
         )
 
+    def codes_in(self, rows: Rows, name: str) -> Column:
+        """Gives each encoded row's level of a text feature, as its position among the levels."""
+        block = np.asarray(rows.x[:, slice(*self.spans[name])])
+        return block[:, 0].astype(int) if name in self.coded else block.argmax(1)
+
     def level_of_each(self, table: Table, name: str) -> Column:
         """Gives each row's level of a feature. A number that is present has the level ""."""
         if self.features[name] is not None:
@@ -503,12 +510,13 @@ class Schema:
             names = [name for name in names if self.features.get(name) is None]
         if self.missing == "indicator":
             names = [name for name in names if name in self.widths or name not in self.features]
-        return {
-            name: np.isnan(table.vectors(name, self.widths[name])).any(1)
-            if name in self.widths
-            else missing_cells(table.column(name))
-            for name in names
-        }
+
+        def missing(name: str) -> Column:
+            if name in self.widths:
+                return np.isnan(table.vectors(name, self.widths[name])).any(1)
+            return missing_cells(table.column(name))
+
+        return {name: missing(name) for name in names}
 
     def _labels(self, table: Table) -> tuple[Column, Any]:
         """Gives the labels as text, and which each row has. Each number is spelt only once."""
@@ -537,9 +545,7 @@ class Schema:
         return classes
 
 
-def _without(
-    parts: Iterable[Table], unwanted: Callable[[Table], Column], cause: str
-) -> Iterable[Table]:
+def _without(parts: TableParts, unwanted: Callable[[Table], Column], cause: str) -> TableParts:
     if not (count := sum(int(unwanted(table).sum()) for table in parts)):
         return parts
     warn(f"left out {count} rows with {cause}")

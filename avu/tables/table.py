@@ -8,7 +8,7 @@ from collections import Counter, UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from jaxtyping import Shaped
@@ -199,6 +199,10 @@ class Table:
         columns = {name: values[rows] for name, values in self.columns.items()}
         places, kept = self.places[rows], self.positions[rows]
         return replace(self, columns=columns, places=places, kept=kept, index=None)
+
+
+# A table in parts that can be read more than once: a list, or a `LazyParts`.
+TableParts: TypeAlias = Iterable[Table]
 
 
 def joined(tables: list[Table]) -> Table:
@@ -392,7 +396,7 @@ def each_part(function: Callable[[_Part], _Result], parts: Iterable[_Part]) -> I
     return list(map(function, parts))
 
 
-def sliced(parts: Iterable[Table], size: int) -> Iterable[Table]:
+def sliced(parts: TableParts, size: int) -> TableParts:
     """Gives the same rows in parts of at most `size` rows."""
 
     def produce() -> Iterator[Table]:
