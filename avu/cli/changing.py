@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,14 +53,9 @@ def fit(
     with locked(out) if is_main_process() else nullcontext():
         if is_main_process():
             require_replaceable(out, (), force)
-        fitted = avu.fit(
-            parts,
-            learner=learner,
-            noise=noise,
-            weights=weights,
-            positive=positive,
-            **fitting.arguments(cells),
-        )
+        arguments = fitting.arguments(cells)
+        arguments.update(learner=learner, noise=noise, weights=weights, positive=positive)
+        fitted = avu.fit(parts, **arguments)
         if not is_main_process():
             return
         fitted.save(out, overwrite=force)
@@ -104,22 +99,14 @@ def forget(
     rows, found_in, rest, near = (
         file and reading.parts(file, sheet=sheets[file]) for file in files
     )
-
-    def request(model: "avu.FittedModel") -> "avu.Receipt":
+    with _changing(path, function, dry_run) as model:
         wanted = ids and requested_ids(
             model._ledger, ids, encoding=reading.encoding, sheet=sheets[ids]
         )
-        by_id: dict[str, Any] = {
-            "ids": wanted,
-            "source": found_in,
-            "unknown": unknown,
-            "reference": reference,
-        }
-        return model.forget(
-            rows, method, tolerance, rest, unlearner=unlearner, neighbours=near, **by_id
-        )
-
-    _serve(request, path, function, as_json, dry_run)
+        given: dict[str, Any] = {"ids": wanted, "source": found_in, "unknown": unknown}
+        given |= {"unlearner": unlearner, "neighbours": near, "reference": reference}
+        receipt = model.forget(rows, method, tolerance, rest, **given)
+    _report_change(receipt, path, as_json, dry_run)
 
 
 def learn(
@@ -137,11 +124,9 @@ def learn(
     """Add the rows of a table to a model."""
     _check_order(table, "learn")
     rows = reading.table(table)
-
-    def request(model: "avu.FittedModel") -> "avu.Receipt":
-        return model.learn(rows, method, tolerance, unlearner=unlearner, reference=reference)
-
-    _serve(request, path, function, as_json, dry_run)
+    with _changing(path, function, dry_run) as model:
+        receipt = model.learn(rows, method, tolerance, unlearner=unlearner, reference=reference)
+    _report_change(receipt, path, as_json, dry_run)
 
 
 def refit(
@@ -156,13 +141,10 @@ def refit(
     as_json: Json = False,
 ) -> None:
     """Fit again to the rows that remain, and keep the log."""
-
-    def request(model: "avu.FittedModel") -> "avu.Receipt":
-        return model.refit(
-            reading.parts(retained), allow_changes=allow_changes, reference=reference
-        )
-
-    _serve(request, path, function, as_json)
+    with _changing(path, function) as model:
+        parts = reading.parts(retained)
+        receipt = model.refit(parts, allow_changes=allow_changes, reference=reference)
+    _report_change(receipt, path, as_json, dry_run=False)
 
 
 def _check_order(table: Path | None, command: str) -> None:
@@ -175,41 +157,37 @@ def _check_order(table: Path | None, command: str) -> None:
         )
 
 
-def _serve(
-    request: Callable[["avu.FittedModel"], "avu.Receipt"],
-    path: Path,
-    function: str | None,
-    as_json: bool,
-    dry_run: bool = False,
-) -> None:
+@contextmanager
+def _changing(path: Path, code: str | None, dry_run: bool = False) -> Iterator["avu.FittedModel"]:
+    """Opens a model under its file's lock, and saves it if the block does not raise."""
     from avu.store.model_file import locked
 
     with locked(path):
-        model = avu.load(path, function)
-        receipt = request(model)
+        model = avu.load(path, code)
+        yield model
         if not dry_run:
             model.save(path)
-    report(_receipt_text(receipt, as_json, dry_run), None if dry_run else path)
 
 
-def _receipt_text(receipt: "avu.Receipt", as_json: bool, dry_run: bool) -> str:
-    if as_json:
-        return dumps({**vars(receipt), "dry_run": dry_run})
+def _report_change(receipt: "avu.Receipt", path: Path, as_json: bool, dry_run: bool) -> None:
+    text = dumps({**vars(receipt), "dry_run": dry_run}) if as_json else _summary(receipt, dry_run)
+    report(text, None if dry_run else path)
+
+
+def _summary(receipt: "avu.Receipt", dry_run: bool) -> str:
     verb, count = ("Would erase" if dry_run else "Erased"), receipt.n_erased
     if receipt.n_added and receipt.method != "retrain":
         verb, count = ("Would add" if dry_run else "Added"), receipt.n_added
     skipped = "".join(f" {name}" for name in receipt.skipped)
-    kl, epsilon = map(rounded_up, (receipt.kl_bound, receipt.epsilon(1e-4)))
-    bound = f"Proved for one release: KL {kl:g}, and epsilon {epsilon:g} at delta 1e-4."
-    lines = [
-        f"{verb} {count} rows by {receipt.method}, leaving {receipt.n_rows}.",
-        *[f"Skipped {receipt.n_skipped} that are not in the model.{skipped}"]
-        * bool(receipt.n_skipped),
-        *(f"Gone from {name}: {', '.join(own)}." for name, own in receipt.lost_levels.items()),
-        f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.",
-        *([bound] if math.isfinite(receipt.kl_bound) else []),
-        *(f"{name}: {value:.4g}" for name, value in receipt.diagnostics.items()),
-    ]
+    lines = [f"{verb} {count} rows by {receipt.method}, leaving {receipt.n_rows}."]
+    if receipt.n_skipped:
+        lines.append(f"Skipped {receipt.n_skipped} that are not in the model.{skipped}")
+    lines += [f"Gone from {name}: {', '.join(gone)}." for name, gone in receipt.lost_levels.items()]
+    lines.append(f"Estimated KL to retraining: {receipt.kl_estimate:.3g} nats.")
+    if math.isfinite(receipt.kl_bound):
+        kl, epsilon = map(rounded_up, (receipt.kl_bound, receipt.epsilon(1e-4)))
+        lines.append(f"Proved for one release: KL {kl:g}, and epsilon {epsilon:g} at delta 1e-4.")
+    lines += [f"{name}: {value:.4g}" for name, value in receipt.diagnostics.items()]
     if not dry_run:
         lines.append(f"Keep this hash for `avu verify --head`: {receipt.hash}")
     return "\n".join(lines)

@@ -91,7 +91,7 @@ class CoordinateChange:
         if not (self.state and frozen.any()):
             return maps
         handed, slopes = np.zeros((2, len(frozen), len(frozen)))
-        for start in range(0, self.new.model.n_outputs * width, width):
+        for start in self.new.starts:
             for column, shares in self._new_references.items():
                 handed[start : start + width, start + column] = shares
         maps = _sheared(*maps, handed * ~frozen[:, None])
@@ -107,20 +107,16 @@ class CoordinateChange:
         # old one makes the change of prior small. Its coefficient is then reset to the prior.
         scaling.scale[:-1][new.flat] = 1.0
         forward, back = map(old.model.reparametrisation, (scaling, scaling.inverse()))
-        if not old.fills:
-            return forward, back
-        return (
-            forward._replace(matrix=forward.matrix @ self._refilling(1)),
-            Affine(self._refilling(-1) @ back.matrix, back.shift),
-        )
+        if old.fills:
+            forward = forward._replace(matrix=forward.matrix @ self._refilling(1))
+            back = back._replace(matrix=self._refilling(-1) @ back.matrix)
+        return forward, back
 
     def _refilling(self, sign: int) -> Matrix:
         """Gives the matrix by which missing-value indicators make up for new fill values."""
         old, matrix = self.old, np.eye(self.old.n_parameters)
-        moves = {
-            name: sign * float(fill - self.new.fills[name]) for name, fill in old.fills.items()
-        }
-        starts = np.arange(old.model.n_outputs) * old.n_columns
+        moves = {name: sign * float(old.fills[name] - self.new.fills[name]) for name in old.fills}
+        starts = old.starts
         for source, column, factor in old.schema.filling(moves):
             matrix[starts + source, starts + column] = factor
         return old.model.reparametrisation(old.scaling).matrix @ matrix @ old.unscaling.matrix
@@ -157,11 +153,9 @@ class CoordinateChange:
         own = parameters_of(self.old, self.old.unread & ~self.new.unread)
         if not own.any():
             return state
-        prior, plain = state.prior, Statistic("gaussian")
+        model, prior, plain = self.old.model, state.prior, Statistic("gaussian")
         start = _swapped(state.posterior, prior, self.refit_prior)
-        fit = jax.device_get(F.learn(self.old.model, added.padded(), prior=start, statistic=plain))[
-            0
-        ]
+        fit, _ = jax.device_get(F.learn(model, added.padded(), prior=start, statistic=plain))
         coupling = fit.precision[own]
         conditional = coupling.T @ np.linalg.solve(coupling[:, own], coupling)
         factors = Gaussian(prior.mean, prior.precision * own), Gaussian(fit.mean, conditional)
@@ -180,15 +174,12 @@ class CoordinateChange:
         if self.moves:
             (matrix, shift), back = self.maps
             draws = None if state.draws is None else state.draws @ matrix.T + shift
-            state = _mapped(
-                replace(state, draws=draws), matrix @ state.mean + shift, back.pull_back_derivative
-            )
+            mean = matrix @ state.mean + shift
+            state = _mapped(replace(state, draws=draws), mean, back.pull_back_derivative)
             if end.flat.any() or self.frozen.any():
                 state = _reset(state, self.frozen | parameters_of(end, end.flat), end.prior)
-        state, final = (
-            replace(state, prior=end.prior, n_rows=np.array(end.total_weight)),
-            _with_rows_only(end),
-        )
+        state = replace(state, prior=end.prior, n_rows=np.array(end.total_weight))
+        final = _with_rows_only(end)
         return _renamed(final), reindex(state, end, final)
 
 
@@ -196,7 +187,7 @@ def _recoding(source: Preprocessor, target: Preprocessor) -> Affine:
     """Gives the map between two preprocessors' parameters, for other reference levels."""
     matrix, width = np.eye(source.n_parameters), source.n_columns
     shares = source.schema.in_terms_of(target.schema).T
-    for start in range(0, source.model.n_outputs * width, width):
+    for start in source.starts:
         matrix[start : start + width, start : start + width] = shares
     raw = _followed(source.unscaling, Affine(matrix, np.zeros(len(matrix))))
     return _followed(raw, target.model.reparametrisation(target.scaling))
@@ -253,15 +244,14 @@ def _with_rows_only(prep: Preprocessor) -> Preprocessor:
         return prep
     schema = prep.schema
     if not prep.program:
-        left = {
-            name: own - {b for a, b in gone if a == name} for name, own in schema.levels.items()
-        }
+        left = schema.levels
+        for name, level in gone:
+            left[name] -= {level}
         return prep.reindex(replace(schema.with_levels(left), due={}))
-    features = {
-        name: levels
-        and [f"{NAMELESS}{i}" if (name, level) in gone else level for i, level in enumerate(levels)]
-        for name, levels in schema.features.items()
-    }
+    features = dict(schema.features)
+    for name, level in gone:
+        levels = enumerate(features[name] or [])
+        features[name] = [f"{NAMELESS}{i}" if each == level else each for i, each in levels]
     return replace(prep, schema=replace(schema, features=features))
 
 
@@ -294,18 +284,16 @@ def reindex(state: State, old: Preprocessor, prep: Preprocessor) -> State:
     too_wide = isinstance(higher, DenseThirdOrder) and len(sources) > MAX_CUBIC_PARAMETERS
     was_read = isinstance(higher, Sketch) and (gone & ~parameters_of(old, old.unread)).any()
     higher = higher.select(sources) if higher and not (too_wide or was_read) else None
-    q, draws = (
-        Gaussian(moved(state.mean), precision),
-        None if state.draws is None else moved(state.draws),
-    )
+    q = Gaussian(moved(state.mean), precision)
+    draws = None if state.draws is None else moved(state.draws)
     return state.at(q, higher=higher, prior=prep.prior, draws=draws)
 
 
 def parameters_for(old: Preprocessor, new: Preprocessor) -> Positions:
     """Gives the position of each new parameter among the old ones, or -1 if it has none."""
-    columns, width, n_outputs = old.columns_for(new.schema), old.n_columns, old.model.n_outputs
-    blocks = [np.where(columns < 0, -1, columns + k * width) for k in range(n_outputs)]
-    return np.concatenate([*blocks, np.arange(n_outputs * width, old.n_parameters)])
+    columns, n_coefficients = old.columns_for(new.schema), old.model.n_outputs * old.n_columns
+    blocks = [np.where(columns < 0, -1, start + columns) for start in old.starts]
+    return np.concatenate([*blocks, np.arange(n_coefficients, old.n_parameters)])
 
 
 def parameters_of(prep: Preprocessor, columns: Mask) -> Mask:

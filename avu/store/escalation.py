@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from avu.store.recognition import Recognised, remaining_rows, require_retained
 from avu.store.refitting import refit
 from avu.store.snapshot import Snapshot
 from avu.store.transaction import Transaction
-from avu.tables.table import Table, each_part
+from avu.tables.table import TableParts, each_part
 from avu.unlearners.methods import Method
 from avu.unlearners.unlearner import Account
 
@@ -43,7 +42,7 @@ class Tolerance:
 
     asked: float | None
     by_default: bool
-    retained: Iterable[Table] | None = None
+    retained: TableParts | None = None
     source: Any = None
 
     def __post_init__(self) -> None:
@@ -64,7 +63,7 @@ class Tolerance:
         coarse = rounded_up(estimate, 1)  # a note is logged
         return f"the estimate of up to {coarse:g} nats is past the tolerance of {self.limit:g}"
 
-    def remaining(self, ledger: Ledger, erased: Recognised) -> Iterable[Table] | None:
+    def remaining(self, ledger: Ledger, erased: Recognised) -> TableParts | None:
         """The rows that stay, if the request came with all of them."""
         if self.retained is not None or self.source is None:
             return self.retained
@@ -101,10 +100,8 @@ class Candidate(NamedTuple):
         """Says why it cannot be accepted, if it cannot."""
         if self.snapshot is not None:
             return self.objection or tolerance.breach(self.snapshot.kl_estimate)
-        figures, diagnostics = (
-            " (Pareto k {pareto_k:.2f}, {effective_draws:.0f} effective draws)",
-            self.account.diagnostics,
-        )
+        figures = " (Pareto k {pareto_k:.2f}, {effective_draws:.0f} effective draws)"
+        diagnostics = self.account.diagnostics
         details = figures.format_map(diagnostics) if "pareto_k" in diagnostics else ""
         return f"{self.account.method} gave no valid posterior{details}"
 
@@ -140,14 +137,12 @@ def escalate(
     retained = tolerance.remaining(ledger, erased) if wanted and erased else None
     if retained is None or erased is None:
         if cause:
-            raise ToleranceError(
-                f"{cause}; nothing was changed. {_remedy(ledger, tolerance, erased)}"
-            )
+            remedy = _remedy(ledger, tolerance, erased)
+            raise ToleranceError(f"{cause}; nothing was changed. {remedy}")
         return _accepted(ledger, candidate, erased)
     if snapshot and snapshot.polishes and not exposed:
-        candidate = candidate.noting(
-            *[f"polished, because {cause}"] * bool(cause and not method.repair)
-        )
+        if cause and not method.repair:
+            candidate = candidate.noting(f"polished, because {cause}")
         candidate = _repaired(ledger, candidate, method, tolerance, retained, erased)
         if candidate.snapshot:
             return _accepted(ledger, candidate, erased)
@@ -168,12 +163,12 @@ def _repaired(
     candidate: Candidate,
     method: Method,
     tolerance: Tolerance,
-    retained: Iterable[Table],
+    retained: TableParts,
     erased: Recognised,
 ) -> Candidate:
     """After the method's own repair, and after a polish if that is not enough."""
     assert candidate.snapshot is not None
-    snapshot, old, polish = candidate.snapshot, ledger.snapshot.preprocessor, method.polish
+    snapshot, old, polish = candidate.snapshot, ledger.preprocessor, method.polish
     model, raw = snapshot.preprocessor.model, require_retained(ledger, retained, erased)[1]
     if snapshot.preprocessor.n_columns != old.n_columns:
         columns = old.columns_for(snapshot.preprocessor.schema)
@@ -197,13 +192,8 @@ def _accepted(ledger: Ledger, candidate: Candidate, erased: Recognised | None) -
     snapshot, account = candidate.snapshot, candidate.account
     # A gradient that was left over would be the erased rows' own.
     assert snapshot is not None and snapshot.state.gradient is None
-    proof = snapshot.state.proof
-    diagnostics = {**account.diagnostics, **({"distance_bound": proof.distance} if proof else {})}
-    notes = [*account.notes, *snapshot.advice]
-    return Transaction(
-        replace(ledger, snapshot=snapshot),
-        account.method,
-        notes,
-        {"diagnostics": diagnostics},
-        erased,
-    )
+    diagnostics = dict(account.diagnostics)
+    if proof := snapshot.state.proof:
+        diagnostics["distance_bound"] = proof.distance
+    notes, facts = [*account.notes, *snapshot.advice], {"diagnostics": diagnostics}
+    return Transaction(replace(ledger, snapshot=snapshot), account.method, notes, facts, erased)

@@ -32,7 +32,7 @@ from avu.tables.inference import (
     require_one_spelling,
 )
 from avu.tables.schema import Schema
-from avu.tables.table import MAX_CELLS, Table, check_limit, each_part, sliced, whole
+from avu.tables.table import MAX_CELLS, Table, TableParts, check_limit, each_part, sliced, whole
 
 # A built-in model's name, "file.py:name", a `Likelihood`, or what `from_numpyro` returns.
 ModelLike: TypeAlias = str | NumPyroModel | Likelihood
@@ -58,11 +58,11 @@ class Prepared(NamedTuple):
     """
 
     preprocessor: Preprocessor
-    tables: Iterable[Table]
+    tables: TableParts
     raw: Iterable[Rows]
 
     @classmethod
-    def of(cls, settings: Settings, schema: Schema, tables: Iterable[Table], model: Family) -> Self:
+    def of(cls, settings: Settings, schema: Schema, tables: TableParts, model: Family) -> Self:
         """Encodes and sums the tables under a schema that is already settled.
 
         Raises:
@@ -70,17 +70,16 @@ class Prepared(NamedTuple):
         """
         if (renamed := schema.without_lost_references()) is not schema:
             schema, tables = renamed, each_part(renamed.with_factors, tables)
-        size = schema.sized(model).n_parameters(schema.n_columns)
-        _check_width(settings, size)
+        sized = schema.sized(model)
+        _check_width(settings, sized.n_parameters(schema.n_columns))
         many_passes = snapshot_type(settings.at_mode).many_passes
         tables = in_parts(tables, schema) if many_passes else tables
         lengths = list(map(len, tables))
         check_limit(max(lengths) * schema.n_columns, MAX_CELLS, "encoded cells", _NARROWER)
-        raw = each_part(lambda table: schema.encode(table, schema.sized(model)), tables)
+        raw = each_part(lambda table: schema.encode(table, sized), tables)
         raw = cached_if_small(raw, sum(lengths) * schema.n_columns) if many_passes else raw
-        return cls(
-            Preprocessor.of(settings, schema, raw, None if model.packaged else model), tables, raw
-        )
+        own_model = None if model.packaged else model
+        return cls(Preprocessor.of(settings, schema, raw, own_model), tables, raw)
 
     def fitted_and_indexed(self, sampling: Sampling, key: bytes) -> tuple[Snapshot, RowIndex]:
         """Fits the model, and hashes its rows with `key`.
@@ -104,11 +103,10 @@ def _check_width(settings: Settings, size: int) -> None:
     hint = f"learner='mode' fits up to {AtMode.max_parameters:,} and erases rows far quicker"
     check_limit(size, limit, "parameters", _NARROWER + f", or note that {hint}" * has_mode)
     if has_mode and size > MAX_SKETCHED_PARAMETERS:
-        message = f"a Gaussian posterior of {size:,} parameters is slow; {hint}"
-        warn(message)
+        warn(f"a Gaussian posterior of {size:,} parameters is slow; {hint}")
 
 
-def in_parts(tables: Iterable[Table], schema: Schema) -> Iterable[Table]:
+def in_parts(tables: TableParts, schema: Schema) -> TableParts:
     """Cuts tables into parts of about 16 MB once encoded, or longer ones if they are very wide."""
     return sliced(tables, max(CHUNK, _PART_CELLS // schema.n_columns))
 
@@ -166,14 +164,14 @@ def target_of(target: str | None, model: _Resolved, formula: str | None = None) 
     """
     if formula is not None:
         return target or ""
-    if target is None and isinstance(model, NumPyroModel) and model.observed:
+    if target is not None:
+        return target
+    if isinstance(model, NumPyroModel) and model.observed:
         return model.observed[0]
-    if target is None:
-        raise InputError("name the column to predict, with --target or --formula")
-    return target
+    raise InputError("name the column to predict, with --target or --formula")
 
 
-def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Settings) -> Prepared:
+def prepare(parts: TableParts, roles: Roles, model: _Resolved, settings: Settings) -> Prepared:
     """Works out what a table's columns mean, checks them, and encodes and sums the rows.
 
     Args:
@@ -208,7 +206,7 @@ def prepare(parts: Iterable[Table], roles: Roles, model: _Resolved, settings: Se
     return Prepared(Preprocessor.of(settings, schema, [raw]), [table], [raw])
 
 
-def prepare_retained(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
+def prepare_retained(prep: Preprocessor, parts: TableParts) -> Prepared:
     """Prepares a refit on rows that are in the model, once its schema has read them."""
     schema = prep.schema
     if not prep.program:  # its parameters are tied to its levels, however those were read
@@ -235,7 +233,7 @@ def indexed_as_before(prep: Preprocessor, new: Prepared, key: bytes) -> RowIndex
     return None
 
 
-def prepare_again(prep: Preprocessor, parts: Iterable[Table]) -> Prepared:
+def prepare_again(prep: Preprocessor, parts: TableParts) -> Prepared:
     """Prepares a refit on a table that may have other rows, levels and classes than before."""
     schema, settings = prep.schema, prep.settings
     if not (prep.program or prep.series):
@@ -285,13 +283,13 @@ def encode_new_rows(snapshot: Snapshot, table: Table) -> tuple[Schema, Table, Ro
     return schema, table, raw
 
 
-def _screened(schema: Schema, parts: Iterable[Table]) -> Iterable[Table]:
+def _screened(schema: Schema, parts: TableParts) -> TableParts:
     parts = schema.complete_parts(each_part(schema.with_factors, parts))
     check_totals(parts, schema)
     return parts
 
 
-def _require_old_spellings(parts: Iterable[Table], new: Schema, old: Schema) -> None:
+def _require_old_spellings(parts: TableParts, new: Schema, old: Schema) -> None:
     remedy = "fit afresh with --categorical"
     for name, levels in new.features.items():
         require_one_spelling(parts, name, levels or [], remedy, old.features[name] or [])
@@ -299,13 +297,12 @@ def _require_old_spellings(parts: Iterable[Table], new: Schema, old: Schema) -> 
 
 def _require_plain(roles: Roles, model: str) -> None:
     """Refuses options that need a design matrix or row weights, which this model lacks."""
-    given = {
-        "formula": roles.formula is not None,
-        "weights": roles.weights is not None,
-        "indicator of gaps": roles.missing == "indicator",
-    }
-    if unsuited := [name for name, used in given.items() if used]:
-        raise InputError(f"{model} takes no {unsuited[0]}")
+    if roles.formula is not None:
+        raise InputError(f"{model} takes no formula")
+    if roles.weights is not None:
+        raise InputError(f"{model} takes no weights")
+    if roles.missing == "indicator":
+        raise InputError(f"{model} takes no indicator of gaps")
 
 
 def _series_roles(table: Table, roles: Roles) -> tuple[Roles, list[str]]:

@@ -92,7 +92,8 @@ def chosen_rank(prep: Preprocessor, raw: Iterable[Rows], as_guide: bool) -> int:
         InputError: If the statistic that was asked for is not possible for this model.
     """
     size, wanted = prep.prior.mean.size, prep.settings.statistic
-    n_rows, n_cells = (prep.sums.n_rows, prep.sums.n_rows * (len(prep.schema.terms) + 1))
+    n_rows = prep.sums.n_rows
+    n_cells = n_rows * (len(prep.schema.terms) + 1)
     sketches = isinstance(prep.model, GeneralisedLinear) and not as_guide
     if wanted == "gaussian":
         return 0
@@ -131,11 +132,7 @@ def retrain(prep: Preprocessor, raw: Rows) -> Retraining:
 
 
 def _learned(
-    prep: Preprocessor,
-    raw: Iterable[Rows],
-    statistic: Statistic,
-    start: Gaussian | None,
-    aim: float,
+    prep: Preprocessor, raw: Iterable[Rows], kept: Statistic, start: Gaussian | None, aim: float
 ) -> tuple[State, Fit]:
     """Runs the learner that suits the model, to the tolerance `aim`, with a progress bar."""
     model, prior = prep.model, prep.prior
@@ -154,4 +151,4 @@ def _learned(
                 start = start or mean_field_start(slopes_of(model, whole(raw).padded()), prior.mean)
             rows = Blocks(each_part(prep.scaled, raw), prep.sums.n_rows, prep.n_columns)
             learner = Streaming(aim, acceptable=FIT_ERROR, on_pass=on_pass)
-        return F.learn(model, rows, prior=prior, learner=learner, start=start, statistic=statistic)
+        return F.learn(model, rows, prior=prior, learner=learner, start=start, statistic=kept)

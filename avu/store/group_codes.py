@@ -6,7 +6,6 @@ and is made if the function then gives the same densities. Otherwise only a refi
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from avu.models.numpyro_sizes import USUAL_FIRST, Range, gives_size, narrowed, w
 from avu.models.numpyro_structure import prior_terms_at, read_by_level, whole_span
 from avu.models.numpyro_survey import survey
 from avu.models.numpyro_tracing import Argument, Layout
+from avu.store.escalation import Candidate
 from avu.store.fitting import Prepared
 from avu.store.preprocessor import NAMELESS, Preprocessor
 from avu.store.reindexing import reindexed
@@ -32,21 +32,7 @@ from avu.tables.table import Table
 _ROUNDING = 1e-9
 
 
-class CompactCodes(NamedTuple):
-    """A model after its group codes have been compacted.
-
-    Attributes:
-        snapshot: The model.
-        cause: Why the request needs a refit, or None if it does not.
-        notes: What the file still shows of earlier rows, for the receipt.
-    """
-
-    snapshot: Snapshot
-    cause: str | None
-    notes: list[str]
-
-
-def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
+def with_compact_codes(candidate: Candidate, erased: Rows) -> Candidate:
     """Removes what a model's layout still shows of rows that have left it.
 
     The levels of a text column get the codes that a fresh fit would give them. Those that lost
@@ -54,19 +40,23 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
     shrinks with it.
 
     Args:
-        snapshot: The model after the request.
+        candidate: The result of the update.
         erased: The request's rows, as they were encoded before it.
+
+    Returns:
+        The candidate, with an objection if the request needs a refit, and with notes of what the
+        file still shows of earlier rows.
     """
-    cells, schema = erased.cells, snapshot.preprocessor.schema
+    assert candidate.snapshot is not None
+    snapshot, schema = candidate.snapshot, candidate.snapshot.preprocessor.schema
     # Whether this request brought it about, for each column that cannot be closed up.
     stuck = dict[str, bool]()
     for name in filter(schema.features.get, schema.features):
         if closed := _empty_levels_last(snapshot, name, erased):
             snapshot = closed
         else:
-            block = cells[:, slice(*schema.spans[name])]
-            codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
-            stuck[name] = not _live(snapshot.preprocessor, name)[codes].all()
+            live = _live(snapshot.preprocessor, name)
+            stuck[name] = not live[schema.codes_in(erased, name)].all()
 
     program = _program(snapshot.preprocessor)
     snapshot = _narrowed(snapshot, erased)
@@ -75,10 +65,9 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
         column, layout = own[0], _program(snapshot.preprocessor).layout
         if column in coded:
             continue
-        at_an_end = bool(np.isin(cells[:, column], own[1:3]).any())
-        if (
-            str(column) not in snapshot.preprocessor.tallies
-        ):  # an older file cannot tell which codes remain
+        at_an_end = bool(np.isin(erased.cells[:, column], own[1:3]).any())
+        # An older file has no tallies, and so cannot tell which codes remain.
+        if str(column) not in snapshot.preprocessor.tallies:
             stuck |= {layout.name_of(column): False} if at_an_end else {}
         elif closed := _shrunk(snapshot, own, erased):
             snapshot = closed
@@ -93,13 +82,11 @@ def with_compact_codes(snapshot: Snapshot, erased: Rows) -> CompactCodes:
         named = replace(snapshot.preprocessor.schema, classes=_named(classes, live))
         snapshot = replace(snapshot, preprocessor=replace(snapshot.preprocessor, schema=named))
 
-    causes = (
-        f"a value of {name!r} goes with its last row, and the function is another model without it"
-        for name, now in stuck.items()
-        if now
-    )
+    cause = "a value of {!r} goes with its last row, and the function is another model without it"
+    causes = (cause.format(name) for name, now in stuck.items() if now)
     notes = [f"the file may show which values {name!r} once had, until a refit" for name in stuck]
-    return CompactCodes(_trimmed(snapshot), next(causes, None), notes)
+    compacted = candidate._replace(snapshot=_trimmed(snapshot), objection=next(causes, None))
+    return compacted.noting(*notes)
 
 
 def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str]]:
@@ -125,9 +112,8 @@ def prepared_again(prep: Preprocessor, table: Table) -> tuple[Prepared, list[str
     new = in_code_order(schema, table)
     moved = [name for name in new.coded if new.features[name] != schema.features[name]]
     moved += [new.target] * (new.classes != schema.classes)
-    notes = [
-        f"the levels of {name!r} have new codes, in the order of their values" for name in moved
-    ]
+    note = "the levels of {!r} have new codes, in the order of their values"
+    notes = list(map(note.format, moved))
     program, raw = bind_again(_program(prep), old, new, table)
     return Prepared(Preprocessor.of(prep.settings, new, [raw], program), [table], [raw]), notes
 
@@ -137,11 +123,8 @@ def _empty_levels_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot 
 
     The result is None if that would change the model's density.
     """
-    prep, model, live = (
-        snapshot.preprocessor,
-        _program(snapshot.preprocessor),
-        _live(snapshot.preprocessor, name),
-    )
+    prep = snapshot.preprocessor
+    model, live = _program(prep), _live(prep, name)
     count, order = int(live.sum()), np.argsort(~live, kind="stable")
     if live[:count].all():
         return snapshot
@@ -156,9 +139,8 @@ def _empty_levels_last(snapshot: Snapshot, name: str, erased: Rows) -> Snapshot 
         return None
     sources = np.arange(prep.n_parameters)
     sources[np.concatenate(own)] = np.concatenate([own[level] for level in order])
-    before, after = (
-        _with_codes(erased, part, codes) for codes in (order[:count], np.arange(count))
-    )
+    before = _with_codes(erased, part, order[:count])
+    after = _with_codes(erased, part, np.arange(count))
     if not _agree(model, before, model, after, sources):
         return None
 
@@ -193,8 +175,8 @@ def _narrowed(snapshot: Snapshot, erased: Rows) -> Snapshot:
 
 def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
     """Shrinks a column's range to the codes that remain, or gives None if the model changes."""
-    model, (column, least, greatest, count) = _program(snapshot.preprocessor), own
-    codes = _codes(snapshot.preprocessor, column)
+    prep, (column, least, greatest, count) = snapshot.preprocessor, own
+    model, codes = _program(prep), _codes(prep, column)
     part, top = Argument("", "whole", column, column + 1), int(codes[-1])
     rows = _with_codes(erased, part, codes)
 
@@ -210,7 +192,7 @@ def _shrunk(snapshot: Snapshot, own: Range, erased: Rows) -> Snapshot | None:
         except (InputError, ValueError):  # the sites are not blocks of the old ones
             continue
         if _agree(model, rows, replace(model, layout=layout), rows, sources):
-            return reindexed(snapshot, _retallied(snapshot.preprocessor, layout), sources)
+            return reindexed(snapshot, _retallied(prep, layout), sources)
     return None
 
 
@@ -219,7 +201,8 @@ def _trimmed(snapshot: Snapshot) -> Snapshot:
     layout = _program(snapshot.preprocessor).layout
     if not layout.grouping or whole_span(layout) == (span := layout.spans[layout.grouping[0]]):
         return snapshot
-    column, codes = layout.grouping[0], _codes(snapshot.preprocessor, layout.grouping[0])
+    column = layout.grouping[0]
+    codes = _codes(snapshot.preprocessor, column)
     by_text = any(part.kind == "code" and part.start == column for part in layout.arguments)
     own = layout.own[codes[0] - span[0] : codes[-1] - span[0] + 1]
     if by_text or own == layout.own:
@@ -229,13 +212,10 @@ def _trimmed(snapshot: Snapshot) -> Snapshot:
 
 def _under(snapshot: Snapshot, layout: Layout) -> Snapshot:
     """Gives the model with the same parameters under another layout."""
-    if layout == _program(snapshot.preprocessor).layout:
+    prep = snapshot.preprocessor
+    if layout == _program(prep).layout:
         return snapshot
-    return reindexed(
-        snapshot,
-        _retallied(snapshot.preprocessor, layout),
-        np.arange(snapshot.preprocessor.n_parameters),
-    )
+    return reindexed(snapshot, _retallied(prep, layout), np.arange(prep.n_parameters))
 
 
 def _described(model: Program) -> Layout:

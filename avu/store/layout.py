@@ -29,12 +29,10 @@ _SUMS, _LIKELIHOOD = ("first", "second"), ("target", "probe")
 
 def snapshot_parts(snapshot: Snapshot) -> Parts:
     """Gives a snapshot as a JSON header and named arrays."""
-    prep, accumulated, (own, arrays) = (
-        snapshot.preprocessor,
-        snapshot.state.accumulated,
-        snapshot.parts(),
-    )
+    prep, accumulated = snapshot.preprocessor, snapshot.state.accumulated
+    own, arrays = snapshot.parts()
     assert accumulated is not None
+    errors = {key: np.asarray(part, float).tolist() for key, part in accumulated._asdict().items()}
     header: dict[str, Any] = {
         "settings": stored(prep.settings, _SETTINGS),
         "schema": stored(prep.schema, _SCHEMA),
@@ -46,9 +44,7 @@ def snapshot_parts(snapshot: Snapshot) -> Parts:
         "tallies": prep.tallies,
         "program": prep.program and prep.program.layout._asdict(),
         "likelihood": stored(prep.model, _LIKELIHOOD) if isinstance(prep.model, Custom) else None,
-        "accumulated": {
-            key: np.asarray(part, float).tolist() for key, part in accumulated._asdict().items()
-        },
+        "accumulated": errors,
     }
     return header | own, arrays
 
@@ -71,9 +67,8 @@ def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
     _check(prep, digests)
     blank = AccumulatedError.of_fit(0.0)._asdict().items()
     sums = (np.array(header["accumulated"][key], float).reshape(part.shape) for key, part in blank)
-    return snapshot_type(prep.settings.at_mode).from_parts(
-        prep, AccumulatedError(*sums), (header, arrays)
-    )
+    kind = snapshot_type(prep.settings.at_mode)
+    return kind.from_parts(prep, AccumulatedError(*sums), (header, arrays))
 
 
 def stored(source: Any, keys: Sequence[str]) -> dict[str, Any]:
@@ -104,9 +99,8 @@ def _from_hex(header: Any, n_rows: int) -> ColumnSums:
 
 def _without_code(header: dict[str, Any]) -> Family | None:
     if own := header["likelihood"]:
-        return Custom(
-            likelihood=None, name=header["settings"]["model"], **read(own, _LIKELIHOOD, frozen)
-        )
+        name = header["settings"]["model"]
+        return Custom(likelihood=None, name=name, **read(own, _LIKELIHOOD, frozen))
     if not header["program"]:
         return None
     from avu.models.numpyro_program import Program  # NumPyro is slow to import

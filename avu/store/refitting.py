@@ -1,6 +1,6 @@
 """Fitting a stored model again, which resets its estimate and keeps its log."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from avu.store.draws import Sampling, draws_per_chain
@@ -8,12 +8,12 @@ from avu.store.fitting import Prepared, indexed_as_before, prepare_again, prepar
 from avu.store.ledger import Ledger
 from avu.store.recognition import Recognised, require_retained
 from avu.store.transaction import Transaction
-from avu.tables.table import Table, whole
+from avu.tables.table import TableParts, whole
 
 
 def refit(
     ledger: Ledger,
-    retained: Iterable[Table],
+    retained: TableParts,
     erased: Recognised | None = None,
     notes: Sequence[str] = (),
 ) -> Transaction:
@@ -32,28 +32,29 @@ def refit(
         InputError: If `retained` is not exactly the rows that stay.
         ConvergenceError: If the fit fails.
     """
-    prep = ledger.snapshot.preprocessor
+    prep = ledger.preprocessor
     retained = [whole(retained)] if prep.program or prep.series else retained
     parts = require_retained(ledger, retained, erased)[0]
     if prep.program:
         from avu.store.group_codes import prepared_again  # NumPyro is slow to import
 
         prepared, renumbered = prepared_again(prep, whole(parts))
-        return Transaction(_refitted(ledger, prepared), "retrain", [*notes, *renumbered])
-    return Transaction(_refitted(ledger, prepare_retained(prep, parts)), "retrain", notes)
+    else:
+        prepared, renumbered = prepare_retained(prep, parts), []
+    return Transaction(_refitted(ledger, prepared), "retrain", [*notes, *renumbered])
 
 
-def refit_as_it_stands(ledger: Ledger, parts: Iterable[Table]) -> Transaction:
+def refit_as_it_stands(ledger: Ledger, parts: TableParts) -> Transaction:
     """Refits on any table with the model's columns, counting rows added, changed and gone."""
-    new = _refitted(ledger, prepared := prepare_again(ledger.snapshot.preprocessor, parts))
-    index = indexed_as_before(ledger.snapshot.preprocessor, prepared, ledger.key) or new.index
-    added, changed, gone = ledger.index.changes_to(index, bool(new.snapshot.preprocessor.schema.id))
+    prepared = prepare_again(ledger.preprocessor, parts)
+    new = _refitted(ledger, prepared)
+    index = indexed_as_before(ledger.preprocessor, prepared, ledger.key) or new.index
+    added, changed, gone = ledger.index.changes_to(index, bool(new.schema.id))
     notes = [f"accepted the table as it stands: {added} rows added, {changed} changed, {gone} gone"]
     if added and any(receipt.n_erased for receipt in ledger.log):
         notes.append("a model cannot know its erased rows again, so check that none was added")
-    return Transaction(
-        new, "retrain", notes, {"n_added": added, "n_changed": changed, "n_erased": gone}
-    )
+    facts = {"n_added": added, "n_changed": changed, "n_erased": gone}
+    return Transaction(new, "retrain", notes, facts)
 
 
 def _refitted(ledger: Ledger, prepared: Prepared) -> Ledger:

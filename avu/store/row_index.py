@@ -55,9 +55,7 @@ def row_digests(key: bytes, schema: Schema, table: Table, rows: Rows) -> Digests
     numbers, kept = values.view("<u8"), [0, 1, *range(-len(others), 0)]
     for name, (start, stop) in schema.spans.items():
         if (levels := schema.features[name]) is not None:
-            block = rows.x[:, start:stop]
-            codes = block[:, 0].astype(int) if name in schema.coded else block.argmax(1)
-            used, places = np.unique(codes, return_inverse=True)
+            used, places = np.unique(schema.codes_in(rows, name), return_inverse=True)
             names = (_id_digest(key, levels[code].encode(errors="replace")) for code in used)
             numbers[:, start + 1], stop = np.frombuffer(b"".join(names), "<u8")[places], start + 1
         elif name in schema.gappy:  # and an indicator of gaps comes and goes
@@ -172,9 +170,7 @@ class RowIndex:
         tops = [owner.ljust(_ID_BYTES, b"\0") + b"\xff" * _ROW_BYTES for owner in owners]
         starts = self._digests.searchsorted(owners.astype(DIGEST))
         ends = self._digests.searchsorted(np.array(tops, DIGEST), "right")
-        counts = np.array(
-            [self._present[a:b].sum() for a, b in zip(starts, ends, strict=True)], int
-        )
+        counts = np.array([self._present[own].sum() for own in map(slice, starts, ends)], int)
         gone = np.sort([] if leaving is None else leaving)
         return counts - (gone.searchsorted(ends) - gone.searchsorted(starts))
 

@@ -104,11 +104,10 @@ def cell_column(cells: Collection[Any]) -> Column:
                 column[row] = VersionedCell.of(_text_in(cell), column[row])
             elif isinstance(cell, Decimal) and "E" in column[row] and abs(cell.adjusted()) < 99:
                 column[row] = VersionedCell.of(f"{cell:f}", column[row])
-            elif isinstance(cell, float | np.floating) and math.fabs(cell) >= exact_below(
-                type(cell)
-            ):
-                column[row] = Rounded(column[row])
-            elif isinstance(cell, float | int | Decimal | np.number):
+            elif isinstance(cell, float | np.floating):
+                too_large = math.fabs(cell) >= exact_below(type(cell))
+                column[row] = (Rounded if too_large else TypedNumber)(column[row])
+            elif isinstance(cell, int | Decimal | np.number):
                 column[row] = TypedNumber(column[row])
     return column
 
@@ -129,10 +128,7 @@ def under_rules(cells: Column, rules: int) -> Column:
     """Gives the column as that version of the rules reads it."""
     if cells.dtype != object or VersionedCell not in map(type, cells):
         return cells
-    each = (
-        VersionedCell.of(c.now, c.first, rules) if isinstance(c, VersionedCell) else c
-        for c in cells
-    )
+    each = (c.of(c.now, c.first, rules) if isinstance(c, VersionedCell) else c for c in cells)
     return np.fromiter(each, object, len(cells))
 
 

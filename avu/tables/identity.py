@@ -22,7 +22,7 @@ from avu.tables.cells import (
     under_rules,
     without_tail,
 )
-from avu.tables.table import Table
+from avu.tables.table import Table, TableParts
 
 _ROUNDED = "was rounded to a float, and may now be someone else's; read IDs as text"
 _NUMBER = re.compile(r"0*(\d+)(?:\.(\d*?)0*)?")
@@ -62,17 +62,13 @@ class Identity(NamedTuple):
     def checked(self, table: Table) -> Column:
         """Gives each row's ID as text, or raises `InputError` if one is empty or rounded."""
         values, ids = table.column(self.column), self.spelt(table)
-        if len(empty := np.flatnonzero(ids == "")):
-            place = table.where(empty[0], self.column)
-            raise InputError(f"{place}: the ID is empty; every row needs one")
+        table.refuse(ids == "", self.column, "the ID is empty; every row needs one")
         rounded, strict = np.zeros(len(ids), bool), self.rules > FIRST_RULES
         if values.dtype.kind == "f":
             rounded = np.abs(values) >= np.float64(exact_below(values.dtype if strict else float))
         elif values.dtype == object and strict and Rounded in map(type, values):
             rounded = np.array([isinstance(cell, Rounded) for cell in values])
-        if rounded.any():
-            place = table.where(int(rounded.argmax()), self.column)
-            raise InputError(f"{place}: this ID {_ROUNDED}")
+        table.refuse(rounded, self.column, f"this ID {_ROUNDED}")
         return ids
 
     def of_values(self, values: Iterable[Any]) -> list[str]:
@@ -116,7 +112,7 @@ def _may_have_tails(ids: Column) -> bool:
     return "0\n" in text and (".0" in text or "00:00:00" in text)
 
 
-def mixes_tails(parts: Iterable[Table], column: str) -> bool:
+def mixes_tails(parts: TableParts, column: str) -> bool:
     """Says whether a column has IDs with different suffixes, such as both 7 and 8.0.
 
     The suffix may then be all that tells two IDs apart, so it must be kept.
