@@ -47,11 +47,8 @@ def write_archive(
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:  # noqa: PTH123
             if path.exists():
                 _take_over(path, partial)
-            np.savez(
-                file,
-                allow_pickle=False,
-                **{_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays},
-            )
+            members = {_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays}
+            np.savez(file, allow_pickle=False, **members)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -67,8 +64,7 @@ def write_archive(
             finally:
                 os.close(folder)
         except OSError as error:  # an error would say that the file is unchanged
-            message = f"{path} is written, but a power cut could undo that ({error.strerror})"
-            warn(message)
+            warn(f"{path} is written, but a power cut could undo that ({error.strerror})")
 
 
 def _take_over(old: Path, new: Path) -> None:
@@ -82,11 +78,10 @@ def _take_over(old: Path, new: Path) -> None:
     # What the old group was allowed must not pass to another.
     new.chmod(wanted.st_mode & ~(stat.S_IRWXG * (found.st_gid != wanted.st_gid)))
     if (found.st_uid, found.st_gid) != (wanted.st_uid, wanted.st_gid):
-        message = (
+        warn(
             f"{old} belonged to {wanted.st_uid}:{wanted.st_gid}, and this user can save it only as "
             f"{found.st_uid}:{found.st_gid}; check that its readers still have access"
         )
-        warn(message)
 
 
 def read_archive(path: Path, kind: str, version: int) -> tuple[dict[str, Any], dict[str, Any]]:

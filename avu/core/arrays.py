@@ -127,6 +127,17 @@ def symmetric(matrix: Matrix) -> Matrices:
     return (matrix + matrix.mT) / 2
 
 
+def in_each_axis(tensor: Array, matrix: Any) -> Array:
+    """Contracts every axis of a tensor with the first axis of a square matrix M.
+
+    So a vector v becomes M' v, and a matrix H becomes M' H M. M may be sparse.
+    """
+    shape = tensor.shape
+    for size in shape:
+        tensor = tensor.reshape(size, -1).T @ matrix
+    return tensor.reshape(shape)
+
+
 def small_root(precisions: Matrices) -> Matrices:
     """Factorises the inverses of many tiny matrices, for which LAPACK is slow.
 

@@ -73,8 +73,13 @@ def sobol(size: int, pairs: int) -> Rule:
     from scipy.stats import norm, qmc  # slow to import
 
     half = norm.ppf(qmc.Sobol(size, scramble=False).random(2 * pairs)[pairs:])
-    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / pairs)).T
-    return Rule(np.concatenate([half, -half]), np.full(2 * pairs, 0.5 / pairs))
+    return Rule(antithetic(half), np.full(2 * pairs, 0.5 / pairs))
+
+
+def antithetic(half: np.ndarray) -> np.ndarray:
+    """Joins some points with their negatives, and rescales them to a covariance of exactly I."""
+    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+    return np.concatenate([half, -half])
 
 
 def power_of_two(at_least: int) -> int:

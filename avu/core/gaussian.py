@@ -8,6 +8,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
+from avu.core.averages import antithetic
 from avu.core.compilation import array_namespace, compiled
 
 
@@ -44,6 +45,10 @@ class Gaussian(NamedTuple):
         centred = points - self.mean
         return self.log_normaliser - 0.5 * ((centred @ self.precision) * centred).sum(-1)
 
+    def score(self, point: Vector) -> Vector:
+        """Returns the gradient of the log density at a point."""
+        return self.precision @ (self.mean - point)
+
     def draws(self, noise: Vectors) -> Vectors:
         """Turns each vector of standard normal noise into a draw of this distribution."""
         return self.mean + noise @ inverse_factor(self.precision)
@@ -78,7 +83,11 @@ def inverse_factor(precision: Matrix) -> Matrix:
     It whitens a gradient, and L'^-1 L^-1 is the covariance. It is NaN unless P is positive
     definite.
     """
-    factor = jnp.linalg.cholesky(precision)
+    return inverse_of_lower(jnp.linalg.cholesky(precision))
+
+
+def inverse_of_lower(factor: Matrix) -> Matrix:
+    """Inverts a lower triangular matrix."""
     return solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
 
 
@@ -136,7 +145,8 @@ def symmetric_stretch(source: Gaussian, target: Gaussian) -> tuple[Matrix, Matri
     Returns:
         L, R = L'^-1 and B. L L' is the source's precision, and R B B R' the target's covariance.
     """
-    factor, root = jnp.linalg.cholesky(source.precision), inverse_factor(source.precision).T
+    factor = jnp.linalg.cholesky(source.precision)
+    root = inverse_of_lower(factor).T
     values, vectors = jnp.linalg.eigh(root.T @ target.precision @ root)
     return factor, root, (vectors / jnp.sqrt(values)) @ vectors.T
 
@@ -156,9 +166,7 @@ def matched_noise(rng: np.random.Generator, count: int, size: int) -> Vectors:
         count: The number of rows wanted. It is rounded down to even, and raised to 4 `size`.
         size: The length of each row.
     """
-    half = rng.standard_normal((max(count // 2, 2 * size), size))
-    half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
-    return np.concatenate([half, -half])
+    return antithetic(rng.standard_normal((max(count // 2, 2 * size), size)))
 
 
 compiled_kl = compiled()(kl_divergence)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector
+from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector, in_each_axis
 from avu.core.gaussian import Gaussian
 
 # Rows summed at once. Chosen by hand, so that a chunk's temporaries stay in the cache.
@@ -69,6 +69,11 @@ class Rows(NamedTuple):
     def cells(self) -> np.ndarray:
         """The features and then the target, side by side on the host."""
         return np.column_stack([self.x, self.y])
+
+    @property
+    def gram(self) -> Matrix:
+        """X' diag(weight) X."""
+        return self.x.T @ (self.weight[:, None] * self.x)
 
     def take(self, index: Array | slice) -> "Rows":
         """Returns the rows that an array of positions, a mask or a slice picks."""
@@ -174,11 +179,8 @@ class Affine(NamedTuple):
 
         It may be of any order, with one axis for each. Every axis is contracted with the matrix.
         """
-        matrix, shape = self.matrix, derivative.shape
-        if len(matrix) > _SPARSE_ABOVE:
-            from scipy.sparse import csr_array
+        if len(self.matrix) <= _SPARSE_ABOVE:
+            return in_each_axis(derivative, self.matrix)
+        from scipy.sparse import csr_array
 
-            matrix = csr_array(matrix)
-        for _ in shape:
-            derivative = derivative.reshape(len(self.shift), -1).T @ matrix
-        return derivative.reshape(shape)
+        return in_each_axis(derivative, csr_array(self.matrix))

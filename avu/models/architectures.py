@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Float
 
@@ -76,13 +77,10 @@ def _by_patches(
     pads = jax.lax.padtype_to_pads(images.shape[1:3], window, strides, padding)
     padded = jnp.pad(images, [(0, 0), *pads, (0, 0)])
     height, width = (side - part + 1 for side, part in zip(padded.shape[1:3], window, strict=True))
-    patches = [
-        jax.lax.slice(
-            padded,
-            (0, i, j, 0),
-            (len(images), i + height, j + width, images.shape[3]),
-            (1, *strides, 1),
-        )
-        for i, j in itertools.product(*map(range, window))
-    ]
+
+    def patch(i: int, j: int) -> jax.Array:
+        ends = len(images), i + height, j + width, images.shape[3]
+        return jax.lax.slice(padded, (0, i, j, 0), ends, (1, *strides, 1))
+
+    patches = [patch(i, j) for i, j in np.ndindex(window)]
     return jnp.concatenate(patches, -1) @ kernel.reshape(-1, kernel.shape[-1])

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
-from avu.core.arrays import Array, Code, Matrix, PerRow, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Code, Matrix, PerRow, Scalar, Vector, Vectors, symmetric
 from avu.core.averages import Rule, gauss_hermite, power_of_two, sobol, trapezoid
+from avu.core.gaussian import inverse_of_lower
 from avu.models.expectations import DenseThirdOrder, Moments
 
 # Nodes along each of r directions, chosen by hand so that a row has at most 729 in all.
@@ -96,7 +96,7 @@ def expected_terms(terms: Terms, mean: Vector, covariance: Matrix) -> Expected:
 
     bases, local = jax.vmap(of)(terms.items)
     local = jax.tree.map(lambda part: masked(part, terms.weights), local)
-    return _lifted(local, masked(bases, 1.0) @ _inverse(root))
+    return _lifted(local, masked(bases, 1.0) @ inverse_of_lower(root))
 
 
 def expected_whole(loss: Callable[[Vector], Scalar], mean: Vector, covariance: Matrix) -> Expected:
@@ -110,11 +110,10 @@ def expected_whole(loss: Callable[[Vector], Scalar], mean: Vector, covariance: M
     """
     root, size = root_of(covariance), mean.size
     rule = rule_for(size)
-    values, gradients = jax.lax.map(
-        jax.value_and_grad(lambda z: loss(mean + root @ z)), rule.nodes, batch_size=64
-    )
+    slope = jax.value_and_grad(lambda z: loss(mean + root @ z))
+    values, gradients = jax.lax.map(slope, rule.nodes, batch_size=64)
     local = jax.tree.map(lambda part: part[None], _stein(rule, values, gradients))
-    moments, higher = _lifted(local, _inverse(root)[None])
+    moments, higher = _lifted(local, inverse_of_lower(root)[None])
     if size > MAX_RANK:
         third = jax.lax.map(lambda v: jax.jvp(jax.hessian(loss), (mean,), (v,))[1], jnp.eye(size))
         higher = higher._replace(third=third)
@@ -170,32 +169,31 @@ def _stein(rule: Rule, values: PerRow, gradients: Vectors) -> Expected:
     beyond = spread - rule.weights[:, None] * (z @ hessian.T)
     fourth = beyond.T @ (z * ((z**2).sum(1, keepdims=True) - size - 2))
     third = (third + third.transpose(1, 0, 2) + third.transpose(2, 1, 0)) / 3
-    moments = Moments(rule.weights @ values, gradient, (hessian + hessian.T) / 2)
-    return Expected(moments, DenseThirdOrder(third, (fourth + fourth.T) / 2))
+    moments = Moments(rule.weights @ values, gradient, symmetric(hessian))
+    return Expected(moments, DenseThirdOrder(third, symmetric(fourth)))
 
 
 def _lifted(local: Expected, duals: Float[Array, "n r d"]) -> Expected:
     """Sums the terms' derivatives in the model's coordinates, given each term's dz/dw."""
     (value, gradient, hessian), (third, fourth) = local
 
-    def matrix(part: Array) -> Array:
-        return jnp.tensordot(duals, part @ duals, ((0, 1), (0, 1)))
+    def slice_at(column: Array) -> Matrix:
+        return pulled_back(jnp.einsum("nabk,nk->nab", third, column), duals)
 
-    slices = jax.lax.map(
-        lambda column: matrix(jnp.einsum("nabk,nk->nab", third, column)), duals.transpose(2, 0, 1)
-    )
-    moments = Moments(value.sum(), jnp.tensordot(gradient, duals, 2), matrix(hessian))
-    return Expected(moments, DenseThirdOrder(slices, matrix(fourth)))
+    slices = jax.lax.map(slice_at, duals.transpose(2, 0, 1))
+    moments = Moments(value.sum(), jnp.tensordot(gradient, duals, 2), pulled_back(hessian, duals))
+    return Expected(moments, DenseThirdOrder(slices, pulled_back(fourth, duals)))
+
+
+def pulled_back(matrices: Array, jacobians: Array) -> Matrix:
+    """Sums J' H J over the terms, where each has a matrix H in variables whose Jacobian is J."""
+    return jnp.tensordot(jacobians, matrices @ jacobians, ((0, 1), (0, 1)))
 
 
 def root_of(covariance: Matrix) -> Matrix:
     """Gives a covariance's lower Cholesky factor, or a tiny multiple of I if it is zero."""
     floor = jnp.where(jnp.trace(covariance) > 0, 0.0, _STEP**2)
     return jnp.linalg.cholesky(covariance + floor * jnp.eye(len(covariance)))
-
-
-def _inverse(root: Matrix) -> Matrix:
-    return solve_triangular(root, jnp.eye(len(root)), lower=True)
 
 
 def _unit(vectors: Vectors) -> Vectors:

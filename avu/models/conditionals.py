@@ -95,9 +95,8 @@ class Effects:
         """
         shared, own = (self._draws[:, part] for part in self.hierarchy.groups[:2])
         some = shared[:: -(-len(shared) // BLOCK)]
-        self._n_steps = max(
-            self._steps_needed(part, some) for part in (rows, rows.without(slice(None)))
-        )
+        no_rows = rows.without(slice(None))
+        self._n_steps = max(self._steps_needed(part, some) for part in (rows, no_rows))
         found = self._conditionals(rows, shared)
         return found.whitened(own), self._energies(rows, shared, own, found)
 
@@ -123,15 +122,12 @@ class Effects:
         """
         mode = np.broadcast_to(self._start, (len(shared), *self._start.shape))
         for _ in range(_MAX_STEPS):
-            mode, root, squares = _blockwise(
-                _newton, self.model, self.hierarchy, rows, shared, mode
-            )
+            mode, root, squares = self._blockwise(_newton, rows, shared, mode)
             yield Conditionals(mode, root), squares
 
     def _steps_needed(self, rows: Rows, shared: Vectors) -> int:
-        for count, ((last, _), (found, squares)) in enumerate(
-            pairwise(self._steps(rows, shared)), 1
-        ):
+        steps = pairwise(self._steps(rows, shared))
+        for count, ((last, _), (found, squares)) in enumerate(steps, 1):
             if (squares + (found.log_volume - last.log_volume) ** 2).mean(0).max() < _CLOSE:
                 return count
         return _MAX_STEPS
@@ -140,18 +136,15 @@ class Effects:
         return next(islice(self._steps(rows, shared), self._n_steps - 1, None))[0]
 
     def _energies(self, rows: Rows, shared: Vectors, own: Array, found: Conditionals) -> np.ndarray:
-        (energies,) = _blockwise(_energies, self.model, self.hierarchy, rows, shared, own)
+        (energies,) = self._blockwise(_energies, rows, shared, own)
         energies[:, :-1] -= found.log_volume
         return energies
 
-
-def _blockwise(
-    function: Callable[..., Any], model: Program, hierarchy: Hierarchy, rows: Rows, *each: Array
-) -> list[np.ndarray]:
-    count, fixed = len(each[0]), jax.device_put((hierarchy, rows))
-    blocks = np.resize(np.arange(count), (-(-count // BLOCK), BLOCK))
-    results = [function(model, *fixed, *(part[block] for part in each)) for block in blocks]
-    return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
+    def _blockwise(self, function: Any, rows: Rows, *each: Array) -> list[np.ndarray]:
+        count, fixed = len(each[0]), jax.device_put((self.hierarchy, rows))
+        blocks = np.resize(np.arange(count), (-(-count // BLOCK), BLOCK))
+        results = [function(self.model, *fixed, *(part[at] for part in each)) for at in blocks]
+        return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
 
 
 def _each_draw(function: Callable[..., Any], rows: Rows, *each: Array) -> tuple[Array, ...]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import softplus
@@ -14,9 +13,9 @@ from jax.scipy.special import gammaln
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Vector
-from avu.core.rows import Affine, Rows, Scaling
-from avu.models.glm import Logistic, LogLink, Poisson
-from avu.models.linear import Linear
+from avu.core.rows import Rows
+from avu.models.glm import Logistic, LogLink
+from avu.models.linear import UnknownNoise
 from avu.models.shaped import PerNode, Shaped, Shapes
 
 
@@ -50,9 +49,6 @@ class NegativeBinomial(LogLink, Dispersed):
 
         return nbinom(np.exp(shape), 1 / (1 + np.exp(predictor - shape)))
 
-    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        return Poisson().simulate(rng, scores)
-
 
 @dataclass(frozen=True)
 class Gamma(LogLink, Dispersed):
@@ -84,7 +80,7 @@ class Gamma(LogLink, Dispersed):
 
 
 @dataclass(frozen=True)
-class StudentT(Dispersed):
+class StudentT(UnknownNoise, Dispersed):
     """Robust regression, in which (y - x.w - offset) / exp(s) has Student's t distribution.
 
     The log scale s is the last parameter. The degrees of freedom are fixed, and four is the usual
@@ -98,7 +94,6 @@ class StudentT(Dispersed):
 
     name = "student_t"
     shape_name = "log_sigma"
-    scales_target = True
 
     def link_loss(self, y: Scalar, predictor: Array, shapes: Shapes) -> Array:
         half, residual = self.degrees / 2, (y - predictor) * jnp.exp(-shapes[0])
@@ -109,18 +104,6 @@ class StudentT(Dispersed):
         from scipy.stats import t  # slow to import
 
         return t(self.degrees, predictor, np.exp(shape))
-
-    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
-        return Linear().initial_mean(rows)
-
-    def anchors(self, n_columns: int) -> Vector:
-        return Linear().anchors(n_columns)
-
-    def reparametrisation(self, scaling: Scaling) -> Affine:
-        return Linear().reparametrisation(scaling)
-
-    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        return Linear().simulate(rng, scores)
 
 
 @dataclass(frozen=True)
@@ -162,9 +145,10 @@ class Ordinal(Shaped):
         return self._loss(softplus, y, predictor, shapes)
 
     def smoothed(self, y: Scalar, mean: PerNode, variance: PerNode, shapes: Shapes) -> PerNode:
-        return self._loss(
-            lambda at: Logistic().link_derivatives(np.zeros(1), at, variance)[0], y, mean, shapes
-        )
+        def bend(at: Array) -> Array:
+            return Logistic().link_derivatives(np.zeros(1), at, variance)[0]
+
+        return self._loss(bend, y, mean, shapes)
 
     def mean_probabilities(self, mean: Vector, covariance: Matrix, rows: Rows) -> Design:
         given, shapes, weights = self.conditioned(mean, covariance, rows.x)

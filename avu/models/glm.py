@@ -87,11 +87,17 @@ def summed_cubes(scaled: Design, x: Design) -> Tensor:
 
     Each unordered pair of columns of x is multiplied only once, which halves the work.
     """
-    first, second = np.triu_indices(x.shape[1])
-    places = np.empty((x.shape[1],) * 2, int)
-    places[first, second] = places[second, first] = np.arange(len(first))
+    first, second, places = unordered_pairs(x.shape[1])
     columns = jnp.asarray(x).T
     return ((columns[first] * columns[second]) @ scaled)[places]
+
+
+def unordered_pairs(size: int) -> tuple[np.ndarray, ...]:
+    """Lists the pairs a <= b of indices, and gives the place in that list of each (a, b)."""
+    first, second = np.triu_indices(size)
+    places = np.empty((size, size), int)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    return first, second, places
 
 
 def averaged(function: Callable[[Array], Array], mean: PerRow, variance: PerRow) -> PerRow:
@@ -107,16 +113,26 @@ def predictor_moments(mean: Vector, covariance: Matrix, rows: Rows) -> tuple[Per
 
 
 @dataclass(frozen=True)
-class Logistic(GeneralisedLinear):
-    """Logistic regression: y ~ Bernoulli(sigmoid(x.w + offset))."""
+class Bernoulli(GeneralisedLinear):
+    """A model of one trial, whose target is 0 or 1."""
 
-    name = "logistic"
     target = "binary"
     log_concave = True
     saturates = True
 
-    def with_trials(self) -> Family:
+    def with_trials(self: Any) -> Family:
         return Binomial(self)
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        pair = np.column_stack([np.zeros(len(scores)), scores[:, 0]])
+        return simulate_labels(rng, pair), np.zeros(len(scores))
+
+
+@dataclass(frozen=True)
+class Logistic(Bernoulli):
+    """Logistic regression: y ~ Bernoulli(sigmoid(x.w + offset))."""
+
+    name = "logistic"
 
     def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return jax.nn.softplus(predictor) - y * predictor
@@ -156,24 +172,14 @@ class Logistic(GeneralisedLinear):
 
     def curvature_ceiling(self, rows: Rows) -> Matrix:
         """Gives X' diag(weight) X / 4, since p (1 - p) is at most 1/4."""
-        return rows.x.T @ (rows.weight[:, None] * rows.x) / 4
-
-    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
-        pair = np.column_stack([np.zeros(len(scores)), scores[:, 0]])
-        return simulate_labels(rng, pair), np.zeros(len(scores))
+        return rows.gram / 4
 
 
 @dataclass(frozen=True)
-class Probit(GeneralisedLinear):
+class Probit(Bernoulli):
     """Probit regression: y ~ Bernoulli(Phi(x.w + offset))."""
 
     name = "probit"
-    target = "binary"
-    log_concave = True
-    saturates = True
-
-    def with_trials(self) -> Family:
-        return Binomial(self)
 
     def link_loss(self, y: PerRow, predictor: PerRow) -> PerRow:
         return -y * log_ndtr(predictor) - (1 - y) * log_ndtr(-predictor)
@@ -189,10 +195,7 @@ class Probit(GeneralisedLinear):
 
         That derivative is one minus the variance of a truncated normal.
         """
-        return rows.x.T @ (rows.weight[:, None] * rows.x)
-
-    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
-        return Logistic().simulate(rng, scores)
+        return rows.gram
 
 
 @dataclass(frozen=True)
@@ -266,7 +269,7 @@ def simulate_labels(rng: np.random.Generator, scores: Design) -> PerRow:
 
 @dataclass(frozen=True)
 class LogLink(Family):
-    """A model in which the mean of y is exp(x.w + offset)."""
+    """A model in which the mean of y is exp(x.w + offset). By default it simulates counts."""
 
     def response(self, predictor: PerRow) -> PerRow:
         return jnp.exp(predictor)
@@ -278,6 +281,21 @@ class LogLink(Family):
         rate = (rows.weight @ rows.y + 0.5) / (rows.weight @ jnp.exp(rows.offset) + 0.5)
         has_intercept = ((rows.x[:, 0] == 1) | (rows.weight == 0)).all()
         return super().initial_mean(rows).at[0].set(has_intercept * jnp.log(rate))
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        """Simulates rare to large counts, often overdispersed or zero-inflated."""
+        n = len(scores)
+        offset = rng.normal(size=n) * rng.choice([0, 0.3, 1])
+        signal = rng.uniform(0.1, 1.3) * 4 * np.tanh(scores[:, 0] / 4)
+        rate = np.exp(rng.uniform(-2, 4) + signal + offset)
+        if rng.random() < 0.6:
+            shape = np.exp(rng.uniform(-1.2, 3))
+            rate *= rng.gamma(shape, 1 / shape, n)
+        if rng.random() < 0.2:
+            rate *= rng.random(n) > rng.uniform(0, 0.5)
+        if rng.random() < 0.3:  # amounts that are whole numbers, but no Poisson counts
+            rate *= np.exp(rng.uniform(0, 9) + rng.uniform(0.2, 2.8) * rng.normal(size=n))
+        return rng.poisson(rate.clip(max=1e13)).astype(float), offset
 
 
 @dataclass(frozen=True)
@@ -295,18 +313,3 @@ class Poisson(LogLink, GeneralisedLinear):
         """Gives the expectations in closed form, from E exp(t) = exp(mean + variance / 2)."""
         rate = self.mean_response(mean, variance)
         return rate - y * mean + gammaln(y + 1), rate - y, rate, rate
-
-    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
-        """Simulates rare to large counts, often overdispersed or zero-inflated."""
-        n = len(scores)
-        offset = rng.normal(size=n) * rng.choice([0, 0.3, 1])
-        signal = rng.uniform(0.1, 1.3) * 4 * np.tanh(scores[:, 0] / 4)
-        rate = np.exp(rng.uniform(-2, 4) + signal + offset)
-        if rng.random() < 0.6:
-            shape = np.exp(rng.uniform(-1.2, 3))
-            rate *= rng.gamma(shape, 1 / shape, n)
-        if rng.random() < 0.2:
-            rate *= rng.random(n) > rng.uniform(0, 0.5)
-        if rng.random() < 0.3:  # amounts that are whole numbers, but no Poisson counts
-            rate *= np.exp(rng.uniform(0, 9) + rng.uniform(0.2, 2.8) * rng.normal(size=n))
-        return rng.poisson(rate.clip(max=1e13)).astype(float), offset

@@ -22,7 +22,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Integer
 
-from avu.core.arrays import Array, Matrices, Matrix, PerDraw, Positions, Scalar, Vector, Vectors
+from avu.core.arrays import Array, Matrices, Matrix, PerDraw, Scalar, Vector, Vectors, symmetric
 from avu.core.averages import Rule, gauss_hermite
 from avu.core.compilation import array_namespace, tracing
 from avu.core.gaussian import Gaussian
@@ -73,7 +73,7 @@ class Arrow(NamedTuple):
         xp, g = array_namespace(), len(self.shared)
         spread = xp.linalg.inv(self.own[..., g:])
         slope = -spread @ self.own[..., :g]
-        schur = self.shared + xp.tensordot(self.own[..., :g], slope, ((0, 1), (0, 1)))
+        schur = self.shared + _over_groups(self.own[..., :g], slope)
         top, k = xp.linalg.cholesky(xp.linalg.inv(schur)), len(slope)
         above = xp.concatenate([top, xp.zeros((g, slope.shape[1]))], 1)
         below = xp.concatenate([slope @ top, xp.linalg.cholesky(spread)], 2)
@@ -174,11 +174,16 @@ class Groups(NamedTuple):
 
     def congruent(self, arrow: Arrow, root: Local) -> Arrow:
         """Gives R' M R for an arrow M. With the local factors' inverses, it undoes that."""
-        xp, g = array_namespace(), len(self.shared)
+        g = len(self.shared)
         half, top = arrow.own @ root, root[0, :g, :g]
-        left = xp.tensordot(root[:, g:, :g], half[..., :g], ((0, 1), (0, 1)))
-        cross = top.T @ xp.tensordot(arrow.own[..., :g], root[:, g:, :g], ((0, 1), (0, 1)))
+        left = _over_groups(root[:, g:, :g], half[..., :g])
+        cross = top.T @ _over_groups(arrow.own[..., :g], root[:, g:, :g])
         return Arrow(top.T @ arrow.shared @ top + cross + left, root[:, g:, g:].mT @ half)
+
+    def log_determinant(self, root: Local) -> float:
+        """Gives log det R on the host, with the shared parameters counted once."""
+        g, logs = len(self.shared), np.log(np.diagonal(root, axis1=1, axis2=2))
+        return logs[0, :g].sum() + logs[:, g:].sum()
 
     def expected(self, slopes: Slopes, mean: Vector, root: Local, third: bool) -> Derivatives:
         """Averages a loss and its derivatives over a Gaussian.
@@ -207,11 +212,9 @@ class Groups(NamedTuple):
             moments = (gradients - gradient).T @ (weights[:, None] * nodes)
             rows = moments[self.own] @ inverse
             # A shared node moves the groups too, and the groups' own rows say what that added.
-            block = moments[self.shared, :g] @ top - xp.tensordot(
-                rows[..., :g], tilt, ((0, 1), (0, 1))
-            )
-            rows = xp.concatenate([rows[..., :g], (rows[..., g:] + rows[..., g:].mT) / 2], 2)
-            return Derivatives(weights @ values, gradient, Arrow((block + block.T) / 2, rows), None)
+            block = moments[self.shared, :g] @ top - _over_groups(rows[..., :g], tilt)
+            rows = xp.concatenate([rows[..., :g], symmetric(rows[..., g:])], 2)
+            return Derivatives(weights @ values, gradient, Arrow(symmetric(block), rows), None)
 
         if not third:
             return at(mean)
@@ -226,7 +229,7 @@ class Groups(NamedTuple):
         shared, own = (xp.moveaxis(part[:-1] - part[-1], 0, -1) for part in each.hessian)
         cube, slabs = shared[..., :g] / sizes[0, :g], own / sizes[:, None, None]
         cube = (cube + cube.transpose(2, 0, 1) + cube.transpose(1, 2, 0)) / 3
-        return found._replace(third=Arrow(cube, (slabs + slabs.mT) / 2))
+        return found._replace(third=Arrow(cube, symmetric(slabs)))
 
     def higher(self, slopes: Slopes, mean: Vector, root: Local) -> "GroupedThird":
         """Gives a loss's expected third derivative, and its fourth contracted with S.
@@ -269,7 +272,7 @@ class GroupedThird(NamedTuple):
         return self.groups.dense(self.groups.along(self.third, vectors))
 
     def against(self, matrices: Matrices) -> Vectors:
-        return self.groups.against(self.third, self.groups.blocks(matrices + matrices.mT) / 2)
+        return self.groups.against(self.third, symmetric(self.groups.blocks(matrices)))
 
     def settled(self, posterior: Gaussian) -> "GroupedThird":
         return self
@@ -277,8 +280,13 @@ class GroupedThird(NamedTuple):
     def transformed(self, transform: Callable[[Array], Array]) -> "GroupedThird":
         raise NotImplementedError("a hierarchy's columns are never rescaled")
 
-    def select(self, sources: Positions) -> "GroupedThird":
+    def select(self, sources: Array) -> "GroupedThird":
         raise NotImplementedError("a hierarchy's parameters are fixed")
+
+
+def _over_groups(left: Array, right: Array) -> Array:
+    """Sums L' R over the groups, which are along the first axis of both."""
+    return array_namespace().tensordot(left, right, ((0, 1), (0, 1)))
 
 
 @functools.cache

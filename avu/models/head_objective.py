@@ -48,9 +48,8 @@ class HeadObjective:
 
     def curvatures(self, w: Coefficients, rows: Rows) -> PerPair:
         """Gives each row's curvatures h_j at w, times its weight."""
-        return np.asarray(
-            rows.weight[:, None] * self.head.curvatures(self.head.predictors(w, rows))
-        )
+        t = self.head.predictors(w, rows)
+        return np.asarray(rows.weight[:, None] * self.head.curvatures(t))
 
     def error(self, w: Coefficients, mode: Coefficients) -> float:
         """Gives (w - mode)' H (w - mode) / 2, where H is the Hessian at the mode."""
@@ -66,7 +65,8 @@ class HeadObjective:
         """Estimates the Hessian at w from a sample of its rank-one terms.
 
         Each term is kept with a probability in proportion to its trace, and is divided by that
-        probability. The seed is fixed, and the intercepts get the penalty of `with_intercept_floor`.
+        probability. The seed is fixed, and the intercepts get the penalty of
+        `with_intercept_floor`.
         """
 
         def traces(rows: Rows) -> PerPair:

@@ -48,14 +48,38 @@ class Ridge(KnownNoiseLinear):
 
 
 @dataclass(frozen=True)
-class Linear(Family):
+class UnknownNoise(Family):
+    """A model in which y is x.w + offset plus noise, whose log scale is the last parameter."""
+
+    scales_target = True
+
+    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
+        square = rows.weight @ (rows.y - rows.offset) ** 2 / (rows.weight.sum() + 1e-12)
+        return super().initial_mean(rows).at[-1].set(0.5 * jnp.log(square + (square == 0)))
+
+    def anchors(self, n_columns: int) -> Vector:
+        return np.eye(n_columns + 1)[-1]
+
+    def reparametrisation(self, scaling: Scaling) -> Affine:
+        centre, scale = scaling.centre[-1], scaling.scale[-1]
+        matrix, shift = np.eye(len(scaling.scale)), np.zeros(len(scaling.scale))
+        matrix[:-1, :-1] = super().reparametrisation(scaling).matrix[:-1, :-1] / scale
+        shift[0], shift[-1] = -centre / scale, -np.log(scale)
+        return Affine(matrix, shift)
+
+    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
+        y = _simulate_response(rng, scores[:, 0]) + 3 * rng.normal()
+        return y * np.exp(rng.uniform(-2, 3)), np.zeros(len(scores))
+
+
+@dataclass(frozen=True)
+class Linear(UnknownNoise):
     """Linear regression with unknown noise: y ~ Normal(x.w + offset, exp(s)).
 
     The log standard deviation s is the last parameter.
     """
 
     name = "linear"
-    scales_target = True
 
     def n_parameters(self, n_columns: int) -> int:
         return n_columns + 1
@@ -82,32 +106,12 @@ class Linear(Family):
         # Expanding the squares about a constant keeps the rows out of the higher derivatives.
         centre = jax.lax.stop_gradient(tilted)
         residual, move = rows.y - rows.offset - rows.x @ centre, tilted - centre
-        gram = rows.x.T @ (rows.weight[:, None] * rows.x)
-        squares = (
-            rows.weight @ residual**2
-            + move @ (gram @ move - 2 * (rows.weight * residual) @ rows.x)
-            + jnp.vdot(gram, covariance[:-1, :-1])
-        )
+        gram = rows.gram
+        squares = rows.weight @ residual**2
+        squares += move @ (gram @ move - 2 * (rows.weight * residual) @ rows.x)
+        squares += jnp.vdot(gram, covariance[:-1, :-1])
         noise_precision = jnp.exp(2 * covariance[-1, -1] - 2 * mean[-1])
         return rows.weight.sum() * (mean[-1] + HALF_LOG_TWO_PI) + 0.5 * noise_precision * squares
-
-    def initial_mean(self, rows: Rows) -> Float[jax.Array, " d"]:
-        square = rows.weight @ (rows.y - rows.offset) ** 2 / (rows.weight.sum() + 1e-12)
-        return super().initial_mean(rows).at[-1].set(0.5 * jnp.log(square + (square == 0)))
-
-    def anchors(self, n_columns: int) -> Vector:
-        return np.eye(n_columns + 1)[-1]
-
-    def reparametrisation(self, scaling: Scaling) -> Affine:
-        centre, scale = scaling.centre[-1], scaling.scale[-1]
-        matrix, shift = np.eye(len(scaling.scale)), np.zeros(len(scaling.scale))
-        matrix[:-1, :-1] = super().reparametrisation(scaling).matrix[:-1, :-1] / scale
-        shift[0], shift[-1] = -centre / scale, -np.log(scale)
-        return Affine(matrix, shift)
-
-    def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
-        y = _simulate_response(rng, scores[:, 0]) + 3 * rng.normal()
-        return y * np.exp(rng.uniform(-2, 3)), np.zeros(len(scores))
 
 
 def _simulate_response(rng: np.random.Generator, score: PerRow) -> PerRow:

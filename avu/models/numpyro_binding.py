@@ -72,14 +72,14 @@ def bind(source: NumPyroModel, table: Table, roles: Roles) -> tuple[Program, Sch
         layout, n_channels = _with_sites(source, layout, rows)
     except InputError as error:
         guessed = [name for name, column in sources.items() if column is None and name != _MATRIX]
-        hint = (
-            f". The table has no column {guessed[0]!r}, so that got the matrix of {matrix[:5]}"
-            if guessed
-            else ""
-        )
+        hint = ""
+        if guessed:
+            hint = (
+                f". The table has no column {guessed[0]!r}, so that got the matrix of {matrix[:5]}"
+            )
         raise InputError(f"{as_written(error)}{hint}") from error
     model = replace(blank, layout=layout)
-    check_limit(model.n_parameters(0), MAX_PARAMETERS, "parameters", "use a smaller model")
+    check_limit(model.size, MAX_PARAMETERS, "parameters", "use a smaller model")
     require_faithful_stand_ins(model, rows)
     by = next((name for name, column in sources.items() if column in roles.reserved), None)
     return measured(model, rows, table, n_channels, by), schema, table, rows
@@ -117,10 +117,11 @@ def bind_again(model: Program, old: Schema, new: Schema, table: Table) -> tuple[
         found = survey(function, trial, 1)
         trial = narrowed(function, trial._replace(latents=found.latents))
         require_sizes_only(function, trial)
+        program = replace(model, layout=trial)
         # Erasing may leave a gap among the codes, and the real column would then give other sizes.
         if set(trial.ranges or ()) <= set(ranges_in(trial, rows)):
-            require_faithful_stand_ins(replace(model, layout=trial), rows)
-        return measured(replace(model, layout=trial), rows, table, found.n_channels, by)
+            require_faithful_stand_ins(program, rows)
+        return measured(program, rows, table, found.n_channels, by)
 
     by = layout.name_of(model.layout.grouping[0]) if model.layout.grouping else None
     before = {edges[own[0]]: own[1] for own in narrowed(function, model.layout).ranges or ()}
@@ -180,9 +181,8 @@ def _columns(
     named = (*sources.values(), *source.observed, *roles.taken)
     rest = [name for name in table.columns if name not in named]
     matrix = rest if roles.features is None else list(map(table.resolve, roles.features))
-    spare = [
-        name for name, default in parameters.items() if default is None and name not in sources
-    ]
+    optional = (name for name, default in parameters.items() if default is None)
+    spare = [name for name in optional if name not in sources]
     if matrix and None not in sources.values():
         asked = spare[:1] if roles.features else []
         sources |= dict.fromkeys(list(unknown)[:1] or asked)
@@ -202,11 +202,10 @@ def _columns(
 
 def _parameters(source: NumPyroModel) -> dict[str, Any]:
     """Gives the default of each of the function's named parameters."""
+    signature = inspect.signature(tracing.undecorated(source.function))
     return {
         name: parameter.default
-        for name, parameter in inspect.signature(
-            tracing.undecorated(source.function)
-        ).parameters.items()
+        for name, parameter in signature.parameters.items()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 
@@ -236,9 +235,8 @@ def _match_arguments(
                 )
             return Argument(name, "levels", start, start + len(levels))
         if levels:
-            return Argument(
-                name, "code" if column in schema.coded else "level", start, start + len(levels)
-            )
+            kind = "code" if column in schema.coded else "level"
+            return Argument(name, kind, start, start + len(levels))
         kind = "matrix" if column in schema.widths else _kind(table, column, cells[:, start])
         return Argument(name, kind, start, stop)
 
@@ -343,7 +341,7 @@ def _with_own_data(function: Callable[..., Any], layout: Layout, n_rows: int) ->
 
 def _relaxed(function: Callable[..., Any], layout: Layout) -> Layout:
     """Passes whole numbers as floats wherever the function allows, as new rows may not be whole."""
-    whole = [part for part in layout.arguments + layout.conditioned if part.kind == "whole"]
+    whole = [part for part in layout.inputs if part.kind == "whole"]
     for column in sorted({part.start for part in whole} - {own[0] for own in layout.ranges or ()}):
         real = {part: part._replace(kind="real") for part in whole if part.start == column}
         arguments = tuple(real.get(part, part) for part in layout.arguments)

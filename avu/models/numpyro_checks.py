@@ -12,7 +12,6 @@ from avu.core.arrays import Array, Code, Flag, Scalar, Vector
 from avu.core.compilation import compiled
 from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.models import numpyro_tracing as tracing
 from avu.models.automatic import MAX_RANK, measure_rank
 from avu.models.numpyro_identity import fingerprint_of, responses_of
 from avu.models.numpyro_program import Program, nearby
@@ -70,10 +69,9 @@ def measured(model: Program, rows: Rows, table: Table, n_channels: int, by: str 
     model = with_groups(replace(model, layout=layout._replace(derived=derived)), rows, by)
     if model.sparse:
         return model
-    ranks = _ranks(
-        model.ungrouped, n_channels <= _MAX_CHANNELS, not is_gaussian, sample, point, centre
-    )
-    row_rank, prior_rank = map(_rank_or_none, ranks)
+    of_rows, of_prior = n_channels <= _MAX_CHANNELS, not is_gaussian
+    ranks = _ranks(model.ungrouped, of_rows, of_prior, sample, point, centre)
+    row_rank, prior_rank = (max(1, int(rank)) if rank <= MAX_RANK else None for rank in ranks)
     ranked = model.layout._replace(row_rank=row_rank, prior_rank=0 if is_gaussian else prior_rank)
     return replace(model, layout=ranked)
 
@@ -115,7 +113,7 @@ def check_rows(
             out of range, a new group, or a value outside its distribution's support.
     """
     layout, cells = model.layout, rows.cells
-    for part in (*layout.arguments, *layout.conditioned):
+    for part in layout.inputs:
         values = cells[:, min(part.start, layout.width - 1)]
         if part.kind in ("whole", "flag") and len(bad := np.flatnonzero(values != np.rint(values))):
             raise InputError(f"{table.where(bad[0])}: {part.name!r} must be a whole number")
@@ -128,9 +126,8 @@ def check_rows(
         )
     if with_target and layout.grouping:
         (column, first), count = layout.grouping, len(layout.own)
-        if len(
-            bad := np.flatnonzero((cells[:, column] < first) | (cells[:, column] >= first + count))
-        ):
+        codes = cells[:, column] - first
+        if len(bad := np.flatnonzero((codes < 0) | (codes >= count))):
             raise InputError(
                 f"{table.where(bad[0])}: this {layout.name_of(column)!r} is new to the model, so "
                 "refit on the whole table with --allow-changes"
@@ -143,14 +140,10 @@ def check_rows(
             )
 
 
-def _rank_or_none(rank: Code) -> int | None:
-    return max(1, int(rank)) if rank <= MAX_RANK else None
-
-
 @compiled(0)
 def _describe_prior(model: Program) -> tuple[Vector, Vector, Flag, Vector]:
     """Gives the prior's centre, its curvature, whether it is Gaussian, and the fingerprint."""
-    free = tracing.run(model.code, model.layout, model.layout.synthetic_row()).free
+    free = model.run(None).free
     centre = jnp.concatenate([value.ravel() for value in free.values()])
     slope = jax.grad(lambda at: -model.log_prior(None, at))
     curvature = jnp.clip(jnp.diagonal(jax.jacfwd(slope)(centre)), 1e-12)
@@ -168,7 +161,7 @@ def _inspect_rows(
     values = {name: prior.sites[name]["value"] for name in prior.free}
 
     def possible(row: Array) -> dict[str, Flag]:
-        trace = tracing.run(model.code, model.layout, row[None], prior.free, values)
+        trace = model.run(row[None], prior.free, values)
         return {
             name: trace.in_support(name) & ~jnp.isnan(trace.log_probability(name).sum())
             for name in model.layout.observed
@@ -195,15 +188,13 @@ def _compare(model: Program, rows: Rows, point: Vector) -> dict[str, Scalar]:
 
     def gap(first: Array, second: Array) -> Scalar:
         # An impossible value has a message of its own.
-        return jnp.where(
-            ~jnp.isfinite(first), 0.0, jnp.abs(first - second) / (1 + jnp.abs(first))
-        ).max()
+        relative = jnp.abs(first - second) / (1 + jnp.abs(first))
+        return jnp.where(jnp.isfinite(first), relative, 0.0).max()
 
     def by_row(row: Array) -> dict[str, Scalar]:
         trace = model.trace(point, row[None])
-        return {
-            name: trace.log_probability(name).sum() for name in (*layout.observed, *trace.local)
-        }
+        names = *layout.observed, *trace.local
+        return {name: trace.log_probability(name).sum() for name in names}
 
     apart = {name: parts.sum() for name, parts in jax.vmap(by_row)(cells).items()}
     apart |= {name: blank.log_probability(name).sum() for name in whole.prior_sites()}

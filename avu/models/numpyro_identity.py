@@ -40,11 +40,10 @@ def require_same_function(model: Program) -> None:
         )
     # Without a rank, a fit integrates over every direction, and so can miss none.
     if model.layout.row_rank and found[len(recorded) :].any():
-        message = (
+        warn(
             "this posterior may be wrong: a distribution keeps a parameter outside its "
             "arg_constraints, and the avu that fitted it did not see those. Fit a new model"
         )
-        warn(message)
 
 
 @compiled(0)
@@ -61,7 +60,7 @@ def fingerprint_of(model: Program) -> Vector:
         for part in model.layout.arguments:
             if part.kind in ("real", "matrix") and part.stop < model.layout.width and seed == 3:
                 row = row.at[:, part.start : part.stop].add(1 + np.arange(part.start, part.stop))
-        point = 30 * nearby(np.zeros(model.n_parameters(0)), seed)
+        point = 30 * nearby(np.zeros(model.size), seed)
         trace = model.trace(point, row)
         values += [trace.prior_terms(), trace.log_likelihood(), floats_of(trace.declared())]
     if trace.undeclared():
@@ -77,7 +76,7 @@ def responses_of(model: Program) -> Vector:
     table of constants, so these rows range over the codes, and have values on every scale.
     """
     rng, layout = np.random.RandomState(0), model.ungrouped.layout  # this generator is frozen
-    point = 0.3 * rng.standard_normal(model.n_parameters(0))
+    point = 0.3 * rng.standard_normal(model.size)
     size = int(np.clip(_CELLS // layout.width, 1, _ROWS))
     blocks = (_made_up_rows(layout, size, rng) for _ in range(_N_SUMS))
     each = np.array([_responses(model.ungrouped, point, cells) for cells in blocks])
@@ -94,7 +93,7 @@ def _made_up_rows(layout: Layout, count: int, rng: np.random.RandomState) -> Cel
     share = layout.width ** -rng.uniform(size=(count, 1))
     cells = np.where(rng.uniform(size=shape) < share, varied, 1.5 * rng.standard_normal(shape))
     cells[rng.uniform(size=shape) < 0.01 * share] = ABSENT
-    for part in (*layout.arguments, *layout.conditioned):
+    for part in layout.inputs:
         if part.kind == "level":
             cells[:, part.start : part.stop] = np.eye(part.size)[rng.randint(part.size, size=count)]
         elif part.kind in ("code", "flag", "whole"):

@@ -74,9 +74,8 @@ def predict_sites(
     columns: dict[str, Any] = defaultdict(lambda: np.empty(len(rows.y)))
     cases = np.column_stack([np.zeros(len(rows.y), bool), *unseen.values()])
     for case in np.unique(cases, axis=0) if len(cases) else [[False]]:
-        fresh = _effects_of(
-            model, [part for part, new in zip(unseen, case[1:], strict=False) if new]
-        )
+        unknown = [part for part, new in zip(unseen, case[1:], strict=False) if new]
+        fresh = _effects_of(model, unknown)
         chosen = np.flatnonzero((cases == case).all(1))
         for some in np.split(chosen, range(_PIECE, len(chosen), _PIECE)):
             try:
@@ -100,7 +99,7 @@ def _span(model: Program) -> tuple[int, int]:
 
 def _effects_of(model: Program, parts: list[Argument]) -> dict[str, Array]:
     """Marks, by site, the parameters that only rows with these columns' first code depend on."""
-    mask = np.zeros(model.n_parameters(0), bool)
+    mask = np.zeros(model.size, bool)
     for part in parts:
         levels = part if part.kind == "level" else part._replace(stop=part.start + 2)
         start = 0 if part.kind in ("code", "level") else _span(model)[0]
@@ -122,8 +121,7 @@ def _means_and_outcomes(
     cells, layout = cells_of(rows), model.layout
 
     def of(draw: Vector, keys: jax.Array) -> dict[str, list[Array]]:
-        row, free = layout.synthetic_row(), layout.split(draw)
-        trace = tracing.run(model.code, layout, row, free, fresh=(fresh, keys[0]))
+        trace = model.run(None, layout.split(draw), fresh=(fresh, keys[0]))
         values = {name: trace.sites[name]["value"] for name in trace.free}
         sites = tracing.simulate(model.code, layout, cells, keys[1], values)
         pairs = {name: [_mean(sites[name]), sites[name]["value"]] for name in trace.observed}
@@ -137,19 +135,16 @@ def _mean(site: tracing.Site) -> Array:
 
     A censored site is predicted as NumPyro samples it, which is before any censoring.
     """
-    distribution = plain = site["fn"]
-    while isinstance(plain, ExpandedDistribution | MaskedDistribution) or tracing.is_censored(
-        plain
-    ):
+    plain, shape = site["fn"], site["fn"].batch_shape
+    wrappers = ExpandedDistribution, MaskedDistribution
+    while isinstance(plain, wrappers) or tracing.is_censored(plain):
         censored, plain = tracing.is_censored(plain), plain.base_dist
         if censored:  # it has given its base's parameters more axes than the base's own shape has
             plain = copy.copy(plain)
-            Distribution.__init__(
-                plain, distribution.batch_shape, plain.event_shape, validate_args=False
-            )
+            Distribution.__init__(plain, shape, plain.event_shape, validate_args=False)
     if not isinstance(plain, CategoricalLogits | CategoricalProbs):
         try:
-            return jnp.broadcast_to(plain.mean, distribution.batch_shape + plain.event_shape)
+            return jnp.broadcast_to(plain.mean, shape + plain.event_shape)
         except NotImplementedError as error:
             raise InputError(
                 f"predict needs the mean of the site {site['name']!r}, and NumPyro has none for a "
@@ -157,6 +152,4 @@ def _mean(site: tracing.Site) -> Array:
                 "from the draws of to_arviz()"
             ) from error
     probabilities = jnp.asarray(plain.probs)
-    return jnp.broadcast_to(
-        probabilities @ np.arange(probabilities.shape[-1]), distribution.batch_shape
-    )
+    return jnp.broadcast_to(probabilities @ np.arange(probabilities.shape[-1]), shape)

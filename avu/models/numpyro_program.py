@@ -29,8 +29,8 @@ from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, IndependentNormal
 from avu.core.rows import CHUNK, Affine, Rows, Scaling
 from avu.models import numpyro_tracing as tracing
-from avu.models.automatic import Expected, Terms, expected_terms, expected_whole, root_of
-from avu.models.expectations import DenseThirdOrder, Moments, sum_over_chunks
+from avu.models.automatic import Terms, expected_terms, expected_whole, root_of
+from avu.models.expectations import Moments, sum_over_chunks
 from avu.models.family import Family
 from avu.models.groups import MAX_LOCAL, Groups, Slopes
 from avu.models.model import parameters_read, total_loss
@@ -72,6 +72,11 @@ class Program(Family):
         return self.function
 
     @property
+    def size(self) -> int:
+        """The number of parameters, which does not depend on a table's width."""
+        return sum(latent.size for latent in self.layout.latents)
+
+    @property
     def lineage(self) -> str:
         return f"numpyro({', '.join(latent.name for latent in self.layout.latents)})"
 
@@ -83,14 +88,14 @@ class Program(Family):
     @functools.cached_property
     def groups(self) -> Groups | None:
         """The shared parameters and each group's own, or None if no groups were found."""
-        return Groups.of(self.layout.own, self.n_parameters(0)) if self.layout.own else None
+        return Groups.of(self.layout.own, self.size) if self.layout.own else None
 
     @property
     def sparse(self) -> Groups | None:
         """The groups, if there are enough of them that the derivatives should be kept sparse."""
         groups = self.groups
         n_local = len(groups.shared) + groups.own.shape[1] if groups else 0
-        many = self.n_parameters(0) > max(_SPARSE_ABOVE, 2 * n_local)
+        many = self.size > max(_SPARSE_ABOVE, 2 * n_local)
         return groups if many and n_local <= MAX_LOCAL else None
 
     def group_of(self, rows: Rows) -> Positions:
@@ -107,10 +112,14 @@ class Program(Family):
             tallies[str(column)] = tuple(np.bincount(inside, None, count).tolist())
         return tallies
 
-    def trace(self, parameters: Vector, cells: Cells | None = None) -> tracing.Trace:
-        """Runs the function at these parameters, on `cells` or else on one synthetic row."""
+    def run(self, cells: Cells | None, *values: Any, **options: Any) -> tracing.Trace:
+        """Calls `tracing.run` for this function, on `cells` or else on one synthetic row."""
         cells = self.layout.synthetic_row() if cells is None else cells
-        return tracing.run(self.code, self.layout, cells, self.layout.split(parameters))
+        return tracing.run(self.code, self.layout, cells, *values, **options)
+
+    def trace(self, parameters: Vector, cells: Cells | None = None) -> tracing.Trace:
+        """Runs the function at these flat parameters, with `cells` as for `run`."""
+        return self.run(cells, self.layout.split(parameters))
 
     def row_terms(self, rows: Rows) -> Terms:
         """Describes the rows' loss as a sum of terms, for `expected_terms` to average."""
@@ -126,8 +135,7 @@ class Program(Family):
                 return trace.channels()
             # The integral also depends on how the channels change with the row's own variables.
             others = self.layout.split(at) | {name: own + 1 for name, own in trace.local.items()}
-            moved = tracing.run(self.code, self.layout, row[None], others)
-            return jnp.concatenate([trace.channels(), moved.channels()])
+            return jnp.concatenate([trace.channels(), self.run(row[None], others).channels()])
 
         return Terms(loss, channels, cells_of(rows), rows.weight, self.layout.row_rank)
 
@@ -146,8 +154,7 @@ class Program(Family):
         """
 
         def energy(at: Vector, own: jax.Array) -> Scalar:
-            values = self.layout.split(at) | unravel(own)
-            trace = tracing.run(self.code, self.layout, row[None], values)
+            trace = self.run(row[None], self.layout.split(at) | unravel(own))
             return -self.layout.temperature * trace.log_likelihood() - trace.log_local_prior()
 
         def step(own: jax.Array, _: None) -> tuple[Any, Matrix]:
@@ -180,7 +187,7 @@ class Program(Family):
         def term(at: Vector, i: int | slice) -> Array:
             return -self.trace(at).prior_terms()[i]
 
-        count = jax.eval_shape(lambda: term(jnp.zeros(self.n_parameters(0)), slice(None))).size
+        count = jax.eval_shape(lambda: term(jnp.zeros(self.size), slice(None))).size
         return Terms(term, term, np.arange(count), np.ones(count), self.layout.prior_rank)
 
     def losses(self, parameters: Vector, rows: Rows) -> PerRow:
@@ -191,14 +198,10 @@ class Program(Family):
         return self.moments(mean, covariance, rows).value
 
     def moments(self, mean: Vector, covariance: Matrix, rows: Rows) -> Moments:
-        if self.sparse:
-            return self._sparsely(functools.partial(self.row_slopes, rows), mean, covariance, False)
-        return self._expected(lambda found: found.moments, mean, covariance, rows)
+        return self._of_rows(mean, covariance, rows, higher=False)
 
     def higher(self, mean: Vector, covariance: Matrix, rows: Rows) -> Any:
-        if self.sparse:
-            return self._sparsely(functools.partial(self.row_slopes, rows), mean, covariance, True)
-        return self._expected(lambda found: found.higher, mean, covariance, rows)
+        return self._of_rows(mean, covariance, rows, higher=True)
 
     def _sparsely(self, slopes: Slopes, mean: Vector, covariance: Matrix, higher: bool) -> Any:
         groups = self.sparse
@@ -209,14 +212,18 @@ class Program(Family):
         value, gradient, hessian, _ = groups.expected(slopes, mean, root, False)
         return Moments(value, gradient, groups.dense(hessian))
 
-    def _expected(
-        self, part: Callable[[Expected], Any], mean: Vector, covariance: Matrix, rows: Rows
-    ) -> Any:
-        """Sums expectations over short chunks, since padding with rows is costly here."""
+    def _of_rows(self, mean: Vector, covariance: Matrix, rows: Rows, higher: bool) -> Any:
+        if self.sparse:
+            slopes = functools.partial(self.row_slopes, rows)
+            return self._sparsely(slopes, mean, covariance, higher)
+
+        def of(chunk: Rows) -> Any:
+            found = expected_terms(self.row_terms(chunk), mean, covariance)
+            return found.higher if higher else found.moments
+
+        # The chunks are short, since padding with rows is costly here.
         size = CHUNK if self.layout.row_rank is None else 16 if len(rows.y) <= 128 else 128
-        return sum_over_chunks(
-            lambda chunk: part(expected_terms(self.row_terms(chunk), mean, covariance)), rows, size
-        )
+        return sum_over_chunks(of, rows, size)
 
     def prior(
         self, n_columns: int = 0, scale: float = 1.0, intercept_scale: float | None = None
@@ -232,35 +239,26 @@ class Program(Family):
 
         The Gaussian part is `prior()`, which the learner accounts for in closed form.
         """
-        part = self.prior().dense()
+        part, higher = self.prior().dense(), not isinstance(data, Moments)
         if self.layout.prior_rank == 0:  # the Gaussian part is all of it, up to a constant
             constant = part.log_normaliser - self.log_prior(None, part.mean)
-            return (
-                data
-                if isinstance(data, DenseThirdOrder)
-                else data._replace(value=data.value + constant)
-            )
+            return data if higher else data._replace(value=data.value + constant)
         if self.sparse:
-            found = self._sparsely(
-                self.prior_slopes, mean, covariance, not isinstance(data, Moments)
-            )
-            if not isinstance(data, Moments):
-                return data.plus(found)
-            own = Expected(found, found)
-        elif self.layout.prior_rank is None:
-            own = expected_whole(lambda at: -self.log_prior(None, at), mean, covariance)
+            own = self._sparsely(self.prior_slopes, mean, covariance, higher)
         else:
-            own = expected_terms(self.prior_terms(), mean, covariance)
-        if isinstance(data, DenseThirdOrder):
-            return jax.tree.map(jnp.add, data, own.higher)
+            if self.layout.prior_rank is None:
+                found = expected_whole(lambda at: -self.log_prior(None, at), mean, covariance)
+            else:
+                found = expected_terms(self.prior_terms(), mean, covariance)
+            own = found.higher if higher else found.moments
+        if higher:
+            return data.plus(own)
         spread = 0.5 * jnp.vdot(part.precision, covariance)
-        gaussian = Moments(
-            spread - part.log_density(mean), part.precision @ (mean - part.mean), part.precision
-        )
-        return jax.tree.map(lambda a, b, c: a + b - c, data, own.moments, gaussian)
+        gaussian = Moments(spread - part.log_density(mean), -part.score(mean), part.precision)
+        return jax.tree.map(lambda a, b, c: a + b - c, data, own, gaussian)
 
     def n_parameters(self, n_columns: int) -> int:
-        return sum(latent.size for latent in self.layout.latents)
+        return self.size
 
     def n_nonzero_third_sums(self, rows: Rows) -> int:
         """Counts the distinct entries of the rows' third derivative that can be nonzero.
@@ -270,7 +268,7 @@ class Program(Family):
         if groups := self.sparse:
             (k, b), g = groups.own.shape, len(groups.shared)
             return k * math.comb(g + b + 2, 3) - (k - 1) * math.comb(g + 2, 3)
-        point = nearby(np.array(self.layout.centre), 0)
+        point = nearby(self.layout.centre, 0)
         reads = np.unique(parameters_read(self, rows.padded(), point), axis=0)
         laters = (reads[reads[:, first], first:] * 1.0 for first in range(reads.shape[1]))
         return sum(int(np.count_nonzero(np.triu(later.T @ later))) for later in laters)
@@ -280,10 +278,9 @@ class Program(Family):
         found = list[bool]()
 
         def look(point: Vector) -> None:
-            sites = map(self.trace(point).sites.get, self.layout.observed)
-            found.extend(
-                site["fn"].is_discrete for site in sites if site and jnp.size(site["value"])
-            )
+            for site in map(self.trace(point).sites.get, self.layout.observed):
+                if site and jnp.size(site["value"]):
+                    found.append(site["fn"].is_discrete)
 
         jax.eval_shape(look, np.array(self.layout.centre))
         return found
@@ -301,16 +298,15 @@ class Program(Family):
         return mask if mask.any() else np.eye(len(mask))[0]
 
     def reparametrisation(self, scaling: Scaling) -> Affine:
-        return Affine(np.eye(self.n_parameters(0)), np.zeros(self.n_parameters(0)))
+        return Affine(np.eye(self.size), np.zeros(self.size))
 
     def named(self, parameters: Vectors) -> dict[str, Array]:
         """Converts flat parameters to the constrained value of each latent site, by name.
 
         Deterministic sites that do not depend on the rows are included. Leading axes are kept.
         """
-        values = jax.device_get(
-            _constrained(self.ungrouped, parameters.reshape(-1, parameters.shape[-1]))
-        )
+        draws = parameters.reshape(-1, parameters.shape[-1])
+        values = jax.device_get(_constrained(self.ungrouped, draws))
         order, stack = [*self.variable_shapes(), *self.layout.derived], parameters.shape[:-1]
         return {name: values[name].reshape(stack + values[name].shape[1:]) for name in order}
 
@@ -323,9 +319,9 @@ class Program(Family):
         return {latent.name: latent.shape for latent in self.layout.latents}
 
 
-def nearby(centre: Vector, seed: int) -> Vector:
+def nearby(centre: Vector | tuple[float, ...], seed: int) -> Vector:
     """Gives a random point close to `centre`, at which nothing should cancel by symmetry."""
-    return centre + 0.01 * np.random.default_rng(seed).standard_normal(len(centre))
+    return np.add(centre, 0.01 * np.random.default_rng(seed).standard_normal(len(centre)))
 
 
 @compiled(0)
@@ -351,7 +347,7 @@ def _constrained(model: Program, draws: Vectors) -> dict[str, Array]:
 @compiled(0)
 def _unconstrained(model: Program, variables: dict[str, Array]) -> Vectors:
     def of(values: dict[str, Array]) -> Array:
-        trace = tracing.run(model.code, model.layout, model.layout.synthetic_row(), None, values)
+        trace = model.run(None, constrained=values)
         return jnp.concatenate([free.ravel() for free in trace.free.values()])
 
     return jax.vmap(jax.vmap(of))(variables)

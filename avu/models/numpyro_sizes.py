@@ -89,7 +89,7 @@ def require_faithful_stand_ins(model: Program, rows: Rows) -> None:
     """
     if not (ranges := model.layout.ranges):
         return
-    cells, free = rows.cells, nearby(np.zeros(model.n_parameters(0)), 8)
+    cells, free = rows.cells, nearby(np.zeros(model.size), 8)
 
     def densities(cells: Cells) -> Vector:
         trace = model.trace(30 * free, cells)

@@ -90,7 +90,7 @@ def read_by_level(model: Program, levels: Argument, first: int = 0) -> Bool[np.n
         cells[:, levels.start : levels.stop] = np.eye(levels.size)
     else:
         cells[:, levels.start] = first + np.arange(levels.size)
-    return np.asarray(_read(model.ungrouped, nearby(np.array(layout.centre), 0), cells))
+    return np.asarray(_read(model.ungrouped, nearby(layout.centre, 0), cells))
 
 
 def _grouped_by(model: Program, rows: Rows, part: Argument) -> Program | None:
@@ -114,9 +114,9 @@ def _grouped_over(
     parameter's slope by a whole number exactly if only the rows of that one code depend on it.
     """
     codes, rng, n = rows.x[:, part.start], np.random.default_rng(0), len(rows.y)
-    if not 2 <= count <= min(MAX_PARAMETERS, model.n_parameters(0)):
+    if not 2 <= count <= min(MAX_PARAMETERS, model.size):
         return None
-    points = np.tile(nearby(np.array(model.layout.centre), 4), (POINTS, 1))
+    points = np.tile(nearby(model.layout.centre, 4), (POINTS, 1))
 
     def slope(x: Array, weight: Array) -> np.ndarray:
         dealt = rows._replace(x=x, weight=weight).padded()
@@ -126,9 +126,8 @@ def _grouped_over(
     for deal in range(1 + _DEALS):
         x, weight = np.array(rows.x), rng.uniform(0.5, 1.5, n)
         x[:, part.start] = first + rng.permutation(max(n, count))[:n] % count if deal else codes
-        plain, by_code = (
-            slope(x, weight * k) - of_prior for k in (1, x[:, part.start] - first + 1)
-        )
+        plain = slope(x, weight) - of_prior
+        by_code = slope(x, weight * (x[:, part.start] - first + 1)) - of_prior
         with np.errstate(all="ignore"):
             owners.append(np.ma.array(by_code / plain - 1, mask=plain == 0))
     ratios = np.ma.array(owners)
@@ -138,8 +137,8 @@ def _grouped_over(
     if not (0 < sizes[0] <= _MAX_OWN and (sizes == sizes[0]).all() and not local.all()):
         return None
     own = np.flatnonzero(local)[np.argsort(owner[local], kind="stable")].reshape(count, -1)
-    grouping = {"grouping": (part.start, first), "own": tuple(map(tuple, own.tolist()))}
-    grouped = replace(model, layout=model.layout._replace(**grouping))  # type: ignore[arg-type]
+    layout = model.layout._replace(grouping=(part.start, first), own=(*map(tuple, own.tolist()),))
+    grouped = replace(model, layout=layout)
     return None if _groups_of_terms(model, Groups.of(own, len(local))) is None else grouped
 
 
@@ -149,7 +148,7 @@ def _groups_of_terms(model: Program, groups: Groups) -> Integer[np.ndarray, " te
     A term that involves no group gets the number of groups. Moving the parameters of half the
     groups at a time reveals one bit of each term's group.
     """
-    k, point = len(groups.own), nearby(np.array(model.layout.centre), 5)
+    k, point = len(groups.own), nearby(model.layout.centre, 5)
     bits = (np.arange(k) >> np.arange((k - 1).bit_length())[:, None] & 1).astype(bool)
     halves = np.concatenate([np.zeros((1, k), bool), bits, ~bits])
     points = np.tile(point, (len(halves), 1))
@@ -169,7 +168,5 @@ def prior_terms_at(model: Program, points: Vectors) -> Array:
 
 @compiled(0)
 def _read(model: Program, point: Vector, cells: Array) -> Bool[Array, "n d"]:
-    slopes = jax.vmap(
-        lambda row: jax.jacrev(lambda at: model.trace(at, row[None]).channels())(point)
-    )
-    return (slopes(cells) != 0).any(1)
+    slopes = jax.jacrev(lambda at, row: model.trace(at, row[None]).channels())
+    return (jax.vmap(slopes, (None, 0))(point, cells) != 0).any(1)

@@ -141,11 +141,15 @@ class Layout(NamedTuple):
         }
 
     @property
+    def inputs(self) -> tuple[Argument, ...]:
+        """Everything that receives cells: the arguments, and then the conditioned sites."""
+        return self.arguments + self.conditioned
+
+    @property
     def spans(self) -> dict[int, tuple[int, int]]:
         """The first code and the number of codes of each column whose rows are counted by code."""
         spans = {own[0]: (own[1], own[2] - own[1] + 1) for own in self.ranges or ()}
-        parts = (*self.arguments, *self.conditioned)
-        spans |= {part.start: (0, part.size) for part in parts if part.kind == "code"}
+        spans |= {part.start: (0, part.size) for part in self.inputs if part.kind == "code"}
         if self.grouping:
             spans[self.grouping[0]] = self.grouping[1], len(self.own)
         return spans
@@ -158,7 +162,7 @@ class Layout(NamedTuple):
     def synthetic_row(self) -> Float[jax.Array, "1 width"]:
         """Gives one synthetic row, so that the prior can be evaluated without anyone's data."""
         cells = np.ones((1, self.width))
-        for argument in (*self.arguments, *self.conditioned):
+        for argument in self.inputs:
             if argument.kind in ("whole", "code"):
                 cells[:, argument.start] = 0.0
             elif argument.kind == "level":
@@ -217,9 +221,8 @@ class Trace(NamedTuple):
 
     def prior_sites(self) -> list[str]:
         """Names the sample sites that belong to neither the likelihood nor the rows."""
-        return [
-            name for name in self.of_type("sample") if name not in (*self.observed, *self.local)
-        ]
+        of_rows = *self.observed, *self.local
+        return [name for name in self.of_type("sample") if name not in of_rows]
 
     def prior_terms(self) -> Vector:
         """Gives terms that sum to the log prior of the unconstrained parameters.

@@ -83,9 +83,8 @@ def outcome_interval(
         given, shapes, by_shape = jax.device_get(model.conditioned(q.mean, q.covariance, piece.x))
         spread = np.sqrt(given.covariance.clip(0)) * nodes
         outcome = model.outcome(given.means + piece.offset[:, None, None] + spread, shapes)
-        low, high = (
-            end(outcome.ppf(tails), axis=(2, 3), keepdims=True) for end in (np.min, np.max)
-        )
+        quantiles = outcome.ppf(tails)
+        low, high = quantiles.min((2, 3), keepdims=True), quantiles.max((2, 3), keepdims=True)
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             short = (weights @ outcome.cdf(middle) @ by_shape)[..., None, None] < tails

@@ -18,6 +18,7 @@ from jaxtyping import Float
 from avu.core.arrays import Array, Design, Matrix, PerRow, Scalar, Tensor, Vector, tiny
 from avu.core.averages import Rule, gauss_hermite, power_of_two, sobol
 from avu.core.rows import CHUNK, Rows
+from avu.models.automatic import pulled_back
 from avu.models.expectations import Moments
 from avu.models.family import Family
 from avu.models.glm import SAFE_EXPONENT
@@ -111,10 +112,8 @@ class Shaped(Family):
         slopes = solve_triangular(root, covariance[width:, :width], lower=True).T
         rest = covariance[:width, :width] - slopes @ slopes.T
         means = (designs @ mean[:width])[:, :, None] + designs @ slopes @ nodes.T
-        given = ConditionalPredictors(
-            means, ((designs @ rest)[:, :, None] * designs[:, None]).sum(-1)
-        )
-        return given, mean[width:, None] + root @ nodes.T, weights
+        spreads = ((designs @ rest)[:, :, None] * designs[:, None]).sum(-1)
+        return ConditionalPredictors(means, spreads), mean[width:, None] + root @ nodes.T, weights
 
     def expected_loss(self, mean: Vector, covariance: Matrix, rows: Rows) -> Scalar:
         return self._each_row(lambda loss: loss, mean, covariance, rows).sum()
@@ -129,8 +128,7 @@ class Shaped(Family):
 
         hessian, (value, gradient) = self._each_row(derivatives, mean, covariance, rows)
         lift = self._lift(rows.x)
-        lifted = jnp.tensordot(lift, hessian @ lift, ((0, 1), (0, 1)))
-        return Moments(value.sum(), jnp.tensordot(gradient, lift, 2), lifted)
+        return Moments(value.sum(), jnp.tensordot(gradient, lift, 2), pulled_back(hessian, lift))
 
     def chunk_third(self, mean: Vector, covariance: Matrix, rows: Rows) -> Tensor:
         third = self._each_row(lambda loss: jax.jacfwd(jax.hessian(loss)), mean, covariance, rows)
@@ -168,9 +166,8 @@ class Shaped(Family):
         """Gives the gradient in the parameters of each row's linear parts, and of each shape."""
         (n, width), p = x.shape, self.n_shapes
         parts = jnp.pad(self.designs(x), ((0, 0), (0, 0), (0, p)))
-        return jnp.hstack(
-            [parts, jnp.broadcast_to(jnp.eye(p, width + p, width), (n, p, width + p))]
-        )
+        shapes = jnp.broadcast_to(jnp.eye(p, width + p, width), (n, p, width + p))
+        return jnp.hstack([parts, shapes])
 
 
 def _rule(size: int) -> Rule:

@@ -15,7 +15,7 @@ from avu.core.averages import Rule, gauss_hermite, sobol
 from avu.core.rows import Rows
 from avu.models.expectations import Moments
 from avu.models.family import Family
-from avu.models.glm import simulate_labels
+from avu.models.glm import simulate_labels, unordered_pairs
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,11 @@ class Softmax(Family):
         first = p @ weights
         curvature = first[:, :, None] * jnp.eye(self.n_classes) - (p * weights) @ p.mT
         weighted_x = rows.weight[:, None] * rows.x
-        hessian = _by_pairs(
-            lambda a, b: (curvature[:, a, b, None] * rows.x).T @ weighted_x, self.n_classes
-        ).transpose(0, 2, 1, 3)
+
+        def block(a: Array, b: Array) -> Matrix:
+            return (curvature[:, a, b, None] * rows.x).T @ weighted_x
+
+        hessian = _by_pairs(block, self.n_classes).transpose(0, 2, 1, 3)
         value = -rows.weight @ ((log_p @ weights) * labels).sum(1)
         gradient = (first - labels).T @ weighted_x
         return Moments(value, gradient.ravel(), hessian.reshape(mean.size, mean.size))
@@ -114,7 +116,7 @@ class Softmax(Family):
             Boehning (1992), Multinomial logistic regression algorithm.
         """
         centring = np.eye(self.n_classes) - 1 / self.n_classes
-        return np.kron(centring / 2, rows.x.T @ (rows.weight[:, None] * rows.x))
+        return np.kron(centring / 2, rows.gram)
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, PerRow]:
         return simulate_labels(rng, scores / np.sqrt(2)), np.zeros(len(scores))
@@ -125,9 +127,7 @@ class Softmax(Family):
 
 def _by_pairs(entry: Callable[[Array, Array], Array], size: int) -> Array:
     """Evaluates a symmetric entry(a, b) for every pair, in a loop if that saves memory."""
-    first, second = np.triu_indices(size)
-    place = np.zeros((size, size), int)
-    place[first, second] = place[second, first] = np.arange(len(first))
+    first, second, place = unordered_pairs(size)
     if size <= 4:
         return jax.vmap(entry)(first, second)[place]
     return jax.lax.map(lambda pair: entry(*pair), (first, second))[place]
