@@ -120,8 +120,7 @@ def stationary(
         found = derivatives(mean, root)
         excess = groups.congruent(found.hessian.plus(precision, -1), root)
         parts = *groups.whitened(root, found.gradient), excess.shared / 2**0.5, excess.own * double
-        logs = np.log(np.diagonal(root, axis1=1, axis2=2))
-        energy = float(found.value - logs[0, :g].sum() - logs[:, g:].sum())
+        energy = float(found.value - groups.log_determinant(root))
         point = Point(mean, precision, root, found, np.concatenate(parts, axis=None), energy)
         on_pass(point.norm)
         return point if np.isfinite(point.norm + energy) else None
@@ -149,9 +148,8 @@ def stationary(
         if new and (
             new.energy < point.energy + slack * (new.norm < 4 * point.norm) or new.norm < best.norm
         ):
-            length = (
-                min(1.0, 1.5 * length) if len(history) == 1 or new.norm < point.norm else length
-            )
+            if len(history) == 1 or new.norm < point.norm:
+                length = min(1.0, 1.5 * length)
             point = new
         else:
             length *= 0.3 if len(history) == 1 else 1.0

@@ -41,9 +41,8 @@ class Fit(NamedTuple):
     def accumulated(self) -> AccumulatedError:
         """The estimate of the error with which a state starts. It is infinite if the fit failed."""
         error = abs(stop_gradient(self.kl_estimate))
-        return AccumulatedError.of_fit(
-            array_namespace().where(self.status == Status.OK, error, np.inf)
-        )
+        usable = self.status == Status.OK
+        return AccumulatedError.of_fit(array_namespace().where(usable, error, np.inf))
 
     def at_optimum(self) -> "Fit":
         """Returns the record with its gradient counted as zero.

@@ -108,17 +108,21 @@ def converged(objective: HeadObjective, w: Coefficients, proved: bool) -> tuple[
         status `NOT_FINITE`.
     """
     head, near = objective.head, Reached(w, w, 0, 0, 0)
+
+    def finished_from(point: Coefficients) -> tuple[State, Reached]:
+        state = measured(objective, point, proved)
+        solve = state.curvature.inverse.times
+        return state, descend(objective.at, solve, point, FIT_AIM, FEW_PASSES)
+
     try:
         with np.errstate(all="ignore"):
             # A quadratic's Hessian is the same everywhere.
             near = near if head.quadratic else minimum(objective, w, _NEAR)
-            state = measured(objective, near.w, proved)
-            end = _descend(objective, near.w, state.curvature.inverse, FIT_AIM, FEW_PASSES)
+            state, end = finished_from(near.w)
             n_passes = near.n_passes + end.n_passes
             if end.moved and not head.quadratic and state.n_rows * w.size**2 <= _CHEAP:
                 # Erasing an outlier magnifies the least difference between the two points.
-                state = measured(objective, end.w, proved)
-                end = _descend(objective, end.w, state.curvature.inverse, FIT_AIM, FEW_PASSES)
+                state, end = finished_from(end.w)
                 n_passes += end.n_passes
     except np.linalg.LinAlgError:
         return _failed(objective)
@@ -148,7 +152,7 @@ def minimum(objective: HeadObjective, start: Coefficients, aim: float) -> Reache
         # Rough ones can miss a direction that few rows have, so the later rounds are Newton's.
         exact = objective.head.quadratic or turn >= _ROUNDS // 5
         inverse = (objective.hessian if exact else objective.rough_hessian)(reached.w).inverse()
-        more = _descend(objective, reached.w, inverse, aim, _PATIENCE)
+        more = descend(objective.at, inverse.times, reached.w, aim, _PATIENCE)
         stalled = exact and more.error < 1e-6 and more.error > reached.error / 2
         reached = more._replace(n_passes=reached.n_passes + more.n_passes)
         if stalled or not reached.error > aim:
@@ -183,9 +187,8 @@ def measured(objective: HeadObjective, w: Coefficients, proved: bool) -> State:
 
     traces = functools.reduce(ThirdOrderTraces.plus, map(traces_of, objective.parts))
     n_rows = np.array(sum(rows.n_rows for rows in objective.parts))
-    return replace(
-        state_of(StoredInverse(head, objective.penalty, inverse), w, traces, n_rows), proof=proof
-    )
+    state = state_of(StoredInverse(head, objective.penalty, inverse), w, traces, n_rows)
+    return replace(state, proof=proof)
 
 
 def state_of(
@@ -193,11 +196,8 @@ def state_of(
 ) -> State:
     """Assembles a head's state at the point w, with an estimate of the error that is infinite."""
     precisions = np.tile(curvature.penalty, len(curvature.head.outputs))
-    prior, unknown = (
-        IndependentNormal(0 * precisions, precisions),
-        AccumulatedError.of_fit(math.inf),
-    )
-    mean = curvature.head.parameters(w)
+    prior = IndependentNormal(0 * precisions, precisions)
+    mean, unknown = curvature.head.parameters(w), AccumulatedError.of_fit(math.inf)
     return State(n_rows, prior, curvature, mean, traces, 0.0, accumulated=unknown)
 
 
@@ -223,12 +223,6 @@ def moved_to(state: State[StoredInverse], end: Reached) -> State:
     return replace(
         state, mean=head.parameters(end.w), gradient=None, proof=proof, accumulated=accumulated
     )
-
-
-def _descend(
-    objective: HeadObjective, w: Coefficients, inverse: Symmetric, aim: float, max_passes: int
-) -> Reached:
-    return descend(objective.at, inverse.times, w, aim, max_passes)
 
 
 def _failed(objective: HeadObjective) -> tuple[State, Fit]:

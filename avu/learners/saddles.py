@@ -8,7 +8,6 @@ trouble is the curvature at the mean itself. Only a user's own model is checked.
 Here the energy is the negative log joint density, and lengths are in the fit's standard deviations.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -49,8 +48,11 @@ def checked_fit(
     Returns:
         The fit. Under a trace it cannot start again, so a saddle only sets its status.
     """
-    search = functools.partial(solve, model, prior, rows)
-    fit = search(start) if tracing() else to_host(search(start))
+
+    def search(start: Gaussian | None) -> Fit:
+        return to_host(solve(model, prior, rows, start))
+
+    fit = search(start)
     if model.packaged or tracing() and not model.built_in:
         return fit
     if model.built_in:  # a likelihood's Hessian takes one pass, and its rows may not fit in memory
@@ -60,10 +62,10 @@ def checked_fit(
             return fit._replace(status=jnp.where(suspect, Status.SADDLE, fit.status))
         if not suspect:
             return fit
+    whole = rows
     if not isinstance(rows, Rows):
-        rows = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
-    slopes = slopes_of(model, rows, prior if model.built_in else None)
-    return off_saddles(fit, slopes, lambda start: to_host(search(start)))
+        whole = jax.tree.map(lambda *parts: np.concatenate(parts), *rows)
+    return off_saddles(fit, slopes_of(model, whole, prior if model.built_in else None), search)
 
 
 def off_saddles(fit: Fit, slopes: Slopes, search: Callable[[Gaussian], Fit]) -> Fit:
@@ -147,7 +149,7 @@ def _shows_saddle(prior: Gaussian, q: Gaussian, data: Moments) -> Flag:
     """Says whether the energy has a maximum along some axis, from its Hessian at q's mean."""
     whitener = inverse_factor(q.precision)
     curvatures, axes = jnp.linalg.eigh(whitener @ (data.hessian + prior.precision) @ whitener.T)
-    gradient = data.gradient + prior.precision @ (q.mean - prior.mean)
+    gradient = data.gradient - prior.score(q.mean)
     return _is_maximum(whitener @ gradient @ axes, curvatures).any()
 
 

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import scipy
 
 from avu.core.arrays import PerDraw, Vector, Vectors
 from avu.core.gaussian import Gaussian
@@ -29,9 +28,8 @@ def slopes_of(model: Family, rows: Rows, prior: Gaussian | None = None) -> Slope
 
     def slopes(points: Vectors) -> tuple[PerDraw, Vectors]:
         padded = np.resize(points, (-(-len(points) // POINTS), POINTS, points.shape[1]))
-        values, gradients = zip(
-            *[energy_slopes(model, prior, fixed, p) for p in padded], strict=True
-        )
+        each = [energy_slopes(model, prior, fixed, batch) for batch in padded]
+        values, gradients = zip(*each, strict=True)
         return np.concatenate(values)[: len(points)], np.concatenate(gradients)[: len(points)]
 
     return slopes
@@ -54,6 +52,8 @@ def mean_field_start(slopes: Slopes, centre: Vector) -> Gaussian:
         Giordano, Ingram and Broderick (2024), Black Box Variational Inference with a Deterministic
         Objective.
     """
+    from scipy.optimize import minimize  # slow to import
+
     half = np.random.default_rng(0).standard_normal((POINTS // 2, len(centre)))
     noise = np.concatenate([half, -half]) / np.sqrt((half**2).mean(0))
     mean, scale, last = _finite_near(slopes, centre), np.full(len(centre), 0.01), np.inf
@@ -70,15 +70,10 @@ def mean_field_start(slopes: Slopes, centre: Vector) -> Gaussian:
         excess = value - (last if last < np.inf else 0.0)
         return np.arcsinh(excess / 1e3) * 1e3, slope / np.hypot(1, excess / 1e3)
 
+    origin, options = np.zeros(2 * len(mean)), {"maxiter": _STEPS}
     for _ in range(_ROUNDS):
         with np.errstate(all="ignore"):
-            found = scipy.optimize.minimize(
-                energy,
-                np.zeros(2 * len(mean)),
-                jac=True,
-                method="L-BFGS-B",
-                options={"maxiter": _STEPS},
-            )
+            found = minimize(energy, origin, jac=True, method="L-BFGS-B", options=options)
         shift, log_ratio = found.x.reshape(2, -1)
         mean, scale = mean + scale * shift, scale * np.exp(log_ratio)
         gain, last = last, np.sinh(found.fun / 1e3) * 1e3 + (last if last < np.inf else 0.0)

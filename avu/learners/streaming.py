@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from avu.core.arrays import Matrix, Vector
-from avu.core.compilation import compiled
+from avu.core.compilation import compiled, either
 from avu.core.devices import concurrently, resident
 from avu.core.gaussian import Gaussian
 from avu.core.rows import CHUNK, Rows, padded_size
@@ -121,9 +120,8 @@ class Streaming(Variational):
             data = rows.total(block_moments, model, rough, zero)
             if data.value < sample.total(block_moments, model, mean, zero).value:
                 return narrow_start(model, prior, rough, data.hessian)
-        return narrow_start(
-            model, prior, mean, rows.total(block_moments, model, mean, zero).hessian
-        )
+        data = rows.total(block_moments, model, mean, zero)
+        return narrow_start(model, prior, mean, data.hessian)
 
 
 @compiled(0)
@@ -137,7 +135,7 @@ def _advance(
 ) -> tuple[Search, Gaussian, Matrix]:
     """Takes in the sums from a pass at q, and proposes the Gaussian for the next pass."""
     energy = energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))
-    first = functools.partial(jnp.where, search.n_passes == 0)
-    search = jax.tree.map(first, begin(q, energy), accept_or_reject(search, q, energy))
+    begun, continued = begin(q, energy), accept_or_reject(search, q, energy)
+    search = either(search.n_passes == 0, lambda: begun, lambda: continued)
     q = propose(search)
     return search, q, q.covariance

@@ -16,20 +16,10 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 from jax.scipy.sparse.linalg import bicgstab
 
-from avu.core.arrays import (
-    Code,
-    Flag,
-    Matrix,
-    Scalar,
-    Status,
-    Vector,
-    cast,
-    status_of,
-    widest_float,
-)
-from avu.core.compilation import compiled, tracing
+from avu.core.arrays import Code, Flag, Matrix, Scalar, Vector, cast, status_of, widest_float
+from avu.core.compilation import compiled, either, tracing
 from avu.core.errors import InputError
-from avu.core.gaussian import Gaussian, inverse_factor
+from avu.core.gaussian import Gaussian, inverse_of_lower
 from avu.core.rows import Rows
 from avu.learners.learner import Fit, Learner
 from avu.learners.saddles import checked_fit
@@ -106,7 +96,8 @@ class GaussianLearner(Learner[Family]):
         Returns:
             A Gaussian of the same value, with those derivatives.
         """
-        factor, whitener = jnp.linalg.cholesky(q.precision), inverse_factor(q.precision)
+        factor = jnp.linalg.cholesky(q.precision)
+        whitener = inverse_of_lower(factor)
 
         def moved(change: Gaussian) -> Gaussian:
             precision = q.precision + factor @ change.precision @ factor.T
@@ -194,7 +185,7 @@ def energy_of(
     spread = 0.5 * jnp.vdot(prior.precision, covariance) - q.entropy
     return FreeEnergy(
         data.value - prior.log_density(q.mean) + smoothing * spread,
-        data.gradient + prior.precision @ (q.mean - prior.mean),
+        data.gradient - prior.score(q.mean),
         data.hessian + prior.precision - q.precision,
         covariance,
     )
@@ -288,7 +279,7 @@ def accept_or_reject(search: Search, q: Gaussian, energy: FreeEnergy) -> Search:
     progress = jnp.where(gained, norm, search.milestone), search.waited * ~gained
     moved = Search(q, energy, norm, jnp.minimum(secant, _LONGEST_STEP), search.n_passes, *progress)
     stayed = search._replace(step=0.35 * search.step)
-    return jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, stayed)
+    return either(accept, lambda: moved, lambda: stayed)
 
 
 class Variational(GaussianLearner):
@@ -308,7 +299,10 @@ class Variational(GaussianLearner):
     name = "variational"
 
     def solve(self, model: Family, prior: Gaussian, rows: Rows, start: Gaussian | None) -> Fit:
-        start = cold_start(model, prior, rows) if start is None else start
+        if start is None:
+            mean = model.initial_mean(rows)
+            hessian = model.moments(mean, jnp.zeros_like(prior.precision), rows).hessian
+            start = narrow_start(model, prior, mean, hessian)
         energy_at = functools.partial(free_energy, model, prior, rows, smoothing=self.smoothing)
         return self.finish(descend(energy_at, start, self))
 
@@ -323,13 +317,6 @@ class Variational(GaussianLearner):
         converged = (search.norm <= self.tolerance) | (search.norm <= self.acceptable)
         status = status_of(converged, search.norm < jnp.inf)
         return Fit(search.q, status, search.n_passes, search.norm)
-
-
-def cold_start(model: Family, prior: Gaussian, rows: Rows) -> Gaussian:
-    """Returns the `narrow_start` at the model's initial mean, for a search that is given none."""
-    mean = model.initial_mean(rows)
-    hessian = model.moments(mean, jnp.zeros_like(prior.precision), rows).hessian
-    return narrow_start(model, prior, mean, hessian)
 
 
 def narrow_start(model: Family, prior: Gaussian, mean: Vector, hessian: Matrix) -> Gaussian:
@@ -375,7 +362,7 @@ def _expanded_at(
     """Returns the Gaussian with the objective's Hessian at a point, the gradient g, and g' S g."""
     data = model.with_penalty(data, point, 0 * prior.precision)
     q = Gaussian(point, prior.precision + data.hessian)
-    gradient = data.gradient + prior.precision @ (point - prior.mean)
+    gradient = data.gradient - prior.score(point)
     return q, gradient, gradient @ q.covariance @ gradient
 
 
@@ -397,5 +384,5 @@ class Conjugate(GaussianLearner):
         data = model.moments(prior.mean, jnp.zeros_like(prior.precision), rows)
         precision = prior.precision + data.hessian
         mean = prior.mean - jnp.linalg.solve(precision, data.gradient)
-        status = jnp.where(jnp.isfinite(mean).all(), Status.OK, Status.NOT_FINITE)
+        status = status_of(True, jnp.isfinite(mean).all())
         return Fit(Gaussian(mean, precision), status, jnp.array(1), jnp.array(0.0))

@@ -41,6 +41,12 @@ class Downdate(NamedTuple):
     excess: float
     losses: np.ndarray
 
+    def then(self, later: "Downdate") -> "Downdate":
+        """Combines this change with one that followed it."""
+        rise, excess = self.rise + later.rise, self.excess + later.excess
+        losses = np.append(self.losses, later.losses)
+        return Downdate(self.inflation * later.inflation, rise, excess, losses)
+
 
 class StoredInverse(Curvature):
     """The inverse Hessian S of a head, from which erasing m rows costs O(m d^2) for d parameters.
@@ -158,15 +164,8 @@ def downdated(
         products = (roots @ inverse.times_rows(x[part]).reshape(m, r, -1)).reshape(m * r, -1)
         inner = roots @ (x[part] @ products.reshape(-1, c).T).reshape(m, -1, r).mT
         leverages, axes = np.linalg.eigh(inner.reshape(m * r, -1))
-        inverse, (times, rise, excess, losses) = _widened(
-            inverse, axes.T @ products, leverages, sign, penalty
-        )
-        total = Downdate(
-            total.inflation * times,
-            total.rise + rise,
-            total.excess + excess,
-            np.append(total.losses, losses),
-        )
+        inverse, change = _widened(inverse, axes.T @ products, leverages, sign, penalty)
+        total = total.then(change)
     return inverse, total
 
 
@@ -188,10 +187,8 @@ def _widened(
     """
     r, c = inverse.shape
     squares = (z**2).reshape(-1, r, c).sum(1) / leverages.clip(_TINY)[:, None]
-    from_prior, from_stand_in = (
-        squares @ penalty,
-        squares @ (with_intercept_floor(penalty) - penalty),
-    )
+    from_prior = squares @ penalty
+    from_stand_in = squares @ (with_intercept_floor(penalty) - penalty)
     kept = from_prior + (leverages + from_prior - 1).clip(0, from_stand_in)
     taken = -leverages if sign < 0 else np.minimum(leverages, (1 - kept).clip(_TINY, 1 - _TINY))
     share = np.where(leverages > _TINY, np.abs(taken) / leverages.clip(_TINY), 1.0)
@@ -202,6 +199,5 @@ def _widened(
         new += old
     # No eigenvalue is above the largest sum of a row's magnitudes (Gershgorin 1931).
     rise, excess = np.abs(z @ z.T).sum(1).max(), (sign * leverages - taken).max()
-    return result, Downdate(
-        1 / (1 - max(taken.max(), 0.0)), float(rise), float(excess), 1 / (1 - taken)
-    )
+    inflation = 1 / (1 - max(taken.max(), 0.0))
+    return result, Downdate(inflation, float(rise), float(excess), 1 / (1 - taken))

@@ -106,8 +106,8 @@ class Proof:
             error: |g|^2 / 2.
             w: The point at which it was measured.
         """
-        lengths = abs(2 * error) ** 0.5, float(np.linalg.norm(gradient))
-        exact = replace(self, gradient=lengths[0], plain_gradient=lengths[1])
+        whitened, plain = abs(2 * error) ** 0.5, float(np.linalg.norm(gradient))
+        exact = replace(self, gradient=whitened, plain_gradient=plain)
         return exact._loosened(self.rounding(w))
 
     def downdated(self, change: Downdate, inverse: Symmetric, penalty: Penalty) -> Self:
@@ -281,10 +281,8 @@ def gaussian_epsilon(kl: float, delta: float) -> float:
     m = math.sqrt(2 * kl)
 
     def holds(epsilon: float) -> bool:
-        near, far = (
-            scipy.special.log_ndtr(m / 2 - epsilon / m),
-            scipy.special.log_ndtr(-m / 2 - epsilon / m),
-        )
+        near = scipy.special.log_ndtr(m / 2 - epsilon / m)
+        far = scipy.special.log_ndtr(-m / 2 - epsilon / m)
         return math.exp(near) * -math.expm1(min(epsilon + far - near, 0.0)) <= delta
 
     low, high = 0.0, kl + m * math.sqrt(-2 * math.log(delta))
@@ -311,15 +309,11 @@ def _bend_by_moments(objective: HeadObjective, w: Coefficients, inverse: Symmetr
     root, (first, second) = np.linalg.cholesky(inverse.dense()), np.triu_indices(w.size)
     identity, squares, fourths = 1.0 * (first == second), 0.0, 0.0
     for rows in (piece for part in objective.parts for piece in part.pieces(CHUNK)):
-        log_curvature_slopes = objective.head.log_curvature_slopes(
-            objective.head.predictors(w, rows)
-        )[:, 0]
-        z, weights = rows.x @ root, np.abs(objective.curvatures(w, rows) * log_curvature_slopes)
+        slopes = objective.head.log_curvature_slopes(objective.head.predictors(w, rows))[:, 0]
+        z, weights = rows.x @ root, np.abs(objective.curvatures(w, rows) * slopes)
         products = z[:, first] * z[:, second] * (2 - identity) ** 0.5
-        squares, fourths = (
-            squares + (weights * z).T @ z,
-            fourths + (weights * products).T @ products,
-        )
+        squares += (weights * z).T @ z
+        fourths += (weights * products).T @ products
     shift = np.eye(len(first)) - np.outer(identity, identity)
     ks = np.linspace(0, 2, 9) * (identity @ fourths @ identity) / w.size**2
     least = min(np.linalg.eigvalsh(fourths + k * shift)[-1] for k in ks)

@@ -29,7 +29,7 @@ from avu.core.arrays import (
     tiny,
 )
 from avu.core.compilation import compiled
-from avu.core.gaussian import Gaussian, inverse_factor
+from avu.core.gaussian import Gaussian, inverse_of_lower
 from avu.core.rows import Rows, Summable
 from avu.models.expectations import sum_over_chunks
 from avu.models.family import Family
@@ -264,7 +264,8 @@ def largest_rank(size: int, n_cells: int) -> int:
 
 def _whitening(order: Positions, precision: Matrix) -> tuple[Matrix, Matrix]:
     shuffled, back = jnp.asarray(precision)[order][:, order], jnp.argsort(order)
-    return jnp.linalg.cholesky(shuffled)[back], inverse_factor(shuffled)[:, back]
+    factor = jnp.linalg.cholesky(shuffled)
+    return factor[back], inverse_of_lower(factor)[:, back]
 
 
 @functools.lru_cache(1)

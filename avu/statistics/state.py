@@ -168,11 +168,8 @@ class State(Generic[C], struct.PyTreeNode):
     def after(self, request_rows: Rows, **changes: Any) -> "State":
         """Gives the state once a step has taken these rows, and its own gradient, out of it."""
         gradient = None if self.gradient is None else 0 * self.gradient
-        counted: dict[str, Any] = {
-            "n_rows": self.n_rows - request_rows.n_rows,
-            "gradient": gradient,
-        }
-        return replace(self, **counted | changes)
+        counted = replace(self, n_rows=self.n_rows - request_rows.n_rows, gradient=gradient)
+        return replace(counted, **changes)
 
     def lowered(self, rung: str) -> "State":
         """Gives the state without whatever lies above `rung`."""
@@ -186,9 +183,8 @@ class State(Generic[C], struct.PyTreeNode):
 
 def movement(old: State, new: State) -> Movement:
     """What a request did, given the states on both sides of it in the same coordinates."""
-    return Movement.between(
-        old.posterior, new.posterior, new.prior.precision, old.n_rows, new.n_rows
-    )
+    counts = old.n_rows, new.n_rows
+    return Movement.between(old.posterior, new.posterior, new.prior.precision, *counts)
 
 
 @dataclass(frozen=True)
@@ -213,9 +209,8 @@ class Statistic:
             sums = rows.total(_higher, model, smoothing, posterior)
             higher = _with_penalty(model, smoothing, posterior, sums)
         summary = rows.total(_summed, self.summariser) if self.summariser else None
-        whole = State(
-            rows.n_rows, prior, Dense(posterior.precision), posterior.mean, higher, smoothing
-        )
+        mean, precision = posterior
+        whole = State(rows.n_rows, prior, Dense(precision), mean, higher, smoothing)
         return replace(whole, summary=summary, summariser=self.summariser).lowered(self.rung)
 
     def n_summaries(self, n_columns: int) -> int:

@@ -250,10 +250,8 @@ def untrained(
     settings = dict(node)
     with_draw = settings.pop("with_draw", True)
     module = build(settings, rngs=nnx.Rngs(seed), rung=rung, **offered)
-    with_summary = offered.get("n_summaries", 0) != 0
-    return Amortized.of(
-        module, rung, marginal=marginal, with_draw=with_draw, with_summary=with_summary
-    )
+    network = Amortized.of(module, rung, marginal=marginal, with_draw=with_draw)
+    return replace(network, with_summary=offered.get("n_summaries", 0) != 0)
 
 
 def load_weights(path: Path, node: Mapping[str, Any] | None = None) -> Weights:
@@ -303,9 +301,8 @@ def shipped_weights(model: str, rung: str, size: int = 0, dtype: str = "float32"
         there are neither.
     """
     own = _shipped(model, rung, dtype)
-    return (
-        own if own and size <= own.provenance.max_parameters else _shipped(ANY_MODEL, rung, dtype)
-    )
+    covers = own and size <= own.provenance.max_parameters
+    return own if covers else _shipped(ANY_MODEL, rung, dtype)
 
 
 @functools.cache

@@ -62,12 +62,10 @@ class CertifiedRemoval(Repair[Coding]):
         new = mode.moved_to(new, descend(objective.at, new.curvature.inverse.times, w, math.inf, 1))
         # Its Hessian is fresh, so only its point has a residue.
         error, left = new.kl_estimate, Remainder(expected=(new.kl_estimate - FIT_ERROR) ** 0.5)
-        account = Account(
-            self.name, [f"{self.name} read the retained rows"], {"residual_bound": residual}
-        )
-        return new, Info(
-            None, True, math.isfinite(error), error, error, remainder=left, account=account
-        )
+        notes = [f"{self.name} read the retained rows"]
+        account = Account(self.name, notes, {"residual_bound": residual})
+        finite = math.isfinite(error)
+        return new, Info(None, True, finite, error, error, remainder=left, account=account)
 
 
 def newton_step(

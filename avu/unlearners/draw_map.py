@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from avu.core.archive import read_archive, write_archive
-from avu.core.arrays import Matrix, Scalar, Tensor, Vector, Vectors, norm
+from avu.core.arrays import Matrix, Scalar, Tensor, Vector, Vectors, in_each_axis, norm
 from avu.core.compilation import compiled
 from avu.core.gaussian import symmetric_stretch
 from avu.models.expectations import DenseThirdOrder
@@ -149,13 +149,12 @@ def bend(
 
     step, widening = jnp.linalg.solve(root, new.mean - old.mean), stretch - identity
     tilt, fourth = before @ step, root.T @ old.higher.fourth_trace @ root
-    vectors = jnp.stack([fourth @ step, *jnp.tensordot(jnp.stack([tilt, widening]), before, 2)])
-    matrices = jnp.stack([widening, tilt, fourth @ tilt, fourth @ widening, tilt @ tilt])
+    vectors = [fourth @ step, *jnp.tensordot(jnp.stack([tilt, widening]), before, 2)]
+    matrices = [widening, tilt, fourth @ tilt, fourth @ widening, tilt @ tilt]
     strength = jnp.tanh(norm(before))
-    sizes = jnp.stack([norm(before), norm(step), norm(fourth)])
     invariants = [
         reference_terms(expansion).summary,
-        log_size(sizes),
+        log_size([norm(before), norm(step), norm(fourth)]),
         geometry(jnp.concatenate([causes, before[None] / 60]), norm(causes)),
         geometry(vectors, norm(causes)),
         geometry(matrices, norm(causes)),
@@ -175,9 +174,8 @@ def bend(
 def _quadratic(tensor: Tensor, z: Vector, damping: Scalar | float = 1.0) -> Vector:
     """Returns A[z z' - I], levelled off far out, where a parabola would fold space over itself."""
     along = tensor @ z
-    return (along @ z - jnp.trace(tensor, axis1=1, axis2=2)) * jax.lax.rsqrt(
-        1 + 8 * damping * jnp.vdot(along, along)
-    )
+    levelling = jax.lax.rsqrt(1 + 8 * damping * jnp.vdot(along, along))
+    return (along @ z - jnp.trace(tensor, axis1=1, axis2=2)) * levelling
 
 
 def _beyond_cubic(
@@ -189,15 +187,11 @@ def _beyond_cubic(
     the flow that removes the rows (Mehler's formula for the Ornstein-Uhlenbeck equation).
     """
     move = at * root @ z
-    gradient = expansion.model.moments(
-        expansion.origin + move, (1 - at**2) * expansion.old_covariance, expansion.request.rows
-    ).gradient
+    mean, covariance = expansion.origin + move, (1 - at**2) * expansion.old_covariance
+    gradient = expansion.model.moments(mean, covariance, expansion.request.rows).gradient
     linear = expansion.erased.gradient + expansion.erased.hessian @ move
     return root.T @ (gradient - linear) - 3 * at**2 * _quadratic(erased / 6, z)
 
 
 def _whitened(higher: object, root: Matrix) -> Tensor:
-    tensor = whole_tensor(higher).third
-    for _ in range(3):
-        tensor = jnp.tensordot(tensor, root, (0, 0))
-    return tensor
+    return in_each_axis(jnp.asarray(whole_tensor(higher).third), root)

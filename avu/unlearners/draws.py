@@ -61,14 +61,10 @@ class MoveDraws(Unlearner[Family]):
     name = "importance"
 
     def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
-        policy, old, reweights = (
-            self.policy,
-            replace(state, draws=None),
-            self.policy.name == self.name,
-        )
-        guide = by_groups(
-            model, old, Policy(weights=policy.weights) if reweights else policy, self.empty
-        )
+        policy, old = self.policy, replace(state, draws=None)
+        reweights = policy.name == self.name
+        asked = Policy(weights=policy.weights) if reweights else policy
+        guide = by_groups(model, old, asked, self.empty)
         new, info = guide.unlearn(model, old, request)
         usable = info.status == Status.OK and np.isfinite(info.kl_estimate)
         account = Account(self.name) if reweights else guide.account(model, old, info)
@@ -78,19 +74,16 @@ class MoveDraws(Unlearner[Family]):
         elif usable:
             # Each method moves draws as far as it can see: only two of them know the skew.
             used = policy.serving(model, old, info.fallback).name
-            draw_map = (
-                shipped_draw_map(model.name) if used == "avu" else DrawMap(skews=used == "cubic")
-            )
-            moved = deletion.moved(new, None if used == "none" else draw_map)
-        elif (
-            reweights or policy.name == "avu"
-        ):  # the weights need no Gaussian, so the old one stays
+            closed_form = None if used == "none" else DrawMap(skews=used == "cubic")
+            draw_map = shipped_draw_map(model.name) if used == "avu" else closed_form
+            moved = deletion.moved(new, draw_map)
+        elif reweights or policy.name == "avu":
+            # The weights need no Gaussian, so the old one stays.
             moved = deletion.reweighted(to_host(Unchanged().unlearn(model, old, request)[0]), 0.0)
         else:
             return state, Info(None, True, False, account=account)
-        account = Account(
-            moved.method or account.method, [*account.notes, *moved.notes], moved.diagnostics
-        )
+        notes = [*account.notes, *moved.notes]
+        account = Account(moved.method or account.method, notes, moved.diagnostics)
         if (new := moved.state) is None:
             return state, Info(None, False, True, account=account)
         remainder, error = info.remainder if usable else None, new.kl_estimate
@@ -158,16 +151,14 @@ class _Deletion:
             moved = np.asarray(draw_map.move(self.model, old, new, self.request, flat))
         moved = self._refreshed(moved)[0] if draw_map and self.emptied.any() else moved
         left, refuted = self._checked(moved, new) if np.isfinite(moved).all() else (np.inf, True)
+        cause = "the erased rows' likelihood refutes the moved draws"
         if refuted and self.method.policy.name == "avu":
             outcome = self.reweighted(new, 0.0, lenient=True)
-            cause = "the erased rows' likelihood refutes the moved draws, so they were reweighted"
-            return outcome._replace(notes=[cause, *outcome.notes])
+            return outcome._replace(notes=[f"{cause}, so they were reweighted", *outcome.notes])
         if not np.isfinite(left):
             return _Moved(None)
         new = replace(new, accumulated=new.accumulated.plus(left))
-        notes = ["the erased rows' likelihood refutes the moved draws"] * (
-            refuted and bool(draw_map)
-        )
+        notes = [cause] if refuted and draw_map else []
         return _Moved(replace(new, draws=np.reshape(moved, self.shape)), notes)
 
     def reweighted(self, new: State, step_kl: Scalar | float, lenient: bool = False) -> _Moved:
@@ -188,14 +179,14 @@ class _Deletion:
         originals = np.unique(flat[:, 0], return_inverse=True)[1]
         merged = np.bincount(originals, shares)
         units = self.request.rows.weight.sum() * np.log(self.method.target_scale)
+        effective = float(1 / (merged @ merged))
         diagnostics = {
             "pareto_k": weights.pareto_k,
-            "effective_draws": float(1 / (merged @ merged)),
+            "effective_draws": effective,
             "log_predictive": float(-smooth(self.plain).log_mean - units),
         }
-        if not (weights.reliable or lenient and diagnostics["effective_draws"] >= MIN_EFFECTIVE):
+        if not (weights.reliable or lenient and effective >= MIN_EFFECTIVE):
             return _Moved(None, (), diagnostics, name)
-        effective = diagnostics["effective_draws"]
         if share_of_one_row(int(np.count_nonzero(self.request.rows.weight)), 3 * flat.shape[1]):
             # How often each draw is repeated would be a record of a few rows' likelihood. Rejection
             # sampling keeps fewer draws, and no record.
@@ -211,13 +202,10 @@ class _Deletion:
         if not weights.reliable:
             error += np.log(len(flat) / weights.effective_size)
             notes.append("the weights have a heavy tail")
-        accumulated = self.old.accumulated.after(
-            step_kl**0.5, Remainder(), movement(self.old, new)
-        ).plus(error)
+        stepped = self.old.accumulated.after(step_kl**0.5, Remainder(), movement(self.old, new))
         resampled = np.reshape(flat[chosen], self.shape)
-        return _Moved(
-            replace(new, accumulated=accumulated, draws=resampled), notes, diagnostics, name
-        )
+        new = replace(new, accumulated=stepped.plus(error), draws=resampled)
+        return _Moved(new, notes, diagnostics, name)
 
     def _checked(self, moved: Vectors, new: State) -> tuple[float, bool]:
         """Estimates the KL that the move leaves, and says whether the check rejects the move."""
@@ -271,14 +259,10 @@ def _gap(source: np.ndarray, weights: Smoothed, found: np.ndarray, size: int) ->
     excess, refuted = np.zeros(source.shape[1]), False
     for target, moved in ((source, found), ((source**2 - 1) / 2**0.5, (found**2 - 1) / 2**0.5)):
         # The weights' own noise, about as much for the move, and that of resampling.
-        variance = (
-            chain_error((ratios[:, None] - 1) * target) ** 2
-            + ratios.var() * chain_error(target) ** 2
-        )
+        variance = chain_error((ratios[:, None] - 1) * target) ** 2
+        variance += ratios.var() * chain_error(target) ** 2
         variance += np.abs(ratios - 1).mean() * target.var(0) / count + 1e-18
         squares = (moved.mean(0) - ratios @ target / count) ** 2
-        excess, refuted = (
-            excess + squares - variance,
-            refuted or not (squares < _REFUTED**2 * variance).all(),
-        )
+        excess += squares - variance
+        refuted = refuted or not (squares < _REFUTED**2 * variance).all()
     return float(np.log1p(max(excess[:size].sum(), excess.max(), 0.0) / 2)), refuted

@@ -21,7 +21,7 @@ from avu.core.user_code import Static
 from avu.models.family import Family
 from avu.models.model import total_loss
 from avu.statistics.state import State
-from avu.unlearners.expansion import Expansion, expand
+from avu.unlearners.expansion import expand
 from avu.unlearners.gaussian import GaussianUnlearner, Update
 from avu.unlearners.unlearner import Request
 
@@ -52,19 +52,6 @@ class Erasure:
     n_erased: Scalar
     loss: Callable[[Vector], Scalar]
     _expansion: Any = field(default=None, repr=False)
-
-    @classmethod
-    def _of(cls, expansion: Expansion) -> "Erasure":
-        return cls(
-            expansion.origin,
-            expansion.old_precision,
-            gradient=expansion.negative_gradient,
-            hessian=expansion.old_precision - expansion.precision,
-            n_rows=expansion.state.n_rows,
-            n_erased=expansion.request.rows.n_rows,
-            loss=lambda at: total_loss(expansion.model, expansion.request.rows, at),
-            _expansion=expansion,
-        )
 
     @property
     def draw(self) -> Vector:
@@ -155,7 +142,17 @@ def answer(
         InputError: If the function returns anything else.
     """
     expansion = expand(model, state, request)
-    result, size = function(Erasure._of(expansion)), expansion.origin.size
+    erasure = Erasure(
+        expansion.origin,
+        expansion.old_precision,
+        gradient=expansion.negative_gradient,
+        hessian=expansion.old_precision - expansion.precision,
+        n_rows=state.n_rows,
+        n_erased=request.rows.n_rows,
+        loss=lambda at: total_loss(model, request.rows, at),
+        _expansion=expansion,
+    )
+    result, size = function(erasure), expansion.origin.size
     if isinstance(result, Update):
         return result
     parts = result if isinstance(result, tuple | list) else ()
@@ -196,6 +193,8 @@ class CustomUnlearner(GaussianUnlearner):
 
     rule: Static[UpdateRule] = struct.field(pytree_node=False)
 
+    needs = "gaussian"
+
     @classmethod
     def of(cls, rule: UpdateRule) -> "CustomUnlearner":
         """Wraps a rule as an unlearner.
@@ -213,10 +212,6 @@ class CustomUnlearner(GaussianUnlearner):
     @property
     def name(self) -> str:  # type: ignore[override]
         return f"custom:{self.rule.value.name}"
-
-    @property
-    def needs(self) -> str:
-        return "gaussian"
 
     def update(self, model: Family, state: State, request: Request) -> Update:
         return answer(self.rule.value.update, self.name, model, state, request)

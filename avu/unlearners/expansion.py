@@ -8,10 +8,9 @@ matrix that is left by contracting it with a vector, and T[B] the vector left by
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 
 from avu.core.arrays import Matrices, Matrix, Scalar, Vector, Vectors, tiny
-from avu.core.gaussian import Gaussian
+from avu.core.gaussian import Gaussian, inverse_of_lower
 from avu.models.expectations import Moments
 from avu.models.family import Family
 from avu.statistics.rowwise import downdated
@@ -177,10 +176,9 @@ def expand(model: Family, state: State, request: Request) -> Expansion:
             whole = state.higher.opened(old_precision, old_prior)
             erased_higher, higher = downdated(whole, model, origin, spread, request.rows)
     precision = old_precision - removed + (prior.precision - old_prior.precision)
-    swap = old_prior.precision @ (origin - old_prior.mean) - prior.precision @ (origin - prior.mean)
+    swap = prior.score(origin) - old_prior.score(origin)
     swap = swap if state.gradient is None else swap - state.gradient
     factor = jnp.linalg.cholesky(precision)
-    whitener = solve_triangular(factor, jnp.eye(origin.size), lower=True)
     return Expansion(
         model=model,
         state=state,
@@ -191,7 +189,7 @@ def expand(model: Family, state: State, request: Request) -> Expansion:
         erased=erased,
         precision=precision,
         factor=factor,
-        whitener=whitener,
+        whitener=inverse_of_lower(factor),
         negative_gradient=erased.gradient + swap,
         higher=higher,
         erased_higher=erased_higher,
@@ -269,8 +267,7 @@ def cubic_step(expansion: Expansion) -> tuple[Vector, Matrix]:
     delta = expansion.newton_step
     widening = expansion.state.smoothing * (expansion.widening - expansion.third_along(delta))
     correction = -0.5 * expansion.third_against(jnp.linalg.outer(delta, delta) + widening)
-    step = delta + correction / jnp.sqrt(
-        1 + correction @ correction / (delta @ delta + tiny() ** 2)
-    )
+    squared_ratio = correction @ correction / (delta @ delta + tiny() ** 2)
+    step = delta + correction / jnp.sqrt(1 + squared_ratio)
     change = expansion.third_along(step)
     return step, change / jnp.sqrt(1 + jnp.square(change).sum() / 4)

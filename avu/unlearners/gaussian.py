@@ -119,9 +119,8 @@ class Newton(GaussianUnlearner):
 
     def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
-        return Update(
-            expansion.gaussian(expansion.newton_step), expansion.higher, expansion=expansion
-        )
+        posterior = expansion.gaussian(expansion.newton_step)
+        return Update(posterior, expansion.higher, expansion=expansion)
 
 
 class Cubic(GaussianUnlearner):
@@ -131,13 +130,9 @@ class Cubic(GaussianUnlearner):
     """
 
     name = "cubic"
-
-    @property
-    def needs(self) -> str:
-        return "cubic"
+    needs = "cubic"
 
     def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
-        return Update(
-            expansion.gaussian(*cubic_step(expansion)), expansion.higher, expansion=expansion
-        )
+        posterior = expansion.gaussian(*cubic_step(expansion))
+        return Update(posterior, expansion.higher, expansion=expansion)

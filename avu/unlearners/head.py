@@ -64,9 +64,8 @@ class HeadStep(Unlearner[Any]):
             error = np.inf
         if not np.isfinite(error + state.mean.sum() + state.kl_estimate + signs.sum()):
             return replace(state, accumulated=None), Info(None, True, False)
-        return state, Info(
-            None, True, state.n_rows >= 0, state.kl_estimate, error**2, remainder=remainder
-        )
+        finite = state.n_rows >= 0
+        return state, Info(None, True, finite, state.kl_estimate, error**2, remainder=remainder)
 
 
 def _stepped(
@@ -83,25 +82,24 @@ def _stepped(
     newton, cubic = inverse.times(gradient), np.zeros_like(gradient)
     if not head.quadratic:
         cubic = cubic_correction(head, new.higher, gradient, newton, old.penalty)
-        size = _length(cubic, inverse.times(cubic))
+        size = length_of(cubic, inverse.times(cubic))
         # A series whose second term nears its first says nothing, so it is cut to half of that.
-        cubic = cubic / max(2 * size / (_length(gradient, newton) or 1.0), 1.0)
+        cubic = cubic / max(2 * size / (length_of(gradient, newton) or 1.0), 1.0)
     own = {"cubic": cubic, "newton": 0 * gradient, "none": -gradient}.get(method)
     if own is None:  # the old S times g
         change = x @ old.inverse.times(gradient).T @ head.pairs.T
         own = -(np.asarray(rows.weight)[:, None] * head.curvatures(t) * change @ head.pairs).T @ x
     scaled, gap = inverse.times(np.stack([own, own - cubic]))
     step = newton + scaled
-    length, apart = _length(gradient + own, step), _length(own - cubic, gap) / 2**0.5
-    proof = new.proof and new.proof.stepped(w + step, step, length, _length(own, scaled))
+    length, apart = length_of(gradient + own, step), length_of(own - cubic, gap) / 2**0.5
+    proof = new.proof and new.proof.stepped(w + step, step, length, length_of(own, scaled))
 
     remainder = _remainder(new, x, gradient, newton)
     lost = _lost(state, rows, t, downdate.losses.max(initial=1.0), remainder.length)
     # What the rows would have overdrawn shows how far off the stored Hessian is.
     further = lost + apart + max(downdate.excess, 0.0) * remainder.length
-    remainder = remainder._replace(
-        missing=lost, expected=remainder.expected + further, staleness=remainder.staleness + lost
-    )
+    expected, staleness = remainder.expected + further, remainder.staleness + lost
+    remainder = remainder._replace(missing=lost, expected=expected, staleness=staleness)
     whitened = _direction(inverse, step) * length
     dof = w.size if head.quadratic else new.higher.sizes[1].sum()
     movement = Movement.of(whitened, downdate.losses, dof, state.n_rows, new.n_rows)
@@ -115,9 +113,8 @@ def _downdated(state: State[StoredInverse], rows: Rows, t: Predictors) -> tuple[
     """Removes rows whose predictors are t from the stored sums, without moving the point."""
     old, head = state.curvature, state.curvature.head
     curvature, downdate = old.downdated(rows, head.curvatures(t))
-    erased = ThirdOrderTraces.of(
-        head, t, _variances(old, rows.x) * head.has_third_derivative(t), rows
-    )
+    variances = _variances(old, rows.x) * head.has_third_derivative(t)
+    erased = ThirdOrderTraces.of(head, t, variances, rows)
     proof = state.proof and state.proof.downdated(downdate, curvature.inverse, old.penalty)
     if proof and (rows.weight < 0).any():  # new rows may reach further than any did
         proof = proof.voided()
@@ -154,13 +151,9 @@ def _lost(
     old: State[StoredInverse], rows: Rows, t: Predictors, worst: float, length: float
 ) -> float:
     """Estimates the error from subtracting rows that held nearly all of a direction's precision."""
-    head, x, shift = (
-        old.curvature.head,
-        np.asarray(rows.x),
-        old.accumulated.shift if old.accumulated else 0,
-    )
+    head, shift = old.curvature.head, old.accumulated.shift if old.accumulated else 0
     # A row's leverage is a sum of terms that cancel where the columns are large or nearly alike.
-    spreads = (np.abs(x) @ np.abs(old.curvature.inverse.diagonal()).T ** 0.5).max(1)
+    spreads = (np.abs(rows.x) @ np.abs(old.curvature.inverse.diagonal()).T ** 0.5).max(1)
     condition = worst * max((head.curvatures(t).max(1) * spreads**2).max(), 1.0)
     # The Hessian took the rows in at an earlier point, and an outlier's logit has moved far since.
     stale = max(worst - _OUTLYING, 0.0) * spreads.max() * shift
@@ -172,6 +165,6 @@ def _variances(curvature: StoredInverse, x: Design) -> PerPair:
     return np.vecdot(pairs @ curvature.inverse.of_rows(x), pairs).clip(0)
 
 
-def _length(gradient: Coefficients, move: Coefficients) -> float:
+def length_of(gradient: Coefficients, move: Coefficients) -> float:
     """Returns sqrt(u' S u), given u and S u."""
     return abs(float((gradient * move).sum())) ** 0.5

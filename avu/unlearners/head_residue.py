@@ -50,35 +50,26 @@ def masked(
     """
     size, accumulated = math.prod(state.curvature.inverse.shape), state.accumulated
     assert accumulated is not None
-    share = masking.share_of_one_row(n_erased, 3 * size)
-    if not (share and math.isfinite(accumulated.kl)):
+    if not (share := masking.share_to_hide(accumulated, n_erased, size)):
         return state, False
     ordinary = masking.ordinary_length(size, float(state.n_rows))
     floor, cost = remainder.softness * ordinary, masking.chi_ceiling(size) / 2**0.5
     through = masking.passed_through(accumulated, remainder)
     left = max(1.2 * remainder.expected, floor * ordinary / 10, through, _LAST_BITS)
     point = Need(left * (n_erased <= masking.FEW_ROWS), cost, masking.affordable(cost, remainder))
-    stale, widest = (
-        0.7 * max(remainder.staleness, floor, _LAST_BITS) * share,
-        (2 * size + 16) ** 0.5,
-    )
-    hessian = Need(stale, 0.5 * (size + 1) ** 0.5, _LARGEST_CHANGE / widest)
+    stale = 0.7 * max(remainder.staleness, floor, _LAST_BITS) * share
+    hessian = Need(stale, 0.5 * (size + 1) ** 0.5, _LARGEST_CHANGE / (2 * size + 16) ** 0.5)
     added = masking.top_up(accumulated, remainder, point, hessian, n_erased, secret)
     state = replace(state, accumulated=added.accumulated)
     if added.posterior or added.derivatives:
         # Its transpose is in Fortran's order, so LAPACK works on it in place.
-        root = cholesky(
-            state.curvature.inverse.dense().T, lower=True, overwrite_a=True, check_finite=False
-        )
+        covariance = state.curvature.inverse.dense().T
+        root = cholesky(covariance, lower=True, overwrite_a=True, check_finite=False)
         state = _with_noisy_point(state, root, added.posterior, secret)
-        state = (
-            _with_noisy_curvature(state, root, added.derivatives, secret)
-            if added.derivatives
-            else state
-        )
-        state = replace(
-            state, proof=state.proof and state.proof.randomly_inflated(secret.uniforms(9))
-        )
+        if added.derivatives:
+            state = _with_noisy_curvature(state, root, added.derivatives, secret)
+        if state.proof:
+            state = replace(state, proof=state.proof.randomly_inflated(secret.uniforms(9)))
     return state, added.partial
 
 
@@ -97,21 +88,16 @@ def _with_noisy_curvature(
     state: State[StoredInverse], root: np.ndarray, level: float, secret: Secret
 ) -> State[StoredInverse]:
     """Replaces S by R (I + N) R', where R R' is S and N is symmetric noise of this level."""
-    size, r = len(root), state.curvature.inverse.shape[0]
+    size, old = len(root), state.curvature
     change = secret.symmetric(size, size).T
     spread = np.abs(eigvalsh(change)).max() if size <= _NARROW else (2 * size) ** 0.5 + _TAIL
     change = dtrmm(level, root, change, lower=True, overwrite_b=True)
     change = dtrmm(1.0, root, change, side=1, lower=True, trans_a=True, overwrite_b=True)
-    inverse = Symmetric(state.curvature.inverse.blocks + Symmetric.of(change.T, r).blocks)
+    inverse = Symmetric(old.inverse.blocks + Symmetric.of(change.T, old.inverse.shape[0]).blocks)
     proof = state.proof and state.proof.perturbed(level * spread)
-    traces = (
-        state.higher
-        if state.curvature.head.quadratic
-        else _noisy_traces(state.higher, root, level, secret)
-    )
-    return replace(
-        state, curvature=replace(state.curvature, inverse=inverse), higher=traces, proof=proof
-    )
+    if not old.head.quadratic:
+        state = replace(state, higher=_noisy_traces(state.higher, root, level, secret))
+    return replace(state, curvature=replace(old, inverse=inverse), proof=proof)
 
 
 def _noisy_traces(

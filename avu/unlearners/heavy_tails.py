@@ -13,7 +13,7 @@ from jax.numpy.linalg import outer
 from avu.core.arrays import Features, Matrices, Matrix, Scalar, Vector, norm, symmetric, tiny
 from avu.core.gaussian import inverse_factor
 from avu.unlearners.expansion import Expansion
-from avu.unlearners.invariants import Coefficients, geometry, log_size
+from avu.unlearners.invariants import Coefficients, dimension_of, geometry, log_size
 
 # The matrices of `terms`; the shares of `refined` and of `renewed`. They are the weights' format.
 N_TAIL_MATRICES, N_TAIL_SHARES = 12, 4 + 4 + 4
@@ -48,7 +48,7 @@ class Tails(NamedTuple):
             `N_TAIL_MATRICES` symmetric matrices, and invariants of the tails and of the step.
         """
         fourth, signed, heavy = self
-        dimension = jnp.abs(jnp.trace(expansion.data_share)) + 1e-3
+        dimension = dimension_of(expansion.data_share)
         moved, widening = (u @ u + jnp.trace(spread)) / dimension, expansion.widening
         matrices = [
             heavy @ spread,
@@ -67,7 +67,7 @@ class Tails(NamedTuple):
         assert expansion.erased_higher is not None
         sample = expansion.whiten(expansion.erased_higher.fourth_trace)
         ratio = expansion.n_retained / (expansion.n_erased + tiny())
-        stack = jnp.stack([fourth, signed, heavy, ratio * sample, expansion.identity / 30])
+        stack = [fourth, signed, heavy, ratio * sample, expansion.identity / 30]
         # Roots, so that the steps of a badly overconfident model stay within the range.
         roots = jnp.stack([u @ u, 1 / expansion.n_retained, norm(log_precision) ** 2]) ** 0.25
         invariants = [geometry(stack, 0.1), log_size(roots, 1e-3)]
@@ -92,11 +92,9 @@ class Tails(NamedTuple):
         Returns:
             The new `move` and `change`.
         """
-        by = jnp.stack([self.heavy, self.signed, bent, expansion.identity - expansion.data_share])
-        return (
-            move + 0.3 * outputs.mix(by) @ move,
-            change + 0.3 * symmetric(outputs.mix(by) @ change),
-        )
+        by = [self.heavy, self.signed, bent, expansion.identity - expansion.data_share]
+        move = move + 0.3 * outputs.mix(by) @ move
+        return move, change + 0.3 * symmetric(outputs.mix(by) @ change)
 
     def renewed(
         self, outputs: Coefficients, from_spread: Matrix, bent: Matrix, growth: Scalar
@@ -113,4 +111,4 @@ class Tails(NamedTuple):
             The change, in whitened coordinates.
         """
         parts = [from_spread, self.signed @ bent, self.heavy @ bent, self.fourth * growth]
-        return 0.5 * symmetric(outputs.mix(jnp.stack(parts)))
+        return 0.5 * symmetric(outputs.mix(parts))

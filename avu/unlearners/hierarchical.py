@@ -91,9 +91,8 @@ def _solved(
         return None
     covariances, cubic = root @ root.mT, isinstance(higher, GroupedThird)
     of_prior = functools.partial(groups.expected, lambda at: jax.device_get(model.prior_slopes(at)))
-    of_rows = functools.partial(
-        groups.expected, lambda at: jax.device_get(model.row_slopes(rows, at))
-    )
+    row_slopes = functools.partial(model.row_slopes, rows)
+    of_rows = functools.partial(groups.expected, lambda at: jax.device_get(row_slopes(at)))
     whole = Derivatives(np.zeros(()), 0 * origin, precision, higher.third if cubic else None)
     prior = of_prior(origin, root, cubic)
     erased = of_rows(origin, root, cubic)
@@ -109,11 +108,8 @@ def _solved(
         if third:
             square = step[groups.local][:, :, None] * step[groups.local][:, None]
             bent, spread = groups.against(third, np.stack([square, widening])) / 2
-            series = series.plus(
-                Derivatives(
-                    step @ (bent / 3 + spread), bent + spread, groups.along(third, step), None
-                )
-            )
+            value, change = step @ (bent / 3 + spread), groups.along(third, step)
+            series = series.plus(Derivatives(value, bent + spread, change, None))
         return series.plus(of_prior(mean, new_root, False))
 
     with np.errstate(all="ignore"):
@@ -137,21 +133,21 @@ def _solved(
     step[len(groups.shared) :] *= np.repeat(~emptied, groups.own.shape[1])
     losses = _eigenvalues(whiten(precision), emptied)
     length, widening = np.linalg.norm(step), 1 - 1 / losses
-    dof = float(_inner(curvature, end.root @ end.root.mT))
+    new_covariances = end.root @ end.root.mT
+    dof = float(_inner(curvature, new_covariances))
     if third and isinstance(higher, GroupedThird):
         fourth, change = whiten(higher.fourth), _norm(whiten(groups.along(third, moved)))
         along = np.linalg.norm(_whitened(groups, end.root, groups.times(higher.fourth, moved)))
-        against = abs(_inner(higher.fourth, end.root @ end.root.mT - covariances))
+        against = abs(_inner(higher.fourth, new_covariances - covariances))
         sizes = _norm(fourth), along, against, change**2, change * np.linalg.norm(widening)
         remainder = after_cubic(length, dof, losses.max(), *sizes)
     else:
         before, after = whiten(erased.hessian), whiten(of_rows(end.mean, end.root, False).hessian)
         sampled = _norm(after.plus(before, -1)) / (_norm(before) + tiny())
-        remainder = after_newton(
-            length, length, widening.sum(), (4 * abs(dof) / n_rows) ** 0.5, sampled
-        )
+        softness = (4 * abs(dof) / n_rows) ** 0.5
+        remainder = after_newton(length, length, widening.sum(), softness, sampled)
     # The last term that the series did use limits those after it, while it converges.
-    last = _kl(groups, (end.mean, end.root), newton) ** 0.5 if cubic else np.inf
+    last = _kl(groups, end.mean, end.root, *newton) ** 0.5 if cubic else np.inf
     # With no third derivative, the scale passes an error on to every group.
     size = min(remainder.size, last + remainder.size / 10) * (1.0 if cubic else 2.2)
     remainder = remainder._replace(size=size, expected=min(remainder.expected, last / 25))
@@ -159,8 +155,7 @@ def _solved(
     movement = Movement.of(step, losses, dof, state.n_rows, n_rows)
     accumulated = state.accumulated.after(error, remainder, movement)
     new = state.at(q).after(rows, higher=higher, accumulated=accumulated)
-    info = Info(q, True, True, accumulated.kl, error**2, remainder=remainder)
-    return new, info
+    return new, Info(q, True, True, accumulated.kl, error**2, remainder=remainder)
 
 
 def _whitened(groups: Groups, root: Local, gradient: Vector) -> np.ndarray:
@@ -185,12 +180,12 @@ def _inner(arrow: Arrow, blocks: Local) -> Array:
     return (arrow.shared * blocks[0, :g, :g]).sum() + cross
 
 
-def _kl(groups: Groups, q: tuple[Vector, Local], p: tuple[Vector, Arrow]) -> float:
-    """Returns KL(q || p), for q as a mean and local factors, and p as a mean and a precision."""
-    g, gap = len(groups.shared), q[0] - p[0]
-    logs = np.log(np.diagonal(p[1].root(), axis1=1, axis2=2) / np.diagonal(q[1], axis1=1, axis2=2))
-    spread = _inner(p[1], q[1] @ q[1].mT) - len(gap) + 2 * (logs[0, :g].sum() + logs[:, g:].sum())
-    return float(max(spread, 0.0) + gap @ groups.times(p[1], gap)) / 2
+def _kl(groups: Groups, mean: Vector, root: Local, centre: Vector, precision: Arrow) -> float:
+    """Returns KL(q || p), where q has a mean and local factors, and p a centre and a precision."""
+    gap = mean - centre
+    log_ratio = groups.log_determinant(precision.root()) - groups.log_determinant(root)
+    spread = _inner(precision, root @ root.mT) - len(gap) + 2 * log_ratio
+    return float(max(spread, 0.0) + gap @ groups.times(precision, gap)) / 2
 
 
 def transported(groups: Groups, old: Gaussian, new: Gaussian, draws: Vectors) -> Vectors:

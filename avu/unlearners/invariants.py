@@ -21,20 +21,22 @@ from avu.statistics.state import OpenDerivative
 from avu.unlearners.expansion import Expansion
 
 Parameters: TypeAlias = dict[str, Any]
+# Arrays of one shape, in a list or along a first axis.
+Stack: TypeAlias = Array | list[Any]
 # From invariants to coefficients.
 Network: TypeAlias = Callable[[Features], Features]
 
 
-def log_size(values: Array, lowest: float = 1e-5) -> Features:
+def log_size(values: Stack, lowest: float = 1e-5) -> Features:
     """Turns positive sizes into inputs of order one, as log(values) / 3.
 
     They are first clipped to between `lowest` and 1000, so a value far outside the range of
     training looks like its edge.
     """
-    return jnp.log(jnp.clip(jnp.atleast_1d(values), lowest, 1e3)) / 3
+    return jnp.log(jnp.clip(jnp.asarray(values), lowest, 1e3)) / 3
 
 
-def geometry(stack: Array, scale: Scalar | float) -> Features:
+def geometry(stack: Stack, scale: Scalar | float) -> Features:
     """Describes a stack of arrays by their norms and the angles between them.
 
     Args:
@@ -44,7 +46,7 @@ def geometry(stack: Array, scale: Scalar | float) -> Features:
     Returns:
         The `log_size` of each norm over `scale`, and then the k (k - 1) / 2 cosines of the pairs.
     """
-    flat = stack.reshape(len(stack), -1)
+    flat = jnp.asarray(stack).reshape(len(stack), -1)
     products = flat @ flat.T
     sizes = jnp.sqrt(jnp.diagonal(products) + tiny() ** 2)
     cosines = products / jnp.outer(sizes, sizes)
@@ -60,6 +62,11 @@ class ReferenceTerms(NamedTuple):
     signal: Vector  # the parameter vector, if the likelihood saturates
     softness: Scalar  # 1 / |anchor|^2: the size of a fourth derivative, for well-spread rows
     summary: Features  # invariants of the table and of the request's size
+
+
+def dimension_of(share: Matrix) -> Scalar:
+    """Returns the effective number of parameters, from the rows' share of the precision."""
+    return jnp.abs(jnp.trace(share)) + 1e-3
 
 
 def task_sizes(expansion: Expansion, dimension: Scalar, softness: Scalar) -> list[Scalar]:
@@ -80,21 +87,18 @@ def reference_terms(expansion: Expansion) -> ReferenceTerms:
     anchor = unit(mask * expansion.negative_gradient / curvature) @ expansion.factor
     signal = (expansion.universal or model.saturates) * expansion.origin @ expansion.factor
     softness = mask.sum() / (mask @ curvature)
-    dimension = jnp.abs(jnp.trace(share)) + 1e-3
-    n, m = expansion.n_retained, expansion.n_erased
+    dimension = dimension_of(share)
+    concentration = norm(share) ** 2 / dimension
+    scale = expansion.n_retained / (expansion.n_erased * dimension + tiny())
     sizes = [
         *task_sizes(expansion, dimension, softness),
-        norm(share) ** 2 / dimension,
-        1 - norm(share) ** 2 / dimension,
+        concentration,
+        1 - concentration,
         softness * jnp.abs(signal @ share @ signal),
-        jnp.abs(jnp.trace(expansion.whiten(expansion.erased.hessian)))
-        * n
-        / (m * dimension + tiny()),
-        (expansion.newton_step**2).sum() * n / (m * dimension + tiny()),
+        scale * jnp.abs(jnp.trace(expansion.whiten(expansion.erased.hessian))),
+        scale * (expansion.newton_step**2).sum(),
     ]
-    return ReferenceTerms(
-        share, dimension, anchor, signal, softness, log_size(jnp.stack(sizes), 1e-3)
-    )
+    return ReferenceTerms(share, dimension, anchor, signal, softness, log_size(sizes, 1e-3))
 
 
 class Correction(NamedTuple):
@@ -128,9 +132,9 @@ class Coefficients:
         assert self._used + 1 == len(self._values), "the outputs do not match the terms"
         return self.take()
 
-    def mix(self, stack: Array) -> Array:
+    def mix(self, stack: Stack) -> Array:
         """Returns the sum of a stack's members, weighted by the next coefficients."""
-        return jnp.tensordot(self.take(len(stack)), stack, 1)
+        return jnp.tensordot(self.take(len(stack)), jnp.asarray(stack), 1)
 
 
 def initial_parameters(

@@ -84,6 +84,12 @@ def share_of_one_row(n_erased: int, largest: int) -> float:
     return min(1.0, FEW_ROWS / max(n_erased, 1)) ** 0.5 * (n_erased <= max(largest, FEW_ROWS))
 
 
+def share_to_hide(accumulated: AccumulatedError, n_erased: int, size: int) -> float:
+    """Returns `share_of_one_row` for a model of this size, or 0 if its estimate is infinite."""
+    # To first order a request leaves only its step, and many rows hide one another in that.
+    return share_of_one_row(n_erased, 3 * size) if math.isfinite(accumulated.kl) else 0.0
+
+
 def affordable(cost: float, remainder: Remainder) -> float:
     """Returns the highest level of noise that the posterior can bear.
 

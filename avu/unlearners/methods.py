@@ -79,6 +79,5 @@ def _(curvature: StoredInverse, asked: Any, **options: Any) -> Method:
 
 def _require_one_of(asked: Any, subject: str, *names: str) -> None:
     if not (isinstance(asked, str) and asked in (DEFAULT, *names)):
-        raise InputError(
-            f"{subject} has the methods {DEFAULT}, {', '.join(names)}, and not {asked!r}"
-        )
+        known = ", ".join([DEFAULT, *names])
+        raise InputError(f"{subject} has the methods {known}, and not {asked!r}")

@@ -38,9 +38,8 @@ class CoefficientNetwork(nnx.Module):
 
     def __init__(self, n_inputs: int, n_outputs: int, width: int, depth: int, rngs: nnx.Rngs):
         self.first = nnx.Linear(n_inputs, width, rngs=rngs)
-        self.hidden = nnx.Dict(
-            {f"layer{i}": nnx.Linear(width, width, rngs=rngs) for i in range(depth - 1)}
-        )
+        layers = {f"layer{i}": nnx.Linear(width, width, rngs=rngs) for i in range(depth - 1)}
+        self.hidden = nnx.Dict(layers)
         self.last = nnx.Linear(width, n_outputs, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
     def coefficients(self, invariants: Features) -> Features:
@@ -230,9 +229,8 @@ class DeepSets(nnx.Module):
     def _known(self, erasure: Erasure) -> Features:
         """Flattens W_l and T(D) into one input. The precision is divided by the number of rows."""
         expansion, n = erasure._expansion, erasure.n_rows
-        state, blank = expansion.state, jnp.zeros_like(erasure.mean)
+        state, trace = expansion.state, jnp.zeros_like(erasure.mean)
         precision = state.prior.precision if state.curvature is None else state.precision
-        trace = blank
         if expansion.higher is not None:
             trace = expansion.higher.against(expansion.old_covariance)
         vectors = [erasure.draw, erasure.mean, trace, jnp.diagonal(state.prior.precision)]

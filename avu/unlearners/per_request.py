@@ -11,6 +11,7 @@ References:
     Nguyen, Low and Jaillet (2020), Variational Bayesian Unlearning.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -77,11 +78,8 @@ def adjusted_loss(
         The function (mean, root) -> -E_q log p_adj(D_e | W), for q = N(mean, root root').
     """
     size, factor = fitted.mean.size, jnp.linalg.cholesky(fitted.precision)
-    rays = (
-        sobol(size, power_of_two(max(64, 4 * size))).nodes
-        if size > 1
-        else np.array([[1.0], [-1.0]])
-    )
+    n_pairs = power_of_two(max(64, 4 * size))
+    rays = sobol(size, n_pairs).nodes if size > 1 else np.array([[1.0], [-1.0]])
     rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
     places, masses = np.polynomial.legendre.leggauss(_RADIAL_NODES)
     nearest, furthest = max(1e-9, size**0.5 - _RADIAL_REACH), size**0.5 + _RADIAL_REACH
@@ -95,9 +93,8 @@ def adjusted_loss(
         radii = low + (high - low) * (places + 1) / 2
         shares = jax.nn.softmax(np.log(masses) + (size - 1) * jnp.log(radii) - radii**2 / 2)
         losses = jax.vmap(lambda radius: total_loss(model, rows, mean + radius * direction))(radii)
-        return (gammainc(size / 2, high**2 / 2) - gammainc(size / 2, low**2 / 2)) * (
-            shares @ losses
-        )
+        mass = gammainc(size / 2, high**2 / 2) - gammainc(size / 2, low**2 / 2)
+        return mass * (shares @ losses)
 
     return lambda mean, root: jax.vmap(lambda ray: along(mean, root @ ray))(rays).mean()
 
@@ -126,15 +123,12 @@ class PerRequestEubo(GaussianUnlearner):
     alpha: float = struct.field(pytree_node=False, default=1.0)
 
     name = "eubo"
+    needs = "gaussian"
 
     def __post_init__(self) -> None:
         check_options(self.threshold, self.family)
         if not (isinstance(self.alpha, int | float) and self.alpha > 0):
             raise InputError(f"alpha must be a positive number, not {self.alpha!r}")
-
-    @property
-    def needs(self) -> str:
-        return "gaussian"
 
     def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
@@ -148,12 +142,10 @@ class PerRequestEubo(GaussianUnlearner):
         # This is variational inference with q_D as the prior and each row counted minus once.
         negated = request.rows._replace(weight=-request.rows.weight)
         limits = Variational(FIT_ERROR, self.max_passes, fit_error())
-        search = descend(
-            lambda q: free_energy(model, fitted, negated, q, state.smoothing, penalised=False),
-            fitted,
-            limits,
+        energy_at = functools.partial(
+            free_energy, model, fitted, negated, smoothing=state.smoothing, penalised=False
         )
-        fit = limits.finish(search)
+        fit = limits.finish(descend(energy_at, fitted, limits))
         return Update(fit.posterior, expansion.higher, converged=fit.status == Status.OK)
 
 
@@ -211,13 +203,10 @@ class ReverseKl(GaussianUnlearner):
     family: str = struct.field(pytree_node=False, default="full")
 
     name = "reverse_kl"
+    needs = "gaussian"
 
     def __post_init__(self) -> None:
         check_options(self.threshold, self.family)
-
-    @property
-    def needs(self) -> str:
-        return "gaussian"
 
     def update(self, model: Family, state: State, request: Request) -> Update:
         expansion = expand(model, state, request)
@@ -227,9 +216,8 @@ class ReverseKl(GaussianUnlearner):
         fitted, limit = with_new_prior(expansion), squared_radius(self.threshold)
         points, log_weights = weighted_nodes(model, request.rows, fitted, limit)
         log_weights, usable = self.smoothed(log_weights)
-        return Update(
-            moment_matched(points, log_weights, self.family), expansion.higher, converged=usable
-        )
+        q = moment_matched(points, log_weights, self.family)
+        return Update(q, expansion.higher, converged=usable)
 
     def smoothed(self, log_weights: PerDraw) -> tuple[PerDraw, Flag]:
         """Returns the log weights to use, and whether they can be trusted. Here they stay raw."""

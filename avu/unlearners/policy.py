@@ -154,11 +154,8 @@ class Policy(Unlearner[Family]):
         return notes
 
     def account(self, model: Family, state: State, info: Info) -> Account:
-        used, notes = (
-            self.serving(model, state, info.fallback),
-            self.notes(model, state, info.fallback),
-        )
-        return Account(used.name, notes)
+        used = self.serving(model, state, info.fallback)
+        return Account(used.name, self.notes(model, state, info.fallback))
 
     def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
         """Serves a request, and estimates the error.
@@ -203,9 +200,8 @@ class Policy(Unlearner[Family]):
             error, remainder = error + further, remainder._replace(expected=expected + further)
             finite = finite & reference.finite & (error < np.inf)
             error = xp.where(finite & converged, error, np.inf)
-            accumulated = old.accumulated and old.accumulated.after(
-                error, remainder, movement(old, new)
-            )
+            if accumulated := old.accumulated:
+                accumulated = accumulated.after(error, remainder, movement(old, new))
             total = accumulated.kl if accumulated else np.inf
         figures = total, error**2, fallback, None, remainder
         info = Info(result.state.posterior, converged, finite, *figures)
@@ -272,9 +268,8 @@ class _Runs:
         if id(method) not in self.done:
             # A result that is passed over must not put its NaNs into the gradient.
             inputs = self.state, self.request
-            given = either(
-                self.selected.get(id(method), True), lambda: inputs, lambda: stop_gradient(inputs)
-            )
+            selected = self.selected.get(id(method), True)
+            given = either(selected, lambda: inputs, lambda: stop_gradient(inputs))
             new, info = to_host(method.unlearn(self.model, *given))
             guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess
             remainder = info.remainder or Remainder()

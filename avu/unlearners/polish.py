@@ -21,6 +21,7 @@ from avu.statistics.estimate import AccumulatedError
 from avu.statistics.inverse import StoredInverse
 from avu.statistics.proof import FIT_AIM
 from avu.statistics.state import State, Statistic
+from avu.unlearners.head import length_of
 from avu.unlearners.unlearner import Account, Info, Repair
 
 # Where a polish ends if it is given no finite tolerance, in nats.
@@ -107,15 +108,9 @@ def _one_further(state: State[StoredInverse], end: Reached) -> State:
     (dual, step), proof, curvature = end.ahead, state.proof, state.curvature
     if proof:
         left = dual + end.gradient
-        lengths = (
-            abs(float(np.vdot(*pair))) ** 0.5
-            for pair in ((dual, step), (left, curvature.inverse.times(left)))
-        )
+        lengths = length_of(dual, step), length_of(left, curvature.inverse.times(left))
         # What the proof still has to bound is the measured gradient's own rounding.
         proof = proof.with_gradient(0 * step, 0.0, end.w).stepped(end.w + step, step, *lengths)
-    accumulated = state.accumulated._replace(
-        steps=AccumulatedError.of_fit(abs(end.error * end.rate) / 2).steps
-    )
-    return replace(
-        state, mean=curvature.head.parameters(end.w + step), proof=proof, accumulated=accumulated
-    )
+    steps = AccumulatedError.of_fit(abs(end.error * end.rate) / 2).steps
+    mean, accumulated = curvature.head.parameters(end.w + step), state.accumulated
+    return replace(state, mean=mean, proof=proof, accumulated=accumulated._replace(steps=steps))

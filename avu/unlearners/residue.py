@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool
 from scipy.linalg import solve_triangular
 
-from avu.core.arrays import Matrix, Vector
+from avu.core.arrays import Matrix, Vector, in_each_axis, symmetric
 from avu.core.gaussian import Gaussian
 from avu.core.noise import Secret
 from avu.models.expectations import DenseThirdOrder
@@ -61,9 +61,7 @@ def masked(
     """
     higher, accumulated, size = state.higher, state.accumulated, state.mean.size
     assert accumulated is not None
-    # To first order a request leaves only its step, and many rows hide one another in that.
-    share = masking.share_of_one_row(n_erased, 3 * size)
-    if not (share and math.isfinite(accumulated.kl)):
+    if not (share := masking.share_to_hide(accumulated, n_erased, size)):
         return state, False
     read = np.ones(size, bool) if unread is None else ~unread
     layout: Any
@@ -89,9 +87,8 @@ def masked(
         derivatives = Need(stale, 0.7 * (n_third / n_vector) ** 0.5, limit)
     cost = masking.chi_ceiling(n_matrix + 2 * n_vector) / 2
     limit = min(masking.affordable(cost, remainder), _SAFE_NORM / (2 * size + 16) ** 0.5)
-    added = masking.top_up(
-        accumulated, remainder, Need(residue, cost, limit), derivatives, n_erased, secret
-    )
+    posterior = Need(residue, cost, limit)
+    added = masking.top_up(accumulated, remainder, posterior, derivatives, n_erased, secret)
     state = replace(state, accumulated=added.accumulated)
     if added.derivatives:
         state = replace(state, higher=layout.noisy(higher, added.derivatives))
@@ -111,21 +108,21 @@ class _Dense:
     def __init__(self, state: State, read: Mask, secret: Secret):
         self.secret = secret
         self.factor, size = np.linalg.cholesky(state.precision), int(read.sum())
-        self.read, self.colouring = read, self.factor * read[:, None]
+        self.read, self.colouring = read, self.factor.T * read
         self.counts = size, math.comb(size + 1, 2), math.comb(size + 2, 3)
 
     def vector(self) -> Vector:
         return self.read * solve_triangular(self.factor.T, self.secret.normals(len(self.factor)))
 
     def matrix(self) -> Matrix:
-        result = _in_each_axis(self.secret.symmetric(*self.factor.shape), self.colouring)
-        return (result + result.T) / 2
+        return symmetric(in_each_axis(self.secret.symmetric(*self.factor.shape), self.colouring))
 
     def norm(self, higher: DenseThirdOrder) -> float:
-        return float(np.linalg.norm(_in_each_axis(higher.third, np.linalg.inv(self.factor))))
+        whitened = in_each_axis(np.asarray(higher.third), np.linalg.inv(self.factor).T)
+        return float(np.linalg.norm(whitened))
 
     def noisy(self, higher: DenseThirdOrder, level: float) -> DenseThirdOrder:
-        third = _in_each_axis(self.secret.symmetric(*higher.third.shape, order=3), self.colouring)
+        third = in_each_axis(self.secret.symmetric(*higher.third.shape, order=3), self.colouring)
         return higher.plus(DenseThirdOrder(third, _FOURTH * self.matrix()), level)
 
 
@@ -193,9 +190,3 @@ class _Grouped:
         for _ in range(order):
             local = np.einsum("ka...,kab->k...b", local, self.colouring)
         return Arrow(local[:, *corner].sum(0), local[:, g:])
-
-
-def _in_each_axis(tensor: Any, matrix: Matrix) -> np.ndarray:
-    for _ in range(tensor.ndim):
-        tensor = np.tensordot(tensor, matrix, (0, 1))
-    return tensor

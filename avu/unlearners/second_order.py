@@ -17,6 +17,7 @@ from avu.unlearners.invariants import (
     Coefficients,
     Correction,
     Network,
+    dimension_of,
     geometry,
     log_size,
     reference_terms,
@@ -51,19 +52,17 @@ def correct_newton(
     marks, delta, widening = reference_terms(expansion), expansion.newton_step, expansion.widening
     gradient = expansion.whitener @ expansion.erased.gradient
     hessian = expansion.whiten(expansion.erased.hessian)
-    step = capped(delta, 2 / jnp.sqrt(marks.softness))
+    root = jnp.sqrt(marks.softness)
+    step = capped(delta, 2 / root)
     moved_gradient, moved_hessian = expansion.erased_moments_at(step, widening)
     trust = expansion.n_retained / (expansion.n_erased + 2 * marks.dimension)
     sample_gradient = moved_gradient - gradient - hessian @ step
     sample_hessian = moved_hessian - hessian
 
     centre = marks.softness * marks.share @ marks.anchor
-    signal = capped(marks.softness * marks.share @ marks.signal, jnp.sqrt(marks.softness))
+    signal = capped(marks.softness * marks.share @ marks.signal, root)
     turned = marks.share @ step
-    matrices = [
-        trust * sample_hessian,
-        unit(sample_hessian) * norm(step) * jnp.sqrt(marks.softness),
-    ]
+    matrices = [trust * sample_hessian, unit(sample_hessian) * norm(step) * root]
     for direction in (centre, signal):
         matrices += [
             (direction @ step) * marks.share,
@@ -79,8 +78,7 @@ def correct_newton(
     nonlinearity = norm(sample_hessian) / (norm(hessian) * (norm(step) + norm(widening)) + 1e-12)
     gate = jnp.tanh((1e5 * nonlinearity) ** 2)
     size = norm(delta) + norm(widening)
-    prior = expansion.request.prior
-    towards_prior = expansion.whitener @ prior.precision @ (prior.mean - expansion.origin)
+    towards_prior = expansion.whitener @ expansion.request.prior.score(expansion.origin)
     rescalings = [
         delta,
         widening @ delta,
@@ -94,14 +92,13 @@ def correct_newton(
     vector_stack = each_capped(jnp.stack(vectors), size)
     rescaling_stack = jnp.stack(rescalings) * capped(nonlinearity * size, 1.0)
     # Under an exponential link, a rare level's erased rows can make their remainder astronomical.
-    rescaling_stack = rescaling_stack.at[-1].divide(
-        jnp.maximum(1, norm(rescaling_stack[-1]) / size)
-    )
+    excess = jnp.maximum(1, norm(rescaling_stack[-1]) / size)
+    rescaling_stack = rescaling_stack.at[-1].divide(excess)
     invariants = [
         marks.summary,
-        log_size(jnp.stack([norm(delta), 3 * norm(widening), 10 * norm(widening @ widening)])),
-        geometry(jnp.stack([*matrices, widening]), size * jnp.sqrt(marks.softness)),
-        geometry(jnp.stack([*vectors[-4:], *rescalings, size * unit(centre)]), size),
+        log_size([norm(delta), 3 * norm(widening), 10 * norm(widening @ widening)]),
+        geometry([*matrices, widening], size * root),
+        geometry([*vectors[-4:], *rescalings, size * unit(centre)], size),
     ]
     outputs = Coefficients(network(hold(jnp.concatenate(invariants))))
     change = gate * capped(0.5 * outputs.mix(matrix_stack), 3.0)
@@ -147,14 +144,13 @@ def correct_draw(expansion: Expansion, network: Network, _: object) -> Correctio
 
     share, mask = expansion.identity - prior_share, model.anchors(rows.x.shape[1])
     softness = mask.sum() / (mask @ jnp.diagonal(precision))
-    centre = softness * share @ whitener @ precision @ mask
-    signal = capped(
-        model.saturates * softness * share @ whitener @ precision @ draw, 3 * jnp.sqrt(softness)
-    )
+    to_direction = softness * share @ whitener @ precision
+    centre = to_direction @ mask
+    signal = capped(model.saturates * to_direction @ draw, 3 * jnp.sqrt(softness))
     square, amount = removed @ removed, jnp.abs(jnp.trace(removed)) + tiny()
     size = amount + delta @ delta
     damped = 1 / jnp.sqrt(1 + softness * size)
-    towards_prior = whitener @ prior.precision @ (prior.mean - draw)
+    towards_prior = whitener @ prior.score(draw)
     vectors = [
         delta,
         removed @ delta,
@@ -168,7 +164,7 @@ def correct_draw(expansion: Expansion, network: Network, _: object) -> Correctio
         vectors += [amount * direction, (delta @ delta) * direction, (direction @ delta) * delta]
     vectors.append(damped * (signal @ delta) ** 2 * signal / softness)
 
-    dimension = jnp.abs(jnp.trace(share)) + 1e-3
+    dimension = dimension_of(share)
     sizes = [
         *task_sizes(expansion, dimension, softness),
         10 * amount / dimension,
@@ -178,23 +174,16 @@ def correct_draw(expansion: Expansion, network: Network, _: object) -> Correctio
         0.1 + signal @ signal / softness,
     ]
     alignments = jnp.stack([centre @ delta, signal @ delta]) / jnp.sqrt(softness * size)
-    spreads = jnp.stack(
-        [
-            delta @ removed @ delta / size,
-            centre @ signal / softness,
-            centre @ removed @ centre / softness,
-        ]
-    )
-    outputs = Coefficients(
-        network(jnp.concatenate([log_size(jnp.stack(sizes), 1e-3), alignments, spreads]))
-    )
+    overlaps = jnp.stack([centre @ signal, centre @ removed @ centre]) / softness
+    invariants = [log_size(sizes, 1e-3), alignments, delta @ removed @ delta / size, overlaps]
+    outputs = Coefficients(network(jnp.hstack(invariants)))
 
-    step = (delta + 0.3 * outputs.mix(jnp.stack(vectors))) @ whitener @ expansion.factor
+    step = (delta + 0.3 * outputs.mix(vectors)) @ whitener @ expansion.factor
     matrices = [
         expansion.whiten(at_draw.hessian - averaged.hessian),
         expansion.whiten(averaged.hessian),
         damped * (centre @ delta) * expansion.data_share,
         damped * (signal @ delta) * expansion.data_share,
     ]
-    change = capped(0.3 * outputs.mix(jnp.stack(matrices)), 3.0)
+    change = capped(0.3 * outputs.mix(matrices), 3.0)
     return Correction(step, change, None, jnp.log(dimension) + outputs.last())

@@ -100,39 +100,23 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Corrections:
     """
     u, log_precision, spread, bend = cubic
     marks = reference_terms(expansion)
-    prior_share = expansion.identity - marks.share
+    prior_share, width = expansion.identity - marks.share, jnp.sqrt(marks.dimension)
     size = u @ u + norm(spread) + tiny()
     trace = expansion.third_against(marks.share)
-    residual = expansion.newton_step - u - bend.sum(0) / 2
-    probes = [
-        u,
-        marks.anchor,
-        marks.signal,
-        unit(trace),
-        residual,
-        *bend,
-        prior_share @ bend.sum(0),
-    ]
+    bent = bend.sum(0)
+    residual = expansion.newton_step - u - bent / 2
+    probes = [u, marks.anchor, marks.signal, unit(trace), residual, *bend, prior_share @ bent]
     slices = expansion.third_along(jnp.stack(probes))
     # The terms that are not built from T must vanish with it too.
     curved = jnp.tanh(min(1e8, 1e-5 / tiny()) * norms(slices[:4]).sum()) ** 2
     root = curved * jnp.sqrt(marks.softness / (1 + marks.softness * size))
     fourth = expansion.whiten(expansion.retained.fourth_trace)
-    factors = _factors(marks, slices, fourth, u, log_precision, spread, root, size)
+    factors = _factors(marks, slices, fourth, cubic, root, size)
     trace_partner = capped(trace / marks.dimension, jax.lax.rsqrt(size))
-    partners = jnp.stack(
-        [
-            root**2 * capped(slices[1] @ marks.anchor, 3 * norm(marks.anchor)),
-            root * capped(root * marks.share @ marks.signal, 2.0),
-            trace_partner,
-        ]
-    )
-    scale = (
-        root**2 * size * jnp.sqrt(marks.dimension)
-        + norm(log_precision) ** 2
-        + norm(slices[6])
-        + tiny()
-    )
+    anchor_partner = root**2 * capped(slices[1] @ marks.anchor, 3 * norm(marks.anchor))
+    signal_partner = root * capped(root * marks.share @ marks.signal, 2.0)
+    partners = jnp.stack([anchor_partner, signal_partner, trace_partner])
+    scale = root**2 * size * width + norm(log_precision) ** 2 + norm(slices[6]) + tiny()
     scale = scale / jnp.hypot(1.0, scale)
 
     sample_gradient, sample_hessian, mismatch = _erased_remainder(
@@ -149,8 +133,8 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Corrections:
         sample_hessian,
         fourth * (u @ u + jnp.trace(spread)) / marks.dimension,
         symmetric(fourth @ spread),
-        symmetric(outer(fourth @ u, u)) / jnp.sqrt(marks.dimension),
-        symmetric(fourth @ unit(squared)) * size / jnp.sqrt(marks.dimension),
+        symmetric(outer(fourth @ u, u)) / width,
+        symmetric(fourth @ unit(squared)) * size / width,
         symmetric(fourth @ expansion.widening),
         symmetric(unit(fourth) @ sample_hessian),
         curved * scale * unit(sample_hessian),
@@ -167,33 +151,27 @@ def gather_terms(expansion: Expansion, cubic: CubicSolution) -> Corrections:
         prior_share @ residual,
         scale * bend[0],
         scale * bend[1],
-        curved * scale * u / jnp.sqrt(marks.dimension),
+        curved * scale * u / width,
         sample_gradient,
     ]
     tails, further = None, []
     if expansion.universal:
         tails = Tails.of(fourth)
-        more, of_tails = tails.terms(expansion, u, log_precision, spread, bend.sum(0))
-        further = [of_tails, geometry(jnp.stack([*more, squared, sample_hessian]), scale)]
+        more, of_tails = tails.terms(expansion, u, log_precision, spread, bent)
+        further = [of_tails, geometry([*more, squared, sample_hessian], scale)]
         matrices += list(more)
     matrix_stack = curved * each_capped(jnp.stack(matrices), jnp.minimum(1.0, 4 * scale))
     vector_stack = curved * each_capped(jnp.stack(vectors), 4 * scale * jnp.sqrt(size))
-    sizes = [
-        scale * 30,
-        size,
-        u @ u / size,
-        norm(log_precision) * 5,
-        norm(spread) * 3,
-        norm(slices[0]),
-    ]
+    sizes = [scale * 30, size, u @ u / size]
+    sizes += [norm(log_precision) * 5, norm(spread) * 3, norm(slices[0])]
     invariants = [
         marks.summary,
         mismatch,
-        log_size(jnp.stack(sizes), 1e-4),
+        log_size(sizes, 1e-4),
         geometry(factors, root + tiny()),
         jnp.arcsinh(factors @ unit(u) @ unit(u) / (root + tiny())),
-        geometry(jnp.stack(matrices[:N_MATRICES]), scale),
-        geometry(jnp.stack(vectors), scale * jnp.sqrt(size)),
+        geometry(matrices[:N_MATRICES], scale),
+        geometry(vectors, scale * jnp.sqrt(size)),
         geometry(jnp.concatenate([partners, root * unit(jnp.stack([u, *bend]))]), root + tiny()),
     ]
     features = jnp.concatenate(invariants + further)
@@ -204,36 +182,31 @@ def _factors(
     marks: ReferenceTerms,
     slices: Matrices,
     fourth: Matrix,
-    u: Vector,
-    log_precision: Matrix,
-    spread: Matrix,
-    root: Matrix,
+    cubic: CubicSolution,
+    root: Scalar,
     size: Scalar,
 ) -> Matrices:
     """Returns the matrices F_i whose products model Q: moments of the rows, and slices of T."""
     centre = marks.share @ unit(marks.anchor)
     direction = unit(marks.share @ marks.signal)
-    by_anchor, by_signal = each_capped(slices[1:3], 4 * jnp.sqrt(marks.dimension))
-    along = log_precision / norm(u)
-    return jnp.stack(
-        [
-            root * marks.share,
-            root * by_signal,
-            root * by_anchor,
-            root * outer(centre, centre),
-            root * outer(direction, direction),
-            root * symmetric(outer(centre, by_anchor @ centre)),
-            root * outer(unit(u), unit(u)),
-            root * unit(spread),
-            capped(along, jax.lax.rsqrt(size)),
-            capped(along @ unit(along), jax.lax.rsqrt(size)),
-            capped(slices[3], jax.lax.rsqrt(size)),
-            root
-            * capped(
-                3 * fourth / (marks.softness * (marks.dimension + 4)), 6 * jnp.sqrt(marks.dimension)
-            ),
-        ]
-    )
+    width, limit = jnp.sqrt(marks.dimension), jax.lax.rsqrt(size)
+    by_anchor, by_signal = each_capped(slices[1:3], 4 * width)
+    u, along = cubic.step, cubic.log_precision / norm(cubic.step)
+    factors = [
+        root * marks.share,
+        root * by_signal,
+        root * by_anchor,
+        root * outer(centre, centre),
+        root * outer(direction, direction),
+        root * symmetric(outer(centre, by_anchor @ centre)),
+        root * outer(unit(u), unit(u)),
+        root * unit(cubic.spread),
+        capped(along, limit),
+        capped(along @ unit(along), limit),
+        capped(slices[3], limit),
+        root * capped(3 * fourth / (marks.softness * (marks.dimension + 4)), 6 * width),
+    ]
+    return jnp.stack(factors)
 
 
 def _erased_remainder(
@@ -256,14 +229,12 @@ def _erased_remainder(
     ratio = expansion.n_retained / (expansion.n_erased + tiny())
     trust = expansion.n_retained / (expansion.n_erased + 5 * marks.dimension)
     mismatch = [
-        geometry(jnp.stack([ratio * hessian, marks.share]), norm(marks.share)),
-        geometry(jnp.stack([ratio * slope, retained_slope]), norm(retained_slope)),
+        geometry([ratio * hessian, marks.share], norm(marks.share)),
+        geometry([ratio * slope, retained_slope], norm(retained_slope)),
     ]
-    return (
-        trust * (moved_gradient - gradient - hessian @ u - bend / 2),
-        trust * (moved_hessian - hessian - slope),
-        jnp.concatenate(mismatch),
-    )
+    in_gradient = moved_gradient - gradient - hessian @ u - bend / 2
+    in_hessian = moved_hessian - hessian - slope
+    return trust * in_gradient, trust * in_hessian, jnp.concatenate(mismatch)
 
 
 class FourthDerivative(NamedTuple):
@@ -293,11 +264,8 @@ class FourthDerivative(NamedTuple):
         """Returns Q[D] for the change of covariance D, without the O(d^4) part of T.T."""
         traced = jnp.tensordot(jnp.tensordot(self.factors, cubic.spread, 2), self.paired, 1)
         crossed = 2 * symmetric(jnp.einsum("kab,kbc->ac", self.factors @ cubic.spread, self.paired))
-        return (
-            traced
-            + crossed
-            + self._with_third(expansion, cubic.spread @ self.partner, cubic.bend[1])
-        )
+        with_third = self._with_third(expansion, cubic.spread @ self.partner, cubic.bend[1])
+        return traced + crossed + with_third
 
     def along_step(self, expansion: Expansion, cubic: CubicSolution, third: Tensor) -> Tensor:
         """Returns Q[u], which is how much T changes over the step u.
@@ -315,9 +283,8 @@ class FourthDerivative(NamedTuple):
 
     def _with_third(self, expansion: Expansion, turned: Vector, bend: Vector) -> Matrix:
         """Returns the terms of Q[B] that involve T, given B z as `turned` and T[B] as `bend`."""
-        return expansion.third_along(turned + self.chained * bend) + symmetric(
-            outer(self.partner, bend)
-        )
+        crossed = symmetric(outer(self.partner, bend))
+        return expansion.third_along(turned + self.chained * bend) + crossed
 
 
 def correct_cubic(
@@ -365,9 +332,8 @@ def correct_cubic(
         of_fourth = congruent(expansion.factor, capped(of_fourth, norm(terms.tails.fourth) / 2))
     if isinstance(expansion.state.higher, DenseThirdOrder):
         dense = whole_tensor(higher)
-        higher = dense.plus(
-            DenseThirdOrder(for_third.along_step(expansion, cubic, dense.third), of_fourth)
-        )
+        of_third = for_third.along_step(expansion, cubic, dense.third)
+        higher = dense.plus(DenseThirdOrder(of_third, of_fourth))
     log_kl = 2 * jnp.log(0.1 * terms.scale) + 4 * outputs.last()
     return Correction(u + move, cubic.log_precision + change, higher, log_kl)
 
