@@ -237,7 +237,7 @@ def weighted_nodes(
     return points, jnp.where((noise**2).sum(1) < limit, losses, 0.0)
 
 
-@compiled(0, 1)
+@compiled(2)
 def moment_matched(points: Vectors, log_weights: PerDraw, family: str) -> Gaussian:
     """Gives the Gaussian of this family that has the moments of the weighted points."""
     weights = jax.nn.softmax(log_weights)
