@@ -14,6 +14,7 @@ from avu.models.family import Family
 RERUN, EXACT_POSTERIOR, POPULATION = "learner rerun", "exact posterior", "population"
 # The scope of a figure about the noisy point that a model at its mode releases.
 ONE_RELEASE = "one release"
+Kind = Literal["exact", "bound", "estimate"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Certificate:
 
     name: str
     method: str
-    kind: Literal["exact", "bound", "estimate"]
+    kind: Kind
     reference: str
     direction: str = "KL(unlearned || reference)"
     scope: str = "this request"
@@ -108,20 +109,15 @@ def attacker_limit(kl: Certificate) -> Certificate:
         The certificate of its `advantage_limit`. That is a bound if `kl` is exact or a bound, an
         estimate if `kl` is one, and withheld if `kl` is.
     """
-    certificate = Certificate(
-        "attacker_advantage",
-        kl.method,
-        "estimate" if kl.kind == "estimate" else "bound",
-        kl.reference,
-        direction="true-positive rate less false-positive rate",
-        scope=kl.scope,
-        confidence=1.0 if kl.kind == "exact" else kl.confidence,
-        assumptions=(
-            *kl.assumptions,
-            "the attacker sees one draw of the parameters: not the posterior's mean or covariance, "
-            "averaged predictions, the stored statistic or an earlier model",
-        ),
+    kind: Kind = "estimate" if kl.kind == "estimate" else "bound"
+    confidence = 1.0 if kl.kind == "exact" else kl.confidence
+    meaning = "true-positive rate less false-positive rate"
+    one_draw = (
+        "the attacker sees one draw of the parameters: not the posterior's mean or covariance, "
+        "averaged predictions, the stored statistic or an earlier model"
     )
+    limit = Certificate("attacker_advantage", kl.method, kind, kl.reference, meaning, kl.scope)
+    limit = replace(limit, confidence=confidence, assumptions=(*kl.assumptions, one_draw))
     if kl.value is None:
-        return replace(certificate, withheld=kl.withheld)
-    return certificate.at(advantage_limit(kl.value), vacuous_from=0.99)
+        return replace(limit, withheld=kl.withheld)
+    return limit.at(advantage_limit(kl.value), vacuous_from=0.99)

@@ -6,7 +6,7 @@ rest. The argument `method` is always the name of the unlearning method that is 
 """
 
 from dataclasses import replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.stats import multivariate_t
 
-from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Retraining
+from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Kind, Retraining
 from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
 from avu.core.averages import MAX_PARETO_K, log_of_mean, smooth
 from avu.core.compilation import compiled
@@ -31,6 +31,8 @@ from avu.unlearners.unlearner import Request
 
 ByChain: TypeAlias = Float[Array, "chain draw"]
 Change: TypeAlias = tuple[State, State, Request]
+# A prior and the rows that it is joined with, before a request and after it.
+_Sides: TypeAlias = list[tuple[Gaussian, Rows]]
 # Chosen by hand: the most draws for an average, and the steps and the error, in standard
 # deviations, within which a map must be inverted.
 _DRAWS, _INVERSION_STEPS, _INVERSION_ERROR = 20_000, 30, 1e-4
@@ -102,7 +104,7 @@ def information_loss(
         Optimal information deletion and Bayes' theorem, equation (5).
     """
     model, _, prior, rows, _ = retraining
-    kind: Literal["exact", "estimate"] = "exact" if model.quadratic else "estimate"
+    kind: Kind = "exact" if model.quadratic else "estimate"
     needs = "rows are independent given the parameters", f"Pareto k is below {MAX_PARETO_K}"
     certificate = Certificate("information_loss", method, kind, EXACT_POSTERIOR, assumptions=needs)
     tail = np.max([full.pareto_k, retained.pareto_k])
@@ -169,9 +171,8 @@ def log_concave_bound(
     metric = np.linalg.inv(np.linalg.cholesky(prior.precision))
     # The loss's Hessian is ceiling / 2, give or take as much again.
     centre = np.linalg.norm(metric @ (prior.precision + ceiling / 2 - q.precision) @ root, 2)
-    swing = np.sqrt(
-        np.linalg.norm(metric @ ceiling @ metric.T, 2) * np.linalg.norm(root.T @ ceiling @ root, 2)
-    )
+    in_metric = np.linalg.norm(metric @ ceiling @ metric.T, 2)
+    swing = np.sqrt(in_metric * np.linalg.norm(root.T @ ceiling @ root, 2))
     count = int(np.clip(2e7 / len(rows.y), 32, _DRAWS))
     moves = rng.standard_normal((count, q.mean.size)) @ root.T
     slopes = np.asarray(log_joint_gradients(model, prior, rows, q.mean + moves))
@@ -226,10 +227,9 @@ def _ends(method: str, under_q: ByChain, under_p: ByChain) -> list[Certificate]:
     log_mean, average = log_of_mean(under_q), float(under_q.mean())
     lower_error = _error_of_mean(np.exp(under_q - log_mean) - under_q)
     upper_error = np.hypot(_error_of_mean(under_q), _error_of_mean(under_p))
-    return [
-        replace(lower.at(log_mean - average), standard_error=lower_error),
-        replace(upper.at(float(under_p.mean()) - average), standard_error=float(upper_error)),
-    ]
+    lower = replace(lower.at(log_mean - average), standard_error=lower_error)
+    upper = replace(upper.at(float(under_p.mean()) - average), standard_error=float(upper_error))
+    return [lower, upper]
 
 
 def _error_of_mean(chains: ByChain) -> float:
@@ -265,21 +265,15 @@ def moved_bracket(
         return [end.withhold(problem) for end in _blank_ends(method)]
     model, sides = fits[0].model, [(fit.prior, fit.rows) for fit in fits]
     before, after = (np.concatenate(part.draws) for part in chains)
-    starts = before, _inverse(model, draw_map, update, after)
-    under_q, under_p = (
-        np.reshape(_log_weights(model, draw_map, update, sides, start), part.draws.shape[:2])
-        for start, part in zip(starts, chains, strict=True)
-    )
-    return _ends(method, under_q, under_p)
+    under_q = _log_weights(model, draw_map, update, sides, before)
+    under_p = _log_weights(model, draw_map, update, sides, _inverse(model, draw_map, update, after))
+    q_shape, p_shape = (part.draws.shape[:2] for part in chains)
+    return _ends(method, np.reshape(under_q, q_shape), np.reshape(under_p, p_shape))
 
 
 @compiled(0)
 def _log_weights(
-    model: Family,
-    draw_map: DrawMap,
-    update: Change,
-    sides: list[tuple[Gaussian, Rows]],
-    at: Vectors,
+    model: Family, draw_map: DrawMap, update: Change, sides: _Sides, at: Vectors
 ) -> PerDraw:
     """Returns log p(f(W), D_r) + log det f'(W) - log p(W, D) at each draw W."""
     move = draw_map.function(model, *update)

@@ -225,9 +225,8 @@ def maurer_bound(error: float, kl: float, n: int, delta: float) -> float:
     References:
         Maurer (2004), A Note on the PAC Bayesian Theorem.
     """
-    return general_bound(
-        kl, np.log(2 * np.sqrt(n)), delta, lambda total: kl_inverse(error, total / n)
-    )
+    log_xi = np.log(2 * np.sqrt(n))
+    return general_bound(kl, log_xi, delta, lambda total: kl_inverse(error, total / n))
 
 
 def holdout_bound(error: float, n: int, delta: float) -> float:

@@ -37,12 +37,9 @@ def distance_certificates(
     """
     exact = kl_to_refit(method, q, retraining)
     estimates = [kl_from_gradient(method, q, retraining, passes) for passes in (1, _MORE_PASSES)]
-    return [
-        exact,
-        attacker_limit(exact),
-        *(replace(estimate, measured=exact.value) for estimate in estimates),
-        log_concave_bound(method, q, retraining, rng, confidence),
-    ]
+    estimates = [replace(estimate, measured=exact.value) for estimate in estimates]
+    bound = log_concave_bound(method, q, retraining, rng, confidence)
+    return [exact, attacker_limit(exact), *estimates, bound]
 
 
 def kl_to_refit(method: str, q: Gaussian, retraining: Retraining) -> Certificate:
@@ -119,18 +116,11 @@ def future_request_bound(
     References:
         Wilks (1941), Determination of sample sizes for setting tolerance limits.
     """
-    certificate = Certificate(
-        "kl_future_request",
-        method,
-        "bound",
-        RERUN,
-        confidence=confidence,
-        scope=f"{_COVERAGE:.0%} of future {requests}, each the first on this fit",
-        assumptions=(
-            "future requests are drawn as these were",
-            "these requests were not used to choose a checkpoint or a sweep's winner",
-        ),
-    )
+    scope = f"{_COVERAGE:.0%} of future {requests}, each the first on this fit"
+    unused = "these requests were not used to choose a checkpoint or a sweep's winner"
+    needs = "future requests are drawn as these were", unused
+    certificate = Certificate("kl_future_request", method, "bound", RERUN, scope=scope)
+    certificate = replace(certificate, confidence=confidence, assumptions=needs)
     rank = int(binom.ppf(confidence, len(kls), _COVERAGE)) + 1
     if rank > len(kls):
         needed = int(np.ceil(np.log1p(-confidence) / np.log(_COVERAGE)))

@@ -46,18 +46,17 @@ class GroupWeights:
         Yields:
             The index of each `chosen` deletion, and its log weights. The order may differ.
         """
+        terms, removed = self.deletions.terms, self.deletions.removed
         of_rows, rounds = self.effects.hierarchy.of_rows, list[dict[int, Any]]()
         busy = np.zeros(self.noise.shape[1], int)
         for i in chosen.tolist():
-            touched = np.unique(of_rows[self.deletions.removed[i]])
+            touched = np.unique(of_rows[removed[i]])
             turn = busy[touched].max()
             rounds += [{}] * int(turn == len(rounds))
             rounds[turn][i], busy[touched] = touched, turn + 1
         for together in rounds:
-            gone = np.concatenate([self.deletions.removed[i] for i in together])
-            after = self.effects.unwhitened(
-                self.deletions.terms.without(gone), self.shared, self.noise
-            )[1]
+            gone = np.concatenate([removed[i] for i in together])
+            _, after = self.effects.unwhitened(terms.without(gone), self.shared, self.noise)
             for i, touched in together.items():
                 yield i, (self.before[:, touched] - after[:, touched]).sum(1)
 
@@ -81,8 +80,7 @@ class GroupWeights:
         """
         retained, count = self.deletions.retained(i), len(self.shared)
         some, size = np.arange(0, count, -(-count // _TRIAL)), self.shared.shape[1]
-        trial: tuple[Array, Array] = np.eye(size), np.zeros(size)
-        best = trial
+        best: tuple[Array, Array] = np.eye(size), np.zeros(size)
         draws, most = self.shared, smooth(log_weights).effective_size / count
         for attempt in range(_ATTEMPTS):
             if first and not attempt:
@@ -101,9 +99,8 @@ class GroupWeights:
         return self._log_weights(retained, np.arange(count), *best)
 
     def _log_weights(self, rows: Rows, some: Positions, matrix: Matrix, shift: Vector) -> PerDraw:
-        after = self.effects.unwhitened(rows, self.shared[some] @ matrix + shift, self.noise[some])[
-            1
-        ]
+        moved = self.shared[some] @ matrix + shift
+        _, after = self.effects.unwhitened(rows, moved, self.noise[some])
         return self.before[some].sum(1) - after.sum(1) + np.linalg.slogdet(matrix)[1]
 
 

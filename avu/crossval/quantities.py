@@ -46,12 +46,10 @@ def scored_by(model: Program, rows: Rows, point: Vector) -> Scored:
         The quantity, which is `TARGET` or else a hash of the other observed values, and the log
         |f'(y)| to add to each row's log density.
     """
-    cells = rows.cells
-    sites, moved = (
-        jax.device_get(_sites(model.ungrouped, at, cells)) for at in (point, nearby(point, 0))
-    )
+    sites = jax.device_get(_sites(model.ungrouped, point, rows.cells))
+    moved = jax.device_get(_sites(model.ungrouped, nearby(point, 0), rows.cells))
     factors = [site.log_probability for site in sites.values() if not site.value.size]
-    jacobians, others = np.zeros(len(cells)), list[bytes]()
+    jacobians, others = np.zeros(len(rows.y)), list[bytes]()
     for name, site in sites.items():
         if not site.value.size:
             continue

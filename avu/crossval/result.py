@@ -121,10 +121,6 @@ class CrossValidation:
 
         labels = self.folds.index
         coordinates = {"fold": labels.to_numpy() if labels.is_unique else np.arange(len(labels))}
-        elpd, k = (
-            xarray.DataArray(part.to_numpy(), coordinates, "fold")
-            for part in (self.pointwise, self.pareto_k)
-        )
         fields = {
             "elpd": self.elpd,
             "se": self.se,
@@ -134,8 +130,8 @@ class CrossValidation:
             "scale": "log",
             "warning": self.n_failed > 0,
             "good_k": pareto_limit(self.n_draws),
-            "elpd_i": elpd,
-            "pareto_k": k,
+            "elpd_i": xarray.DataArray(self.pointwise.to_numpy(), coordinates, "fold"),
+            "pareto_k": xarray.DataArray(self.pareto_k.to_numpy(), coordinates, "fold"),
         }
         if hasattr(utils, "ELPDDataLOO"):  # since arviz-stats 1
             return utils.ELPDDataLOO(**fields)
@@ -201,22 +197,19 @@ def compare(results: Mapping[str, CrossValidation]) -> pd.DataFrame:
         )
     kinds = {result.likelihood: name for name, result in results.items() if result.likelihood}
     if len(kinds) > 1:
-        message = (
+        warn(
             f"the likelihood is {', but '.join(f'{k} in {name!r}' for k, name in kinds.items())}. "
             "A density depends on the target's units and a probability does not, so this ranking "
             "may mean nothing; compare models of one kind"
         )
-        warn(message)
-    table = pd.DataFrame(
-        {name: {"elpd": result.elpd, "se": result.se} for name, result in results.items()}
-    ).T.sort_values("elpd", ascending=False)
+    totals = {name: {"elpd": result.elpd, "se": result.se} for name, result in results.items()}
+    table = pd.DataFrame(totals).T.sort_values("elpd", ascending=False)
     best = results[table.index[0]].pointwise.to_numpy()
     gaps = [results[name].pointwise.to_numpy() - best for name in table.index]
-    return table.assign(
-        difference=[gap.sum() for gap in gaps],
-        difference_se=list(map(_error_of_sum, gaps)),
-        n_failed=[results[name].n_failed for name in table.index],
-    )
+    table["difference"] = [gap.sum() for gap in gaps]
+    table["difference_se"] = [_error_of_sum(gap) for gap in gaps]
+    table["n_failed"] = [results[name].n_failed for name in table.index]
+    return table
 
 
 def _error_of_sum(values: PerRow) -> float:
@@ -255,10 +248,8 @@ def read_record(path: Path) -> CrossValidation:
         record = json.loads(path.read_bytes())
         if record["format_version"] > _VERSION:
             raise InputError(f"{path} is from a newer version of avu; upgrade avu")
-        folds = pd.DataFrame(
-            {"elpd": record["pointwise"], "passed": record["passed"], "method": record["method"]},
-            record["labels"],
-        ).astype({"elpd": float, "passed": bool})
+        data = {"elpd": record["pointwise"], "passed": record["passed"], "method": record["method"]}
+        folds = pd.DataFrame(data, record["labels"]).astype({"elpd": float, "passed": bool})
         rest = record["n_draws"], record["n_refits"], record["fingerprint"]
         later = record.get("likelihood"), record.get("quantity")
         return CrossValidation(record["kind"], folds, *rest, *later)

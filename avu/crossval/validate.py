@@ -126,11 +126,10 @@ def cross_validate(
     result = _scored(snapshot, raw, scheme, method, seed if refit else None, progress)
     if result.n_failed:
         first, reason = next(result.folds["reason"][~result.folds["passed"]].items())
-        message = (
+        warn(
             f"{result.n_failed} folds, the first of them {first!r}, fail their diagnostics, so "
             f"elpd is unreliable. There {reason}; see the result's folds, and take more draws"
         )
-        warn(message)
     return result
 
 
@@ -153,7 +152,8 @@ def _scored(
     seed: int | None,
     progress: bool,
 ) -> CrossValidation:
-    deletions = Deletions.of(snapshot.preprocessor, raw, scheme.deletions)
+    prep = snapshot.preprocessor
+    deletions = Deletions.of(prep, raw, scheme.deletions)
     weigher = FoldEstimator(snapshot, deletions, seed)
     with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
         screenings, estimates = weigher.estimate_all(method, bar.update)
@@ -163,44 +163,38 @@ def _scored(
     # For the inner index -1, which deletes nothing.
     estimates.append(Estimate(0.0, 0.0, -np.inf, np.inf, True, "importance"))
     lines, scored = [], Scored(TARGET, np.zeros(len(raw.y)))
-    if snapshot.preprocessor.program:
+    if prep.program:
         from avu.crossval.quantities import scored_by  # NumPyro is slow to import
 
-        scored = scored_by(snapshot.preprocessor.program, raw, snapshot.state.mean)
+        scored = scored_by(prep.program, raw, snapshot.state.mean)
     # The density of a standardised or a transformed target goes back to the target's own units.
-    units = scored.log_jacobians - np.log(snapshot.preprocessor.scaling.scale[-1])
+    units = scored.log_jacobians - np.log(prep.scaling.scale[-1])
     for fold, (outer, inner) in enumerate(zip(scheme.outer, scheme.inner, strict=True)):
         whole, part = estimates[outer], estimates[inner]
-        elpd, size = whole.log_predictive - part.log_predictive, len(scheme.members[fold])
+        elpd, members = whole.log_predictive - part.log_predictive, scheme.members[fold]
         line = {
-            "elpd": elpd + units[scheme.members[fold]].sum(),
+            "elpd": elpd + units[members].sum(),
             "mc_error": np.hypot(whole.error, part.error),
             "method": max(whole.method, part.method, key=METHODS.index),
             "passed": whole.passed and part.passed,
             "pareto_k": np.maximum(whole.pareto_k, part.pareto_k),
             "pareto_k_before": before[outer],
             "effective_draws": np.minimum(whole.effective_draws, part.effective_draws),
-            "n_rows": size,
+            "n_rows": len(members),
             "influence": screenings[fold].mean_log_likelihood - elpd,
             "p": screenings[fold].log_mean_likelihood - elpd,
             "reason": whole.reason or part.reason,
         }
         lines.append(line)
+    folds, n_draws = pd.DataFrame(lines, scheme.labels), len(weigher.draws)
+    n_refits = sum(estimate.method == "refit" for estimate in estimates)
+    fingerprint, likelihood = scheme.fingerprint(canonical(raw.y)), _kind_of_likelihood(prep)
     return CrossValidation(
-        scheme.kind,
-        pd.DataFrame(lines, scheme.labels),
-        len(weigher.draws),
-        sum(estimate.method == "refit" for estimate in estimates),
-        scheme.fingerprint(canonical(raw.y)),
-        _kind_of_likelihood(snapshot.preprocessor),
-        scored.quantity,
+        scheme.kind, folds, n_draws, n_refits, fingerprint, likelihood, scored.quantity
     )
 
 
 def _kind_of_likelihood(prep: Preprocessor) -> str | None:
-    sites = (
-        prep.program.discrete_sites()
-        if prep.program
-        else [prep.model.target not in ("real", "positive")]
-    )
+    continuous = prep.model.target in ("real", "positive")
+    sites = prep.program.discrete_sites() if prep.program else [not continuous]
     return " and ".join(sorted({"discrete" if site else "continuous" for site in sites})) or None

@@ -17,7 +17,6 @@ far too low, with no warning from the Pareto k. The methods, from the cheapest, 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -113,13 +112,10 @@ class Estimate(NamedTuple):
         If the other also passes, is nearly as precise, and differs by more than their errors
         explain, the result's error is raised to half the gap between them.
         """
-        best, worse = sorted([self, other], key=attrgetter("rank"))
+        best, worse = sorted([self, other], key=lambda estimate: estimate.rank)
         gap = abs(best.log_predictive - worse.log_predictive)
-        if (
-            worse.passed
-            and worse.error < 3 * best.error
-            and gap > 3 * np.hypot(best.error, worse.error)
-        ):
+        comparable = worse.passed and worse.error < 3 * best.error
+        if comparable and gap > 3 * np.hypot(best.error, worse.error):
             return best._replace(error=max(best.error, gap / 2))
         return best
 
@@ -151,9 +147,8 @@ def from_weights(method: str, log_weights: PerDraw, in_chain_order: bool) -> Est
             independent.
     """
     weights = smooth(log_weights)
-    error = weights.standard_error
-    if in_chain_order:
-        error = float(chain_error(np.asarray(weights.ratios)))
+    ratios = np.asarray(weights.ratios)
+    error = float(chain_error(ratios)) if in_chain_order else weights.standard_error
     if method != "importance":
         # A map that throws some draws far out leaves as much of the target bare, and the weights
         # show that only by being very small.
@@ -225,11 +220,8 @@ class FoldEstimator:
 
     def __init__(self, snapshot: Snapshot, deletions: Deletions, seed: int | None):
         assert snapshot.state.draws is not None
-        self.model, self.old, self.deletions = (
-            snapshot.preprocessor.model,
-            replace(snapshot.state, draws=None),
-            deletions,
-        )
+        self.model, self.deletions = snapshot.preprocessor.model, deletions
+        self.old = replace(snapshot.state, draws=None)
         self.draws, self.seed = np.concatenate(snapshot.state.draws), seed
         # Each block takes every so many draws, so that the first few are nearly independent.
         count = len(self.draws)
@@ -279,9 +271,8 @@ class FoldEstimator:
         model: Any = self.model
         weights, shared = GroupWeights(model, self.deletions, self.draws), model.groups.shared
         # A round costs the same for any number of groups, so whole groups all take part.
-        touched = (
-            np.unique(model.group_of(self.deletions.terms.take(r))) for r in self.deletions.removed
-        )
+        terms, removed = self.deletions.terms, self.deletions.removed
+        touched = (np.unique(model.group_of(terms.take(part))) for part in removed)
         whole = sum(map(len, touched)) <= len(model.groups.own)
         for i, log_weights in weights.in_place(np.flatnonzero(wanted | whole)):
             found, guess, first = from_weights("unlearned", log_weights, True), None, None
@@ -293,9 +284,8 @@ class FoldEstimator:
                 pair = (_marginal(q, shared) for q in (self.old.posterior, guess))
                 first = jax.device_get(moves.move_between(*pair))[:2]
             if not done:
-                found = from_weights("refined", weights.moved(i, log_weights, first), True).beside(
-                    found
-                )
+                refined = from_weights("refined", weights.moved(i, log_weights, first), True)
+                found = refined.beside(found)
             yield i, found, guess
 
     def _unlearned(self, unlearner: Unlearner, slots: Positions, count: int) -> Any:
@@ -312,8 +302,9 @@ class FoldEstimator:
 
     def _batches(self, chosen: Positions) -> Iterator[tuple[Positions, int]]:
         """Yields batches of deletions that are padded to one size, each with its true length."""
-        parts = (chosen[at : at + self._batch] for at in range(0, len(chosen), self._batch))
-        return ((np.resize(part, self._batch), len(part)) for part in parts)
+        for start in range(0, len(chosen), self._batch):
+            part = chosen[start : start + self._batch]
+            yield np.resize(part, self._batch), len(part)
 
     def _moved(self, method: str, chosen: Positions, maps: Move) -> list[Estimate]:
         """Estimates deletions under affine maps, with four times the draws in each new round."""
@@ -337,11 +328,8 @@ class FoldEstimator:
 
     def _rescued(self, i: int, estimate: Estimate, guess: Gaussian | None) -> Estimate:
         """Improves a poor estimate by a variational fit to the retained rows, then by a refit."""
-        old, retained, groups = (
-            self.old,
-            self.deletions.retained(i),
-            getattr(self.model, "sparse", None),
-        )
+        old, retained = self.old, self.deletions.retained(i)
+        groups = getattr(self.model, "sparse", None)
         if groups and (estimate.passed or self.seed is None):
             return estimate
         if groups:
@@ -376,19 +364,18 @@ class FoldEstimator:
         fresh, terms = np.concatenate(chains.draws), self.deletions.terms
         own = self.draws[: len(fresh)]
 
+        def log_weights(before: Vectors, after: Vectors, log_det: Any) -> PerDraw:
+            return self._log_joints(retained, after) + log_det - self._log_joints(terms, before)
+
         def bridge(matrix: Matrix, shift: Vector, log_det: Any) -> Estimate:
             back = np.linalg.solve(matrix.T, (fresh - shift).T).T
-            sides = (
-                self._log_joints(retained, after) + log_det - self._log_joints(terms, before)
-                for before, after in ((own, own @ matrix + shift), (back, fresh))
-            )
-            return from_bridge(next(sides), next(sides), chains.problem)
+            full = log_weights(own, own @ matrix + shift, log_det)
+            return from_bridge(full, log_weights(back, fresh, log_det), chains.problem)
 
         # In a funnel the draws overlap better where they are.
         moved = bridge(*jax.device_get(moves.move_between(old.posterior, new)))
-        return (
-            moved if moved.good else moved.beside(bridge(np.eye(own.shape[1]), 0 * new.mean, 0.0))
-        )
+        identity = np.eye(own.shape[1]), 0 * new.mean, 0.0
+        return moved if moved.good else moved.beside(bridge(*identity))
 
     def _log_joints(self, rows: Rows, draws: Vectors) -> PerDraw:
         return np.asarray(log_joints(self.model, self.old.prior, rows, draws))

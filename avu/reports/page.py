@@ -32,18 +32,16 @@ def report_page(report: Report) -> str:
     subject, by_method = report.get("subject", "avu"), defaultdict(list)
     for row in sorted(report["certificates"], key=lambda row: row.method != subject):
         by_method[row.method].append(row)
-    findings, more = report.get("findings"), {}
+    findings, more = report.get("findings"), dict[str, object]()
     if findings is None:
         description = report.get("description") or describe_setting(report["setting"])
         findings = Findings(description, list(_verdict(report, by_method.get(subject, []))), [], [])
         more = {"method_rows": method_rows(report), "audits": report.get("audits")}
-    template = environment.get_template("page.html")
     cells = {cell for table in findings.tables for row in table.rows for cell in row[:3]}
     named = {*report.get("methods", ()), *cells}
     meanings = {method: meaning for method, meaning in METHODS.items() if method in named}
-    return template.render(
-        vars(findings) | more, plots=report_plots(report), certificates=by_method, meanings=meanings
-    )
+    more |= {"plots": report_plots(report), "certificates": by_method, "meanings": meanings}
+    return environment.get_template("page.html").render(vars(findings) | more)
 
 
 def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:

@@ -52,7 +52,7 @@ def report_plots(report: Report) -> list[tuple[str, str]]:
         if row.method == report.get("subject", "avu")
         and all(value and 0 < value < math.inf for value in (row.value, row.measured))
     ]
-    for unit in ("nats", "error rate") * ("findings" not in report):
+    for unit in () if "findings" in report else ("nats", "error rate"):
         if rows := [row for row in comparable[::-1] if is_rate(row.name) == (unit != "nats")]:
             caption = f"Each bound and estimate beside a direct measurement ({unit})."
             drawings[caption] = partial(_bounds, rows, unit)
@@ -162,8 +162,8 @@ def _contours(contours: Contours) -> Plot:
         x, y = q["mean"][:, None] + np.linalg.cholesky(q["covariance"]) @ rings
         lines.append(Line(label, x, y, "--" if label == "retrained" else "-"))
     caption = "One and two standard deviations of the two parameters that moved most."
-    first, second = contours["parameters"]
-    return Plot(caption, first, second, lines)
+    x_label, y_label = contours["parameters"]
+    return Plot(caption, x_label, y_label, lines)
 
 
 def _lines(plot: Plot, axes: Axes) -> None:

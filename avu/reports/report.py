@@ -21,7 +21,13 @@ QUANTITIES = {
 
 @dataclass(frozen=True)
 class ReportTable:
-    """A table in a report. Its cells are formatted when it is shown."""
+    """A table in a report.
+
+    Attributes:
+        caption: The sentence that is shown above it.
+        headers: Each column's heading.
+        rows: Its cells, which are formatted when it is shown. None is shown as a dash.
+    """
 
     caption: str
     headers: Sequence[str]
@@ -30,7 +36,15 @@ class ReportTable:
 
 @dataclass(frozen=True)
 class Line:
-    """A line without `x` is a level, drawn right across. A label's first word picks its colour."""
+    """One series of a `Plot`.
+
+    Attributes:
+        label: Its name in the legend. The first word picks its colour, so a method keeps its own.
+        x, y: Its points, with a gap where y is not finite. If `x` is None, the line is a level at
+            the first y, drawn right across.
+        style: A matplotlib format string, for its markers and dashes.
+        interval: The lower and the upper ends of an error bar at each point, or None.
+    """
 
     label: str
     x: Sequence[float] | None
@@ -41,7 +55,15 @@ class Line:
 
 @dataclass(frozen=True)
 class Plot:
-    """With `ticks`, x counts from zero along them."""
+    """A plot as data, which `avu.reports.plots` draws.
+
+    Attributes:
+        caption: What it shows. No two plots of a report may have the same one.
+        x_label, y_label: What the axes are called.
+        lines: The series, in the legend's order.
+        log_x, log_y: Whether each axis is logarithmic.
+        ticks: Names for the places x = 0, 1, 2 and so on, or None for an axis of numbers.
+    """
 
     caption: str
     x_label: str
@@ -54,7 +76,13 @@ class Plot:
 
 @dataclass(frozen=True)
 class Findings:
-    """What a recipe says about its own results, in place of the main experiment's layout."""
+    """What a recipe says about its own results, in place of the main experiment's layout.
+
+    Attributes:
+        description: What was run, and on which data.
+        verdict: The sentences that sum up the results.
+        tables, plots: The results, in the order in which they are shown.
+    """
 
     description: str
     verdict: list[str]
@@ -144,7 +172,14 @@ class Guesses(TypedDict, total=False):
 
 
 class Recovery(TypedDict):
-    """How often each attacker picked an erased row out, and how well its direction came back."""
+    """How well an erased row could be read back, for one size of request.
+
+    Attributes:
+        picked: For each attacker, the share of the trials in which it chose the right guess.
+        trials: How many requests were attacked.
+        cosine: The median absolute cosine of the recovered direction with the erased row's.
+        cosine_by_chance: The same against the wrong guesses.
+    """
 
     picked: dict[str, float]
     trials: int
@@ -208,7 +243,11 @@ class Contours(TypedDict, total=False):
 
 
 class Report(TypedDict, total=False):
-    """The main experiment has a `setting`, another has `findings`, and a stored model neither."""
+    """All that an evaluation found, as `report.json` and `report.html` show it.
+
+    The main experiment's report has a `setting`, and another recipe's has `findings`. That of a
+    stored model has a `description` in their place.
+    """
 
     format_version: int
     setting: Setting
@@ -227,6 +266,12 @@ def spread(values: Sequence[float] | Array) -> dict[str, float]:
     """Returns the median, the mean, the 95th percentile and the maximum.
 
     The percentile is one of the values, so that infinite ones need no special case.
+
+    Args:
+        values: At least one figure. A failure is given as infinity.
+
+    Returns:
+        The four figures, under the keys `median`, `mean`, `p95` and `max`.
     """
     return {
         "median": float(np.median(values)),
@@ -251,7 +296,14 @@ def summary(quantity: str, values: Sequence[float] | Array) -> MethodRow:
 
 
 def headline(row: Mapping[str, Any]) -> tuple[str, float]:
-    """Returns the quantity that a method was measured by, and its median."""
+    """Finds a method's main figure, whichever recipe measured it.
+
+    Args:
+        row: A `MethodRow`, with the median of at least one of the `QUANTITIES`.
+
+    Returns:
+        The key of the first such quantity, such as "kl", and its median in nats.
+    """
     quantity = next(name for name in QUANTITIES if f"{name}_median" in row)
     return quantity, float(row[f"{quantity}_median"])
 

@@ -85,22 +85,22 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
         The paths of the files.
     """
     usual = next((line.quantity for line in lines if line.quantity), "kl")
-    rows = [
-        {
+
+    def row(line: SweepLine) -> dict[str, str]:
+        median = "failed" if line.failed_jobs else number(line.kl)
+        ends = f"{number(line.lower)} to {number(line.upper)}"
+        return {
             "setting": line.setting,
             "method": line.method,
-            f"median {QUANTITIES[line.quantity or usual]}": (
-                "failed" if line.failed_jobs else number(line.kl)
-            ),
-            "95% interval": _ends(line.lower, line.upper) or "-",
+            f"median {QUANTITIES[line.quantity or usual]}": median,
+            "95% interval": ends if math.isfinite(line.upper) else "-",
             "interval covers": line.interval_covers or "-",
             "seeds": str(line.seeds),
             "failed jobs": str(line.failed_jobs),
             "failed requests": str(line.failed_requests),
         }
-        for line in lines
-    ]
-    paths = _write_formats(folder / "table", rows, lines)
+
+    paths = _write_formats(folder / "table", [row(line) for line in lines], lines)
     points = defaultdict(list)
     for line in sorted(lines, key=lambda line: line.statistic_size or 0):
         if line.statistic and line.statistic_size and line.method != "retrain":
@@ -200,10 +200,6 @@ def _write_formats(
     with paths[1].open("w", encoding="utf-8", newline="") as file:
         write_csv(file, [records[0]._fields, *records])
     return paths
-
-
-def _ends(lower: float, upper: float) -> str:
-    return f"{number(lower)} to {number(upper)}" if math.isfinite(upper) else ""
 
 
 def _estimate(kl: float, lower: float, upper: float) -> str:

@@ -79,7 +79,7 @@ class AuditSetup:
 
     def fit(self, rows: Rows) -> Gaussian:
         """Fits these rows from scratch, and raises a `ConvergenceError` if that fails."""
-        fit = jax.device_get(self.full.learner.fit(self.full.model, self.full.prior, rows))
+        fit = jax.device_get(self.full.learner.fit(self.model, self.full.prior, rows))
         if fit.status != Status.OK:
             raise ConvergenceError("a fit inside the audit did not converge")
         return fit.posterior
@@ -99,12 +99,10 @@ class AuditSetup:
         top = max((rung for _, rung in self.methods.values()), key=rung_height)
         stored = replace(self.statistic, rung=top).of(model, learner.smoothing, prior, fitted, rows)
         first, noise = rng.standard_normal((2, fitted.mean.size))
-        learned = np.asarray(_draws(fitted, first))
+        learned, no_error = np.asarray(_draws(fitted, first)), AccumulatedError.of_fit(0.0)
         released = {"none": _draws(fitted, noise)}
         for name, (method, rung) in self.methods.items():
-            before = replace(
-                stored.lowered(rung), draw=learned, accumulated=AccumulatedError.of_fit(0.0)
-            )
+            before = replace(stored.lowered(rung), draw=learned, accumulated=no_error)
             state, info = jax.device_get(serve(model, method, before, request))
             draw = state.learned if method.moves_draws(rung) else _draws(info.posterior, noise)
             released[name] = draw if info.status == Status.OK else np.full_like(noise, np.nan)
@@ -205,7 +203,7 @@ def poison_audit(setup: AuditSetup, rng: Generator) -> Audit:
 
 def _trial(setup: AuditSetup, rng: Generator) -> dict[str, float]:
     """Each method's loss on fresh triggered rows that carry the attacker's label."""
-    model, rows = setup.full.model, setup.full.rows
+    model, rows = setup.model, setup.rows
     present = rows.take(slice(setup.n_rows))
     victims = np.arange(setup.n_rows)
     if model.target in ("binary", "classes"):

@@ -70,8 +70,7 @@ def two_class_tables() -> dict[str, "pd.DataFrame"]:
     }
     if importlib.util.find_spec("statsmodels"):
         return tables | survey_tables()
-    message = f"three more tables need the datasets extra; {install_hint('datasets')}"
-    warn(message)
+    warn(f"three more tables need the datasets extra; {install_hint('datasets')}")
     return tables
 
 

@@ -85,10 +85,8 @@ def build_report(study: Study, methods: Mapping[str, Unlearner], config: Config)
 
 
 def _setting(study: Study, cases: Sequence[Case], config: Config) -> Setting:
-    size, n_summaries = (
-        study.full.prior.mean.size,
-        study.statistic.n_summaries(study.rows.x.shape[1]),
-    )
+    size = study.full.prior.mean.size
+    n_summaries = study.statistic.n_summaries(study.rows.x.shape[1])
     return {
         "data": study.dataset.name,
         "model": study.full.model.name,
@@ -149,21 +147,19 @@ def _audits(
     refit = case.retraining.fit.posterior
     retained = np.delete(np.arange(len(study.rows.y)), case.erased)
     groups = {"erased": study.rows.take(case.erased), "retained": study.rows.take(retained)}
-    gaussians = {
-        name: q for name, (first, *_) in outcomes.items() if first.exact and (q := first.posterior)
-    }
+    firsts = {name: results[0] for name, results in outcomes.items()}
+    gaussians = {name: o.posterior for name, o in firsts.items() if o.exact and o.posterior}
     tested = {n: (m, study.rung_for(m)) for n, m in {**methods, "over_eager": OverEager()}.items()}
     setup = AuditSetup(study.full, study.statistic, study.request, tested)
+
+    def by_group(q: Gaussian) -> dict[str, float]:
+        kls = {name: predictive_kl(setup.model, q, refit, rows) for name, rows in groups.items()}
+        return {name: float(each.mean()) for name, each in kls.items()}
+
     return {
         "membership": membership_audit(setup, settings.audit_trials, settings.shadow_fits, rng),
         "poison": poison_audit(setup, rng),
-        "predictive_kl": {
-            name: {
-                group: float(predictive_kl(study.full.model, q, refit, rows).mean())
-                for group, rows in groups.items()
-            }
-            for name, q in gaussians.items()
-        },
+        "predictive_kl": {name: by_group(q) for name, q in gaussians.items()},
         "one_draw": {name: best_attack(q, refit, rng) for name, q in gaussians.items()},
         "reconstruction": reconstruction_audit(setup, rng),
     }
@@ -221,11 +217,7 @@ class _Auditor:
         fit = float(expected_total_loss(model, q, rows)) / n
         meaning = "log loss on the retained rows + KL(unlearned || prior) / beta"
         irm = Certificate("irm_objective_7", method, "exact", "prior", meaning)
-        return [
-            *to_refit,
-            replace(proved, measured=loss.value),
-            *kl_bracket(method, q, retraining, self.chains, self.rng),
-            loss,
-            irm.at(irm_objective(fit, kl, n), training_loss=fit, kl=kl, beta=n),
-            replace(eubo, measured=test_loss),
-        ]
+        irm = irm.at(irm_objective(fit, kl, n), training_loss=fit, kl=kl, beta=n)
+        proved, eubo = replace(proved, measured=loss.value), replace(eubo, measured=test_loss)
+        bracket = kl_bracket(method, q, retraining, self.chains, self.rng)
+        return [*to_refit, proved, *bracket, loss, irm, eubo]

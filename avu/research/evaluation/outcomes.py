@@ -65,13 +65,10 @@ def reads_draw(study: Study, method: Unlearner, cases: Sequence[Case]) -> bool:
         return True
     state, model = study.state.lowered(rung), study.full.model
     draws = state.mean + np.random.default_rng(0).standard_normal((2, state.mean.size))
+    starts = [replace(state, draw=draw) for draw in draws]
     for case in cases:  # the first one on which the method gives a result
-        first, second = (
-            np.vstack(
-                serve(model, method, replace(state, draw=draw), case.requests[0])[1].posterior
-            )
-            for draw in draws
-        )
+        infos = (serve(model, method, start, case.requests[0])[1] for start in starts)
+        first, second = (np.vstack(info.posterior) for info in infos)
         if np.isfinite([first, second]).any():
             return not np.array_equal(first, second)
     return False
@@ -215,17 +212,19 @@ def kl_over_draws(
     conditional: Float[Array, " draw"]
 
     def run(draw: Vector) -> tuple[State, Info]:
-        state, info = serve(model, method, replace(statistic, draw=draw), requests[0])
-        for request in requests[1:]:
+        state = replace(statistic, draw=draw)
+        for request in requests:
             state, info = serve(model, method, state, request)
         return state, info
 
     if method.moves_draws(statistic.rung):
 
+        def learned(draw: Vector) -> tuple[Vector, tuple[State, Info]]:
+            state, info = run(draw)
+            return state.learned, (state, info)
+
         def moved(draw: Vector) -> tuple[Vector, Scalar]:
-            jacobian, (state, info) = jax.jacfwd(
-                lambda at: ((result := run(at))[0].learned, result), has_aux=True
-            )(draw)
+            jacobian, (state, info) = jax.jacfwd(learned, has_aux=True)(draw)
             sign, log_det = jnp.linalg.slogdet(jacobian)
             valid = (sign > 0) & (info.status == Status.OK)
             return state.learned, jnp.where(valid, log_det, -jnp.inf)

@@ -159,11 +159,10 @@ def _cosines(seen: Sequence[tuple[int, View]], guesses: Sequence[Guess]) -> tupl
     Chance is what the same result scores against the other guesses.
     """
     steps, found = _units(np.array([guess.step for guess in guesses])), []
-    names = list(guesses[0].replay.residue)
     for right, view in seen:
         others = np.arange(len(guesses)) != right
         gram, products = np.zeros((len(guesses),) * 2), np.zeros(len(guesses))
-        for name in names:
+        for name in guesses[0].replay.residue:
             replays = np.array([guess.replay.residue[name] for guess in guesses])
             weight = len(replays[0]) / (view.residue[name] @ view.residue[name] + _TINY)
             gram += weight * replays @ replays.T
@@ -191,9 +190,8 @@ def is_caught(found: Recovery, n_guesses: int) -> bool:
     allowed = min(_MOST_ADVANTAGE / n_guesses, 0.5)
     lucky = binom.ppf(_LEVEL, found["trials"], allowed) / found["trials"]
     margin = _MOST_COSINE + 0.7 / found["trials"] ** 0.5
-    return max(found["picked"].values()) > lucky or (
-        found["cosine"] > found["cosine_by_chance"] + margin
-    )
+    picked_out = max(found["picked"].values()) > lucky
+    return picked_out or found["cosine"] > found["cosine_by_chance"] + margin
 
 
 def reconstruction_audit(setup: AuditSetup, rng: Generator) -> Audit:
@@ -213,10 +211,11 @@ def reconstruction_audit(setup: AuditSetup, rng: Generator) -> Audit:
         return powerless(f"it needs {2 * MIN_ROWS} rows, and a statistic that holds the mean")
     policy = method if isinstance(method, Policy) else Policy(method.name, cast(Any, method))
     try:
-        found = _Game(setup, policy, rung, rng).play()
+        game = _Game(setup, policy, rung, rng)
+        found = game.play()
     except ConvergenceError as failure:
         return powerless(failure)
-    n_guesses, methods = min(N_GUESSES, setup.n_rows // 4), dict[str, Attack]()
+    n_guesses, methods = len(game.guessed), dict[str, Attack]()
     for name, by_size in found.items():
         caught = any(is_caught(each, n_guesses) for each in by_size.values())
         methods[name] = {"verdict": "caught" if caught else "passed", "by_size": by_size}

@@ -189,7 +189,8 @@ def prepare_study(
         ConvergenceError: If the fit fails.
     """
     data, requests, model = config.data, config.requests, dataset.model
-    if requests.restandardize and not (data.standardize and model.built_in):
+    scales, restandardize = data.standardize and model.built_in, requests.restandardize
+    if restandardize and not scales:
         raise InputError("requests.restandardize needs data.standardize, and a built-in model")
     order = Split.EVALUATION.rng(requests.seed, 0).permutation(len(dataset.rows.y))
     n_test = int(data.test_fraction * len(order))
@@ -197,7 +198,6 @@ def prepare_study(
     size = max(1, round(requests.fraction * len(rows.y)))
     if size >= len(rows.y):
         raise InputError(f"a request for {size} of {len(rows.y)} rows leaves none to fit")
-    scales = data.standardize and model.built_in
     scaling = scaling_of(model, rows) if scales else Scaling.identity(rows.x.shape[1])
     rows, test = scaling.apply(rows), scaling.apply(test)
     prior, padded = model.prior(rows.x.shape[1], data.prior_scale).dense(), rows.padded()
@@ -212,16 +212,9 @@ def prepare_study(
     require_ok(fit.status, f"the fit to {dataset.name}")
     # Hosts whose caches differed would fall out of step.
     cache_dir = model.packaged and jax.process_count() == 1 and config.evaluation.cache_dir
+    cache = ReferenceCache(Path(cache_dir) if cache_dir else None)
+    full = Retraining(model, learner, prior, padded, fit)
+    candidates = Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows)))
     return Study(
-        dataset=dataset,
-        statistic=statistic,
-        rows=rows,
-        test=test,
-        scaling=scaling,
-        full=Retraining(model, learner, prior, padded, fit),
-        state=state,
-        candidates=Candidates(model, rows, np.asarray(influence(model, fit.posterior, rows))),
-        cache=ReferenceCache(Path(cache_dir) if cache_dir else None),
-        restandardize=requests.restandardize,
-        request_size=size,
+        dataset, statistic, rows, test, scaling, full, state, candidates, cache, restandardize, size
     )

@@ -47,9 +47,8 @@ class AmortizedRecipe(Recipe):
         marginal, located = bool(getattr(objective, "moves_draws", False)), holds_mean(study.rung)
         if marginal and not (located or config.network.with_draw):
             raise InputError("this objective is for a map of W_l, so it needs network.with_draw")
-        samplers, simulated = build_samplers(
-            config, study, Sampler, 1 if located else config.objective.draws
-        )
+        n_draws = 1 if located else config.objective.draws
+        samplers, simulated = build_samplers(config, study, Sampler, n_draws)
         widest = max(sampler.shape.parameters for sampler in samplers)
         widths = [sampler.source.n_columns(sampler.model, sampler.shape) for sampler in samplers]
         sizes = {study.statistic.n_summaries(width) for width in (*widths, study.rows.x.shape[1])}
@@ -94,9 +93,8 @@ def study_of(config: Config) -> Study:
     if not part.built_in:
         summariser = Static.of(_callable(part.build(), "a statistic"))
     dataset = load_dataset(config.data, instantiate(config.model))
-    return prepare_study(
-        dataset, instantiate(config.learner), Statistic(part.rung, summariser), config
-    )
+    learner = instantiate(config.learner)
+    return prepare_study(dataset, learner, Statistic(part.rung, summariser), config)
 
 
 def build_samplers(
@@ -121,9 +119,8 @@ def build_samplers(
     )
     models = [(named_model(s.model) if s.model else model).with_classes(s.classes) for s in listed]
     simulated = not tasks.reference
-    if any(s.model for s in listed) and (
-        not (simulated and tasks.built_in) or tasks.prior_predictive
-    ):
+    simulator_alone = simulated and tasks.built_in and not tasks.prior_predictive
+    if any(s.model for s in listed) and not simulator_alone:
         raise InputError("only the simulator makes tables for a shape with a model of its own")
     if model.built_in == bool(tasks.prior_predictive):
         raise InputError(
@@ -135,9 +132,8 @@ def build_samplers(
         source = PriorPredictive.like(rows)
         n = min(int(float(f"{len(rows.y):.0e}")), predictive.max_rows)
         erased = max(1, int(n * tasks.max_fraction))
-        shapes = [
-            Shape(model.n_parameters(0), n, erased, predictive.batch)
-        ] * config.training.threads
+        shape = Shape(model.n_parameters(0), n, erased, predictive.batch)
+        shapes = [shape] * config.training.threads
         models = [model] * len(shapes)
     elif tasks.reference:
         reference = load_dataset(tasks.reference, model)
@@ -155,10 +151,11 @@ def build_samplers(
         source = OwnTasks(own, source)
     shares = tasks.restandardized_share, tasks.added_share, tasks.drained_share
     shared = tasks.kinds, tasks.max_fraction, n_draws, *shares
-    return [
+    samplers = [
         kind(sized, study.full.learner, study.statistic, source_for(sized, source), shape, *shared)
         for sized, shape in zip(models, shapes, strict=True)
-    ], simulated
+    ]
+    return samplers, simulated
 
 
 def _callable(part: Any, role: str) -> Any:

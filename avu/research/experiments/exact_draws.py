@@ -69,10 +69,8 @@ class ExactDrawsRecipe(Recipe):
 
     def report(self) -> Report:
         """Compares the trained map with its closed form, its affine part and the baselines."""
-        methods = {
-            name: (method, DrawMap(skews=name == "cubic"))
-            for name, method in self.baselines().items()
-        }
+        baselines = self.baselines().items()
+        methods = {name: (method, DrawMap(skews=name == "cubic")) for name, method in baselines}
         methods["avu_affine"] = self._gaussian, DrawMap(skews=False)
         methods["avu_closed_form"] = self._gaussian, DrawMap()
         methods["avu"] = self._gaussian, self._map

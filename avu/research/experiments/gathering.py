@@ -63,9 +63,8 @@ def _by_job(path: Path) -> list[str]:
 def _read_run(folder: RunFolder) -> _GatheredRun:
     config = folder.read_config()
     label = sorted(o for o in config["overrides"] if not _INCIDENTAL.match(override_key(o)))
-    return _GatheredRun(
-        label, config.get("seed"), config.get("requests", {}).get("seed"), folder.read_report()
-    )
+    seeds = config.get("seed"), config.get("requests", {}).get("seed")
+    return _GatheredRun(label, *seeds, folder.read_report())
 
 
 def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:

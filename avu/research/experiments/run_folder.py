@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,49 +30,29 @@ from avu.research.training.loop import (
 from avu.unlearners.amortized import FILE_NAME
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
 
-_CHECKPOINT_PARTS = ("parameters", "optimiser", "step", "skipped")
 
-
-@dataclass(frozen=True)
 class RunFolder:
-    """The paths of one job's files, and the ways to read and write them."""
+    """The paths of one job's files, and the ways to read and write them.
 
-    path: Path
+    Attributes:
+        path: The folder.
+        config: The settings and the command line.
+        checkpoint: The state of training after its latest round.
+        weights: The trained network.
+        metrics: The training curves, with a line of JSON for each round.
+        report, page: The evaluation, as data and as a web page.
+        failure: The message of a job that failed.
+    """
 
-    @property
-    def config(self) -> Path:
-        """The settings and the command line."""
-        return self.path / "config.yaml"
-
-    @property
-    def checkpoint(self) -> Path:
-        """The state of training after its latest round."""
-        return self.path / "checkpoint.npz"
-
-    @property
-    def weights(self) -> Path:
-        """The trained network."""
-        return self.path / FILE_NAME
-
-    @property
-    def metrics(self) -> Path:
-        """The training curves, with a line of JSON for each round."""
-        return self.path / "metrics.jsonl"
-
-    @property
-    def report(self) -> Path:
-        """The evaluation, as data."""
-        return self.path / "report.json"
-
-    @property
-    def page(self) -> Path:
-        """The evaluation, as a web page."""
-        return self.path / "report.html"
-
-    @property
-    def failure(self) -> Path:
-        """The message of a job that failed."""
-        return self.path / "failure.txt"
+    def __init__(self, path: Path):
+        self.path = path
+        self.config = path / "config.yaml"
+        self.checkpoint = path / "checkpoint.npz"
+        self.weights = path / FILE_NAME
+        self.metrics = path / "metrics.jsonl"
+        self.report = path / "report.json"
+        self.page = path / "report.html"
+        self.failure = path / "failure.txt"
 
     def begin(self, config: Mapping[str, Any], overrides: list[str]) -> None:
         """Records the settings and the command line, and clears any earlier outcome."""
@@ -122,7 +101,7 @@ class RunFolder:
         Raises:
             ConvergenceError: If any number is not finite. The last checkpoint then stays.
         """
-        arrays = as_arrays(jax.device_get(_named(state)))
+        arrays = as_arrays(jax.device_get(state._asdict()))
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise ConvergenceError(
                 "training reached non-finite weights; lower training.learning_rate"
@@ -141,7 +120,7 @@ class RunFolder:
             InputError: If the checkpoint is corrupt, or comes from other settings or other code.
         """
         stored = read_archive(self.checkpoint, "checkpoint", checkpoint.VERSION)
-        names = [name for part in _named(like).items() for name in as_arrays(dict([part]))]
+        names = [name for part in like._asdict().items() for name in as_arrays(dict([part]))]
         code = code_digest(config)
         header, arrays = checkpoint.upgraded(*stored, names, self.read_config, code)
         then = checked(_settings(run_folder.upgraded(header["config"])))
@@ -151,7 +130,7 @@ class RunFolder:
                 f"({key or 'your own code'} differs); choose another run_dir"
             )
         try:
-            return TrainState(*map(from_arrays(arrays, _named(like)).get, _CHECKPOINT_PARTS))
+            return TrainState(**from_arrays(arrays, like._asdict()))
         except (InputError, KeyError) as error:
             raise InputError(
                 f"the checkpoint file {self.checkpoint} is corrupt, or its network's code has "
@@ -165,11 +144,8 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> None:
         """Drops the lines after `step`, which a killed run wrote after its last checkpoint."""
-        lines = (
-            self.metrics.read_text(encoding="utf-8").splitlines(True)
-            if self.metrics.exists()
-            else []
-        )
+        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
+        lines = text.splitlines(keepends=True)
         kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= step]
         self.metrics.write_text("".join(kept), encoding="utf-8")
 
@@ -180,10 +156,6 @@ def _record(settings: Mapping[str, Any], overrides: list[str]) -> dict[str, Any]
 
 def _settings(record: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in record.items() if k not in ("format_version", "overrides", "notice")}
-
-
-def _named(state: TrainState) -> dict[str, Any]:
-    return dict(zip(_CHECKPOINT_PARTS, state, strict=True))
 
 
 class TrainingRun:

@@ -53,16 +53,14 @@ def checked(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Confi
         part = getattr(config, group)
         if part.built_in and part.model_extra:
             raise InputError(f"there is no setting {group}.{next(iter(part.model_extra))}")
-    if not (any(config.tasks.shapes.values()) or config.tasks.prior_predictive):
-        raise InputError("tasks.shapes is empty, so there is nothing to train on")
-    if all(shape.every > 1 for shape in filter(None, config.tasks.shapes.values())) and not (
-        config.tasks.prior_predictive
-    ):
-        raise InputError("one of tasks.shapes must take part in every step")
+    if not config.tasks.prior_predictive:
+        if not (shapes := list(filter(None, config.tasks.shapes.values()))):
+            raise InputError("tasks.shapes is empty, so there is nothing to train on")
+        if all(shape.every > 1 for shape in shapes):
+            raise InputError("one of tasks.shapes must take part in every step")
     takes_rate = "learning_rate" in arguments_of(config.optimizer.target)
-    if "training.learning_rate" in typed and (
-        "learning_rate" in config.optimizer.node or not takes_rate
-    ):
+    ignores_rate = "learning_rate" in config.optimizer.node or not takes_rate
+    if "training.learning_rate" in typed and ignores_rate:
         raise InputError(f"training.learning_rate would do nothing with {config.optimizer.node}")
     rung_height(config.statistic.rung)
     check_kinds(config.requests.kinds)

@@ -73,9 +73,8 @@ class _Problem(NamedTuple):
 
     def accuracy(self, w: Coefficients) -> float:
         head: Any = head_of(self.model)
-        return float(
-            (head.log_probabilities(head.predictors(w, self.test)).argmax(0) == self.test.y).mean()
-        )
+        guesses = head.log_probabilities(head.predictors(w, self.test)).argmax(0)
+        return float((guesses == self.test.y).mean())
 
 
 class _Outcome(NamedTuple):
@@ -106,14 +105,12 @@ class WideRecipe(Recipe):
         check_limit(size, MAX_PARAMETERS, "parameters", "use fewer recipe.features")
         if max(self._sizes) >= len(parts[0].y):
             raise InputError(f"recipe.sizes must be below the {len(parts[0].y)} rows")
-        rows, test = (
-            Rows.of(
-                np.column_stack([np.ones(len(part.y)), embedded(parts[0].x, part.x, features)]),
-                part.y % 2 if binary else part.y,
-            )
-            for part in parts
-        )
-        self._problem = _Problem(model, config.data.prior_scale, rows, test)
+
+        def encoded(part: Rows) -> Rows:
+            x = np.column_stack([np.ones(len(part.y)), embedded(parts[0].x, part.x, features)])
+            return Rows.of(x, part.y % 2 if binary else part.y)
+
+        self._problem = _Problem(model, config.data.prior_scale, *map(encoded, parts))
 
     def prepare(self, folder: RunFolder) -> None:
         if self.config.training.steps or folder.weights.exists():
@@ -145,9 +142,8 @@ class WideRecipe(Recipe):
             }
         meaning = "half the squared distance to the refit, in the refit's Hessian"
         headers = ["method", "reads", "erased", "error", "seconds", "test accuracy"]
-        tables = [
-            ReportTable(f"Medians of {count} requests. The error is {meaning}.", headers, lines)
-        ]
+        caption = f"Medians of {count} requests. The error is {meaning}."
+        tables = [ReportTable(caption, headers, lines)]
         verdict = [f"The head has {mode.mean.size} parameters. Its features are not unlearnt."]
         if settings.budget and settings.head == "logistic":
             tables.append(_budget_table(problem, settings.budget, self._rng))
@@ -168,9 +164,8 @@ def _compared(problem: _Problem, state: State, index: Positions) -> dict[str, _O
         start, polish = F.unlearn(model, state, erased)[0], HeadPolish(tolerance=tolerance)
         return head.coefficients(F.repair(model, start, rest, method=polish)[0].mean)
 
-    work: dict[str, Callable[[], Coefficients]] = {
-        name: functools.partial(stepped, name) for name in reversed(STEPS)
-    }
+    work: dict[str, Callable[[], Coefficients]]
+    work = {name: functools.partial(stepped, name) for name in reversed(STEPS)}
     w = head.coefficients(state.mean)
     work["certified_removal"] = lambda: _removed(w, erased, retained, 0.0)[0]
     work["polish"] = functools.partial(polished, POLISHED)

@@ -168,11 +168,8 @@ def _exponential_family(
     t = log_uniform(rng, 0.2, 1.5) * 4 * np.tanh(scores[:, 0] / 4) + rng.normal()
     mean, variance = np.zeros((2, n))
     for curve in rng.permutation(3)[: rng.integers(1, 4)]:
-        a, b, c = (
-            log_uniform(rng, 0.3, 30),
-            rng.choice([-1, 1]) * rng.uniform(0.4, 1.5),
-            rng.normal(),
-        )
+        a, b = log_uniform(rng, 0.3, 30), rng.choice([-1, 1]) * rng.uniform(0.4, 1.5)
+        c = rng.normal()
         _set(settings, curve, a, b, c)
         z = b * (t - c)
         chance, mass = special.expit(z), special.ndtr(z)
@@ -247,9 +244,8 @@ class RandomIntercepts(Shaped):
         if not self.centred:
             return data
         hessian = jax.hessian(self._penalty)
-        own: Any = Moments(
-            *jax.value_and_grad(self._penalty)(mean, covariance), hessian(mean, covariance)
-        )
+        value, gradient = jax.value_and_grad(self._penalty)(mean, covariance)
+        own: Any = Moments(value, gradient, hessian(mean, covariance))
         if isinstance(data, DenseThirdOrder):
             fourth = 4 * (own.hessian - hessian(mean, covariance / 2))
             own = DenseThirdOrder(jax.jacfwd(hessian)(mean, covariance), fourth)
@@ -273,9 +269,8 @@ class GroupedTables(Source):
     def draw(self, rng: np.random.Generator, model: Family, shape: Shape) -> Problem:
         """Simulates a few features, one grouping with its effects, and an outcome."""
         assert isinstance(model, RandomIntercepts)
-        n = round(
-            log_uniform(rng, min(max(self.min_rows, shape.rows // 4), shape.rows), shape.rows)
-        )
+        fewest = min(max(self.min_rows, shape.rows // 4), shape.rows)
+        n = round(log_uniform(rng, fewest, shape.rows))
         features, scores = simulate_columns(rng, n, int(rng.integers(1, _FIXED)), 1)
         width = shape.n_columns(model) - _FIXED
         count = width if model.centred else rng.integers(-(-width // 3), width + 1)

@@ -1,10 +1,10 @@
 """The training loop and its optimiser."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -30,7 +30,7 @@ Scores = Any
 
 
 class TrainState(NamedTuple):
-    """All that a checkpoint holds. `skipped` counts the steps that were not finite."""
+    """All that a checkpoint holds, under these names. `skipped` counts non-finite steps."""
 
     parameters: Parameters
     optimiser: Any
@@ -77,7 +77,7 @@ class Optimiser:
         zero = jnp.zeros((), jnp.int32)
         return TrainState(parameters, self.transformation.init(parameters), zero, zero)
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @partial(jax.jit, static_argnums=0)
     def step(self, state: TrainState, gradients: list[Parameters]) -> TrainState:
         """Applies the sum of the gradients, or skips the step if the result is not finite."""
         gradient = jax.tree.map(lambda *parts: sum(parts), *gradients)
@@ -165,19 +165,17 @@ class Trainer:
                 return list(pool.map(double_precision()(work), *arguments))
 
             def gradients(batches: Iterable[Any]) -> tuple[list[Parameters], list[Scores]]:
-                work = functools.partial(self._gradients, state.parameters)
-                results = itertools.chain(*each_shape(work, self.samplers, batches))
-                return tuple(map(list, zip(*results, strict=True)))  # type: ignore[return-value]
+                work = partial(self._gradients, state.parameters)
+                results = list(itertools.chain(*each_shape(work, self.samplers, batches)))
+                return [gradient for gradient, _ in results], [scores for _, scores in results]
 
             shapes, first = range(len(self.samplers)), int(state.step)
             if not self._validation:
                 self._validation.extend(each_shape(self._validation_tasks, shapes))
-            prepared = each_shape(functools.partial(self._training_tasks, first), shapes)
+            prepared = each_shape(partial(self._training_tasks, first), shapes)
             while (first := int(state.step)) < self.optimiser.steps:
                 steps, skipped, seen = self._steps_from(first), int(state.skipped), []
-                upcoming = preparing.map(
-                    self._training_tasks, itertools.repeat(first + steps), shapes
-                )
+                upcoming = preparing.map(partial(self._training_tasks, first + steps), shapes)
                 for batches in zip(*prepared, strict=True):
                     parts, scores = gradients(batches)
                     with double_precision():
@@ -189,9 +187,8 @@ class Trainer:
                         f"no step after {first} was finite; lower training.learning_rate"
                     )
                 # The gradient is thrown away, which costs less than compiling a second program.
-                held_out = [
-                    s for part in zip(*self._validation, strict=True) for s in gradients(part)[1]
-                ]
+                validation = zip(*self._validation, strict=True)
+                held_out = [score for batches in validation for score in gradients(batches)[1]]
                 metrics = _summary("train", seen) | _summary("validation", held_out)
                 yield state, {"step": first + steps, "skipped_steps": int(state.skipped), **metrics}
                 prepared = list(upcoming)
@@ -203,13 +200,9 @@ class Trainer:
         With d_i the fall in the log KL of task i out of n, that means mean(d) > 2 sd(d) / sqrt(n).
         A failed task counts as a KL of 100.
         """
-        shapes = range(len(self.samplers))
-        validation = self._validation or map(self._validation_tasks, shapes)
-        tasks = [
-            (sampler, batch)
-            for sampler, batches in zip(self.samplers, validation, strict=True)
-            for batch in batches
-        ]
+        validation = self._validation or map(self._validation_tasks, range(len(self.samplers)))
+        by_shape = zip(self.samplers, validation, strict=True)
+        tasks = [(sampler, batch) for sampler, batches in by_shape for batch in batches]
 
         def log_kls(parameters: Parameters) -> np.ndarray:
             kls = [scores[1] for task in tasks for _, scores in self._gradients(parameters, *task)]
@@ -266,8 +259,6 @@ def _summary(split: str, scores: list[Scores]) -> Metrics:
     worked = np.isfinite(loss) & np.isfinite(kl)
     metrics = {"failed_share": 1 - worked.mean()}
     if worked.any():
-        metrics |= {
-            f"{loss_name}_mean": loss[worked].mean(),
-            f"{kl_name}_geometric_mean": np.exp(np.log(kl[worked] + _SMALLEST_KL).mean()),
-        }
+        metrics[f"{loss_name}_mean"] = loss[worked].mean()
+        metrics[f"{kl_name}_geometric_mean"] = np.exp(np.log(kl[worked] + _SMALLEST_KL).mean())
     return {f"{split}/{name}": float(value) for name, value in metrics.items()}

@@ -79,7 +79,7 @@ def gaussian_eubo(model: Family, task: Task, q: Gaussian) -> tuple[Scalar, Scala
         Information Risk Minimization, equation (10).
     """
     fixed = jax.lax.stop_gradient(q)
-    prior = jax.tree.map(lambda part: part[-1], task.requests.prior)
+    prior = _at_link(task.requests.prior, -1)
     energy = free_energy(model, prior, task.retained, fixed, task.statistic.smoothing)
     by_precision = -0.5 * energy.covariance @ energy.excess @ energy.covariance
     change = energy.gradient @ (q.mean - fixed.mean)
@@ -179,7 +179,7 @@ def moved_draws_attempt(model: Family, unlearner: Amortized, task: Task) -> Task
         return (follow_chain(model, unlearner, task, draw)[0].learned,) * 2
 
     jacobians, moved = jax.vmap(jax.jacfwd(move, has_aux=True))(task.draws)
-    prior = jax.tree.map(lambda part: part[-1], task.requests.prior)
+    prior = _at_link(task.requests.prior, -1)
     joints = jax.vmap(lambda point: log_joint(model, prior, task.retained, point))(moved)
     eubo = -(joints + jnp.linalg.slogdet(jacobians)[1]).mean() - task.fitted.entropy
     inverse = jnp.linalg.inv(jacobians.mean(0))
@@ -202,6 +202,11 @@ def _control_variate(model: Family, task: Task, moved: Vectors, jacobians: Matri
     return ((jax.vmap(score)(task.draws) * (moved - task.draws)).sum(1) + divergence).mean()
 
 
+def _at_link(chain: Any, link: int) -> Any:
+    """Takes one link's entry from a pytree that has one for each link of a chain."""
+    return jax.tree.map(lambda part: part[link], chain)
+
+
 def _erased_rows(task: Task) -> Rows:
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), task.requests.rows)
 
@@ -221,9 +226,9 @@ def follow_chain(
 
     first = replace(task.statistic, draw=draw)
     if len(task.requests.rows.x) == 1:
-        return link(first, jax.tree.map(lambda part: part[0], task.requests))
+        return link(first, _at_link(task.requests, 0))
     last, infos = jax.lax.scan(link, first, task.requests)
-    return last, jax.tree.map(lambda part: part[-1], infos)
+    return last, _at_link(infos, -1)
 
 
 class Loss(struct.PyTreeNode):
@@ -341,15 +346,14 @@ class DrawObjective(struct.PyTreeNode):
         """Returns the gradient of the loss summed over a batch, and each task's scores."""
 
         def total(parameters: Parameters) -> tuple[Scalar, Scores]:
-            scores = jax.vmap(lambda task: self._scores(model, _ClippedMap(parameters), task))(
-                tasks
-            )
+            draw_map = _ClippedMap(parameters)
+            scores = jax.vmap(lambda task: self._scores(model, draw_map, task))(tasks)
             return jnp.log(scores.kl_estimate + _DRAW_KL_FLOOR).sum(), scores
 
         return jax.grad(total, has_aux=True)(parameters)
 
     def _scores(self, model: Family, draw_map: DrawMap, task: Task) -> Scores:
-        old, request = task.statistic, jax.tree.map(lambda part: part[0], task.requests)
+        old, request = task.statistic, _at_link(task.requests, 0)
         new, _ = follow_chain(model, self.gaussian, task, old.mean)
         move, whole = draw_map.function(model, old, new, request), whole_table(task)
 

@@ -18,6 +18,9 @@ from avu.models.numpyro_program import Program
 from avu.models.numpyro_tracing import Argument
 from avu.research.training.simulation import Problem, Shape, Source
 
+# Each observed site's values, and the parameters that they were drawn with.
+_Simulated = tuple[dict[str, PerRow], Vector]
+
 
 @dataclass(frozen=True)
 class PriorPredictive(Source):
@@ -53,9 +56,8 @@ class PriorPredictive(Source):
         n = int(rng.integers(-(-3 * shape.rows // 4), shape.rows + 1))
         rows = Rows.of(cells[:n, :-1], cells[:n, -1])
         # Starting at the parameters that made the table saves most of a fit's passes.
-        return Problem(
-            rows, 1.0, False, jax.device_get(_start(model, rows.padded(shape.rows), truth))
-        )
+        start = jax.device_get(_start(model, rows.padded(shape.rows), truth))
+        return Problem(rows, 1.0, False, start)
 
     def _covariates(
         self, rng: np.random.Generator, arguments: tuple[Argument, ...], n: int
@@ -91,7 +93,7 @@ def _column_of(model: Program, site: str) -> int:
     return layout.width - 1
 
 
-def _draw(model: Program, cells: Design, key: jax.Array) -> tuple[dict[str, PerRow], Vector]:
+def _draw(model: Program, cells: Design, key: jax.Array) -> _Simulated:
     try:
         return _compiled_draw(model, cells, key)
     except (NotImplementedError, TypeError) as error:
@@ -102,14 +104,10 @@ def _draw(model: Program, cells: Design, key: jax.Array) -> tuple[dict[str, PerR
 
 
 @compiled(0)
-def _compiled_draw(
-    model: Program, cells: Design, key: jax.Array
-) -> tuple[dict[str, PerRow], Vector]:
+def _compiled_draw(model: Program, cells: Design, key: jax.Array) -> _Simulated:
     layout = model.layout
-    values = {
-        name: site["value"]
-        for name, site in tracing.simulate(model.code, layout, cells, key).items()
-    }
+    sites = tracing.simulate(model.code, layout, cells, key)
+    values = {name: site["value"] for name, site in sites.items()}
     free = tracing.run(model.code, layout, cells, constrained=values).free
     observed = {name: values[name].reshape(len(cells)) for name in layout.observed}
     return observed, jnp.concatenate([value.ravel() for value in free.values()])
@@ -119,8 +117,5 @@ def _compiled_draw(
 def _start(model: Program, rows: Rows, truth: Vector) -> Gaussian:
     """The outer product of the rows' gradients stands in for their Hessian."""
     slopes = jax.jacfwd(model.losses)(truth, rows)
-    return Gaussian(
-        truth,
-        jnp.diag(1 + jnp.array(model.layout.curvature))
-        + slopes.T @ (rows.weight[:, None] * slopes),
-    )
+    hessian = slopes.T @ (rows.weight[:, None] * slopes)
+    return Gaussian(truth, jnp.diag(1 + jnp.array(model.layout.curvature)) + hessian)

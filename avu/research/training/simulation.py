@@ -94,9 +94,8 @@ class Simulator(Source):
             features = np.where(np.isin(features, (0, 1)).all(0), features, shifted)
         rows = Rows.of(np.column_stack([np.ones(n), features]), *targets)
         if rng.random() < (0.4 if n > 1000 else 0.1):
-            rows = rows._replace(
-                weight=rows.weight * int(log_uniform(rng, 1, max(1, self.max_rows / n)))
-            )
+            copies = int(log_uniform(rng, 1, max(1, self.max_rows / n)))
+            rows = rows._replace(weight=rows.weight * copies)
         prior_scale = 1.0 if rng.random() < 0.65 else log_uniform(rng, 0.3, 10)
         as_fit = happens(rng, self.default_prior_share)
         rows = rows if raw else scaling_of(model, rows, not as_fit).apply(rows)
@@ -143,10 +142,9 @@ class OwnTasks(Source):
         x, y = (np.asarray(part, float) for part in self.tasks.table(rng, *most))
         if x.ndim != 2 or y.shape != x.shape[:1] or len(x) < 10 or (np.array(x.shape) > most).any():
             raise InputError(
-                "table must return features with 10 to {} rows and at most {} columns, ".format(
-                    *most
-                )
-                + f"and one target for each row, but their shapes are {x.shape} and {y.shape}"
+                f"table must return features with 10 to {most[0]} rows and at most {most[1]} "
+                f"columns, and one target for each row, but their shapes are {x.shape} and "
+                f"{y.shape}"
             )
         if not (np.isfinite(x).all() and model.possible(y).all()):
             raise InputError(f"table returned values that the {model.name} model cannot fit")
@@ -259,10 +257,8 @@ def _latent(rng: np.random.Generator, n: int, d: int) -> tuple[Design, Positions
 
 def _one_hot(rng: np.random.Generator, z: PerRow) -> list[PerRow]:
     levels = min(2 + int(rng.exponential(2.5)), 14)
-    cuts = np.quantile(
-        z, np.cumsum(rng.dirichlet(np.full(levels, rng.uniform(0.7, 3))))[:-1].clip(0, 1)
-    )
-    level = np.digitize(z, cuts)
+    shares = rng.dirichlet(np.full(levels, rng.uniform(0.7, 3)))
+    level = np.digitize(z, np.quantile(z, np.cumsum(shares)[:-1].clip(0, 1)))
     return [(level == value).astype(float) for value in range(levels)]
 
 

@@ -236,38 +236,26 @@ class Sampler:
 
     @property
     def every(self) -> int:
+        """It takes part in one step of so many."""
         return self.shape.every
 
     def table(self, rng: np.random.Generator) -> FittedTable:
         """Draws and fits a table. T(D) describes a converged fit, so any other is drawn again."""
+        model, source, shape = self.model, self.source, self.shape
+        learn = functools.partial(F.learn, model, learner=self.learner, statistic=self.statistic)
         for _ in range(_MAX_ATTEMPTS):
-            problem = self.source.draw(rng, self.model, self.shape)
-            rows = problem.rows.padded(
-                self.shape.rows, self.source.n_columns(self.model, self.shape)
-            )
+            problem = source.draw(rng, model, shape)
+            rows = problem.rows.padded(shape.rows, source.n_columns(model, shape))
             if happens(rng, self.added_share):
                 rows.weight[len(problem.rows.y) * 4 // 5 :] = 0.0
-            scales = problem.prior_scale, problem.intercept_scale
-            prior = self.model.prior(rows.x.shape[1], *scales).dense()
-            statistic, fit = F.learn(
-                self.model,
-                rows,
-                prior=prior,
-                learner=self.learner,
-                start=problem.start,
-                statistic=self.statistic,
-            )
+            prior = model.prior(rows.x.shape[1], problem.prior_scale, problem.intercept_scale)
+            state, fit = learn(rows, prior=prior.dense(), start=problem.start)
             if fit.status == Status.OK:
-                break
-        else:
-            raise ConvergenceError(
-                f"the learner failed on {_MAX_ATTEMPTS} training tables in a row"
-            )
-        scores = np.asarray(influence(self.model, fit.posterior, rows))[: len(problem.rows.y)]
-        candidates = Candidates(self.model, problem.rows, scores)
-        return FittedTable(
-            candidates, rows, fit.posterior, replace(statistic, accumulated=None), problem
-        )
+                scores = np.asarray(influence(model, fit.posterior, rows))[: len(problem.rows.y)]
+                candidates = Candidates(model, problem.rows, scores)
+                statistic = replace(state, accumulated=None)
+                return FittedTable(candidates, rows, fit.posterior, statistic, problem)
+        raise ConvergenceError(f"the learner failed on {_MAX_ATTEMPTS} training tables in a row")
 
     def batches(
         self, rng: np.random.Generator, tables: Sequence[FittedTable], count: int
@@ -349,10 +337,8 @@ class ExactSampler(Sampler):
         """Draws and fits a table, and samples its exact posterior."""
         table = super().table(rng)
         keys = jax.random.split(jax.random.key(rng.integers(2**31)), 1)
-        prior = table.statistic.prior
-        draws, _ = run_chains(
-            self.model, _WARM_UP, _KEPT, prior, table.rows, table.posterior, keys, 0.8
-        )
+        prior, start = table.statistic.prior, table.posterior
+        draws, _ = run_chains(self.model, _WARM_UP, _KEPT, prior, table.rows, start, keys, 0.8)
         return table._replace(draws=np.asarray(draws[0]))
 
     def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
