@@ -15,8 +15,11 @@ from avu.core.averages import pareto_limit
 from avu.core.errors import InputError, warn
 from avu.reports.report import Line, Plot
 
-# Of the record that `avu cv --json` prints.
+# The version of the record that `avu cv --json` prints, and its keys that describe the whole.
 _VERSION = 1
+_SUMMARY = (
+    "kind", "elpd", "se", "n_refits", "n_failed", "n_draws", "fingerprint", "likelihood", "quantity"
+)  # fmt: skip
 # The quantity of a model that scores its target and nothing else.
 TARGET = "target"
 
@@ -221,15 +224,7 @@ def to_record(result: CrossValidation) -> dict[str, Any]:
     folds = result.folds
     return {
         "format_version": _VERSION,
-        "kind": result.kind,
-        "elpd": result.elpd,
-        "se": result.se,
-        "n_refits": result.n_refits,
-        "n_failed": result.n_failed,
-        "n_draws": result.n_draws,
-        "fingerprint": result.fingerprint,
-        "likelihood": result.likelihood,
-        "quantity": result.quantity,
+        **{name: getattr(result, name) for name in _SUMMARY},
         "labels": folds.index.tolist(),
         "pointwise": result.pointwise.tolist(),
         **{name: folds[name].tolist() for name in folds.columns if name != "elpd"},

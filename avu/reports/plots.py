@@ -64,7 +64,7 @@ def report_plots(report: Report) -> list[tuple[str, str]]:
 
 def save_plot(path: Path, plot: Plot) -> None:
     """Draws a plot into a file, whose suffix gives its format."""
-    path.write_bytes(_render(partial(_lines, plot), path.suffix[1:].lower() or "png"))
+    _save(path, partial(_lines, plot))
 
 
 def save_ranking(path: Path, bars: Sequence[tuple[str, float]], label: str) -> None:
@@ -84,7 +84,7 @@ def save_ranking(path: Path, bars: Sequence[tuple[str, float]], label: str) -> N
         axes.set_yticks(range(len(bars)), names, parse_math=False, fontsize=7)
         axes.set(xlabel=label, ylim=(len(bars) - 0.4, -0.6))
 
-    path.write_bytes(_render(draw, path.suffix[1:].lower() or "png"))
+    _save(path, draw)
 
 
 def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
@@ -108,10 +108,10 @@ def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
 
 
 def save_statistic_plot(path: Path, points: Mapping[str, Sequence[tuple[str, int, float]]]) -> None:
-    """Saves a PNG of the KL to retraining against the size of the stored statistic T(D).
+    """Saves a plot of the KL to retraining against the size of the stored statistic T(D).
 
     Args:
-        path: The file.
+        path: The file, whose suffix gives the format.
         points: For each method, which must include "avu", each statistic's name, how many numbers
             it stores, and the KL.
     """
@@ -126,7 +126,7 @@ def save_statistic_plot(path: Path, points: Mapping[str, Sequence[tuple[str, int
         axes.margins(0.1)
         axes.legend()
 
-    path.write_bytes(_render(draw, "png"))
+    _save(path, draw)
 
 
 def _standard_plots(report: Report) -> Iterator[Plot]:
@@ -195,6 +195,10 @@ def _bounds(rows: Sequence[Certificate], unit: str, axes: Axes) -> None:
     axes.set_yticks(places, [figure_name(row, title(row)) for row in rows])
     axes.set(xlabel=unit, xscale="log" if unit == "nats" else "linear")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+
+
+def _save(path: Path, draw: Callable[[Axes], None]) -> None:
+    path.write_bytes(_render(draw, path.suffix[1:].lower() or "png"))
 
 
 def _render(draw: Callable[[Axes], None], kind: str) -> bytes:

@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from avu.reports.plots import KL_LABEL, save_plots, save_statistic_plot
 from avu.reports.report import QUANTITIES, Line, Plot
-from avu.reports.text import latex, markdown, number, wrapped, write_csv
+from avu.reports.text import latex, markdown, number, text_table, wrapped, write_csv
 
 
 class SweepLine(NamedTuple):
@@ -149,7 +149,7 @@ def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
         " estimate where the result depends on W_l."
     )
     _write_formats(folder / "ablation", rows, lines, caption)
-    return f"{wrapped(caption)}\n\n{tabulate(rows, 'keys', disable_numparse=True)}"
+    return f"{wrapped(caption)}\n\n{text_table(rows, 'keys')}"
 
 
 def write_main_table(cells: Sequence[Cell], folder: Path) -> list[Path]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import numpy as np
@@ -164,6 +164,23 @@ def powerless(reason: object) -> Audit:
     return {"has_power": False, "reason": str(reason), "methods": {}}
 
 
+def concluded(methods: dict[str, Attack], has_power: bool, doubt: str, **sizes: Any) -> Audit:
+    """Returns the result of an audit that ran to its end.
+
+    Args:
+        methods: Each method's result, with the verdict that it gets if the audit has power.
+        has_power: Whether it told its controls apart. If not, every verdict but "failed" becomes
+            "no power".
+        doubt: The reason to give if it has no power.
+        sizes: Further keys of the `Audit`, such as its number of trials.
+    """
+    for result in methods.values():
+        if not has_power and result["verdict"] != "failed":
+            result["verdict"] = "no power"
+    audit: Any = {"has_power": has_power, "reason": None if has_power else doubt, **sizes}
+    return audit | {"methods": methods}
+
+
 def poison_audit(setup: AuditSetup, rng: Generator) -> Audit:
     """Plants a backdoor in a few rows, erases them, and measures how much of it is left.
 
@@ -194,11 +211,10 @@ def poison_audit(setup: AuditSetup, rng: Generator) -> Audit:
     for name, effect in effects.items():
         residual, failed = effect.mean() / planted, int(np.isnan(effect).sum())
         found = "caught" if abs(residual) > _TOLERATED_RESIDUAL else "passed"
-        verdict = "failed" if failed else found if has_power else "no power"
+        verdict = "failed" if failed else found
         methods[name] = Attack(verdict=verdict, failed=failed, residual=residual)
         methods[name]["standard_error"] = errors[name] / planted
-    reason = None if has_power else "the poison has no clear effect even on `none`"
-    return {"has_power": has_power, "reason": reason, "methods": methods}
+    return concluded(methods, has_power, "the poison has no clear effect even on `none`")
 
 
 def _trial(setup: AuditSetup, rng: Generator) -> dict[str, float]:
@@ -284,17 +300,8 @@ def membership_audit(
         if trials >= _MIN_INFORMED:
             methods[name] |= _informed(canaries, np.hsplit(seen[name], 2)[0], resamples)
     has_power = methods["none"]["verdict"] == "caught" and methods["retrain"]["verdict"] == "passed"
-    for result in methods.values():
-        if not has_power and result["verdict"] != "failed":
-            result["verdict"] = "no power"
-    return {
-        "has_power": has_power,
-        "reason": None if has_power else "it cannot tell `none` from `retrain`",
-        "level": _LEVEL,
-        "trials": trials,
-        "canaries": canaries.shape[1],
-        "methods": methods,
-    }
+    sizes = {"level": _LEVEL, "trials": trials, "canaries": canaries.shape[1]}
+    return concluded(methods, has_power, "it cannot tell `none` from `retrain`", **sizes)
 
 
 def _informed(members: _Members, seen: _Scores, resamples: _Resamples) -> Attack:
@@ -356,7 +363,7 @@ def _play(
     # Every target joins exactly half of the shadow fits.
     joined = rng.permuted(np.tile(np.arange(shadows)[:, None] % 2 == 0, len(targets)), axis=0)
     shadow = confidence([setup.centre(rows.without(targets[~mask])) for mask in joined])
-    inside, outside = (np.average(shadow, axis=0, weights=mask) for mask in (joined, ~joined))
+    inside, outside, _ = _by_row(joined, shadow)
     halves = np.tile(np.arange(size) % 2 == 0, (trials, 1))
     members = np.hstack([rng.permuted(halves, axis=1) for _ in range(2)])
     releases = []

@@ -113,8 +113,8 @@ def load_dataset(settings: Data, model: Family | NumPyroModel) -> Dataset:
     return Dataset(name, model, schema.encode(table, model), schema.parameter_names(model))
 
 
-def _simulated(model: Family, n_rows: int = 500, n_features: int = 7) -> Dataset:
-    rng = Split.EVALUATION.rng(0)
+def _simulated(model: Family) -> Dataset:
+    rng, n_rows, n_features = Split.EVALUATION.rng(0), 500, 7
     features, scores = simulate_columns(rng, n_rows, n_features, model.n_outputs)
     x = np.column_stack([np.ones(n_rows), features])
     columns = ["intercept", *(f"x{i}" for i in range(n_features))]

@@ -17,7 +17,7 @@ from avu.core.arrays import Matrix, Positions, Status, Vector, Vectors
 from avu.core.errors import ConvergenceError
 from avu.core.noise import Secret
 from avu.reports.report import Attack, Audit, Recovery
-from avu.research.evaluation.audits import MIN_ROWS, AuditSetup, powerless
+from avu.research.evaluation.audits import MIN_ROWS, AuditSetup, concluded, powerless
 from avu.research.evaluation.outcomes import serve
 from avu.statistics.estimate import AccumulatedError
 from avu.statistics.state import State, holds_mean
@@ -139,9 +139,8 @@ def _scores(view: View, guesses: Sequence[Guess], size: int) -> dict[str, np.nda
     numbers = np.array([guess.stored.numbers for guess in guesses])
     spreads = np.array([_level_of(guess.stored) for guess in guesses])
     gaps = np.hstack([numbers - view.numbers, spreads - _level_of(view)])
-    varies = np.hstack([numbers, spreads]).std(0) + 1e-9
-    log = -np.log(np.square(gaps / varies) + 1e-24).sum(1) / 2
-    near = -np.square(gaps / varies).mean(1)
+    squares = np.square(gaps / (np.hstack([numbers, spreads]).std(0) + 1e-9))
+    log, near = -np.log(squares + 1e-24).sum(1) / 2, -squares.mean(1)
 
     rows = _units(np.array([guess.row for guess in guesses]))
     file = np.abs(rows @ _units(view.vectors).T).max(1)
@@ -220,10 +219,8 @@ def reconstruction_audit(setup: AuditSetup, rng: Generator) -> Audit:
         caught = any(is_caught(each, n_guesses) for each in by_size.values())
         methods[name] = {"verdict": "caught" if caught else "passed", "by_size": by_size}
     verdicts = [methods[name]["verdict"] for name in ("unmasked", "retrain")]
-    if not (has_power := verdicts == ["caught", "passed"]):
-        methods = {name: {**result, "verdict": "no power"} for name, result in methods.items()}
-    reason = None if has_power else "it cannot tell an update without noise from a refit"
-    return {"has_power": has_power, "reason": reason, "guesses": n_guesses, "methods": methods}
+    doubt = "it cannot tell an update without noise from a refit"
+    return concluded(methods, verdicts == ["caught", "passed"], doubt, guesses=n_guesses)
 
 
 class _Game:

@@ -18,9 +18,6 @@ from avu.models.numpyro_program import Program
 from avu.models.numpyro_tracing import Argument
 from avu.research.training.simulation import Problem, Shape, Source
 
-# Each observed site's values, and the parameters that they were drawn with.
-_Simulated = tuple[dict[str, PerRow], Vector]
-
 
 @dataclass(frozen=True)
 class PriorPredictive(Source):
@@ -50,7 +47,14 @@ class PriorPredictive(Source):
         """Simulates covariates, draws parameters from the prior, and draws targets given both."""
         assert isinstance(model, Program)
         cells = self._covariates(rng, model.layout.arguments, shape.rows)
-        observed, truth = jax.device_get(_draw(model, cells, jax.random.key(rng.integers(2**31))))
+        key = jax.random.key(rng.integers(2**31))
+        try:
+            observed, truth = jax.device_get(_draw(model, cells, key))
+        except (NotImplementedError, TypeError) as error:
+            raise InputError(
+                "training draws from the prior predictive, so every site needs a proper "
+                "distribution that can be sampled, and each observed site one value for each row"
+            ) from error
         for name, values in observed.items():
             cells[:, _column_of(model, name)] = values
         n = int(rng.integers(-(-3 * shape.rows // 4), shape.rows + 1))
@@ -93,18 +97,9 @@ def _column_of(model: Program, site: str) -> int:
     return layout.width - 1
 
 
-def _draw(model: Program, cells: Design, key: jax.Array) -> _Simulated:
-    try:
-        return _compiled_draw(model, cells, key)
-    except (NotImplementedError, TypeError) as error:
-        raise InputError(
-            "training draws from the prior predictive, so every site needs a proper distribution "
-            "that can be sampled, and each observed site one value for each row"
-        ) from error
-
-
 @compiled(0)
-def _compiled_draw(model: Program, cells: Design, key: jax.Array) -> _Simulated:
+def _draw(model: Program, cells: Design, key: jax.Array) -> tuple[dict[str, PerRow], Vector]:
+    """Each observed site's values, and the parameters that they were drawn with."""
     layout = model.layout
     sites = tracing.simulate(model.code, layout, cells, key)
     values = {name: site["value"] for name, site in sites.items()}
