@@ -17,7 +17,7 @@ from avu.core.arrays import Matrix, Positions, Status, Vector, Vectors
 from avu.core.errors import ConvergenceError
 from avu.core.noise import Secret
 from avu.reports.report import Attack, Audit, Recovery
-from avu.research.evaluation.audits import MIN_ROWS, AuditSetup, powerless
+from avu.research.evaluation.audits import MIN_ROWS, AuditSetup, concluded, powerless
 from avu.research.evaluation.outcomes import serve
 from avu.statistics.estimate import AccumulatedError
 from avu.statistics.state import State, holds_mean
@@ -139,9 +139,8 @@ def _scores(view: View, guesses: Sequence[Guess], size: int) -> dict[str, np.nda
     numbers = np.array([guess.stored.numbers for guess in guesses])
     spreads = np.array([_level_of(guess.stored) for guess in guesses])
     gaps = np.hstack([numbers - view.numbers, spreads - _level_of(view)])
-    varies = np.hstack([numbers, spreads]).std(0) + 1e-9
-    log = -np.log(np.square(gaps / varies) + 1e-24).sum(1) / 2
-    near = -np.square(gaps / varies).mean(1)
+    squares = np.square(gaps / (np.hstack([numbers, spreads]).std(0) + 1e-9))
+    log, near = -np.log(squares + 1e-24).sum(1) / 2, -squares.mean(1)
 
     rows = _units(np.array([guess.row for guess in guesses]))
     file = np.abs(rows @ _units(view.vectors).T).max(1)
@@ -159,11 +158,10 @@ def _cosines(seen: Sequence[tuple[int, View]], guesses: Sequence[Guess]) -> tupl
     Chance is what the same result scores against the other guesses.
     """
     steps, found = _units(np.array([guess.step for guess in guesses])), []
-    names = list(guesses[0].replay.residue)
     for right, view in seen:
         others = np.arange(len(guesses)) != right
         gram, products = np.zeros((len(guesses),) * 2), np.zeros(len(guesses))
-        for name in names:
+        for name in guesses[0].replay.residue:
             replays = np.array([guess.replay.residue[name] for guess in guesses])
             weight = len(replays[0]) / (view.residue[name] @ view.residue[name] + _TINY)
             gram += weight * replays @ replays.T
@@ -191,9 +189,8 @@ def is_caught(found: Recovery, n_guesses: int) -> bool:
     allowed = min(_MOST_ADVANTAGE / n_guesses, 0.5)
     lucky = binom.ppf(_LEVEL, found["trials"], allowed) / found["trials"]
     margin = _MOST_COSINE + 0.7 / found["trials"] ** 0.5
-    return max(found["picked"].values()) > lucky or (
-        found["cosine"] > found["cosine_by_chance"] + margin
-    )
+    picked_out = max(found["picked"].values()) > lucky
+    return picked_out or found["cosine"] > found["cosine_by_chance"] + margin
 
 
 def reconstruction_audit(setup: AuditSetup, rng: Generator) -> Audit:
@@ -213,18 +210,17 @@ def reconstruction_audit(setup: AuditSetup, rng: Generator) -> Audit:
         return powerless(f"it needs {2 * MIN_ROWS} rows, and a statistic that holds the mean")
     policy = method if isinstance(method, Policy) else Policy(method.name, cast(Any, method))
     try:
-        found = _Game(setup, policy, rung, rng).play()
+        game = _Game(setup, policy, rung, rng)
+        found = game.play()
     except ConvergenceError as failure:
         return powerless(failure)
-    n_guesses, methods = min(N_GUESSES, setup.n_rows // 4), dict[str, Attack]()
+    n_guesses, methods = len(game.guessed), dict[str, Attack]()
     for name, by_size in found.items():
         caught = any(is_caught(each, n_guesses) for each in by_size.values())
         methods[name] = {"verdict": "caught" if caught else "passed", "by_size": by_size}
     verdicts = [methods[name]["verdict"] for name in ("unmasked", "retrain")]
-    if not (has_power := verdicts == ["caught", "passed"]):
-        methods = {name: {**result, "verdict": "no power"} for name, result in methods.items()}
-    reason = None if has_power else "it cannot tell an update without noise from a refit"
-    return {"has_power": has_power, "reason": reason, "guesses": n_guesses, "methods": methods}
+    doubt = "it cannot tell an update without noise from a refit"
+    return concluded(methods, verdicts == ["caught", "passed"], doubt, guesses=n_guesses)
 
 
 class _Game:

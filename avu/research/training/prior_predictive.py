@@ -47,15 +47,21 @@ class PriorPredictive(Source):
         """Simulates covariates, draws parameters from the prior, and draws targets given both."""
         assert isinstance(model, Program)
         cells = self._covariates(rng, model.layout.arguments, shape.rows)
-        observed, truth = jax.device_get(_draw(model, cells, jax.random.key(rng.integers(2**31))))
+        key = jax.random.key(rng.integers(2**31))
+        try:
+            observed, truth = jax.device_get(_draw(model, cells, key))
+        except (NotImplementedError, TypeError) as error:
+            raise InputError(
+                "training draws from the prior predictive, so every site needs a proper "
+                "distribution that can be sampled, and each observed site one value for each row"
+            ) from error
         for name, values in observed.items():
             cells[:, _column_of(model, name)] = values
         n = int(rng.integers(-(-3 * shape.rows // 4), shape.rows + 1))
         rows = Rows.of(cells[:n, :-1], cells[:n, -1])
         # Starting at the parameters that made the table saves most of a fit's passes.
-        return Problem(
-            rows, 1.0, False, jax.device_get(_start(model, rows.padded(shape.rows), truth))
-        )
+        start = jax.device_get(_start(model, rows.padded(shape.rows), truth))
+        return Problem(rows, 1.0, False, start)
 
     def _covariates(
         self, rng: np.random.Generator, arguments: tuple[Argument, ...], n: int
@@ -91,25 +97,12 @@ def _column_of(model: Program, site: str) -> int:
     return layout.width - 1
 
 
-def _draw(model: Program, cells: Design, key: jax.Array) -> tuple[dict[str, PerRow], Vector]:
-    try:
-        return _compiled_draw(model, cells, key)
-    except (NotImplementedError, TypeError) as error:
-        raise InputError(
-            "training draws from the prior predictive, so every site needs a proper distribution "
-            "that can be sampled, and each observed site one value for each row"
-        ) from error
-
-
 @compiled(0)
-def _compiled_draw(
-    model: Program, cells: Design, key: jax.Array
-) -> tuple[dict[str, PerRow], Vector]:
+def _draw(model: Program, cells: Design, key: jax.Array) -> tuple[dict[str, PerRow], Vector]:
+    """Each observed site's values, and the parameters that they were drawn with."""
     layout = model.layout
-    values = {
-        name: site["value"]
-        for name, site in tracing.simulate(model.code, layout, cells, key).items()
-    }
+    sites = tracing.simulate(model.code, layout, cells, key)
+    values = {name: site["value"] for name, site in sites.items()}
     free = tracing.run(model.code, layout, cells, constrained=values).free
     observed = {name: values[name].reshape(len(cells)) for name in layout.observed}
     return observed, jnp.concatenate([value.ravel() for value in free.values()])
@@ -119,8 +112,5 @@ def _compiled_draw(
 def _start(model: Program, rows: Rows, truth: Vector) -> Gaussian:
     """The outer product of the rows' gradients stands in for their Hessian."""
     slopes = jax.jacfwd(model.losses)(truth, rows)
-    return Gaussian(
-        truth,
-        jnp.diag(1 + jnp.array(model.layout.curvature))
-        + slopes.T @ (rows.weight[:, None] * slopes),
-    )
+    hessian = slopes.T @ (rows.weight[:, None] * slopes)
+    return Gaussian(truth, jnp.diag(1 + jnp.array(model.layout.curvature)) + hessian)
