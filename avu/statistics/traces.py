@@ -18,7 +18,7 @@ class ThirdOrderTraces(NamedTuple):
     """Sums over a head's rows, for each pair of classes.
 
     For one row x and one pair, h is the curvature (`Head.curvatures`), q the gradient of log h in
-    the predictors (`Head.tilts`), and v the variance of the pair's difference of logits under S.
+    the predictors (`Head.log_curvature_slopes`), and v the variance of the pair's difference of logits under S.
 
     Attributes:
         trace: The sum of h v q (x) x, which is the pair's part of T[S].
