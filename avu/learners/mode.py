@@ -213,8 +213,8 @@ def moved_to(state: State[StoredInverse], end: Reached) -> State:
     Returns:
         The state there, with its proof and its estimate.
     """
-    head, old, proof = state.curvature.head, state.accumulated, state.proof
-    assert old is not None
+    head, proof = state.curvature.head, state.proof
+    old = state.accumulated or AccumulatedError.of_fit(0.0)._replace(shift=math.inf)
     proof = proof and proof.stepped(end.w, end.w - head.coefficients(state.mean), end.moved, 0.0)
     proof = proof and proof.with_gradient(end.gradient, end.error, end.w)
     steps = AccumulatedError.of_fit(abs(end.error) / 2).steps

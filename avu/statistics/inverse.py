@@ -12,7 +12,7 @@ from flax import struct
 from jaxtyping import Float
 from scipy.linalg import eigh
 
-from avu.core.arrays import Matrix, Positions, Vector, Vectors
+from avu.core.arrays import Design, Matrix, Positions, Vector, Vectors
 from avu.core.rows import Rows
 from avu.models.head_hessian import Symmetric, hessian
 from avu.models.heads import Head, Penalty, PerPair, with_intercept_floor
@@ -104,6 +104,10 @@ class StoredInverse(Curvature):
         """
         inverse, change = downdated(self.inverse, self.head, rows, curvatures, self.penalty)
         return replace(self, inverse=inverse), change
+
+    def pair_variances(self, x: Design) -> PerPair:
+        """Gives the variance, under S, of each row's difference of logits for each pair."""
+        return np.vecdot(self.head.pairs @ self.inverse.of_rows(x), self.head.pairs).clip(0)
 
     def select(self, sources: Positions, penalty: Penalty) -> Self:
         """Returns the curvature for a new list of columns.

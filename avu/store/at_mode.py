@@ -23,6 +23,7 @@ from avu.models.heads import ClassifierHead, head_of
 from avu.models.prediction import Prediction
 from avu.statistics.estimate import AccumulatedError, Remainder
 from avu.statistics.inverse import StoredInverse
+from avu.statistics.magnitudes import EDGES
 from avu.statistics.proof import Proof
 from avu.statistics.state import State
 from avu.statistics.traces import ThirdOrderTraces
@@ -90,14 +91,14 @@ class AtMode(Snapshot):
         if prep.n_columns == old.n_columns:
             return type(self)(prep, state)
         columns, sources = old.columns_for(prep.schema), parameters_for(old, prep)
-        prior, traces = _prior(prep), state.higher
+        prior = _prior(prep)
         new = replace(
             state,
             prior=prior,
             curvature=state.curvature.select(columns, mode.penalty_of(prep.model, prior)),
             mean=selected(state.mean, sources),
             gradient=None if state.gradient is None else selected(state.gradient, sources),
-            higher=traces and traces._replace(trace=selected(traces.trace, columns, 1)),
+            higher=state.higher.select(columns),
             proof=state.proof and state.proof.narrowed(),
         )
         return type(self)(prep, new)
@@ -159,19 +160,22 @@ class AtMode(Snapshot):
         state = self.state
         proof = state.proof and {key: float(own) for key, own in asdict(state.proof).items()}
         arrays = {"mean": state.mean, "inverse": state.curvature.inverse.blocks}
-        return {"proof": proof}, arrays | state.higher._asdict()
+        return {"proof": proof}, arrays | {
+            k: v for k, v in state.higher._asdict().items() if v is not None
+        }
 
     @classmethod
     def from_parts(cls, prep: Preprocessor, accumulated: AccumulatedError, parts: Parts) -> Self:
         (header, arrays), head, c, prior = parts, head_of(prep.model), prep.n_columns, _prior(prep)
         j, r = head.pairs.shape
         shapes = {"inverse": (r * (r + 1) // 2, c, c), "trace": (j, r, c), "sizes": (3, j)}
+        shapes |= {"magnitudes": (3, len(EDGES), c)} if "magnitudes" in arrays else {}
         require_shapes(arrays, shapes | {"mean": (prep.n_parameters,)})
         if proof := header["proof"]:
             proof = Proof(*(float(proof[field.name]) for field in fields(Proof)))
         penalty = mode.penalty_of(prep.model, prior)
         curvature = StoredInverse(head, penalty, Symmetric(arrays["inverse"]))
-        traces = ThirdOrderTraces(arrays["trace"], arrays["sizes"])
+        traces = ThirdOrderTraces(arrays["trace"], arrays["sizes"], arrays.get("magnitudes"))
         stored = np.array(prep.total_weight), prior, curvature, arrays["mean"], traces
         return cls(prep, State(*stored, 0.0, accumulated=accumulated, proof=proof))
 

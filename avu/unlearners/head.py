@@ -15,11 +15,12 @@ from avu.core.arrays import Design, Vector
 from avu.core.errors import InputError
 from avu.core.rows import Rows
 from avu.models.head_hessian import Symmetric
-from avu.models.heads import Coefficients, PerPair, Predictors
+from avu.models.heads import Coefficients, Predictors
 from avu.statistics.estimate import Movement, Remainder
 from avu.statistics.inverse import Downdate, StoredInverse
 from avu.statistics.state import State
 from avu.statistics.traces import ThirdOrderTraces
+from avu.unlearners.head_outliers import error_among_outliers
 from avu.unlearners.head_series import cubic_correction, head_remainder
 from avu.unlearners.remainder import lost_to_rounding
 from avu.unlearners.unlearner import Info, Request, Unlearner
@@ -30,6 +31,8 @@ _QUICK_FACTOR = 256
 # The share of a coefficient's precision that one row gives it, and a loss of precision that marks
 # an outlier.
 _ONE_ROW, _OUTLYING = 0.15, 30.0
+# An error, as a distance, below which an outlier has left the Hessian as good as it was.
+_LITTLE = 0.1
 
 
 class HeadStep(Unlearner[Any]):
@@ -62,7 +65,9 @@ class HeadStep(Unlearner[Any]):
                     error += own
         except (np.linalg.LinAlgError, ValueError):  # SciPy raises the second for a NaN
             error = np.inf
-        if not np.isfinite(error + state.mean.sum() + state.kl_estimate + signs.sum()):
+        # A state that came without an estimate has none now, and that is no failure.
+        estimate = state.kl_estimate if state.accumulated else 0.0
+        if not np.isfinite(error + state.mean.sum() + estimate + signs.sum()):
             return replace(state, accumulated=None), Info(None, True, False)
         finite = state.n_rows >= 0
         return state, Info(None, True, finite, state.kl_estimate, error**2, remainder=remainder)
@@ -80,7 +85,9 @@ def _stepped(
     if state.gradient is not None:
         gradient = gradient - head.coefficients(state.gradient)
     newton, cubic = inverse.times(gradient), np.zeros_like(gradient)
-    if not head.quadratic:
+    among_outliers, dominated = error_among_outliers(state, new, rows, newton)
+    # The traces are then mostly those of the outliers, whose logits a correction would fling about.
+    if not (head.quadratic or dominated):
         cubic = cubic_correction(head, new.higher, gradient, newton, old.penalty)
         size = length_of(cubic, inverse.times(cubic))
         # A series whose second term nears its first says nothing, so it is cut to half of that.
@@ -96,6 +103,7 @@ def _stepped(
 
     remainder = _remainder(new, x, gradient, newton)
     lost = _lost(state, rows, t, downdate.losses.max(initial=1.0), remainder.length)
+    lost += among_outliers
     # What the rows would have overdrawn shows how far off the stored Hessian is.
     further = lost + apart + max(downdate.excess, 0.0) * remainder.length
     expected, staleness = remainder.expected + further, remainder.staleness + lost
@@ -105,6 +113,8 @@ def _stepped(
     movement = Movement.of(whitened, downdate.losses, dof, state.n_rows, new.n_rows)
     error = remainder.size + further
     accumulated = state.accumulated and state.accumulated.after(error, remainder, movement)
+    if accumulated and lost > _LITTLE:  # the Hessian is then off too, and a polish must renew it
+        accumulated = accumulated._replace(shift=accumulated.shift + min(lost, 1.0))
     mean = head.parameters(w + step)
     return replace(new, mean=mean, proof=proof, accumulated=accumulated), remainder, error
 
@@ -113,7 +123,7 @@ def _downdated(state: State[StoredInverse], rows: Rows, t: Predictors) -> tuple[
     """Removes rows whose predictors are t from the stored sums, without moving the point."""
     old, head = state.curvature, state.curvature.head
     curvature, downdate = old.downdated(rows, head.curvatures(t))
-    variances = _variances(old, rows.x) * head.has_third_derivative(t)
+    variances = old.pair_variances(rows.x) * head.has_third_derivative(t)
     erased = ThirdOrderTraces.of(head, t, variances, rows)
     proof = state.proof and state.proof.downdated(downdate, curvature.inverse, old.penalty)
     if proof and (rows.weight < 0).any():  # new rows may reach further than any did
@@ -144,7 +154,7 @@ def _remainder(
     if head.quadratic:
         return Remainder(length=length)
     changes = x * read @ newton.T @ head.pairs.T
-    return head_remainder(new.higher, length, changes, _variances(curvature, x * read), penalty)
+    return head_remainder(new.higher, length, changes, curvature.pair_variances(x * read), penalty)
 
 
 def _lost(
@@ -158,11 +168,6 @@ def _lost(
     # The Hessian took the rows in at an earlier point, and an outlier's logit has moved far since.
     stale = max(worst - _OUTLYING, 0.0) * spreads.max() * shift
     return lost_to_rounding(condition, length) + 10 * stale * (not head.quadratic)
-
-
-def _variances(curvature: StoredInverse, x: Design) -> PerPair:
-    pairs = curvature.head.pairs
-    return np.vecdot(pairs @ curvature.inverse.of_rows(x), pairs).clip(0)
 
 
 def length_of(gradient: Coefficients, move: Coefficients) -> float:

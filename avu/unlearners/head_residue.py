@@ -108,4 +108,4 @@ def _noisy_traces(
     whitened = secret.normals(len(root), len(traces.trace))
     trace = solve_triangular(root.T, whitened, check_finite=False).T.reshape(traces.trace.shape)
     typical = sizes[1].clip(0) / (sizes[0].clip(0).sum() + 1.0) ** 0.5
-    return ThirdOrderTraces(traces.trace + level * typical[:, None, None] * trace, sizes)
+    return traces._replace(trace=traces.trace + level * typical[:, None, None] * trace, sizes=sizes)

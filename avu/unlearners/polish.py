@@ -77,8 +77,8 @@ class GaussianPolish(Polish):
 class HeadPolish(Polish):
     """Runs L-BFGS on a linear head, preconditioned by its stored inverse Hessian.
 
-    If `passes` is None and the descent falls short, or the proof shows the stored Hessian to be far
-    off, the head is fitted to convergence and its Hessian is computed afresh.
+    If `passes` is None and the descent falls short, or the stored Hessian may be far off, the
+    head is fitted to convergence and its Hessian is computed afresh.
     """
 
     def repair(self, model: Coding, state: State, retained: Any) -> tuple[State, Info]:  # type: ignore[override]
@@ -92,6 +92,7 @@ class HeadPolish(Polish):
         if error * end.rate < aim < error:
             new, error = _one_further(new, end), error * end.rate
         stale = new.proof and (new.proof.slack > _STALE or math.isinf(new.proof.distance))
+        stale = stale or not state.accumulated or state.accumulated.shift > _STALE
         if renews := self.passes is None and bool(stale or not error <= aim):
             # Far out the rows give an intercept no curvature, so a wild point is a bad start.
             start = min(np.zeros_like(w), end.w, key=lambda point: objective.at(point)[0])

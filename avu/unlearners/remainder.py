@@ -167,36 +167,45 @@ def remainder_of(expansion: Expansion) -> Remainder:
     of_fourth = norm(fourth), norm(fourth @ step), norm(fourth @ widening)
     of_third = norm(change @ change), norm(change) * norm(widening)
     found = after_cubic(norm(step), dof, loss, *of_fourth, *of_third)
+    if not expansion.state.smoothing:
+        # Derivatives at a point have no F, so Q is taken to be that of well-spread rows.
+        squared = (found.length * _softness(expansion)) ** 2
+        found = found._replace(size=found.size + squared * (found.length + dof**0.5) / 2)
+    unseen: Any = 0.0
     if isinstance(expansion.higher, OpenSketch):
-        # A rare category outside the slices has a T of its own, of which the guess knows nothing.
-        # The step then lacks that T, as Newton's does, and has an unrelated one in its place.
+        # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
+        coverage = expansion.state.higher.coverage
+        unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5
+        # But a rare category outside the slices has a T of its own. The step then lacks that T, as
+        # Newton's does, and has an unrelated one in its place.
         guessed = expansion.higher.guessed_share(step @ expansion.whitener)
-        newton = _of_newton_step(expansion, dof)._asdict()
+        newton = _of_newton_step(expansion, dof)
+        unseen = jnp.maximum(unseen / 2, 0.6 * guessed * newton.size)
         found = found._replace(
-            **{
-                part: jnp.maximum(getattr(found, part), 2**0.5 * guessed * newton[part])
-                for part in ("size", "shift", "from_shift")
-            },
-            order=found.order + guessed * (newton["order"] - found.order),
+            shift=jnp.maximum(found.shift, 2**0.5 * guessed * newton.shift),
+            from_shift=jnp.maximum(found.from_shift, 2**0.5 * guessed * newton.from_shift),
+            order=found.order + guessed * (newton.order - found.order),
         )
-    # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
-    coverage = expansion.state.higher.coverage
-    unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5
     assert expansion.erased_higher is not None
     trace = expansion.erased_higher.against(expansion.old_covariance)
     third = jnp.sqrt(jnp.abs(trace @ expansion.old_covariance @ trace) + 1e-8)
-    return found._replace(missing=lost_to_rounding(condition, found.length, third) + unseen / 2)
+    return found._replace(missing=lost_to_rounding(condition, found.length, third) + unseen)
 
 
 def _of_newton_step(expansion: Expansion, dof: Scalar) -> Remainder:
     share, step, curved = expansion.data_share, expansion.newton_step, not expansion.model.quadratic
-    anchor = expansion.model.anchors(expansion.request.rows.x.shape[1]) @ expansion.factor
     before = expansion.whiten(expansion.erased.hessian)
     after = expansion.erased_moments_at(step, expansion.widening)[1]
     return after_newton(
         length=norm(step),
         felt=jnp.sqrt(jnp.abs(step @ share @ step) + tiny() ** 2),
         widening=jnp.vdot(expansion.widening, share),
-        softness=curved * dof**0.5 / norm(anchor),
+        softness=dof**0.5 * _softness(expansion),
         sampled=curved * norm(after - before) / norm(before),
     )
+
+
+def _softness(expansion: Expansion) -> Scalar:
+    """How far a step of length 1 can move all the predictors together. It is 0 for a quadratic."""
+    anchor = expansion.model.anchors(expansion.request.rows.x.shape[1]) @ expansion.factor
+    return (not expansion.model.quadratic) / norm(anchor)

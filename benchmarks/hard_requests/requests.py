@@ -73,6 +73,15 @@ def outlying_feature(rng: np.random.Generator, subject: Subject) -> Trial:
     return _outlying(rng, subject.table(rng, 30), rng.choice(NUMBERS[:2]))
 
 
+def several_outliers(rng: np.random.Generator, subject: Subject) -> Trial:
+    """Two to four rows with a like error in one column, which leave singly among ordinary ones."""
+    column, count = rng.choice(NUMBERS[:2]), int(rng.integers(2, 5))
+    table = _outlying(rng, subject.table(rng, 30), column).table
+    factors = rng.uniform(0.9, 1.1, count) * np.where(rng.random(count) < 0.2, 0.1, 1)
+    table.loc[table.index[-count:], column] = np.round(table[column].iloc[-1] * factors)
+    return Trial(table, _singly(table[-count - 2 :].sample(frac=1, random_state=rng)))
+
+
 def outlying_target(rng: np.random.Generator, subject: Subject) -> Trial:
     return _outlying(rng, subject.table(rng, 30), "y")
 
@@ -132,6 +141,7 @@ KINDS = {
     "part of an interaction's cell": Kind(interaction_cell, 6, lambda s: "formula" in s.options),
     "all the rows of one user": Kind(one_user, 2),
     "outlier in a feature": Kind(outlying_feature, 3),
+    "several outliers": Kind(several_outliers, 1),
     "outlier in the target": Kind(outlying_target, 3, lambda s: not s.classifies),
     "category just learnt": Kind(category_just_learnt, 1, lambda s: s.takes_new_levels),
     "rows just learnt": Kind(rows_just_learnt, 0.5),
