@@ -88,7 +88,7 @@ def test_an_outlier_that_leaves_only_the_fits_own_error_behind_is_refused(name, 
 
 
 def test_a_category_outside_a_sketchs_slices_is_not_drained_into_a_wrong_result():
-    trial = list(itertools.islice(simulated_trials("sketch", 4, 0), 56))[-1]
+    trial = list(itertools.islice(simulated_trials("sketch", 4, 0), 60))[-1]
     found = figures(measured("sketch", SUBJECTS["sketch"].options, iter([trial])))
     assert found["requests"] > 10 and found["far too low"] == found["wrong result"] == 0
 

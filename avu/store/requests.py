@@ -56,7 +56,8 @@ def erase(
     for name, level in after.empty_levels:
         name = without_reference(name)  # the log would keep the name of that level
         lost[name] = (*lost.get(name, ()), str(level))
-    notes += [f"a category of column {name!r} went with its last row" for name in lost]
+    if lost:  # which column would say something of the rows, so only the caller's receipt has that
+        notes.append("a category went with its last row")
 
     counts = after.class_counts
     loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not prep.program

@@ -154,7 +154,14 @@ def _remainder(
     if head.quadratic:
         return Remainder(length=length)
     changes = x * read @ newton.T @ head.pairs.T
-    return head_remainder(new.higher, length, changes, curvature.pair_variances(x * read), penalty)
+    sums = new.higher.magnitudes
+    sparse = np.arange(len(penalty)) > 0 if sums is None else 2 * sums[0, 0] > sums[0].sum(0)
+    through_sparse = (np.abs(head.pairs @ newton) * np.abs(x).max(0) * sparse).max()
+    from_rows = max(1 - (penalty * newton**2).sum() / ((gradient * newton).sum() or 1.0), 0.0)
+    variances = curvature.pair_variances(x * read)
+    return head_remainder(
+        new.higher, length, changes, variances, penalty, through_sparse, from_rows
+    )
 
 
 def _lost(

@@ -53,7 +53,13 @@ def cubic_correction(
 
 
 def head_remainder(
-    traces: ThirdOrderTraces, length: float, changes: PerPair, variances: PerPair, penalty: Penalty
+    traces: ThirdOrderTraces,
+    length: float,
+    changes: PerPair,
+    variances: PerPair,
+    penalty: Penalty,
+    through_sparse: float,
+    from_rows: float,
 ) -> Remainder:
     """Estimates the error of the closed form, which is what T[v, v] has beyond its average.
 
@@ -68,6 +74,9 @@ def head_remainder(
         changes: How far the step moves each erased row's differences of logits.
         variances: The variances of those differences once the rows have left.
         penalty: The prior's precisions.
+        through_sparse: The most that one column which is mostly zero, such as a category's, adds to
+            a change. Every row of that category moves as far.
+        from_rows: The rows' share of the precision along the step. The prior's never goes stale.
 
     Returns:
         The remainder. Its `missing` is 0, and the caller adds what rounding has lost.
@@ -82,7 +91,7 @@ def head_remainder(
     size = length * (length * (peaks / (dof * mass)) ** 0.5 + common**2 + local / 4)
     # The loss turns linear a few units from its bend, where the series would go on growing.
     size /= (1 + 4 * size) ** 0.5
-    shift, staleness = common + local / 2, float(np.hypot(general, local / 3))
-    return Remainder(
-        size, 0.0, size / 5, length, shift, length / 3, 0.6 * shift, 0.4, staleness, softness
-    )
+    shift = (common + max(local / 2, 3 * through_sparse)) * from_rows**1.5
+    feedback = length / 10, 0.15 * shift, 0.8
+    staleness = float(np.hypot(general, local / 3))
+    return Remainder(size, 0.0, size / 5, length, shift, *feedback, staleness, softness)
