@@ -1,9 +1,9 @@
 """Learning and unlearning as pure functions on arrays and pytrees.
 
 They work under `jax.jit`, `vmap`, `scan` and `grad`, and return the dtype that they are given. So
-a failure is a status and not an exception. The one exception is a state at its mode, whose kernels
-are NumPy's: it is kept in float64, and cannot be traced. Everything else in avu is built on these
-functions.
+a computation that fails gives a status, and only a wrong argument raises. A state at its mode
+differs, since its kernels are NumPy's: it is kept in float64, and cannot be traced. Everything else
+in avu is built on these functions.
 
 >>> import numpy as np
 >>> from avu import functional as F
@@ -20,6 +20,7 @@ True
 import numbers
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -205,7 +206,8 @@ def summarize(
 
     The derivatives are taken at the parameters, which need not be exactly at the optimum. The state
     carries the gradient g that remains there, and the first request's step answers that too. So
-    the result of a request approaches the mode of the retained rows, wherever the fit had stopped.
+    a request aims at the mode of the retained rows, as `learn` with `learner="laplace"` finds it.
+    The further the fit had stopped from its optimum, the larger that request's error and estimate.
 
     Args:
         model: From `model`. Its prior must be the penalty that the fit had.
@@ -312,6 +314,8 @@ def repair(
         raise InputError(f"passes must be a whole number of at least 1, not {passes!r}")
     method = method or replace(method_for(state.curvature, DEFAULT).polish, passes=passes)
     likelihood, rows = _inputs(model, x, y, weights, offset, trials, on_host)
+    if on_host and rows is not x and not np.isclose(rows.n_rows, state.n_rows):
+        state = replace(state, n_rows=rows.n_rows, accumulated=None)  # its Hessian is of other rows
     result = method.repair(likelihood, _widened(state, on_host), rows)
     return result if rows is x or on_host else _returned(result, state.prior.mean)
 
@@ -325,7 +329,8 @@ def kl(state: State | Gaussian, other: State | Gaussian) -> Scalar:
     Returns:
         The divergence. It is infinite if either is not a proper distribution.
     """
-    return cast(compiled_kl(_gaussian(state), _gaussian(other)), state.precision.dtype)
+    with _precision_of(state):
+        return cast(compiled_kl(_gaussian(state), _gaussian(other)), state.precision.dtype)
 
 
 def eubo(
@@ -357,9 +362,10 @@ def eubo(
         Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via
         information risk minimization, equation (10).
     """
-    q, (likelihood, rows) = _gaussian(candidate), _inputs(model, x, y, weights, offset, trials)
-    value = compiled_kl(q, _gaussian(state)) - expected_total_loss(likelihood, q, rows)
-    return cast(value, candidate.precision.dtype)
+    with _precision_of(candidate):
+        q, (likelihood, rows) = _gaussian(candidate), _inputs(model, x, y, weights, offset, trials)
+        value = compiled_kl(q, _gaussian(state)) - expected_total_loss(likelihood, q, rows)
+        return cast(value, candidate.precision.dtype)
 
 
 def load_unlearner(run: str | os.PathLike[str]) -> Weights:
@@ -382,6 +388,11 @@ def load_unlearner(run: str | os.PathLike[str]) -> Weights:
 def _gaussian(state: State | Gaussian) -> Gaussian:
     q = state.posterior if isinstance(state, State) else Gaussian(state.mean, state.precision)
     return cast(q, widest_float())
+
+
+def _precision_of(state: State | Gaussian) -> AbstractContextManager[None]:
+    """A state at its mode is in float64, whatever JAX is set to."""
+    return double_precision() if isinstance(state, State) and _is_on_host(state) else nullcontext()
 
 
 def _learner(given: str | Learner) -> Learner:
@@ -425,7 +436,10 @@ def _widened(state: State, on_host: bool) -> State:
 def _array(values: Any, on_host: bool) -> Any:
     if on_host and tracing():
         raise InputError("a state at its mode is computed in NumPy, so it cannot be traced")
-    return array_namespace().asarray(values).astype(_float(on_host), copy=False)
+    try:
+        return array_namespace().asarray(values).astype(_float(on_host), copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"arrays must hold numbers, with classes from 0: {error}") from error
 
 
 def _returned(result: Any, like: Any) -> Any:

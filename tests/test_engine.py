@@ -90,6 +90,7 @@ def test_a_summary_and_a_repair_can_be_traced():
         (lambda state: F.summarize(MODEL, np.zeros(D + 1), X, Y), r"the shape \(5,\)"),
         (lambda state: F.summarize(MODEL, refit(), X, Y, learner="variational"), "choose laplace"),
         (lambda state: F.repair(MODEL, state, X, Y, passes=0), "at least 1"),
+        (lambda state: F.learn(MODEL, X, np.where(Y, "yes", "no")), "must hold numbers"),
         (lambda state: F.unlearn(MODEL, state, X[:1], Y[:1], unlearner="polish"), "see repair"),
         (lambda state: F.learn(F.model("poisson", D), X, Y, learner="mode"), "logistic"),
         (lambda state: jax.jit(lambda x: F.learn(MODEL, x, Y, learner="mode"))(X), "be traced"),
@@ -177,3 +178,27 @@ def test_every_kind_of_stored_model_forgets_through_one_call_of_unlearn(options,
     monkeypatch.setattr(F, "unlearn", spy)
     model.forget(table[:20])
     assert [int(state.n_rows) for state, _ in results] == [N - 20]
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("shrunk", [0.0, 0.3, 0.6, 1.5, 3.0])
+def test_parameters_far_from_the_optimum_get_an_estimate_that_covers_them(learner, shrunk):
+    state, _ = F.summarize(MODEL, shrunk * refit(), X, Y, learner=learner)
+    new, info = F.unlearn(MODEL, state, X[:3], Y[:3])
+    assert info.status != 0 or nats(new, 3) < info.kl_estimate
+
+
+@pytest.mark.filterwarnings("error")
+def test_states_at_their_mode_are_compared_in_float64_whatever_jax_is_set_to():
+    state, other = (F.learn(MODEL, X[i:], Y[i:], learner="mode")[0] for i in (0, 1))
+    wanted = F.kl(state, other), F.eubo(MODEL, other, state, X[:1], Y[:1])
+    with jax.enable_x64(False):
+        found = F.kl(state, other), F.eubo(MODEL, other, state, X[:1], Y[:1])
+    np.testing.assert_allclose(found, wanted, rtol=1e-10)
+
+
+def test_a_repair_on_other_rows_than_the_states_describes_those_rows():
+    state, _ = F.learn(MODEL, X, Y, learner="mode")
+    new, _ = F.repair(MODEL, state, X[20:], Y[20:])
+    assert new.n_rows == N - 20
+    np.testing.assert_allclose(new.precision, hessian(refit(20), 20), rtol=1e-4, atol=1e-3)

@@ -9,6 +9,7 @@ import pytest
 import avu
 from benchmarks.hard_requests.measuring import figures, measured, served, simulated_trials
 from benchmarks.hard_requests.models import SUBJECTS
+from benchmarks.hard_requests.requests import several_outliers
 from tests.problems import customers, textbook_kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -91,6 +92,25 @@ def test_a_category_outside_a_sketchs_slices_is_not_drained_into_a_wrong_result(
     trial = list(itertools.islice(simulated_trials("sketch", 4, 0), 60))[-1]
     found = figures(measured("sketch", SUBJECTS["sketch"].options, iter([trial])))
     assert found["requests"] > 10 and found["far too low"] == found["wrong result"] == 0
+
+
+@pytest.mark.parametrize(("name", "count"), [("mode, logistic", 25), ("logistic", 8)])
+def test_outliers_that_stay_do_not_hide_the_error_of_erasing_one(name, count):
+    rng, subject = np.random.default_rng(0), SUBJECTS[name]
+    trials = (("", several_outliers(rng, subject)) for _ in range(count))
+    found = figures(measured(name, subject.options, trials))
+    assert found["requests"] > 2 * count and found["far too low"] == found["wrong result"] == 0
+
+
+def test_a_polish_renews_a_hessian_that_an_outlier_has_spoilt():
+    table = customers()
+    table.loc[:1, "age"] = 19850412, 19790101
+    model = avu.fit(table, "y", "customer", learner="mode")
+    for row in range(2):
+        model.forget(table[row : row + 1], tolerance=1e-6, retained=table[row + 1 :])
+    refit = avu.fit(table[2:], "y", "customer", learner="mode")
+    variances = (np.diag(own.posterior.covariance) for own in (model, refit))
+    np.testing.assert_allclose(*variances, rtol=0.3)
 
 
 def test_each_row_of_a_category_that_was_just_learnt_can_be_erased():

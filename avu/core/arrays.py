@@ -41,10 +41,10 @@ class Status(enum.IntEnum):
 
 
 _REMEDIES = {
-    Status.NOT_CONVERGED: "did not converge; standardise the columns, or use a smaller prior scale",
+    Status.NOT_CONVERGED: "did not converge; rescale large columns, or use a smaller prior scale",
     Status.NOT_FINITE: (
         "gave no finite, positive-definite posterior; look for extreme or impossible values, "
-        "standardise the columns, or refit on the retained rows"
+        "rescale large columns, or refit on the retained rows"
     ),
     Status.SADDLE: (
         "stops at a saddle point between the posterior's peaks, as a factorisation can at zero; "

@@ -146,16 +146,17 @@ def escalate(
         candidate = _repaired(ledger, candidate, method, tolerance, retained, erased)
         if candidate.snapshot:
             return _accepted(ledger, candidate, erased)
-    because = "noise could not hide the rows" if exposed else candidate.shortfall(tolerance)
+    because = candidate.shortfall(tolerance) or "noise could not hide the rows"
     return refit(ledger, retained, erased, [f"refitted, because {because}"])
 
 
 def _remedy(ledger: Ledger, tolerance: Tolerance, erased: Recognised | None) -> str:
     if erased is None:
         return f"Instead, {REFIT_WHOLE_TABLE}"
-    lacking = "The source lacks some of the rows that stay. " * (tolerance.source is not None)
-    mend = "polish" if ledger.snapshot.polishes else "refit"
-    return f"{lacking}Give the remaining rows with --retained to {mend}"
+    lacking = "Some rows that stay are missing from the source, or were edited there. "
+    mend = "to polish or refit" if ledger.snapshot.polishes else "to refit"
+    remedy = f"Give the remaining rows with --retained {mend}"
+    return remedy if tolerance.source is None else lacking + remedy
 
 
 def _repaired(

@@ -221,7 +221,10 @@ def require_retained(
         digests.sort()
         if np.array_equal(digests, ledger.index.digests):
             return complete, raw
-    remedy = "If the table has rightly changed, accept it by a refit with --allow-changes"
+    remedy = (
+        "Only if the table has rightly changed, and holds no erased row, accept it by a refit with "
+        "--allow-changes"
+    )
     found = [recognise(ledger, table, remedy=remedy).digests for table in parts]
     if np.array_equal(np.sort(np.concatenate([leaving, *found])), ledger.index.digests):
         return complete, raw  # only the last digits of some values differed

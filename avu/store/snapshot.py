@@ -162,7 +162,7 @@ class Snapshot(abc.ABC):
     @property
     def advice(self) -> list[str]:
         """What a receipt tells the owner to do next, if anything."""
-        remedy = "refit with `avu refit`" + ", or polish at the next request" * self.polishes
+        remedy = "refit on the remaining rows" + ", or polish at the next request" * self.polishes
         if self.unproved:
             return [f"the proof's condition fails, so the bound is infinite; {remedy}"]
         return [f"the estimate is large; {remedy}"] * (self.kl_estimate > ADVISE_REFIT_ABOVE)

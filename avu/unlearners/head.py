@@ -112,6 +112,10 @@ def _stepped(
     dof = w.size if head.quadratic else new.higher.sizes[1].sum()
     movement = Movement.of(whitened, downdate.losses, dof, state.n_rows, new.n_rows)
     error = remainder.size + further
+    if state.gradient is not None:
+        # A fit that stops early is mostly off in its scale, which moves all the logits one way.
+        left = state.gradient @ old.solve(state.gradient)
+        error += 3 * remainder.size * min(abs(left) ** 0.5 / (length or 1.0), 1.0)
     accumulated = state.accumulated and state.accumulated.after(error, remainder, movement)
     if accumulated and lost > _LITTLE:  # the Hessian is then off too, and a polish must renew it
         accumulated = accumulated._replace(shift=accumulated.shift + min(lost, 1.0))

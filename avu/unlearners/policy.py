@@ -184,7 +184,10 @@ class Policy(Unlearner[Family]):
             usual = margins()[f"{ANY_MODEL}-{state.rung}"]
             margin = margins().get(f"{model.name}-{state.rung}", usual)
             guess = guessed_kl(margin, stop_gradient(first.log_kl_guess))
-            own = network_error(guess, error, _objection(shipped, old, weight) == 0)
+            # It was trained on whole third derivatives, so its guess says little about a sketch.
+            own = network_error(
+                guess, error, (_objection(shipped, old, weight) == 0) & (not sketch)
+            )
             # Where both are within a fit's own error, there is nothing to choose between them.
             sure = first.finite & (own <= error + remainder.missing + FIT_ERROR**0.5)
             reference = either(sure, lambda: first, lambda: run(closed_form))

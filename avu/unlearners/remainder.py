@@ -171,16 +171,18 @@ def remainder_of(expansion: Expansion) -> Remainder:
         # Derivatives at a point have no F, so Q is taken to be that of well-spread rows.
         squared = (found.length * _softness(expansion)) ** 2
         found = found._replace(size=found.size + squared * (found.length + dof**0.5) / 2)
-    unseen: Any = 0.0
+    # A correction that cancels most of a long Newton step shows a series that does not converge.
+    cancelled = (norm(expansion.newton_step) - 2 * found.length).clip(0)
+    unseen = cancelled**2 / (1 + cancelled)
     if isinstance(expansion.higher, OpenSketch):
         # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
         coverage = expansion.state.higher.coverage
-        unseen = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5
+        outside = norm(change) * ((1 - coverage) / (coverage + 0.2) * (1 + step @ step / 2)) ** 0.5
         # But a rare category outside the slices has a T of its own. The step then lacks that T, as
         # Newton's does, and has an unrelated one in its place.
         guessed = expansion.higher.guessed_share(step @ expansion.whitener)
         newton = _of_newton_step(expansion, dof)
-        unseen = jnp.maximum(unseen / 2, 0.6 * guessed * newton.size)
+        unseen += jnp.maximum(outside / 2, 0.6 * guessed * newton.size)
         found = found._replace(
             shift=jnp.maximum(found.shift, 2**0.5 * guessed * newton.shift),
             from_shift=jnp.maximum(found.from_shift, 2**0.5 * guessed * newton.from_shift),
