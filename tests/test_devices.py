@@ -24,7 +24,7 @@ FIT = ["fit", "data.csv", "--target", "y", "--id", "customer", "--out"]
 BOTH = """
 import sys
 from avu.cli.main import main
-from avu.runtime import devices
+from avu.core import devices
 waves, run_wave = [], devices._run_wave
 devices._run_wave = lambda f, wave: waves.append((f.__name__, len(wave))) or run_wave(f, wave)
 for sys.argv in {commands}:

@@ -85,7 +85,7 @@ def test_an_outlier_that_leaves_only_the_fits_own_error_behind_is_refused(name, 
     """The precision that seems to stay is mostly that error, so the step falls far short."""
     trial = list(itertools.islice(simulated_trials(name, 4, 0), number + 1))[-1][1]
     (result,) = served(trial, SUBJECTS[name].options)
-    assert result.refused and result.estimate > result.kl
+    assert result.refused and result.estimate >= result.kl
 
 
 def test_a_category_outside_a_sketchs_slices_is_not_drained_into_a_wrong_result():

@@ -89,10 +89,19 @@ def test_two_equal_requests_share_no_figure_that_could_confirm_a_guess(options, 
             assert full <= coarse <= 2 * full and coarse == float(f"{coarse:.0e}")
         text, _, arrays = stored(model, tmp_path / "m.avu")
         header = json.loads(text)
+        arrays.pop("magnitudes", None)  # these sums are exactly those of the remaining rows
         figures = [*header["accumulated"].values(), *(header.get("proof") or {}).values()]
         headers.append(np.hstack([*figures, *map(np.ravel, arrays.values())]))
     assert (headers[0] != headers[1]).all()
     assert model.certify(table[1:]).kl < receipt.kl_estimate < 1e-3
+
+
+def test_the_sums_by_magnitude_are_exactly_those_of_the_remaining_rows(tmp_path):
+    table = wide_table(300, 5)
+    model, refit = (avu.fit(rows, "y", "id", **MODE) for rows in (table, table[3:]))
+    model.forget(table[:3])
+    found, wanted = (stored(own, tmp_path / "m.avu")[2]["magnitudes"] for own in (model, refit))
+    assert found.any() and found.tobytes() == wanted.tobytes()
 
 
 def test_the_noise_is_topped_up_and_does_not_add_up_over_a_stream():

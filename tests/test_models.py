@@ -5,6 +5,7 @@ import pytest
 from scipy import integrate, special, stats
 
 from avu.core.gaussian import Gaussian, kl_divergence, transport
+from avu.models.automatic import Terms, expected_terms
 from avu.models.coding import scaling_of
 from avu.models.glm import Logistic
 from avu.models.softmax import Softmax
@@ -134,3 +135,12 @@ def test_independent_batched_factorisations_do_not_deadlock():
         list(matrices)
     ):
         assert np.abs(result - np.eye(24)).max() < 1e-9
+
+
+def test_a_term_that_reads_fewer_directions_than_the_rank_is_counted_once():
+    """Whether rounding repeats its direction depends on the covariance, so many are tried."""
+    terms = Terms(lambda w, _: w[0] ** 2 / 2, lambda w, _: w[:1], np.zeros(1), np.ones(1), 2)
+    roots = np.random.default_rng(0).normal(size=(200, 3, 9))
+    found = jax.jit(jax.vmap(lambda root: expected_terms(terms, np.ones(3), root @ root.T)))(roots)
+    assert np.abs(found.moments.hessian - np.diag([1.0, 0, 0])).max() < 1e-9
+    assert np.abs(found.moments.gradient - np.eye(3)[0]).max() < 1e-9

@@ -271,7 +271,7 @@ def test_a_category_goes_with_its_last_row_and_is_then_scored_from_the_prior(tmp
     model = fit(table, standardize=False)
     receipt = model.forget(table[:1])
     assert receipt.lost_levels == {"plan": ("rare-one",)}
-    assert "a category of column 'plan' went" in receipt.notes[0]
+    assert receipt.notes[0] == "a category went with its last row"
     assert b"rare-one" not in stored(model, tmp_path / "m.avu")
     batch = table[:3].set_axis(["x", "y", "z"]).assign(age=[30.0, 40.0, np.nan])
     with pytest.warns(avu.AvuWarning) as caught:

@@ -196,16 +196,21 @@ def root_of(covariance: Matrix) -> Matrix:
     return jnp.linalg.cholesky(covariance + floor * jnp.eye(len(covariance)))
 
 
-def _unit(vectors: Vectors) -> Vectors:
+def _unit(vectors: Vectors, least: float = 1e-280) -> Vectors:
+    """Scales each vector to length 1, or to 0 if its squared length is not above `least`."""
     squares = (vectors**2).sum(-1, keepdims=True)
-    return vectors * jax.lax.rsqrt(jnp.where(squares > 1e-280, squares, jnp.inf))
+    return vectors * jax.lax.rsqrt(jnp.where(squares > least, squares, jnp.inf))
 
 
 def _orthonormal(vectors: Vectors) -> Vectors:
-    """Runs Gram-Schmidt twice. A term of lower rank gets spare directions, where it is flat."""
+    """Runs Gram-Schmidt twice. A term of lower rank gets spare directions, where it is flat.
+
+    What the first pass leaves of a dependent vector is rounding, which may lie among the earlier
+    directions again. The second pass then shortens it, and it becomes zero.
+    """
     basis: list[Array] = []
     for vector in vectors:
-        for _ in range(2):
-            vector = _unit(vector - sum((vector @ known) * known for known in basis))
+        for least in (1e-280, 0.01):
+            vector = _unit(vector - sum((vector @ known) * known for known in basis), least)
         basis.append(vector)
     return jnp.stack(basis)
