@@ -97,7 +97,9 @@ def after_cubic(
     )
 
 
-def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: Any) -> Remainder:
+def after_newton(
+    length: Any, felt: Any, widening: Any, softness: Any, sampled: Any, focus: Any = 1.0
+) -> Remainder:
     """The remainder of a Newton step, which is the change in the remaining rows' curvature.
 
     Args:
@@ -108,6 +110,7 @@ def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: 
             A step of length 1 changes the whitened precision by about that much.
         sampled: The relative change in the erased rows' own curvature over the step. They show
             what happens to any rows that are like them, and that a quadratic loss has no remainder.
+        focus: The share of the squared change in the precision that lies along the step.
 
     Returns:
         The remainder, with nothing `missing`.
@@ -117,7 +120,7 @@ def after_newton(length: Any, felt: Any, widening: Any, softness: Any, sampled: 
     general = softness * (felt**2 + widening**2) ** 0.5
     alike = xp.minimum(sampled, 1.0) * felt / (length + tiny())
     shift = (general + alike) / 2
-    size = 0.7 * shift * (1 + felt**2 / 2) ** 0.5
+    size = 0.35 * (general * (1 + focus * felt**2 / 2) ** 0.5 + alike * (1 + felt**2 / 2) ** 0.5)
     return Remainder(
         size=size,
         expected=size / 4,
@@ -196,18 +199,29 @@ def remainder_of(expansion: Expansion) -> Remainder:
 
 def _of_newton_step(expansion: Expansion, dof: Scalar) -> Remainder:
     share, step, curved = expansion.data_share, expansion.newton_step, not expansion.model.quadratic
-    before = expansion.whiten(expansion.erased.hessian)
-    after = expansion.erased_moments_at(step, expansion.widening)[1]
-    return after_newton(
-        length=norm(step),
-        felt=jnp.sqrt(jnp.abs(step @ share @ step) + tiny() ** 2),
-        widening=jnp.vdot(expansion.widening, share),
-        softness=dof**0.5 * _softness(expansion),
-        sampled=curved * norm(after - before) / norm(before),
-    )
+    before, widening = expansion.whiten(expansion.erased.hessian), share @ expansion.widening
+    sampled = curved * norm(expansion.erased_moments_at(step, expansion.widening)[1] - before)
+    length, felt = norm(step), jnp.sqrt(jnp.abs(step @ share @ step) + tiny() ** 2)
+    # Past a few parameters, the rows' changes of curvature point different ways and partly cancel.
+    focus, softness = jnp.minimum(1.0, 8 / (dof + tiny())), dof**0.5 * _softness(expansion)
+    softness *= jnp.minimum(1.0, focus + softness**2 / 2) ** 0.5
+    widest = jnp.minimum(jnp.trace(widening), 1.5 * norm(widening))
+    found = after_newton(length, felt, widest, softness, sampled / norm(before), focus)
+
+    # A few outliers can hold a direction against one another, with no help from the prior. Once one
+    # leaves, the others may push it any distance. Such a row takes an unusual share of the
+    # precision with it, and its curvature at the mean is far from its average.
+    usual = 2.5 * (dof + expansion.n_erased) / expansion.state.n_rows
+    unusual = (step @ expansion.widening @ step / length**2 - usual).clip(0) * (felt / length) ** 8
+    point = expansion.origin, 0 * expansion.old_covariance
+    at_mean = expansion.whiten(expansion.model.moments(*point, expansion.request.rows).hessian)
+    bent = jnp.minimum(1.0, 10 * curved * norm(at_mean - before) / norm(before))
+    return found._replace(size=found.size + 6 * unusual * bent * jnp.minimum(felt, 1.0))
 
 
 def _softness(expansion: Expansion) -> Scalar:
     """How far a step of length 1 can move all the predictors together. It is 0 for a quadratic."""
-    anchor = expansion.model.anchors(expansion.request.rows.x.shape[1]) @ expansion.factor
-    return (not expansion.model.quadratic) / norm(anchor)
+    model = expansion.model
+    # A softmax's intercepts count singly, since only the differences between two of them matter.
+    mass = model.anchors(expansion.request.rows.x.shape[1]) @ expansion.precision.diagonal()
+    return (not model.quadratic) * (min(model.n_outputs, 2) / mass) ** 0.5
