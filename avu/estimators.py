@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -27,13 +28,15 @@ __all__ = ["Classifier", "Regressor"]
 _FOREIGN = re.compile(r"(?:[;.]|, or) [^;.]*(?:--(?!model|retained)[a-z]|learner=|`avu )[^;.]*")
 
 
+# scikit-learn reads the settings from the generated `__init__`, and has a repr of its own.
+@dataclass(eq=False, repr=False)
 class _Estimator(BaseEstimator):
     """What `Classifier` and `Regressor` share: a `FittedModel` behind arrays."""
 
     model: str
-    prior_scale: float
-    standardize: bool
-    intercept_scale: float | None
+    prior_scale: float = 1.0
+    standardize: bool = True
+    intercept_scale: float | None = None
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:  # noqa: N803
         """Fits the model, and keeps it as `model_`, a `FittedModel`.
@@ -182,6 +185,7 @@ class _Estimator(BaseEstimator):
             self.model_ = FittedModel(Ledger.from_parts(*state["model_"]))
 
 
+@dataclass(eq=False, repr=False)
 class Classifier(ClassifierMixin, _Estimator):
     """A Bayesian linear classifier for scikit-learn, which can erase rows with `forget`.
 
@@ -195,15 +199,7 @@ class Classifier(ClassifierMixin, _Estimator):
         classes_: The labels, in the order of the columns of `predict_proba`.
     """
 
-    def __init__(
-        self,
-        model: str = "logistic",
-        prior_scale: float = 1.0,
-        standardize: bool = True,
-        intercept_scale: float | None = None,
-    ):
-        self.model, self.prior_scale = model, prior_scale
-        self.standardize, self.intercept_scale = standardize, intercept_scale
+    model: str = "logistic"
 
     def predict_proba(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
         """Gives each class's probability for each row, averaged over the posterior.
@@ -243,6 +239,7 @@ class Classifier(ClassifierMixin, _Estimator):
         return np.array([codes[label] for label in y.tolist()])
 
 
+@dataclass(eq=False, repr=False)
 class Regressor(RegressorMixin, _Estimator):
     """A Bayesian regression for scikit-learn, which can erase rows with `forget`.
 
@@ -256,15 +253,7 @@ class Regressor(RegressorMixin, _Estimator):
         model_: The `FittedModel`, with its posterior and receipts.
     """
 
-    def __init__(
-        self,
-        model: str = "linear",
-        prior_scale: float = 1.0,
-        standardize: bool = True,
-        intercept_scale: float | None = None,
-    ):
-        self.model, self.prior_scale = model, prior_scale
-        self.standardize, self.intercept_scale = standardize, intercept_scale
+    model: str = "linear"
 
     def predict(self, X: ArrayLike) -> NDArray[np.float64]:  # noqa: N803
         """Gives the expected target of each row, averaged over the posterior."""
