@@ -7,11 +7,11 @@ import itertools
 import os
 import re
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import multimode
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -308,8 +308,9 @@ def tabulate(found: Records, source: Path, has_title: bool = True) -> Table:
     if not rows:
         raise InputError(f"{source} is empty")
     filled = [sum(as_text(cell) != "" for cell in cells) for _, cells in rows[:SAMPLE]]
+    usual = max(multimode(filled[len(filled) // 2 :]))
     # One name may be blank, as above a frame's index.
-    enough = min(max(_usual(filled[len(filled) // 2 :]) - 1, 2), max(filled))
+    enough = min(max(usual - 1, 2), max(filled))
     start = next(i for i, count in enumerate(filled) if count >= enough or not has_title)
     (header_line, header), body = rows[start], rows[start + 1 :]
     if start:
@@ -344,8 +345,3 @@ def _repeated_header(table: Table) -> int | None:
     names, columns = plain(table.columns), list(table.columns.values())
     suspects = (row for row, cell in enumerate(columns[-1]) if cell.casefold() in names)
     return next((row for row in suspects if plain(own[row] for own in columns) == names), None)
-
-
-def _usual(counts: Sequence[int]) -> int:
-    """Gives the commonest count, and the largest of those that tie."""
-    return max(Counter(counts).items(), key=lambda item: (item[1], item[0]))[0]

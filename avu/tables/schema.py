@@ -99,24 +99,21 @@ class Schema:
     @functools.cached_property
     def terms(self) -> list[Term]:
         """The feature and level behind each column of the encoded rows, after the intercept."""
-        terms: list[Term] = []
-        for name, levels in self.features.items():
-            if name in self.widths:
-                terms += [(f"{name}[{i}]", None) for i in range(self.widths[name])]
-            elif levels is None or name in self.coded:
-                terms += [(name, None), (name, MISSING_LEVEL)][: 1 + (name in self.gappy)]
-            else:
-                terms += [(name, level) for level in levels]
-        return terms
+        return [term for name in self.features for term in self._terms_of(name)]
+
+    def _terms_of(self, name: str) -> list[Term]:
+        if name in self.widths:
+            return [(f"{name}[{i}]", None) for i in range(self.widths[name])]
+        if (levels := self.features[name]) is None or name in self.coded:
+            return [(name, None), (name, MISSING_LEVEL)] if name in self.gappy else [(name, None)]
+        return [(name, level) for level in levels]
 
     @functools.cached_property
     def spans(self) -> dict[str, tuple[int, int]]:
         """Where each feature starts and stops in the encoded rows."""
         spans, start = {}, 1
-        for name, levels in self.features.items():
-            is_single = levels is None or name in self.coded
-            width = 1 + (name in self.gappy) if is_single else len(levels or ())
-            stop = start + self.widths.get(name, width)
+        for name in self.features:
+            stop = start + len(self._terms_of(name))
             spans[name], start = (start, stop), stop
         return spans
 
@@ -130,10 +127,9 @@ class Schema:
             return products
 
         def columns(name: str, reduced: bool) -> list[tuple[Term, str]]:
-            start, stop = self.spans[name]
             return [
                 (term, name if term[1] is None else f"{name}[{'T.' * reduced}{term[1]}]")
-                for term in self.terms[start - 1 + reduced : stop - 1]
+                for term in self._terms_of(name)[reduced:]
             ]
 
         products = {(): "Intercept"}
