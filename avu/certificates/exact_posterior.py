@@ -265,17 +265,26 @@ def moved_bracket(
         return [end.withhold(problem) for end in _blank_ends(method)]
     model, sides = fits[0].model, [(fit.prior, fit.rows) for fit in fits]
     before, after = (np.concatenate(part.draws) for part in chains)
-    under_q = _log_weights(model, draw_map, update, sides, before)
-    under_p = _log_weights(model, draw_map, update, sides, _inverse(model, draw_map, update, after))
+    under_q = moved_log_weights(model, draw_map, update, sides, before)
+    origins = _inverse(model, draw_map, update, after)
+    under_p = moved_log_weights(model, draw_map, update, sides, origins)
     q_shape, p_shape = (part.draws.shape[:2] for part in chains)
     return _ends(method, np.reshape(under_q, q_shape), np.reshape(under_p, p_shape))
 
 
 @compiled(0)
-def _log_weights(
+def moved_log_weights(
     model: Family, draw_map: DrawMap, update: Change, sides: _Sides, at: Vectors
 ) -> PerDraw:
-    """Returns log p(f(W), D_r) + log det f'(W) - log p(W, D) at each draw W."""
+    """Returns log p(f(W), D_r) + log det f'(W) - log p(W, D) at each draw W.
+
+    Args:
+        model: The likelihood.
+        draw_map: It gives the map f.
+        update: The states before and after the request, and the request.
+        sides: The prior with the rows D, and then the later prior with the rows D_r.
+        at: The draws.
+    """
     move = draw_map.function(model, *update)
 
     def of(draw: Vector) -> Scalar:

@@ -242,20 +242,6 @@ def holdout_bound(error: float, n: int, delta: float) -> float:
     return kl_inverse(error, -np.log(delta) / n)
 
 
-def sampled_error_bound(error: float, count: int, delta: float) -> tuple[float, float]:
-    """Bounds an error rate that was estimated by sampling, and spends a fifth of delta on it.
-
-    Args:
-        error: The rate in the sample.
-        count: The number of independent samples.
-        delta: The failure probability allowed for this bound and a later one together.
-
-    Returns:
-        The bound, and the four fifths of `delta` that are left.
-    """
-    return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
-
-
 def betting_bound(stake: float, loss: float, budget: float) -> float:
     """Bounds the mean of a variable X <= 1 by a PAC-Bayes bound with a fixed stake s.
 
@@ -307,7 +293,8 @@ def gibbs_error(
 
         mean Phi(-y m.x / sqrt(x' S x)).
 
-    For more classes, it is bounded from independent pairs of a draw and a row.
+    For more classes, it is bounded from independent pairs of a draw and a row, which spends a
+    fifth of `delta`.
 
     Args:
         model, q: The classifier, and the distribution of its parameters.
@@ -325,7 +312,8 @@ def gibbs_error(
     sample = rows.take(rng.integers(len(rows.y), size=count))
     draws = np.asarray(q.draws(rng.standard_normal((count, q.mean.size))))
     guesses = np.asarray(_likeliest(model, sample, draws))
-    return sampled_error_bound((guesses != sample.y).mean(), count, delta)
+    error = (guesses != sample.y).mean()
+    return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
 
 
 @compiled(0)
@@ -370,16 +358,10 @@ class RiskBounds:
         certificate = self._blank("risk_data_free_prior", method, centred)
         if certificate.withheld:
             return certificate
-        model, rows = self.retraining.model, self._retained
-        to_raw = model.reparametrisation(self.scaling.inverse())
+        to_raw = self.retraining.model.reparametrisation(self.scaling.inverse())
         priors = (to_raw.pull_back(Gaussian.isotropic(q.mean.size, s)) for s in _PRIOR_SCALES)
         kl = min(float(compiled_kl(q, prior)) for prior in priors) + np.log(len(_PRIOR_SCALES))
-        error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
-        # Rows chosen by their values leave a biased sample, so each of them counts as an error.
-        n = len(rows.y) + self.selected
-        error = (error * len(rows.y) + self.selected) / n
-        bound = maurer_bound(error, kl, n, delta)
-        return certificate.at(bound, self._guessing, error=error, kl=kl, rows=n)
+        return self._maurer(certificate, q, self._retained, kl)
 
     def learnt(self, method: str, q: Gaussian) -> list[Certificate]:
         """Computes Maurer's bound with a prior that is fitted to 30% of the retained rows.
@@ -394,17 +376,22 @@ class RiskBounds:
         if own.withheld or self.selected:
             reason = own.withheld or "the erased rows may have been chosen by their values"
             return [certificate.withhold(reason) for certificate in pair]
-        model, padded = self.retraining.model, self.retraining.rows
+        padded = self.retraining.rows
         present = self._rng.permutation(np.flatnonzero(padded.weight))
         seen, scored = np.split(present, [math.ceil(_PRIOR_SHARE * len(present))])
         prior = self._learnt_prior(seen, math.sqrt(len(present) / len(seen)))
         if prior is None:
             return [bound.withhold("the prior's own fit did not converge") for bound in pair]
         rows, kl = padded.take(scored), float(compiled_kl(q, prior))
-        error, delta = gibbs_error(model, q, rows, 1 - self.confidence, self._rng)
-        bound = maurer_bound(error, kl, len(scored), delta)
-        own = own.at(bound, self._guessing, error=error, kl=kl, rows=len(scored))
-        return [own, self._holdout(pair[1], prior, rows)]
+        return [self._maurer(own, q, rows, kl), self._holdout(pair[1], prior, rows)]
+
+    def _maurer(self, certificate: Certificate, q: Gaussian, rows: Rows, kl: float) -> Certificate:
+        error, delta = gibbs_error(self.retraining.model, q, rows, 1 - self.confidence, self._rng)
+        # Rows chosen by their values leave a biased sample, so each of them counts as an error.
+        n = len(rows.y) + self.selected
+        error = (error * len(rows.y) + self.selected) / n
+        bound = maurer_bound(error, kl, n, delta)
+        return certificate.at(bound, self._guessing, error=error, kl=kl, rows=n)
 
     def _learnt_prior(self, seen: Positions, copies: float) -> Gaussian | None:
         """Predicts the fit to all the rows from the `seen` rows alone, or None on failure.

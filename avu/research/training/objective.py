@@ -20,6 +20,7 @@ from flax import struct
 from jax.flatten_util import ravel_pytree
 
 from avu import functional as F
+from avu.certificates.exact_posterior import moved_log_weights
 from avu.core.arrays import Matrices, Scalar, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.errors import InputError
@@ -32,7 +33,7 @@ from avu.models.model import log_joint, total_loss
 from avu.research.training.tasks import Task
 from avu.statistics.state import State, holds_mean
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.draw_map import DrawMap, with_log_determinant
+from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.gaussian import GaussianUnlearner
 from avu.unlearners.invariants import Network, Parameters, as_function, clip_backwards, clipped
 from avu.unlearners.unlearner import Info, Request
@@ -355,14 +356,8 @@ class DrawObjective(struct.PyTreeNode):
     def _scores(self, model: Family, draw_map: DrawMap, task: Task) -> Scores:
         old, request = task.statistic, _at_link(task.requests, 0)
         new, _ = follow_chain(model, self.gaussian, task, old.mean)
-        move, whole = draw_map.function(model, old, new, request), whole_table(task)
-
-        def log_weight(draw: Vector) -> Scalar:
-            moved, log_det = with_log_determinant(move, draw)
-            after = log_joint(model, request.prior, task.retained, moved)
-            return after + log_det - log_joint(model, old.prior, whole, draw)
-
-        log_weights = jax.vmap(log_weight)(task.draws)
+        sides = [(old.prior, whole_table(task)), (request.prior, task.retained)]
+        log_weights = moved_log_weights(model, draw_map, (old, new, request), sides, task.draws)
         centred = log_weights - log_weights.mean()
         return Scores(-log_weights.mean(), jnp.log1p(jnp.expm1(centred).mean()))
 
