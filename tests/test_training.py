@@ -17,7 +17,7 @@ from avu.models.linear import KnownNoiseLinear
 from avu.research.experiments.launch import composed
 from avu.research.experiments.run_folder import RunFolder
 from avu.research.experiments.settings import checked
-from avu.research.training.loop import Optimiser, Trainer, schedule
+from avu.research.training.loop import Trainer, first_state, next_state, schedule
 from avu.research.training.objective import Eubo, Loss, gaussian_eubo
 from avu.research.training.simulation import Reference, Shape, Simulator
 from avu.research.training.tasks import KINDS, Candidates, Sampler, Split, Task, draw_chain, stack
@@ -56,7 +56,7 @@ def loss(name, network):
 
 
 def muon(steps):
-    return Optimiser(steps, optax.contrib.muon(schedule(steps, 0.01), weight_decay=0.02))
+    return optax.contrib.muon(schedule(steps, 0.01), weight_decay=0.02)
 
 
 def as_task(case, rung="cubic", draws=None):
@@ -138,11 +138,17 @@ def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
         muon(300),
         0,
         checked(
-            composed(["training.steps_per_round=300", "training.validation_batches=6"])
+            composed(
+                [
+                    "training.steps=300",
+                    "training.steps_per_round=300",
+                    "training.validation_batches=6",
+                ]
+            )
         ).training,
     )
     ((state, metrics),) = trainer.rounds(
-        trainer.optimiser.start(small_network("cubic").parameters), lambda: None
+        first_state(trainer.optimiser, small_network("cubic").parameters), lambda: None
     )
     cases = [erasure(Logistic(), simulate(Logistic(), seed=seed)) for seed in range(8)]
     ratios = [
@@ -159,9 +165,9 @@ def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
 
 def test_a_non_finite_step_is_skipped_and_never_saved(tmp_path):
     optimiser = muon(10)
-    state = optimiser.start(random_network("gaussian").parameters)
+    state = first_state(optimiser, random_network("gaussian").parameters)
     poisoned = jax.tree.map(lambda w: np.full_like(w, np.nan), state.parameters)
-    after = optimiser.step(state, [poisoned])
+    after = next_state(optimiser, state, [poisoned])
     assert (after.step, after.skipped) == (1, 1)
     jax.tree.map(np.testing.assert_array_equal, after[:2], state[:2])
     folder, config = RunFolder(tmp_path), checked(composed([]))

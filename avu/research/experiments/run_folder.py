@@ -21,10 +21,10 @@ from avu.research.experiments.settings import checked, first_difference
 from avu.research.experiments.tracking import Tracker
 from avu.research.training.loop import (
     Gradient,
-    Optimiser,
     TaskSource,
     Trainer,
     TrainState,
+    first_state,
     schedule,
 )
 from avu.unlearners.amortized import FILE_NAME
@@ -181,15 +181,14 @@ class TrainingRun:
     ):
         training, self._config, self._folder = config.training, config, folder
         rate = schedule(training.steps, training.learning_rate)
-        transformation = config.optimizer.build(learning_rate=rate, steps=training.steps)
-        if not (hasattr(transformation, "init") and hasattr(transformation, "update")):
+        optimiser = config.optimizer.build(learning_rate=rate, steps=training.steps)
+        if not (hasattr(optimiser, "init") and hasattr(optimiser, "update")):
             raise InputError(f"{config.optimizer.target} must give an Optax transformation")
         if not jax.tree.leaves(untrained):
             raise InputError("the network has no nnx.Param, so there is nothing to train")
-        optimiser = Optimiser(training.steps, transformation)
         self._trainer = Trainer(samplers, objective, optimiser, config.seed, training)
         self._code = code_digest(config)
-        self._first, self._state = untrained, optimiser.start(untrained)
+        self._first, self._state = untrained, first_state(optimiser, untrained)
         if folder.checkpoint.exists():
             self._state = folder.load_checkpoint(self._state, config)
 
@@ -201,7 +200,7 @@ class TrainingRun:
             unless the last are clearly better on held-out tasks.
         """
         self._state = from_leader(self._state)
-        done, total = int(self._state.step), self._trainer.optimiser.steps
+        done, total = int(self._state.step), self._config.training.steps
         self._folder.rewind_metrics(done)
         with progress_bar("training", total=total, initial=done, leave=True, delay=0) as bar:
             for self._state, metrics in self._trainer.rounds(self._state, bar.update):  # noqa: B020

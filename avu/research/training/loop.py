@@ -65,27 +65,23 @@ def clipped_sgd(
     return optax.chain(optax.clip_by_global_norm(max_norm), optax.sgd(learning_rate, momentum))
 
 
-@dataclass(frozen=True)
-class Optimiser:
-    """Any Optax transformation, with the number of steps to take."""
+def first_state(optimiser: optax.GradientTransformation, parameters: Parameters) -> TrainState:
+    """Returns the state before the first step."""
+    zero = jnp.zeros((), jnp.int32)
+    return TrainState(parameters, optimiser.init(parameters), zero, zero)
 
-    steps: int
-    transformation: optax.GradientTransformation
 
-    def start(self, parameters: Parameters) -> TrainState:
-        """Returns the state before the first step."""
-        zero = jnp.zeros((), jnp.int32)
-        return TrainState(parameters, self.transformation.init(parameters), zero, zero)
-
-    @partial(jax.jit, static_argnums=0)
-    def step(self, state: TrainState, gradients: list[Parameters]) -> TrainState:
-        """Applies the sum of the gradients, or skips the step if the result is not finite."""
-        gradient = jax.tree.map(lambda *parts: sum(parts), *gradients)
-        updates, optimiser = self.transformation.update(gradient, state.optimiser, state.parameters)
-        new, old = (optax.apply_updates(state.parameters, updates), optimiser), state[:2]
-        finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
-        kept = jax.tree.map(lambda a, b: jax.lax.select(finite, a.astype(b.dtype), b), new, old)
-        return TrainState(kept[0], kept[1], state.step + 1, state.skipped + ~finite)
+@partial(jax.jit, static_argnums=0)
+def next_state(
+    optimiser: optax.GradientTransformation, state: TrainState, gradients: list[Parameters]
+) -> TrainState:
+    """Applies the sum of the gradients, or skips the step if the result is not finite."""
+    gradient = jax.tree.map(lambda *parts: sum(parts), *gradients)
+    updates, moments = optimiser.update(gradient, state.optimiser, state.parameters)
+    new, old = (optax.apply_updates(state.parameters, updates), moments), state[:2]
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
+    kept = jax.tree.map(lambda a, b: jax.lax.select(finite, a.astype(b.dtype), b), new, old)
+    return TrainState(kept[0], kept[1], state.step + 1, state.skipped + ~finite)
 
 
 class TaskSource(Protocol):
@@ -127,7 +123,7 @@ class Trainer:
 
     samplers: Sequence[TaskSource]
     objective: Gradient
-    optimiser: Optimiser
+    optimiser: optax.GradientTransformation
     seed: int
     settings: Training
     _validation: list[list[Any]] = field(default_factory=list, init=False)
@@ -150,7 +146,7 @@ class Trainer:
         Raises:
             ConvergenceError: If no step of a round was finite.
         """
-        if int(state.step) >= self.optimiser.steps:
+        if int(state.step) >= self.settings.steps:
             return
         # Small products keep one core busy, so shapes run side by side. Several devices must all
         # start their programs in the same order, which rules that out.
@@ -173,13 +169,13 @@ class Trainer:
             if not self._validation:
                 self._validation.extend(each_shape(self._validation_tasks, shapes))
             prepared = each_shape(partial(self._training_tasks, first), shapes)
-            while (first := int(state.step)) < self.optimiser.steps:
+            while (first := int(state.step)) < self.settings.steps:
                 steps, skipped, seen = self._steps_from(first), int(state.skipped), []
                 upcoming = preparing.map(partial(self._training_tasks, first + steps), shapes)
                 for batches in zip(*prepared, strict=True):
                     parts, scores = gradients(batches)
                     with double_precision():
-                        state = self.optimiser.step(state, parts)
+                        state = next_state(self.optimiser, state, parts)
                     seen += scores
                     on_step()
                 if int(state.skipped) - skipped == steps:
@@ -212,7 +208,7 @@ class Trainer:
         return bool((before - after).mean() > 2 * (before - after).std() / np.sqrt(len(before)))
 
     def _steps_from(self, first: int) -> int:
-        return min(self.settings.steps_per_round, self.optimiser.steps - first)
+        return min(self.settings.steps_per_round, self.settings.steps - first)
 
     def _training_tasks(self, first: int, shape: int) -> Iterable[Any]:
         """A batch for each step of the round, or None where this shape sits out."""
