@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Integer
 from numpy.random import Generator
 from scipy.special import ndtri
-from scipy.stats import rankdata
+from scipy.stats import rankdata, sem
 
 from avu.certificates.certificate import Retraining, advantage_limit
 from avu.core.arrays import Positions, Status, Vector
@@ -205,7 +205,7 @@ def poison_audit(setup: AuditSetup, rng: Generator) -> Audit:
     except ConvergenceError as failure:
         return powerless(failure)
     effects = {name: np.array([t["retrain"] - t[name] for t in trials]) for name in trials[0]}
-    errors = {name: effect.std(ddof=1) / np.sqrt(_TRIALS) for name, effect in effects.items()}
+    errors = {name: sem(effect) for name, effect in effects.items()}
     has_power = bool(effects["none"].mean() > 3 * errors["none"])
     planted, methods = effects["none"].mean() if has_power else np.nan, {}
     for name, effect in effects.items():

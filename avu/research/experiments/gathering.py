@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import t as student_t
+from scipy import stats
 
 from avu.core.errors import AvuError, InputError, warn
 from avu.core.progress import progress_bar
@@ -128,7 +128,7 @@ def seed_interval(kls: list[float] | np.ndarray) -> tuple[float, float, float]:
     """
     logs, reach = np.log(np.maximum(np.array(kls, float), 1e-300)), np.nan
     if np.isfinite(logs).all() and np.ptp(logs) > _SAME:
-        reach = student_t.ppf(0.975, len(logs) - 1) * logs.std(ddof=1) / np.sqrt(len(logs))
+        reach = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
     centre, lower, upper = np.exp(logs.mean() + np.array([0, -reach, reach])).tolist()
     return centre, lower, upper
 

@@ -4,9 +4,10 @@ import difflib
 import functools
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from flax.traverse_util import flatten_dict
 from pydantic import ValidationError
 
 from avu.core.errors import InputError
@@ -155,11 +156,6 @@ def first_difference(then: Config, now: Config) -> str | None:
     # Beyond the main experiment, tasks can come from the evaluated table's own source.
     sections += ["data", "requests"] if now.recipe.name != "amortized" else []
     sections += ["data"] if now.tasks.prior_predictive else []
-    old, new = (dict(_flat(config.model_dump(include={*sections}))) for config in (then, now))
-    return next((key for key in new | old if old.get(key) != new.get(key)), None)
-
-
-def _flat(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        name = f"{prefix}{key}"
-        yield from _flat(value, f"{name}.") if isinstance(value, Mapping) else [(name, value)]
+    old, new = (flatten_dict(config.model_dump(include={*sections})) for config in (then, now))
+    differing = (path for path in new | old if old.get(path) != new.get(path))
+    return next((".".join(map(str, path)) for path in differing), None)

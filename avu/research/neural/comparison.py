@@ -68,13 +68,12 @@ class Comparison:
         pooled, wrong, losses = self._behaviour(scrubbed, _PAIRS)
         kls = predictive_kl(pooled, self._reference)
         information = float(_mean_information(scrubbed, self.retrained))
-        return {
-            "predictive_kl": float(kls.mean()),
-            "cost": cost,
-            "information": information if information >= 0 else np.inf,
-            **{f"predictive_kl_{name}": float(kls[at].mean()) for name, at in self._groups.items()},
-            **{f"error_{name}": float(wrong[:, at].mean()) for name, at in self._groups.items()},
-            **{f"loss_{name}": float(losses[:, at].mean()) for name, at in self._groups.items()},
+        overall = {"predictive_kl": float(kls.mean()), "cost": cost}
+        overall["information"] = information if information >= 0 else np.inf
+        return overall | {
+            f"{figure}_{group}": float(values[..., at].mean())
+            for figure, values in {"predictive_kl": kls, "error": wrong, "loss": losses}.items()
+            for group, at in self._groups.items()
         }
 
     def read_out(self, method: ScrubMethod | None) -> Figures:
@@ -220,7 +219,6 @@ class NetworkAuditSetup:
         trial = self.setup.trial(rows, erased, new_seeds(rng, 1))
         released, seed = {}, rng.integers(2**31)
         for name, method in self.methods.items():
-            released[name] = np.asarray(_draws(1, trial.serve(self.model, method).posterior, seed))[
-                0
-            ]
+            scrubbed = trial.serve(self.model, method).posterior
+            released[name] = np.asarray(_draws(1, scrubbed, seed))[0]
         return released | {"retrain": self.setup.ensemble(trial.retained, trial.seeds)[0]}
