@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+import scipy  # which loads its slow `stats` on first use
 from jax.nn import softplus
 from jax.scipy.special import gammaln
 from jaxtyping import Float
@@ -45,9 +46,7 @@ class NegativeBinomial(LogLink, Dispersed):
         return y * softplus(-odds) + size * softplus(odds) - ways
 
     def outcome(self, predictor: Array, shape: Array) -> Any:
-        from scipy.stats import nbinom  # slow to import
-
-        return nbinom(np.exp(shape), 1 / (1 + np.exp(predictor - shape)))
+        return scipy.stats.nbinom(np.exp(shape), 1 / (1 + np.exp(predictor - shape)))
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,7 @@ class Gamma(LogLink, Dispersed):
         return shape * (jnp.exp(excess) - excess - shapes[0]) + gammaln(shape) + log_y
 
     def outcome(self, predictor: Array, shape: Array) -> Any:
-        from scipy.stats import gamma  # slow to import
-
-        return gamma(np.exp(shape), scale=np.exp(predictor - shape))
+        return scipy.stats.gamma(np.exp(shape), scale=np.exp(predictor - shape))
 
     def simulate(self, rng: np.random.Generator, scores: Design) -> tuple[PerRow, ...]:
         """Simulates amounts with gamma or log-normal noise."""
@@ -101,9 +98,7 @@ class StudentT(UnknownNoise, Dispersed):
         return (half + 0.5) * jnp.log1p(residual**2 / self.degrees) + shapes[0] + constant
 
     def outcome(self, predictor: Array, shape: Array) -> Any:
-        from scipy.stats import t  # slow to import
-
-        return t(self.degrees, predictor, np.exp(shape))
+        return scipy.stats.t(self.degrees, predictor, np.exp(shape))
 
 
 @dataclass(frozen=True)

@@ -143,8 +143,7 @@ def check_rows(
 @compiled(0)
 def _describe_prior(model: Program) -> tuple[Vector, Vector, Flag, Vector]:
     """Gives the prior's centre, its curvature, whether it is Gaussian, and the fingerprint."""
-    free = model.run(None).free
-    centre = jnp.concatenate([value.ravel() for value in free.values()])
+    centre = model.run(None).parameters()
     slope = jax.grad(lambda at: -model.log_prior(None, at))
     curvature = jnp.clip(jnp.diagonal(jax.jacfwd(slope)(centre)), 1e-12)
     moves = np.random.default_rng(0).standard_normal((8, centre.size)) * 2 / jnp.sqrt(curvature)
@@ -158,7 +157,7 @@ def _inspect_rows(
 ) -> tuple[checkify.Error, dict[str, Flag]]:
     # Outside the checks, since the transforms of matrices index out of range on purpose.
     prior = model.trace(point)
-    values = {name: prior.sites[name]["value"] for name in prior.free}
+    values = prior.values(prior.free)
 
     def possible(row: Array) -> dict[str, Flag]:
         trace = model.run(row[None], prior.free, values)

@@ -44,7 +44,7 @@ def with_stand_ins(model: Program, rows: Rows) -> tuple[Rows, Unseen]:
             unseen[part] = ~x[:, part.start : part.stop].any(1)
             x[:, part.start] += unseen[part]
         elif part.kind == "code" or model.layout.grouping[:1] == (part.start,):
-            first, count = (0, part.size) if part.kind == "code" else _span(model)
+            first, count = (0, part.size) if part.kind == "code" else model.layout.spans[part.start]
             unseen[part] = (x[:, part.start] < first) | (x[:, part.start] >= first + count)
             x[unseen[part], part.start] = first
     return rows._replace(x=x), {part: mask for part, mask in unseen.items() if mask.any()}
@@ -93,16 +93,12 @@ def predict_sites(
     return dict(columns)
 
 
-def _span(model: Program) -> tuple[int, int]:
-    return model.layout.grouping[1], len(model.layout.own)
-
-
 def _effects_of(model: Program, parts: list[Argument]) -> dict[str, Array]:
     """Marks, by site, the parameters that only rows with these columns' first code depend on."""
     mask = np.zeros(model.size, bool)
     for part in parts:
         levels = part if part.kind == "level" else part._replace(stop=part.start + 2)
-        start = 0 if part.kind in ("code", "level") else _span(model)[0]
+        start = 0 if part.kind in ("code", "level") else model.layout.grouping[1]
         reads = read_by_level(model, levels, start)
         first, second = reads[0], reads[1:2].any(0)
         if not (first & ~second).any():
@@ -122,8 +118,7 @@ def _means_and_outcomes(
 
     def of(draw: Vector, keys: jax.Array) -> dict[str, list[Array]]:
         trace = model.run(None, layout.split(draw), fresh=(fresh, keys[0]))
-        values = {name: trace.sites[name]["value"] for name in trace.free}
-        sites = tracing.simulate(model.code, layout, cells, keys[1], values)
+        sites = tracing.simulate(model.code, layout, cells, keys[1], trace.values(trace.free))
         pairs = {name: [_mean(sites[name]), sites[name]["value"]] for name in trace.observed}
         return jax.tree.map(lambda part: jnp.reshape(part, len(cells)).astype(float), pairs)
 

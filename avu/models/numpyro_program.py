@@ -339,7 +339,7 @@ def _slopes(model: Program, rows: Rows | None, points: Vectors) -> tuple[PerDraw
 def _constrained(model: Program, draws: Vectors) -> dict[str, Array]:
     def of(draw: Vector) -> dict[str, Array]:
         trace = model.trace(draw)
-        return {name: trace.sites[name]["value"] for name in (*trace.free, *model.layout.derived)}
+        return trace.values([*trace.free, *model.layout.derived])
 
     return jax.vmap(of)(draws)
 
@@ -347,7 +347,6 @@ def _constrained(model: Program, draws: Vectors) -> dict[str, Array]:
 @compiled(0)
 def _unconstrained(model: Program, variables: dict[str, Array]) -> Vectors:
     def of(values: dict[str, Array]) -> Array:
-        trace = model.run(None, constrained=values)
-        return jnp.concatenate([free.ravel() for free in trace.free.values()])
+        return model.run(None, constrained=values).parameters()
 
     return jax.vmap(jax.vmap(of))(variables)

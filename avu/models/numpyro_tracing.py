@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -218,6 +218,14 @@ class Trace(NamedTuple):
 
     def of_type(self, kind: str) -> dict[str, Site]:
         return {name: site for name, site in self.sites.items() if site["type"] == kind}
+
+    def values(self, names: Iterable[str]) -> dict[str, Array]:
+        """Gives the values of these sites. That of a latent site is its constrained one."""
+        return {name: self.sites[name]["value"] for name in names}
+
+    def parameters(self) -> Vector:
+        """Joins the unconstrained values into flat parameters, which undoes `Layout.split`."""
+        return jnp.concatenate([value.ravel() for value in self.free.values()])
 
     def prior_sites(self) -> list[str]:
         """Names the sample sites that belong to neither the likelihood nor the rows."""

@@ -103,9 +103,8 @@ def _draw(model: Program, cells: Design, key: jax.Array) -> tuple[dict[str, PerR
     layout = model.layout
     sites = tracing.simulate(model.code, layout, cells, key)
     values = {name: site["value"] for name, site in sites.items()}
-    free = tracing.run(model.code, layout, cells, constrained=values).free
     observed = {name: values[name].reshape(len(cells)) for name in layout.observed}
-    return observed, jnp.concatenate([value.ravel() for value in free.values()])
+    return observed, model.run(cells, constrained=values).parameters()
 
 
 @compiled(0)
