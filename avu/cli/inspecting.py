@@ -84,7 +84,7 @@ def certify(
             result.save_html(html)
         if record:
             model.save(path)
-    certificates, head = list(map(asdict, result.certificates)), model.receipts[-1].hash
+    certificates, head = result.certificates, model.receipts[-1].hash
     covered = "one draw of the parameters, not their mean or predictions"
     if model.statistic == "mode":
         covered = "one release of a model with a noise, and not the point or its predictions"
@@ -154,7 +154,7 @@ def log(path: ModelFile, as_json: Json = False) -> None:
     """List the receipts."""
     receipts = avu.load(path).receipts
     if as_json:
-        print(dumps(list(map(vars, receipts))))
+        print(dumps(receipts))
         return
     rows = [
         [r.sequence, r.time, r.method, r.n_erased, r.n_added, r.n_rows, number(r.kl_estimate)]

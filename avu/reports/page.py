@@ -28,7 +28,7 @@ def report_page(report: Report) -> str:
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters |= {"number": number, "nats": nats, "texts": cell_texts, "in_words": title}
     environment.filters["unit"] = lambda row: "" if is_rate(row.name) else "nats"
-    environment.filters["certificate_value"] = lambda row: certificate_value(vars(row))
+    environment.filters["certificate_value"] = certificate_value
     subject, by_method = report.get("subject", "avu"), defaultdict(list)
     for row in sorted(report["certificates"], key=lambda row: row.method != subject):
         by_method[row.method].append(row)

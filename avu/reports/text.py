@@ -195,21 +195,21 @@ def certificates_by_method(certificates: Sequence["Certificate"]) -> str:
     return "\n".join([caption, "", text_table(rows, ["figure", "kind", *methods]), *notes])
 
 
-def certificate_value(certificate: Mapping[str, Any]) -> str:
+def certificate_value(certificate: "Certificate") -> str:
     """Formats a certificate's value and its standard error, or says why it has none."""
-    if certificate["value"] is None:
-        return f"no number: {certificate['withheld']}"
-    written = number if is_rate(certificate["name"]) else nats
-    text = written(certificate["value"])
-    if certificate["standard_error"]:
-        text += f" ± {written(certificate['standard_error'])}"
-    return f"{text} (vacuous)" if certificate["vacuous"] else text
+    if certificate.value is None:
+        return f"no number: {certificate.withheld}"
+    written = number if is_rate(certificate.name) else nats
+    text = written(certificate.value)
+    if certificate.standard_error:
+        text += f" ± {written(certificate.standard_error)}"
+    return f"{text} (vacuous)" if certificate.vacuous else text
 
 
-def certificates_table(certificates: Sequence[Mapping[str, Any]]) -> str:
-    """Formats one model's certificates, given as dicts, as a table for the terminal."""
+def certificates_table(certificates: Sequence["Certificate"]) -> str:
+    """Formats one model's certificates as a table for the terminal."""
     rows = [
-        [c["name"], c["kind"], number(c["confidence"]), c["reference"], certificate_value(c)]
+        [c.name, c.kind, number(c.confidence), c.reference, certificate_value(c)]
         for c in certificates
     ]
     return text_table(rows, ("figure", "kind", "confidence", "reference", "value"))
