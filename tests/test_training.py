@@ -132,20 +132,13 @@ def test_the_marginal_objective_is_equation_four_up_to_a_constant():
 
 
 def test_training_on_chains_beats_the_cubic_step_on_tasks_it_never_saw():
+    sizes = "training.steps=300", "training.steps_per_round=300", "training.validation_batches=6"
     trainer = Trainer(
         [sampler("cubic", links=2)],
         loss("weighted", small_network("cubic")),
         muon(300),
         0,
-        checked(
-            composed(
-                [
-                    "training.steps=300",
-                    "training.steps_per_round=300",
-                    "training.validation_batches=6",
-                ]
-            )
-        ).training,
+        checked(composed(list(sizes))).training,
     )
     ((state, metrics),) = trainer.rounds(
         first_state(trainer.optimiser, small_network("cubic").parameters), lambda: None
