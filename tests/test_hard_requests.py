@@ -9,8 +9,8 @@ import pytest
 import avu
 from benchmarks.hard_requests.measuring import figures, measured, served, simulated_trials
 from benchmarks.hard_requests.models import SUBJECTS
-from benchmarks.hard_requests.requests import several_outliers
-from tests.problems import customers, textbook_kl
+from benchmarks.hard_requests.requests import drain_among_others, several_outliers
+from tests.problems import customers, textbook_kl, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
@@ -94,12 +94,31 @@ def test_a_category_outside_a_sketchs_slices_is_not_drained_into_a_wrong_result(
     assert found["requests"] > 10 and found["far too low"] == found["wrong result"] == 0
 
 
-@pytest.mark.parametrize(("name", "count"), [("mode, logistic", 25), ("logistic", 8)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("mode, logistic", 25), ("logistic", 8), ("no third derivative", 12)]
+)
 def test_outliers_that_stay_do_not_hide_the_error_of_erasing_one(name, count):
     rng, subject = np.random.default_rng(0), SUBJECTS[name]
     trials = (("", several_outliers(rng, subject)) for _ in range(count))
     found = figures(measured(name, subject.options, trials))
     assert found["requests"] > 2 * count and found["far too low"] == found["wrong result"] == 0
+
+
+@pytest.mark.parametrize(("name", "count"), [("mode, logistic", 12), ("poisson", 3)])
+def test_unrelated_requests_do_not_hide_a_drain(name, count):
+    rng, subject = np.random.default_rng(0), SUBJECTS[name]
+    trials = (("", drain_among_others(rng, subject)) for _ in range(count))
+    found = figures(measured(name, subject.options, trials))
+    assert found["requests"] > 30 * count and found["wrong result"] == 0
+    assert found["far too low"] <= 1  # the heading's noise is secret, and can delay the finding
+
+
+@pytest.mark.parametrize("family", ["logistic", "softmax"])
+def test_ordinary_rows_leave_a_wide_model_without_a_third_derivative(family):
+    table = wide_table(2500, 130 if family == "logistic" else 70)
+    model = avu.fit(table, "y", "id", family, statistic="gaussian")
+    estimate = model.forget(table[:80]).kl_estimate
+    assert estimate / 40 < model.certify(table[80:]).kl < estimate
 
 
 def test_a_polish_renews_a_hessian_that_an_outlier_has_spoilt():

@@ -114,6 +114,14 @@ class Movement(NamedTuple):
         drained = self.thinning * xp.exp(0.8 * self.drain.clip(-0.05, xp.log(worst)))
         return xp.maximum(drained, 1 + (worst - 1) ** 2 / worst)
 
+    @property
+    def rarity(self) -> Any:
+        """From 0 to 1: how far one direction lost more precision than ordinary rows would take."""
+        size = self.step.size
+        usual = 1.5 * max(size / 10, 1) ** 0.4 * (size / self.n_rows + abs(self.thinning - 1))
+        excess = (self.losses[2] - 1 - usual) / array_namespace().maximum(usual / 2, 0.03)
+        return excess.clip(0, 1)
+
 
 class AccumulatedError(NamedTuple):
     """The error that has built up since the last full fit.
@@ -163,28 +171,37 @@ class AccumulatedError(NamedTuple):
         # A typical row's step has the length 1 here, and no request counts for more.
         counted = xp.minimum(1.0, (movement.n_rows / step.size) ** 0.5 * length)
         projected = step @ _projections(step.size).copy()
-        heading = self.heading + counted * projected / (xp.linalg.norm(projected) + tiny())
-        distance = self.distance + counted
+        direction = projected / (xp.linalg.norm(projected) + tiny())
+        heading, distance = self.heading + counted * direction, self.distance + counted
         net = xp.maximum(xp.linalg.norm(heading), HEADING_NOISE * N_PROJECTIONS**0.5)
         alignment = net / xp.maximum(distance, net)
         # Unrelated steps and the heading's own noise reach up to here, and what is below is chance.
         chance = 1.2 * (HEADING_NOISE**2 * N_PROJECTIONS + xp.abs(distance)) ** 0.5
         real = xp.minimum(1.0, xp.maximum(net / chance, alignment)) ** 8
-        aligned = real * alignment**remainder.order
+        # Unrelated requests can hide a run of related ones from that average, but not from this
+        # count of the earlier steps that went the same way. A small category goes before it counts.
+        alike = xp.abs(self.heading @ direction)
+        scatter = xp.maximum(HEADING_NOISE**2, distance / N_PROJECTIONS) ** 0.5
+        repeated = ((alike / scatter - 2.6) / 0.8).clip(0, 1) ** 2
+        aligned = xp.maximum(0.3 * repeated, movement.rarity)
+        aligned = xp.maximum(aligned, real * alignment**remainder.order)
 
-        shift = remainder.shift * aligned
-        steps, stale = growth * self.steps, growth * self.shift
+        shift, steps = remainder.shift * aligned, growth * self.steps
+        stale = xp.maximum(growth * self.shift, 3.3 * repeated * alike * remainder.shift)
         noise, slope = typical * self.noise, typical**1.5 * self.noise_slope
         from_noise = 0.8 * slope * length * alignment**2
         # Stale derivatives are off by about the square of the shift, until they are wholly wrong.
-        from_stale = stale**2 / (1 + 3 * stale**2) * length * remainder.from_staleness
+        from_stale = stale**2 / (1 + 6 * stale**2) * length * remainder.from_staleness
         from_error = ((steps + noise / 11) * remainder.from_error + from_stale) * aligned
         # An outlier takes nearly all the precision of a direction with it. This share of what seems
         # to stay may be an earlier error, however small, and the step is then too short by as much.
         spurious = self.steps * xp.maximum(worst - 100, 0.0)
         from_spurious = spurious * (length + spurious) / xp.maximum(1 - spurious, 1e-3)
+        # In many dimensions, the errors of unrelated steps are nearly at right angles.
+        cosine = xp.maximum(aligned, min(10 / step.size, 1.0))
+        together = xp.sqrt(steps**2 + 2 * cosine * steps * error + error**2)
         return AccumulatedError(
-            steps=steps + error + from_spurious + stale * remainder.from_shift * aligned,
+            steps=together + from_spurious + stale * remainder.from_shift * aligned,
             shift=stale * (1 + shift / 4) + shift,
             gradient=growth**0.5 * self.gradient + from_error,
             noise=noise + from_noise,

@@ -5,7 +5,8 @@ proportion to their variance under the inverse Hessian S, so these sums give T[v
 a step v.
 """
 
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -45,7 +46,7 @@ class ThirdOrderTraces(NamedTuple):
 
     def plus(self, other: Self, sign: int = 1) -> Self:
         """Adds the sums of other rows, or with a `sign` of -1 takes them away."""
-        pairs = zip(self, other, strict=True)
+        pairs: Iterable[tuple[Any, Any]] = zip(self, other, strict=True)
         return type(self)(*(own if own is None else own + sign * part for own, part in pairs))
 
     def select(self, sources: Positions) -> Self:

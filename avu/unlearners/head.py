@@ -114,8 +114,8 @@ def _stepped(
     error = remainder.size + further
     if state.gradient is not None:
         # A fit that stops early is mostly off in its scale, which moves all the logits one way.
-        left = state.gradient @ old.solve(state.gradient)
-        error += 3 * remainder.size * min(abs(left) ** 0.5 / (length or 1.0), 1.0)
+        left = length_of(state.gradient, old.solve(state.gradient))
+        error += 3 * remainder.size * min(left / (length or 1.0), 1.0)
     accumulated = state.accumulated and state.accumulated.after(error, remainder, movement)
     if accumulated and lost > _LITTLE:  # the Hessian is then off too, and a polish must renew it
         accumulated = accumulated._replace(shift=accumulated.shift + min(lost, 1.0))

@@ -128,6 +128,7 @@ def after_newton(
         shift=shift,
         from_shift=shift / 10,
         from_error=felt / (2 + felt),
+        from_staleness=2.5,
         softness=softness / 4,
         order=2.0,
     )

@@ -120,6 +120,15 @@ def drain(rng: np.random.Generator, subject: Subject) -> Trial:
     return Trial(table, [rows[i : i + step] for i in range(0, len(rows), step)])
 
 
+def drain_among_others(rng: np.random.Generator, subject: Subject) -> Trial:
+    """Forty unrelated rows leave singly, either before a drain or between its requests."""
+    table, own, _ = drain(rng, subject)
+    others = _singly(table[table["plan"] != RARE].sample(40, random_state=rng))
+    queues, turns = (iter(others), iter(own)), [0] * len(others) + [1] * len(own)
+    order = rng.permutation(turns) if rng.random() < 0.5 else turns
+    return Trial(table, [next(queues[turn]) for turn in order])
+
+
 def one_label(rng: np.random.Generator, subject: Subject) -> Trial:
     """Single rows with low targets, from one common category or from the whole table."""
     table = subject.table(rng, 30)
@@ -149,6 +158,7 @@ KINDS = {
     "nearly separable": Kind(nearly_separable, 2, lambda s: s.classifies),
     "stream that drains a category": Kind(drain, 0.6),
     "stream of one label": Kind(one_label, 0.25),
+    "drain among other requests": Kind(drain_among_others, 0.25),
 }
 
 # Public tables: the target, and the arguments of `avu.fit`.
