@@ -25,7 +25,7 @@ def streamed(table, erased):
 def test_unrelated_rows_do_not_add_up_as_if_they_were_aligned():
     tables = [customers(500, seed) for seed in range(5)]
     kls, estimates, _ = np.transpose([streamed(table, table[:100]) for table in tables])
-    assert (estimates > kls / 2).all() and np.median(estimates / kls) < 100
+    assert (estimates > kls / 2).all() and np.median(estimates) < 0.05
 
 
 def test_a_stream_that_drains_a_region_beats_newton_within_its_estimate():

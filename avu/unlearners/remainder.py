@@ -160,7 +160,7 @@ def remainder_of(expansion: Expansion) -> Remainder:
     condition = jnp.abs(expansion.old_precision.diagonal()) @ (expansion.whitener**2).sum(0)
     if expansion.state.higher is None:
         found = _of_newton_step(expansion, dof)
-        return found._replace(missing=lost_to_rounding(condition, found.length))
+        return found._replace(missing=found.missing + lost_to_rounding(condition, found.length))
     step, change = cubic_step(expansion)
     widening = expansion.widening + matrix_exponential(-change) - expansion.identity
     # Where no row reads a direction, only the prior changes there, and that change is exact.
@@ -186,7 +186,7 @@ def remainder_of(expansion: Expansion) -> Remainder:
         # Newton's does, and has an unrelated one in its place.
         guessed = expansion.higher.guessed_share(step @ expansion.whitener)
         newton = _of_newton_step(expansion, dof)
-        unseen += jnp.maximum(outside / 2, 0.6 * guessed * newton.size)
+        unseen += jnp.maximum(outside / 2, 0.6 * guessed * (newton.size + newton.missing))
         found = found._replace(
             shift=jnp.maximum(found.shift, 2**0.5 * guessed * newton.shift),
             from_shift=jnp.maximum(found.from_shift, 2**0.5 * guessed * newton.from_shift),
@@ -211,13 +211,15 @@ def _of_newton_step(expansion: Expansion, dof: Scalar) -> Remainder:
 
     # A few outliers can hold a direction against one another, with no help from the prior. Once one
     # leaves, the others may push it any distance. Such a row takes an unusual share of the
-    # precision with it, and its curvature at the mean is far from its average.
+    # precision with it, and its predictor is loosely held: either rows hold little each, or its
+    # curvature at the mean is far from its average.
     usual = 2.5 * (dof + expansion.n_erased) / expansion.state.n_rows
     unusual = (step @ expansion.widening @ step / length**2 - usual).clip(0) * (felt / length) ** 8
     point = expansion.origin, 0 * expansion.old_covariance
     at_mean = expansion.whiten(expansion.model.moments(*point, expansion.request.rows).hessian)
-    bent = jnp.minimum(1.0, 10 * curved * norm(at_mean - before) / norm(before))
-    return found._replace(size=found.size + 6 * unusual * bent * jnp.minimum(felt, 1.0))
+    loose = (expansion.state.n_rows * _softness(expansion) ** 2 / 4) ** 2
+    loose = jnp.minimum(1.0, loose + 10 * curved * norm(at_mean - before) / norm(before))
+    return found._replace(missing=6 * unusual * loose * jnp.minimum(felt, 1.0))
 
 
 def _softness(expansion: Expansion) -> Scalar:
