@@ -5,8 +5,7 @@ proportion to their variance under the inverse Hessian S, so these sums give T[v
 a step v.
 """
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -46,8 +45,9 @@ class ThirdOrderTraces(NamedTuple):
 
     def plus(self, other: Self, sign: int = 1) -> Self:
         """Adds the sums of other rows, or with a `sign` of -1 takes them away."""
-        pairs: Iterable[tuple[Any, Any]] = zip(self, other, strict=True)
-        return type(self)(*(own if own is None else own + sign * part for own, part in pairs))
+        sums = self.magnitudes
+        sums = None if sums is None else sums + sign * np.asarray(other.magnitudes)
+        return type(self)(self.trace + sign * other.trace, self.sizes + sign * other.sizes, sums)
 
     def select(self, sources: Positions) -> Self:
         """Gives them for these columns. A new one, whose source is -1, is zero in every row."""
