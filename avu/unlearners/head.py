@@ -4,7 +4,6 @@ A head is a ridge, logistic or softmax regression on fixed features. Its state s
 Hessian, so erasing m rows from d parameters costs O(m d^2). The work is done in NumPy.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -115,7 +114,7 @@ def _stepped(
     error = remainder.size + further
     if state.gradient is not None:
         # A fit that stops early is mostly off in its scale, which moves all the logits one way.
-        left = math.sqrt(abs(state.gradient @ old.solve(state.gradient)))
+        left = abs(float(np.vdot(state.gradient, old.solve(state.gradient)))) ** 0.5
         error += 3 * remainder.size * min(left / (length or 1.0), 1.0)
     accumulated = state.accumulated and state.accumulated.after(error, remainder, movement)
     if accumulated and lost > _LITTLE:  # the Hessian is then off too, and a polish must renew it
