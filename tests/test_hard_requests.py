@@ -155,3 +155,19 @@ def test_a_stream_of_one_label_at_the_mode_is_refused_before_it_goes_wrong(seed)
             model.forget(table.loc[[row]])
     rest = table[[id in model for id in table["customer"]]]
     assert model.certify(rest).kl < 1
+
+
+@pytest.mark.parametrize("age", [700, 5400, 19850412])
+def test_draws_that_an_outlier_had_cut_off_are_not_committed_far_from_a_refit(age):
+    table = customers()
+    table.loc[0, "age"] = age
+    model, refit = (
+        avu.fit(table, "y", "customer", learner="nuts"),
+        avu.fit(table[1:], "y", "customer"),
+    )
+    try:
+        estimate = model.forget(table[:1]).kl_estimate
+    except avu.ToleranceError:
+        assert model.n_rows == len(table)
+    else:
+        assert textbook_kl(model.posterior, refit.posterior) < 0.1 + 3 * estimate

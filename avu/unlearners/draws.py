@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import struct
 from jaxtyping import Bool, Float
+from scipy.linalg import eigh
 
 from avu.core.arrays import PerDraw, Scalar, Status, Vectors
 from avu.core.averages import MIN_EFFECTIVE, Smoothed, chain_error, log_of_mean, smooth
@@ -35,6 +36,8 @@ from avu.unlearners.unlearner import Account, Info, Request, Unlearner
 # weights are unreliable, it is if it shifts the rows' likelihood so many times more than its
 # Gaussian does, and by over a nat. Both are chosen by hand.
 _REFUTED, _IMPLAUSIBLE = 5.0, 4.0
+# Past this ratio of the old precision to the new one, the closed-form map beats the trained one.
+_OUTLYING = 3.0
 
 
 class MoveDraws(Unlearner[Family]):
@@ -74,11 +77,13 @@ class MoveDraws(Unlearner[Family]):
         elif usable:
             # Each method moves draws as far as it can see: only two of them know the skew.
             used = policy.serving(model, old, info.fallback).name
-            closed_form = None if used == "none" else DrawMap(skews=used == "cubic")
-            draw_map = shipped_draw_map(model.name) if used == "avu" else closed_form
+            draw_map = None if used == "none" else DrawMap(skews=used in ("cubic", "avu"))
+            if used == "avu" and (deletion.program or movement(old, new).losses[2] < _OUTLYING):
+                draw_map = shipped_draw_map(model.name)
             moved = deletion.moved(new, draw_map)
-        elif reweights or policy.name == "avu":
-            # The weights need no Gaussian, so the old one stays.
+        elif reweights or policy.name == "avu" and deletion.program:
+            # The weights need no Gaussian, so the old one stays. But a regression's fails only
+            # where the erased rows held nearly all the precision, and no draw lies where it goes.
             moved = deletion.reweighted(to_host(Unchanged().unlearn(model, old, request)[0]), 0.0)
         else:
             return state, Info(None, True, False, account=account)
@@ -86,6 +91,8 @@ class MoveDraws(Unlearner[Family]):
         account = Account(moved.method or account.method, notes, moved.diagnostics)
         if (new := moved.state) is None:
             return state, Info(None, False, True, account=account)
+        if usable and not (self.emptied.any() or deletion.program and deletion.program.sparse):
+            new = replace(new, accumulated=new.accumulated.plus(_mismatch(old, new)))
         remainder, error = info.remainder if usable else None, new.kl_estimate
         return new, Info(new.posterior, True, True, error, remainder=remainder, account=account)
 
@@ -237,6 +244,20 @@ class _Deletion:
         draws = np.array(draws)
         draws[:, groups.own[self.emptied]] = own[:, self.emptied]
         return draws, energies
+
+
+def _mismatch(old: State, new: State) -> float:
+    """Estimates the KL that the draws are off by, where a request has removed most of a precision.
+
+    An outlier cuts the posterior off on one side. Neither weights nor a map can undo that, and the
+    weights do not show it, since no old draw lies beyond the cut. So in the direction that lost the
+    most, the draws' mean and variance are compared with those of the updated Gaussian.
+    """
+    assert new.draws is not None
+    last = [new.mean.size - 1] * 2
+    (loss,), direction = eigh(old.precision, new.precision, subset_by_index=last)
+    z = (new.draws - new.mean) @ (new.precision @ direction)
+    return float(max(1 - 1 / loss, 0.0) ** 4 * ((z**2).mean() - 1 - np.log(z.var())))
 
 
 def _gap(source: np.ndarray, weights: Smoothed, found: np.ndarray, size: int) -> tuple[float, bool]:

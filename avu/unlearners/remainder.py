@@ -178,6 +178,8 @@ def remainder_of(expansion: Expansion) -> Remainder:
     # A correction that cancels most of a long Newton step shows a series that does not converge.
     cancelled = (norm(expansion.newton_step) - 2 * found.length).clip(0)
     unseen = cancelled**2 / (1 + cancelled)
+    # Outliers that stay show in a third derivative that the step changes a great deal.
+    unseen += jnp.minimum(found.softness / 0.3, 1.0) ** 4 * _released(expansion, dof)
     if isinstance(expansion.higher, OpenSketch):
         # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
         coverage = expansion.state.higher.coverage
@@ -208,18 +210,26 @@ def _of_newton_step(expansion: Expansion, dof: Scalar) -> Remainder:
     softness *= jnp.minimum(1.0, focus + softness**2 / 2) ** 0.5
     widest = jnp.minimum(jnp.trace(widening), 1.5 * norm(widening))
     found = after_newton(length, felt, widest, softness, sampled / norm(before), focus)
-
-    # A few outliers can hold a direction against one another, with no help from the prior. Once one
-    # leaves, the others may push it any distance. Such a row takes an unusual share of the
-    # precision with it, and its predictor is loosely held: either rows hold little each, or its
-    # curvature at the mean is far from its average.
-    usual = 2.5 * (dof + expansion.n_erased) / expansion.state.n_rows
-    unusual = (step @ expansion.widening @ step / length**2 - usual).clip(0) * (felt / length) ** 8
+    # An outlier's predictor is loosely held. That is so wherever rows hold little precision each,
+    # and otherwise it shows in a curvature at the mean that is far from its average.
     point = expansion.origin, 0 * expansion.old_covariance
     at_mean = expansion.whiten(expansion.model.moments(*point, expansion.request.rows).hessian)
     loose = (expansion.state.n_rows * _softness(expansion) ** 2 / 4) ** 2
     loose = jnp.minimum(1.0, loose + 10 * curved * norm(at_mean - before) / norm(before))
-    return found._replace(missing=6 * unusual * loose * jnp.minimum(felt, 1.0))
+    return found._replace(missing=loose * _released(expansion, dof))
+
+
+def _released(expansion: Expansion, dof: Scalar) -> Scalar:
+    """The error if the request takes one of a few outliers that held a direction together.
+
+    With no help from the prior, those that stay may then push the posterior any distance. The sign
+    of such a request is that its step points where it removes an unusual share of the precision.
+    """
+    step = expansion.newton_step
+    length, felt = norm(step), jnp.sqrt(jnp.abs(step @ expansion.data_share @ step) + tiny() ** 2)
+    usual = 2.5 * (dof + expansion.n_erased) / expansion.state.n_rows
+    unusual = (step @ expansion.widening @ step / length**2 - usual).clip(0)
+    return 6 * unusual * (felt / length) ** 8 * jnp.minimum(felt, 1.0)
 
 
 def _softness(expansion: Expansion) -> Scalar:
