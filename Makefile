@@ -59,8 +59,8 @@ weights: $(VENV)/.dev
 	$(call fine_tune,softmax,cubic,training.steps=1200 $(SHORT))
 	$(call fine_tune,linear,cubic,training.steps=1500)
 	$(call fine_tune,linear,gaussian,training.steps=1200 $(SHORT))
-	$(TRAIN) experiment=exact_draws run_dir=$(RUNS)/logistic-draws
-	cp $(RUNS)/logistic-draws/weights.npz avu/shipped/logistic-draws.npz
+	$(TRAIN) experiment=flow run_dir=$(RUNS)/flow
+	$(SHIP) $(RUNS)/flow
 	$(BIN)/python -m benchmarks.calibrate
 
 $(BIN)/python:

@@ -23,7 +23,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -49,15 +49,22 @@ from avu.models.model import Model
 from avu.statistics.estimate import fit_error
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic, holds_mean
 from avu.unlearners.amortized import Weights, load_weights
+from avu.unlearners.flow.axes import has_skew
+from avu.unlearners.flow.network import FlowNetwork, shipped_flow
 from avu.unlearners.methods import DEFAULT, method_for
 from avu.unlearners.unlearner import Info, Repair, Request, Unlearner
+
+if TYPE_CHECKING:
+    from numpyro.distributions import Distribution
 
 __all__ = [
     "Gaussian",
     "Status",
+    "distribution",
     "eubo",
     "kl",
     "learn",
+    "load_flow",
     "load_unlearner",
     "model",
     "repair",
@@ -320,6 +327,39 @@ def repair(
     return result if rows is x or on_host else _returned(result, state.prior.mean)
 
 
+def distribution(
+    model: BayesianModel | Model | None, state: State, family: str | FlowNetwork = "flow"
+) -> "Distribution":
+    """Gives a state's posterior as a NumPyro distribution over the parameters.
+
+    By default that is a flow: the state's Gaussian, bent towards the exact posterior by an
+    invertible map. The network's second stage makes the map from the state alone, whenever this is
+    called. It is sampled by reparameterisation, and `log_prob` is exact at any point.
+
+    Args:
+        model: The one that the state was learned with. The same flow serves every likelihood.
+        state: From `learn` or `summarize`, after any number of requests.
+        family: "flow", "gaussian", or a flow of your own from `load_flow`.
+
+    Returns:
+        The distribution. It is the Gaussian, as a `MultivariateNormal`, if T(D) holds no third
+        derivative or the model has over 128 parameters.
+    """
+    from avu.unlearners.flow.distribution import FlowDistribution, gaussian_of  # slow to import
+
+    if not (isinstance(family, FlowNetwork) or str(family) in ("flow", "gaussian")):
+        raise InputError(f"unknown family {family!r}; choose flow, gaussian or one from load_flow")
+    on_host = _is_on_host(state)
+    if not holds_mean(state.rung):
+        raise InputError(f"the {state.rung!r} statistic holds no posterior mean")
+    wide, network = _widened(state, on_host), family if isinstance(family, FlowNetwork) else None
+    if has_skew(state) and (network or family == "flow"):
+        return FlowDistribution(cast((network or shipped_flow())(wide), state.mean.dtype))
+    with _precision_of(state):
+        q = gaussian_of(wide)
+    return to_host(q) if on_host else _returned(q, state.mean)
+
+
 def kl(state: State | Gaussian, other: State | Gaussian) -> Scalar:
     """Gives KL(state || other) between two Gaussian posteriors, in nats and in closed form.
 
@@ -383,6 +423,19 @@ def load_unlearner(run: str | os.PathLike[str]) -> Weights:
         raise InputError(f"{run} is not a run folder with a readable config.yaml") from error
     with jax.core.eval_context():
         return load_weights(Path(run), node)
+
+
+def load_flow(run: str | os.PathLike[str]) -> FlowNetwork:
+    """Loads the second stage that `train.py` left in a run folder. It runs no code from there.
+
+    Args:
+        run: The folder, or its `flow.npz`.
+
+    Returns:
+        A pytree, to pass as the `family` of `distribution`, here or on a `FittedModel`.
+    """
+    with jax.core.eval_context():
+        return FlowNetwork.load(Path(run))
 
 
 def _gaussian(state: State | Gaussian) -> Gaussian:

@@ -3,7 +3,8 @@ defaults:
   - _self_
   - model: logistic
   - learner: variational
-  - network: structured
+  - network: universal
+  - family: flow
   - tasks: simulated
   - statistic: cubic
   - objective: weighted

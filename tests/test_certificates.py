@@ -118,7 +118,7 @@ def test_a_failed_assumption_gives_a_reason_and_no_number(small):
         "R-hat": kl_bracket(
             "m", q, case.retraining, sample_posterior(model, prior, rows, q, 20, 0), rng
         )[1],
-        "not run": kl_bracket("m", q, case.retraining, Chains(None, "not run"), rng)[0],
+        "not run": kl_bracket("m", q, case.retraining, Chains(None, "not run"), rng)[1],
         "not log-concave": log_concave_bound(
             "m", q, case.retraining._replace(model=Linear()), rng, 0.95
         ),

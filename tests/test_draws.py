@@ -3,18 +3,17 @@
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import logsumexp
 
 import avu
-from avu.certificates.exact_posterior import moved_bracket
+from avu.core.averages import log_of_mean
 from avu.learners.nuts import sample_posterior
 from avu.models.glm import Logistic
-from avu.unlearners.amortized import shipped_draw_map
-from avu.unlearners.draw_map import DrawMap
+from avu.models.model import log_joints
+from avu.unlearners.flow.network import shipped_flow, stretched
 from avu.unlearners.gaussian import Cubic
 from tests.problems import erasure, simulate
 
@@ -139,19 +138,14 @@ def test_draws_follow_a_change_of_scale_and_a_level_that_goes():
 @pytest.mark.usefixtures("float64")
 def test_bending_beats_the_affine_map_against_the_exact_posterior():
     case = erasure(Logistic(), simulate(Logistic(), n=60), range(10))
-    fits = case.full, case.retraining
-    chains = [
-        sample_posterior(fit.model, fit.prior, fit.rows, fit.fit.posterior, 1000, 0) for fit in fits
-    ]
-    update = (
-        case.statistic,
-        jax.device_get(Cubic().unlearn(Logistic(), case.statistic, case.request)[0]),
-        case.request,
-    )
-    affine, bent = (
-        moved_bracket("avu", draw_map, update, fits, chains)
-        for draw_map in (DrawMap(skews=False), shipped_draw_map("logistic"))
-    )
-    # Both maps move the same draws, so over seeds the ratio is steady: 0.57, with an sd of 0.04.
-    assert 0 < bent[0].value < 0.8 * affine[0].value
-    assert bent[1].value == pytest.approx(2 * bent[0].value, abs=4 * bent[1].standard_error)
+    model, _, prior, rows, fit = case.full
+    draws = np.concatenate(sample_posterior(model, prior, rows, fit.posterior, 1000, 0).draws)
+    new = Cubic().unlearn(model, case.statistic, case.request)[0]
+
+    def kl(moved, log_det):
+        after = log_joints(model, prior, case.retraining.rows, moved)
+        log_weights = np.asarray(after + log_det - log_joints(model, prior, rows, draws))
+        return log_of_mean(log_weights) - log_weights.mean()
+
+    bent = kl(*shipped_flow().moved(case.statistic, new, draws))
+    assert 0 < bent < 0.8 * kl(*stretched(fit.posterior, new.posterior, draws))

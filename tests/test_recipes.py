@@ -14,12 +14,11 @@ from omegaconf import OmegaConf
 import avu
 from avu.core.archive import read_archive
 from avu.core.errors import InputError
-from avu.reports.report import QUANTITIES
+from avu.reports.report import headline
 from avu.research.experiments.gathering import gather_sweep
 from avu.research.experiments.jobs import train_job
 from avu.research.experiments.launch import composed, config_folder
 from avu.research.experiments.settings import checked
-from avu.unlearners.draw_map import DrawMap
 from tests import programs
 from tests.conftest import ROOT
 
@@ -33,7 +32,7 @@ def train(folder, *overrides):
     train_job(config, folder, overrides)
     report = json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
     for row in report["methods"].values():
-        (quantity,) = (name for name in QUANTITIES if f"{name}_median" in row)
+        quantity, _ = headline(row)
         assert {f"{quantity}_mean", f"{quantity}_max", "failed"} <= set(row)
     assert {line.method for line in gather_sweep(folder)} == set(report["methods"])
     return report
@@ -97,7 +96,7 @@ def test_an_unlearner_trains_on_a_numpyro_prior_predictive(tmp_path):
         avu.fit(table, "y").forget(avu.read_table(table).take([0]), unlearner=tmp_path / "run")
 
 
-def test_a_trained_map_of_draws_is_exact_on_a_conjugate_model(tmp_path):
+def test_a_trained_flow_is_exact_on_a_conjugate_model(tmp_path):
     shapes = "tasks.shapes.wide=null", "tasks.shapes.medium={parameters:4,rows:64,erased:8,batch:2}"
     sizes = "training.steps=4", "requests.count=1", "evaluation.nuts_draws=500", "method=[]"
     report = train(
@@ -111,7 +110,7 @@ def test_a_trained_map_of_draws_is_exact_on_a_conjugate_model(tmp_path):
     )
     assert report["methods"]["avu"]["kl_upper_median"] == pytest.approx(0, abs=1e-8)
     assert {row["kind"] for row in report["certificates"]} == {"estimate"}
-    assert DrawMap.load(tmp_path / "weights.npz").parameters
+    assert avu.functional.load_flow(tmp_path).parameters
 
 
 def test_a_trained_scrub_removes_a_class(tmp_path):

@@ -20,7 +20,7 @@ from tests.fixtures.models.record import variants
 FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = FIXTURES / "models"
 NAMES = sorted(path.stem for path in MODELS.glob("*.avu"))
-RUNS = ["first", "third", "draws", "sgd", "universal", "sets", "descent"]
+RUNS = ["first", "third", "sgd", "universal", "sets", "descent"]
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 
@@ -146,28 +146,38 @@ def test_an_unfinished_run_resumes_to_the_weights_that_its_release_reached(name,
         assert header["network"] == kinds.get(name, "structured")
     assert not re.search(r"_target_: avu\.", (run / "config.yaml").read_text())
     # The last two steps move the weights by 0.03 or more, and a lost momentum nearly as far.
-    # The map of draws trains on NUTS chains, and other chains moved its weights by up to 0.006.
     distance = np.sqrt(sum(np.sum((weights[key] - old[key]) ** 2) for key in old))
-    assert distance < (0.02 if name == "draws" else 0.002)
+    assert distance < 0.002
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_finished_run_is_evaluated_as_its_release_did(name, cli, tmp_path):
     run = FIXTURES / f"unfinished-{name}" / "resumed"
-    # Chains as short as the recorded ones often fail their diagnostics.
-    more = ["evaluation.nuts_draws=1000"] * (name == "draws")
-    status, _, err = cli("evaluate", f"run={run}", "run_dir=again", *more)
+    status, _, err = cli("evaluate", f"run={run}", "run_dir=again")
     assert status == 0, err
     then, now = (parsed(folder / "report.json")["methods"] for folder in (run, tmp_path / "again"))
     assert set(now) == set(then)
     for method, old in then.items():
-        noise = np.hypot(*(row.get("kl_standard_error", 0) for row in (old, now[method])))
         # A descent that has diverged magnifies the last bits, which differ between CPUs.
         share = 0.2 if float(old["kl_median"]) > 100 else 1e-3
-        expected = pytest.approx(float(old["kl_median"]), rel=share, abs=1e-9 + 6 * noise)
+        expected = pytest.approx(float(old["kl_median"]), rel=share, abs=1e-9)
         assert headline(now[method])[1] == expected
-    if name == "draws":  # the noise hides what so short a training did, except on the same chains
-        assert headline(now["avu"]) != headline(now["avu_closed_form"])
+
+
+def test_a_run_of_the_map_of_draws_takes_the_flow_with_one_notice(cli, tmp_path):
+    old = FIXTURES / "unfinished-draws"
+    # Chains as short as the recorded ones often fail their diagnostics.
+    longer = "evaluation.nuts_draws=1000"
+    status, _, err = cli("evaluate", f"run={old / 'resumed'}", "run_dir=again", longer)
+    assert status == 0 and err.count("warning:") == err.count("has replaced") == 1, err
+    rows = parsed(tmp_path / "again" / "report.json")["methods"]
+    assert headline(rows["avu"])[0] == "kl_upper"
+    assert rows["avu"]["kl_to_exact"] < rows["retrain"]["kl_to_exact"]
+    run = shutil.copytree(old / "run", tmp_path / "run")
+    status, _, err = cli(*command_of(run))
+    assert status == 0 and err.count("warning:") == err.count("trains afresh") == 1, err
+    kept = (folder / "checkpoint.npz" for folder in (old / "run", run / "map-of-draws"))
+    assert len({path.read_bytes() for path in kept}) == 1 and (run / "flow.npz").exists()
 
 
 def command_of(run):
@@ -206,11 +216,10 @@ def test_a_scrubber_of_format_1_opens_and_a_thinned_grid_is_left_out():
 def test_the_first_scrubs_training_is_set_aside_with_one_notice(tmp_path):
     run = shutil.copytree(FIXTURES / "unfinished-scrub" / "run", tmp_path / "run")
     record = RunFolder(run).read_config()
-    scrubber.retire_training(run, {"recipe": {"name": "amortized"}})
+    run_folder.retire_training(run, "amortized")
     assert (run / "checkpoint.npz").exists()
-    today = RunFolder(FIXTURES / "unfinished-descent" / "run").read_config()
     with pytest.warns(avu.AvuWarning, match="trains afresh") as notices:
-        scrubber.retire_training(run, today)
+        run_folder.retire_training(run, "scrubbing")
     assert len(notices) == 1 and [path.name for path in run.iterdir()] == ["first-scrub"]
     assert RunFolder(run / "first-scrub").read_config() == record
 

@@ -8,34 +8,31 @@ rest. The argument `method` is always the name of the unlearning method that is 
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 from scipy.stats import multivariate_t
 
 from avu.certificates.certificate import EXACT_POSTERIOR, Certificate, Kind, Retraining
-from avu.core.arrays import Array, Matrix, Scalar, Vector, Vectors
+from avu.certificates.monte_carlo import (
+    DRAWS,
+    Average,
+    Unlearned,
+    draws_of,
+    expected_loss,
+    log_density_of,
+)
+from avu.core.arrays import Array, Matrix, Vectors
 from avu.core.averages import MAX_PARETO_K, log_of_mean, smooth
-from avu.core.compilation import compiled
-from avu.core.gaussian import Gaussian, symmetric_stretch
+from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.nuts import Chains
 from avu.learners.variational import Conjugate, free_energy
-from avu.models.expectations import expected_total_loss
-from avu.models.family import BoundedCurvature, Family
-from avu.models.model import PerDraw, log_joint, log_joint_gradients, log_joints
-from avu.statistics.state import State
-from avu.unlearners.draw_map import DrawMap, with_log_determinant
-from avu.unlearners.unlearner import Request
+from avu.models.family import BoundedCurvature
+from avu.models.model import PerDraw, log_joint_gradients, log_joints
 
 ByChain: TypeAlias = Float[Array, "chain draw"]
-Change: TypeAlias = tuple[State, State, Request]
-# A prior and the rows that it is joined with, before a request and after it.
-_Sides: TypeAlias = list[tuple[Gaussian, Rows]]
-# Chosen by hand: the most draws for an average, and the steps and the error, in standard
-# deviations, within which a map must be inverted.
-_DRAWS, _INVERSION_STEPS, _INVERSION_ERROR = 20_000, 30, 1e-4
+# Chosen by hand: the most draws for an average.
+_DRAWS = 20_000
 
 
 class LogMean(NamedTuple):
@@ -81,7 +78,12 @@ def log_evidence(fitted: Retraining, rng: np.random.Generator) -> LogMean:
 
 
 def information_loss(
-    method: str, q: Gaussian, retraining: Retraining, erased: Rows, full: LogMean, retained: LogMean
+    method: str,
+    q: Unlearned,
+    retraining: Retraining,
+    erased: Rows,
+    full: LogMean,
+    retained: LogMean,
 ) -> Certificate:
     """Certifies the information that a deletion loses, which is its KL to the exact posterior.
 
@@ -97,22 +99,27 @@ def information_loss(
         full, retained: log p(D) and log p(D_r), from `log_evidence`.
 
     Returns:
-        Delta with its three terms. It is exact for a conjugate model, and otherwise an estimate. It
-        is withheld if the weights behind either evidence have a heavy tail.
+        Delta with its three terms. It is exact for a Gaussian q in a conjugate model, and otherwise
+        an estimate. It is withheld if the weights behind either evidence have a heavy tail.
 
     References:
         Optimal information deletion and Bayes' theorem, equation (5).
     """
     model, _, prior, rows, _ = retraining
-    kind: Kind = "exact" if model.quadratic else "estimate"
+    gaussian, rng = isinstance(q, Gaussian), np.random.default_rng(0)
+    kind: Kind = "exact" if model.quadratic and gaussian else "estimate"
     needs = "rows are independent given the parameters", f"Pareto k is below {MAX_PARETO_K}"
     certificate = Certificate("information_loss", method, kind, EXACT_POSTERIOR, assumptions=needs)
     tail = np.max([full.pareto_k, retained.pareto_k])
     if not tail < MAX_PARETO_K:
         return certificate.withhold(f"the evidence's importance weights have Pareto k = {tail:.2f}")
-    energy = float(free_energy(model, prior, rows, q).value)
-    forgetting = -float(expected_total_loss(model, q, erased))
-    return replace(certificate, standard_error=retained.standard_error).at(
+    if gaussian:
+        energy, error = Average(float(free_energy(model, prior, rows, q).value))
+    else:
+        energy, error = Average.of(-_log_weights(q, retraining, rng, DRAWS))
+    forgetting = -expected_loss(model, q, erased, rng).value
+    error = float(np.hypot(error or 0.0, retained.standard_error))
+    return replace(certificate, standard_error=error).at(
         energy + retained.value,
         forgetting=forgetting,
         regularising=energy - forgetting + full.value,
@@ -182,9 +189,14 @@ def log_concave_bound(
 
 
 def kl_bracket(
-    method: str, q: Gaussian, retraining: Retraining, chains: Chains, rng: np.random.Generator
+    method: str,
+    q: Unlearned | None,
+    retraining: Retraining,
+    chains: Chains,
+    rng: np.random.Generator,
+    n_draws: int = DRAWS,
 ) -> list[Certificate]:
-    """Estimates a Gaussian's KL to the retained posterior p, from below and from above.
+    """Estimates a distribution's KL to the retained posterior p, from below and from above.
 
     With w = p(W, D_r) / q(W), neither end needs the normaliser of p:
 
@@ -192,44 +204,45 @@ def kl_bracket(
         upper:  mean_p log w - mean_q log w  =  KL(q || p) + KL(p || q)
 
     Args:
-        method, q: The unlearning method's name, and its result.
+        method, q: The unlearning method's name, and its result, which is None after a failure.
         retraining: The retained rows, with their model and prior.
         chains: Draws of p.
-        rng: For as many draws of q.
+        rng, n_draws: For the draws of q.
 
     Returns:
-        The lower and the upper end, with standard errors. Both are withheld if the chains did not
-        converge.
+        The lower and the upper end, with standard errors. The upper is withheld if the chains did
+        not converge. Both are infinite after a failure.
     """
-    if chains.problem:
-        return [end.withhold(chains.problem) for end in _blank_ends(method)]
-    model, _, prior, rows, _ = retraining
-    exact = chains.draws.reshape(-1, q.mean.size)
-    under_q, under_p = (
-        np.asarray(log_joints(model, prior, rows, draws) - q.log_density(draws))
-        for draws in (q.draws(rng.standard_normal(exact.shape)), exact)
-    )
-    return _ends(method, *(part.reshape(len(chains.draws), -1) for part in (under_q, under_p)))
-
-
-def _blank_ends(method: str) -> list[Certificate]:
     both_ways = "KL(unlearned || reference) + KL(reference || unlearned)"
     lower = Certificate("kl_bracket_lower", method, "estimate", EXACT_POSTERIOR)
     upper = Certificate("kl_bracket_upper", method, "estimate", EXACT_POSTERIOR, both_ways)
-    return [lower, replace(upper, assumptions=("NUTS converged",))]
-
-
-def _ends(method: str, under_q: ByChain, under_p: ByChain) -> list[Certificate]:
-    """Computes the two ends of `kl_bracket`, from log w at draws of q and at draws of p."""
-    lower, upper = _blank_ends(method)
-    if not np.isfinite(under_q.sum() + under_p.sum()):
+    upper = replace(upper, assumptions=("NUTS converged",))
+    under_q = np.full(1, np.nan) if q is None else _log_weights(q, retraining, rng, n_draws)
+    if not np.isfinite(under_q).all():
         return [lower.at(np.inf), upper.at(np.inf)]
-    log_mean, average = log_of_mean(under_q), float(under_q.mean())
-    lower_error = _error_of_mean(np.exp(under_q - log_mean) - under_q)
-    upper_error = np.hypot(_error_of_mean(under_q), _error_of_mean(under_p))
-    lower = replace(lower.at(log_mean - average), standard_error=lower_error)
-    upper = replace(upper.at(float(under_p.mean()) - average), standard_error=float(upper_error))
-    return [lower, upper]
+    log_mean, average = log_of_mean(under_q), Average.of(under_q)
+    error = Average.of(np.exp(under_q - log_mean) - under_q).standard_error
+    lower = replace(lower.at(log_mean - average.value), standard_error=error)
+    if chains.problem:
+        return [lower, upper.withhold(chains.problem)]
+    under_p = _log_weights_at(q, retraining, np.concatenate(chains.draws))
+    if not np.isfinite(under_p).all():
+        return [lower, upper.at(np.inf)]
+    errors = average.standard_error or 0.0, _error_of_mean(under_p.reshape(len(chains.draws), -1))
+    upper = upper.at(float(under_p.mean()) - average.value)
+    return [lower, replace(upper, standard_error=float(np.hypot(*errors)))]
+
+
+def _log_weights(
+    q: Unlearned, retraining: Retraining, rng: np.random.Generator, count: int
+) -> np.ndarray:
+    """Gives log p(W, D_r) - log q(W) at fresh draws of q."""
+    return _log_weights_at(q, retraining, draws_of(q, rng, count))
+
+
+def _log_weights_at(q: Unlearned, retraining: Retraining, points: Vectors) -> np.ndarray:
+    model, _, prior, rows, _ = retraining
+    return np.asarray(log_joints(model, prior, rows, points)) - log_density_of(q, points)
 
 
 def _error_of_mean(chains: ByChain) -> float:
@@ -237,78 +250,3 @@ def _error_of_mean(chains: ByChain) -> float:
 
     spread = chains.std()
     return float(spread / np.sqrt(effective_sample_size(chains))) if spread > 1e-14 else 0.0
-
-
-def moved_bracket(
-    method: str,
-    draw_map: DrawMap,
-    update: Change,
-    fits: tuple[Retraining, Retraining],
-    chains: tuple[Chains, Chains],
-) -> list[Certificate]:
-    """Brackets the KL from moved draws to the retained posterior, as `kl_bracket` does.
-
-    If W is a draw of p(W | D), then q has the density p(W | D) / det f'(W) at f(W). The unknown
-    normaliser of p(W | D) cancels from both ends.
-
-    Args:
-        method: The unlearning method's name.
-        draw_map: It gives the map f.
-        update: The states before and after the request, and the request.
-        fits, chains: Each is a pair, for all the rows and then for the retained ones.
-
-    Returns:
-        The lower and the upper end. Both are infinite if the map folds at any draw, or cannot be
-        inverted there, and withheld if either set of chains did not converge.
-    """
-    if problem := chains[0].problem or chains[1].problem:
-        return [end.withhold(problem) for end in _blank_ends(method)]
-    model, sides = fits[0].model, [(fit.prior, fit.rows) for fit in fits]
-    before, after = (np.concatenate(part.draws) for part in chains)
-    under_q = moved_log_weights(model, draw_map, update, sides, before)
-    origins = _inverse(model, draw_map, update, after)
-    under_p = moved_log_weights(model, draw_map, update, sides, origins)
-    q_shape, p_shape = (part.draws.shape[:2] for part in chains)
-    return _ends(method, np.reshape(under_q, q_shape), np.reshape(under_p, p_shape))
-
-
-@compiled(0)
-def moved_log_weights(
-    model: Family, draw_map: DrawMap, update: Change, sides: _Sides, at: Vectors
-) -> PerDraw:
-    """Returns log p(f(W), D_r) + log det f'(W) - log p(W, D) at each draw W.
-
-    Args:
-        model: The likelihood.
-        draw_map: It gives the map f.
-        update: The states before and after the request, and the request.
-        sides: The prior with the rows D, and then the later prior with the rows D_r.
-        at: The draws.
-    """
-    move = draw_map.function(model, *update)
-
-    def of(draw: Vector) -> Scalar:
-        moved, log_det = with_log_determinant(move, draw)
-        return log_joint(model, *sides[1], moved) + log_det - log_joint(model, *sides[0], draw)
-
-    return jax.lax.map(of, at, batch_size=50)
-
-
-@compiled(0)
-def _inverse(model: Family, draw_map: DrawMap, update: Change, points: Vectors) -> Vectors:
-    """Inverts the map at each point, iterating with its affine part. A failure gives NaN."""
-    old, new, _ = update
-    move = draw_map.function(model, *update)
-    factor, root, stretch = symmetric_stretch(old.posterior, new.posterior)
-    back = root @ jnp.linalg.solve(stretch, factor.T)
-
-    def of(point: Vector) -> Vector:
-        def improve(_: int, guess: Vector) -> Vector:
-            return guess + back @ (point - move(guess))
-
-        start = old.mean + back @ (point - new.mean)
-        guess = jax.lax.fori_loop(0, _INVERSION_STEPS, improve, start)
-        miss = jnp.linalg.norm((point - move(guess)) @ factor)
-        return jnp.where(miss < _INVERSION_ERROR, guess, jnp.nan)
-
-    return jax.lax.map(of, points, batch_size=200)

@@ -19,9 +19,10 @@ from scipy.special import expit, ndtr, rel_entr
 
 from avu.certificates.certificate import POPULATION, Certificate, Retraining
 from avu.certificates.exact_posterior import LogMean, log_mean_exp
+from avu.certificates.monte_carlo import Unlearned, divergence, draws_of
 from avu.core.arrays import PerDraw, PerRow, Positions, Status, Vectors
 from avu.core.compilation import compiled
-from avu.core.gaussian import Gaussian, compiled_kl
+from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, Scaling
 from avu.models.coding import scaling_of
 from avu.models.family import Family, class_losses
@@ -285,7 +286,7 @@ def blank_bound(name: str, method: str, of: str, confidence: float, *needs: str)
 
 
 def gibbs_error(
-    model: Family, q: Gaussian, rows: Rows, delta: float, rng: np.random.Generator
+    model: Family, q: Unlearned, rows: Rows, delta: float, rng: np.random.Generator
 ) -> tuple[float, float]:
     """Bounds the error rate on some rows of the classifier that draws its parameters from q.
 
@@ -293,8 +294,8 @@ def gibbs_error(
 
         mean Phi(-y m.x / sqrt(x' S x)).
 
-    For more classes, it is bounded from independent pairs of a draw and a row, which spends a
-    fifth of `delta`.
+    For more classes or any other q, it is bounded from independent pairs of a draw and a row, which
+    spends a fifth of `delta`.
 
     Args:
         model, q: The classifier, and the distribution of its parameters.
@@ -305,12 +306,12 @@ def gibbs_error(
     Returns:
         The rate or its upper bound, and what is left of `delta`.
     """
-    if model.target == "binary":
+    if model.target == "binary" and isinstance(q, Gaussian):
         mean, variance = jax.device_get(predictor_moments(q.mean, q.covariance, rows))
         return float(ndtr((1 - 2 * rows.y) * mean / np.sqrt(variance)).mean()), delta
     count = 20_000  # chosen by hand, so that sampling adds little to the bound
     sample = rows.take(rng.integers(len(rows.y), size=count))
-    draws = np.asarray(q.draws(rng.standard_normal((count, q.mean.size))))
+    draws = draws_of(q, rng, count)
     guesses = np.asarray(_likeliest(model, sample, draws))
     error = (guesses != sample.y).mean()
     return kl_inverse(error, np.log(2 / (0.2 * delta)) / count), 0.8 * delta
@@ -329,6 +330,7 @@ class RiskBounds:
 
     Each method takes the unlearning method's name and its result q. A bound is withheld for a
     regression, or if too few rows remain. It is marked as vacuous if it is no better than guessing.
+    If q is not Gaussian its KL to the prior is sampled, so a figure that uses it is an estimate.
 
     Attributes:
         retraining: The retained rows, with their model and learner.
@@ -348,7 +350,7 @@ class RiskBounds:
     confidence: float
     seed: int = 0
 
-    def data_free(self, method: str, q: Gaussian) -> Certificate:
+    def data_free(self, method: str, q: Unlearned) -> Certificate:
         """Returns Maurer's bound with a prior that has seen no rows.
 
         The prior is the best of a fixed list of isotropic Gaussians on the raw columns, and the
@@ -359,11 +361,13 @@ class RiskBounds:
         if certificate.withheld:
             return certificate
         to_raw = self.retraining.model.reparametrisation(self.scaling.inverse())
-        priors = (to_raw.pull_back(Gaussian.isotropic(q.mean.size, s)) for s in _PRIOR_SCALES)
-        kl = min(float(compiled_kl(q, prior)) for prior in priors) + np.log(len(_PRIOR_SCALES))
+        size = self.retraining.prior.mean.size
+        priors = (to_raw.pull_back(Gaussian.isotropic(size, scale)) for scale in _PRIOR_SCALES)
+        kl = min(divergence(q, prior, self._rng).value for prior in priors)
+        kl += np.log(len(_PRIOR_SCALES))
         return self._maurer(certificate, q, self._retained, kl)
 
-    def learnt(self, method: str, q: Gaussian) -> list[Certificate]:
+    def learnt(self, method: str, q: Unlearned) -> list[Certificate]:
         """Computes Maurer's bound with a prior that is fitted to 30% of the retained rows.
 
         Returns:
@@ -382,15 +386,17 @@ class RiskBounds:
         prior = self._learnt_prior(seen, math.sqrt(len(present) / len(seen)))
         if prior is None:
             return [bound.withhold("the prior's own fit did not converge") for bound in pair]
-        rows, kl = padded.take(scored), float(compiled_kl(q, prior))
+        rows, kl = padded.take(scored), divergence(q, prior, self._rng).value
         return [self._maurer(own, q, rows, kl), self._holdout(pair[1], prior, rows)]
 
-    def _maurer(self, certificate: Certificate, q: Gaussian, rows: Rows, kl: float) -> Certificate:
+    def _maurer(self, certificate: Certificate, q: Unlearned, rows: Rows, kl: float) -> Certificate:
         error, delta = gibbs_error(self.retraining.model, q, rows, 1 - self.confidence, self._rng)
         # Rows chosen by their values leave a biased sample, so each of them counts as an error.
         n = len(rows.y) + self.selected
         error = (error * len(rows.y) + self.selected) / n
         bound = maurer_bound(error, kl, n, delta)
+        if not isinstance(q, Gaussian):
+            certificate = replace(certificate, kind="estimate", confidence=None)
         return certificate.at(bound, self._guessing, error=error, kl=kl, rows=n)
 
     def _learnt_prior(self, seen: Positions, copies: float) -> Gaussian | None:
@@ -415,14 +421,14 @@ class RiskBounds:
         forecast = (copies - 1) * covariance @ (precision - start.precision) @ covariance
         return Gaussian(mean, np.linalg.inv(covariance + forecast))
 
-    def holdout(self, method: str, q: Gaussian, test: Rows) -> Certificate:
+    def holdout(self, method: str, q: Unlearned, test: Rows) -> Certificate:
         """Returns `holdout_bound` for q, on test rows that played no part in the fit."""
         certificate = self._blank("risk_holdout", method, "the test rows played no part in the fit")
         if not len(test.y):
             return certificate.withhold("there are no test rows")
         return certificate if certificate.withheld else self._holdout(certificate, q, test)
 
-    def _holdout(self, certificate: Certificate, q: Gaussian, rows: Rows) -> Certificate:
+    def _holdout(self, certificate: Certificate, q: Unlearned, rows: Rows) -> Certificate:
         error, delta = gibbs_error(self.retraining.model, q, rows, 1 - self.confidence, self._rng)
         bound = holdout_bound(error, len(rows.y), delta)
         return certificate.at(bound, self._guessing, error=error, rows=len(rows.y))

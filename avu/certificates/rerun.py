@@ -10,9 +10,10 @@ from scipy.stats import binom
 
 from avu.certificates.certificate import ONE_RELEASE, RERUN, Certificate, Retraining, attacker_limit
 from avu.certificates.exact_posterior import log_concave_bound
+from avu.certificates.monte_carlo import Unlearned, divergence
 from avu.core.arrays import Scalar, Status, Vector
 from avu.core.compilation import compiled
-from avu.core.gaussian import Gaussian, compiled_kl, kl_divergence
+from avu.core.gaussian import Gaussian, kl_divergence
 from avu.core.rows import Rows
 from avu.learners.variational import Variational, descend, free_energy
 from avu.models.family import Family
@@ -42,22 +43,29 @@ def distance_certificates(
     return [exact, attacker_limit(exact), *estimates, bound]
 
 
-def kl_to_refit(method: str, q: Gaussian, retraining: Retraining) -> Certificate:
-    """Certifies KL(q || refit) exactly, by the closed form for two Gaussians.
+def kl_to_refit(
+    method: str, q: Unlearned, retraining: Retraining, refit: Unlearned | None = None
+) -> Certificate:
+    """Certifies KL(q || refit): exactly for two Gaussians, and otherwise by an estimate.
 
     Args:
         method, q: The unlearning method's name, and its result.
         retraining: It holds the refit. If that did not converge, the figure is withheld.
+        refit: What to compare with in place of the refit's Gaussian, such as the refit's flow.
 
     References:
         Jose and Simeone (2021), A unified PAC-Bayesian framework for machine unlearning via
-        information risk minimization, equation (4).
+        information risk minimization, equations (4) and (5), which agree if q ignores W_l.
     """
     needs = ("the refit converged",)
     certificate = Certificate("kl_to_refit", method, "exact", RERUN, assumptions=needs)
     if retraining.fit.status != Status.OK:
         return certificate.withhold("the refit did not converge")
-    return certificate.at(float(compiled_kl(q, retraining.fit.posterior)))
+    refit = retraining.fit.posterior if refit is None else refit
+    kl, error = divergence(q, refit, np.random.default_rng(0))
+    if error is not None:
+        certificate = replace(certificate, kind="estimate", standard_error=error)
+    return certificate.at(kl)
 
 
 def kl_from_gradient(

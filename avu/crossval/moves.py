@@ -19,8 +19,7 @@ from avu.core.rows import Rows
 from avu.models.family import Family
 from avu.models.model import log_joints, total_losses
 from avu.statistics.state import State
-from avu.unlearners.draw_map import DrawMap, with_log_determinant
-from avu.unlearners.unlearner import Request, Unlearner
+from avu.unlearners.unlearner import Unlearner
 
 
 class Move(NamedTuple):
@@ -98,26 +97,6 @@ def moved_log_joints(
         return log_joints(model, prior, retained, draws @ matrix + shift) + log_determinant
 
     return _first(count, of, batch)
-
-
-@compiled(0)
-def skewed_draws(
-    model: Family, old: State, new: State, change: Rows, draws: Vectors
-) -> tuple[Vectors, PerDraw]:
-    """Moves the draws for one deletion by the closed-form `DrawMap`, which corrects their skew.
-
-    Args:
-        model: The likelihood.
-        old, new: The states with and without the deleted rows.
-        change: The deletion's terms.
-        draws: Draws of the old posterior.
-
-    Returns:
-        The moved draws, and the log determinant of the map's Jacobian at each. That is NaN where
-        the map folds.
-    """
-    move = DrawMap().function(model, old, new, Request(change, old.prior))
-    return jax.lax.map(lambda draw: with_log_determinant(move, draw), draws, batch_size=50)
 
 
 def _first(count: int, function: Callable[[Any], Any], items: Any) -> Any:

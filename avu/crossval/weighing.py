@@ -45,6 +45,7 @@ from avu.learners.variational import Variational
 from avu.models.model import PerDraw, log_joints
 from avu.statistics.state import Statistic
 from avu.store.snapshot import Snapshot
+from avu.unlearners.flow.network import shipped_flow
 from avu.unlearners.unlearner import Unlearner
 
 METHODS = ("importance", "unlearned", "refined", "refit")
@@ -349,8 +350,7 @@ class FoldEstimator:
     def _bent(self, i: int, retained: Rows, new: Gaussian) -> Estimate:
         """Estimates a deletion with the map that also corrects the skew, if T(D) holds it."""
         renewed = Statistic(self.old.rung).of(self.model, 1.0, self.old.prior, new, retained)
-        change = self.deletions.changes(np.array([i])).each(lambda part: part[0])
-        bent, log_dets = moves.skewed_draws(self.model, self.old, renewed, change, self.draws)
+        bent, log_dets = shipped_flow().moved(self.old, renewed, self.draws)
         log_weights = self._log_joints(retained, bent) + log_dets - self._base
         return from_weights("refined", log_weights, True)
 

@@ -17,7 +17,7 @@ from avu.models.model import log_joint
 # As Vehtari et al. (2021) advise.
 CHAINS, _MAX_R_HAT, _MIN_EFFECTIVE = 4, 1.01, 400
 # Chosen by hand. The coordinates are already whitened, so there is little to adapt.
-_WARM_UP = 400
+WARM_UP = 400
 # After divergences the chains are run again with smaller steps.
 _ACCEPTANCE = (0.8, 0.95, 0.995)
 
@@ -57,7 +57,7 @@ def sample_posterior(
     keys = jax.random.split(jax.random.key(seed), CHAINS)
     for acceptance in _ACCEPTANCE:
         draws, diverged = jax.device_get(
-            run_chains(model, _WARM_UP, n_draws, prior, rows, guide, keys, acceptance)
+            run_chains(model, WARM_UP, n_draws, prior, rows, guide, keys, acceptance)
         )
         if not diverged:
             break
@@ -112,7 +112,7 @@ def run_chains(
             1.5 * jax.random.normal(first, guide.mean.shape),
             warm_up,
             step_size=0.5,
-            adapt_mass_matrix=warm_up >= _WARM_UP,
+            adapt_mass_matrix=warm_up >= WARM_UP,
             target_accept_prob=acceptance,
             rng_key=second,
         )

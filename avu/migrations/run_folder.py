@@ -1,14 +1,21 @@
-"""Upgrades the `config.yaml` of a run folder of format 1 or 2, and the command that resumes it."""
+"""Upgrades the `config.yaml` of a run folder of formats 1 to 3, and the command that resumes it."""
 
 import copy
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import yaml
+
+from avu.core.errors import warn
 from avu.migrations import scrubber
 
 # Format 1 recorded any key that it was given. Format 2 holds no unknown key, and names its parts by
-# their modules. Format 3 names the built-in ones as `core.user_code.BUILT_IN` does.
-VERSION = 3
+# their modules. Format 3 names the built-in ones as `core.user_code.BUILT_IN` does. Format 4
+# has a `family`, and its `exact_draws` trains the flow in place of a map of draws.
+VERSION = 4
+_TRAINING_FILES = "config.yaml", "checkpoint.npz", "weights.npz", "metrics.jsonl", "report.json"
 
 # A class was saved under several modules, and always under the same name.
 _NAMES = {
@@ -63,7 +70,19 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
         record = _without_unread(record, "")
         record["optimizer"] = {"_target_": "optax.contrib.muon", "weight_decay": 0.02}
     recipe = record.get("recipe") or {}
-    if recipe.get("name") == "scrubbing":
+    record["family"] = {"name": "gaussian"}
+    if recipe.get("name") == "exact_draws":
+        count = record.get("requests", {}).get("count", 1)
+        settings = {"certificates": False, "size_fractions": [], "audit_trials": 0}
+        settings |= {"exact_requests": count, "nuts_requests": count}
+        record |= {
+            "family": {"name": "flow"},
+            "evaluation": record.get("evaluation", {}) | settings,
+        }
+        record["notice"] = (
+            "the flow has replaced this run's map of draws, so the shipped one serves"
+        )
+    if recipe.get("name") == "scrubbing" and version < 3:
         record["recipe"] = scrubber.upgraded_recipe(recipe)
         if record["recipe"]["tuning"] != (recipe.get("tuning") or {}):
             record["notice"] = "baselines whose grids were thinned to fit the others are left out"
@@ -84,6 +103,46 @@ def upgraded_command(overrides: list[str]) -> list[str]:
     if "experiment=wide" not in overrides:
         return overrides
     return [each for each in overrides if not re.match(r"[+~]*tasks[.=]", each)]
+
+
+def resumed(settings: Mapping[str, Any], record: dict[str, Any], typed: set[str]) -> dict[str, Any]:
+    """Gives a run that resumes the defaults that it began with, where those have changed since.
+
+    Args:
+        settings: What its command composes today.
+        record: Its saved config, upgraded.
+        typed: The keys that the command names, and that therefore stand.
+    """
+    settings, then, now = dict(settings), record.get("network", {}), settings["network"]
+    if "family" not in typed and record["family"]["name"] == "gaussian":
+        settings["family"] = record["family"]
+    plain = then.get("_target_") == "structured" and "universal" not in then
+    if plain and now.get("universal") and not typed & {"network", "network.universal"}:
+        kept = {} if "network.width" in typed else {"width": then.get("width")}
+        settings["network"] = {k: v for k, v in now.items() if k != "universal"} | kept
+    return settings
+
+
+def retire_training(run: Path, recipe: str) -> None:
+    """Sets aside the training of a method that is gone, so that today's starts afresh.
+
+    Args:
+        run: A folder that holds a checkpoint, and a readable config.
+        recipe: The name of the recipe that it is about to be trained with.
+    """
+    record = yaml.safe_load((run / "config.yaml").read_bytes())
+    then = record.get("recipe") or {}
+    if then.get("name") == recipe == "scrubbing" and not then.get("descent"):
+        method, old = "scrub", run / "first-scrub"
+    elif then.get("name") == recipe == "exact_draws" and "family" not in record:
+        method, old = "map of draws", run / "map-of-draws"
+    else:
+        return
+    old.mkdir(exist_ok=True)
+    for name in _TRAINING_FILES:
+        if (run / name).exists():
+            (run / name).replace(old / name)
+    warn(f"this run's {method} has been replaced, so it trains afresh; its files are in {old}")
 
 
 def _without_unread(node: Any, place: str) -> Any:

@@ -1,11 +1,8 @@
-"""Opens the weights, the settings and the checkpoints of scrubs from earlier releases."""
+"""Opens the weights and the settings of scrubs from earlier releases."""
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from avu.core.errors import warn
 
@@ -13,7 +10,6 @@ from avu.core.errors import warn
 # method is gone. Format 2 holds a descent for the scrub, and one for the repair.
 VERSION = 2
 _DESCENT = {"steps": 64, "scrub_cost": 0.2, "repair_cost": 0.1, "caution": 2}
-_TRAINING_FILES = "config.yaml", "checkpoint.npz", "weights.npz", "metrics.jsonl", "report.json"
 
 
 def upgraded(
@@ -49,20 +45,3 @@ def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
             tuning[name] = None
     changed = {"tuning": tuning, "descent": recipe.get("descent") or _DESCENT}
     return {"channels": [], "dropout": 0.1, **recipe, **changed}
-
-
-def retire_training(run: Path, settings: Mapping[str, Any]) -> None:
-    """Sets aside the first scrub's training, which cannot go on, so that today's starts afresh.
-
-    Args:
-        run: A folder that holds a checkpoint, and a readable config.
-        settings: Those that it is about to be trained with.
-    """
-    then = yaml.safe_load((run / "config.yaml").read_bytes()).get("recipe") or {}
-    if then.get("name") == settings["recipe"]["name"] == "scrubbing" and not then.get("descent"):
-        (old := run / "first-scrub").mkdir(exist_ok=True)
-        for name in _TRAINING_FILES:
-            if (run / name).exists():
-                (run / name).replace(old / name)
-        message = f"this run's scrub has been replaced, so it trains afresh; its files are in {old}"
-        warn(message)

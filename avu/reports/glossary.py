@@ -1,6 +1,9 @@
 """What a report calls each figure and each method, in words."""
 
-from avu.certificates.certificate import ONE_RELEASE, Certificate
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # it imports JAX, which the command line should not wait for
+    from avu.certificates.certificate import Certificate
 
 _FIGURES = {
     "kl_to_refit": "KL to retraining",
@@ -46,11 +49,18 @@ METHODS = {
     "neggrad_plus": "descent on the retained rows with ascent on the erased",
     "scrub_kd": "distillation towards the old network, and away from it on erased rows",
     "retrain": "a fit from scratch to the retained rows",
+    "untrained_flow": "the Gaussian of avu, bent by the closed form alone",
+    "refit_flow": "a fit to the retained rows, bent by the trained flow",
+    "nuts": "NUTS on the retained rows, which is the reference for the exact posterior",
 }
+# These baselines aim at the exact posterior, so they are not ranked by the KL to a Gaussian refit.
+FOR_EXACT_POSTERIOR = "untrained_flow", "refit_flow", "nuts"
 
 
-def title(figure: Certificate) -> str:
+def title(figure: "Certificate") -> str:
     """Returns a certificate's name in words."""
+    from avu.certificates.certificate import ONE_RELEASE
+
     if (figure.name, figure.scope) == ("kl_to_refit", ONE_RELEASE):
         return "KL of one noisy release"
     return _FIGURES.get(figure.name, figure.name.replace("_", " ").capitalize())

@@ -8,13 +8,15 @@ import jinja2
 
 from avu.certificates.certificate import Certificate
 from avu.core.digits import rounded_up
-from avu.reports.glossary import METHODS, title
+from avu.reports.glossary import FOR_EXACT_POSTERIOR, METHODS, title
 from avu.reports.plots import report_plots
 from avu.reports.report import Findings, MethodRow, Report
 from avu.reports.text import (
+    EXACT_CAPTION,
     cell_texts,
     certificate_value,
     describe_setting,
+    exact_rows,
     is_rate,
     method_rows,
     nats,
@@ -37,6 +39,7 @@ def report_page(report: Report) -> str:
         description = report.get("description") or describe_setting(report["setting"])
         findings = Findings(description, list(_verdict(report, by_method.get(subject, []))), [], [])
         more = {"method_rows": method_rows(report), "audits": report.get("audits")}
+        more |= {"exact_rows": exact_rows(report), "exact_caption": EXACT_CAPTION}
     cells = {cell for table in findings.tables for row in table.rows for cell in row[:3]}
     named = {*report.get("methods", ()), *cells}
     meanings = {method: meaning for method, meaning in METHODS.items() if method in named}
@@ -48,6 +51,7 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
     """Yields the sentences that sum up a report, given the certificates of its subject."""
     if "methods" in report:
         yield from _ranking(report["methods"])
+        yield _against_exact(report["methods"])
     figures = {row.name: (row.value, row.kind) for row in own if row.value is not None}
     if at_mode := "error_of_point" in figures:
         yield (
@@ -85,7 +89,9 @@ def _verdict(report: Report, own: list[Certificate]) -> Iterator[str]:
         if "reconstruction" in audits:
             tried["reconstruction attack"] = audits["reconstruction"]
         for test, audit in tried.items():
-            if audit["has_power"]:
+            if audit["has_power"] and "avu" not in audit["methods"]:
+                yield f"The {test} was not run on avu, whose distribution is its own."
+            elif audit["has_power"]:
                 said = audit["methods"]["avu"]["verdict"]
                 control = "doing nothing" if "none" in audit["methods"] else "an unmasked update"
                 yield f"In the {test}, which catches {control}, the result for avu is: {said}."
@@ -100,9 +106,20 @@ def _ranking(methods: Mapping[str, MethodRow]) -> Iterator[str]:
         f"Over {own['requests']} requests, the network's median KL to retraining is {nats(kl)} "
         f"nats and its worst is {nats(own['kl_max'])}. It failed on {own['failed']}."
     )
-    rivals = {m: row["kl_median"] for m, row in methods.items() if m not in ("avu", "retrain")}
+    others = methods.keys() - {"avu", "retrain", *FOR_EXACT_POSTERIOR}
+    rivals = {m: row["kl_median"] for m, row in methods.items() if m in others}
     if rivals and math.isfinite(kl):
         best = min(rivals, key=lambda name: rivals[name])
         ratio = max(rivals[best], 1e-12) / max(kl, 1e-12)
         standing = f"is {ratio:.3g} times closer than" if ratio > 1 else "does not beat"
         yield f"The network {standing} the best baseline, {best} ({nats(rivals[best])} nats)."
+
+
+def _against_exact(methods: Mapping[str, MethodRow]) -> str:
+    """Compares the network's distance from the exact posterior with the best Gaussian's."""
+    names = {"retrain": "the best Gaussian, refitted", "untrained_flow": "the untrained flow"}
+    others = [f"{nats(methods[m]['kl_to_exact'])} for {names[m]}" for m in names if m in methods]
+    return (
+        f"Its distribution is an estimated {nats(methods['avu']['kl_to_exact'])} nats from the "
+        f"exact posterior, against {', and '.join(others)}."
+    )

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from avu.certificates.certificate import Certificate
-from avu.reports.glossary import title
-from avu.reports.report import Contours, Line, Plot, Report
+from avu.reports.glossary import FOR_EXACT_POSTERIOR, title
+from avu.reports.report import Contours, Line, Marginal, Plot, Report
 from avu.reports.text import figure_name, is_rate
 
 KL_LABEL = "median KL to retraining (nats)"
@@ -28,7 +28,7 @@ _COLOURS = {
     "reverse_kl": "#9467bd", "importance": "#8c564b", "amortized_scrub": "#d55e00",
     "fisher_scrub": "#0072b2", "newton_scrub": "#009e73", "guessing": "#999999",
     "before": "#777777", "after": "#d55e00", "retrained": "#000000", "polish": "#e69f00",
-    "certified_removal": "#9467bd", "amortized_repair": "#e69f00",
+    "certified_removal": "#9467bd", "amortized_repair": "#e69f00", "nuts": "#a0a0a0",
 }  # fmt: skip
 _SPARE_COLOURS = ("#17becf", "#8c564b", "#9467bd", "#bcbd22", "#0072b2", "#e377c2")
 _STYLE: Any = {
@@ -135,12 +135,15 @@ def _standard_plots(report: Report) -> Iterator[Plot]:
         return Line(label, x, np.maximum(kls, _LEAST_KL).tolist(), style)
 
     log_log = partial(Plot, log_x=True, log_y=True)
+    if marginal := report.get("marginal"):
+        yield _marginal(marginal, report["setting"]["family"])
     if (by_size := report.get("kl_by_size")) and (sizes := by_size["sizes"]):
         lines = [kl_line(method, sizes, kls, "o-") for method, kls in by_size["median"].items()]
         caption = "KL against request size, for uniform requests."
         yield log_log(caption, "rows erased", KL_LABEL, lines)
     if rows := report.get("methods"):
-        lines = [kl_line(m, [1000 * r["seconds"]], [r["kl_median"]], "o") for m, r in rows.items()]
+        own = {method: row for method, row in rows.items() if method not in FOR_EXACT_POSTERIOR}
+        lines = [kl_line(m, [1000 * r["seconds"]], [r["kl_median"]], "o") for m, r in own.items()]
         yield log_log("KL against time for one request.", "milliseconds", KL_LABEL, lines)
     if (audits := report.get("audits")) and (attacks := audits["membership"]["methods"]):
         lines = [Line("guessing", [_LEAST_RATE, 1], [_LEAST_RATE, 1], ":")]
@@ -152,6 +155,18 @@ def _standard_plots(report: Report) -> Iterator[Plot]:
         yield log_log(caption, "false-positive rate", "true-positive rate", lines)
     if contours := report.get("contours"):
         yield _contours(contours)
+
+
+def _marginal(marginal: Marginal, family: str) -> Plot:
+    steps = np.repeat(marginal["edges"], 2)[1:-1].tolist(), np.repeat(marginal["exact"], 2).tolist()
+    grid, own = marginal["grid"].tolist(), "avu, the flow" if family == "flow" else "avu"
+    lines = [
+        Line("nuts, the exact posterior", *steps, "-"),
+        Line("retrain, the best Gaussian", grid, marginal["gaussian"].tolist(), "--"),
+        Line(own, grid, marginal["unlearned"].tolist(), "-"),
+    ]
+    caption = "The most skewed parameter after the first request, on its standardised column."
+    return Plot(caption, marginal["parameter"], "density", lines)
 
 
 def _contours(contours: Contours) -> Plot:

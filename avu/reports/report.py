@@ -96,6 +96,7 @@ class Setting(TypedDict):
     data: str
     model: str
     learner: str
+    family: str
     statistic: str
     statistic_size: int
     parts: dict[str, str]  # each plug-in's _target_
@@ -117,8 +118,11 @@ class MethodRow(TypedDict, total=False):
     Attributes:
         kl_median, kl_mean, kl_max, kl_p95: The KL to the refit over all requests: the conditional
             (5), or the marginal (4) for a method that moves draws.
-        kl_upper_median: For `experiment=exact_draws`, the upper end of a bracket on the KL to the
-            exact retained posterior. `kl_lower_median` is its lower end.
+        kl_to_exact: The KL from the method's distribution to the exact retained posterior, as the
+            median over the first few requests of the bracket's lower end. It is an estimate, which
+            errs low. `kl_to_exact_standard_error` is its Monte Carlo error.
+        kl_upper_median: The bracket's upper end, over the requests for which NUTS was run.
+            `kl_standard_error` is its error, and `kl_lower_median` the lower end on those requests.
         point_error_median: For `experiment=wide`, half the squared distance to the refit's mode,
             in the refit's Hessian.
         information_median: For a neural network, the KL between a scrubbed network and its retrain
@@ -129,6 +133,8 @@ class MethodRow(TypedDict, total=False):
             requests and draws, and for each kind of request, with its own `failed`.
         test_loss: The median expected log loss on the test rows, with standardised targets.
         seconds: The median time of a request, without compilation.
+        seconds_with_draws: The same with 1,000 draws of the result, or effective draws for NUTS.
+        quantity: Which of the `QUANTITIES` is the headline, if it is not the first that it has.
         reads: What the method is given.
     """
 
@@ -147,6 +153,10 @@ class MethodRow(TypedDict, total=False):
     reads: str
     within_statistic: bool  # false if the method had to be given more than the run's T(D)
     moves_draws: bool
+    kl_to_exact: float
+    kl_to_exact_standard_error: float
+    seconds_with_draws: float
+    quantity: str
     kl_upper_median: float
     point_error_median: float
     information_median: float
@@ -242,6 +252,17 @@ class Contours(TypedDict, total=False):
     posteriors: dict[str, dict[str, np.ndarray]]
 
 
+class Marginal(TypedDict, total=False):
+    """One parameter's density under the exact posterior and two approximations, for a plot."""
+
+    parameter: str
+    edges: np.ndarray  # of the bins of the histogram `exact`
+    exact: np.ndarray
+    grid: np.ndarray  # where `gaussian` and `unlearned` are evaluated
+    gaussian: np.ndarray
+    unlearned: np.ndarray
+
+
 class Report(TypedDict, total=False):
     """All that an evaluation found, as `report.json` and `report.html` show it.
 
@@ -259,6 +280,7 @@ class Report(TypedDict, total=False):
     kl_by_size: KlBySize
     audits: Audits
     contours: Contours
+    marginal: Marginal
     lambda_sweep: dict[str, dict[str, dict[str, list[float]]]]
 
 
@@ -302,9 +324,9 @@ def headline(row: Mapping[str, Any]) -> tuple[str, float]:
         row: A `MethodRow`, with the median of at least one of the `QUANTITIES`.
 
     Returns:
-        The key of the first such quantity, such as "kl", and its median in nats.
+        The key of its `quantity`, or else of the first that it has, and the median in nats.
     """
-    quantity = next(name for name in QUANTITIES if f"{name}_median" in row)
+    quantity = row.get("quantity") or next(name for name in QUANTITIES if f"{name}_median" in row)
     return quantity, float(row[f"{quantity}_median"])
 
 

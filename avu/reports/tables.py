@@ -9,9 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from tabulate import tabulate
 
+from avu.reports.glossary import FOR_EXACT_POSTERIOR
 from avu.reports.plots import KL_LABEL, save_plots, save_statistic_plot
 from avu.reports.report import QUANTITIES, Line, Plot
 from avu.reports.text import latex, markdown, number, text_table, wrapped, write_csv
+
+# Not compared by their KL to the refit. "all" stands for a setting whose every job failed.
+_NOT_BASELINES = "all", "retrain", *FOR_EXACT_POSTERIOR
 
 
 class SweepLine(NamedTuple):
@@ -32,6 +36,7 @@ class SweepLine(NamedTuple):
         interval_covers: Which sources of randomness the intervals cover, in words.
         reads: What the method is given.
         quantity: What `kl` measures, as a key of `QUANTITIES`. Only "kl" is the KL to the refit.
+        exact_kl, exact_lower, exact_upper: The KL to the exact posterior, where a run has it.
     """
 
     setting: str
@@ -53,6 +58,9 @@ class SweepLine(NamedTuple):
     conditional_lower: float = math.nan
     conditional_upper: float = math.nan
     quantity: str | None = None
+    exact_kl: float = math.nan
+    exact_lower: float = math.nan
+    exact_upper: float = math.nan
 
 
 class Cell(NamedTuple):
@@ -85,15 +93,19 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
         The paths of the files.
     """
     usual = next((line.quantity for line in lines if line.quantity), "kl")
+    has_exact = not all(math.isnan(line.exact_kl) for line in lines)
 
     def row(line: SweepLine) -> dict[str, str]:
         median = "failed" if line.failed_jobs else number(line.kl)
         ends = f"{number(line.lower)} to {number(line.upper)}"
+        exact = line.exact_kl, line.exact_lower, line.exact_upper
+        to_exact = "-" if math.isnan(line.exact_kl) else _kl(*exact)
         return {
             "setting": line.setting,
             "method": line.method,
             f"median {QUANTITIES[line.quantity or usual]}": median,
             "95% interval": ends if math.isfinite(line.upper) else "-",
+            **({"KL to the exact posterior": to_exact} if has_exact else {}),
             "interval covers": line.interval_covers or "-",
             "seeds": str(line.seeds),
             "failed jobs": str(line.failed_jobs),
@@ -103,7 +115,7 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
     paths = _write_formats(folder / "table", [row(line) for line in lines], lines)
     points = defaultdict(list)
     for line in sorted(lines, key=lambda line: line.statistic_size or 0):
-        if line.statistic and line.statistic_size and line.method != "retrain":
+        if line.statistic and line.statistic_size and line.method not in _NOT_BASELINES:
             points[line.method].append((line.statistic, line.statistic_size, line.marginal_kl))
     rungs = [rung for rung, _, _ in points.get("avu", [])]
     if len(set(rungs)) == len(rungs) > 1:
@@ -121,7 +133,7 @@ def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
     # At the mode there is no network, and the closed form has its place.
     own_method = "avu" if any(line.method == "avu" for line in lines) else "cubic"
     networks = [line for line in lines if line.method in (own_method, "all")]
-    baselines = [line for line in lines if line.method not in (own_method, "all", "retrain")]
+    baselines = [line for line in lines if line.method not in (own_method, *_NOT_BASELINES)]
 
     def row(name: str, line: SweepLine) -> dict[str, str]:
         marginal = _estimate(line.marginal_kl, line.marginal_lower, line.marginal_upper)

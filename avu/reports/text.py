@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import is_dataclass
 from typing import TYPE_CHECKING, Any, TextIO
 
+from avu.reports.glossary import FOR_EXACT_POSTERIOR
+
 if TYPE_CHECKING:  # they import JAX, which the command line should not wait for
     from avu.certificates.certificate import Certificate
     from avu.reports.report import Report, Setting
@@ -26,6 +28,10 @@ _LATEX = {
 } | {character: f"\\{character}" for character in "&%$#_{}"}
 # Sections of the certificates, by their reference. The rest are about generalisation.
 _SECTIONS = {"learner rerun": "Against retraining", "exact posterior": "Against exact Bayes"}
+EXACT_CAPTION = (
+    "KL to the exact posterior, in nats, as the median over the first few requests. It is an "
+    "estimate that errs low. On the requests for which NUTS was run, an upper end brackets it."
+)
 
 
 def dumps(value: Any, indent: int | None = 2) -> str:
@@ -121,6 +127,7 @@ def report_text(report: "Report") -> str:
     else:
         setting = f"{wrapped(describe_setting(report['setting']))}\nKL to retraining, in nats:"
         parts = [setting, text_table(method_rows(report), "keys")]
+        parts += [wrapped(EXACT_CAPTION), text_table(exact_rows(report), "keys")]
     if report["certificates"]:
         parts.append(certificates_by_method(report["certificates"]))
     return "\n\n".join(parts)
@@ -151,6 +158,26 @@ def method_rows(report: "Report") -> list[dict[str, str]]:
             "conditional (5)": nats(row["conditional"]["median"]),
             "test loss": nats(row["test_loss"]),
             "ms": number(1000 * row["seconds"]),
+            "reads": row["reads"],
+        }
+        for name, row in report.get("methods", {}).items()
+        if name not in FOR_EXACT_POSTERIOR
+    ]
+
+
+def exact_rows(report: "Report") -> list[dict[str, str]]:
+    """Returns the table of the KL to the exact posterior, in the form of `method_rows`."""
+
+    def with_error(value: float | None, error: float | None) -> str:
+        return nats(value) + (f" ± {error:.0e}" if error and math.isfinite(error) else "")
+
+    return [
+        {
+            "method": name,
+            "KL to exact": with_error(row["kl_to_exact"], row["kl_to_exact_standard_error"]),
+            "with NUTS: lower end": nats(row.get("kl_lower_median")),
+            "upper end": with_error(row.get("kl_upper_median"), row.get("kl_standard_error")),
+            "ms, with 1,000 draws": number(1000 * row["seconds_with_draws"]),
             "reads": row["reads"],
         }
         for name, row in report.get("methods", {}).items()

@@ -69,6 +69,16 @@ class NetworkConfig(Part):
     with_draw: bool = True
 
 
+class FamilyConfig(Section):
+    """The kind of unlearned distribution. The other keys are for the stage that gives a flow."""
+
+    name: Literal["flow", "gaussian"]
+    width: Count = 64
+    depth: Annotated[int, Field(ge=2)] = 3
+    draws: Annotated[int, Field(ge=4, multiple_of=2)] = 32
+    masked_share: Share = 0.3
+
+
 class StatisticConfig(Part):
     """What T(D) keeps of the rows. `requests` is a default for `requests.count`."""
 
@@ -179,6 +189,9 @@ class Evaluation(Section):
     audit_trials: Whole
     shadow_fits: Annotated[int, Field(ge=8)]
     nuts_draws: Whole
+    nuts_requests: Count = 1
+    exact_requests: Count = 3
+    exact_draws: Annotated[int, Field(ge=100)] | None = None
     policy: bool = False
 
 
@@ -268,6 +281,7 @@ class Config(Section):
     model: Part
     learner: Part
     network: NetworkConfig
+    family: FamilyConfig
     statistic: StatisticConfig
     objective: ObjectiveConfig
     tasks: TasksConfig

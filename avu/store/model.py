@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from avu.core.compilation import double_precision
 from avu.core.errors import InputError, warn
-from avu.store import fitting, readout
+from avu.store import fitting, readout, summary
 from avu.store.certification import Certification, certification
 from avu.store.draws import Sampling, export_draws
 from avu.store.escalation import Tolerance
@@ -38,6 +38,7 @@ from avu.unlearners.methods import DEFAULT, Method
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+    from numpyro.distributions import Distribution
 
 PathLike: TypeAlias = str | os.PathLike[str]
 # A pandas or polars frame, a path, or what `read_table` returns.
@@ -281,8 +282,39 @@ class FittedModel:
         """
         return predictions(self._ledger.snapshot, read_table(rows), level)
 
+    @double_precision()
+    def distribution(self, family: Any = "flow") -> "Distribution":
+        """Gives the posterior as a NumPyro distribution, in the order and units of `posterior`.
+
+        By default that is a flow, which is closer to the exact posterior than any Gaussian. It is
+        made from the stored third derivative. A model that keeps none, or has over 128 parameters,
+        gives its Gaussian. The KL in a receipt is about the Gaussian, and so about `sample`.
+
+        Args:
+            family: "flow", "gaussian", or a flow of your own from `functional.load_flow`.
+
+        Returns:
+            The distribution. It computes in float32 unless JAX's float64 is switched on.
+        """
+        return summary.distribution(self._ledger.snapshot, family)
+
+    @double_precision()
+    def summary(self, level: float = 0.95) -> "pd.DataFrame":
+        """Gives each parameter's mean, standard deviation and central credible interval.
+
+        They come from `distribution`, so an interval need not be symmetric. A model that holds
+        draws of its exact posterior uses those instead.
+
+        Args:
+            level: The probability inside each interval, between 0 and 1.
+
+        Returns:
+            A pandas frame, indexed by name, with the columns `mean`, `sd`, `lower` and `upper`.
+        """
+        return summary.summary(self._ledger.snapshot, level)
+
     def sample(self, seed: int | None = None) -> NDArray[np.float64]:
-        """Draws the parameters once from the posterior.
+        """Draws the parameters once from the posterior: its Gaussian, or its stored draws.
 
         One such draw is what the KL to retraining protects, and k draws cost k times that KL.
 

@@ -129,6 +129,11 @@ def _updated(snapshot: Snapshot, after: Preprocessor, rows: Rows, method: Method
         snapshot = replace(snapshot, state=started)
     state, request, unlearner, carry = snapshot.prepared(after, rows, method.unlearner)
     new, info = F.unlearn(model, state, request, unlearner=unlearner)
+    if info.distribution is not None:
+        raise InputError(
+            "this method returns a distribution of its own, which a stored model cannot keep; "
+            "use avu.functional.unlearn, whose info has it as `distribution`"
+        )
     usable = info.status == Status.OK and math.isfinite(info.kl_estimate)
     result = carry(new) if usable else None
     return Candidate(result, unlearner.account(model, state, info), info.remainder)

@@ -20,7 +20,6 @@ from avu.migrations.weights import VERSION, upgraded
 from avu.models.family import Family
 from avu.statistics.estimate import Remainder
 from avu.statistics.state import State, holds_mean
-from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.erasure import answer
 from avu.unlearners.gaussian import GaussianUnlearner, Update
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays, sizes_of
@@ -70,7 +69,8 @@ class Amortized(GaussianUnlearner):
         """Wraps a Flax module as an unlearner.
 
         Args:
-            module: It is called with an `Erasure`, and returns a mean and a precision.
+            module: It is called with an `Erasure`, and returns a mean and a precision, or a NumPyro
+                distribution.
             rung: How much of T(D) it reads, or None for whatever the state holds.
             options: Any of the attributes `marginal`, `with_draw` and `with_summary`.
 
@@ -331,10 +331,3 @@ def pretrained(
     if weights is None or weights.unlearner.rung != rung or n_summaries != 0:
         raise InputError(f"{path or 'avu'} has no weights for this statistic to start from")
     return weights.unlearner.module()
-
-
-@functools.cache
-def shipped_draw_map(model: str) -> DrawMap:
-    """Returns the trained map of draws for a model, or the closed form if it has none."""
-    path = SHIPPED / f"{model}-draws.npz"
-    return jax.device_put(DrawMap.load(path)) if path.exists() else DrawMap()

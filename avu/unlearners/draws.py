@@ -1,8 +1,8 @@
 """Unlearning for a model that stores draws of its exact posterior.
 
-There are two ways. Weighting the draws by 1 / p(D_e | W) is exact but noisy. Moving them with a map
-is smooth but follows a Gaussian approximation, so in a funnel it can be far off. The weights are
-therefore used to check the move, on the model's own draws.
+There are two ways. Weighting the draws by 1 / p(D_e | W) is exact but noisy. Moving them from the
+old flow to the new is smooth but follows an approximation, so in a funnel it can be far off. The
+weights are therefore used to check the move, on the model's own draws.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,8 +24,7 @@ from avu.models.family import Family
 from avu.models.model import total_losses
 from avu.statistics.estimate import Remainder
 from avu.statistics.state import State, movement
-from avu.unlearners.amortized import shipped_draw_map
-from avu.unlearners.draw_map import DrawMap
+from avu.unlearners.flow.network import FlowNetwork, shipped_flow, stretched
 from avu.unlearners.gaussian import Unchanged
 from avu.unlearners.hierarchical import by_groups, transported
 from avu.unlearners.masking import share_of_one_row
@@ -36,8 +35,6 @@ from avu.unlearners.unlearner import Account, Info, Request, Unlearner
 # weights are unreliable, it is if it shifts the rows' likelihood so many times more than its
 # Gaussian does, and by over a nat. Both are chosen by hand.
 _REFUTED, _IMPLAUSIBLE = 5.0, 4.0
-# Past this ratio of the old precision to the new one, the closed-form map beats the trained one.
-_OUTLYING = 3.0
 
 
 class MoveDraws(Unlearner[Family]):
@@ -77,10 +74,8 @@ class MoveDraws(Unlearner[Family]):
         elif usable:
             # Each method moves draws as far as it can see: only two of them know the skew.
             used = policy.serving(model, old, info.fallback).name
-            draw_map = None if used == "none" else DrawMap(skews=used in ("cubic", "avu"))
-            if used == "avu" and (deletion.program or movement(old, new).losses[2] < _OUTLYING):
-                draw_map = shipped_draw_map(model.name)
-            moved = deletion.moved(new, draw_map)
+            flows = {"cubic": FlowNetwork(), "avu": shipped_flow()}
+            moved = deletion.moved(new, used != "none", flows.get(used))
         elif reweights or policy.name == "avu" and deletion.program:
             # The weights need no Gaussian, so the old one stays. But a regression's fails only
             # where the erased rows held nearly all the precision, and no draw lies where it goes.
@@ -142,21 +137,24 @@ class _Deletion:
             return np.zeros(len(draws))
         return np.asarray(total_losses(self.model, self.others, draws))
 
-    def moved(self, new: State, draw_map: DrawMap | None) -> _Moved:
+    def moved(self, new: State, moves: bool, flow: FlowNetwork | None) -> _Moved:
         """Moves the draws, checks them, and adds the KL that the check finds to the estimate.
 
         Args:
             new: The state after the Gaussian's update, whose estimate counts that update already.
-            draw_map: The map, or None to leave the draws where they are.
+            moves: False leaves the draws where they are.
+            flow: What bends both Gaussians, or None for the affine map between them.
         """
         assert new.accumulated is not None
         old, flat = self.old, self.stored
         moved: Any = flat
-        if draw_map and self.program and self.program.sparse:
+        if moves and self.program and self.program.sparse:
             moved = transported(self.program.sparse, old.posterior, new.posterior, flat)
-        elif draw_map:
-            moved = np.asarray(draw_map.move(self.model, old, new, self.request, flat))
-        moved = self._refreshed(moved)[0] if draw_map and self.emptied.any() else moved
+        elif moves and flow:
+            moved = np.asarray(flow.moved(old, new, flat)[0])
+        elif moves:
+            moved = np.asarray(stretched(old.posterior, new.posterior, flat)[0])
+        moved = self._refreshed(moved)[0] if moves and self.emptied.any() else moved
         left, refuted = self._checked(moved, new) if np.isfinite(moved).all() else (np.inf, True)
         cause = "the erased rows' likelihood refutes the moved draws"
         if refuted and self.method.policy.name == "avu":
@@ -165,7 +163,7 @@ class _Deletion:
         if not np.isfinite(left):
             return _Moved(None)
         new = replace(new, accumulated=new.accumulated.plus(left))
-        notes = [cause] if refuted and draw_map else []
+        notes = [cause] if refuted and moves else []
         return _Moved(replace(new, draws=np.reshape(moved, self.shape)), notes)
 
     def reweighted(self, new: State, step_kl: Scalar | float, lenient: bool = False) -> _Moved:

@@ -1,7 +1,8 @@
 """The interface for a user's own unlearning rule or network.
 
 The user's code receives an `Erasure`, which describes one request, and returns the unlearned mean
-and precision. `CustomUnlearner` wraps such a rule so that it runs like a built-in method.
+and precision, or a NumPyro distribution. `CustomUnlearner` wraps such a rule so that it runs like a
+built-in method.
 """
 
 import abc
@@ -21,7 +22,7 @@ from avu.core.user_code import Static
 from avu.models.family import Family
 from avu.models.model import total_loss
 from avu.statistics.state import State
-from avu.unlearners.expansion import expand
+from avu.unlearners.expansion import cubic_step, expand
 from avu.unlearners.gaussian import GaussianUnlearner, Update
 from avu.unlearners.unlearner import Request
 
@@ -123,6 +124,25 @@ class Erasure:
         """
         return self._expansion.gaussian(self._expansion.newton_step + shift, log_precision)
 
+    def cubic(self, shift: Vector | float = 0.0, log_precision: Matrix | None = None) -> Gaussian:
+        """Returns the result of the cubic step, the best closed form, with an optional correction.
+
+        Args:
+            shift: Added to the mean in whitened coordinates, so its unit is a standard deviation.
+            log_precision: A symmetric matrix, which is added to the log of the whitened precision.
+
+        Returns:
+            The mean and the precision in the model's coordinates, which `update` can return.
+
+        Raises:
+            InputError: If the stored statistic holds no third derivative.
+        """
+        if self._expansion.higher is None:
+            raise InputError("erasure.cubic needs statistic=cubic")
+        step, change = cubic_step(self._expansion)
+        change = change if log_precision is None else change + log_precision
+        return self._expansion.gaussian(step + shift, change)
+
 
 def answer(
     function: Callable[[Erasure], Any], name: str, model: Family, state: State, request: Request
@@ -130,13 +150,15 @@ def answer(
     """Runs a rule or a network on one request, and checks the shapes that it returns.
 
     Args:
-        function: Takes an `Erasure`, and returns an `Update`, or a mean and a precision.
+        function: Takes an `Erasure`, and returns an `Update`, a mean and a precision, or a NumPyro
+            distribution.
         name: The method's name, for the error message.
         model, state, request: As for `Unlearner.unlearn`.
 
     Returns:
         The function's own `Update`, or else one that holds its mean, its precision made symmetric,
-        and the stored third derivative without the erased rows.
+        and the stored third derivative without the erased rows. A distribution comes with the best
+        closed form, and one of d scalars stands for d independent parameters.
 
     Raises:
         InputError: If the function returns anything else.
@@ -155,11 +177,21 @@ def answer(
     result, size = function(erasure), expansion.origin.size
     if isinstance(result, Update):
         return result
+    if hasattr(result, "event_shape"):
+        if (shapes := (result.batch_shape, result.event_shape)) == ((size,), ()):
+            result = result.to_event(1)
+        elif shapes != ((), (size,)):
+            raise InputError(
+                f"the distribution of {name} must have the event shape ({size},) and no batch "
+                f"shape, not {shapes[1]} and {shapes[0]}"
+            )
+        closed_form = erasure.newton() if expansion.higher is None else erasure.cubic()
+        return Update(closed_form, expansion.higher, distribution=result)
     parts = result if isinstance(result, tuple | list) else ()
     if [getattr(part, "shape", None) for part in parts] != [(size,), (size, size)]:
         raise InputError(
             f"the update of {name} must return a mean and a precision, "
-            f"with the shapes ({size},) and ({size}, {size})"
+            f"with the shapes ({size},) and ({size}, {size}), or a NumPyro distribution"
         )
     mean, precision = (part.astype(expansion.precision.dtype) for part in parts)
     return Update(Gaussian(mean, (precision + precision.T) / 2), expansion.higher)

@@ -1,7 +1,7 @@
 """The base class of unlearners for a dense Gaussian posterior, and the closed-form methods."""
 
 import abc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ class Update(NamedTuple):
         converged: False if an iterative method failed, or importance weights were unreliable.
         expansion: The Taylor series that the method worked from. A method gives it if the terms
             that the series leaves out are a guide to its error.
+        distribution: A NumPyro distribution, if that is what the method returned. `posterior` is
+            then only the best closed form, from which a later request would start.
     """
 
     posterior: Gaussian
@@ -34,6 +36,7 @@ class Update(NamedTuple):
     log_kl_guess: Scalar | None = None
     converged: Flag = True
     expansion: Expansion | None = None
+    distribution: Any = None
 
 
 class GaussianUnlearner(Unlearner[Family]):
@@ -64,7 +67,7 @@ class GaussianUnlearner(Unlearner[Family]):
             raise InputError(
                 f"method {self.name!r} needs the {self.needs!r} statistic, not {state.rung!r}"
             )
-        q, higher, log_kl_guess, converged, expansion = self.update(model, state, request)
+        q, higher, log_kl_guess, converged, expansion, own = self.update(model, state, request)
         draw = None if holds_mean(state.rung) else q.mean
         if holds_mean(state.rung) and state.draw is not None:
             draw = transport(state.posterior, q, state.draw)
@@ -79,9 +82,11 @@ class GaussianUnlearner(Unlearner[Family]):
         finite = jnp.isfinite(q.mean.sum() + q.log_normaliser) & (renewed.n_rows >= 0)
         if higher is not None:  # a NaN anywhere in T reaches this
             finite &= jnp.isfinite(higher.along(q.mean) + higher.fourth_trace).all()
+        if own is not None:
+            finite &= ~jnp.isnan(own.log_prob(q.mean))
         remainder = remainder_of(expansion) if expansion and holds_mean(state.rung) else None
         info = Info(q, converged, finite, log_kl_guess=log_kl_guess, remainder=remainder)
-        return renewed.lowered(state.rung), info
+        return renewed.lowered(state.rung), info._replace(distribution=own)
 
 
 class Unchanged(GaussianUnlearner):

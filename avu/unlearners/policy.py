@@ -208,6 +208,8 @@ class Policy(Unlearner[Family]):
             total = accumulated.kl if accumulated else np.inf
         figures = total, error**2, fallback, None, remainder
         info = Info(result.state.posterior, converged, finite, *figures)
+        if run.distribution is not None:  # the estimates are not of that
+            info = Info(*info[:3], fallback=fallback, distribution=run.distribution)
         return replace(result.state, accumulated=accumulated), info
 
     def _network(self, model: Family, state: State) -> Weights | None:
@@ -259,13 +261,17 @@ class _Run(NamedTuple):
 
 @dataclass
 class _Runs:
-    """Runs each method on one request, at most once. `selected` says if a result will be used."""
+    """Runs each method on one request, at most once. `selected` says if a result will be used.
+
+    `distribution` is what a user's method returned, if that was not a Gaussian.
+    """
 
     model: Family
     state: State
     request: Request
     selected: dict[int, Flag]
     done: dict[int, _Run] = field(default_factory=dict)
+    distribution: Any = None
 
     def __call__(self, method: GaussianUnlearner) -> _Run:
         if id(method) not in self.done:
@@ -276,5 +282,7 @@ class _Runs:
             new, info = to_host(method.unlearn(self.model, *given))
             guess = 0.0 if info.log_kl_guess is None else info.log_kl_guess
             remainder = info.remainder or Remainder()
+            if info.distribution is not None:
+                self.distribution = info.distribution
             self.done[id(method)] = _Run(new, info.converged, info.finite, guess, remainder)
         return self.done[id(method)]

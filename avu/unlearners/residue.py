@@ -26,7 +26,7 @@ from avu.unlearners.masking import Need
 Mask = Bool[np.ndarray, " d"]
 # Chosen with the reconstruction audit: the noise that each unit of the likely error calls for in
 # the posterior, that for each unit of staleness in T, and how many times that the trace of Q takes.
-_POSTERIOR, _THIRD, _FOURTH = 2.0, 0.33, 2.0
+_POSTERIOR, _THIRD, FOURTH_NOISE = 2.0, 0.33, 2.0
 # What a level of 1 in the derivatives adds to a remainder's softness, at most.
 _ECHO = 4.0
 # Past this norm, the whitened noise could leave a precision that is not positive.
@@ -123,7 +123,7 @@ class _Dense:
 
     def noisy(self, higher: DenseThirdOrder, level: float) -> DenseThirdOrder:
         third = in_each_axis(self.secret.symmetric(*higher.third.shape, order=3), self.colouring)
-        return higher.plus(DenseThirdOrder(third, _FOURTH * self.matrix()), level)
+        return higher.plus(DenseThirdOrder(third, FOURTH_NOISE * self.matrix()), level)
 
 
 class _Sketched(_Dense):
@@ -149,7 +149,7 @@ class _Sketched(_Dense):
             "slices": (slices / scale).astype(np.float16),
             "scale": scale,
             "trace": higher.trace + level * ((size + 2) / 3) ** 0.5 * self.secret.normals(size),
-            "fourth_trace": higher.fourth_trace + level * _FOURTH * self.matrix(),
+            "fourth_trace": higher.fourth_trace + level * FOURTH_NOISE * self.matrix(),
         }
         return Sketch.unpacked(packed | noisy)
 
@@ -178,7 +178,7 @@ class _Grouped:
         return float((3 * np.square(own).sum()) ** 0.5)
 
     def noisy(self, higher: GroupedThird, level: float) -> GroupedThird:
-        fourth = higher.fourth.plus(self._arrow(2), level * _FOURTH)
+        fourth = higher.fourth.plus(self._arrow(2), level * FOURTH_NOISE)
         return GroupedThird(self.groups, higher.third.plus(self._arrow(3), level), fourth)
 
     def _arrow(self, order: int) -> Arrow:

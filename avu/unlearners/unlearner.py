@@ -53,6 +53,8 @@ class Info(NamedTuple):
             exact, or has no such series. A stored model sizes its masking noise from it.
         account: What a method that runs on the host has to say, if anything.
         cost: How many gradients of single rows it took, if the method counts them.
+        distribution: The NumPyro distribution that a user's network returned, if it returned one.
+            `posterior` and the new state are then those of the best closed form.
     """
 
     posterior: Any
@@ -65,6 +67,7 @@ class Info(NamedTuple):
     remainder: Remainder | None = None
     account: Account | None = None
     cost: Scalar | float | None = None
+    distribution: Any = None
 
     @classmethod
     def of_fit(cls, state: State, fit: Fit, account: Account | None = None) -> "Info":

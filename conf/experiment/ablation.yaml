@@ -2,6 +2,8 @@
 # What each part of the design buys: python train.py -m experiment=ablation
 # Every variant in conf/variant has the same tasks, table, requests and number of steps.
 defaults:
+  - override /network: structured
+  - override /family: gaussian
   - override /tasks: small
   - override /evaluation: table_only
   - override /method: [none, newton, cubic]

@@ -1,6 +1,8 @@
 # @package _global_
 # W_l is the only clue to the location, and the network moves it.
 defaults:
+  - override /network: structured
+  - override /family: gaussian
   - override /statistic: curvature
   - override /objective: marginal
   - override /tasks: small

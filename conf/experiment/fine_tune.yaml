@@ -1,6 +1,7 @@
 # @package _global_
 # Adapt the shipped weights to one model in a minute or two. Choose it with model=.
 defaults:
+  - override /family: gaussian
   - override /network: shipped
   - override /tasks: brief
   - override /data: simulated

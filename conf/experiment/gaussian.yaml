@@ -1,6 +1,8 @@
 # @package _global_
 # A network for the `gaussian` statistic, from nothing. Choose a model with model=.
 defaults:
+  - override /network: structured
+  - override /family: gaussian
   - override /statistic: gaussian
   - override /data: simulated
 network: {width: 96}

@@ -1,6 +1,7 @@
 # @package _global_
 # A long run from nothing, for the linear-regression model alone.
 defaults:
+  - override /network: structured
   - override /model: linear
   - override /tasks: broad
   - override /data: diabetes

@@ -1,6 +1,7 @@
 # @package _global_
 # A long run from nothing, for the logistic model alone.
 defaults:
+  - override /network: structured
   - override /tasks: broad
 tasks: {restandardized_share: 0.8}
 network: {width: 160}

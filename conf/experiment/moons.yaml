@@ -1,6 +1,8 @@
 # @package _global_
 # The moons experiment of Nguyen, Low and Jaillet (2020). Nothing is trained.
 defaults:
+  - override /network: structured
+  - override /family: gaussian
   - override /method: [none, newton, cubic]
 recipe:
   name: lambda_grid

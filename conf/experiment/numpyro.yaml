@@ -1,6 +1,8 @@
 # @package _global_
 # An unlearner for your own model. Give model.fn=file.py:function, data.path and data.target.
 defaults:
+  - override /network: structured
+  - override /family: gaussian
   - override /model: numpyro
   - override /tasks: prior_predictive
   - override /evaluation: table_only

@@ -1,5 +1,8 @@
 # @package _global_
 # The amortized scrub and its baselines, on scikit-learn's digits.
+defaults:
+  - override /network: structured
+  - override /family: gaussian
 recipe:
   name: scrubbing
   module: null # file.py:Class, for your own NNX module

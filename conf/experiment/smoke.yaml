@@ -1,6 +1,8 @@
 # @package _global_
 # A run of under a minute, to check an installation.
 defaults:
+  - override /network: structured
+  - override /family: gaussian
   - override /statistic: gaussian
   - override /data: simulated
   - override /evaluation: table_only

@@ -1,6 +1,7 @@
 # @package _global_
 # A long run from nothing, for the softmax model alone.
 defaults:
+  - override /network: structured
   - override /model: softmax
   - override /tasks: broad
   - override /data: wine

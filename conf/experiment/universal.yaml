@@ -1,7 +1,7 @@
 # @package _global_
 # The recipe of the shipped universal weights for the `cubic` statistic.
 defaults:
-  - override /network: universal
+  - override /family: gaussian
   - override /tasks: mixed
   - override /evaluation: table_only
   - override /method: [none, newton, cubic]

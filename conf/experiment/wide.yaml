@@ -1,5 +1,8 @@
 # @package _global_
 # A wide head at its mode. Nothing is trained: each method is compared with the refit.
+defaults:
+  - override /network: structured
+  - override /family: gaussian
 recipe:
   name: wide
   head: logistic # odd classes against even ones; or softmax

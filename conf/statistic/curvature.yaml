@@ -1,6 +1,7 @@
 # @package _global_
 # Also the posterior precision, but no mean.
 defaults:
+  - override /network: structured
   - override /tasks: small
 statistic:
   rung: curvature

@@ -1,6 +1,7 @@
 # @package _global_
 # The number of rows and the prior.
 defaults:
+  - override /network: structured
   - override /tasks: small
 statistic:
   rung: none

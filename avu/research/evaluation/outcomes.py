@@ -8,21 +8,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Float
 
 from avu import functional as F
+from avu.certificates.monte_carlo import divergence, draws_of, expected_loss
 from avu.core.arrays import Array, Scalar, Status, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.devices import over_devices
+from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, kl_divergence
 from avu.learners.variational import GaussianLearner
-from avu.models.expectations import expected_total_loss
 from avu.models.family import Family
 from avu.reports.report import MethodRow, spread, summary
+from avu.research.evaluation.exact import Rerun
 from avu.research.evaluation.study import Case, Study
 from avu.statistics.state import State, holds_mean
+from avu.store.draws import gaussian_like
 from avu.unlearners.policy import Policy
 from avu.unlearners.unlearner import Info, Request, Unlearner
+
+# Chosen by hand: the draws of W_l for a user's own distribution, each of which is then sampled.
+_OWN_DRAWS = 8
 
 
 class RequestResult(NamedTuple):
@@ -30,6 +37,7 @@ class RequestResult(NamedTuple):
 
     `exact` says that `posterior` is the marginal itself, and not only its first two moments.
     `kl` is the marginal KL for a method that moves draws, and the mean conditional one otherwise.
+    `distribution` is what a user's method returned, if that was not a Gaussian.
     """
 
     kl: float
@@ -39,6 +47,7 @@ class RequestResult(NamedTuple):
     exact: bool
     seconds: float
     test_loss: float | None = None
+    distribution: Any = None
 
 
 class OverDraws(NamedTuple):
@@ -68,7 +77,7 @@ def reads_draw(study: Study, method: Unlearner, cases: Sequence[Case]) -> bool:
     starts = [replace(state, draw=draw) for draw in draws]
     for case in cases:  # the first one on which the method gives a result
         infos = (serve(model, method, start, case.requests[0])[1] for start in starts)
-        first, second = (np.vstack(info.posterior) for info in infos)
+        first, second = (ravel_pytree((info.posterior, info.distribution))[0] for info in infos)
         if np.isfinite([first, second]).any():
             return not np.array_equal(first, second)
     return False
@@ -99,6 +108,10 @@ def unlearn_cases(
             states, results = zip(*jax.device_get(list(over_devices(serve, calls))), strict=True)
             worked &= [result.status == Status.OK for result in results]
         seconds = time.perf_counter() - start
+        if any(result.distribution is not None for result in results):
+            learned = fitted.mean[None] if exact else fitted.draws(noise[:_OWN_DRAWS])
+            outcomes += [_own_outcome(study, method, case, learned, seconds) for case in group]
+            continue
         refits = [case.retraining.fit.posterior for case in group]
         figures: Iterable[Any]
         if exact:
@@ -114,6 +127,43 @@ def unlearn_cases(
             outcome = RequestResult(kl, float(marginal), conditional, q, exact, seconds)
             outcomes.append(_completed(study, case, outcome, succeeded))
     return outcomes
+
+
+def final_state(study: Study, method: Unlearner, case: Case, draw: Vector) -> tuple[State, Info]:
+    """Serves all of a case's requests from this learned draw, and returns the last result."""
+    state = replace(study.state.lowered(study.rung_for(method)), draw=draw)
+    for request in case.requests:
+        state, info = serve(study.full.model, method, state, request)
+    return state, info
+
+
+def _own_outcome(
+    study: Study, method: Unlearner, case: Case, learned: Vectors, seconds: float
+) -> RequestResult:
+    """Measures a user's own distribution from its draws, at each of some learned draws W_l.
+
+    If it depends on W_l, the mean of (5) stands in for (4), which is never larger.
+    """
+    if len(case.requests) > 1:
+        raise InputError("a distribution of your own does not chain, so set requests.links=1")
+    rng, refit = np.random.default_rng(0), case.retraining.fit.posterior
+    infos = [final_state(study, method, case, draw)[1] for draw in learned]
+    each = [info.posterior if info.distribution is None else info.distribution for info in infos]
+    conditional = np.array([divergence(q, refit, rng).value for q in each])
+    kl, worked = float(conditional.mean()), all(info.status == Status.OK for info in infos)
+    moments = None
+    if worked and np.isfinite(kl):
+        moments = gaussian_like(np.stack([draws_of(q, rng) for q in each]))
+    outcome = RequestResult(kl, kl, conditional, moments, False, seconds, distribution=each[0])
+    return _completed(study, case, outcome, worked)
+
+
+def nuts_outcome(study: Study, case: Case, rerun: Rerun) -> RequestResult:
+    """Describes a rerun of NUTS by the Gaussian with its moments."""
+    q = gaussian_like(np.asarray(rerun.chains.draws))
+    kl = float(F.kl(q, case.retraining.fit.posterior))
+    outcome = RequestResult(kl, kl, np.array([kl]), q, False, rerun.seconds)
+    return _completed(study, case, outcome, not rerun.chains.problem)
 
 
 def retrain_cases(study: Study, cases: Sequence[Case]) -> list[RequestResult]:
@@ -144,10 +194,12 @@ def _completed(study: Study, case: Case, outcome: RequestResult, succeeded: bool
     """With its test loss, or as a failure."""
     q, n_test = outcome.posterior, len(study.test.y)
     if q and succeeded and np.isfinite(outcome.kl) and case.retraining.fit.status == Status.OK:
-        loss = float(expected_total_loss(study.full.model, q, study.test)) if n_test else 0.0
+        q, rng = outcome.distribution or q, np.random.default_rng(0)
+        loss = expected_loss(study.full.model, q, study.test, rng).value if n_test else 0.0
     else:
         loss, lost = np.inf, np.full_like(outcome.conditional, np.inf)
-        outcome = outcome._replace(kl=np.inf, marginal=np.inf, conditional=lost, posterior=None)
+        outcome = outcome._replace(kl=np.inf, marginal=np.inf, conditional=lost)
+        outcome = outcome._replace(posterior=None, distribution=None)
     return outcome._replace(test_loss=loss / n_test if n_test else None)
 
 

@@ -17,17 +17,19 @@ from avu.research.experiments.jobs import Recipe, Report
 from avu.research.experiments.run_folder import RunFolder, TrainingRun
 from avu.research.experiments.settings import instantiate
 from avu.research.experiments.tracking import Tracker
+from avu.research.training.flow import SECOND_STAGE, FlowLoss, TwoStages
 from avu.research.training.likelihoods import named_model, source_for
 from avu.research.training.objective import Loss
 from avu.research.training.simulation import OwnTasks, Reference, Shape, Simulator, Source
 from avu.research.training.tasks import Sampler
 from avu.statistics.state import Statistic, holds_mean
 from avu.unlearners.amortized import ANY_MODEL, Provenance, Weights, load_weights, untrained
+from avu.unlearners.flow.network import FlowNetwork
 from avu.unlearners.policy import Policy
 
 
 class AmortizedRecipe(Recipe):
-    """Trains a network to unlearn a Gaussian posterior, and evaluates it on one table.
+    """Trains a network to unlearn a posterior, and evaluates it on one table.
 
     References:
         Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
@@ -39,6 +41,7 @@ class AmortizedRecipe(Recipe):
     def __init__(self, config: Config):
         super().__init__(config)
         self._baselines, self._study = self.baselines(), study_of(config)
+        self._flow: FlowNetwork | None = None
 
     def prepare(self, folder: RunFolder) -> None:
         """Builds the tasks, the untrained network and the loss, and reads any checkpoint."""
@@ -48,7 +51,7 @@ class AmortizedRecipe(Recipe):
         if marginal and not (located or config.network.with_draw):
             raise InputError("this objective is for a map of W_l, so it needs network.with_draw")
         n_draws = 1 if located else config.objective.draws
-        samplers, simulated = build_samplers(config, study, Sampler, n_draws)
+        samplers, simulated = build_samplers(config, study, n_draws)
         widest = max(sampler.shape.parameters for sampler in samplers)
         widths = [sampler.source.n_columns(sampler.model, sampler.shape) for sampler in samplers]
         sizes = {study.statistic.n_summaries(width) for width in (*widths, study.rows.x.shape[1])}
@@ -66,25 +69,46 @@ class AmortizedRecipe(Recipe):
         limits = widest, tasks.min_rows, tasks.max_fraction, tasks.added_share > 0
         provenance = Provenance(lineage, study.full.learner.name, simulated, *limits)
         self._weights = Weights(network, provenance)
-        loss = Loss(replace(network, parameters={}), Static.of(objective))
-        self._run = TrainingRun(config, samplers, loss, network.parameters, folder)
+        loss: Any = Loss(replace(network, parameters={}), Static.of(objective))
+        parameters = network.parameters
+        if jax.tree.leaves(parameters) and (stage := second_stage(config, study)):
+            loss = TwoStages(loss, stage[1])
+            parameters = parameters | {SECOND_STAGE: stage[0].parameters}
+        self._run = TrainingRun(config, samplers, loss, parameters, folder)
 
     def train(self, folder: RunFolder, tracker: Tracker) -> None:
         """Trains the network, and saves it with what it was trained on."""
-        network = replace(self._weights.unlearner, parameters=self._run.finish(tracker))
+        parameters = dict(self._run.finish(tracker))
+        if second := parameters.pop(SECOND_STAGE, None):
+            self._flow = FlowNetwork(second)
+            self._flow.save(folder.flow)
+        network = replace(self._weights.unlearner, parameters=parameters)
         self._weights = self._weights._replace(unlearner=network)
         self._weights.save(folder.weights, self._blueprint)
-        tracker.log_weights(folder.weights)
+        tracker.log_weights(folder.weights, *[folder.flow] * bool(self._flow))
 
     def restore(self, run: Path) -> None:
         """Reads a saved run's network, which its config may name as a user's own code."""
         self._weights = load_weights(run, self.config.network.model_dump())
+        self._flow = FlowNetwork.load(run) if second_stage(self.config, self._study) else None
 
     def report(self) -> Report:
         """Compares the network, as `avu`, with the baselines and with retraining."""
         weights = jax.device_put(self._weights)
         own = Policy(weights=weights) if self.config.evaluation.policy else weights.unlearner
-        return build_report(self._study, {**self._baselines, "avu": own}, self.config)
+        return build_report(self._study, {**self._baselines, "avu": own}, self.config, self._flow)
+
+
+def second_stage(config: Config, study: Study) -> tuple[FlowNetwork, FlowLoss] | None:
+    """Builds the untrained flow and its loss, if the run has a flow to train.
+
+    That needs third derivatives which are averaged over the posterior, as a variational fit's are.
+    """
+    family = config.family
+    if family.name != "flow" or study.rung != "cubic" or not study.state.smoothing:
+        return None
+    untrained = FlowNetwork.untrained(family.width, family.depth, config.seed)
+    return untrained, FlowLoss(family.draws, family.masked_share)
 
 
 def study_of(config: Config) -> Study:
@@ -97,15 +121,12 @@ def study_of(config: Config) -> Study:
     return prepare_study(dataset, learner, Statistic(part.rung, summariser), config)
 
 
-def build_samplers(
-    config: Config, study: Study, kind: type[Sampler], n_draws: int
-) -> tuple[list[Sampler], bool]:
+def build_samplers(config: Config, study: Study, n_draws: int) -> tuple[list[Sampler], bool]:
     """Builds the sources of training tasks.
 
     Args:
         config: Its `tasks` section says where tables come from.
         study: Gives the model, the learner and the statistic. Its rows are not trained on.
-        kind: The class of sampler.
         n_draws: How many draws of W_l each task has.
 
     Returns:
@@ -152,7 +173,9 @@ def build_samplers(
     shares = tasks.restandardized_share, tasks.added_share, tasks.drained_share
     shared = tasks.kinds, tasks.max_fraction, n_draws, *shares
     samplers = [
-        kind(sized, study.full.learner, study.statistic, source_for(sized, source), shape, *shared)
+        Sampler(
+            sized, study.full.learner, study.statistic, source_for(sized, source), shape, *shared
+        )
         for sized, shape in zip(models, shapes, strict=True)
     ]
     return samplers, simulated

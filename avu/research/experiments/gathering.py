@@ -89,7 +89,9 @@ def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
     def line(method: str, first: MethodRow) -> SweepLine:
         rows = [report["methods"][method] for report in finished]
         kl = marginal = over_seeds([headline(row)[1] for row in rows])
-        conditional = np.nan, np.nan, np.nan
+        conditional = to_exact = np.nan, np.nan, np.nan
+        if all(row.get("kl_to_exact") for row in rows):  # NUTS has 0, as the reference
+            to_exact = over_seeds([row["kl_to_exact"] for row in rows])
         if "marginal" in first:
             marginal = over_seeds([row["marginal"]["median"] for row in rows])
             conditional = over_seeds([row["conditional"]["median"] for row in rows])
@@ -105,9 +107,14 @@ def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
             conditional_lower=conditional[1],
             conditional_upper=conditional[2],
             quantity=headline(first)[0],
+            exact_kl=to_exact[0],
+            exact_lower=to_exact[1],
+            exact_upper=to_exact[2],
         )
 
-    return [line(*item) for item in finished[0]["methods"].items()]
+    # An older run among them lacks the baselines that have been added since.
+    shared = set.intersection(*(set(report["methods"]) for report in finished))
+    return [line(name, row) for name, row in finished[0]["methods"].items() if name in shared]
 
 
 def seed_interval(kls: list[float] | np.ndarray) -> tuple[float, float, float]:

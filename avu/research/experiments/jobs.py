@@ -12,7 +12,7 @@ from avu.core.compilation import double_precision
 from avu.core.errors import InputError
 from avu.core.user_code import bundled, resolve
 from avu.migrations.report import VERSION as REPORT_VERSION
-from avu.migrations.scrubber import retire_training
+from avu.migrations.run_folder import resumed, retire_training
 from avu.reports.page import report_page
 from avu.reports.report import Report
 from avu.reports.text import dumps, report_text
@@ -82,12 +82,13 @@ def train_job(
     folder = RunFolder(output)
     with _recording_failure(folder, settings, overrides):
         if folder.checkpoint.exists() and folder.config.exists():
-            record = folder.read_config()
-            if "requests.seed" not in map(override_key, overrides):
+            record, typed = folder.read_config(), set(map(override_key, overrides))
+            settings = resumed(settings, record, typed)
+            if "requests.seed" not in typed:
                 # A resumed run keeps its requests, and so its test rows.
                 seed = record["requests"]["seed"]
                 settings = {**settings, "requests": {**settings["requests"], "seed": seed}}
-            retire_training(output, checked(settings, overrides).model_dump())
+            retire_training(output, checked(settings, overrides).recipe.name)
         config = checked(settings, overrides)
         recipe = _recipe(config)
         recipe.prepare(folder)

@@ -132,7 +132,7 @@ def _evaluate(config: DictConfig) -> None:
     run = RunFolder(Path(config.run))
     settings = OmegaConf.create(run.read_settings())
     for key in map(override_key, overrides):
-        if key.partition(".")[0] in (*PLUG_INS, "training"):
+        if key.partition(".")[0] in (*PLUG_INS, "family", "training"):
             raise InputError(f"{key} was fixed when the run was trained, so it would do nothing")
         if not key.startswith("hydra"):
             value = OmegaConf.select(config, key)

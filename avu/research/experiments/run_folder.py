@@ -28,6 +28,7 @@ from avu.research.training.loop import (
     schedule,
 )
 from avu.unlearners.amortized import FILE_NAME
+from avu.unlearners.flow.network import FILE_NAME as FLOW_FILE
 from avu.unlearners.invariants import Parameters, as_arrays, from_arrays
 
 
@@ -38,7 +39,7 @@ class RunFolder:
         path: The folder.
         config: The settings and the command line.
         checkpoint: The state of training after its latest round.
-        weights: The trained network.
+        weights, flow: The trained network's first stage and its second.
         metrics: The training curves, with a line of JSON for each round.
         report, page: The evaluation, as data and as a web page.
         failure: The message of a job that failed.
@@ -49,6 +50,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.checkpoint = path / "checkpoint.npz"
         self.weights = path / FILE_NAME
+        self.flow = path / FLOW_FILE
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.json"
         self.page = path / "report.html"

@@ -152,7 +152,7 @@ def first_difference(then: Config, now: Config) -> str | None:
     Returns:
         The dotted key of one that differs, or None if the run may resume.
     """
-    sections = ["seed", "model", "learner", "training", "recipe", *PLUG_INS]
+    sections = ["seed", "model", "learner", "training", "recipe", "family", *PLUG_INS]
     # Beyond the main experiment, tasks can come from the evaluated table's own source.
     sections += ["data", "requests"] if now.recipe.name != "amortized" else []
     sections += ["data"] if now.tasks.prior_predictive else []

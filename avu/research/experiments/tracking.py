@@ -25,9 +25,14 @@ class Tracker:
         """Logs one round of training, at its `step`."""
         self.run.log(dict(metrics), step=int(metrics["step"]))
 
-    def log_weights(self, path: Path) -> None:
-        """Logs a weights file as an artifact."""
-        self.run.log_artifact(str(path), name="weights", type="model")
+    def log_weights(self, *paths: Path) -> None:
+        """Logs files of weights as one artifact."""
+        import wandb
+
+        artifact = wandb.Artifact("weights", type="model")
+        for path in paths:
+            artifact.add_file(str(path))
+        self.run.log_artifact(artifact)
 
     def log_report(self, report: Report) -> None:
         """Logs each method's median, and tables of the methods and the certificates."""
@@ -36,12 +41,14 @@ class Tracker:
         for name, row in report["methods"].items():
             quantity, median = headline(row)
             self.run.summary[f"{name}/{quantity}_median"] = median
+            if "kl_to_exact" in row:
+                self.run.summary[f"{name}/kl_to_exact"] = row["kl_to_exact"]
         methods = [{"method": name, **row} for name, row in report["methods"].items()]
         tables = {"methods": methods, "certificates": list(map(vars, report["certificates"]))}
         for name, rows in tables.items():
             if rows:
                 columns = [k for k, v in rows[0].items() if not isinstance(v, dict | list | tuple)]
-                data = [[row[key] for key in columns] for row in rows]
+                data = [[row.get(key) for key in columns] for row in rows]
                 self.run.log({name: wandb.Table([*columns], data, allow_mixed_types=True)})
 
 

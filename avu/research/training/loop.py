@@ -25,7 +25,7 @@ _WARM_UP = 50
 # Chosen by hand: the floor of a KL whose logarithm is averaged, and one as bad as a failure.
 _SMALLEST_KL, _USELESS_KL = 1e-12, 100.0
 Metrics = dict[str, float]
-# A named pair: each task's loss, and its KL.
+# A named tuple: each task's loss, and then one or more KLs.
 Scores = Any
 
 
@@ -110,7 +110,7 @@ class Gradient(Protocol):
     """A training loss, by the gradient of its sum over a batch of tasks."""
 
     def gradient(self, model: Any, parameters: Parameters, tasks: Any) -> tuple[Parameters, Scores]:
-        """Returns the gradient in the parameters, and each task's loss and KL as a named pair."""
+        """Returns the gradient in the parameters, and each task's loss and KLs by name."""
 
 
 @dataclass(frozen=True)
@@ -250,11 +250,12 @@ def _split(batch: Any, count: int) -> list[Any]:
 
 def _summary(split: str, scores: list[Scores]) -> Metrics:
     """Averages over the tasks that worked, beside the share that did not."""
-    loss_name, kl_name = scores[0]._fields
-    loss, kl = (np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True))
-    worked = np.isfinite(loss) & np.isfinite(kl)
+    loss_name, *kl_names = scores[0]._fields
+    loss, *kls = (np.concatenate(part) for part in zip(*jax.device_get(scores), strict=True))
+    worked = np.isfinite([loss, *kls]).all(0)
     metrics = {"failed_share": 1 - worked.mean()}
     if worked.any():
         metrics[f"{loss_name}_mean"] = loss[worked].mean()
-        metrics[f"{kl_name}_geometric_mean"] = np.exp(np.log(kl[worked] + _SMALLEST_KL).mean())
+        for name, kl in zip(kl_names, kls, strict=True):
+            metrics[f"{name}_geometric_mean"] = np.exp(np.log(kl[worked] + _SMALLEST_KL).mean())
     return {f"{split}/{name}": float(value) for name, value in metrics.items()}

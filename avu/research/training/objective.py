@@ -20,8 +20,7 @@ from flax import struct
 from jax.flatten_util import ravel_pytree
 
 from avu import functional as F
-from avu.certificates.exact_posterior import moved_log_weights
-from avu.core.arrays import Matrices, Scalar, Vector, Vectors
+from avu.core.arrays import Matrices, PerDraw, Scalar, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
@@ -33,9 +32,8 @@ from avu.models.model import log_joint, total_loss
 from avu.research.training.tasks import Task
 from avu.statistics.state import State, holds_mean
 from avu.unlearners.amortized import Amortized
-from avu.unlearners.draw_map import DrawMap
 from avu.unlearners.gaussian import GaussianUnlearner
-from avu.unlearners.invariants import Network, Parameters, as_function, clip_backwards, clipped
+from avu.unlearners.invariants import Parameters, clipped
 from avu.unlearners.unlearner import Info, Request
 
 OBJECTIVES = ("plain", "weighted", "marginal")
@@ -47,8 +45,9 @@ ERROR_QUANTILE, _GUESS_WEIGHT = 0.9, 0.15
 _KL_FLOOR = 1e-11
 # Below this KL, the noise of a few draws would outweigh what a task has to teach.
 _SAMPLING_FLOOR = 0.01
-# A floor and a limit for the map of exact draws, whose loss is a logarithm.
-_DRAW_KL_FLOOR, _DRAW_GRADIENT_LIMIT = 1e-8, 3.0
+# Chosen by hand: the draws of a user's own distribution for each task, and a KL to the exact
+# posterior that leaves nothing to teach.
+_OWN_DRAWS, EXACT_KL_FLOOR = 32, 1e-6
 
 
 class Scores(NamedTuple):
@@ -56,6 +55,9 @@ class Scores(NamedTuple):
 
     eubo: Scalar
     kl_estimate: Scalar
+
+
+_Outcome = tuple[Scores, State | None]
 
 
 def gaussian_eubo(model: Family, task: Task, q: Gaussian) -> tuple[Scalar, Scalar]:
@@ -88,15 +90,62 @@ def gaussian_eubo(model: Family, task: Task, q: Gaussian) -> tuple[Scalar, Scala
     return energy.value + change, 0.5 * energy.squared_gradient_norm
 
 
+def task_key(task: Task) -> jax.Array:
+    """Returns a random key for one task. Its draw of W_l is fresh, so that serves as the seed."""
+    return jax.random.key(jax.lax.bitcast_convert_type(task.draws[0, 0].astype("float32"), "int32"))
+
+
+def sampled_eubo(
+    model: Family, task: Task, draws: Vectors, log_densities: PerDraw, by_path: bool = True
+) -> Scores:
+    """Estimates the EUBO of any distribution q, less log p(D), from its draws.
+
+    With w = p(W, D_r) / q(W), that is -mean log w. The gradient follows only the path of each draw,
+    so its noise vanishes as q nears the exact posterior.
+
+    Args:
+        model: The likelihood.
+        task: Gives the retained rows, and the prior after its last request.
+        draws: Reparameterised draws of q.
+        log_densities: log q at them, with no gradient through q's own parameters.
+        by_path: False for a q that cannot be reparameterised, such as a mixture. Then `draws` must
+            carry no gradient, and `log_densities` must. The gradient is the score function's, with
+            the mean of log w as its baseline.
+
+    Returns:
+        The EUBO, and an estimate of the KL to the exact posterior that carries no gradient.
+
+    References:
+        Roeder, Wu and Duvenaud (2017), Sticking the landing.
+    """
+    prior = _at_link(task.requests.prior, -1)
+    joints = jax.vmap(functools.partial(log_joint, model, prior, task.retained))(draws)
+    log_weights = joints - log_densities
+    fixed = jax.lax.stop_gradient(log_weights)
+    centred = fixed - fixed.mean()
+    eubo = -log_weights.mean() if by_path else (centred * (log_weights - fixed) - fixed).mean()
+    # A few draws miss the largest weights, and then their variance says more.
+    kl = jnp.maximum(jax.nn.logsumexp(centred) - jnp.log(len(draws)), centred.var() / 4)
+    return Scores(eubo, kl)
+
+
+def _eubo_of_own(model: Family, task: Task, q: Any) -> Scores:
+    """Applies `sampled_eubo` to a NumPyro distribution."""
+    draws, by_path = q.sample(task_key(task), (_OWN_DRAWS,)), q.has_rsample
+    q, draws = (jax.lax.stop_gradient(q), draws) if by_path else (q, jax.lax.stop_gradient(draws))
+    return sampled_eubo(model, task, draws, q.log_prob(draws), by_path)
+
+
 @dataclass(frozen=True)
 class TaskResult:
     """One task (D, D_e, W_l) and the network's answer to it: what an objective is given.
 
     Attributes:
         eubo: Equation (10) less a constant, so the KL to the exact posterior plus another.
-        kl_estimate: A one-pass estimate of the KL to the refit. It carries no gradient.
+        kl_estimate: A one-pass estimate of the KL to the refit or, for a user's own distribution,
+            of that to the exact posterior. It carries no gradient.
         kl_floor: A KL so small that this task has nothing more to teach. It carries no gradient.
-        posterior: The unlearned `Gaussian`.
+        posterior: The unlearned `Gaussian`, or the distribution that the network returned.
         before: The `Gaussian` that was fitted to all the rows.
         erased_loss, retained_loss: The functions w -> -log p(those rows | w).
     """
@@ -104,13 +153,13 @@ class TaskResult:
     eubo: Scalar
     kl_estimate: Scalar
     kl_floor: Scalar | float
-    posterior: Gaussian
+    posterior: Any
     before: Gaussian
     erased_loss: Callable[[Vector], Scalar]
     retained_loss: Callable[[Vector], Scalar]
 
     @classmethod
-    def of(cls, model: Family, task: Task, q: Gaussian, scores: Scores, floor: Any) -> "TaskResult":
+    def of(cls, model: Family, task: Task, q: Any, scores: Scores, floor: Any) -> "TaskResult":
         """Gathers what an objective is given, from a task and the posterior `q` that answers it."""
         rows = _erased_rows(task), task.retained
         losses = (functools.partial(total_loss, model, part) for part in rows)
@@ -197,7 +246,7 @@ def _control_variate(model: Family, task: Task, moved: Vectors, jacobians: Matri
     It cancels the draws' first-order noise. Under the Gaussian fit it also cancels what the map
     could gain by bending the draws towards the exact posterior, which is no part of unlearning.
     """
-    whole = whole_table(task)
+    whole = _whole_table(task)
     score = jax.grad(lambda draw: log_joint(model, task.statistic.prior, whole, draw))
     divergence = jnp.trace(jacobians, axis1=1, axis2=2) - moved.shape[1]
     return ((jax.vmap(score)(task.draws) * (moved - task.draws)).sum(1) + divergence).mean()
@@ -212,7 +261,7 @@ def _erased_rows(task: Task) -> Rows:
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:]), task.requests.rows)
 
 
-def whole_table(task: Task) -> Rows:
+def _whole_table(task: Task) -> Rows:
     """Returns a task's table D, as its retained rows followed by its erased ones."""
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), task.retained, _erased_rows(task))
 
@@ -241,7 +290,6 @@ class Loss(struct.PyTreeNode):
     network: Amortized
     objective: Static[Callable[[TaskResult], Scalar]] = struct.field(pytree_node=False)
 
-    @compiled(1)
     def gradient(
         self, model: Family, parameters: Parameters, tasks: Task
     ) -> tuple[Parameters, Scores]:
@@ -255,36 +303,56 @@ class Loss(struct.PyTreeNode):
         Returns:
             The gradient in the parameters, and each task's scores.
         """
+        gradient, (scores, _) = self.with_states(model, False, parameters, tasks)
+        return gradient, scores
+
+    @compiled(1, 2)
+    def with_states(
+        self, model: Family, wanted: bool, parameters: Parameters, tasks: Task
+    ) -> tuple[Parameters, _Outcome]:
+        """Does what `gradient` does and, if they are `wanted`, also gives the unlearned states."""
+        gradient, (scores, states) = self._gradient(model, parameters, tasks)
+        return gradient, (scores, states if wanted else None)
+
+    def _gradient(
+        self, model: Family, parameters: Parameters, tasks: Task
+    ) -> tuple[Parameters, _Outcome]:
         chex.assert_rank([tasks.draws, tasks.retained.x, tasks.requests.rows.x], [3, 3, 4])
         chex.assert_equal_shape_prefix(jax.tree.leaves(tasks), 1)
-        network, of_task = self.network, self._of_gaussians
+        network, of_task = self.network, self._of_distributions
         limit = getattr(self.objective.value, "gradient_limit", _GRADIENT_LIMIT)
         if network.marginal and not holds_mean(network.needs):
             of_task, limit = self._of_moved_draws, 3 * limit
         elif network.is_structured:
             # Clipping at its few coefficients needs only one backward pass for the whole batch.
-            def total(parameters: Parameters) -> tuple[Scalar, Scores]:
+            def total(parameters: Parameters) -> tuple[Scalar, _Outcome]:
                 clipping = replace(network, parameters=parameters).clipping(limit)
-                losses, scores = jax.vmap(lambda task: of_task(model, clipping, task))(tasks)
-                return losses.sum(), scores
+                losses, outcomes = jax.vmap(lambda task: of_task(model, clipping, task))(tasks)
+                return losses.sum(), outcomes
 
             return jax.grad(total, has_aux=True)(parameters)
 
-        def of(task: Task) -> tuple[Parameters, Scores]:
-            gradient, scores = jax.grad(
+        def of(task: Task) -> tuple[Parameters, _Outcome]:
+            gradient, outcome = jax.grad(
                 lambda at: of_task(model, replace(network, parameters=at), task), has_aux=True
             )(parameters)
             flat, restore = ravel_pytree(gradient)
-            return restore(jnp.asarray(clipped(flat, limit))), scores
+            return restore(jnp.asarray(clipped(flat, limit))), outcome
 
-        gradients, scores = jax.vmap(of)(tasks)
-        return jax.tree.map(lambda part: part.sum(0), gradients), scores
+        gradients, outcomes = jax.vmap(of)(tasks)
+        return jax.tree.map(lambda part: part.sum(0), gradients), outcomes
 
-    def _of_gaussians(self, model: Family, network: Amortized, task: Task) -> tuple[Scalar, Scores]:
+    def _of_distributions(
+        self, model: Family, network: Amortized, task: Task
+    ) -> tuple[Scalar, _Outcome]:
         """With a mean in T(D) this covers (4) too, since moved draws are then Gaussian."""
 
-        def of(draw: Vector) -> tuple[Scalar, Scores]:
-            info = follow_chain(model, network, task, draw)[1]
+        def of(draw: Vector) -> tuple[tuple[Scalar, Scores], State]:
+            state, info = follow_chain(model, network, task, draw)
+            if (own := info.distribution) is not None:
+                scores = _eubo_of_own(model, task, own)
+                attempt = TaskResult.of(model, task, own, scores, EXACT_KL_FLOOR)
+                return (self._judged(attempt), scores), state
             scores = Scores(*gaussian_eubo(model, task, info.posterior))
             floor: Any = _KL_FLOOR
             guessing: Any = 0.0
@@ -294,15 +362,17 @@ class Loss(struct.PyTreeNode):
                 if len(task.requests.rows.x) == 1:
                     guessing = _GUESS_WEIGHT * _quantile_loss(scores.kl_estimate, log_guess)
             attempt = TaskResult.of(model, task, info.posterior, scores, floor)
-            return self._judged(attempt) + guessing, scores
+            return (self._judged(attempt) + guessing, scores), state
 
-        return jax.tree.map(jnp.mean, jax.vmap(of)(jnp.asarray(task.draws)))
+        results, states = jax.vmap(of)(jnp.asarray(task.draws))
+        loss, scores = jax.tree.map(jnp.mean, results)
+        return loss, (scores, jax.tree.map(lambda part: part[0], states))
 
     def _of_moved_draws(
         self, model: Family, network: Amortized, task: Task
-    ) -> tuple[Scalar, Scores]:
+    ) -> tuple[Scalar, _Outcome]:
         attempt = moved_draws_attempt(model, network, task)
-        return self._judged(attempt), Scores(attempt.eubo, attempt.kl_estimate)
+        return self._judged(attempt), (Scores(attempt.eubo, attempt.kl_estimate), None)
 
     def _judged(self, attempt: TaskResult) -> Scalar:
         loss = self.objective.value(attempt)
@@ -318,52 +388,3 @@ def _quantile_loss(kl: Scalar, log_guess: Scalar) -> Scalar:
     """
     miss = jnp.log(kl + 0.01 * _KL_FLOOR) - jnp.logaddexp(log_guess, jnp.log(0.02 * _KL_FLOOR))
     return jnp.maximum(ERROR_QUANTILE * miss, (ERROR_QUANTILE - 1) * miss)
-
-
-class DrawObjective(struct.PyTreeNode):
-    """The training loss for a map f of exact posterior draws.
-
-    With w = p(f(W), D_r) det f'(W) / p(W, D) at draws W of the exact posterior,
-
-        EUBO = -mean log w    and    (4) = log mean w - mean log w.
-
-    The first term of (4) is the constant -log p(D_e|D_r). Estimating it from the same draws cancels
-    most of their noise. The loss is the logarithm of (4), so that easy tasks count too.
-
-    Attributes:
-        gaussian: The update that gives the map's affine part. It is not trained here.
-
-    References:
-        Jose and Simeone (2021), A Unified PAC-Bayesian Framework for Machine Unlearning via
-        Information Risk Minimization, equations (4) and (10).
-    """
-
-    gaussian: GaussianUnlearner
-
-    @compiled(1)
-    def gradient(
-        self, model: Family, parameters: Parameters, tasks: Task
-    ) -> tuple[Parameters, Scores]:
-        """Returns the gradient of the loss summed over a batch, and each task's scores."""
-
-        def total(parameters: Parameters) -> tuple[Scalar, Scores]:
-            draw_map = _ClippedMap(parameters)
-            scores = jax.vmap(lambda task: self._scores(model, draw_map, task))(tasks)
-            return jnp.log(scores.kl_estimate + _DRAW_KL_FLOOR).sum(), scores
-
-        return jax.grad(total, has_aux=True)(parameters)
-
-    def _scores(self, model: Family, draw_map: DrawMap, task: Task) -> Scores:
-        old, request = task.statistic, _at_link(task.requests, 0)
-        new, _ = follow_chain(model, self.gaussian, task, old.mean)
-        sides = [(old.prior, whole_table(task)), (request.prior, task.retained)]
-        log_weights = moved_log_weights(model, draw_map, (old, new, request), sides, task.draws)
-        centred = log_weights - log_weights.mean()
-        return Scores(-log_weights.mean(), jnp.log1p(jnp.expm1(centred).mean()))
-
-
-class _ClippedMap(DrawMap):
-    def network(self) -> Network:
-        assert self.parameters is not None
-        network = as_function(self.parameters)
-        return lambda invariants: clip_backwards(network(invariants), _DRAW_GRADIENT_LIMIT)

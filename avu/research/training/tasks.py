@@ -17,7 +17,6 @@ from avu.core.compilation import compiled
 from avu.core.errors import ConvergenceError, InputError
 from avu.core.gaussian import Gaussian, inverse_factor
 from avu.core.rows import Rows
-from avu.learners.nuts import run_chains
 from avu.learners.variational import GaussianLearner
 from avu.models.coding import refit_prior
 from avu.models.family import Family
@@ -32,8 +31,8 @@ from avu.research.training.simulation import (
 from avu.statistics.state import State, Statistic
 from avu.unlearners.unlearner import Request
 
-# Chosen by hand: tries at a table that can be fitted, and the length of a short NUTS chain.
-_MAX_ATTEMPTS, _WARM_UP, _KEPT = 20, 60, 192
+# Chosen by hand: tries at a table that can be fitted.
+_MAX_ATTEMPTS = 20
 _Tree = TypeVar("_Tree")
 
 
@@ -196,7 +195,6 @@ class FittedTable(NamedTuple):
     posterior: Gaussian
     statistic: State
     problem: Problem
-    draws: Vectors | None = None
 
 
 class _Plan(NamedTuple):
@@ -302,9 +300,9 @@ class Sampler:
             if rescales:
                 prior = refit_prior(self.model, prior, retained, table.problem.scales_indicators)
             priors.append(prior)
-        return _Plan(chosen, index, weight, stack(priors), self.draws(rng, table))
+        return _Plan(chosen, index, weight, stack(priors), self._draws(rng, table))
 
-    def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
+    def _draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
         """Returns draws of W_l from the table's fit, in antithetic pairs mean +- deviation."""
         posterior = table.posterior
         noise = rng.standard_normal((-(-self.n_draws // 2), posterior.mean.size))
@@ -327,21 +325,3 @@ def _assembled(bank: tuple[State, Rows, Gaussian], plans: _Plan) -> Task:
 def stack(trees: Sequence[_Tree]) -> _Tree:
     """Stacks pytrees of one structure along a new first axis, on the host."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
-
-
-@dataclass(frozen=True)
-class ExactSampler(Sampler):
-    """Each table gets one short chain of NUTS, and each task a few of its draws."""
-
-    def table(self, rng: np.random.Generator) -> FittedTable:
-        """Draws and fits a table, and samples its exact posterior."""
-        table = super().table(rng)
-        keys = jax.random.split(jax.random.key(rng.integers(2**31)), 1)
-        prior, start = table.statistic.prior, table.posterior
-        draws, _ = run_chains(self.model, _WARM_UP, _KEPT, prior, table.rows, start, keys, 0.8)
-        return table._replace(draws=np.asarray(draws[0]))
-
-    def draws(self, rng: np.random.Generator, table: FittedTable) -> Vectors:
-        """Returns some of the table's draws from NUTS, as W_l."""
-        assert table.draws is not None
-        return rng.choice(table.draws, self.n_draws, replace=self.n_draws > _KEPT)

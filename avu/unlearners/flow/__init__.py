@@ -1,0 +1,1 @@
+"""The network's second stage, which bends a state's Gaussian towards the exact posterior."""

@@ -1,0 +1,2 @@
+# The network has its first stage alone.
+name: gaussian
