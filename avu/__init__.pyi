@@ -13,6 +13,7 @@ from .crossval.validate import cross_validate as cross_validate
 from .models.catalogue import Likelihood as Likelihood
 from .models.catalogue import NumPyroModel as NumPyroModel
 from .models.catalogue import from_numpyro as from_numpyro
+from .store.adopting import adopt as adopt
 from .store.certification import Certification as Certification
 from .store.ledger import Receipt as Receipt
 from .store.model import FittedModel as FittedModel

@@ -30,7 +30,18 @@ import jax.numpy as jnp
 import numpy as np
 import yaml
 
-from avu.core.arrays import Array, Design, PerRow, Scalar, Status, Vector, cast, widest_float
+from avu.core.arrays import (
+    Array,
+    Design,
+    PerRow,
+    Scalar,
+    Status,
+    Vector,
+    cast,
+    status_of,
+    widest_float,
+)
+from avu.core.batches import batches_of
 from avu.core.compilation import array_namespace, double_precision, to_host, tracing
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, IndependentNormal, compiled_kl
@@ -46,12 +57,15 @@ from avu.models.family import Family
 from avu.models.heads import HEADS
 from avu.models.linear import Ridge
 from avu.models.model import Model
+from avu.models.network import BoundNetwork, Network
 from avu.statistics.estimate import fit_error
+from avu.statistics.network_state import NetworkState
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic, holds_mean
 from avu.unlearners.amortized import Weights, load_weights
 from avu.unlearners.flow.axes import has_skew
 from avu.unlearners.flow.network import FlowNetwork, shipped_flow
 from avu.unlearners.methods import DEFAULT, method_for
+from avu.unlearners.scrubs.distillation import Distillation, Relearning
 from avu.unlearners.unlearner import Info, Repair, Request, Unlearner
 
 if TYPE_CHECKING:
@@ -67,6 +81,7 @@ __all__ = [
     "load_flow",
     "load_unlearner",
     "model",
+    "network",
     "repair",
     "summarize",
     "unlearn",
@@ -120,11 +135,7 @@ def model(
         )
     if not (isinstance(n_columns, numbers.Integral) and n_columns > 0):
         raise InputError(f"n_columns must be a whole number of at least 1, not {n_columns!r}")
-    if not (isinstance(prior_scale, numbers.Real) and 0 < float(prior_scale) < np.inf):
-        raise InputError(
-            f"prior_scale must be a positive number, not {prior_scale!r}; "
-            "to trace a prior, pass it to learn"
-        )
+    _require_scale(prior_scale)
     if found.target == "classes":
         if not (isinstance(n_classes, numbers.Integral) and n_classes > 1):
             raise InputError(
@@ -134,6 +145,32 @@ def model(
     elif n_classes is not None:
         raise InputError(f"n_classes is for the softmax and ordinal models, not for {found.name}")
     return BayesianModel(found, int(n_columns), float(prior_scale))
+
+
+def network(
+    module: Any, loss: Callable[[Any, Any], PerRow], prior_scale: float = 1.0, trainable: Any = None
+) -> Network:
+    """Gives a Flax network that you train yourself, for `summarize`, `unlearn` and `repair`.
+
+    It may classify, with up to 1,000 classes, or predict numbers. Its inputs are one array of any
+    shape, which is read as tokens if it holds integers and the module has an `nnx.Embed`. Its calls
+    cannot be traced, and their `kl_estimate` is infinite, since no estimate could be trusted.
+
+    Args:
+        module: A Flax NNX module that is called on a batch. It is never changed. Dropout is off.
+        loss: `loss(outputs, y)` gives one number for each row, as Optax's losses do.
+        prior_scale: The steps add the penalty of Normal(0, `prior_scale`) on each weight.
+        trainable: An NNX filter, which is `nnx.Param` by default. Whatever it leaves out is frozen,
+            and is not unlearnt.
+
+    Returns:
+        An object to pass to the other functions.
+
+    Raises:
+        InputError: If a trainable layer keeps batch statistics, which no step would erase.
+    """
+    _require_scale(prior_scale)
+    return Network(module, loss, float(prior_scale), ... if trainable is None else trainable)
 
 
 def learn(
@@ -165,8 +202,8 @@ def learn(
         trials: For "logistic" and "probit": each row's number of trials, of which y succeeded.
         prior: A `Gaussian` to use in place of the model's.
         learner: "variational", or "laplace" for the mode and its curvature. "mode" finds the same
-            point for a wide "logistic", "softmax" or "ridge" model, and keeps the inverse Hessian,
-            so that a request costs O(d^2) for each row. It has a statistic of its own.
+            point for a wide "logistic", "softmax", "poisson" or "ridge" model, and keeps the
+            inverse Hessian, so that a request costs O(d^2) for each row. Its statistic is its own.
         start: A `Gaussian` to start the search from.
         statistic: What T(D) holds: "none", "curvature", "gaussian" or "cubic". By default it is
             "cubic" up to 128 parameters, and "gaussian" above.
@@ -196,10 +233,10 @@ def learn(
 
 
 def summarize(
-    model: BayesianModel,
-    params: Vector,
-    x: Design,
-    y: PerRow,
+    model: BayesianModel | Network,
+    params: Vector | Any,
+    x: Design | Any,
+    y: PerRow | None = None,
     weights: PerRow | None = None,
     *,
     offset: PerRow | None = None,
@@ -217,18 +254,25 @@ def summarize(
     The further the fit had stopped from its optimum, the larger that request's error and estimate.
 
     Args:
-        model: From `model`. Its prior must be the penalty that the fit had.
-        params: The fitted parameters, as one vector in the order of a state's `mean`.
-        x, y, weights, offset, trials: The rows that they were fitted to, as for `learn`.
+        model: From `model`, whose prior must be the penalty that the fit had, or from `network`.
+        params: The fitted parameters, as one vector in the order of a state's `mean`. A network's
+            are a state of its module, such as `nnx.state(module, nnx.Param)`.
+        x, y, weights, offset, trials: The rows that they were fitted to, as for `learn`. For a
+            network, here and in `unlearn` and `repair`, `x` alone may be an iterable of (x, y) or
+            (x, y, weights) batches, which is read once.
         prior, statistic, summary: As for `learn`.
         learner: Whose form of state to make: "laplace" or "mode". By default it is "mode" for a
-            "logistic", "softmax" or "ridge" model of over 128 parameters, unless the call is traced
-            or gives a prior or a statistic.
+            "logistic", "softmax", "poisson" or "ridge" model of over 128 parameters, unless the
+            call is traced or gives a prior or a statistic.
 
     Returns:
         The state, whose `params` are the given ones; and information as from `learn`. Its
         `kl_estimate` is g' S g / 2, which estimates how far the parameters are from the optimum.
     """
+    if isinstance(model, Network):
+        batches = _batches(x, y, weights, offset, prior, learner, statistic, summary, trials)
+        state = NetworkState.of(*BoundNetwork.of(model, params), model.prior_scale, batches)
+        return state, Fit(None, status_of(True, bool(jnp.isfinite(state.mean).all())), 1, np.inf)
     size = _prior(model, prior).mean.size
     if learner is None:
         plain = prior is None and statistic is None and summary is None and trials is None
@@ -245,9 +289,9 @@ def summarize(
 
 
 def unlearn(
-    model: BayesianModel | Model,
+    model: BayesianModel | Network | Model,
     state: State,
-    x: Design | Rows | Request,
+    x: Design | Rows | Request | Any,
     y: PerRow | None = None,
     weights: PerRow | None = None,
     unlearner: Any = "avu",
@@ -275,6 +319,13 @@ def unlearn(
         the KL to a refit, for all requests since `learn`. The estimate carries no gradient.
     """
     on_host = _is_on_host(state)
+    if bound := _bound(model, state):
+        if not isinstance(unlearner, Unlearner) and unlearner != DEFAULT:
+            raise InputError(f"a network has the one method {DEFAULT}, and not {unlearner!r}")
+        request = Request(_batches(x, y, weights, offset, prior, trials), state.prior)
+        return (Distillation() if unlearner == DEFAULT else unlearner).unlearn(
+            bound, state, request
+        )
     if not isinstance(unlearner, Unlearner):
         method = method_for(state.curvature, unlearner, dtype=widest_float().name)
         if method.reads_retained:
@@ -288,7 +339,7 @@ def unlearn(
 
 
 def repair(
-    model: BayesianModel | Model,
+    model: BayesianModel | Network | Model,
     state: State,
     x: Design | Any,
     y: PerRow | None = None,
@@ -309,7 +360,7 @@ def repair(
         x, y, weights, offset, trials: Exactly the rows that stay, as for `learn`.
         passes: The most times that the search reads the rows, the first of which only measures
             where it starts. By default it goes on until it is within 1e-8 nats. A dense state then
-            takes one more pass to renew T(D).
+            takes one more pass to renew T(D). A network takes four passes by default.
         method: A `Repair` of your own, in place of that search.
 
     Returns:
@@ -319,6 +370,9 @@ def repair(
     on_host = _is_on_host(state)
     if passes is not None and not (isinstance(passes, numbers.Integral) and passes > 0):
         raise InputError(f"passes must be a whole number of at least 1, not {passes!r}")
+    if bound := _bound(model, state):
+        batches = _batches(x, y, weights, offset, trials)
+        return (method or Relearning(passes)).repair(bound, state, batches)
     method = method or replace(method_for(state.curvature, DEFAULT).polish, passes=passes)
     likelihood, rows = _inputs(model, x, y, weights, offset, trials, on_host)
     if on_host and rows is not x and not np.isclose(rows.n_rows, state.n_rows):
@@ -348,10 +402,13 @@ def distribution(
     from avu.unlearners.flow.distribution import FlowDistribution, gaussian_of  # slow to import
 
     if not (isinstance(family, FlowNetwork) or str(family) in ("flow", "gaussian")):
-        raise InputError(f"unknown family {family!r}; choose flow, gaussian or one from load_flow")
+        shown = family if isinstance(family, str) else type(family).__name__
+        raise InputError(f"unknown family {shown!r}; choose flow, gaussian or one from load_flow")
     on_host = _is_on_host(state)
-    if not holds_mean(state.rung):
+    if isinstance(state, NetworkState) or not holds_mean(state.rung):
         raise InputError(f"the {state.rung!r} statistic holds no posterior mean")
+    if isinstance(model, BayesianModel) and model.prior.mean.size != state.mean.size:
+        raise InputError(f"the state has {state.mean.size} parameters, so it is not of this model")
     wide, network = _widened(state, on_host), family if isinstance(family, FlowNetwork) else None
     if has_skew(state) and (network or family == "flow"):
         return FlowDistribution(cast((network or shipped_flow())(wide), state.mean.dtype))
@@ -439,6 +496,11 @@ def load_flow(run: str | os.PathLike[str]) -> FlowNetwork:
 
 
 def _gaussian(state: State | Gaussian) -> Gaussian:
+    if hasattr(state, "log_prob"):
+        raise InputError(
+            "this closed form is for a state or a Gaussian; for a distribution q, average "
+            "q.log_prob over its draws"
+        )
     q = state.posterior if isinstance(state, State) else Gaussian(state.mean, state.precision)
     return cast(q, widest_float())
 
@@ -446,6 +508,31 @@ def _gaussian(state: State | Gaussian) -> Gaussian:
 def _precision_of(state: State | Gaussian) -> AbstractContextManager[None]:
     """A state at its mode is in float64, whatever JAX is set to."""
     return double_precision() if isinstance(state, State) and _is_on_host(state) else nullcontext()
+
+
+def _require_scale(prior_scale: Any) -> None:
+    if not (isinstance(prior_scale, numbers.Real) and 0 < float(prior_scale) < np.inf):
+        raise InputError(
+            f"prior_scale must be a positive number, not {prior_scale!r}; "
+            "to trace a prior, pass it to learn"
+        )
+
+
+def _bound(model: Any, state: State) -> BoundNetwork | None:
+    """The network that a state holds, if the call is about one."""
+    if isinstance(model, Network) != isinstance(state, NetworkState):
+        raise InputError("the state was not made with this model")
+    return state.network if isinstance(state, NetworkState) else None
+
+
+def _batches(x: Any, y: Any, weights: Any, *others: Any) -> Any:
+    if tracing():
+        raise InputError(
+            "a network's calls decide on the host what to do, so they cannot be traced"
+        )
+    if any(other is not None for other in others):
+        raise InputError("a network's rows have only x, y and weights, and take no other options")
+    return batches_of(x, y, weights)
 
 
 def _learner(given: str | Learner) -> Learner:
@@ -511,6 +598,8 @@ def _returned(result: Any, like: Any) -> Any:
 
 
 def _checked(model: Any) -> BayesianModel:
+    if isinstance(model, Network):
+        raise InputError("a network serves summarize, unlearn and repair; train it yourself")
     if not isinstance(model, BayesianModel):
         raise InputError(f"the model must come from avu.functional.model, not be {model!r}")
     return model

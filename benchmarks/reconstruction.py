@@ -24,7 +24,8 @@ from avu.reports.report import Recovery
 from avu.research.evaluation.reconstruction import N_GUESSES, SIZES, Guess, View, recovery
 from avu.store import requests
 from avu.store.escalation import Candidate
-from benchmarks.hard_requests.models import RARE, SUBJECTS, Subject
+from avu.store.in_blocks import InBlocks
+from benchmarks.hard_requests.models import RARE, SUBJECTS, Subject, fitted
 from benchmarks.hard_requests.requests import by_influence
 
 KINDS = ("random", "influential", "rare")
@@ -69,8 +70,7 @@ class Game:
         self.of_refit, self.raw = self.view(refit), refit._ledger.snapshot.preprocessor
 
     def fitted(self, rows: pd.DataFrame) -> avu.FittedModel:
-        target = None if "formula" in self.options else "y"
-        return avu.fit(pd.concat([self.rest, rows]), target, "id", **self.options)
+        return fitted(pd.concat([self.rest, rows]), self.options)
 
     def stored(self, model: avu.FittedModel) -> tuple[dict[str, Any], list[float]]:
         model.save(self.path, overwrite=True)
@@ -83,6 +83,9 @@ class Game:
             curvature, _ = model._ledger.snapshot.state.curvature, arrays.pop("inverse")
             arrays["mean"] = curvature.head.coefficients(arrays["mean"]).ravel()
             arrays["covariance"] = curvature.inverse.dense()
+        if "blocks" in arrays:
+            del arrays["blocks"]
+            arrays["covariance"] = model.posterior.covariance + 1e-9 * np.eye(arrays["mean"].size)
         if "draws" in arrays:  # two runs of a sampler can be compared only by their moments
             arrays["draws"] = arrays["draws"].mean((0, 1))
         logged = [header["receipts"][-1].get(key, 0.0) for key in ("kl_estimate", "kl_bound")]
@@ -103,7 +106,9 @@ class Game:
             views[name] = list(map(self.view, models))
         # The old point, in the coordinates that the remaining rows have.
         old, new = before._ledger.snapshot, models[0]._ledger.snapshot
-        if "covariance" in self.refit:
+        if isinstance(new, InBlocks):
+            step = new.state.mean - old.state.mean
+        elif "covariance" in self.refit:
             step = new.state.curvature.head.coefficients(new.state.mean - old.state.mean).ravel()
         else:
             matrix, shift = new.preprocessor.model.reparametrisation(new.preprocessor.scaling)
@@ -117,10 +122,7 @@ def attacked(
     """For each size of request, the result against the model and against both controls."""
     rest, guessed, others = population(subject, kind, seed)
     rng, options = np.random.default_rng(seed), subject.options
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        warnings.catch_warnings(action="ignore", category=avu.AvuWarning),
-    ):
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         game = Game(rest, options, Path(folder))
         rows = [guessed[i : i + 1] for i in range(len(guessed))]
         singles = list(map(game.erased, rows))

@@ -257,3 +257,29 @@ def test_a_stored_model_without_a_flow_summarises_its_gaussian(options):
     q = model.distribution()
     np.testing.assert_allclose(q.variance, sd**2, rtol=1e-6)
     assert np.isfinite(q.log_prob(q.sample(jax.random.key(0))))
+
+
+@pytest.mark.parametrize("family", ["flow", "gaussian"])
+def test_a_distribution_that_float32_cannot_resolve_is_refused_there(family):
+    rows = customers()
+    model = avu.fit(rows.assign(age=rows.age + 1.7e9), "y", "customer")
+    with jax.enable_x64(False):
+        assert avu.fit(rows, "y", "customer").distribution(family).event_shape == (6,)
+        with pytest.raises(avu.InputError, match="jax_enable_x64"):
+            model.distribution(family)
+    q = model.distribution(family)
+    near = avu.fit(rows, "y", "customer").distribution(family)
+    entropies = [
+        -each.log_prob(each.sample(jax.random.key(0), (4000,))).mean() for each in (q, near)
+    ]
+    assert entropies[0] == pytest.approx(entropies[1], abs=0.2)
+
+
+def test_a_sketch_gives_a_flow_that_beats_the_gaussian():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(120, 30))
+    y = x[:, :5].sum(1) / 2 + rng.logistic(size=120) > 0
+    model = avu.fit(x, y, range(120), standardize=False, intercept_scale=1.0)
+    design = np.column_stack([np.ones(120), x])
+    flow, plain = (kl_to_exact(model.distribution(f), design, y, 1.0) for f in ("flow", "gaussian"))
+    assert model.statistic == "sketch" and 0 < 1.5 * flow < plain

@@ -21,6 +21,8 @@ from avu.models.model import total_losses
 Unlearned: TypeAlias = Any
 # Chosen by hand: the draws of an average, and the most that are held in the flow at once.
 DRAWS, _AT_ONCE = 4000, 2000
+# Chosen by hand: below this mean square of their log ratio, two distributions count as close.
+_CLOSE = 0.1
 
 
 class Average(NamedTuple):
@@ -52,11 +54,16 @@ def log_density_of(q: Unlearned, points: Vectors) -> np.ndarray:
 
 
 def divergence(q: Unlearned, p: Unlearned, rng: np.random.Generator) -> Average:
-    """Gives KL(q || p): in closed form for two Gaussians, and otherwise as mean_q log(q / p)."""
+    """Gives KL(q || p): in closed form for two Gaussians, and otherwise from draws of q.
+
+    With r = log(q / p) it is the mean of r. Where the two are close, exp(-r) - 1 is added, whose
+    mean is zero. That cancels most of the noise, and makes every term positive.
+    """
     if isinstance(q, Gaussian) and isinstance(p, Gaussian):
         return Average(float(compiled_kl(q, p)))
     draws = draws_of(q, rng)
-    return Average.of(log_density_of(q, draws) - log_density_of(p, draws))
+    ratios = log_density_of(q, draws) - log_density_of(p, draws)
+    return Average.of(ratios + np.expm1(-ratios) if np.mean(ratios**2) < _CLOSE else ratios)
 
 
 def expected_loss(model: Family, q: Unlearned, rows: Rows, rng: np.random.Generator) -> Average:

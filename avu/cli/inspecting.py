@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -18,19 +17,24 @@ from avu.reports.text import cell_text, certificates_table, dumps, number, text_
 
 def show(path: ModelFile, as_json: Json = False) -> None:
     """Print the posterior, in the raw columns' units."""
+    from avu.statistics.blocks import MAX_WHOLE_PARAMETERS
+
     model = avu.load(path)
     posterior, prep = model.posterior, model._ledger.preprocessor
     label = prep.schema.modelled_class(prep.model)
     if as_json:
         facts = {name: getattr(model, name) for name in ("n_rows", "kl_estimate", "statistic")}
         facts |= {"modelled_class": label, "hash": model.receipts[-1].hash}
-        print(dumps(asdict(posterior) | facts))
+        facts |= {"names": posterior.names, "mean": posterior.mean, "sd": posterior.sd}
+        if len(posterior.names) <= MAX_WHOLE_PARAMETERS:
+            facts["covariance"] = posterior.covariance
+        print(dumps(facts))
         return
     if label:
         print(f"A model of P({prep.schema.target} = {label}).")
     print(f"{model.n_rows} rows; estimated KL to retraining {model.kl_estimate:.3g} nats.\n")
-    lines = zip(posterior.names, posterior.mean, posterior.covariance.diagonal(), strict=True)
-    rows = [[name, f"{mean:.6g}", f"{variance**0.5:.3g}"] for name, mean, variance in lines]
+    lines = zip(posterior.names, posterior.mean, posterior.sd, strict=True)
+    rows = [[name, f"{mean:.6g}", f"{sd:.3g}"] for name, mean, sd in lines]
     print(text_table(rows, ("parameter", "mean", "sd")))
 
 

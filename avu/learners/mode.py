@@ -1,6 +1,7 @@
 """Fits a wide linear head at its mode, and computes the inverse Hessian there.
 
-A head is a ridge, logistic or softmax regression on fixed features. The work is done in NumPy.
+A head is a ridge, Poisson, logistic or softmax regression on fixed features. The work is done in
+NumPy. A softmax with many classes keeps only blocks of its Hessian, and `blocks` fits it.
 """
 
 import functools
@@ -15,20 +16,20 @@ from avu.core.arrays import Status, Vector
 from avu.core.errors import InputError
 from avu.core.gaussian import IndependentNormal
 from avu.core.rows import Rows, parts_of
+from avu.learners import blocks
 from avu.learners.lbfgs import Reached, descend
 from avu.learners.learner import Fit, Learner
 from avu.models.coding import Coding
 from avu.models.head_hessian import Symmetric, pair_variances
 from avu.models.head_objective import HeadObjective
 from avu.models.heads import Coefficients, Penalty, head_of
+from avu.statistics.blocks import in_blocks
 from avu.statistics.estimate import AccumulatedError
 from avu.statistics.inverse import StoredInverse
 from avu.statistics.proof import FIT_AIM, Proof
 from avu.statistics.state import Prior, State, Statistic
 from avu.statistics.traces import ThirdOrderTraces
 
-# The inverse Hessian of a logistic head then takes 800 MB.
-MAX_PARAMETERS = 10_000
 # All chosen by hand. A descent from the exact Hessian needs no more than `FEW_PASSES`. A rough one
 # is taken again after `_PATIENCE` passes, up to `_ROUNDS` times.
 FEW_PASSES, _PATIENCE, _ROUNDS = 12, 20, 30
@@ -40,7 +41,7 @@ _CHEAP = 10**9
 
 
 class Mode(Learner[Coding]):
-    """Minimises F, the rows' summed loss plus the prior's penalty, and keeps a `StoredInverse`.
+    """Minimises F, the rows' summed loss plus the prior's penalty, and keeps its inverse Hessian.
 
     Attributes:
         proved: Whether the state also gets a `Proof`, which takes further passes.
@@ -57,8 +58,14 @@ class Mode(Learner[Coding]):
         self, model: Coding, prior: Prior, rows: Any, statistic: Statistic, start: Any
     ) -> tuple[State, Fit]:
         objective = replace(objective_of(model, prior, rows), on_pass=self.on_pass)
-        first = prior.mean if start is None else start.mean
-        return converged(objective, objective.head.coefficients(first), self.proved)
+        first = objective.head.coefficients(prior.mean if start is None else start.mean)
+        if not in_blocks(objective.head, first.shape[1]):
+            return converged(objective, first, self.proved)
+        try:
+            with np.errstate(all="ignore"):
+                return blocks.converged(objective, first)
+        except np.linalg.LinAlgError:
+            return _failed(objective)
 
     def summarize(
         self, model: Coding, prior: Prior, parameters: Vector, rows: Any, statistic: Statistic
@@ -66,7 +73,9 @@ class Mode(Learner[Coding]):
         objective = objective_of(model, prior, rows)
         head, w = objective.head, objective.head.coefficients(parameters)
         try:
-            state, data = measured(objective, w, False), objective.at(w)[1] - objective.penalty * w
+            whole = not in_blocks(head, w.shape[1])
+            state = measured(objective, w, False) if whole else blocks.measured(objective, w, 0.0)
+            data = objective.at(w)[1] - objective.penalty * w
         except np.linalg.LinAlgError:
             return _failed(objective)
         gradient = head.parameters(data) + prior.precisions * parameters
@@ -150,7 +159,7 @@ def minimum(objective: HeadObjective, start: Coefficients, aim: float) -> Reache
     reached = Reached(start, start, np.inf, 0.0, 0)
     for turn in range(_ROUNDS):
         # Rough ones can miss a direction that few rows have, so the later rounds are Newton's.
-        exact = objective.head.quadratic or turn >= _ROUNDS // 5
+        exact = objective.head.quadratic or turn >= _ROUNDS // 5 or not objective.penalty[1:].all()
         inverse = (objective.hessian if exact else objective.rough_hessian)(reached.w).inverse()
         more = descend(objective.at, inverse.times, reached.w, aim, _PATIENCE)
         stalled = exact and more.error < 1e-6 and more.error > reached.error / 2

@@ -24,11 +24,13 @@ class Coding(Model):
         target: The kind of value that the target holds.
         ordered: Whether the order of its classes matters.
         scales_target: Whether standardising a table covers its target.
+        whole_counts: Whether a target that is a count must be a whole number.
     """
 
     target: ClassVar[Literal["binary", "classes", "count", "positive", "real"]] = "real"
     ordered: ClassVar[bool] = False
     scales_target: ClassVar[bool] = False
+    whole_counts: ClassVar[bool] = True
 
     @property
     def n_outputs(self) -> int:

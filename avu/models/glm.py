@@ -313,3 +313,10 @@ class Poisson(LogLink, GeneralisedLinear):
         """Gives the expectations in closed form, from E exp(t) = exp(mean + variance / 2)."""
         rate = self.mean_response(mean, variance)
         return rate - y * mean + gammaln(y + 1), rate - y, rate, rate
+
+
+@dataclass(frozen=True)
+class PoissonRates(Poisson):
+    """The same loss for a target that may be any rate, as scikit-learn allows."""
+
+    whole_counts = False

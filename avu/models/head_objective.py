@@ -53,8 +53,11 @@ class HeadObjective:
 
     def error(self, w: Coefficients, mode: Coefficients) -> float:
         """Gives (w - mode)' H (w - mode) / 2, where H is the Hessian at the mode."""
-        moves = self.head.pairs @ (w - mode)
-        each = ((self.curvatures(mode, r) * (r.x @ moves.T) ** 2).sum() for r in self.parts)
+        head, parts = self.head, self.parts
+        each = (
+            rows.weight @ head.curvature_along(head.predictors(mode, rows), rows.x @ (w - mode).T)
+            for rows in parts
+        )
         return float(sum(each) + (self.penalty * (w - mode) ** 2).sum()) / 2
 
     def hessian(self, w: Coefficients) -> Symmetric:

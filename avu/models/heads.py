@@ -1,7 +1,7 @@
-"""NumPy code for the three convex models that can be fitted at their mode, called heads.
+"""NumPy code for the convex models that can be fitted at their mode, called heads.
 
-They are ridge, logistic and softmax regression. Each has a loss of r linear predictors t = W x for
-each row. That row's Hessian in t is
+They are ridge, Poisson, logistic and softmax regression. Each has a loss of r linear predictors
+t = W x for each row. That row's Hessian in t is
 
     sum_j h_j D_j D_j',
 
@@ -18,6 +18,7 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float
 from scipy.linalg import helmert
+from scipy.special import xlogy
 
 from avu.core.arrays import Vector, Vectors
 from avu.core.errors import InputError
@@ -76,6 +77,10 @@ class Head:
         """Gives each row's h_j."""
         return np.ones_like(t)
 
+    def curvature_along(self, t: Predictors, moves: Predictors) -> Float[np.ndarray, " n"]:
+        """Gives each row's sum_j h_j (D_j.v)^2, for a move v of its predictors."""
+        return (self.curvatures(t) * moves**2)[:, 0]
+
     def has_third_derivative(self, t: Predictors) -> Bool[np.ndarray, "n j"]:
         """Marks the rows and pairs whose third derivative is large enough to count."""
         return (self.curvatures(t) > _FLAT) & (not self.quadratic)
@@ -90,6 +95,27 @@ class Head:
     def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
         """Gives the variance of each q_j.t, from that of each D_j.t."""
         return np.zeros_like(variances)
+
+
+@dataclass(frozen=True)
+class PoissonHead(Head):
+    """Poisson regression, with half its deviance for the loss, so that no large terms cancel."""
+
+    quadratic = False
+
+    def loss(self, t: Predictors, rows: Rows) -> tuple[float, Predictors]:
+        means = np.exp(t[:, 0])
+        losses = means - rows.y + xlogy(rows.y, rows.y) - rows.y * t[:, 0]
+        return float(rows.weight @ losses), np.asarray(rows.weight * (means - rows.y))[:, None]
+
+    def curvatures(self, t: Predictors) -> PerPair:
+        return np.exp(t)
+
+    def log_curvature_slopes(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
+        return np.ones((len(t), 1, 1))
+
+    def tilt_variances(self, t: Predictors, variances: PerPair) -> PerPair:
+        return variances
 
 
 @dataclass(frozen=True)
@@ -141,6 +167,11 @@ class ClassifierHead(Head):
         p = np.exp(self.log_probabilities(t))
         return (p[self._ends[0]] * p[self._ends[1]]).T
 
+    def curvature_along(self, t: Predictors, moves: Predictors) -> Float[np.ndarray, " n"]:
+        """That is the variance of the logits' move under the classes' probabilities."""
+        p, logits = np.exp(self.log_probabilities(t)), self.logits @ moves.T
+        return (p * (logits - (p * logits).sum(0)) ** 2).sum(0)
+
     def log_curvature_slopes(self, t: Predictors) -> Float[np.ndarray, "n j r"]:
         centre = np.exp(self.log_probabilities(t)).T @ self.logits
         return self.logits[self._ends[0]] + self.logits[self._ends[1]] - 2 * centre[:, None]
@@ -160,15 +191,15 @@ class ClassifierHead(Head):
 
 
 # The models that can be fitted at their mode.
-HEADS = ("logistic", "softmax", "ridge")
+HEADS = ("logistic", "softmax", "ridge", "poisson")
 
 
 def head_of(model: Coding) -> Head:
     """Gives the NumPy kernels for a model's loss, or raises `InputError` if it has none."""
     if model.name not in HEADS:
         raise InputError(f"learner='mode' fits {', '.join(HEADS)} models, not {model.name}")
-    if model.name == "ridge":
-        return Head()
+    if model.name in ("ridge", "poisson"):
+        return Head() if model.name == "ridge" else PoissonHead()
     return ClassifierHead(model.n_outputs if model.name == "softmax" else None)
 
 

@@ -61,6 +61,11 @@ class Curvature(abc.ABC, struct.PyTreeNode):
         return self.solve(np.eye(self.size))
 
     @property
+    def variances(self) -> Vector:
+        """The diagonal of S."""
+        return self.covariance.diagonal()
+
+    @property
     def precision(self) -> Matrix:
         """P as a dense matrix, which a wide model may not have room for."""
         return array_namespace().linalg.inv(self.covariance)

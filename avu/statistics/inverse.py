@@ -1,7 +1,7 @@
 """A linear head's curvature, stored as the inverse Hessian S and updated by Woodbury's identity.
 
-A head is a ridge, logistic or softmax regression on fixed features. P is its Hessian, with the
-prior's part, and a downdate subtracts some rows' Hessian from P.
+A head is a ridge, Poisson, logistic or softmax regression on fixed features. P is its Hessian, with
+the prior's part, and a downdate subtracts some rows' Hessian from P.
 """
 
 from dataclasses import replace
@@ -104,6 +104,29 @@ class StoredInverse(Curvature):
         """
         inverse, change = downdated(self.inverse, self.head, rows, curvatures, self.penalty)
         return replace(self, inverse=inverse), change
+
+    def changed(self, penalty: Penalty, added: Symmetric | None) -> tuple[Self, Downdate]:
+        """Gives the curvature under another prior, and with a further term. It costs O(d^3).
+
+        Args:
+            penalty: The new prior's precision for each column.
+            added: What is added to the rows' Hessian, or None.
+
+        Returns:
+            The new curvature, and how each coefficient's precision fell. No bound is given.
+
+        Raises:
+            LinAlgError: If the result is not positive definite.
+        """
+        hessian = self.inverse.inverse()
+        hessian = Symmetric(hessian.blocks + added.blocks) if added else hessian
+        for a, b, block in hessian:
+            block.flat[:: len(block) + 1] += (penalty - self.penalty) * (a == b)
+        inverse = hessian.inverse()
+        losses = (inverse.diagonal() / self.inverse.diagonal()).ravel()
+        return replace(self, penalty=penalty, inverse=inverse), Downdate(
+            np.inf, np.inf, 0.0, losses
+        )
 
     def pair_variances(self, x: Design) -> PerPair:
         """Gives the variance, under S, of each row's difference of logits for each pair."""

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from avu.core.arrays import Positions, Vector
+from avu.core.arrays import Positions, Vector, selected
 from avu.core.rows import Rows
 
 # The count, the sum and the sum of squares of each column's values in each bin.
@@ -32,6 +32,13 @@ def magnitudes_of(rows: Rows) -> Magnitudes:
     terms = np.broadcast_to(signs, values.shape), signs * values, signs * values**2
     sums = [np.bincount(places, term.ravel(), len(EDGES) * n_columns) for term in terms]
     return np.reshape(sums, (3, len(EDGES), n_columns))
+
+
+def selected_magnitudes(sums: Magnitudes, sources: Positions) -> Magnitudes:
+    """Gives the sums of these columns. A new one, whose source is -1, is zero in every row."""
+    new = selected(sums, sources, 1)
+    new[0, 0, sources < 0] = sums[0, :, 0].sum()
+    return new
 
 
 class Outliers(NamedTuple):

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from avu.core.arrays import Positions, selected
 from avu.core.rows import Rows
 from avu.models.heads import Head, PerPair, Predictors
-from avu.statistics.magnitudes import Magnitudes, magnitudes_of
+from avu.statistics.magnitudes import Magnitudes, magnitudes_of, selected_magnitudes
 
 
 class ThirdOrderTraces(NamedTuple):
@@ -51,8 +51,5 @@ class ThirdOrderTraces(NamedTuple):
 
     def select(self, sources: Positions) -> Self:
         """Gives them for these columns. A new one, whose source is -1, is zero in every row."""
-        sums = self.magnitudes
-        if sums is not None:
-            n_rows, sums = sums[0, :, 0].sum(), selected(sums, sources, 1)
-            sums[0, 0, sources < 0] = n_rows
+        sums = None if self.magnitudes is None else selected_magnitudes(self.magnitudes, sources)
         return self._replace(trace=selected(self.trace, sources, 1), magnitudes=sums)

@@ -11,8 +11,7 @@ import numpy as np
 import scipy
 
 from avu import functional as F
-from avu.core.arrays import require_ok, selected
-from avu.core.gaussian import IndependentNormal
+from avu.core.arrays import Status, require_ok, selected
 from avu.core.noise import Secret
 from avu.core.progress import progress_bar
 from avu.core.rows import CHUNK, Rows
@@ -21,35 +20,45 @@ from avu.migrations.wide_run import pass_over_network
 from avu.models.head_hessian import Symmetric
 from avu.models.heads import ClassifierHead, head_of
 from avu.models.prediction import Prediction
+from avu.statistics.blocks import MAX_WHOLE_PARAMETERS
+from avu.statistics.by_class import ByClass
 from avu.statistics.estimate import AccumulatedError, Remainder
 from avu.statistics.inverse import StoredInverse
 from avu.statistics.magnitudes import EDGES
 from avu.statistics.proof import Proof
 from avu.statistics.state import State
 from avu.statistics.traces import ThirdOrderTraces
+from avu.store.adopted import BALANCED
 from avu.store.coordinates import parameters_for, without_empty_levels
 from avu.store.draws import Sampling
 from avu.store.posterior import Posterior, WidePosterior
 from avu.store.preprocessor import Preprocessor
 from avu.store.snapshot import Parts, PreparedRequest, Snapshot, require_shapes
 from avu.tables.inference import Roles
+from avu.tables.table import each_part
 from avu.unlearners import head_residue
 from avu.unlearners.amortized import Weights
-from avu.unlearners.methods import Method, method_for
-from avu.unlearners.polish import HeadPolish
-from avu.unlearners.unlearner import Request, Unlearner
+from avu.unlearners.head import Reweighting
+from avu.unlearners.methods import DEFAULT, Method, method_for
+from avu.unlearners.unlearner import Info, Repair, Request, Unlearner
 
 # How near its mode, in nats, the refit of a certificate is.
 _REFIT_ERROR = 1e-18
+_BY_CLASS = "class_gradients", "class_hessians"
 
 
 @dataclass(frozen=True)
 class AtMode(Snapshot):
-    """It does not standardise, so a request changes neither its coordinates nor its prior."""
+    """It stays in the raw columns' coordinates. Only an adopted model's prior follows its rows.
+
+    Attributes:
+        by_class: The sums that balanced class weights need, or None.
+    """
 
     state: State[StoredInverse]
+    by_class: ByClass | None = None
 
-    max_parameters = mode.MAX_PARAMETERS
+    max_parameters = MAX_WHOLE_PARAMETERS
     polishes = many_passes = True
     statistic = "mode"
 
@@ -68,37 +77,71 @@ class AtMode(Snapshot):
     def fitted(cls, prep: Preprocessor, raw: Iterable[Rows], sampling: Sampling) -> Self:
         with progress_bar("fitting", unit=" passes") as bar:
             learner = mode.Mode(bool(prep.settings.noise), bar.update)
-            state, fit = F.learn(prep.model, raw, prior=_prior(prep), learner=learner)
+            start = None if sampling.start is None else prep.penalty._replace(mean=sampling.start)
+            options: Any = {"prior": prep.penalty, "learner": learner, "start": start}
+            state, fit = F.learn(prep.model, each_part(prep.weighted, raw), **options)
         require_ok(fit.status, "the fit")
-        return cls(prep, state)
+        return cls(prep, replace(state, n_rows=np.array(prep.total_weight)))._with_sums_of(raw)
+
+    def _with_sums_of(self, raw: Iterable[Rows]) -> Self:
+        adopted = self.preprocessor.settings.adopted
+        balanced = adopted and adopted.class_weight == BALANCED
+        return replace(self, by_class=self._sums_of(raw) if balanced else None)
+
+    def _sums_of(self, raw: Iterable[Rows]) -> ByClass:
+        head, n_classes = self.state.curvature.head, self.preprocessor.model.n_labels
+        return ByClass.of(head, n_classes, head.coefficients(self.state.mean), raw)
+
+    def _at(self, state: State) -> Self:
+        """Gives it with another state, whose point the classes' own sums follow."""
+        step = state.curvature.head.coefficients(state.mean - self.state.mean)
+        return replace(self, state=state, by_class=self.by_class and self.by_class.moved(step))
 
     def method(self, asked: Any, given: Weights | None, own: Weights | None) -> Method:
         return method_for(self.state.curvature, asked)
 
     def prepared(self, after: Preprocessor, raw: Rows, unlearner: Unlearner) -> PreparedRequest:
         def carry(new: State) -> Snapshot:
+            by_class = self.by_class and self.by_class.less(self._sums_of([raw]))
+            moved = replace(self, preprocessor=after, by_class=by_class)
             counted = replace(new, n_rows=np.array(after.total_weight))
-            return type(self)(after, counted).reindex(without_empty_levels(after))
+            return moved._at(counted).reindex(without_empty_levels(after))
 
-        return PreparedRequest(self.state, Request(raw, self.state.prior), unlearner, carry)
+        state, rows = self.state, after.weighted(raw)
+        old, new = self.preprocessor.class_weights, after.class_weights
+        if self.by_class and old is not None and new is not None:
+            change = Reweighting(*self.by_class.weighted(new - old), np.abs(new / old - 1).max())
+            unlearner = replace(unlearner, reweighting=change)  # type: ignore[call-arg]
+        if new is not None:  # the count that the step leaves must not have the classes' weights
+            state = replace(state, n_rows=state.n_rows + rows.n_rows - raw.n_rows)
+        return PreparedRequest(state, Request(rows, after.penalty), unlearner, carry)
 
     def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
-        state, partial = head_residue.masked(self.state, remainder, n_erased, Secret())
-        return replace(self, state=state), partial
+        state, partial = head_residue.masked(self.state, remainder, n_erased, secret := Secret())
+        masked = self._at(state)
+        if (sums := masked.by_class) and (weights := self.preprocessor.class_weights) is not None:
+            sums = head_residue.masked_by_class(sums, weights, self.state, state, secret)
+        return replace(masked, by_class=sums), partial
+
+    def repaired(self, method: Repair, retained: Iterable[Rows]) -> tuple[Self, Info]:
+        prep = self.preprocessor
+        new, info = super().repaired(method, each_part(prep.weighted, retained))
+        new = replace(new, state=replace(new.state, n_rows=np.array(prep.total_weight)))
+        return new._with_sums_of(retained) if info.status == Status.OK else new, info
 
     def reindex(self, prep: Preprocessor) -> Self:
         old, state = self.preprocessor, self.state
         if prep.n_columns == old.n_columns:
-            return type(self)(prep, state)
+            return replace(self, preprocessor=prep)
         columns, sources = old.columns_for(prep.schema), parameters_for(old, prep)
-        prior = _prior(prep)
+        prior = prep.penalty
         new = replace(
             state,
             prior=prior,
             curvature=state.curvature.select(columns, mode.penalty_of(prep.model, prior)),
             mean=selected(state.mean, sources),
             gradient=None if state.gradient is None else selected(state.gradient, sources),
-            higher=state.higher.select(columns),
+            higher=state.higher and state.higher.select(columns),
             proof=state.proof and state.proof.narrowed(),
         )
         return type(self)(prep, new)
@@ -132,7 +175,8 @@ class AtMode(Snapshot):
         covariances = np.concatenate([inverse.of_rows(piece.x) for piece in rows.pieces(CHUNK)])
         if not isinstance(head, ClassifierHead):
             reach = z * covariances[:, 0, 0].clip(0) ** 0.5
-            return Prediction(t[:, 0], t[:, 0] - reach, t[:, 0] + reach)
+            means = t[:, 0], t[:, 0] - reach, t[:, 0] + reach
+            return Prediction(*(means if head.quadratic else np.exp(means)))
         log_p, odds, reach = head.log_probabilities(t).T, [], []
         for k, own in enumerate(head.logits):
             others = np.delete(log_p, k, 1)
@@ -148,7 +192,8 @@ class AtMode(Snapshot):
         from avu.reports.report import Contours
 
         model, state = self.preprocessor.model, self.state
-        polish = HeadPolish(None, _REFIT_ERROR)
+        polish = replace(method_for(state.curvature, DEFAULT).polish, tolerance=_REFIT_ERROR)
+        retained = each_part(self.preprocessor.weighted, retained)
         refit, info = F.repair(model, replace(state, proof=None), retained, method=polish)
         require_ok(info.status, "the refit")
         points = state.curvature.head.coefficients(np.stack([state.mean, refit.mean]))
@@ -160,16 +205,21 @@ class AtMode(Snapshot):
         state = self.state
         proof = state.proof and {key: float(own) for key, own in asdict(state.proof).items()}
         arrays = {"mean": state.mean, "inverse": state.curvature.inverse.blocks}
+        arrays |= dict(zip(_BY_CLASS, self.by_class or (), strict=False))
         return {"proof": proof}, arrays | {
             k: v for k, v in state.higher._asdict().items() if v is not None
         }
 
     @classmethod
     def from_parts(cls, prep: Preprocessor, accumulated: AccumulatedError, parts: Parts) -> Self:
-        (header, arrays), head, c, prior = parts, head_of(prep.model), prep.n_columns, _prior(prep)
+        (header, arrays), head, c, prior = parts, head_of(prep.model), prep.n_columns, prep.penalty
         j, r = head.pairs.shape
         shapes = {"inverse": (r * (r + 1) // 2, c, c), "trace": (j, r, c), "sizes": (3, j)}
         shapes |= {"magnitudes": (3, len(EDGES), c)} if "magnitudes" in arrays else {}
+        by_class = None
+        if (adopted := prep.settings.adopted) and adopted.class_weight == BALANCED:
+            k, by_class = prep.model.n_labels, ByClass(*(arrays[name] for name in _BY_CLASS))
+            shapes |= dict(zip(_BY_CLASS, [(k, r, c), (k, *shapes["inverse"])], strict=True))
         require_shapes(arrays, shapes | {"mean": (prep.n_parameters,)})
         if proof := header["proof"]:
             proof = Proof(*(float(proof[field.name]) for field in fields(Proof)))
@@ -177,9 +227,4 @@ class AtMode(Snapshot):
         curvature = StoredInverse(head, penalty, Symmetric(arrays["inverse"]))
         traces = ThirdOrderTraces(arrays["trace"], arrays["sizes"], arrays.get("magnitudes"))
         stored = np.array(prep.total_weight), prior, curvature, arrays["mean"], traces
-        return cls(prep, State(*stored, 0.0, accumulated=accumulated, proof=proof))
-
-
-def _prior(prep: Preprocessor) -> IndependentNormal:
-    settings = prep.settings
-    return prep.model.prior(prep.n_columns, settings.prior_scale, settings.intercept_scale)
+        return cls(prep, State(*stored, 0.0, accumulated=accumulated, proof=proof), by_class)

@@ -35,11 +35,13 @@ class Sampling(NamedTuple):
         per_chain: How many new draws each chain of NUTS takes.
         seed: The seed of NUTS.
         given: The user's own draws, in any form that `import_draws` accepts.
+        start: For a fit at the mode, which keeps no draws: the parameters that it starts from.
     """
 
     per_chain: int = 0
     seed: int = 0
     given: Any = None
+    start: Any = None
 
     @classmethod
     def secret(cls, per_chain: int) -> Self:

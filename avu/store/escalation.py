@@ -5,7 +5,6 @@ import numbers
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from avu import functional as F
 from avu.core.arrays import Status
 from avu.core.digits import rounded_up
 from avu.core.errors import InputError, ToleranceError
@@ -140,7 +139,11 @@ def escalate(
             remedy = _remedy(ledger, tolerance, erased)
             raise ToleranceError(f"{cause}; nothing was changed. {remedy}")
         return _accepted(ledger, candidate, erased)
-    if snapshot and snapshot.polishes and not exposed:
+    if (
+        snapshot
+        and snapshot.polishes
+        and (not exposed or snapshot.polish_hides(len(erased.positions)))
+    ):
         if cause and not method.repair:
             candidate = candidate.noting(f"polished, because {cause}")
         candidate = _repaired(ledger, candidate, method, tolerance, retained, erased)
@@ -170,7 +173,7 @@ def _repaired(
     """After the method's own repair, and after a polish if that is not enough."""
     assert candidate.snapshot is not None
     snapshot, old, polish = candidate.snapshot, ledger.preprocessor, method.polish
-    model, raw = snapshot.preprocessor.model, require_retained(ledger, retained, erased)[1]
+    raw = require_retained(ledger, retained, erased)[1]
     if snapshot.preprocessor.n_columns != old.n_columns:
         columns = old.columns_for(snapshot.preprocessor.schema)
         raw = each_part(lambda rows: rows._replace(x=rows.x[:, columns]), raw)
@@ -178,10 +181,12 @@ def _repaired(
     if tolerance.asked is not None and math.isfinite(tolerance.asked):
         polish = replace(polish, tolerance=tolerance.asked)
     for repair in (*own, polish):
-        state, info = F.repair(model, snapshot.state, raw, method=repair)
-        new = replace(snapshot, state=state) if info.status == Status.OK else None
+        repaired, info = snapshot.repaired(repair, raw)
+        new = repaired if info.status == Status.OK else None
         account = info.account or Account(repair.name)
-        account = replace(account, notes=[*candidate.account.notes, *account.notes])
+        hidden = [_PARTLY_MASKED] * snapshot.polish_hides(len(erased.positions))
+        notes = [note for note in candidate.account.notes if note not in hidden]
+        account = replace(account, notes=[*notes, *account.notes])
         candidate = Candidate(new, account, info.remainder).masked(len(erased.positions))
         if not (candidate.snapshot and candidate.shortfall(tolerance)):
             break

@@ -14,11 +14,15 @@ from avu.core.user_code import instance_of, names_code
 from avu.models.autoregressive import Autoregressive
 from avu.models.catalogue import Custom, Likelihood, NumPyroModel, from_numpyro
 from avu.models.family import Family
-from avu.models.heads import HEADS
+from avu.models.heads import HEADS, head_of
+from avu.statistics import by_class
+from avu.statistics.blocks import MAX_ENTRIES, MAX_WHOLE_CLASSES, in_blocks
 from avu.statistics.sketch import MAX_SKETCHED_PARAMETERS
+from avu.store.adopted import BALANCED
 from avu.store.at_mode import AtMode
 from avu.store.draws import Sampling
 from avu.store.gaussian import GaussianSnapshot
+from avu.store.in_blocks import InBlocks
 from avu.store.preprocessor import Preprocessor, built_in
 from avu.store.row_index import RowIndex
 from avu.store.settings import Settings
@@ -48,6 +52,13 @@ def snapshot_type(at_mode: bool) -> type[Snapshot]:
     return AtMode if at_mode else GaussianSnapshot
 
 
+def _kind_for(prep: Preprocessor) -> type[Snapshot]:
+    """Gives the kind of stored model for a learner and a size."""
+    if prep.settings.at_mode and in_blocks(head_of(prep.model), prep.n_columns):
+        return InBlocks
+    return snapshot_type(prep.settings.at_mode)
+
+
 class Prepared(NamedTuple):
     """A table that has been checked and encoded, and is ready to be fitted.
 
@@ -71,7 +82,7 @@ class Prepared(NamedTuple):
         if (renamed := schema.without_lost_references()) is not schema:
             schema, tables = renamed, each_part(renamed.with_factors, tables)
         sized = schema.sized(model)
-        _check_width(settings, sized.n_parameters(schema.n_columns))
+        _check_size(settings, sized, schema.n_columns)
         many_passes = snapshot_type(settings.at_mode).many_passes
         tables = in_parts(tables, schema) if many_passes else tables
         lengths = list(map(len, tables))
@@ -89,7 +100,7 @@ class Prepared(NamedTuple):
         """
         with ThreadPoolExecutor(1) as pool:
             index = pool.submit(self.indexed, key)
-            kind = snapshot_type(self.preprocessor.settings.at_mode)
+            kind = _kind_for(self.preprocessor)
             return kind.fitted(self.preprocessor, self.raw, sampling), index.result()
 
     def indexed(self, key: bytes) -> RowIndex:
@@ -97,7 +108,22 @@ class Prepared(NamedTuple):
         return RowIndex.of(key, self.preprocessor.schema, zip(self.tables, self.raw, strict=True))
 
 
-def _check_width(settings: Settings, size: int) -> None:
+def _check_size(settings: Settings, model: Family, n_columns: int) -> None:
+    size, k = model.n_parameters(n_columns), model.n_labels
+    balanced = settings.adopted and settings.adopted.class_weight == BALANCED
+    blocked = settings.at_mode and in_blocks(head_of(model), n_columns)
+    if balanced and (blocked or k * size * (size + n_columns) // 2 > by_class.MAX_ENTRIES):
+        raise InputError(
+            "balanced class weights need a Hessian for each class, and this model is too large for "
+            "that; fit it with a dict of weights, which are then held fixed"
+        )
+    if blocked:
+        check_limit(size * n_columns, MAX_ENTRIES, "entries in the classes' blocks", _NARROWER)
+        if settings.noise:
+            raise InputError("a softmax this large has no proved bound; leave noise out")
+        return
+    remedy = "for a numeric target choose linear or poisson. A softmax at its mode takes more"
+    check_limit(k, MAX_WHOLE_CLASSES, "classes", remedy)
     limit = snapshot_type(settings.at_mode).max_parameters
     has_mode = settings.model in (*HEADS, "linear") and limit < AtMode.max_parameters
     hint = f"learner='mode' fits up to {AtMode.max_parameters:,} and erases rows far quicker"
@@ -271,8 +297,9 @@ def encode_new_rows(snapshot: Snapshot, table: Table) -> tuple[Schema, Table, Ro
     if snapshot.state.draws is None and not prep.program:
         schema = schema.with_levels(schema.levels_in(table, schema.levels), table)
         _require_old_spellings([table], schema, prep.schema)
-        limit = snapshot.max_parameters
-        check_limit(prep.model.n_parameters(schema.n_columns), limit, "parameters", _NARROWER)
+        if not isinstance(snapshot, InBlocks):
+            size = prep.model.n_parameters(schema.n_columns)
+            check_limit(size, snapshot.max_parameters, "parameters", _NARROWER)
     check_limit(len(table) * schema.n_columns, MAX_CELLS, "encoded cells", "add fewer at once")
     unknown = "is new to this model, so refit on the whole table with --allow-changes"
     raw = schema.encode(table, prep.model, unknown)

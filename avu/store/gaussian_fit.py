@@ -55,7 +55,7 @@ def fit_state(
         InputError: If the statistic that was asked for, or the given draws, do not suit the model.
         ConvergenceError: If the fit fails.
     """
-    per_chain, seed, given = sampling
+    per_chain, seed, given, _ = sampling
     rank, draws, start = chosen_rank(prep, raw, as_guide), None, None
     if given is not None or per_chain:
         rows = prep.scaled(whole(raw)).padded()

@@ -5,7 +5,7 @@ order. So a change to either needs a new version of the format, and a step in `m
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ import numpy as np
 from avu.models.catalogue import Custom
 from avu.models.family import Family
 from avu.statistics.estimate import AccumulatedError
+from avu.store.adopted import Adopted
 from avu.store.fitting import snapshot_type
+from avu.store.in_blocks import InBlocks
 from avu.store.preprocessor import Preprocessor
 from avu.store.row_index import DIGEST, Digests
 from avu.store.settings import Settings
@@ -21,7 +23,8 @@ from avu.store.snapshot import Parts, Snapshot
 from avu.store.sums import UNIT, ColumnSums, CrossProducts
 from avu.tables.schema import Schema
 
-_SETTINGS = [own.name for own in fields(Settings)]
+# Only an adopted model has the key `adopted`.
+_SETTINGS = [own.name for own in fields(Settings) if own.name != "adopted"]
 # What is `due` is settled before a request ends.
 _SCHEMA = [own.name for own in fields(Schema) if own.name != "due"]
 _SUMS, _LIKELIHOOD = ("first", "second"), ("target", "probe")
@@ -46,14 +49,16 @@ def snapshot_parts(snapshot: Snapshot) -> Parts:
         "likelihood": stored(prep.model, _LIKELIHOOD) if isinstance(prep.model, Custom) else None,
         "accumulated": errors,
     }
-    return header | own, arrays
+    adopted = prep.settings.adopted
+    return header | own | ({"adopted": asdict(adopted)} if adopted else {}), arrays
 
 
 def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
     """Undoes `snapshot_parts`. It raises a built-in exception if the parts do not fit together."""
     digests, products = arrays["rows"], header["product_sums"]
+    adopted = Adopted(**header["adopted"]) if "adopted" in header else None
     prep = Preprocessor(
-        Settings(**read(header["settings"], _SETTINGS)),
+        Settings(**read(header["settings"], _SETTINGS), adopted=adopted),
         Schema(**read(header["schema"], _SCHEMA)),
         _from_hex(header["sums"], len(digests)),
         tuple(header["class_counts"]),
@@ -67,7 +72,8 @@ def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
     _check(prep, digests)
     blank = AccumulatedError.of_fit(0.0)._asdict().items()
     sums = (np.array(header["accumulated"][key], float).reshape(part.shape) for key, part in blank)
-    kind = snapshot_type(prep.settings.at_mode)
+    # A request that drops a category can make a model small enough for its whole Hessian.
+    kind = InBlocks if "blocks" in arrays else snapshot_type(prep.settings.at_mode)
     return kind.from_parts(prep, AccumulatedError(*sums), (header, arrays))
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from avu.core.compilation import double_precision
 from avu.core.errors import InputError, warn
 from avu.store import fitting, readout, summary
+from avu.store.adopted_rows import Layout, as_table
 from avu.store.certification import Certification, certification
 from avu.store.draws import Sampling, export_draws
 from avu.store.escalation import Tolerance
@@ -28,9 +29,11 @@ from avu.store.refitting import refit, refit_as_it_stands
 from avu.store.requests import add, erase
 from avu.store.row_index import RowIndex
 from avu.store.settings import Settings
+from avu.store.sklearn_export import to_sklearn
 from avu.store.transaction import Transaction
 from avu.tables.inference import Roles
 from avu.tables.reading import read_as_it_is, read_parts, read_table
+from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
 from avu.unlearners.erasure import UpdateRule
 from avu.unlearners.methods import DEFAULT, Method
@@ -48,15 +51,15 @@ TableLike: TypeAlias = Any
 class FittedModel:
     """A Bayesian model, fitted to a table, from which rows can be erased.
 
-    Get one from `fit` or `load`. It keeps the posterior, a summary of the rows and a keyed hash of
-    each row, but no copy of the table. `forget`, `learn` and `refit` change it in place, and each
-    adds a `Receipt` to its log. Nothing is written to disk until `save`.
+    Get one from `fit`, `adopt` or `load`. It keeps the posterior, a summary of the rows and a keyed
+    hash of each row, but no copy of the table. `forget`, `learn` and `refit` change it in place,
+    and each adds a `Receipt` to its log. Nothing is written to disk until `save`.
 
     A call that raises changes nothing.
     """
 
-    def __init__(self, ledger: Ledger):
-        self._ledger, self._updating = ledger, threading.Lock()
+    def __init__(self, ledger: Ledger, frozen: Sequence[Any] = ()):
+        self._ledger, self._updating, self._frozen = ledger, threading.Lock(), frozen
 
     def __repr__(self) -> str:
         prep = self._ledger.preprocessor
@@ -163,6 +166,7 @@ class FittedModel:
                 were not given.
         """
         chosen = self._method(method, unlearner)
+        rows, retained, source = map(self._table, (rows, retained, source))
         rest = None if retained is None else read_parts(retained)
         allowed = Tolerance(tolerance, chosen.name == DEFAULT, rest, source)
         near = None if neighbours is None else read_as_it_is(neighbours)
@@ -200,7 +204,7 @@ class FittedModel:
             ToleranceError: If the update fails or is past the tolerance. Use `refit` with
                 `allow_changes=True` then.
         """
-        chosen, table = self._method(method, unlearner), read_table(rows)
+        chosen, table = self._method(method, unlearner), read_table(self._table(rows))
         allowed = Tolerance(tolerance, chosen.name == DEFAULT)
         with self._updating:
             check_reference(self._ledger, reference, table)
@@ -228,7 +232,7 @@ class FittedModel:
             InputError: If a row is not in the model, the model holds draws or is an autoregression,
                 or the method needs the retained rows.
         """
-        table = read_table(rows)
+        table = read_table(self._table(rows))
         with self._updating:
             ledger, raw = self._ledger, recognise(self._ledger, table, remedy="").rows
         return preview(ledger.snapshot, table, raw, self._method(method), by)
@@ -255,7 +259,7 @@ class FittedModel:
         """
         with self._updating:
             again = refit_as_it_stands if allow_changes else refit
-            return self._commit(again(self._ledger, read_parts(retained)), reference)
+            return self._commit(again(self._ledger, read_parts(self._table(retained))), reference)
 
     @double_precision()
     def predict(self, rows: TableLike, level: float = 0.95) -> "pd.DataFrame":
@@ -280,9 +284,8 @@ class FittedModel:
         Raises:
             InputError: If the rows or the level cannot be used, or the model is an autoregression.
         """
-        return predictions(self._ledger.snapshot, read_table(rows), level)
+        return predictions(self._ledger.snapshot, read_table(self._table(rows)), level)
 
-    @double_precision()
     def distribution(self, family: Any = "flow") -> "Distribution":
         """Gives the posterior as a NumPyro distribution, in the order and units of `posterior`.
 
@@ -295,10 +298,12 @@ class FittedModel:
 
         Returns:
             The distribution. It computes in float32 unless JAX's float64 is switched on.
+
+        Raises:
+            InputError: If float32 is too coarse for it, as when a column holds timestamps.
         """
         return summary.distribution(self._ledger.snapshot, family)
 
-    @double_precision()
     def summary(self, level: float = 0.95) -> "pd.DataFrame":
         """Gives each parameter's mean, standard deviation and central credible interval.
 
@@ -357,6 +362,17 @@ class FittedModel:
         snapshot = self._ledger.snapshot
         return export_draws(snapshot.preprocessor, readout.all_draws(snapshot.state, seed))
 
+    def to_sklearn(self) -> Any:
+        """Gives a model from `adopt` back as a new, fitted scikit-learn estimator or pipeline.
+
+        It has the present coefficients, and any scaler has the moments of the rows that stay. A
+        `CV` estimator comes back in its plain form, with the penalty that it had chosen.
+
+        Raises:
+            InputError: If the model was not adopted.
+        """
+        return to_sklearn(self._ledger.snapshot, self._frozen)
+
     @double_precision()
     def certify(
         self, retained: TableLike, *, record: bool = False, reference: str | None = None
@@ -382,7 +398,8 @@ class FittedModel:
             raise InputError("a reference goes on a receipt, so it needs --record")
         with self._updating:
             ledger = self._ledger
-            result = certification(ledger, require_retained(ledger, read_parts(retained))[1])
+            parts = read_parts(self._table(retained))
+            result = certification(ledger, require_retained(ledger, parts)[1])
             if record:
                 has_draws = ledger.snapshot.state.draws is not None
                 notes = ["certified_kl is an estimate, from moments"] if has_draws else []
@@ -409,7 +426,8 @@ class FittedModel:
     def copy(self) -> "FittedModel":
         """Gives an independent model with the same log. A change to one spares the other."""
         with self._updating:
-            return FittedModel(replace(self._ledger, index=RowIndex(self._ledger.index.digests)))
+            ledger = replace(self._ledger, index=RowIndex(self._ledger.index.digests))
+            return FittedModel(ledger, self._frozen)
 
     def __deepcopy__(self, memo: object = None) -> "FittedModel":
         return self.copy()
@@ -433,6 +451,14 @@ class FittedModel:
                 ledger = ledger.recorded(ledger.index.checksum, UPGRADE)[0]
             write_ledger(Path(path), ledger, overwrite)
             self._ledger = ledger
+
+    def _table(self, given: Any) -> Any:
+        """An adopted model also takes rows as its estimator does."""
+        schema, adopted = self._ledger.schema, self._ledger.preprocessor.settings.adopted
+        if not adopted:
+            return given
+        layout = Layout(list(schema.features), schema.target, schema.id, schema.weights)
+        return as_table(given, adopted, layout, self._frozen)
 
     def _method(self, asked: Any, run: PathLike | None = None) -> Method:
         if hasattr(asked, "__array__") or isinstance(asked, list):
@@ -506,7 +532,7 @@ def fit(
             place of the shipped one.
         learner: "variational" fits a full-covariance Gaussian. "nuts" also takes 4,000 draws of the
             exact posterior. "mode" keeps only the regularised optimum and its Hessian, for a wide
-            "logistic", "softmax" or "ridge" model, and cannot standardise.
+            "logistic", "softmax", "poisson" or "ridge" model, and cannot standardise.
         draws: Another number of NUTS draws to take, or your own draws: a NumPyro MCMC, ArviZ data,
             a dict of arrays, or a .nc or .npz file.
         seed: The seed of NUTS. By default it is secret, since anyone who knew it could recognise
@@ -549,20 +575,26 @@ def fit(
     key = secrets.token_bytes(32)
     snapshot, index = prepared.fitted_and_indexed(sampling, key)
     snapshot.method(DEFAULT, own, None)  # the network must suit the model
-    if snapshot.preprocessor.schema.id is None:
-        risk = "there is no ID column, so a repeated request could erase a duplicate row's twin"
-        warn(f"{risk}; name one with --id")
+    warn_without_ids(snapshot.preprocessor.schema)
     return FittedModel(Ledger(snapshot, index, key, own).recorded(index.checksum, "fit")[0])
 
 
+def warn_without_ids(schema: Schema) -> None:
+    """Warns a new model's owner if it cannot tell equal rows apart."""
+    if schema.id is None:
+        risk = "there is no ID column, so a repeated request could erase a duplicate row's twin"
+        warn(f"{risk}; name one with --id")
+
+
 @double_precision()
-def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
+def load(path: PathLike, model: Any = None) -> FittedModel:
     """Opens a model file, and verifies its log.
 
     Args:
         path: A file from `FittedModel.save` or `avu fit`. An older format is upgraded in memory.
         model: Your own model, as it was given to `fit`. A file holds no code, so such a model must
-            be named again before it is changed or queried.
+            be named again before it is changed or queried. For an adopted pipeline with frozen
+            steps, it is that pipeline.
 
     Returns:
         The model, with its receipts.
@@ -574,6 +606,10 @@ def load(path: PathLike, model: ModelLike | None = None) -> FittedModel:
     """
     ledger = read_ledger(Path(path))
     ledger.verify()
+    if model is not None and (adopted := ledger.preprocessor.settings.adopted):
+        from avu.store.sklearn_reading import frozen_steps  # scikit-learn is slow to import
+
+        return FittedModel(ledger, frozen_steps(model, adopted))
     if model is not None:
         prep = fitting.with_code(ledger.preprocessor, fitting.resolved_model(model))
         ledger = replace(ledger, snapshot=replace(ledger.snapshot, preprocessor=prep))

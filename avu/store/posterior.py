@@ -26,6 +26,11 @@ class Posterior:
     mean: NDArray[np.float64]
     covariance: NDArray[np.float64]
 
+    @property
+    def sd(self) -> NDArray[np.float64]:
+        """Each parameter's standard deviation."""
+        return np.sqrt(self.covariance.diagonal())
+
 
 class WidePosterior(Posterior):
     """A posterior whose covariance can take gigabytes, and so is built when first read."""
@@ -36,3 +41,10 @@ class WidePosterior(Posterior):
     @functools.cached_property
     def covariance(self) -> NDArray[np.float64]:
         return vars(self)["_curvature"].covariance
+
+    @property
+    def sd(self) -> NDArray[np.float64]:
+        return np.sqrt(vars(self)["_curvature"].variances)
+
+    def __repr__(self) -> str:
+        return f"<avu posterior of {len(self.names):,} parameters, at its mode>"

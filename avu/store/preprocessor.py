@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Self, cast
 import numpy as np
 from jaxtyping import Bool
 
-from avu.core.arrays import Positions, Vectors, selected
+from avu.core.arrays import Positions, Vector, Vectors, selected
 from avu.core.errors import InputError
-from avu.core.gaussian import Gaussian
+from avu.core.gaussian import Gaussian, IndependentNormal
 from avu.core.rows import Affine, Rows, Scaling
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
 from avu.models.family import Family
+from avu.models.glm import PoissonRates
 from avu.models.linear import Linear, Ridge
 from avu.statistics.state import MAX_CUBIC_PARAMETERS
 from avu.store.settings import Settings
@@ -49,6 +50,15 @@ def built_in(name: object) -> Family:
     )
 
 
+def model_of(settings: Settings) -> Family:
+    """Gives the built-in model that some settings name."""
+    return (
+        PoissonRates()
+        if settings.adopted and settings.model == "poisson"
+        else built_in(settings.model)
+    )
+
+
 @dataclass(frozen=True)
 class Preprocessor:
     """The coordinates of a fit: how rows are encoded, filled and scaled, and their prior.
@@ -72,6 +82,7 @@ class Preprocessor:
     class_counts: tuple[int, ...]
     own_model: Family | None = None
     # For a NumPyro model: how many rows have each code, by the position of each column of codes.
+    # For an adopted model: the sums that its penalty and its class weights follow.
     tallies: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # Under a formula: of the design matrix. Like `sums`, they have zeros in place of gaps.
     product_sums: ColumnSums | None = None
@@ -108,6 +119,8 @@ class Preprocessor:
         """Sums these rows alone. A target that is scaled is summed without its offset."""
         schema, tallies = self.schema, self.program.tallies(raw) if self.program else {}
         counts = tuple(int(np.count_nonzero(raw.y == k)) for k in range(len(schema.classes or [])))
+        if adopted := self.settings.adopted:
+            tallies = adopted.tallies(raw, len(counts))
         if self.model.scales_target and raw.offset.any():
             raw = raw._replace(y=canonical(raw.y) - canonical(raw.offset))
         summed = not self.settings.at_mode
@@ -187,7 +200,7 @@ class Preprocessor:
     @functools.cached_property
     def model(self) -> Family:
         """The user's own model, or else the built-in one, sized for the target's classes."""
-        return self.own_model or self.schema.sized(built_in(self.settings.model))
+        return self.own_model or self.schema.sized(model_of(self.settings))
 
     @property
     def program(self) -> "Program | None":
@@ -234,6 +247,30 @@ class Preprocessor:
         plain = self.model.prior(self.n_columns, settings.prior_scale, settings.intercept_scale)
         mean, precision = plain.dense()
         return Gaussian(mean, centred_precision(precision, self.starts, self._interactions))
+
+    @functools.cached_property
+    def penalty(self) -> IndependentNormal:
+        """The prior of a model at its mode, which cannot afford a dense one."""
+        settings, model = self.settings, self.model
+        prior = model.prior(self.n_columns, settings.prior_scale, settings.intercept_scale)
+        if not (adopted := settings.adopted):
+            return prior
+        factors = adopted.penalty_factors(self.tallies, self.total_weight, self.n_columns)
+        # Once a softmax is down to two classes, scikit-learn penalises their one difference.
+        factors *= 2 if model.n_outputs == 2 else 1
+        return prior._replace(precisions=prior.precisions * np.tile(factors, model.n_outputs))
+
+    @functools.cached_property
+    def class_weights(self) -> Vector | None:
+        """An adopted classifier's weight for each class, if it has any."""
+        adopted, classes = self.settings.adopted, self.schema.classes or []
+        return adopted.class_weights(self.tallies, classes) if adopted else None
+
+    def weighted(self, raw: Rows) -> Rows:
+        """Multiplies each row's own weight by that of its class."""
+        if (weights := self.class_weights) is None:
+            return raw
+        return raw._replace(weight=raw.weight * weights[raw.y.astype(int)])
 
     @functools.cached_property
     def fills(self) -> dict[str, Fraction]:
@@ -314,7 +351,7 @@ class Preprocessor:
             raw: The raw rows.
             flat: The columns to set to zero, if not those of the property `flat`.
         """
-        rows = self.design(raw)
+        rows = self.design(self.weighted(raw))
         rows.x[:, self.flat if flat is None else flat] = 0.0
         return self.series.arranged(rows, raw) if self.series else rows
 

@@ -9,9 +9,10 @@ from avu.core.errors import InputError
 from avu.models.coding import INTERCEPT_SCALE
 from avu.models.heads import HEADS
 from avu.models.linear import Ridge
+from avu.store.adopted import Adopted
 
 STATISTICS = ("auto", "gaussian", "sketch", "cubic")
-_SMALLEST_SCALE, _LARGEST_SCALE = 1e-10, 1e10
+SMALLEST_SCALE, LARGEST_SCALE = 1e-10, 1e10
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Settings:
         model, prior_scale, intercept_scale, standardize, statistic, noise: As for `fit`.
         at_mode: Whether the learner was "mode".
         scales_indicators: Whether standardising also covers columns that hold only 0 and 1.
+        adopted: What is kept of the scikit-learn estimator, if the model came from `adopt`.
     """
 
     model: str
@@ -32,6 +34,7 @@ class Settings:
     noise: float | None = None
     intercept_scale: float = INTERCEPT_SCALE
     scales_indicators: bool = False
+    adopted: Adopted | None = None
 
     @classmethod
     def of_new_fit(
@@ -55,7 +58,8 @@ class Settings:
         return cls(model, prior_scale, *choices, intercept_scale)
 
     def __post_init__(self) -> None:
-        _check_scale("prior_scale", self.prior_scale)
+        if not (self.adopted and self.prior_scale == math.inf):  # an estimator with no penalty
+            _check_scale("prior_scale", self.prior_scale)
         if not (self.at_mode and self.intercept_scale == math.inf):
             _check_scale("intercept_scale", self.intercept_scale, ", or infinite at the mode")
         if self.statistic not in STATISTICS:
@@ -82,8 +86,14 @@ class Settings:
             raise InputError("learner='mode' has a statistic of its own; leave statistic as auto")
         if self.noise is not None and not (isinstance(self.noise, float) and 0 < self.noise < 1e50):
             raise InputError(f"noise must be a positive standard deviation, not {self.noise!r}")
+        changing = self.adopted and (self.adopted.follows_rows or self.prior_scale == math.inf)
+        if self.noise and (changing or self.model == "poisson"):
+            raise InputError(
+                "the bound is proved only for a ridge, logistic or softmax model with a fixed "
+                "penalty and fixed weights; leave noise out"
+            )
 
 
 def _check_scale(name: str, scale: object, alternative: str = "") -> None:
-    if not (isinstance(scale, int | float) and _SMALLEST_SCALE <= scale <= _LARGEST_SCALE):
+    if not (isinstance(scale, int | float) and SMALLEST_SCALE <= scale <= LARGEST_SCALE):
         raise InputError(f"{name} must be a number from 1e-10 to 1e10{alternative}, not {scale!r}")

@@ -4,11 +4,12 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from avu import functional as F
 from avu.core.rows import Rows
 from avu.models.prediction import Prediction
 from avu.statistics.estimate import AccumulatedError, Remainder
@@ -20,7 +21,7 @@ from avu.tables.inference import Roles
 from avu.tables.schema import Schema
 from avu.unlearners.amortized import Weights
 from avu.unlearners.methods import Method
-from avu.unlearners.unlearner import Request, Unlearner
+from avu.unlearners.unlearner import Info, Repair, Request, Unlearner
 
 if TYPE_CHECKING:
     from avu.certificates.certificate import Certificate
@@ -109,6 +110,15 @@ class Snapshot(abc.ABC):
     @abc.abstractmethod
     def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
         """Adds the noise that hides a request's residue. The flag says that it falls short."""
+
+    def polish_hides(self, n_erased: int) -> bool:
+        """Says whether a polish removes what noise could not hide of so many rows."""
+        return False
+
+    def repaired(self, method: Repair, retained: Iterable[Rows]) -> tuple[Self, Info]:
+        """Runs a repair on the encoded rows that stay. Unless its status is 0, drop the result."""
+        state, info = F.repair(self.preprocessor.model, self.state, retained, method=method)
+        return replace(self, state=state), info
 
     @abc.abstractmethod
     def reindex(self, prep: Preprocessor) -> Self:

@@ -6,8 +6,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from avu import functional as F
-from avu.core.compilation import to_host
-from avu.core.errors import InputError
+from avu.core.arrays import widest_float
+from avu.core.compilation import double_precision, to_host
+from avu.core.errors import InputError, warn
 from avu.core.gaussian import matched_noise
 from avu.store.snapshot import Snapshot
 from avu.unlearners.flow.axes import has_skew
@@ -18,17 +19,31 @@ if TYPE_CHECKING:
 
 # Chosen by hand. A draw costs d^3, and with the most an end's error is about 0.01 deviations.
 _WORK, _FEWEST_PIECES, _MOST_PIECES, _PIECE = 2**33, 4, 16, 2048
+# Chosen by hand: the most that rounding may move a draw, in standard deviations.
+_RESOLVED = 0.02
 
 
 def distribution(snapshot: Snapshot, family: Any) -> "Distribution":
-    """Gives what `functional.distribution` does, in the raw columns' units and as NumPy arrays."""
-    from avu.unlearners.flow.distribution import mapped  # NumPyro is slow to import
+    """Gives what `functional.distribution` does, in the raw columns' units and as NumPy arrays.
 
-    prep = snapshot.preprocessor
-    q = to_host(F.distribution(None, snapshot.state, family))
-    return to_host(mapped(q, prep.unscaling)) if prep.settings.standardize else q
+    Raises:
+        InputError: If the caller's JAX is in single precision, and that is too coarse for it.
+    """
+    from avu.unlearners.flow.distribution import mapped, rounding_of  # NumPyro is slow to import
+
+    prep, single = snapshot.preprocessor, widest_float() == np.float32
+    with double_precision():
+        q = to_host(F.distribution(None, snapshot.state, family))
+        q = to_host(mapped(q, prep.unscaling)) if prep.settings.standardize else q
+    if single and rounding_of(q, np.float32) > _RESOLVED:
+        raise InputError(
+            "float32 cannot resolve this posterior, since a column or the target is far from zero "
+            "for its spread; call jax.config.update('jax_enable_x64', True) first, or use summary()"
+        )
+    return q
 
 
+@double_precision()
 def summary(snapshot: Snapshot, level: float) -> "pd.DataFrame":
     """Gives each parameter's mean, standard deviation and central interval.
 
@@ -39,8 +54,13 @@ def summary(snapshot: Snapshot, level: float) -> "pd.DataFrame":
     if not (isinstance(level, float) and 0 < level < 1):
         raise InputError(f"level must be between 0 and 1, not {level!r}")
     prep, state, posterior = snapshot.preprocessor, snapshot.state, snapshot.posterior
+    if state.draws is None and prep.program and prep.program.layout.grouping:
+        warn(
+            "a hierarchy's posterior is a funnel, which no flow follows far, so the intervals of "
+            "its scales can be much too narrow; fit it with learner='nuts' for those"
+        )
     tails = np.array([1 - level, 1 + level]) / 2
-    mean, sd = posterior.mean, np.sqrt(posterior.covariance.diagonal())
+    mean, sd = posterior.mean, posterior.sd
     ends = mean + ndtri(tails)[:, None] * sd
     if state.draws is not None:
         ends = np.quantile(prep.to_raw(np.concatenate(state.draws)), tails, axis=0)

@@ -356,7 +356,8 @@ class Schema:
 
         if model.target == "count":
             remedy = "give the number of successes" if self.trials else "try --model linear"
-            refuse(self.target, y, (y < 0) | (y != np.rint(y)), f"is not a count; {remedy}")
+            broken = (y != np.rint(y)) & model.whole_counts
+            refuse(self.target, y, (y < 0) | broken, f"is not a count; {remedy}")
         if model.target == "positive":
             refuse(self.target, y, y <= 0, f"is not positive, as the {model.name} model needs")
         if self.trials and trials is not None:

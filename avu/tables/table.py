@@ -28,7 +28,7 @@ from avu.tables.cells import (
 
 # Round numbers, chosen by hand, so that a table too large for memory is refused at once.
 MAX_ROWS, MAX_CELLS, MAX_FILE_BYTES = 20_000_000, 500_000_000, 2 * 2**30
-MAX_PARAMETERS, MAX_LEVELS, MAX_CLASSES = 5000, 1000, 32
+MAX_PARAMETERS, MAX_LEVELS, MAX_CLASSES = 5000, 1000, 1000
 # Chosen by hand. Its sixth power is still a finite float64.
 MAX_MAGNITUDE = 1e50
 _IN_MEMORY = "row # (counting from 0)"

@@ -1,21 +1,21 @@
 """Closed-form unlearning for a wide linear head that is fitted at its mode.
 
-A head is a ridge, logistic or softmax regression on fixed features. Its state stores the inverse
-Hessian, so erasing m rows from d parameters costs O(m d^2). The work is done in NumPy.
+A head is a ridge, Poisson, logistic or softmax regression on fixed features. Its state stores the
+inverse Hessian, so erasing m rows from d parameters costs O(m d^2). The work is done in NumPy.
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import struct
 from scipy.linalg import solve_triangular
 
 from avu.core.arrays import Design, Vector
-from avu.core.errors import InputError
 from avu.core.rows import Rows
+from avu.learners.mode import penalty_of
 from avu.models.head_hessian import Symmetric
-from avu.models.heads import Coefficients, Predictors
+from avu.models.heads import Coefficients, Penalty, Predictors
 from avu.statistics.estimate import Movement, Remainder
 from avu.statistics.inverse import Downdate, StoredInverse
 from avu.statistics.state import State
@@ -35,6 +35,28 @@ _ONE_ROW, _OUTLYING = 0.15, 30.0
 _LITTLE = 0.1
 
 
+class Reweighting(NamedTuple):
+    """What a request adds to the objective by changing the weights of all the rows.
+
+    Attributes:
+        gradient, hessian: Those of the added term, at the state's point.
+        largest: The largest relative change of a weight.
+    """
+
+    gradient: Coefficients
+    hessian: Symmetric
+    largest: float
+
+
+class _Change(NamedTuple):
+    """A change of the objective, other than the request's own rows, that a step must answer."""
+
+    gradient: Coefficients
+    downdate: Downdate
+    reweighted: float
+    before: StoredInverse
+
+
 class HeadStep(Unlearner[Any]):
     """Moves the point to W + S (g + u), and updates the stored sums and the proved bound.
 
@@ -43,26 +65,28 @@ class HeadStep(Unlearner[Any]):
 
     Attributes:
         name: One of `STEPS`. For ridge regression "cubic" is the Newton step, which is exact.
+        reweighting: Any change of the rows' weights. The request's rows have their new weights.
     """
 
     name: str = struct.field(pytree_node=False, default="cubic")  # type: ignore[misc]
+    reweighting: Reweighting | None = None
 
     def unlearn(self, model: Any, state: State, request: Request) -> tuple[State, Info]:
         """Takes rows out of a head. Any rows of negative weight are added first.
 
         Raises:
-            InputError: If the request's prior is not the state's own.
+            InputError: If the request's prior is not an `IndependentNormal`.
         """
-        if request.prior is not state.prior:
-            raise InputError("a state at its mode keeps its prior; leave the prior out")
+        penalty = penalty_of(model, request.prior)
         rows, signs, error, remainder = request.rows, np.sign(request.rows.weight), 0.0, None
         try:
             with np.errstate(all="ignore"):
+                state, change = self._changed(replace(state, prior=request.prior), penalty)
                 # One change of the inverse either adds rows or takes them away.
                 for sign in np.unique(signs[signs != 0]):
                     part = rows if (signs == sign).all() else rows.take(signs == sign)
-                    state, remainder, own = _stepped(state, part, self.name)
-                    error += own
+                    state, remainder, own = _stepped(state, part, self.name, change)
+                    error, change = error + own, None
         except (np.linalg.LinAlgError, ValueError):  # SciPy raises the second for a NaN
             error = np.inf
         # A state that came without an estimate has none now, and that is no failure.
@@ -72,18 +96,32 @@ class HeadStep(Unlearner[Any]):
         finite = state.n_rows >= 0
         return state, Info(None, True, finite, state.kl_estimate, error**2, remainder=remainder)
 
+    def _changed(
+        self, state: State[StoredInverse], penalty: Penalty
+    ) -> tuple[State, _Change | None]:
+        """Puts any new prior and weights into the curvature. That voids a proof."""
+        old, (gradient, added, largest) = state.curvature, self.reweighting or (0.0, None, 0.0)
+        if added is None and np.array_equal(penalty, old.penalty):
+            return state, None
+        curvature, downdate = old.changed(penalty, added)
+        gradient = gradient + (penalty - old.penalty) * old.head.coefficients(state.mean)
+        state = replace(state, curvature=curvature, proof=state.proof and state.proof.voided())
+        return state, _Change(gradient, downdate, largest, old)
+
 
 def _stepped(
-    state: State[StoredInverse], rows: Rows, method: str
+    state: State[StoredInverse], rows: Rows, method: str, change: _Change | None
 ) -> tuple[State, Remainder, float]:
     """Returns the new state, what the series leaves out, and the error of this step alone."""
     old, head, x = state.curvature, state.curvature.head, np.asarray(rows.x)
     w = head.coefficients(state.mean)
     t = head.predictors(w, rows)
-    new, downdate = _downdated(state, rows, t)
+    new, downdate = _downdated(state, rows, t, change.before if change else old)
     inverse, gradient = new.curvature.inverse, head.gradient(t, rows)
     if state.gradient is not None:
         gradient = gradient - head.coefficients(state.gradient)
+    if change:
+        gradient, downdate = gradient - change.gradient, change.downdate.then(downdate)
     newton, cubic = inverse.times(gradient), np.zeros_like(gradient)
     among_outliers, dominated = error_among_outliers(state, new, rows, newton)
     # The traces are then mostly those of the outliers, whose logits a correction would fling about.
@@ -94,8 +132,8 @@ def _stepped(
         cubic = cubic / max(2 * size / (length_of(gradient, newton) or 1.0), 1.0)
     own = {"cubic": cubic, "newton": 0 * gradient, "none": -gradient}.get(method)
     if own is None:  # the old S times g
-        change = x @ old.inverse.times(gradient).T @ head.pairs.T
-        own = -(np.asarray(rows.weight)[:, None] * head.curvatures(t) * change @ head.pairs).T @ x
+        moves = x @ old.inverse.times(gradient).T @ head.pairs.T
+        own = -(np.asarray(rows.weight)[:, None] * head.curvatures(t) * moves @ head.pairs).T @ x
     scaled, gap = inverse.times(np.stack([own, own - cubic]))
     step = newton + scaled
     length, apart = length_of(gradient + own, step), length_of(own - cubic, gap) / 2**0.5
@@ -104,6 +142,11 @@ def _stepped(
     remainder = _remainder(new, x, gradient, newton)
     lost = _lost(state, rows, t, downdate.losses.max(initial=1.0), remainder.length)
     lost += among_outliers
+    if change and (past := state.accumulated):
+        # Each class's own sums go stale and take noise as the Hessian does, and the traces keep
+        # the old weights.
+        drift = past.shift * (1 + past.shift * float(state.n_rows) ** 0.5) + 2 * past.noise_slope
+        lost += change.reweighted * (drift + 3 * remainder.size)
     # What the rows would have overdrawn shows how far off the stored Hessian is.
     further = lost + apart + max(downdate.excess, 0.0) * remainder.length
     expected, staleness = remainder.expected + further, remainder.staleness + lost
@@ -112,6 +155,10 @@ def _stepped(
     dof = w.size if head.quadratic else new.higher.sizes[1].sum()
     movement = Movement.of(whitened, downdate.losses, dof, state.n_rows, new.n_rows)
     error = remainder.size + further
+    if change:
+        # A scaler gives a rare column a weak penalty, which changes much with each of its rows.
+        moved = np.abs(old.penalty - change.before.penalty) / old.penalty.clip(1e-300)
+        error += remainder.size * min(3 * moved.max(), 0.7)
     if state.gradient is not None:
         # A fit that stops early is mostly off in its scale, which moves all the logits one way.
         left = abs(float(np.vdot(state.gradient, old.solve(state.gradient)))) ** 0.5
@@ -123,11 +170,16 @@ def _stepped(
     return replace(new, mean=mean, proof=proof, accumulated=accumulated), remainder, error
 
 
-def _downdated(state: State[StoredInverse], rows: Rows, t: Predictors) -> tuple[State, Downdate]:
-    """Removes rows whose predictors are t from the stored sums, without moving the point."""
+def _downdated(
+    state: State[StoredInverse], rows: Rows, t: Predictors, traced: StoredInverse
+) -> tuple[State, Downdate]:
+    """Removes rows from the stored sums, without moving the point.
+
+    Their predictors are t, and the traces took them in against the curvature `traced`.
+    """
     old, head = state.curvature, state.curvature.head
     curvature, downdate = old.downdated(rows, head.curvatures(t))
-    variances = old.pair_variances(rows.x) * head.has_third_derivative(t)
+    variances = traced.pair_variances(rows.x) * head.has_third_derivative(t)
     erased = ThirdOrderTraces.of(head, t, variances, rows)
     proof = state.proof and state.proof.downdated(downdate, curvature.inverse, old.penalty)
     if proof and (rows.weight < 0).any():  # new rows may reach further than any did
@@ -164,7 +216,7 @@ def _remainder(
     from_rows = max(1 - (penalty * newton**2).sum() / ((gradient * newton).sum() or 1.0), 0.0)
     variances = curvature.pair_variances(x * read)
     return head_remainder(
-        new.higher, length, changes, variances, penalty, through_sparse, from_rows
+        head, new.higher, length, changes, variances, penalty, through_sparse, from_rows
     )
 
 

@@ -12,8 +12,10 @@ import numpy as np
 from scipy.linalg import cholesky, eigvalsh, solve_triangular
 from scipy.linalg.blas import dtrmm
 
+from avu.core.arrays import Vector
 from avu.core.noise import Secret
 from avu.models.head_hessian import Symmetric
+from avu.statistics.by_class import ByClass
 from avu.statistics.estimate import Remainder
 from avu.statistics.inverse import StoredInverse
 from avu.statistics.state import State
@@ -71,6 +73,31 @@ def masked(
         if state.proof:
             state = replace(state, proof=state.proof.randomly_inflated(secret.uniforms(9)))
     return state, added.partial
+
+
+def masked_by_class(
+    sums: ByClass, weights: Vector, before: State, after: State[StoredInverse], secret: Secret
+) -> ByClass:
+    """Adds as much noise to each class's own sums as `masked` added to the Hessian.
+
+    Args:
+        sums: They go stale as the Hessian does, and would give the earlier point away as it would.
+        weights: Each class's weight, with which its sums count in the Hessian.
+        before, after: The head without and with its noise.
+        secret: The source of the noise.
+    """
+    assert before.accumulated is not None and after.accumulated is not None
+    level = (after.accumulated.levels[1] ** 2 - before.accumulated.levels[1] ** 2) ** 0.5
+    if not level > 0:
+        return sums
+    inverse = before.curvature.inverse
+    root, r = np.linalg.cholesky(inverse.inverse().dense()), inverse.shape[0]
+    gradients, hessians = sums.gradients.copy(), sums.hessians.copy()
+    for gradient, hessian, weight in zip(gradients, hessians, weights, strict=True):
+        gradient += level / weight * (root @ secret.normals(len(root))).reshape(r, -1)
+        noise = root @ secret.symmetric(*root.shape) @ root.T
+        hessian += level / weight * Symmetric.of(noise, r).blocks
+    return ByClass(gradients, hessians)
 
 
 def _with_noisy_point(

@@ -6,7 +6,7 @@ derivative. The stored traces of T give that on average.
 
 import numpy as np
 
-from avu.models.heads import Coefficients, Head, Penalty, PerPair
+from avu.models.heads import ClassifierHead, Coefficients, Head, Penalty, PerPair
 from avu.statistics.estimate import Remainder
 from avu.statistics.traces import ThirdOrderTraces
 
@@ -53,6 +53,7 @@ def cubic_correction(
 
 
 def head_remainder(
+    head: Head,
     traces: ThirdOrderTraces,
     length: float,
     changes: PerPair,
@@ -69,6 +70,7 @@ def head_remainder(
     is no larger than the prior allows.
 
     Args:
+        head: The loss.
         traces: The sums over the rows that stay.
         length: The length of the step, in standard deviations.
         changes: How far the step moves each erased row's differences of logits.
@@ -89,9 +91,15 @@ def head_remainder(
     softness = 0.6 * ((peaks + 1) / mass) ** 0.5
     general, common = length * softness, length / mass**0.5
     size = length * (length * (peaks / (dof * mass)) ** 0.5 + common**2 + local / 4)
-    # The loss turns linear a few units from its bend, where the series would go on growing.
-    size /= (1 + 4 * size) ** 0.5
+    from_shift = length / 10
+    if isinstance(head, ClassifierHead):
+        # The loss turns linear a few units from its bend, where the series would go on growing.
+        size /= (1 + 4 * size) ** 0.5
+    else:
+        # A count's curvature is its rate, which has no ceiling, and a few rows may hold most of it.
+        size += length * (0.4 * through_sparse + 0.25 * float(np.abs(changes).max(initial=0)))
+        from_shift = length / 3
     shift = (common + max(local / 2, 3 * through_sparse)) * from_rows**1.5
-    feedback = length / 10, 0.15 * shift, 0.8
+    feedback = from_shift, 0.15 * shift, 0.8
     staleness = float(np.hypot(general, local / 3))
     return Remainder(size, 0.0, size / 5, length, shift, *feedback, staleness, softness)

@@ -8,8 +8,10 @@ import functools
 from typing import Any, NamedTuple
 
 from avu.core.errors import InputError
+from avu.statistics.blocks import ClassBlocks
 from avu.statistics.curvature import Curvature, Dense
 from avu.statistics.inverse import StoredInverse
+from avu.unlearners import blocks
 from avu.unlearners.certified_removal import CertifiedRemoval, NoteGradient
 from avu.unlearners.head import STEPS, HeadStep
 from avu.unlearners.policy import Policy
@@ -75,6 +77,16 @@ def _(curvature: StoredInverse, asked: Any, **options: Any) -> Method:
     best = "newton" if curvature.head.quadratic else "cubic"
     step = HeadStep(asked if asked in STEPS[1:] else best)
     return Method(asked, step, HeadPolish(), repairs.get(asked))
+
+
+@method_for.register
+def _(curvature: ClassBlocks, asked: Any, **options: Any) -> Method:
+    polish = blocks.BlockPolish()
+    _require_one_of(
+        asked, "a model with a block for each class", *blocks.STEPS, polish.name, RETRAIN
+    )
+    step = blocks.BlockStep(asked if asked in blocks.STEPS else "newton")
+    return Method(asked, step, polish, polish if asked == polish.name else None)
 
 
 def _require_one_of(asked: Any, subject: str, *names: str) -> None:

@@ -29,7 +29,7 @@ POLISHED = 1e-8
 # Chosen by hand: past this slack of its proof, a head's Hessian is taken afresh.
 _STALE = 0.5
 # Chosen by hand: the most passes of a polish that is given no limit.
-_MANY = 500
+MANY_PASSES = 500
 
 
 class Polish(Repair[Any]):
@@ -55,7 +55,7 @@ class Polish(Repair[Any]):
             return float(sum(values) - value), np.asarray(sum(gradients) - gradient)
 
         start, solve = np.asarray(state.mean), state.curvature.solve
-        end = descend(objective, solve, start, self.tolerance, self.passes or _MANY)
+        end = descend(objective, solve, start, self.tolerance, self.passes or MANY_PASSES)
         new = replace(state, mean=end.w, gradient=end.gradient, accumulated=None)
         return new, Info(None, True, np.isfinite(end.error))
 
@@ -66,7 +66,7 @@ class GaussianPolish(Polish):
     def repair(self, model: Family, state: State, retained: Rows) -> tuple[State, Info]:  # type: ignore[override]
         kind = Variational if state.smoothing else Laplace
         # A search that runs out of passes has not failed. Its estimate says how far it got.
-        learner = kind(self.tolerance, self.passes or _MANY, acceptable=1e30)
+        learner = kind(self.tolerance, self.passes or MANY_PASSES, acceptable=1e30)
         statistic = Statistic(state.rung, state.summariser)
         new, fit = learner.learn(model, state.prior, retained, statistic, state.posterior)
         draw = None if state.draw is None else transport(state.posterior, fit.posterior, state.draw)

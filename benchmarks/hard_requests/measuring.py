@@ -11,7 +11,7 @@ import pandas as pd
 
 import avu
 from benchmarks.accuracy import kl
-from benchmarks.hard_requests.models import SUBJECTS
+from benchmarks.hard_requests.models import SUBJECTS, fitted
 from benchmarks.hard_requests.requests import KINDS, Trial
 
 # In nats: below the first a KL is mostly rounding, and from the second on it matters.
@@ -63,8 +63,7 @@ def _after(
 
 def served(trial: Trial, options: dict[str, Any]) -> Iterator[Result]:
     """A result for each row that is learnt and each request, up to the first that is refused."""
-    target = None if "formula" in options else "y"
-    model, rows = avu.fit(trial.table, target, "id", **options), trial.table
+    model, rows = fitted(trial.table, options), trial.table
     learnt = [] if trial.learnt is None else [trial.learnt.loc[[i]] for i in trial.learnt.index]
     start, before = model, rows
     for i, part in enumerate(learnt + trial.requests):
@@ -102,7 +101,7 @@ def measured(
 ) -> pd.DataFrame:
     """A line for each request. Where the fit or a refit fails, `refused` is missing."""
     lines: list[dict[str, Any]] = []
-    with warnings.catch_warnings(action="ignore", category=avu.AvuWarning):
+    with warnings.catch_warnings(action="ignore"):  # scikit-learn's too
         for number, (kind, trial) in enumerate(trials):
             place = {"model": name, "kind": kind, "trial": number}
             try:

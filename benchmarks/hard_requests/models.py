@@ -11,7 +11,12 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from scipy.special import expit
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
+import avu
 from benchmarks.models import ComplementaryLogLog
 
 Target = Callable[[np.random.Generator, np.ndarray], np.ndarray]
@@ -26,6 +31,13 @@ def _binary(rng: np.random.Generator, score: np.ndarray) -> np.ndarray:
 
 def _classes(rng: np.random.Generator, score: np.ndarray) -> np.ndarray:
     return np.argmax(np.outer(score, [-1, 0, 1]) + rng.gumbel(size=(len(score), 3)), axis=1)
+
+
+def _many_classes(rng: np.random.Generator, score: np.ndarray) -> np.ndarray:
+    slopes = np.linspace(-0.7, 0.7, 33)
+    drawn = np.argmax(np.outer(score, slopes) + rng.gumbel(size=(len(score), 33)), axis=1)
+    # Some rows take the classes in turn, so that no request takes a class's last row.
+    return np.where(np.arange(len(score))[::-1] < 4 * 33, np.arange(len(score)) % 33, drawn)
 
 
 def _grades(rng: np.random.Generator, score: np.ndarray) -> np.ndarray:
@@ -53,6 +65,14 @@ def _amounts(rng: np.random.Generator, score: np.ndarray) -> np.ndarray:
     return rng.gamma(rng.uniform(1, 4), np.exp(rng.uniform(0, 8) + score / 2))
 
 
+def fitted(table: pd.DataFrame, options: dict[str, Any]) -> avu.FittedModel:
+    """Fits a table. The option "adopt" is a scikit-learn estimator, which is fitted and adopted."""
+    if "adopt" not in options:
+        return avu.fit(table, None if "formula" in options else "y", "id", **options)
+    x, y = table.drop(columns=["id", "plan", "y"]), table["y"]
+    return avu.adopt(clone(options["adopt"]).fit(x, y), x, y, table["id"])
+
+
 @dataclass(frozen=True)
 class Subject:
     """A kind of stored model.
@@ -71,7 +91,7 @@ class Subject:
 
     @property
     def classifies(self) -> bool:
-        return self.target in (_binary, _classes, _grades, _successes)
+        return self.target in (_binary, _classes, _many_classes, _grades, _successes)
 
     @property
     def keeps_draws(self) -> bool:
@@ -120,7 +140,10 @@ class Subject:
                 "y": self.target(rng, strength * (score - np.median(score) * (strength > 1))),
             }
         )
-        if self.is_program or self.options.get("learner") == "mode":  # these take columns as given
+        if "adopt" in self.options:
+            table = table.assign(**{name: (table["plan"] == name) * 1 for name in names})
+        as_given = self.is_program or self.options.get("learner") == "mode"
+        if as_given and not hasattr(self.options.get("adopt"), "steps"):
             table["age"] = (table["age"] - 45) / 12
         if "trials" in self.options:
             table["trials"] = 8
@@ -175,6 +198,11 @@ def varying_odds(
     numpyro.sample("y", dist.Bernoulli(logits=logits), obs=y)
 
 
+def _adopted(target: Target, *steps: Any) -> Subject:
+    estimator = make_pipeline(*steps) if len(steps) > 1 else steps[0]
+    return Subject(target, {"learner": "mode", "adopt": estimator})
+
+
 _CELLS = "y ~ plan * flag + a + age * flag + spend"
 SUBJECTS = {
     "logistic": Subject(_binary, share=2),
@@ -199,6 +227,13 @@ SUBJECTS = {
     "mode, logistic": Subject(_binary, {"learner": "mode"}),
     "mode, softmax": Subject(_classes, {"learner": "mode", "model": "softmax"}, n_levels=12),
     "mode, ridge": Subject(_real, {"learner": "mode", "model": "ridge"}),
+    "mode, poisson": Subject(_counts, {"learner": "mode", "model": "poisson"}),
+    "mode, 33 classes": Subject(_many_classes, {"learner": "mode", "model": "softmax"}),
+    "adopted, balanced": _adopted(_binary, LogisticRegression(class_weight="balanced")),
+    "adopted, balanced softmax": _adopted(_classes, LogisticRegression(class_weight="balanced")),
+    "adopted, poisson": _adopted(_overdispersed, PoissonRegressor(alpha=0.01)),
+    "adopted, scaler and logistic": _adopted(_binary, StandardScaler(), LogisticRegression()),
+    "adopted, scaler and ridge": _adopted(_real, StandardScaler(), Ridge()),
     "draws": Subject(_binary, {"learner": "nuts"}, share=0.2),
     "NumPyro, regression": Subject(_real, {"model": regression}, share=0.3),
     "NumPyro, horseshoe": Subject(_real, {"model": horseshoe}, share=0.3),

@@ -65,12 +65,16 @@ class Comparison:
     def brackets(self) -> list[Certificate]:
         """Both ends for each unlearner, on each request for which NUTS was run."""
         return [
-            replace(end, scope=f"request {number}")
+            replace(end, scope=f"request {number}", method=self._certified(method))
             for method, results in self.results.items()
             for number, result in enumerate(results[: self.n_reruns], 1)
             for end in (result.lower, result.upper)
             if method != "nuts"
         ]
+
+    def _certified(self, method: str) -> str:
+        """Among certificates, `avu` is the Gaussian."""
+        return "avu_flow" if method == "avu" and method in self.bent else method
 
 
 def compare_with_exact(

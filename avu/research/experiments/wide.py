@@ -16,7 +16,7 @@ from avu.core.errors import InputError
 from avu.core.gaussian import IndependentNormal
 from avu.core.progress import progress_bar
 from avu.core.rows import Rows
-from avu.learners.mode import MAX_PARAMETERS, Mode, minimum, objective_of
+from avu.learners.mode import Mode, minimum, objective_of
 from avu.migrations.wide_run import warn_of_unused_network
 from avu.models.family import Family
 from avu.models.glm import Logistic
@@ -29,6 +29,7 @@ from avu.research.evaluation.datasets import with_extractor
 from avu.research.experiments.jobs import Recipe
 from avu.research.experiments.run_folder import RunFolder
 from avu.research.training.tasks import Split
+from avu.statistics.blocks import MAX_WHOLE_CLASSES, MAX_WHOLE_PARAMETERS
 from avu.statistics.inverse import StoredInverse
 from avu.statistics.proof import FIT_AIM, gaussian_epsilon
 from avu.statistics.state import State
@@ -102,7 +103,8 @@ class WideRecipe(Recipe):
         binary = self._settings.head == "logistic"
         model, features = Logistic() if binary else Softmax(data.n_classes), self._settings.features
         size = model.n_parameters(1 + (features or parts[0].x.shape[1]))
-        check_limit(size, MAX_PARAMETERS, "parameters", "use fewer recipe.features")
+        check_limit(size, MAX_WHOLE_PARAMETERS, "parameters", "use fewer recipe.features")
+        check_limit(model.n_outputs, MAX_WHOLE_CLASSES, "classes", "use recipe.head=logistic")
         if max(self._sizes) >= len(parts[0].y):
             raise InputError(f"recipe.sizes must be below the {len(parts[0].y)} rows")
 

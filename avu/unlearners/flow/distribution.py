@@ -3,8 +3,10 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Float
 from numpyro.distributions import Distribution, MultivariateNormal, constraints
+from scipy.linalg import solve_triangular
 
 from avu.core.arrays import Array, Matrix, Vector, Vectors
 from avu.core.compilation import array_namespace
@@ -14,7 +16,7 @@ from avu.statistics.state import State
 from avu.unlearners.flow.autoregression import Flow
 
 # A softmax at its mode has no variance in the sum of its intercepts, and a density needs some.
-_JITTER = 1e-8
+_JITTER = 1e-7
 
 
 class FlowDistribution(Distribution):
@@ -39,6 +41,14 @@ class FlowDistribution(Distribution):
         dtype = jax.dtypes.canonicalize_dtype(self.flow.mean.dtype)
         return self.flow.draws(jax.random.normal(key, (*sample_shape, *self.event_shape), dtype))
 
+    @property
+    def mean(self) -> Vector:
+        raise NotImplementedError("a flow's mean has no closed form; average its draws")
+
+    @property
+    def variance(self) -> Vector:
+        raise NotImplementedError("a flow's variance has no closed form; take it from its draws")
+
     def log_prob(self, value: Any, intermediates: Any = None) -> Float[Array, "*stack"]:
         """Returns the log density at a point, or at each of a stack of points."""
         return self.flow.log_density(array_namespace().asarray(value))
@@ -60,6 +70,17 @@ def mapped(q: Distribution, change: Affine) -> Distribution:
         return FlowDistribution(q.flow.mapped(*change))
     assert isinstance(q, MultivariateNormal)
     return _normal(change.matrix @ q.loc + change.shift, change.matrix @ q.scale_tril)
+
+
+def rounding_of(q: Distribution, dtype: Any) -> float:
+    """Gives about how many standard deviations a draw moves when it is rounded to this type."""
+    if isinstance(q, FlowDistribution):
+        mean, root, whitener = q.flow[:3]
+    else:
+        mean, root = q.loc, q.scale_tril
+        whitener = solve_triangular(root, np.eye(len(root)), lower=True)
+    sizes = np.abs(mean) + np.linalg.norm(root, axis=1)
+    return float(np.finfo(dtype).eps / 2 * np.linalg.norm(whitener * sizes, axis=1).max())
 
 
 def _normal(mean: Vector, root: Matrix) -> MultivariateNormal:
