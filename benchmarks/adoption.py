@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from sklearn.base import clone
+from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, scale
@@ -44,6 +45,10 @@ def cases(folder: Path) -> Iterator[tuple[str, Any, np.ndarray, np.ndarray]]:
         return x, frame[target].to_numpy()
 
     suite = suite_tables(folder)
+    x, y = load_breast_cancer(return_X_y=True)
+    yield "logistic, breast cancer", LogisticRegression(), scale(x), y
+    x, y = load_digits(return_X_y=True)
+    yield "softmax, digits", LogisticRegression(), x / 16, y
     for name in ("banknote", "german_credit", "spambase"):
         x, y = arrays(suite[name], "y")
         yield f"logistic, {name}", LogisticRegression(), scale(x), y
@@ -122,11 +127,16 @@ def banking(folder: Path) -> Table:
         none, kl, left = (
             objective(m.posterior.mean, kept)[0] - least for m in (model, served, polished)
         )
-        warm = deepcopy(model.to_sklearn()).set_params(warm_start=True)
-        refit, refitting = timed(lambda: warm.fit(x[kept], y[kept]))  # noqa: B023
-        reached = (
-            objective(np.column_stack([refit.intercept_, refit.coef_]).ravel(), kept)[0] - least
-        )
+
+        def warm_refit(aim: float) -> float:
+            """The time with the loosest `tol` that gets there. The default one does not move."""
+            for tol in 10 ** np.arange(-4, -10, -0.5):
+                warm = model.to_sklearn().set_params(warm_start=True, tol=tol)
+                refit, seconds = timed(partial(warm.fit, x[kept], y[kept]))  # noqa: B023
+                point = np.column_stack([refit.intercept_, refit.coef_]).ravel()
+                if objective(point, kept)[0] - least <= aim:  # noqa: B023
+                    break
+            return seconds
 
         def stop(intermediate_result: Any) -> None:
             if intermediate_result.fun - least < 1e-4:  # noqa: B023
@@ -135,8 +145,16 @@ def banking(folder: Path) -> Table:
         plain = minimize(objective, start, kept, "L-BFGS-B", True, callback=stop, tol=0)
         yield {
             **{"case": "32 rows", "none": none, "avu": kl, "closer": none / kl},
-            **{"estimate": receipt.kl_estimate, "forget, s": seconds, "warm refit, s": refitting},
-            **{"its KL": reached, "polished": left, "passes": polish.diagnostics["n_passes"]},
+            **{
+                "estimate": receipt.kl_estimate,
+                "forget, s": seconds,
+                "refit as close, s": warm_refit(kl),
+            },
+            **{
+                "refit to 1e-4, s": warm_refit(1e-4),
+                "polished": left,
+                "passes": polish.diagnostics["n_passes"],
+            },
             "plain passes": plain.nfev,
         }
     counts = []

@@ -15,7 +15,6 @@ from typing import Any, Self
 import numpy as np
 from flax import struct
 from jaxtyping import Float
-from scipy.linalg.blas import get_blas_funcs
 
 from avu.core.arrays import Design, Matrix, Positions, Vector, Vectors
 from avu.core.errors import InputError
@@ -165,20 +164,21 @@ class ClassBlocks(Curvature):
         Returns:
             The new curvature, and for each class the most that its precision fell in any direction.
         """
-        inverses, losses = self.inverses.copy(), np.ones(len(self.inverses))
+        inverses, losses = self.inverses, np.ones(len(self.inverses))
         sign, floor = (-1 if (rows.weight < 0).any() else 1), with_intercept_floor(self.penalty)
-        (add_product,) = get_blas_funcs(("gemm",), (inverses,))
         for start in range(0, len(rows.y), _RANK):
             x = np.asarray(rows.x[start : start + _RANK], inverses.dtype)
             roots = np.sqrt(np.abs(curvatures[start : start + _RANK])).T.astype(x.dtype)
-            products = roots[:, :, None] * (x @ inverses)
+            products = roots[:, :, None] * _rows_times(x, inverses)
             leverages, axes = np.linalg.eigh(products @ x.T * roots[:, None])
             z, leverages = axes.mT @ products, leverages.astype(float).clip(1e-30)
             # No more is subtracted than leaves the prior's precision.
             taken = np.minimum(sign * leverages, (1 - z**2 @ floor / leverages).clip(0, 1 - 1e-6))
             z *= np.sqrt(np.abs(taken) / leverages / (1 - taken))[:, :, None].astype(z.dtype)
-            for block, own in zip(inverses, z, strict=True):  # in place, in Fortran's order
-                add_product(sign, own.T, own.T, 1.0, block.T, trans_b=True, overwrite_c=True)
+            old, inverses = inverses, np.empty_like(inverses)
+            for block, before, own in zip(inverses, old, z, strict=True):  # each stays in the cache
+                np.matmul(sign * own.T, own, out=block)
+                block += before
             losses /= 1 - taken.max(1).clip(0)
         magnitudes = self.magnitudes - magnitudes_of(rows)
         return replace(self, inverses=inverses, magnitudes=magnitudes), losses
@@ -206,6 +206,11 @@ class ClassBlocks(Curvature):
         own = np.reshape(vectors, (*vectors.shape[:-1], -1, len(factors)))
         shifts = np.broadcast_to(own.mean(-2, keepdims=True) * factors, own.shape)
         return shifts.reshape(vectors.shape)
+
+
+def _rows_times(x: Design, blocks: Blocks) -> np.ndarray:
+    """Gives x S_k for each symmetric block, in one product."""
+    return (blocks.reshape(-1, x.shape[1]) @ x.T).reshape(len(blocks), -1, len(x)).mT
 
 
 def _inverse(matrix: Matrix) -> Matrix:
