@@ -360,7 +360,7 @@ def repair(
         x, y, weights, offset, trials: Exactly the rows that stay, as for `learn`.
         passes: The most times that the search reads the rows, the first of which only measures
             where it starts. By default it goes on until it is within 1e-8 nats. A dense state then
-            takes one more pass to renew T(D). A network takes four passes by default.
+            takes one more pass to renew T(D). A network takes three passes by default.
         method: A `Repair` of your own, in place of that search.
 
     Returns:

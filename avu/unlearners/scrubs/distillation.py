@@ -78,7 +78,7 @@ class Distillation(Unlearner[BoundNetwork]):
         )
         count = STEP * max(self.steps, 4 * int(inputs.present.sum()))
         rows = _with_lessons(after, inputs.synthetic(count, rng))
-        unseen = inputs.synthetic(4 * BATCH, rng)
+        unseen = _with_lessons(after, inputs.synthetic(4 * BATCH, rng))
         new = taught(after, rows, self.classes if classes else self.numbers, float(classes))
         realistic = not classes or _realistic(after, unseen)
         restarted = len(erased.y) > _MOST_EDITED or (state.inputs.present > inputs.present).any()
@@ -100,7 +100,7 @@ class Relearning(Repair[BoundNetwork]):
     repair restarted it, or if the state still counts rows that are not among these.
 
     Attributes:
-        passes: How many times the steps read the rows. By default it is 4, or enough for 128 steps.
+        passes: How many times the steps read the rows. By default it is 3, or enough for 128 steps.
         classes, numbers: How a classifier and a regression are restarted.
     """
 
@@ -119,7 +119,7 @@ class Relearning(Repair[BoundNetwork]):
             state.restarted or not (classes and np.isclose(n_rows, state.n_rows, 1e-9))
         )
         after = replace(state, n_rows=n_rows, inputs=inputs, restarted=False)
-        reads = round((self.passes or 4) * size * n_rows / rows.n_rows)
+        reads = round((self.passes or 3) * size * n_rows / rows.n_rows)
         reads = reads if self.passes else max(reads, 128 * STEP)
         rng, lessons = np.random.default_rng(size), _with_lessons(after, rows)
         order = np.concatenate([rng.permutation(size) for _ in range(math.ceil(reads / size))])
@@ -127,7 +127,7 @@ class Relearning(Repair[BoundNetwork]):
             lessons = lessons._replace(offset=np.zeros(size))  # real targets need no teacher
         schedule = (self.classes if classes else self.numbers) if restarted else _EDIT
         new = taught(after, lessons, schedule, 1.0, order[:reads])
-        if not _intact(after, new, rows.take(slice(4 * BATCH)), real=True):
+        if not _intact(after, new, lessons.take(slice(BATCH)), real=True):
             note = "The steps were too few to learn the rows again. Allow more passes."
             return state, _info(model, self.name, note, converged=False)
         return replace(after, mean=new), _info(model, self.name, restarted=restarted)
@@ -186,13 +186,13 @@ def _memorised(state: NetworkState, restart: Vector, erased: Rows, unseen: Rows)
 
 
 def _realistic(state: NetworkState, unseen: Rows) -> bool:
-    logits = teacher_logits(state, unseen)
+    logits = np.asarray(unseen.known)
     return _accuracy(state, logits, unseen) >= _REALISTIC * softmax(logits, 1).max(1).mean()
 
 
 def _intact(state: NetworkState, new: Vector, rows: Rows, real: bool = False) -> bool:
-    """Whether the new weights do nearly as well as the state's on these rows. NaN does not."""
-    old, logits = teacher_logits(state, rows), logits_of(state, new, rows)
+    """Whether the new weights do nearly as well as the state's on these lessons. NaN does not."""
+    old, logits = np.asarray(rows.known), logits_of(state, new, rows)
     if not np.isfinite(logits).all():
         return False
     if state.inputs.targets.are_classes:

@@ -1,6 +1,10 @@
-"""Teaches a user's network given outputs and labels, in a short descent that needs no tuning."""
+"""Teaches a user's network given outputs and labels, in a short descent that needs no tuning.
+
+It is compiled without avu's own options, which suit small matrices and slow a network by half.
+"""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +13,6 @@ import numpy as np
 
 from avu.core.arrays import Array, Scalar, Vector
 from avu.core.batches import BATCH, filled
-from avu.core.compilation import compiled
 from avu.core.rows import Rows
 from avu.models.network import BoundNetwork, flat
 from avu.models.network_targets import Targets
@@ -33,7 +36,7 @@ class Schedule(NamedTuple):
     temperature: float
 
 
-@compiled(1)
+@partial(jax.jit, static_argnums=1)
 def _batch_logits(model: BoundNetwork, targets: Targets, weights: Vector, x: Array) -> Array:
     return targets.logits(model.outputs(model.parts(weights), x))
 
@@ -88,7 +91,7 @@ def taught(
     return _flat(carry[0])
 
 
-_flat = compiled()(flat)
+_flat = jax.jit(flat)
 
 
 def _adam() -> Any:
@@ -97,7 +100,7 @@ def _adam() -> Any:
     return optax.scale_by_adam(0.9, 0.99)
 
 
-@compiled()
+@jax.jit
 def _restarted(model: BoundNetwork, weights: Vector, keep: Scalar) -> tuple[Any, Any]:
     """The shrunk variables with Adam's empty moments, and the size that sets each one's rate."""
     parts: list[Any] = model.parts(weights)
@@ -113,7 +116,7 @@ def _restarted(model: BoundNetwork, weights: Vector, keep: Scalar) -> tuple[Any,
     return (parts, _adam().init(parts)), sizes
 
 
-@compiled(1)
+@partial(jax.jit, static_argnums=1)
 def _steps(
     model: BoundNetwork,
     targets: Targets,
