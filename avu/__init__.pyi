@@ -13,6 +13,7 @@ from .crossval.validate import cross_validate as cross_validate
 from .models.catalogue import Likelihood as Likelihood
 from .models.catalogue import NumPyroModel as NumPyroModel
 from .models.catalogue import from_numpyro as from_numpyro
+from .research.neural.metrics import Margins as Margins
 from .store.adopting import adopt as adopt
 from .store.certification import Certification as Certification
 from .store.ledger import Receipt as Receipt
@@ -25,4 +26,5 @@ from .tables.reading import read_table as read_table
 from .unlearners.erasure import Erasure as Erasure
 from .unlearners.erasure import UpdateRule as UpdateRule
 from .unlearners.grid import Grid as Grid
+from .unlearners.scrubs.scrub import Scrub as Scrub
 from .version import __version__ as __version__

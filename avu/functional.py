@@ -79,6 +79,7 @@ __all__ = [
     "kl",
     "learn",
     "load_flow",
+    "load_summary",
     "load_unlearner",
     "model",
     "network",
@@ -495,6 +496,22 @@ def load_flow(run: str | os.PathLike[str]) -> FlowNetwork:
         return FlowNetwork.load(Path(run))
 
 
+def load_summary(model: Network, params: Any, path: str | os.PathLike[str]) -> State:
+    """Brings back the state of a network, without its rows.
+
+    Args:
+        model: From `network`.
+        params: The state's `params` when it was saved, from your own checkpoint.
+        path: The file that the state's `save` wrote.
+
+    Raises:
+        InputError: If the file is damaged, or was saved with other parameters.
+    """
+    if not isinstance(model, Network):
+        raise InputError("the model must come from avu.functional.network")
+    return NetworkState.load(*BoundNetwork.of(model, params), model.prior_scale, Path(path))
+
+
 def _gaussian(state: State | Gaussian) -> Gaussian:
     if hasattr(state, "log_prob"):
         raise InputError(
@@ -601,7 +618,9 @@ def _checked(model: Any) -> BayesianModel:
     if isinstance(model, Network):
         raise InputError("a network serves summarize, unlearn and repair; train it yourself")
     if not isinstance(model, BayesianModel):
-        raise InputError(f"the model must come from avu.functional.model, not be {model!r}")
+        raise InputError(
+            f"the model must come from avu.functional.model or network, not be a {type(model).__name__}"
+        )
     return model
 
 

@@ -32,7 +32,7 @@ from avu.research.experiments.launch import composed
 from avu.research.experiments.run_folder import RunFolder
 from avu.unlearners.invariants import from_arrays
 from avu.unlearners.scrubs import baselines
-from avu.unlearners.scrubs.descent import AmortizedScrub, DescentBudget
+from avu.unlearners.scrubs.descent import AmortizedScrub
 from avu.unlearners.unlearner import Request
 from benchmarks.network_tasks import KINDS, TASKS, Split, Task, loss, shapes, split, trained
 
@@ -129,7 +129,7 @@ def trained_scrub() -> Any:
 
 def scrubs(parameters: Any) -> dict[str, list[Any]]:
     """Each method with the settings that it may choose one from."""
-    grid, budget = itertools.product, DescentBudget(_LEARNER, 64, 0.2, 1400)
+    grid = itertools.product
     return {
         "gradient_ascent": [
             baselines.GradientAscent(*each) for each in grid((0.003, 0.01, 0.03, 0.1), (3, 10, 30))
@@ -139,7 +139,7 @@ def scrubs(parameters: Any) -> dict[str, list[Any]]:
             baselines.SynapticDampening(*each)
             for each in grid((1.5, 3.0, 10.0, 30.0), (0.3, 1.0, 3.0))
         ],
-        "amortized_scrub": [AmortizedScrub(parameters, budget)],
+        "amortized_scrub": [AmortizedScrub(parameters, _LEARNER, budget=44)],
     }
 
 
@@ -179,7 +179,7 @@ def default(parameters: Any = None) -> pd.DataFrame:
                     lines.append(case | trial.score(new) | {"method": method})
     frame = pd.DataFrame(lines).eval("ratio = KL / none").fillna({"ratio": np.inf})
     table = frame.pivot_table("ratio", ["task", "kind"], "method", "min", sort=False)
-    table.loc["geometric mean", :] = np.exp(np.log(table).mean())
+    table.loc[("all", "geometric mean"), :] = np.exp(np.log(table).mean())
     return table
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import HashingVectorizer
@@ -23,7 +24,13 @@ from sklearn.linear_model import (
     RidgeCV,
 )
 from sklearn.pipeline import Pipeline, make_pipeline
-from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, Normalizer, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    MinMaxScaler,
+    Normalizer,
+    OneHotEncoder,
+    StandardScaler,
+)
 
 import avu
 from tests.conftest import ROOT
@@ -262,3 +269,44 @@ def test_the_example_of_a_pipeline_forgets(tmp_path, monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples" / "sklearn_pipeline.py"))
     before, after = map(float, re.findall(r"within ([\d.]+)", capsys.readouterr().out))
     assert after < before / 3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_collinear_columns_without_a_penalty_are_always_refused(seed):
+    rng = np.random.default_rng(seed)
+    x = np.column_stack([rng.normal(size=300), np.eye(3)[rng.integers(3, size=300)]])
+    x = x if seed % 2 else np.column_stack([X[:300], X[:300, 0] + X[:300, 1]])
+    with pytest.raises(avu.ConvergenceError, match="no single best fit"):
+        avu.adopt(LinearRegression().fit(x, y := x[:, 0] + rng.normal(size=300)), x, y, IDS[:300])
+
+
+def test_rows_that_are_not_the_estimators_are_noticed_and_an_early_stop_is_polished():
+    y = TARGETS["binary"]
+    pipeline = make_pipeline(StandardScaler(), LogisticRegression()).fit(X + 20, y)
+    for estimator, x, labels in (pipeline[-1], X + 20, y), (pipeline, X + 20, y[::-1]):
+        with pytest.raises(avu.InputError, match="worse than no model"):
+            avu.adopt(estimator, x, labels, IDS)
+    with pytest.warns(avu.AvuWarning, match="moved the estimator far"):
+        model = avu.adopt(LogisticRegression(max_iter=1).fit(X, y), X, y, IDS)
+    truth = fit(LogisticRegression(), X, y, tight=True)
+    np.testing.assert_allclose(model.to_sklearn().coef_, truth.coef_, atol=1e-5)
+
+
+def test_an_encoder_with_given_categories_learns_nothing(tmp_path):
+    frame = pd.DataFrame({"a": X[:, 0], "plan": np.array(list("xyz"))[IDS % 3]})
+    y, ids = pd.Series(TARGETS["real"], name="y"), pd.Series(IDS, name="id")
+
+    def pipeline(categories):
+        encoder = OneHotEncoder(categories=categories)
+        columns = make_column_transformer((encoder, ["plan"]), remainder="passthrough")
+        return make_pipeline(columns, Ridge())
+
+    with pytest.raises(avu.InputError, match="give an encoder its categories"):
+        avu.adopt(pipeline("auto").fit(frame, y), frame, y, ids)
+    model = avu.adopt(pipeline([list("xyz")]).fit(frame, y), frame, y, ids)
+    (table := frame.assign(y=y, id=ids))[20:25].to_csv(tmp_path / "rows.csv", index=False)
+    with pytest.raises(avu.InputError, match="give them as a frame"):
+        model.forget(tmp_path / "rows.csv")
+    model.forget(table[:20])
+    refit = pipeline([list("xyz")]).fit(frame[20:], y[20:])
+    np.testing.assert_allclose(model.to_sklearn().predict(frame), refit.predict(frame), atol=1e-5)

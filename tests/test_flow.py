@@ -270,7 +270,7 @@ def test_a_distribution_that_float32_cannot_resolve_is_refused_there(family):
     q = model.distribution(family)
     near = avu.fit(rows, "y", "customer").distribution(family)
     entropies = [
-        -each.log_prob(each.sample(jax.random.key(0), (4000,))).mean() for each in (q, near)
+        -float(each.log_prob(each.sample(jax.random.key(0), (4000,))).mean()) for each in (q, near)
     ]
     assert entropies[0] == pytest.approx(entropies[1], abs=0.2)
 
@@ -279,7 +279,7 @@ def test_a_sketch_gives_a_flow_that_beats_the_gaussian():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(120, 30))
     y = x[:, :5].sum(1) / 2 + rng.logistic(size=120) > 0
-    model = avu.fit(x, y, range(120), standardize=False, intercept_scale=1.0)
+    model = avu.fit(x, y, range(120), standardize=False, intercept_scale=1.0, statistic="sketch")
     design = np.column_stack([np.ones(120), x])
     flow, plain = (kl_to_exact(model.distribution(f), design, y, 1.0) for f in ("flow", "gaussian"))
     assert model.statistic == "sketch" and 0 < 1.5 * flow < plain

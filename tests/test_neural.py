@@ -31,20 +31,18 @@ from avu.statistics.state import Statistic
 from avu.tables.arrays import read_labelled
 from avu.unlearners.polish import Polish
 from avu.unlearners.scrubs.baselines import (
+    FineTuning,
     FisherScrub,
     NegGradPlus,
     NewtonScrub,
     NoScrub,
     ScrubKd,
+    ScrubRewind,
+    ShortRetrain,
     SynapticDampening,
 )
-from avu.unlearners.scrubs.descent import (
-    AmortizedRepair,
-    AmortizedScrub,
-    DescentBudget,
-    untrained_descent,
-)
-from avu.unlearners.scrubs.scrub import NoisyWeights
+from avu.unlearners.scrubs.descent import AmortizedRepair, AmortizedScrub, untrained_descent
+from avu.unlearners.scrubs.scrub import NoisyWeights, ScrubInputs
 from avu.unlearners.unlearner import Request
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -91,6 +89,14 @@ def quadratic(float64):
     return setup, trial, setup.ensemble(trial.retained, trial.seeds)
 
 
+def served(trial, method, number=0):
+    return trial.member(number).serve(trial.setup.model, method)
+
+
+def origin_of(trial, number=0):
+    return np.asarray(trial.setup.model.initial(trial.seeds[number]))
+
+
 def ridge(rows, origin, decay):
     """Flax orders a layer's bias before its kernel."""
     x, labels = np.column_stack([np.ones(len(rows.y)), rows.x]), np.eye(3)[rows.y.astype(int)]
@@ -102,12 +108,12 @@ def ridge(rows, origin, decay):
 
 def test_on_a_quadratic_loss_the_newton_scrub_without_noise_is_retraining(quadratic):
     setup, trial, retrained = quadratic
-    scrubbed = trial.serve(setup.model, NewtonScrub(**NOISE | {"lambda_": 0.0})).posterior
-    for member, origin in enumerate(np.asarray(trial.states.prior.mean)):
-        truth = ridge(blobs().take(slice(15, None)), origin, 0.05)[0]
-        np.testing.assert_allclose(scrubbed.mean[member], truth, atol=1e-5)
+    for member in range(2):
+        scrubbed = served(trial, NewtonScrub(**NOISE | {"lambda_": 0.0}), member).posterior
+        truth = ridge(blobs().take(slice(15, None)), origin_of(trial, member), 0.05)[0]
+        np.testing.assert_allclose(scrubbed.mean, truth, atol=1e-5)
         np.testing.assert_allclose(retrained[member], truth, atol=1e-4)
-        assert np.abs(trial.states.mean[member] - truth).max() > 0.01
+        assert np.abs(trial.weights[member] - truth).max() > 0.01
     assert np.abs(retrained[0] - retrained[1]).max() > 0.01
 
 
@@ -164,7 +170,7 @@ def test_sgd_follows_its_momentum_and_its_cosine():
 @pytest.mark.parametrize("kind", [NewtonScrub, FisherScrub], ids=lambda kind: kind.name)
 def test_the_noise_and_the_information_follow_their_equations(quadratic, kind):
     (setup, trial, _), method = quadratic, kind(**NOISE)
-    scrubbed = jax.tree.map(lambda part: part[0], trial.serve(setup.model, method).posterior)
+    scrubbed = served(trial, method).posterior
     curvature = np.kron(ridge(blobs().take(slice(15, None)), np.zeros(15), 0.05)[1], np.eye(3))
     if method.name == "fisher_scrub":
         curvature = np.diag(np.diag(curvature) - 0.05)
@@ -201,29 +207,29 @@ def test_the_fisher_of_any_module_matches_autodiff_and_downdates_exactly():
 
 def test_dampening_follows_the_rows_own_gradients(quadratic):
     setup, trial, _ = quadratic
-    weights, rows = np.asarray(trial.states.mean[0]), blobs()
+    weights, rows = np.asarray(trial.weights[0]), blobs()
     x = np.column_stack([np.ones(60), rows.x])
     errors = x @ weights.reshape(5, 3) - np.eye(3)[rows.y.astype(int)]
     squares = (x[:, :, None] * errors[:, None]).reshape(60, 15) ** 2
     ratio = squares[:15].mean(0) / squares.mean(0)
     assert 0 < (ratio > 1.1).sum() < 15
-    result = trial.serve(setup.model, SynapticDampening(selection=1.1, dampening=0.5)).posterior
+    result = served(trial, SynapticDampening(selection=1.1, dampening=0.5)).posterior
     expected = np.where(ratio > 1.1, 0.5 / ratio, 1) * weights
-    np.testing.assert_allclose(result.mean[0], expected, rtol=1e-3)
+    np.testing.assert_allclose(result.mean, expected, rtol=1e-3)
 
 
 def scrubbed_by(method, setup, trial):
     """The first network's weights, and their cost as a share of a retrain's."""
-    info = trial.serve(setup.model, method)
-    return info.posterior.mean[0], info.cost[0] / (setup.learner.epochs * trial.retained.n_rows)
+    info = served(trial, method)
+    return info.posterior.mean, info.cost / (setup.learner.epochs * trial.retained.n_rows)
 
 
 def test_neggrad_plus_ends_at_the_minimum_of_its_objective(quadratic):
     setup, trial, retrained = quadratic
-    result, cost = scrubbed_by(NegGradPlus(setup.learner, 1.0, rate=0.01, ascent=0.2), setup, trial)
+    result, cost = scrubbed_by(NegGradPlus(setup.learner, 0.01, 0.2, budget=900), setup, trial)
     x, labels = np.column_stack([np.ones(60), blobs().x]), np.eye(3)[blobs().y.astype(int)]
     weighted = x.T * np.repeat([-0.2 / 15, 0.8 / 45], [15, 45])
-    pull = weighted @ labels + 0.05 * trial.states.prior.mean[0].reshape(5, 3)
+    pull = weighted @ labels + 0.05 * origin_of(trial).reshape(5, 3)
     truth = np.linalg.solve(weighted @ x + 0.05 * np.eye(5), pull).ravel()
     assert np.abs(result - truth).max() < np.abs(retrained[0] - truth).max() / 5
     assert 0.99 < cost <= 1
@@ -236,7 +242,7 @@ def poisoned(float64):
     rows.y[:15] = (rows.y[:15] + np.random.default_rng(0).integers(1, 3, 15)) % 3
     trial = setup.trial(rows, np.arange(15), np.arange(1))
     x, y = np.column_stack([np.ones(45), rows.x[15:]]), rows.y[15:].astype(int)
-    origin, learned = np.float64(trial.states.prior.mean[0]), np.float64(trial.states.mean[0])
+    origin, learned = np.float64(origin_of(trial)), np.float64(trial.weights[0])
 
     def minimum(distillation):
         teacher = np.exp(log_softmax(x @ learned.reshape(5, 3) / 4, 1))
@@ -254,27 +260,66 @@ def poisoned(float64):
 
 def test_scrub_kd_ends_at_the_minimum_of_its_objective(poisoned):
     setup, trial, minimum = poisoned
-    method = ScrubKd(setup.learner, 1.0, rate=0.1, distillation=1.0, ascents=1)
+    method = ScrubKd(setup.learner, rate=0.1, distillation=1.0, ascents=1, budget=216)
     (result, cost), truth = scrubbed_by(method, setup, trial), minimum(1.0)
     assert np.abs(result - truth).max() < np.abs(minimum(0.0) - truth).max() / 10
-    assert 0.99 < cost <= 1
+    assert cost == pytest.approx(4 / 3 * 216 * 60 / (300 * 45))
 
 
-def test_even_untrained_the_repair_nears_the_retained_minimum_within_its_budget(poisoned):
+def test_one_ascent_of_scrub_kd_moves_it(poisoned):
+    setup, trial, _ = poisoned
+    method = ScrubKd(setup.learner, rate=0.1, distillation=0.1, budget=24)
+    without, with_one = (
+        served(trial, method.replace(ascents=k)).posterior.mean for k in (0.0, 1.0)
+    )
+    assert np.linalg.norm(with_one - without) > 0.05 * np.linalg.norm(without - trial.weights[0])
+
+
+def test_rewinding_takes_the_round_whose_error_is_that_on_unseen_rows(poisoned):
+    setup, trial, _ = poisoned
+    member, method = trial.member(0), ScrubRewind(setup.learner, 0.3, 0.1, 5.0, budget=24, seed=0)
+    inputs = ScrubInputs.of(setup.model, member.state, member.request)
+    rounds = method._rounds(setup.model, inputs._replace(others=(member.retained,) * 2))[0]
+
+    def error(weights, rows):
+        return float(np.mean(setup.model.logits(weights, rows.x).argmax(1) != rows.y))
+
+    errors, chosen = np.array([error(w, trial.rows.take(trial.index)) for w in rounds]), set()
+    for wrong in (0, 1):
+        unseen = blobs(90).take(slice(60, None))
+        unseen = unseen._replace(y=(unseen.y + wrong) % 3)
+        result = member._replace(unseen=unseen).serve(setup.model, method).posterior.mean
+        (at,) = np.flatnonzero(np.abs(rounds - result).max(1) < 1e-5)
+        gaps = np.abs(errors - error(rounds[-1], unseen))
+        assert gaps[at] == pytest.approx(gaps.min())
+        chosen.add(at)
+    assert len(chosen) == 1 + (np.ptp(errors) > 0)
+
+
+@pytest.mark.parametrize("kind", [ShortRetrain, FineTuning], ids=lambda kind: kind.name)
+def test_with_enough_steps_plain_training_is_retraining(poisoned, kind):
     setup, trial, minimum = poisoned
-    repair = AmortizedRepair(untrained_descent(4, 2, 0), DescentBudget(setup.learner, 32, 0.1, 60))
-    (result, cost), truth = scrubbed_by(repair, setup, trial), minimum(0.0)
-    before, after = (np.linalg.norm(w - truth) for w in (trial.states.mean[0], result))
-    assert after < before / 4 and 0.09 < cost <= 0.1
+    result, _ = scrubbed_by(kind(setup.learner, 0.05, budget=600), setup, trial)
+    np.testing.assert_allclose(result, minimum(0.0), atol=0.01)
+
+
+def test_even_untrained_the_repair_nears_the_retained_minimum(poisoned):
+    setup, trial, minimum = poisoned
+    repair = AmortizedRepair(untrained_descent(4, 2, 0), setup.learner, budget=32)
+    (result, _), truth = scrubbed_by(repair, setup, trial), minimum(0.0)
+    before, after = (np.linalg.norm(w - truth) for w in (trial.weights[0], result))
+    assert after < before / 4
 
 
 def test_the_scrub_does_not_read_the_retained_rows(poisoned):
     setup, trial, _ = poisoned
-    scrub = AmortizedScrub(untrained_descent(4, 2, 0), DescentBudget(setup.learner, 8, 0.1, 60))
-    hidden = trial.rows._replace(x=np.nan * trial.rows.x, y=0 * trial.rows.y)
-    blind = trial._replace(rows=hidden, retained=hidden.without(slice(15)))
-    seeing, unseeing = (scrubbed_by(scrub, setup, each)[0] for each in (trial, blind))
-    assert (seeing == unseeing).all() and np.abs(seeing - trial.states.mean[0]).max() > 0.01
+    scrub, member = (
+        AmortizedScrub(untrained_descent(4, 2, 0), setup.learner, budget=8),
+        trial.member(0),
+    )
+    blind = member._replace(retained=member.retained.each(lambda part: np.nan * part))
+    seeing, unseeing = (own.serve(setup.model, scrub).posterior.mean for own in (member, blind))
+    assert (seeing == unseeing).all() and np.abs(seeing - trial.weights[0]).max() > 0.01
 
 
 @pytest.mark.parametrize("covariances", [True, False])
@@ -293,9 +338,8 @@ def test_synthetic_rows_have_the_retained_moments_and_no_trace_of_the_erased_row
 
 def test_a_row_pushed_too_far_is_as_exposed_as_one_that_stays():
     """In each case the gaps to retraining are as large, so only the leak differs."""
-    signs, both = np.array([1.0, -1.0]), np.ones((2, 2, 2))
-    hidden = exposure(both, signs)
-    stays = np.array([[signs] * 2, [-signs] * 2])
+    signs, both = np.array([1.0, -1.0]), np.ones((2, 2))
+    hidden, stays = exposure(both, signs), np.array([signs, -signs])
     assert exposure(stays, signs) == pytest.approx(exposure(-stays, signs))
     assert exposure(stays * [1, -1], signs) > hidden + 1
     assert exposure(both, signs, 2.0) == hidden
@@ -308,7 +352,7 @@ def test_an_untrained_descent_does_not_wreck_a_convolutional_network():
     model = NeuralClassifier(functools.partial(ConvNet, shape=(8, 8)), 64, 10)
     setup = TrialSetup(model, Sgd(40, 32, 0.1), 1e-3, 0.1)
     trial = setup.trial(rows, np.arange(40), np.array([0]))
-    repair = AmortizedRepair(untrained_descent(4, 2, 0), DescentBudget(setup.learner, 64, 0.1, 400))
+    repair = AmortizedRepair(untrained_descent(4, 2, 0), setup.learner, budget=40)
     weights, _ = scrubbed_by(repair, setup, trial)
     assert jax.jit(model.mean_loss)(weights, trial.retained) < 0.1
 

@@ -275,3 +275,31 @@ def test_the_example_of_a_training_loop_forgets(capsys):
     runpy.run_path(str(ROOT / "examples" / "flax_loop.py"))
     trained, *after = map(int, re.findall(r"(\d+)% of the wrong", capsys.readouterr().out))
     assert len(after) == 2 and trained > 60 and max(after) < 25
+
+
+def test_a_class_that_is_drained_over_several_requests_is_no_longer_known():
+    x, y = tasks.shapes(np.random.default_rng(13), 1200)
+    task, own = TASKS["simulated, perceptron"], np.flatnonzero(y == 4)
+    module = tasks.trained(task, x, y, 0)
+    model, state = summarized(module, loss, x, y)
+    first, kept = state, np.delete(np.arange(1200), own[1:])
+    for part in np.array_split(own[1:], 3):
+        state, info = F.unlearn(model, state, x[part], y[part])
+    repaired = (F.repair(model, each, x[kept], y[kept])[0] for each in (state, first))
+    assert info.status == F.Status.OK
+    for each in (state, *repaired):
+        assert (outputs(module, each, x[own[1:]]).argmax(1) == 4).mean() < 0.3
+
+
+def test_a_saved_summary_serves_requests_with_its_own_weights_only(small, tmp_path):
+    module, model, first, x, y = small
+    state = F.unlearn(model, first, x[:9], y[:9])[0]
+    state.save(path := tmp_path / "net.summary")
+    again = F.load_summary(F.network(module, loss), nnx.to_pure_dict(state.params), path)
+    ends = [F.unlearn(model, own, x[9:15], y[9:15])[0] for own in (state, again)]
+    np.testing.assert_array_equal(ends[0].mean, ends[1].mean)
+    with pytest.raises(avu.InputError, match="other weights"):
+        F.load_summary(model, first.params, path)
+    for rows, message in (slice(None), "more of some class"), (slice(9), "under a quarter"):
+        with pytest.raises(avu.InputError, match=message):
+            F.repair(model, state, x[rows], y[rows])

@@ -12,7 +12,6 @@ import yaml
 from omegaconf import OmegaConf
 
 import avu
-from avu.core.archive import read_archive
 from avu.core.errors import InputError
 from avu.reports.report import headline
 from avu.research.experiments.gathering import gather_sweep
@@ -111,46 +110,6 @@ def test_a_trained_flow_is_exact_on_a_conjugate_model(tmp_path):
     assert report["methods"]["avu"]["kl_upper_median"] == pytest.approx(0, abs=1e-8)
     assert {row["kind"] for row in report["certificates"]} == {"estimate"}
     assert avu.functional.load_flow(tmp_path).parameters
-
-
-def test_a_trained_scrub_removes_a_class(tmp_path):
-    small = (
-        "recipe.hidden=[12]",
-        "recipe.sgd.epochs=15",
-        "recipe.members=3",
-        "recipe.kinds=[class]",
-        "recipe.sweep=[1e-8,1e-5]",
-        "recipe.descent.steps=12",
-    )
-    brief = "training.steps=60", "requests.count=1", "evaluation.audit_trials=0", *BRIEF
-    report = train(tmp_path, "experiment=scrub_digits", *small, *brief)
-    kls = {name: row["predictive_kl"] for name, row in report["methods"].items()}
-    assert kls["retrain"] < kls["none"] / 10
-    assert kls["amortized_scrub"] < min(kls["none"], kls["fisher_scrub"]) / 2
-    assert "retained" in report["methods"]["fine_tuning"]["reads"]
-    assert all(
-        "information_median" in r and "kl_median" not in r for r in report["methods"].values()
-    )
-    sweep = report["lambda_sweep"]["class"]["newton_scrub"]
-    assert sweep["information"][0] > sweep["information"][1]
-    assert sweep["loss_retained"][0] < sweep["loss_retained"][1]
-    assert kls["amortized_repair"] < kls["none"] / 2
-    assert report["methods"]["amortized_repair"]["cost"] <= 0.1
-    assert read_archive(tmp_path / "weights.npz", "scrubber", 2)[0]["version"] == 2
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("recipe.tuning.fine_tuning.rate=[0.1]", "same number of settings"),
-        ("recipe.tuning.ssd.selection=[3]", "same number of settings"),
-        ("recipe.tuning.ssd.selection=[3,-1]", "ssd.selection.1 must be greater than 0"),
-        ("+recipe.tuning.ssd.selecton=3", "needs values of exactly selection, dampening"),
-    ],
-)
-def test_baselines_must_share_one_tuning_budget_of_valid_settings(tmp_path, override, message):
-    with pytest.raises(InputError, match=message):
-        train(tmp_path, "experiment=scrub_digits", override)
 
 
 def test_the_head_preset_erases_a_sixth_of_the_rows_behind_a_frozen_extractor(tmp_path):

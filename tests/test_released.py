@@ -20,7 +20,7 @@ from tests.fixtures.models.record import variants
 FIXTURES = ROOT / "tests" / "fixtures"
 MODELS = FIXTURES / "models"
 NAMES = sorted(path.stem for path in MODELS.glob("*.avu"))
-RUNS = ["first", "third", "sgd", "universal", "sets", "descent"]
+RUNS = ["first", "third", "sgd", "universal", "sets"]
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
 
@@ -193,15 +193,24 @@ def test_an_old_checkpoint_refuses_other_settings_and_stays_as_it_was(name, cli,
     assert ((run / "checkpoint.npz").read_bytes(), (run / "config.yaml").read_bytes()) == before
 
 
-def test_a_run_of_the_first_scrub_takes_todays_with_one_notice(cli, tmp_path):
-    run = FIXTURES / "unfinished-scrub" / "resumed"
+@pytest.mark.parametrize("name", ["scrub", "descent"])
+def test_a_run_of_an_earlier_scrub_takes_todays_with_one_notice(name, cli, tmp_path):
+    run = FIXTURES / f"unfinished-{name}" / "resumed"
     status, _, err = cli("evaluate", f"run={run}", "run_dir=again")
     assert status == 0 and err.count("warning:") == err.count("has been replaced") == 1, err
     then, now = (parsed(folder / "report.json")["methods"] for folder in (run, tmp_path / "again"))
-    assert set(now) == {*then, "amortized_repair"}
+    assert set(now) == {*then, "amortized_repair", "untrained_scrub"}
     for method in ("none", "retrain"):
         assert now[method]["predictive_kl"] == pytest.approx(then[method]["predictive_kl"], 1e-3)
     assert all(row["failed"] == 0 and "kl_median" not in row for row in now.values())
+
+
+def test_an_unfinished_run_of_an_earlier_descent_trains_afresh_by_its_own_command(cli, tmp_path):
+    run = shutil.copytree(FIXTURES / "unfinished-descent" / "run", tmp_path / "run")
+    before = (run / "checkpoint.npz").read_bytes()
+    status, _, err = cli(*command_of(run))
+    assert status == 0 and err.count("warning:") == err.count("trains afresh") == 1, err
+    assert (run / "second-scrub" / "checkpoint.npz").read_bytes() == before
 
 
 def test_a_scrubber_of_format_1_opens_and_a_thinned_grid_is_left_out():

@@ -24,13 +24,17 @@ def evaluate(context: Context) -> None:
 def gather(
     folder: Annotated[Path, Argument(help="A sweep's folder, or any folder of runs.")],
     out: Annotated[Path | None, Option(help="Where to write. By default, the same folder.")] = None,
+    metric: Annotated[
+        str | None,
+        Option(help="A figure of report.json, such as u_lira, in place of the main one."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Gather runs into one table with intervals over seeds: Markdown, CSV and LaTeX."""
+    """Gather runs into a table of methods against settings, and a plot against time."""
     from avu.reports.tables import write_sweep_table
     from avu.research.experiments.gathering import gather_sweep
 
-    lines = gather_sweep(folder)
+    lines = gather_sweep(folder, metric)
     written = write_sweep_table(lines, out or folder)
     records = [line._asdict() for line in lines]
     print(dumps(records) if as_json else written[0].read_text(encoding="utf-8"))

@@ -52,12 +52,17 @@ def batches_of(x: Any, y: Any, weights: Any) -> Iterator[Rows]:
 
 def _batch(given: Any) -> Rows:
     if not (isinstance(given, tuple | list) and len(given) in (2, 3)):
-        raise InputError(f"a batch must be (x, y) or (x, y, weights), not a {type(given).__name__}")
+        raise InputError(
+            f"a batch must be (x, y) or (x, y, weights), not a {type(given).__name__}; "
+            "give whole arrays as two arguments, x and y"
+        )
     x, y, weights = (*given, None)[:3]
     x, y = np.asarray(x), np.asarray(y)
     for name, part in ("x", x), ("y", y):
         if not (part.ndim and (part.dtype == bool or jax.dtypes.issubdtype(part.dtype, np.number))):
-            raise InputError(f"{name} must be one array of numbers, with an entry for each row")
+            raise InputError(
+                f"{name} must be one array of numbers with an entry for each row, such as {name}[:1]"
+            )
     weight = np.ones(len(x)) if weights is None else np.asarray(weights, np.float64)
     if len(y) != len(x) or weight.shape != (len(x),):
         raise InputError(f"x has {len(x)} rows, so y and any weights must have as many")

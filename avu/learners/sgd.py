@@ -131,6 +131,18 @@ def momentum_sgd(
     Returns:
         The last weights.
     """
+    first, epoch = momentum_epochs(loss_in, start, rate, epochs, steps)
+    return jax.lax.fori_loop(0, epochs, epoch, first)[0]
+
+
+def momentum_epochs(
+    loss_in: Callable[[Code], BatchLoss],
+    start: Vector,
+    rate: Scalar | float,
+    epochs: Code,
+    steps: Code,
+) -> tuple[tuple[Vector, Any], Callable[[Code, Any], tuple[Vector, Any]]]:
+    """Gives the first weights and momentum of `momentum_sgd`, and what one epoch does to them."""
     # Optax needs a schedule's length when it is built, so this one is read at a fraction of 1.
     cosine = optax.cosine_decay_schedule(1.0, 1)
     optimiser = optax.sgd(lambda t: rate * cosine(t / (epochs * steps)), MOMENTUM)
@@ -144,7 +156,7 @@ def momentum_sgd(
 
         return jax.lax.fori_loop(0, steps, step, state)
 
-    return jax.lax.fori_loop(0, epochs, epoch, (start, optimiser.init(start)))[0]
+    return (start, optimiser.init(start)), epoch
 
 
 def batch_key(seed: Code) -> jax.Array:

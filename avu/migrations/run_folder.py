@@ -9,11 +9,13 @@ from typing import Any
 import yaml
 
 from avu.core.errors import warn
+from avu.core.user_code import BUILT_IN
 from avu.migrations import scrubber
 
 # Format 1 recorded any key that it was given. Format 2 holds no unknown key, and names its parts by
 # their modules. Format 3 names the built-in ones as `core.user_code.BUILT_IN` does. Format 4
-# has a `family`, and its `exact_draws` trains the flow in place of a map of draws.
+# has a `family`, its `exact_draws` trains the flow in place of a map of draws, and its scrubs have
+# steps that were set by the clock.
 VERSION = 4
 _TRAINING_FILES = "config.yaml", "checkpoint.npz", "weights.npz", "metrics.jsonl", "report.json"
 
@@ -86,6 +88,8 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
         record["recipe"] = scrubber.upgraded_recipe(recipe)
         if record["recipe"]["tuning"] != (recipe.get("tuning") or {}):
             record["notice"] = "baselines whose grids were thinned to fit the others are left out"
+    if recipe.get("name") == "scrubbing":
+        record = scrubber.with_clock(record)
     if recipe.get("name") == "head":
         wide = {"name": "wide", "head": "softmax", "features": None, "sizes": None, "budget": None}
         record["recipe"] = recipe | wide
@@ -116,6 +120,16 @@ def resumed(settings: Mapping[str, Any], record: dict[str, Any], typed: set[str]
     settings, then, now = dict(settings), record.get("network", {}), settings["network"]
     if "family" not in typed and record["family"]["name"] == "gaussian":
         settings["family"] = record["family"]
+    if (record.get("recipe") or {}).get("name") == "scrubbing":  # it ignored Gaussian baselines
+        methods = settings["method"].items()
+        own = {
+            name: part for name, part in methods if part and part.get("_target_") not in BUILT_IN
+        }
+        settings["method"] = own
+    if steps := (record.get("recipe") or {}).get("steps"):
+        # The clock would give other steps each time that it was read.
+        recipe = settings.get("recipe") or {}
+        settings["recipe"] = recipe | {"steps": steps | recipe.get("steps", {})}
     plain = then.get("_target_") == "structured" and "universal" not in then
     if plain and now.get("universal") and not typed & {"network", "network.universal"}:
         kept = {} if "network.width" in typed else {"width": then.get("width")}
@@ -132,8 +146,8 @@ def retire_training(run: Path, recipe: str) -> None:
     """
     record = yaml.safe_load((run / "config.yaml").read_bytes())
     then = record.get("recipe") or {}
-    if then.get("name") == recipe == "scrubbing" and not then.get("descent"):
-        method, old = "scrub", run / "first-scrub"
+    if then.get("name") == recipe == "scrubbing" and "steps" not in then:
+        method, old = "scrub", run / ("second-scrub" if then.get("descent") else "first-scrub")
     elif then.get("name") == recipe == "exact_draws" and "family" not in record:
         method, old = "map of draws", run / "map-of-draws"
     else:

@@ -6,9 +6,10 @@ from typing import Any
 
 from avu.core.errors import warn
 
-# Format 1 held one network that was applied to every weight, and its recipe had no `descent`. That
-# method is gone. Format 2 holds a descent for the scrub, and one for the repair.
-VERSION = 2
+# Format 1 held one network that was applied to every weight, and its recipe had no `descent`. Format
+# 2 held descents that were paid for in gradients, and took nearly a retrain's time. Both methods are
+# gone. Format 3 holds a descent for the scrub, and one for the repair.
+VERSION = 3
 _DESCENT = {"steps": 64, "scrub_cost": 0.2, "repair_cost": 0.1, "caution": 2}
 
 
@@ -19,8 +20,8 @@ def upgraded(
 
     Args:
         header, arrays: As they were stored.
-        untrained: The arrays of today's methods before training. They serve in place of format 1,
-            with one warning.
+        untrained: The arrays of today's methods before training. They serve in place of an older
+            format, with one warning.
     """
     if header["version"] == VERSION:
         return arrays
@@ -45,3 +46,13 @@ def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
             tuning[name] = None
     changed = {"tuning": tuning, "descent": recipe.get("descent") or _DESCENT}
     return {"channels": [], "dropout": 0.1, **recipe, **changed}
+
+
+def with_clock(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns an old run's config with what a run that is paid for by the clock has.
+
+    Its requests' seed had chosen its pool. It listed the Gaussian baselines, and ignored them.
+    """
+    seed, recipe = record.get("requests", {}).get("seed", 0), record["recipe"]
+    recipe = recipe | {"rows": None, "split_seed": seed, "steps": {}}
+    return record | {"recipe": recipe | {"members": max(recipe.get("members", 2), 2)}, "method": {}}

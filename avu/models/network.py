@@ -97,6 +97,8 @@ class BoundNetwork(Model):
         """
         from flax import nnx
 
+        if isinstance(params, nnx.Module):
+            raise InputError("params must be the module's state: nnx.state(module, nnx.Param)")
         module = nnx.clone(network.module)
         module.eval()
         graph, state = nnx.split(module)

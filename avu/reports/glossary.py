@@ -48,11 +48,21 @@ METHODS = {
     "fine_tuning": "more training on the retained rows",
     "neggrad_plus": "descent on the retained rows with ascent on the erased",
     "scrub_kd": "distillation towards the old network, and away from it on erased rows",
+    "scrub_rewind": "the same, rewound to where the erased rows look like unseen ones",
+    "short_retrain": "training from scratch for the same time",
+    "untrained_scrub": "the steps of amortized_scrub before any training",
     "retrain": "a fit from scratch to the retained rows",
     "untrained_flow": "the Gaussian of avu, bent by the closed form alone",
     "refit_flow": "a fit to the retained rows, bent by the trained flow",
     "nuts": "NUTS on the retained rows, which is the reference for the exact posterior",
 }
+# What a paper's table calls a method, where that is not its name with spaces and a capital.
+_LABELS = {
+    "none": "Doing nothing", "avu": "avu", "shipped": "avu, shipped", "eubo": "EUBO",
+    "reverse_kl": "Reverse KL", "ssd": "SSD", "neggrad_plus": "NegGrad+", "scrub_kd": "SCRUB",
+    "scrub_rewind": "SCRUB+R", "fine_tuning": "Fine-tuning", "nuts": "NUTS",
+    "refit_flow": "Refit, then flow", "all": "Every method",
+}  # fmt: skip
 # These baselines aim at the exact posterior, so they are not ranked by the KL to a Gaussian refit.
 FOR_EXACT_POSTERIOR = "untrained_flow", "refit_flow", "nuts"
 
@@ -64,3 +74,9 @@ def title(figure: "Certificate") -> str:
     if (figure.name, figure.scope) == ("kl_to_refit", ONE_RELEASE):
         return "KL of one noisy release"
     return _FIGURES.get(figure.name, figure.name.replace("_", " ").capitalize())
+
+
+def label(method: str) -> str:
+    """Returns a method's name as a paper's table has it. A user's own stays as it was typed."""
+    known = method.replace("_", " ").capitalize() if method in METHODS else method
+    return _LABELS.get(method, known)

@@ -1,5 +1,6 @@
 """Renders report.html, one page with a verdict in words, which needs no other file or network."""
 
+import base64
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from avu.reports.text import (
     certificate_value,
     describe_setting,
     exact_rows,
+    failure_notes,
     is_rate,
     method_rows,
     nats,
@@ -43,7 +45,12 @@ def report_page(report: Report) -> str:
     cells = {cell for table in findings.tables for row in table.rows for cell in row[:3]}
     named = {*report.get("methods", ()), *cells}
     meanings = {method: meaning for method, meaning in METHODS.items() if method in named}
-    more |= {"plots": report_plots(report), "certificates": by_method, "meanings": meanings}
+    plots = [
+        (caption, f"data:image/svg+xml;base64,{base64.b64encode(file).decode()}")
+        for caption, file in report_plots(report, "svg").items()
+    ]
+    more |= {"plots": plots, "certificates": by_method, "meanings": meanings}
+    more["verdict"] = [*findings.verdict, *failure_notes(report)]
     return environment.get_template("page.html").render(vars(findings) | more)
 
 

@@ -1,6 +1,5 @@
 """The plots of a report, and the one module that knows matplotlib."""
 
-import base64
 import io
 import itertools
 import math
@@ -29,6 +28,9 @@ _COLOURS = {
     "fisher_scrub": "#0072b2", "newton_scrub": "#009e73", "guessing": "#999999",
     "before": "#777777", "after": "#d55e00", "retrained": "#000000", "polish": "#e69f00",
     "certified_removal": "#9467bd", "amortized_repair": "#e69f00", "nuts": "#a0a0a0",
+    "untrained_scrub": "#f4a582", "gradient_ascent": "#cc79a7", "ssd": "#56b4e9",
+    "fine_tuning": "#1b7837", "neggrad_plus": "#9467bd", "scrub_kd": "#8c564b",
+    "scrub_rewind": "#c49c94", "short_retrain": "#393b79",
 }  # fmt: skip
 _SPARE_COLOURS = ("#17becf", "#8c564b", "#9467bd", "#bcbd22", "#0072b2", "#e377c2")
 _STYLE: Any = {
@@ -42,8 +44,11 @@ _STYLE: Any = {
 _LEAST_KL, _LEAST_RATE = 1e-14, 1e-3
 
 
-def report_plots(report: Report) -> list[tuple[str, str]]:
-    """Draws each plot that the report has data for, as a caption and an SVG data URL."""
+def report_plots(report: Report, kind: str) -> dict[str, bytes]:
+    """Draws each plot that the report has data for, as a file of this kind under its caption.
+
+    A plot that fails is left out, and is recorded among the report's `failures`.
+    """
     plots = report["findings"].plots if "findings" in report else _standard_plots(report)
     drawings = {plot.caption: partial(_lines, plot) for plot in plots}
     comparable = [
@@ -56,10 +61,13 @@ def report_plots(report: Report) -> list[tuple[str, str]]:
         if rows := [row for row in comparable[::-1] if is_rate(row.name) == (unit != "nats")]:
             caption = f"Each bound and estimate beside a direct measurement ({unit})."
             drawings[caption] = partial(_bounds, rows, unit)
-    return [
-        (caption, "data:image/svg+xml;base64," + base64.b64encode(_render(draw, "svg")).decode())
-        for caption, draw in drawings.items()
-    ]
+    files = {}
+    for caption, draw in drawings.items():
+        try:
+            files[caption] = _render(draw, kind)
+        except Exception as error:  # matplotlib has no one class for what it cannot draw
+            report.setdefault("failures", {})[f"the plot {caption!r}"] = str(error)
+    return files
 
 
 def save_plot(path: Path, plot: Plot) -> None:
@@ -103,7 +111,11 @@ def save_plots(path: Path, plots: Sequence[Plot], columns: int = 3) -> None:
             axes.set(title=plot.caption, ylabel=plot.y_label if axes in panels[::columns] else "")
         for axes in panels[len(plots) :]:
             axes.remove()
-        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+        drawn = (
+            zip(*axes.get_legend_handles_labels(), strict=True) for axes in panels[: len(plots)]
+        )
+        handles = {name: handle for own in drawn for handle, name in own}
+        figure.legend(handles.values(), handles, loc="outside right center")
         figure.savefig(path, dpi=130)
 
 
@@ -196,7 +208,7 @@ def _lines(plot: Plot, axes: Axes) -> None:
     axes.set(ylabel=plot.y_label, yscale="log" if plot.log_y else "linear")
     if plot.ticks:
         axes.set_xticks(range(len(plot.ticks)), plot.ticks)
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    axes.legend(*axes.get_legend_handles_labels(), loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def _bounds(rows: Sequence[Certificate], unit: str, axes: Axes) -> None:

@@ -16,6 +16,8 @@ QUANTITIES = {
     "kl_upper": "KL to exact Bayes",
     "point_error": "error of the point",
     "information": "information",
+    "klom": "KLoM",
+    "predictive_kl": "predictive KL",
 }
 
 
@@ -113,7 +115,7 @@ class MethodRow(TypedDict, total=False):
     """One method's figures in `report.json`.
 
     A recipe gives `failed`, `requests`, and the `_median`, `_mean`, `_p95` and `_max` of one of the
-    four `QUANTITIES`. Equation numbers are those of Jose and Simeone (2021).
+    `QUANTITIES`. Equation numbers are those of Jose and Simeone (2021).
 
     Attributes:
         kl_median, kl_mean, kl_max, kl_p95: The KL to the refit over all requests: the conditional
@@ -127,6 +129,8 @@ class MethodRow(TypedDict, total=False):
             in the refit's Hessian.
         information_median: For a neural network, the KL between a scrubbed network and its retrain
             from the same seed, both under the scrub's noise.
+        klom, u_lira: For a neural network, their means over the requests. `klom` is the largest of
+            `klom_erased`, `klom_retained` and `klom_test`, and is None where it is withheld.
         failed: Requests on which the method or the refit failed. Each counts as infinite.
         kl_kind: "exact", or "estimate" where the output depends on W_l.
         marginal, conditional, by_kind: The `median`, `mean`, `p95` and `max` of (4), of (5) over
@@ -160,6 +164,8 @@ class MethodRow(TypedDict, total=False):
     kl_upper_median: float
     point_error_median: float
     information_median: float
+    klom: float | None
+    u_lira: float | None
     kl_lower_median: float
     kl_standard_error: float
     kl_of_predictions: dict[str, float]
@@ -202,6 +208,7 @@ class Attack(TypedDict, total=False):
 
     by_size: dict[str, Recovery]
     verdict: str
+    strongest: str
     failed: int
     erased: Guesses
     retained: Guesses
@@ -277,6 +284,8 @@ class Report(TypedDict, total=False):
     subject: str  # the method that the verdict is about, if it is not avu
     methods: dict[str, MethodRow]
     certificates: Required[list[Certificate]]
+    failures: dict[str, str]  # why each part that is missing from the report failed
+    klom_withheld: dict[str, str]  # the reason, for each such kind of request
     kl_by_size: KlBySize
     audits: Audits
     contours: Contours

@@ -1,21 +1,36 @@
 """Writes a paper's tables in Markdown, CSV and LaTeX: for a sweep, an ablation or the results."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tabulate import tabulate
+from tabulate import DataRow, TableFormat, tabulate
+from tabulate import Line as Rule
 
-from avu.reports.glossary import FOR_EXACT_POSTERIOR
+from avu.reports.glossary import FOR_EXACT_POSTERIOR, label
 from avu.reports.plots import KL_LABEL, save_plots, save_statistic_plot
 from avu.reports.report import QUANTITIES, Line, Plot
 from avu.reports.text import latex, markdown, number, text_table, wrapped, write_csv
 
 # Not compared by their KL to the refit. "all" stands for a setting whose every job failed.
 _NOT_BASELINES = "all", "retrain", *FOR_EXACT_POSTERIOR
+_REFERENCES = "retrain", "nuts"
+_KEY = r"(?:^| )[+~]*([\w.]+)="
+# tabulate's own form for booktabs would escape the cells a second time.
+_BOOKTABS = TableFormat(
+    lineabove=lambda widths, _: f"\\begin{{tabular}}{{{'l' * len(widths)}}}\n\\toprule",
+    linebelowheader=Rule(r"\midrule", "", "", ""),
+    linebetweenrows=None,
+    linebelow=Rule("\\bottomrule\n\\end{tabular}", "", "", ""),
+    headerrow=DataRow("", "&", r"\\"),
+    datarow=DataRow("", "&", r"\\"),
+    padding=1,
+    with_header_hide=None,
+)
 
 
 class SweepLine(NamedTuple):
@@ -35,8 +50,10 @@ class SweepLine(NamedTuple):
         statistic, statistic_size: The name of the stored statistic T(D), and its count of numbers.
         interval_covers: Which sources of randomness the intervals cover, in words.
         reads: What the method is given.
-        quantity: What `kl` measures, as a key of `QUANTITIES`. Only "kl" is the KL to the refit.
+        quantity: What `kl` measures, as a key of the report. Only "kl" is the KL to the refit.
         exact_kl, exact_lower, exact_upper: The KL to the exact posterior, where a run has it.
+        request: The kind of request, if the line is for one kind only.
+        seconds: The mean time of a request.
     """
 
     setting: str
@@ -61,6 +78,8 @@ class SweepLine(NamedTuple):
     exact_kl: float = math.nan
     exact_lower: float = math.nan
     exact_upper: float = math.nan
+    request: str | None = None
+    seconds: float = math.nan
 
 
 class Cell(NamedTuple):
@@ -83,36 +102,46 @@ class Cell(NamedTuple):
     requests: int
 
 
-def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
-    """Writes a sweep's table into a folder, as table.md, table.csv and table.tex.
+class _Bold(str):
+    """The best cell of its column."""
 
-    If the settings each store a different statistic T(D), it also plots the KL against the size of
-    that statistic, as statistic.png.
+    __slots__ = ()
+
+
+def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
+    """Writes a sweep's table of methods against settings, as table.md, table.csv and table.tex.
+
+    It plots each method's figure against its time, as time.png and time.pdf. If the settings each
+    store a different statistic T(D), it also plots the KL against its size, as statistic.png.
 
     Returns:
         The paths of the files.
     """
-    usual = next((line.quantity for line in lines if line.quantity), "kl")
-    has_exact = not all(math.isnan(line.exact_kl) for line in lines)
-
-    def row(line: SweepLine) -> dict[str, str]:
-        median = "failed" if line.failed_jobs else number(line.kl)
-        ends = f"{number(line.lower)} to {number(line.upper)}"
-        exact = line.exact_kl, line.exact_lower, line.exact_upper
-        to_exact = "-" if math.isnan(line.exact_kl) else _kl(*exact)
-        return {
-            "setting": line.setting,
-            "method": line.method,
-            f"median {QUANTITIES[line.quantity or usual]}": median,
-            "95% interval": ends if math.isfinite(line.upper) else "-",
-            **({"KL to the exact posterior": to_exact} if has_exact else {}),
-            "interval covers": line.interval_covers or "-",
-            "seeds": str(line.seeds),
-            "failed jobs": str(line.failed_jobs),
-            "failed requests": str(line.failed_requests),
+    columns = defaultdict(list)
+    for line, heading in zip(lines, _headings(lines), strict=True):
+        columns[heading].append(line)
+    quantities = [QUANTITIES.get(q, q) for q in dict.fromkeys(n.quantity for n in lines) if q]
+    covered = ", or ".join(sorted({line.interval_covers or "" for line in lines} - {""}))
+    caption = (
+        f"{', or '.join(quantities) or 'Results'}, as a mean over "
+        f"{' or '.join(map(str, sorted({line.seeds for line in lines})))} seeds"
+        + (f", with 95% intervals that cover {covered}." if covered else ".")
+        + " The lowest is in bold, among the methods that read retained rows and among the others."
+    )
+    tables = [(caption, _against_settings(columns))]
+    if not all(math.isnan(line.exact_kl) for line in lines):
+        exact = {
+            heading: [
+                n._replace(kl=n.exact_kl, lower=n.exact_lower, upper=n.exact_upper) for n in own
+            ]
+            for heading, own in columns.items()
         }
-
-    paths = _write_formats(folder / "table", [row(line) for line in lines], lines)
+        tables.append(("KL to the exact posterior, in the same form.", _against_settings(exact)))
+    paths = _write_formats(folder / "table", tables, lines)
+    if plots := [plot for each in columns.items() if (plot := _against_time(*each)).lines]:
+        paths += [folder / "time.png", folder / "time.pdf"]
+        for path in paths[-2:]:
+            save_plots(path, plots)
     points = defaultdict(list)
     for line in sorted(lines, key=lambda line: line.statistic_size or 0):
         if line.statistic and line.statistic_size and line.method not in _NOT_BASELINES:
@@ -122,6 +151,72 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
         paths.append(folder / "statistic.png")
         save_statistic_plot(paths[-1], points)
     return paths
+
+
+def _headings(lines: Sequence[SweepLine]) -> list[str]:
+    """Turns "network.width=8" into "width 8", wherever the shorter key is still unambiguous."""
+    keys = {key for line in lines for key in re.findall(_KEY, line.setting)}
+    ends = Counter(key.rpartition(".")[2] for key in keys)
+    mixed = len({line.quantity for line in lines} - {None}) > 1
+
+    def words(found: re.Match[str]) -> str:
+        key = end if ends[end := found[1].rpartition(".")[2]] == 1 else found[1]
+        return f"{', ' if found.start() else ''}{' '.join(re.split('[._]+', key)).strip()} "
+
+    def heading(line: SweepLine) -> str:
+        setting = "" if line.setting == "all runs" else re.sub(_KEY, words, line.setting)
+        quantity = QUANTITIES.get(line.quantity or "", line.quantity) if mixed else None
+        return ", ".join(filter(None, [setting, line.request, quantity])) or line.setting
+
+    return list(map(heading, lines))
+
+
+def _reads_retained(line: SweepLine) -> bool:
+    return "retained" in (line.reads or "")
+
+
+def _against_settings(columns: Mapping[str, Sequence[SweepLine]]) -> list[dict[str, str]]:
+    """A line for each method. Those that read the retained rows come last, with the reference."""
+    every = [line for own in columns.values() for line in own]
+    order = sorted(every, key=lambda n: (n.method in _REFERENCES, _reads_retained(n)))
+    names = {
+        n.method: label(n.method)
+        + " (reads retained rows)" * (_reads_retained(n) and n.method not in _REFERENCES)
+        for n in order
+    }
+    rows = {
+        method: {"Method": name} | dict.fromkeys(columns, "-") for method, name in names.items()
+    }
+    for heading, own in columns.items():
+        ranked = [n for n in own if math.isfinite(n.kl) and n.method not in _REFERENCES]
+        for line in own:
+            rivals = [n.kl for n in ranked if _reads_retained(n) == _reads_retained(line)]
+            best = line in ranked and len(rivals) > 1 and line.kl == min(rivals)
+            rows[line.method][heading] = (_Bold if best else str)(_with_interval(line))
+    return [row for method, row in rows.items() if method != "all" or len(set(row.values())) > 1]
+
+
+def _with_interval(line: SweepLine) -> str:
+    if line.failed_jobs or (line.failed_requests and not math.isfinite(line.kl)):
+        return "failed"
+    if math.isnan(line.kl):
+        return "withheld" if line.quantity == "klom" else "-"
+    text = number(line.kl)
+    text += f" ({number(line.lower)} to {number(line.upper)})" * math.isfinite(line.upper)
+    return text + f" [{line.failed_requests} failed]" * bool(line.failed_requests)
+
+
+def _against_time(heading: str, own: Sequence[SweepLine]) -> Plot:
+    def point(n: SweepLine) -> Line:
+        marker = "s" if _reads_retained(n) else "o"
+        return Line(n.method, [1000 * n.seconds], [n.kl], marker, ([n.lower], [n.upper]))
+
+    # The refit's own KL to the refit is rounding, and would squash the others.
+    shown = [n for n in own if n.seconds > 0 and math.isfinite(n.kl)]
+    shown = [n for n in shown if n.quantity != "kl" or n.method not in _NOT_BASELINES]
+    quantity = QUANTITIES.get(own[0].quantity or "", own[0].quantity or "")
+    positive = all(n.kl > 0 for n in shown)
+    return Plot(heading, "milliseconds", quantity, list(map(point, shown)), True, positive)
 
 
 def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
@@ -160,7 +255,7 @@ def write_ablation_table(lines: Sequence[SweepLine], folder: Path) -> str:
         + " A baseline's column has its marginal KL on the same requests. A KL is exact, or an"
         " estimate where the result depends on W_l."
     )
-    _write_formats(folder / "ablation", rows, lines, caption)
+    _write_formats(folder / "ablation", [(caption, rows)], lines)
     return f"{wrapped(caption)}\n\n{text_table(rows, 'keys')}"
 
 
@@ -194,21 +289,32 @@ def write_main_table(cells: Sequence[Cell], folder: Path) -> list[Path]:
         Plot(table, "", KL_LABEL, [line(table, m) for m in drawn], log_y=True, ticks=kinds)
         for table in tables
     ]
-    paths = _write_formats(folder / "results", rows, cells)
+    paths = _write_formats(folder / "results", [("", rows)], cells)
     save_plots(folder / "results.png", plots)
     return [*paths, folder / "results.png"]
 
 
 def _write_formats(
-    stem: Path, rows: list[dict[str, str]], records: Sequence[SweepLine | Cell], caption: str = ""
+    stem: Path,
+    tables: Sequence[tuple[str, list[dict[str, str]]]],
+    records: Sequence[SweepLine | Cell],
 ) -> list[Path]:
-    """Writes `rows` as Markdown and LaTeX for reading, and `records` in full as CSV."""
+    """Writes captioned tables as Markdown and as LaTeX for booktabs, and `records` as CSV."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     paths = [stem.with_suffix(suffix) for suffix in (".md", ".csv", ".tex")]
-    for path, escape, style in ((paths[0], markdown, "github"), (paths[2], latex, "latex_raw")):
-        escaped = [{escape(key): escape(cell) for key, cell in row.items()} for row in rows]
-        text = tabulate(escaped, "keys", style, disable_numparse=True)
-        path.write_text(f"{escape(caption)}\n\n{text}\n".lstrip(), encoding="utf-8")
+    forms = (paths[0], markdown, "**{}**", "github"), (paths[2], latex, r"\textbf{{{}}}", _BOOKTABS)
+    for path, escape, bold, style in forms:
+        parts = []
+        for caption, rows in tables:
+            escaped = [
+                {
+                    escape(k): (bold if isinstance(v, _Bold) else "{}").format(escape(v))
+                    for k, v in row.items()
+                }
+                for row in rows
+            ]
+            parts += [escape(caption), tabulate(escaped, "keys", style, disable_numparse=True)]
+        path.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
     with paths[1].open("w", encoding="utf-8", newline="") as file:
         write_csv(file, [records[0]._fields, *records])
     return paths

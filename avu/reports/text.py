@@ -130,7 +130,13 @@ def report_text(report: "Report") -> str:
         parts += [wrapped(EXACT_CAPTION), text_table(exact_rows(report), "keys")]
     if report["certificates"]:
         parts.append(certificates_by_method(report["certificates"]))
-    return "\n\n".join(parts)
+    return "\n\n".join(parts + failure_notes(report))
+
+
+def failure_notes(report: "Report") -> list[str]:
+    """Gives a sentence for each part that failed, and so is missing from a report."""
+    failures = report.get("failures", {}).items()
+    return [f"{part[0].upper()}{part[1:]} failed: {why.rstrip('.')}." for part, why in failures]
 
 
 def describe_setting(setting: "Setting") -> str:

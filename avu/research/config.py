@@ -245,7 +245,7 @@ class SgdConfig(Section):
 
 
 class DescentConfig(Section):
-    """The length and the cost of the amortized scrub and repair."""
+    """The most steps of the amortized scrub and repair, and their shares of a retrain's time."""
 
     steps: Count
     scrub_cost: Positive
@@ -262,7 +262,7 @@ class Scrubbing(Section):
     sgd: SgdConfig
     statistic: Literal["kronecker", "diagonal"]
     kinds: Annotated[list[Literal["uniform", "mislabelled", "class"]], Field(min_length=1)]
-    members: Count
+    members: Annotated[int, Field(ge=2)]
     pool_fraction: Fraction
     batch: Count
     sweep: list[Positive]
@@ -270,6 +270,9 @@ class Scrubbing(Section):
     channels: list[Count]
     dropout: Annotated[float, Field(ge=0, lt=1)]
     descent: DescentConfig
+    rows: Count | None
+    split_seed: Whole
+    steps: dict[str, Count]
 
 
 class Config(Section):
@@ -291,6 +294,7 @@ class Config(Section):
     requests: Requests
     evaluation: Evaluation
     method: dict[str, Part | None] = {}
+    metric: dict[str, Part | None] = {}
     tracking: Tracking
     recipe: Plain | Published | Wide | Scrubbing = Field(
         Plain(name="amortized"), discriminator="name"

@@ -47,7 +47,7 @@ def class_moments(rows: Rows, n_classes: int, covariances: bool) -> ClassMoments
     return jax.lax.map(of_class, jnp.arange(n_classes))
 
 
-def synthetic_rows(moments: ClassMoments, seed: Code, count: int = 6000) -> Rows:
+def synthetic_rows(moments: ClassMoments, seed: Code, count: int) -> Rows:
     """Draws rows from a Gaussian for each class, with that class's mean and covariance.
 
     The classes take turns, and the draws come in antithetic pairs.
@@ -55,7 +55,7 @@ def synthetic_rows(moments: ClassMoments, seed: Code, count: int = 6000) -> Rows
     Args:
         moments: From `class_moments`.
         seed: For the draws.
-        count: About how many rows to draw. The default was chosen by hand, to add little error.
+        count: About how many rows to draw.
 
     Returns:
         Rows in float32. Their weights have a mean of 1, and restore each class's share.

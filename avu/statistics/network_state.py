@@ -1,14 +1,18 @@
 """T(D) for a user's own network: sums of each class's inputs, from which rows can be drawn."""
 
+import hashlib
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import jax
 import numpy as np
 from flax import struct
 
+from avu.core.archive import read_archive, write_archive
 from avu.core.arrays import Vector
 from avu.core.batches import filled
 from avu.core.compilation import double_precision
@@ -22,6 +26,9 @@ from avu.statistics.state import State
 
 # Chosen by hand: above this many counts in all, neighbouring positions share theirs.
 _MAX_COUNTS = 2**23
+# Chosen by hand: a class is depleted once it has under this share of its rows.
+_DEPLETED = 0.25
+_KIND, _VERSION = "network summary", 1
 NO_ROWS = "there are no rows; a generator that has been read gives none again"
 
 
@@ -131,12 +138,14 @@ class NetworkState(State):
     Attributes:
         network: The module, with its frozen variables.
         inputs: T(D).
+        learnt: How many rows each class had when the network was trained, or last restarted.
         restarted: Whether a request since the last repair has restarted the network. A repair then
             does so again, on the real rows.
     """
 
     network: BoundNetwork = struct.field(kw_only=True)
     inputs: InputSums = struct.field(kw_only=True)
+    learnt: np.ndarray = struct.field(kw_only=True)
     restarted: bool = struct.field(kw_only=True, default=False)
 
     @classmethod
@@ -153,9 +162,51 @@ class NetworkState(State):
             inputs = inputs.plus(rows)
         if inputs is None:
             raise InputError(NO_ROWS)
-        prior = IndependentNormal(*np.array([0, prior_scale**-2], np.float32))
-        n_rows = inputs.counts.sum()
-        return cls(n_rows, prior, None, weights, None, 0.0, network=network, inputs=inputs)
+        return cls._holding(network, weights, prior_scale, inputs)
+
+    @classmethod
+    def _holding(
+        cls, network: BoundNetwork, weights: Vector, scale: float, inputs: InputSums
+    ) -> Self:
+        prior, counts = IndependentNormal(*np.array([0, scale**-2], np.float32)), inputs.counts
+        usual = counts.sum(), prior, None, weights, None, 0.0
+        return cls(*usual, network=network, inputs=inputs, learnt=counts)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes T(D) to a file that only its owner can read, for `functional.load_summary`.
+
+        The file has no weights. Keep `params` in your own checkpoint, beside it.
+        """
+        inputs, targets = self.inputs, self.inputs.targets
+        header = {
+            "targets": [targets.coding, targets.n_classes, targets.shape, str(targets.dtype)],
+            "inputs": [inputs.shape, str(inputs.dtype), inputs.vocabulary],
+            "restarted": bool(self.restarted),
+            "weights": _digest(self.params),
+        }
+        arrays = {"sums": inputs.sums, "learnt": self.learnt}
+        write_archive(Path(path), _KIND, _VERSION, header, arrays, 0o600)
+
+    @classmethod
+    def load(cls, network: BoundNetwork, weights: Vector, prior_scale: float, path: Path) -> Self:
+        """Reads what `save` wrote, or raises an `InputError` unless it was for these weights."""
+        header, arrays = read_archive(path, _KIND, _VERSION)
+        # Weights from before a request would still hold its rows, although the sums do not.
+        if header["weights"] != _digest(network.params(weights)):
+            raise InputError(f"{path} was saved with other weights; give the params of that state")
+        (coding, count, form, kind), (shape, dtype, vocabulary) = (
+            header["targets"],
+            header["inputs"],
+        )
+        targets = Targets(coding, count, tuple(form), np.dtype(kind))
+        inputs = InputSums(arrays["sums"], targets, tuple(shape), np.dtype(dtype), vocabulary)
+        state = cls._holding(network, weights, prior_scale, inputs)
+        return replace(state, learnt=arrays["learnt"], restarted=header["restarted"])
+
+    @property
+    def depleted(self) -> np.ndarray:
+        """Marks the classes that have lost most of the rows from which the network knows them."""
+        return self.inputs.counts < _DEPLETED * self.learnt
 
     @property
     def params(self) -> Any:
@@ -167,3 +218,11 @@ class NetworkState(State):
         raise InputError("a network's state has weights, in params, and no posterior")
 
     covariance = precision
+
+
+def _digest(params: Any) -> str:
+    """It is the same for a state of the module and for its dictionaries, in any order."""
+    leaves = (np.asarray(leaf, np.float32).tobytes() for leaf in jax.tree.leaves(params))
+    return hashlib.sha256(
+        b"".join(sorted(hashlib.sha256(own).digest() for own in leaves))
+    ).hexdigest()

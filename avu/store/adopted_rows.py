@@ -45,6 +45,12 @@ def as_table(given: Any, adopted: Adopted, layout: Layout, steps: Sequence[Any])
     Raises:
         InputError: If the arrays do not suit the model, or it needs steps that are not at hand.
     """
+    is_file = isinstance(given, str | os.PathLike | Table | LazyParts | list)
+    if adopted.frozen and adopted.columns and is_file:
+        raise InputError(
+            f"rows must pass through the pipeline's {adopted.frozen[0]}, so give them as a frame, "
+            "in Python, to the model from avu.load(path, model=pipeline)"
+        )
     if given is None or isinstance(given, str | os.PathLike | Mapping | Table | LazyParts):
         return given
     if isinstance(given, list) and given and isinstance(given[0], Table | Mapping):

@@ -1,6 +1,7 @@
 """Makes a stored model from a fitted scikit-learn estimator and its rows."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from avu.core.arrays import Vector
 from avu.core.compilation import double_precision
-from avu.core.errors import ConvergenceError, InputError
+from avu.core.errors import ConvergenceError, InputError, warn
+from avu.core.rows import Rows
+from avu.learners import mode
 from avu.store import fitting
 from avu.store.adopted import BALANCED, Adopted
 from avu.store.adopted_rows import VECTORS, Layout, as_table, features_of
@@ -19,15 +22,24 @@ from avu.store.preprocessor import Preprocessor, model_of
 from avu.store.settings import LARGEST_SCALE, SMALLEST_SCALE, Settings
 from avu.store.sklearn_export import labels_of
 from avu.store.sklearn_reading import Parts, objective_of, parts_of
+from avu.store.snapshot import Snapshot
 from avu.tables.cells import as_text
 from avu.tables.inference import Roles, infer_schema
 from avu.tables.reading import read_parts
-from avu.tables.table import check_limit
+from avu.tables.table import check_limit, each_part
 
 # Each request then factorises the Hessian again.
 MAX_SCALED_FEATURES = 512
 # Chosen by hand: how near a scaler's own figures must be to the rows', in standard deviations.
 _SAME = 1e-4
+# Chosen by hand: the variance inflation at which only rounding tells columns apart, and the share
+# of its objective that a fit which stopped early may lose in the polish without a warning.
+_COLLINEAR, _FAR = 1e12, 0.05
+_NO_SINGLE_FIT = (
+    "with no penalty these rows have no single best fit, as when a column is a sum of others or "
+    "the classes are separable; drop such a column, or fit with a small penalty"
+)
+_WHICH_ROWS = "give the X, y and sample_weight that it was fitted to, and the whole of any pipeline"
 
 
 @double_precision()
@@ -96,15 +108,49 @@ def adopt(
     except ConvergenceError as error:
         if prior_scale < np.inf:
             raise
-        raise ConvergenceError(
-            "with no penalty these rows have no single best fit, as when a column is a sum of "
-            "others or the classes are separable; drop such a column, or fit with a small penalty"
-        ) from error
+        raise ConvergenceError(_NO_SINGLE_FIT) from error
+    if prior_scale == np.inf:
+        _require_full_rank(snapshot, prepared.raw)
+    moved = _compared_with_polish(snapshot, prepared.raw, start)
     warn_without_ids(schema)
     ledger = Ledger(snapshot, index, key, None)
-    notes = [f"adopted from scikit-learn's {type(parts.estimator).__name__}"]
+    notes = [f"adopted from scikit-learn's {type(parts.estimator).__name__}", *moved]
     notes += [f"the pipeline's {kind} is not unlearnt" for kind in adopted.frozen]
     return FittedModel(ledger.recorded(index.checksum, "fit", notes)[0], parts.frozen)
+
+
+def _require_full_rank(snapshot: Snapshot, raw: Iterable[Rows]) -> None:
+    """Rounding can let a singular Hessian be inverted, and a request would then go anywhere."""
+    prep = snapshot.preprocessor
+    squares = sum(rows.weight @ rows.x**2 for rows in raw)
+    variances = snapshot.state.curvature.variances.reshape(-1, prep.n_columns)
+    if not (np.abs(variances) * squares < _COLLINEAR).all():
+        raise ConvergenceError(_NO_SINGLE_FIT)
+
+
+def _compared_with_polish(snapshot: Snapshot, raw: Iterable[Rows], start: Vector) -> list[str]:
+    """Checks that the estimator was fitted to these rows, since a polish would fit any others.
+
+    A solver starts from zero and descends, however early it stops.
+
+    Returns:
+        A note for the receipt, if the polish moved far.
+    """
+    prep, state = snapshot.preprocessor, snapshot.state
+    objective = mode.objective_of(prep.model, state.prior, each_part(prep.weighted, raw))
+    with np.errstate(all="ignore"):
+        points = map(objective.head.coefficients, (0 * start, start, state.mean))
+        blank, given, least = (objective.at(point)[0] for point in points)
+    if not given <= blank + 1e-9 * abs(blank):
+        raise InputError(f"the estimator fits these rows worse than no model at all; {_WHICH_ROWS}")
+    # A Poisson loss has an arbitrary constant, and a fit that is nearly exact has none to lose.
+    if given - least <= _FAR * max(
+        least, (blank - least) / 100, prep.total_weight / 10 * (least < 0)
+    ):
+        return []
+    note = "the polish moved the estimator far, so it predicts differently now"
+    warn(f"{note}. If it did not simply stop early, {_WHICH_ROWS}")
+    return [note]
 
 
 def _require_suitable(parts: Parts, adopted: Adopted, x: Any) -> None:

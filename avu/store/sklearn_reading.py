@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import linear_model
+from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import PolynomialFeatures, StandardScaler
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, PolynomialFeatures, StandardScaler
 from sklearn.utils import get_tags
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_is_fitted
@@ -63,6 +64,8 @@ def parts_of(model: Any) -> Parts:
             remedy = "wrap it in sklearn.frozen.FrozenEstimator if it was fitted to other rows"
             if type(step) is StandardScaler:
                 remedy = f"put it directly before the estimator, or {remedy}"
+            elif isinstance(step, ColumnTransformer | OneHotEncoder | OrdinalEncoder):
+                remedy = f"give an encoder its categories and put any scaler last, or {remedy}"
             raise InputError(
                 f"the step {name!r}, a {type(step).__name__}, learnt from the rows and cannot "
                 f"forget them; {remedy}"
@@ -105,6 +108,13 @@ def _learns_nothing(step: Any) -> bool:
     """`PolynomialFeatures` must be fitted, but reads only the number of columns."""
     if isinstance(step, FrozenEstimator) or type(step) is PolynomialFeatures:
         return True
+    if isinstance(step, Pipeline | ColumnTransformer):
+        inner = [part[1] for part in getattr(step, "steps", None) or step.transformers]
+        inner.append(getattr(step, "remainder", None))
+        return all(own is None or isinstance(own, str) or _learns_nothing(own) for own in inner)
+    if isinstance(step, OneHotEncoder | OrdinalEncoder):
+        listed = not isinstance(step.categories, str)
+        return listed and step.min_frequency is None and step.max_categories is None
     return hasattr(step, "__sklearn_tags__") and not get_tags(step).requires_fit
 
 

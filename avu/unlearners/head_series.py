@@ -91,15 +91,15 @@ def head_remainder(
     softness = 0.6 * ((peaks + 1) / mass) ** 0.5
     general, common = length * softness, length / mass**0.5
     size = length * (length * (peaks / (dof * mass)) ** 0.5 + common**2 + local / 4)
-    from_shift = length / 10
+    from_shift, staleness = length / 10, float(np.hypot(general, local / 3))
     if isinstance(head, ClassifierHead):
         # The loss turns linear a few units from its bend, where the series would go on growing.
         size /= (1 + 4 * size) ** 0.5
     else:
         # A count's curvature is its rate, which has no ceiling, and a few rows may hold most of it.
         size += length * (0.4 * through_sparse + 0.25 * float(np.abs(changes).max(initial=0)))
-        from_shift = length / 3
+        from_shift, staleness, softness = (length / 3, 2.5 * staleness, 2.5 * softness)
+    expected = size / (5 if isinstance(head, ClassifierHead) else 2)
     shift = (common + max(local / 2, 3 * through_sparse)) * from_rows**1.5
     feedback = from_shift, 0.15 * shift, 0.8
-    staleness = float(np.hypot(general, local / 3))
-    return Remainder(size, 0.0, size / 5, length, shift, *feedback, staleness, softness)
+    return Remainder(size, 0.0, expected, length, shift, *feedback, staleness, softness)

@@ -4,6 +4,5 @@ defaults: [scrub_digits, _self_]
 recipe:
   channels: [8, 16]
   hidden: []
-  descent: {caution: 1}
 training: {steps: 400, learning_rate: 0.005}
 evaluation: {audit_trials: 24}

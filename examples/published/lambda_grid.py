@@ -91,6 +91,8 @@ def from_table(config: Config, listing: str | None) -> Setup:
 class LambdaGridRecipe(Recipe):
     """Each family is compared with retraining in that family. `avu` has the shipped weights."""
 
+    reads = "data", "requests.fraction", "requests.seed", "method"
+
     def __init__(self, config: Config):
         super().__init__(config)
         recipe = checked_recipe(LambdaGrid, config)

@@ -35,6 +35,8 @@ class RenyiRecipe(Recipe):
     *Optimal information deletion and Bayes' theorem* conjectures in its section 6 that it does.
     """
 
+    reads = ("requests.fraction",)
+
     def __init__(self, config: Config):
         super().__init__(config)
         recipe = checked_recipe(Renyi, config)

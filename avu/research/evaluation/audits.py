@@ -43,6 +43,7 @@ _Resamples: TypeAlias = Integer[np.ndarray, "resample trial"]
 
 # Chosen by hand. Several methods are judged at once, so each interval is wide.
 _LEVEL, _RESAMPLES, _MIN_TRIALS, _MIN_INFORMED = 0.99, 600, 8, 32
+_HIGH_AUC = 0.65
 _LOW_FALSE_POSITIVE_RATE = 0.01  # Carlini et al. judge an attack where it is rarely wrong
 
 
@@ -294,14 +295,30 @@ def membership_audit(
         retained = _scored(probes, on_probes, resamples)
         gap = _aucs(probes, on_probes, resamples) - of_retraining
         retained["auc_gap_to_retrain_interval"] = _interval(gap)
-        lower, upper = erased["auc_interval"]
-        verdict = "passed" if lower <= 0.5 <= upper else "caught"
-        methods[name] = {"verdict": verdict, "failed": 0, "erased": erased, "retained": retained}
+        methods[name] = {"failed": 0, "erased": erased, "retained": retained}
         if trials >= _MIN_INFORMED:
             methods[name] |= _informed(canaries, np.hsplit(seen[name], 2)[0], resamples)
-    has_power = methods["none"]["verdict"] == "caught" and methods["retrain"]["verdict"] == "passed"
+        methods[name] = judged(methods[name])
+    controls = methods["none"]["verdict"], methods["retrain"]["verdict"]
+    has_power = controls in (("caught", "passed"), ("caught", "inconclusive"))
     sizes = {"level": _LEVEL, "trials": trials, "canaries": canaries.shape[1]}
     return concluded(methods, has_power, "it cannot tell `none` from `retrain`", **sizes)
+
+
+def judged(result: Any) -> Attack:
+    """Adds the verdict of the strongest attack on the erased rows, and that attack's name.
+
+    A method is caught if any attack's interval excludes one half. The informed attacks learn their
+    direction from the method itself, so they count only above one half. If none does but some AUC
+    is high all the same, there were too few trials to pass it.
+    """
+    lower, upper = result["erased"]["auc_interval"]
+    found = {"erased": (not lower <= 0.5 <= upper, result["erased"]["auc_two_sided"])}
+    for name in result.keys() & {"informed", "most_exposed"}:
+        found[name] = result[name]["auc_interval"][0] > 0.5, result[name]["auc"]
+    caught, auc = found[strongest := max(found, key=found.__getitem__)]
+    verdict = "caught" if caught else "inconclusive" if auc >= _HIGH_AUC else "passed"
+    return {"verdict": verdict, "strongest": strongest, **result}  # type: ignore[typeddict-item]
 
 
 def _informed(members: _Members, seen: _Scores, resamples: _Resamples) -> Attack:

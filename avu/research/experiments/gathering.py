@@ -13,7 +13,7 @@ from scipy import stats
 
 from avu.core.errors import AvuError, InputError, warn
 from avu.core.progress import progress_bar
-from avu.reports.report import MethodRow, Report, headline
+from avu.reports.report import QUANTITIES, Report, headline
 from avu.reports.tables import Cell, SweepLine, write_main_table
 from avu.research.config import Config
 from avu.research.evaluation.datasets import load_dataset, two_class_tables
@@ -24,7 +24,9 @@ from avu.research.experiments.settings import checked, instantiate, override_key
 from avu.tables.reading import read_table
 
 # Overrides of these keys, or of keys under them, do not make another setting.
-_INCIDENTAL = re.compile(r"(seed|requests.seed|run|run_dir|tracking|evaluation.cache_dir|hydra)\b")
+_INCIDENTAL = re.compile(
+    r"(seed|requests.seed|recipe.split_seed|run|run_dir|tracking|evaluation.cache_dir|hydra)\b"
+)
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 # Log KLs that agree this closely differ only by rounding. Chosen by hand.
 _SAME = 1e-6
@@ -37,13 +39,17 @@ class _GatheredRun(NamedTuple):
     report: Report | None
 
 
-def gather_sweep(folder: Path) -> list[SweepLine]:
+def gather_sweep(folder: Path, metric: str | None = None) -> list[SweepLine]:
     """Summarises all the runs under a folder.
 
     Runs that differ only in their seeds form one setting. A run without a report has failed.
 
+    Args:
+        folder: It is searched at any depth.
+        metric: A figure of each method's row in `report.json`, in place of the run's main one.
+
     Returns:
-        A line for each setting and method.
+        A line for each setting and method. A neural network's has one for each kind of request.
     """
     paths = [p for p in folder.rglob("config.yaml") if "wandb" not in p.relative_to(folder).parts]
     if not (runs := [_read_run(RunFolder(path.parent)) for path in sorted(paths, key=_by_job)]):
@@ -52,7 +58,7 @@ def gather_sweep(folder: Path) -> list[SweepLine]:
     for run in runs:
         name = " ".join(item for item in run.label if item not in shared)
         settings[name or "all runs"].append(run)
-    return [line for setting, own in settings.items() for line in _lines(setting, own)]
+    return [line for setting, own in settings.items() for line in _lines(setting, own, metric)]
 
 
 def _by_job(path: Path) -> list[str]:
@@ -67,7 +73,7 @@ def _read_run(folder: RunFolder) -> _GatheredRun:
     return _GatheredRun(label, *seeds, folder.read_report())
 
 
-def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
+def _lines(setting: str, runs: list[_GatheredRun], metric: str | None) -> list[SweepLine]:
     finished = [run.report for run in runs if run.report]
     pairs = {(run.seed, run.requests_seed) for run in runs}
     blank = SweepLine(setting, "all", seeds=len(pairs), failed_jobs=len(runs) - len(finished))
@@ -80,19 +86,28 @@ def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
     elif len({seed for seed, _ in pairs}) < len(pairs):
         covers = "requests alone"
 
-    def over_seeds(kls: list[float]) -> tuple[float, float, float]:
+    def over_seeds(kls: list[float], logs: bool = True) -> tuple[float, float, float]:
         if blank.failed_jobs:  # so that no average is over the lucky seeds alone
             return np.inf, np.nan, np.nan
         groups = [np.compress([u == unit for u in units], kls) for unit in dict.fromkeys(units)]
-        return seed_interval([seed_interval(group)[0] for group in groups])
+        return seed_interval([seed_interval(group, logs)[0] for group in groups], logs)
 
-    def line(method: str, first: MethodRow) -> SweepLine:
-        rows = [report["methods"][method] for report in finished]
-        kl = marginal = over_seeds([headline(row)[1] for row in rows])
+    def line(method: str, kind: str | None) -> SweepLine:
+        whole: list[Any] = [report["methods"][method] for report in finished]
+        first, rows = whole[0], [row["by_kind"][kind] if kind else row for row in whole]
+        # KLoM may be withheld in every request of one seed, which then has another main figure.
+        quantity = metric or min(headline(row)[0] for row in whole)
+        key = quantity if metric or kind else f"{quantity}_median"
+        if not any(key in row for report in finished for row in report["methods"].values()):
+            raise InputError(f"the reports have no figure {key!r}; see the methods in report.json")
+        values = [row.get(key) for row in rows]
+        if not all(isinstance(own, int | float | None) or own in ("inf", "-inf") for own in values):
+            raise InputError(f"{key} is not a number")
+        kl = marginal = over_seeds(list(np.array(values, float)), quantity in QUANTITIES)
         conditional = to_exact = np.nan, np.nan, np.nan
         if all(row.get("kl_to_exact") for row in rows):  # NUTS has 0, as the reference
             to_exact = over_seeds([row["kl_to_exact"] for row in rows])
-        if "marginal" in first:
+        if "marginal" in first and not metric:
             marginal = over_seeds([row["marginal"]["median"] for row in rows])
             conditional = over_seeds([row["conditional"]["median"] for row in rows])
         stored = finished[0]["setting"] if first.get("within_statistic") else None
@@ -106,7 +121,9 @@ def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
             conditional_kl=conditional[0],
             conditional_lower=conditional[1],
             conditional_upper=conditional[2],
-            quantity=headline(first)[0],
+            quantity=quantity,
+            request=kind,
+            seconds=float(np.mean(np.array([row.get("seconds") for row in rows], float))),
             exact_kl=to_exact[0],
             exact_lower=to_exact[1],
             exact_upper=to_exact[2],
@@ -114,10 +131,12 @@ def _lines(setting: str, runs: list[_GatheredRun]) -> list[SweepLine]:
 
     # An older run among them lacks the baselines that have been added since.
     shared = set.intersection(*(set(report["methods"]) for report in finished))
-    return [line(name, row) for name, row in finished[0]["methods"].items() if name in shared]
+    floors: list[Any] = [report["methods"].get("retrain", {}) for report in finished]
+    kinds = list(floors[0]["by_kind"]) if all("klom" in row for row in floors) else [None]
+    return [line(name, kind) for kind in kinds for name in finished[0]["methods"] if name in shared]
 
 
-def seed_interval(kls: list[float] | np.ndarray) -> tuple[float, float, float]:
+def seed_interval(kls: list[float] | np.ndarray, logs: bool = True) -> tuple[float, float, float]:
     """Averages positive values over seeds, on the log scale.
 
     With m and s the mean and the standard deviation of n logarithms, the interval is
@@ -128,15 +147,18 @@ def seed_interval(kls: list[float] | np.ndarray) -> tuple[float, float, float]:
 
     Args:
         kls: One value for each independent seed.
+        logs: False averages the values themselves, for a figure that need not be positive.
 
     Returns:
         The geometric mean exp(m), and the ends of its 95% interval. They are NaN if the values do
         not vary, or if one is infinite.
     """
-    logs, reach = np.log(np.maximum(np.array(kls, float), 1e-300)), np.nan
-    if np.isfinite(logs).all() and np.ptp(logs) > _SAME:
-        reach = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-    centre, lower, upper = np.exp(logs.mean() + np.array([0, -reach, reach])).tolist()
+    values, reach = np.array(kls, float), np.nan
+    values = np.log(np.maximum(values, 1e-300)) if logs else values
+    if np.isfinite(values).all() and np.ptp(values) > _SAME * logs:
+        reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    ends = values.mean() + np.array([0, -reach, reach])
+    centre, lower, upper = (np.exp(ends) if logs else ends).tolist()
     return centre, lower, upper
 
 

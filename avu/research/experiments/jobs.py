@@ -18,7 +18,7 @@ from avu.reports.report import Report
 from avu.reports.text import dumps, report_text
 from avu.research.config import PLUG_INS, Config
 from avu.research.experiments.run_folder import RunFolder
-from avu.research.experiments.settings import checked, instantiate, override_key
+from avu.research.experiments.settings import checked, instantiate, override_key, under
 from avu.research.experiments.tracking import Tracker, track
 from avu.unlearners.unlearner import Unlearner
 
@@ -31,6 +31,10 @@ _RECIPES = {
     "lambda_grid": f"{bundled('examples')}/published/lambda_grid.py:LambdaGridRecipe",
     "renyi": f"{bundled('examples')}/published/renyi.py:RenyiRecipe",
 }
+_ALWAYS_READ = (
+    *("seed", "run", "run_dir", "experiment", "variant", "recipe", "tracking", "hydra"),
+    "evaluation.cache_dir",
+)
 
 
 @dataclass
@@ -44,6 +48,12 @@ class Recipe(abc.ABC):
     config: Config
     # The parts of the design that it reads from the config.
     plug_ins: ClassVar[tuple[str, ...]] = ()
+    # The keys that it reads, beside those that every run does. Each stands for all under it.
+    reads: ClassVar[tuple[str, ...]] = tuple(set(Config.model_fields) - {"metric"})
+
+    def unread(self) -> tuple[str, ...]:
+        """Gives the keys that it does not read after all, because of its other settings."""
+        return ()
 
     def baselines(self) -> dict[str, Unlearner]:
         """Builds the methods that the config lists, by name."""
@@ -61,6 +71,9 @@ class Recipe(abc.ABC):
 
     def restore(self, run: Path) -> None:  # noqa: B027
         """Reads the weights of a saved run."""
+
+    def save_data(self, folder: RunFolder) -> None:  # noqa: B027
+        """Writes any files that go with the report that it has just made."""
 
     @abc.abstractmethod
     def report(self) -> Report:
@@ -81,7 +94,7 @@ def train_job(
     """
     folder = RunFolder(output)
     with _recording_failure(folder, settings, overrides):
-        if folder.checkpoint.exists() and folder.config.exists():
+        if resumes := folder.checkpoint.exists() and folder.config.exists():
             record, typed = folder.read_config(), set(map(override_key, overrides))
             settings = resumed(settings, record, typed)
             if "requests.seed" not in typed:
@@ -89,11 +102,11 @@ def train_job(
                 seed = record["requests"]["seed"]
                 settings = {**settings, "requests": {**settings["requests"], "seed": seed}}
             retire_training(output, checked(settings, overrides).recipe.name)
-        config = checked(settings, overrides)
-        recipe = _recipe(config)
+        # The command of an old run may have keys that nothing reads any more.
+        recipe = _recipe(checked(settings, overrides), [] if resumes else overrides)
         recipe.prepare(folder)
-        folder.begin(config.model_dump(), overrides)
-        with track(config, folder.path, "train") as tracker:
+        folder.begin(recipe.config.model_dump(), overrides)
+        with track(recipe.config, folder.path, "train", overrides) as tracker:
             recipe.train(folder, tracker)
             if evaluate:
                 _publish(recipe, folder, tracker)
@@ -110,26 +123,38 @@ def evaluate_job(settings: Mapping[str, Any], output: Path, overrides: list[str]
     """
     folder = RunFolder(output)
     with _recording_failure(folder, settings, overrides):
-        config = checked(settings)
-        recipe = _recipe(config)
-        recipe.restore(Path(str(config.run)))
-        folder.begin(config.model_dump(), overrides)
-        with track(config, folder.path, "evaluate") as tracker:
+        run = Path(str((config := checked(settings)).run))
+        earlier = RunFolder(run).read_config()["overrides"]
+        recipe = _recipe(config, own := [each for each in overrides if each not in earlier])
+        recipe.restore(run)
+        folder.begin(recipe.config.model_dump(), overrides)
+        with track(recipe.config, folder.path, "evaluate", own) as tracker:
             _publish(recipe, folder, tracker)
 
 
-def _recipe(config: Config) -> Recipe:
+def _recipe(config: Config, overrides: list[str]) -> Recipe:
     kind: Any = resolve(_RECIPES[config.recipe.name])
     for group in PLUG_INS:
         if group not in kind.plug_ins and not getattr(config, group).built_in:
             raise InputError(f"the {config.recipe.name} recipe does not use another {group}")
-    return kind(config)
+    reads, keys = (*_ALWAYS_READ, *kind.reads), [*map(override_key, overrides)]
+    keys += [f"metric.{name}" for name in config.metric]
+    # A whole group, such as evaluation=full, counts as read if any of its keys is.
+    unread = [
+        key for key in keys if not under(key, reads) and not any(under(r, [key]) for r in reads)
+    ]
+    recipe = None if unread else kind(config)
+    if recipe is None or (unread := [key for key in keys if under(key, recipe.unread())]):
+        raise InputError(f"this run of the {config.recipe.name} recipe does not read {unread[0]}")
+    return recipe
 
 
 def _publish(recipe: Recipe, folder: RunFolder, tracker: Tracker) -> None:
     report: Report = {"format_version": REPORT_VERSION, **recipe.report()}
-    folder.page.write_text(report_page(report), encoding="utf-8")
+    recipe.save_data(folder)
+    page = report_page(report)  # it adds any plot that fails to the report's failures
     folder.report.write_text(dumps(report), encoding="utf-8")
+    folder.page.write_text(page, encoding="utf-8")
     tracker.log_report(report)
     print(f"Report: {folder.page}\nData:   {folder.report}\n\n{report_text(report)}")
     if not (report["certificates"] or recipe.config.evaluation.certificates):

@@ -72,6 +72,8 @@ def launch(command: str) -> None:
             job(config)
 
     sys.argv[1:] = _forced(sys.argv[1:])
+    if command == "evaluate":  # only the saved run knows these keys, and it checks them
+        sys.argv[1:] = [re.sub(r"^(?=(recipe\.|seed=))", "++", each) for each in sys.argv[1:]]
     sys.path.append(str(Path.cwd()))  # so that a _target_ can name a module there
     with _exiting_on_bad_input(), _AT_THE_END:
         hydra.main(str(config_folder()), command, version_base="1.3")(run)()

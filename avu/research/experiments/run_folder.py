@@ -42,6 +42,7 @@ class RunFolder:
         weights, flow: The trained network's first stage and its second.
         metrics: The training curves, with a line of JSON for each round.
         report, page: The evaluation, as data and as a web page.
+        margins: Each example's margin under each neural network.
         failure: The message of a job that failed.
     """
 
@@ -54,12 +55,13 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.report = path / "report.json"
         self.page = path / "report.html"
+        self.margins = path / "margins.npz"
         self.failure = path / "failure.txt"
 
     def begin(self, config: Mapping[str, Any], overrides: list[str]) -> None:
         """Records the settings and the command line, and clears any earlier outcome."""
         self.path.mkdir(parents=True, exist_ok=True)
-        for outcome in (self.report, self.page, self.failure):
+        for outcome in (self.report, self.page, self.margins, self.failure):
             outcome.unlink(missing_ok=True)
         text = yaml.safe_dump(_record(config, overrides), sort_keys=False)
         self.config.write_text(text, encoding="utf-8")
@@ -76,9 +78,9 @@ class RunFolder:
             raise InputError(f"{self.path} was written by a newer avu; upgrade avu")
         return config
 
-    def read_settings(self) -> dict[str, Any]:
+    def read_settings(self, quietly: bool = False) -> dict[str, Any]:
         """Returns the saved settings, to run them again. It warns if their method was replaced."""
-        if notice := (record := self.read_config()).get("notice"):
+        if (notice := (record := self.read_config()).get("notice")) and not quietly:
             warn(notice)
         return _settings(record)
 

@@ -156,6 +156,24 @@ def first_difference(then: Config, now: Config) -> str | None:
     # Beyond the main experiment, tasks can come from the evaluated table's own source.
     sections += ["data", "requests"] if now.recipe.name != "amortized" else []
     sections += ["data"] if now.tasks.prior_predictive else []
-    old, new = (flatten_dict(config.model_dump(include={*sections})) for config in (then, now))
-    differing = (path for path in new | old if old.get(path) != new.get(path))
-    return next((".".join(map(str, path)) for path in differing), None)
+    return first_among(sections, then, now, ignored=("recipe.steps",))
+
+
+def first_among(
+    keys: Sequence[str], then: Config, now: Config, ignored: tuple[str, ...] = ()
+) -> str | None:
+    """Gives the first dotted key at or under one of `keys` whose two values differ, if any does.
+
+    A key under one of `ignored` counts only if both configs have it.
+    """
+    flat = (flatten_dict(config.model_dump()).items() for config in (then, now))
+    old, new = ({".".join(map(str, path)): value for path, value in own} for own in flat)
+    compared = (key for key in new | old if not under(key, ignored) or key in old.keys() & new)
+    return next(
+        (key for key in compared if under(key, keys) and old.get(key) != new.get(key)), None
+    )
+
+
+def under(key: str, sections: Sequence[str]) -> bool:
+    """Says whether a dotted key is one of these, or lies under one."""
+    return f"{key}.".startswith(tuple(f"{section}." for section in sections))

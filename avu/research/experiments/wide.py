@@ -90,6 +90,11 @@ class WideRecipe(Recipe):
     # A stored run that trained a network may name one.
     plug_ins = ("optimizer",)
 
+    reads = (
+        *("data.name", "data.path", "data.test_fraction", "data.prior_scale"),
+        *("requests.fraction", "requests.count", "requests.seed"),
+    )
+
     def __init__(self, config: Config):
         super().__init__(config)
         assert isinstance(config.recipe, Wide)

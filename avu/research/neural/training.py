@@ -13,28 +13,22 @@ from jaxtyping import Float
 from avu.core.arrays import Array, Code, PerRow, Scalar, Vector
 from avu.core.compilation import compiled
 from avu.core.rows import Rows
-from avu.models.neural import Logits, NeuralClassifier
-from avu.research.neural.trials import Trial, TrialSetup, new_seeds
+from avu.models.neural import NeuralClassifier
+from avu.research.neural.trials import Member, TrialSetup, new_seeds
 from avu.research.training.tasks import stack
 from avu.unlearners.invariants import Parameters, clipped
-from avu.unlearners.scrubs.descent import (
-    AmortizedRepair,
-    AmortizedScrub,
-    DescentBudget,
-    DescentStart,
-    descend,
-    descent_start,
-)
+from avu.unlearners.scrubs.descent import AmortizedScrub, DescentStart, descend, descent_start
 from avu.unlearners.scrubs.scrub import ScrubInputs
 
 # Chosen by hand: the most rows that a task's loss reads of each sort, and the smallest request as
 # a share of the evaluated size.
-_WATCHED, _SWAPPED, _SMALLEST = 1536, 128, 0.08
-# Chosen by hand: the weights of the two terms that watch the erased rows, a KL too small to be
-# worth lowering, and the largest gradient that one task may have. Then the extra weight of a shift
-# that all erased rows share, and a shift in margin that retraining's own spread would hide.
-_SPREAD, _EXPOSURE, _SMALL_KL, _MAX_GRADIENT = 0.5, 0.5, 1e-4, 5.0
-_SHARED, _HIDDEN = 4.0, 0.3
+_WATCHED, _SWAPPED, _SMALLEST = 1024, 128, 0.15
+# Chosen by hand: a squared gap in a margin that is too small to be worth lowering, and the largest
+# gradient that one task may have. Then the extra weight of a shift that all erased rows share, and
+# a shift in margin that retraining's own spread would hide.
+_SMALL_GAP, _MAX_GRADIENT, _SHARED, _HIDDEN = 3e-3, 5.0, 4.0, 0.3
+# Chosen by hand: the weight of the erased rows' mismatch, beside that of the others.
+_ERASED = 0.4
 
 
 class ScrubTask(NamedTuple):
@@ -47,7 +41,7 @@ class ScrubTask(NamedTuple):
         watched: Rows of the table and from outside it, on which predictions are compared.
         swapped: Erased rows that only one table had. The weight is 1 for the first, and else -1.
         lambda_: The weight of forgetting in the Lagrangian.
-        seed: For the descent and its noise.
+        seed: For the descent.
     """
 
     starts: DescentStart
@@ -73,6 +67,7 @@ class ScrubSampler:
     Attributes:
         setup: How the tables' networks are trained.
         pool, n_rows: Each table has so many of the pool's rows.
+        methods: Those that are trained.
         kinds: The kinds of request.
         lambdas: A task's lambda is log-uniform between the least of these and the greatest.
     """
@@ -80,6 +75,7 @@ class ScrubSampler:
     setup: TrialSetup
     pool: Rows
     n_rows: int
+    methods: Sequence[AmortizedScrub]
     kinds: Sequence[str]
     lambdas: Sequence[float]
     batch_size: int
@@ -95,19 +91,22 @@ class ScrubSampler:
         # Half of the requests are smaller, since a few odd rows are the hardest to hide.
         scale = min(1.0, _SMALLEST ** rng.uniform(-1, 1))
         rows, index = setup.request(rng, rows, kind, 2 * scale)
-        count = len(index) // (8 if kind == "class" else 2)
+        count = len(index) // (rng.choice([2, 8]) if kind == "class" else 2)
         swapped, seeds = rng.permutation(index)[: 2 * count], new_seeds(rng, 1)
-        (first, synthetic), (second, _) = (
-            _start(self.model, setup.trial(rows.without(gone), np.setdiff1d(index, gone), seeds))
+        (first, sources), (second, _) = (
+            _start(
+                self.model,
+                self.methods,
+                setup.trial(rows.without(gone), np.setdiff1d(index, gone), seeds).member(0),
+            )
             for gone in (swapped[1::2], swapped[::2])
         )
-        retained = rows.without(index)
-        sources = {AmortizedScrub.name: synthetic, AmortizedRepair.name: retained}
         watched = self.pool.take(rng.permutation(len(self.pool.y))[:_WATCHED])
         signs = np.resize(np.array([1, -1], np.float32), _SWAPPED)
         pairs = rows.take(np.resize(swapped, _SWAPPED))._replace(weight=signs)
-        pairs, retrained = pairs.without(slice(len(swapped), None)), setup.ensemble(retained, seeds)
-        return ScrubTask(stack([first, second]), sources, retrained[0], watched, pairs)
+        pairs = pairs.without(slice(len(swapped), None))
+        retrained = setup.ensemble(rows.without(index), seeds)[0]
+        return ScrubTask(stack([first, second]), sources, retrained, watched, pairs)
 
     def batches(self, rng: np.random.Generator, tables: Sequence[Any], count: int) -> Iterable[Any]:
         """Yields one batch at a time, since each holds several copies of a network's weights."""
@@ -119,11 +118,14 @@ class ScrubSampler:
 
 
 @compiled(0)
-def _start(model: NeuralClassifier, trial: Trial) -> tuple[DescentStart, Rows]:
-    """What `AmortizedScrub` would descend from and on, for the trial's first network."""
-    member = jax.tree.map(lambda part: part[0], trial.states)
-    inputs = ScrubInputs.of(model, *trial.request_for(member))
-    return descent_start(model, inputs), inputs.synthetic_rows(trial.seeds[0])
+def _start(
+    model: NeuralClassifier, methods: Sequence[AmortizedScrub], member: Member
+) -> tuple[DescentStart, dict[str, Rows]]:
+    """What the methods would descend from, and what each would descend on."""
+    inputs = ScrubInputs.of(model, member.state, member.request)
+    inputs = inputs._replace(others=(member.retained, member.unseen))
+    rows = {each.name: each.replace(seed=member.seed).rows(model, inputs) for each in methods}
+    return descent_start(model, inputs), rows
 
 
 @dataclass(frozen=True)
@@ -133,11 +135,11 @@ class Lagrangian:
         (12)    FL(U, lambda) = E_U Lhat(W | D_r) + lambda KL(E_{W_l} U || Ptilde_r).
 
     Between weights that KL is mostly about directions that no row sees, so (12) itself sets only
-    the noise that lambda adds. The steps are trained on the same two aims, measured on
-    predictions: `mismatch` and `exposure`.
+    the noise that lambda adds. The steps are trained on the same two aims, measured on the rows'
+    margins: `mismatch` and `exposure`.
 
     Attributes:
-        budgets: Each method's name, with its budget.
+        methods: Those that are trained, without their parameters.
         caution: As for `exposure`.
 
     References:
@@ -145,7 +147,7 @@ class Lagrangian:
         information risk minimization.
     """
 
-    budgets: tuple[tuple[str, DescentBudget], ...]
+    methods: tuple[AmortizedScrub, ...]
     caution: float
 
     @compiled(0, 1)
@@ -156,79 +158,61 @@ class Lagrangian:
 
         def add(total: Parameters, task: ScrubTask) -> tuple[Parameters, ScrubScores]:
             total, scores = dict(total), []
-            for name, budget in self.budgets:
-                given = parameters[name], model, budget, task, task.rows[name]
+            for method in self.methods:
+                given = parameters[method.name], model, method, task
                 gradient, score = jax.grad(self._loss, has_aux=True)(*given)
                 flat, unravel = ravel_pytree(gradient)
                 gradient = unravel(jnp.asarray(clipped(flat, _MAX_GRADIENT)))
-                total[name] = jax.tree.map(jnp.add, total[name], gradient)
+                total[method.name] = jax.tree.map(jnp.add, total[method.name], gradient)
                 scores.append(score)
             return total, jax.tree.map(lambda *parts: jnp.stack(parts).mean(), *scores)
 
         return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, parameters), tasks)
 
     def _loss(
-        self,
-        parameters: Parameters,
-        model: NeuralClassifier,
-        budget: DescentBudget,
-        task: ScrubTask,
-        rows: Rows,
+        self, parameters: Parameters, model: NeuralClassifier, method: Any, task: ScrubTask
     ) -> tuple[Scalar, ScrubScores]:
-        goal, swapped = model.logits(task.retrained, task.watched.x), task.swapped
+        method, swapped = method.replace(parameters=parameters, seed=task.seed), task.swapped
 
-        def run(start: DescentStart) -> tuple[Scalar, Scalar, Array]:
-            end = descend(model, budget, parameters, start._replace(seed=task.seed), rows)
-            noise = end.noised(0.0).noise(jax.random.key(task.seed))
-            on_watched, on_swapped = (
-                jnp.stack([model.logits(end.mean + sign * noise, part.x) for sign in (1, -1)])
-                for part in (task.watched, swapped)
-            )
+        def margins(weights: Vector) -> list[Array]:
+            parts = task.watched, swapped
+            return [model.margins_of(model.logits(weights, own.x), own.y) for own in parts]
+
+        def run(start: DescentStart) -> tuple[Scalar, Scalar, list[Array]]:
+            end = descend(model, method, start, task.rows[method.name])
             covered = jax.lax.stop_gradient(end)._replace(cover=end.cover).noised(task.lambda_)
             kl = covered.information(task.retrained)
             # To second order, noise raises Lhat by half its variance times the curvature.
             of_noise = jnp.log(start.diagonal @ covered.scales**2 / 2 + task.lambda_ * kl)
-            value = jnp.log(mismatch(on_watched, goal) + _SMALL_KL) + 0.1 * of_noise
-            return value, kl, model.margins_of(on_swapped, swapped.y)
+            return of_noise, kl, margins(end.mean)
 
-        values, kls, margins = jax.lax.map(run, task.starts)
-        retrained = model.margins_of(model.logits(task.retrained, swapped.x), swapped.y)
-        value = values.mean() + exposure(margins - retrained, swapped.weight, self.caution)
+        of_noise, kls, found = jax.lax.map(run, task.starts)
+        watched, erased = (
+            own - goal for own, goal in zip(found, margins(task.retrained), strict=True)
+        )
+        value = mismatch(watched, task.watched.weight) + _ERASED * mismatch(
+            erased, abs(swapped.weight)
+        )
+        value += exposure(erased, swapped.weight, self.caution) + 0.1 * of_noise.mean()
         return value, ScrubScores(value, kls.mean())
 
 
-def mismatch(draws: Logits, retrained: Logits) -> Scalar:
-    """Gives the mean over rows of KL(the draws' mean prediction || the retrained prediction)."""
-    pooled = jax.nn.logsumexp(jax.nn.log_softmax(draws), 0) - jnp.log(len(draws))
-    return (jnp.exp(pooled) * (pooled - jax.nn.log_softmax(retrained))).sum(-1).mean()
+def mismatch(gaps: Float[Array, "table n"], weight: PerRow) -> Scalar:
+    """Gives the logarithm of the mean squared gap between the rows' margins and retraining's."""
+    return jnp.log((gaps**2 @ weight).mean() / jnp.maximum(weight.sum(), 1) + _SMALL_GAP)
 
 
-def exposure(gaps: Float[Array, "table draw n"], weight: PerRow, caution: float = 1.0) -> Scalar:
-    """Measures how far erased rows stand out, in two terms.
-
-    The first is the energy score E|X - y| - E|X - X'| / 2 of the scrubbed margins X against the
-    retrained one y. It is least when the draws have retraining's spread as well as its mean. The
-    second is what a membership attack sees: how far a margin depends on whether the table had that
-    row.
+def exposure(gaps: Float[Array, "table n"], weight: PerRow, caution: float = 1.0) -> Scalar:
+    """Measures what a membership attack sees: how far a margin depends on the table having its row.
 
     Args:
-        gaps: The rows' margins less retraining's, in two antithetic draws from each of two tables.
+        gaps: The rows' margins less retraining's, after each of two tables is scrubbed.
         weight: 1 for a row of the first table, -1 for one of the second, and 0 for padding.
         caution: More makes smaller shifts count, and count for more.
 
     Returns:
-        A weighted sum of the two terms' logarithms.
-
-    References:
-        Gneiting and Raftery (2007), for the energy score.
+        A multiple of log(1 + the mean squared shift over that of one which would be hidden).
     """
-
-    def mean(values: Array) -> Scalar:
-        return (values @ jnp.abs(weight)).mean() / jnp.maximum(jnp.abs(weight).sum(), 1)
-
-    # The draws mirror each other, so they are sqrt(2) times as far apart as independent ones.
-    energy = mean(jnp.abs(gaps)) - mean(jnp.abs(gaps[:, 0] - gaps[:, 1])) / 8**0.5
-    shifts = (gaps[0] - gaps[1]).mean(0) * weight
-    leak = mean(shifts**2) + caution * _SHARED * mean(shifts) ** 2
-    seen = jnp.log1p(leak * (caution / _HIDDEN) ** 2)
-    return _SPREAD * jnp.log(energy + 0.01) + caution * _EXPOSURE * seen
+    shifts, count = (gaps[0] - gaps[1]) * weight, jnp.maximum(jnp.abs(weight).sum(), 1)
+    leak = (shifts**2).sum() / count + caution * _SHARED * (shifts.sum() / count) ** 2
+    return caution / 2 * jnp.log1p(leak * (caution / _HIDDEN) ** 2)

@@ -1,14 +1,15 @@
 """The published ways to take rows out of a network, each written from its paper."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from avu.core.arrays import Code, Scalar, Vector
 from avu.core.rows import Rows
-from avu.learners.sgd import Sgd, momentum_sgd
+from avu.learners.sgd import Sgd, momentum_epochs, momentum_sgd
 from avu.models.neural import NeuralClassifier
 from avu.unlearners.scrubs.scrub import (
     FORWARD,
@@ -16,7 +17,6 @@ from avu.unlearners.scrubs.scrub import (
     Scrub,
     Scrubbed,
     ScrubInputs,
-    ScrubRepair,
     even_batches,
 )
 
@@ -54,7 +54,7 @@ class FisherScrub(Scrub):
     exponent: float = 0.5
     damping: float = 1e-8
 
-    name, tuned = "fisher_scrub", ("lambda_", "spread", "exponent", "damping")
+    name = "fisher_scrub"
 
     def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
         fisher = jnp.maximum(inputs.after.curvature.sums.diagonal / inputs.after.n_rows, 0)
@@ -97,7 +97,7 @@ class SynapticDampening(Scrub):
     selection: float = 10.0
     dampening: float = 1.0
 
-    name, tuned = "ssd", ("selection", "dampening")
+    name = "ssd"
 
     def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
         both = inputs.before.curvature.sums, inputs.erased_sums
@@ -108,72 +108,92 @@ class SynapticDampening(Scrub):
 
 
 class GradientAscent(Scrub):
-    """Takes so many `steps` of W <- W + rate grad L_e(W), for the erased rows' mean loss L_e."""
+    """Takes `steps` of W <- W + rate grad L_e(W), for the erased rows' mean loss, within budget."""
 
     rate: float = 0.01
-    steps: float = 10
+    steps: float = math.inf
 
-    name, reads, tuned = "gradient_ascent", "W_l, D_e", ("rate", "steps")
+    name, reads, iterative = "gradient_ascent", "W_l, D_e", True
 
     def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
         def climb(_: int, weights: Vector) -> Vector:
             return weights + self.rate * jax.grad(model.mean_loss)(weights, inputs.erased)
 
-        steps = jnp.asarray(self.steps, int)
+        steps = jnp.minimum(self.steps, self.budget).astype(int)
         weights = jax.lax.fori_loop(0, steps, climb, inputs.weights)
         return NoisyWeights.exactly(weights), steps * inputs.erased.n_rows
 
 
-class FineTuning(ScrubRepair):
-    """Goes on with the `learner` on the retained rows, from this `rate` and for these `epochs`."""
-
-    learner: Sgd
-    rate: float = 0.03
-    epochs: float = 3
-
-    name, reads, tuned = "fine_tuning", "W_l, all the retained rows", ("rate", "epochs")
-
-    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs, retained: Rows) -> Scrubbed:
-        epochs, prior, key = jnp.asarray(self.epochs, int), inputs.after.prior, jax.random.key(0)
-        end = self.learner.descend(model, prior, retained, inputs.weights, key, epochs, self.rate)
-        return NoisyWeights.exactly(end), epochs * retained.n_rows
-
-
-class BudgetedRepair(ScrubRepair):
-    """Descends a loss of its own from W_l, with the learner's momentum, decay and falling rate.
+class OnRetained(Scrub):
+    """Descends a loss of its own for `budget` steps, with the learner's momentum and falling rate.
 
     Attributes:
         learner: The one that trained the network.
-        share: It stops at this share of a retrain's cost.
         rate: The first step's rate.
     """
 
     learner: Sgd
-    share: float = struct.field(pytree_node=False)
     rate: float = 0.03
 
-    def _batches(
-        self, inputs: ScrubInputs, retained: Rows, n_erased: int
-    ) -> Callable[[Code], tuple[Rows, Rows]]:
-        """For each step that can fit into the share, a batch of retained rows and one of erased."""
-        size, key = self.learner.batch, jax.random.key(inputs.seed)
-        most = int(self.share * self.learner.epochs * len(retained.y) / size) + 1
-        kept = even_batches(retained.weight, (most, size), key)
-        gone = even_batches(inputs.erased.weight, (most, n_erased), key)
-        return lambda step: (retained.take(kept[step]), inputs.erased.take(gone[step]))
+    reads, reads_retained, iterative = "W_l, D_e", True, True
 
-    def _descend(
-        self, inputs: ScrubInputs, loss: Callable[[Vector, Code, jax.Array], Scalar], steps: Code
-    ) -> NoisyWeights:
-        def penalised(weights: Vector, step: Code) -> Scalar:
-            key, after = jax.random.fold_in(jax.random.key(inputs.seed), step), inputs.after
-            return loss(weights, step, key) - after.prior.log_density(weights) / after.n_rows
+    def _batches(self, rows: Rows, size: int, steps: int) -> Callable[[Code], Rows]:
+        """For each step, a batch of the rows."""
+        at = even_batches(rows.weight, (steps, size), jax.random.key(self.seed))
+        return lambda step: rows.take(at[step])
 
-        end = momentum_sgd(lambda _: penalised, inputs.weights, self.rate, 1, steps)
-        return NoisyWeights.exactly(end)
+    def _key(self, step: Code) -> jax.Array:
+        return jax.random.fold_in(jax.random.key(self.seed), step)
 
 
-class NegGradPlus(BudgetedRepair):
+def _decay(inputs: ScrubInputs, weights: Vector) -> Scalar:
+    prior = inputs.after.prior
+    return (prior.precisions / inputs.after.n_rows * (weights - prior.mean) ** 2).sum() / 2
+
+
+class FineTuning(OnRetained):
+    """Goes on training on the retained rows, for these `epochs` if the budget allows them."""
+
+    epochs: float = math.inf
+
+    name, reads = "fine_tuning", "W_l"
+
+    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
+        wanted = jnp.ceil(self.epochs * inputs.after.n_rows / self.learner.batch)
+        steps = jnp.minimum(wanted, self.budget).astype(int)
+        return _trained(self, model, inputs, inputs.weights, steps, 1.0)
+
+
+class ShortRetrain(OnRetained):
+    """Trains from the initial weights on the retained rows, with this multiple of the `decay`."""
+
+    decay: float = 1.0
+
+    name, reads = "short_retrain", "W_0"
+
+    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
+        return _trained(self, model, inputs, inputs.after.prior.mean, self.budget, self.decay)
+
+
+def _trained(
+    method: OnRetained,
+    model: NeuralClassifier,
+    inputs: ScrubInputs,
+    start: Vector,
+    steps: Code,
+    decay: float,
+) -> Scrubbed:
+    kept = method._batches(inputs.retained, method.learner.batch, method.budget)
+
+    def loss(weights: Vector, step: Code) -> Scalar:
+        own = model.losses(weights, kept(step), method._key(step)).mean()
+        return own + decay * _decay(inputs, weights)
+
+    end = momentum_sgd(lambda _: loss, start, method.rate, 1, steps)
+    return NoisyWeights.exactly(end), steps * method.learner.batch
+
+
+class NegGradPlus(OnRetained):
     """Descends (1 - ascent) L_r - ascent L_e, for the retained and the erased rows' mean losses.
 
     References:
@@ -182,26 +202,29 @@ class NegGradPlus(BudgetedRepair):
 
     ascent: float = 0.01
 
-    name, tuned = "neggrad_plus", ("rate", "ascent")
+    name = "neggrad_plus"
 
-    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs, retained: Rows) -> Scrubbed:
-        few = -(-self.learner.batch // _PER_ERASED)
-        batches, size = self._batches(inputs, retained, few), self.learner.batch + few
+    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
+        size, few = self.learner.batch, -(-self.learner.batch // _PER_ERASED)
+        kept = self._batches(inputs.retained, size, self.budget)
+        gone = self._batches(inputs.erased, few, self.budget)
 
-        def loss(weights: Vector, step: Code, key: jax.Array) -> Scalar:
-            down, up = (model.losses(weights, batch, key).mean() for batch in batches(step))
-            return (1 - self.ascent) * down - self.ascent * up
+        def loss(weights: Vector, step: Code) -> Scalar:
+            both = jax.tree.map(lambda *parts: jnp.concatenate(parts), kept(step), gone(step))
+            down, up = jnp.split(model.losses(weights, both, self._key(step)), [size])
+            mixed = (1 - self.ascent) * down.mean() - self.ascent * up.mean()
+            return mixed + _decay(inputs, weights)
 
-        steps = (self.share * (self.learner.epochs * retained.n_rows) // size).astype(int)
-        return self._descend(inputs, loss, steps), steps * size
+        end = momentum_sgd(lambda _: loss, inputs.weights, self.rate, 1, self.budget)
+        return NoisyWeights.exactly(end), self.budget * (size + few)
 
 
-class ScrubKd(BudgetedRepair):
+class ScrubKd(OnRetained):
     """SCRUB, which distils W_l on the retained rows and moves away from it on the erased ones.
 
     Let d be KL(W_l's predictions || the new network's), at a high temperature. Each round descends
-    `distillation` d + L_r on retained rows. The first `ascents` rounds begin by climbing d on the
-    erased rows.
+    `distillation` d + L_r on retained rows. So many `ascents` of the rounds begin by climbing d on
+    the erased rows. They start with the second round, since d has no slope at W_l itself.
 
     References:
         Kurmanji and others (2023), whose alpha is `distillation`.
@@ -210,32 +233,68 @@ class ScrubKd(BudgetedRepair):
     distillation: float = 0.001
     ascents: float = 1
 
-    name, tuned = "scrub_kd", ("rate", "distillation", "ascents")
+    name = "scrub_kd"
 
-    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs, retained: Rows) -> Scrubbed:
-        size, n = self.learner.batch, inputs.before.n_rows
-        batches = self._batches(inputs, retained, size)
-        # W_l's predictions are paid for once for each row that is read.
-        budget = self.share * (self.learner.epochs * retained.n_rows)
-        steps = (jnp.maximum(budget - FORWARD * n, budget / (1 + FORWARD)) // size).astype(int)
-        length = -(-steps // _ROUNDS)
+    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
+        rounds, cost = self._rounds(model, inputs)
+        return NoisyWeights.exactly(rounds[-1]), cost
+
+    def _rounds(self, model: NeuralClassifier, inputs: ScrubInputs) -> tuple[jax.Array, float]:
+        """The weights after each round, and the cost."""
+        size, count = self.learner.batch, min(_ROUNDS, self.budget)
+        length = self.budget // count
+        kept, gone = (
+            self._batches(of, size, self.budget) for of in (inputs.retained, inputs.erased)
+        )
         climbing = jnp.ceil(jnp.minimum(inputs.erased.n_rows / size, _ERASED_SHARE * length))
 
-        def loss(weights: Vector, step: Code, key: jax.Array) -> Scalar:
-            up = (step // length < self.ascents) & (step % length < climbing)
-            batch = jax.tree.map(lambda kept, gone: jnp.where(up, gone, kept), *batches(step))
-            logits = model.logits(weights, batch.x, key)
+        def loss(turn: Code, weights: Vector, i: Code) -> Scalar:
+            up, step = (turn > 0) & (turn <= self.ascents) & (i < climbing), turn * length + i
+            batch = jax.tree.map(lambda *pair: jnp.where(up, *pair), gone(step), kept(step))
+            logits = model.logits(weights, batch.x, self._key(step))
             teacher = jax.nn.log_softmax(model.logits(inputs.weights, batch.x) / _TEMPERATURE)
             gaps = teacher - jax.nn.log_softmax(logits / _TEMPERATURE)
             distance = _TEMPERATURE**2 * (jnp.exp(teacher) * gaps).sum(1).mean()
             down = self.distillation * distance + model.losses_of(logits, batch.y).mean()
-            return jnp.where(up, -distance, down)
+            return jnp.where(up, -distance, down) + _decay(inputs, weights)
 
-        read = steps * size
-        return self._descend(inputs, loss, steps), read + FORWARD * jnp.minimum(read, n)
+        def loss_in(turn: Code) -> Any:
+            return lambda weights, i: loss(turn, weights, i)
+
+        first, epoch = momentum_epochs(loss_in, inputs.weights, self.rate, count, length)
+
+        def after(state: Any, turn: Code) -> tuple[Any, Vector]:
+            return (state := epoch(turn, state)), state[0]
+
+        rounds = jax.lax.scan(after, first, jnp.arange(count))[1]
+        return rounds, (1 + FORWARD) * count * length * size
 
 
-def baselines(learner: Sgd, share: float) -> list[Scrub | ScrubRepair]:
-    """Lists every baseline. Those that stop at a budget get this share of a retrain's cost."""
+class ScrubRewind(ScrubKd):
+    """SCRUB+R, which goes back to the round where the erased rows look most like unseen ones.
+
+    That is the round whose error rate on the erased rows is nearest to the last round's on unseen
+    rows of the same kind. Of equally near rounds it takes the latest.
+    """
+
+    name, reads = "scrub_rewind", "W_l, D_e, unseen rows"
+
+    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
+        rounds, cost = self._rounds(model, inputs)
+
+        def error(weights: Vector, rows: Rows) -> Scalar:
+            return (
+                rows.weight @ model.errors_of(model.logits(weights, rows.x), rows.y) / rows.n_rows
+            )
+
+        errors = jax.lax.map(lambda weights: error(weights, inputs.erased), rounds[::-1])
+        nearest = jnp.abs(errors - error(rounds[-1], inputs.unseen)).argmin()
+        read = len(rounds) * inputs.erased.n_rows + inputs.unseen.n_rows
+        return NoisyWeights.exactly(rounds[::-1][nearest]), cost + FORWARD * read
+
+
+def baselines(learner: Sgd) -> list[Scrub]:
+    """Lists the published methods, for networks that this learner trained."""
     scrubs = NoScrub(), GradientAscent(), FisherScrub(), NewtonScrub(), SynapticDampening()
-    return [*scrubs, FineTuning(learner), NegGradPlus(learner, share), ScrubKd(learner, share)]
+    repairs = FineTuning, NegGradPlus, ScrubKd, ScrubRewind, ShortRetrain
+    return [*scrubs, *(kind(learner) for kind in repairs)]

@@ -41,15 +41,15 @@ _REALISTIC = 0.7
 # variance of its outputs.
 _WRECKED = 0.1
 _UNLIKE = (
-    "Synthetic rows are too unlike the real ones for this network, which would be wrecked. "
-    "Give the old state and the retained rows to repair."
+    "Synthetic rows are too unlike the real ones for this network, which would be wrecked. If the "
+    "request's rows are as they were summarised, give the old state and the retained rows to repair."
 )
 
 
 class Distillation(Unlearner[BoundNetwork]):
     """Erases rows from a network without the retained ones. Its request's rows are in batches.
 
-    The network is restarted, and taught on synthetic rows. If a class is gone, or the result
+    The network is restarted, and taught on synthetic rows. If most of a class is gone, or the result
     mistakes many of the erased rows, then those rows shaped W_l, and the result replaces it.
     Otherwise W_l is only edited: it is taught the restarted network's outputs on the erased rows,
     and its own on the synthetic ones. A regression is always edited.
@@ -81,14 +81,15 @@ class Distillation(Unlearner[BoundNetwork]):
         unseen = _with_lessons(after, inputs.synthetic(4 * BATCH, rng))
         new = taught(after, rows, self.classes if classes else self.numbers, float(classes))
         realistic = not classes or _realistic(after, unseen)
-        restarted = len(erased.y) > _MOST_EDITED or (state.inputs.present > inputs.present).any()
+        restarted = len(erased.y) > _MOST_EDITED or after.depleted.any()
         restarted = bool(restarted or (classes and _memorised(after, new, erased, unseen)))
         if not restarted:
             lessons = _edits(after, new, rows, erased, _TRUSTED if realistic else _DOUBTED)
             new = taught(after, lessons, _EDIT, 0.0, rng.permutation(len(lessons.y)))
         if (restarted and not realistic) or not _intact(after, new, unseen):
             return state, _info(model, self.name, _UNLIKE, converged=False)
-        after = replace(after, mean=new, restarted=state.restarted or restarted)
+        after = replace(after, mean=new)
+        after = replace(after, learnt=inputs.counts, restarted=True) if restarted else after
         return after, _info(model, self.name, restarted=restarted)
 
 
@@ -114,6 +115,16 @@ class Relearning(Repair[BoundNetwork]):
         inputs, rows = _read(replace(state.inputs, sums=0.0), retained, 1, Reservoir())
         if rows is None:
             raise InputError(NO_ROWS)
+        surplus = (inputs.counts - state.inputs.counts).max() > 1e-6 * state.n_rows
+        if surplus or inputs.counts.sum() < state.n_rows / 4:
+            raise InputError(
+                "repair takes exactly the rows that stay, and these are "
+                + (
+                    "more of some class than the state has"
+                    if surplus
+                    else "under a quarter of them"
+                )
+            )
         n_rows, size, classes = inputs.counts.sum(), len(rows.y), inputs.targets.are_classes
         restarted = bool(
             state.restarted or not (classes and np.isclose(n_rows, state.n_rows, 1e-9))
@@ -130,7 +141,8 @@ class Relearning(Repair[BoundNetwork]):
         if not _intact(after, new, lessons.take(slice(BATCH)), real=True):
             note = "The steps were too few to learn the rows again. Allow more passes."
             return state, _info(model, self.name, note, converged=False)
-        return replace(after, mean=new), _info(model, self.name, restarted=restarted)
+        learnt = inputs.counts if restarted else state.learnt
+        return replace(after, mean=new, learnt=learnt), _info(model, self.name, restarted=restarted)
 
 
 def _read(

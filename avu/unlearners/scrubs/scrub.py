@@ -1,6 +1,7 @@
-"""What a scrub reads and what it gives, as an `Unlearner` and as a `Repair`."""
+"""What a scrub reads and what it gives. One that reads retained rows runs as a `Repair`."""
 
 import abc
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from flax import struct
 
 from avu.core.arrays import Code, PerRow, Scalar, Vector
+from avu.core.errors import InputError
 from avu.core.rows import Rows
 from avu.models.model import log_joint
 from avu.models.neural import NeuralClassifier
@@ -78,12 +80,14 @@ class ScrubInputs(NamedTuple):
         before: The state from `Sgd`.
         after: The state of the retained rows at the same weights, found by subtraction. Under
             `jit`, whatever of it is not read is never computed.
-        erased: The erased rows.
+        erased: The erased rows. Those of weight zero are padding.
+        others: The `retained` and the `unseen` rows, for a scrub that says that it reads them.
     """
 
     before: State
     after: State
     erased: Rows
+    others: tuple[Rows, Rows] | None = None
 
     @classmethod
     def of(cls, model: NeuralClassifier, state: State, request: Request) -> "ScrubInputs":
@@ -107,6 +111,21 @@ class ScrubInputs(NamedTuple):
         return self.before.mean
 
     @property
+    def retained(self) -> Rows:
+        """The whole table, in which the erased rows have weight zero."""
+        return self._others()[0]
+
+    @property
+    def unseen(self) -> Rows:
+        """Rows of the same kind as the erased ones, on which the network was never trained."""
+        return self._others()[1]
+
+    def _others(self) -> tuple[Rows, Rows]:
+        if self.others is None:
+            raise InputError("a scrub gets no other rows unless it sets reads_retained = True")
+        return self.others
+
+    @property
     def erased_sums(self) -> FisherSums:
         """The erased rows' part of the stored sums."""
         return self.before.curvature.sums.less(self.after.curvature.sums)
@@ -117,65 +136,87 @@ class ScrubInputs(NamedTuple):
         total = self.before.prior.mean.sum().astype(jnp.float32)
         return jax.lax.bitcast_convert_type(total, jnp.uint32)
 
-    def synthetic_rows(self, seed: Code) -> Rows:
-        """Draws rows that have the retained rows' moments, from T(D) alone."""
+    def synthetic_rows(self, seed: Code, count: int) -> Rows:
+        """Draws about so many rows that have the retained rows' moments, from T(D) alone."""
         assert self.after.summary is not None
-        return synthetic_rows(self.after.summary, seed)
+        return synthetic_rows(self.after.summary, seed, count)
 
-    def result(self, scrubbed: NoisyWeights, cost: Scalar | float) -> tuple[State, Info]:
-        """Gives the state at the scrub's mean, and an `Info` whose `posterior` has its noise."""
-        state = self.after.replace(mean=scrubbed.mean, gradient=0 * scrubbed.mean)
-        return state, Info(scrubbed, True, jnp.isfinite(scrubbed.mean).all(), cost=cost)
+    def result(self, given: Any) -> tuple[State, Info]:
+        """Turns what `Scrub.scrub` gave into a state, and an `Info` whose `posterior` has its noise."""
+        scrubbed, cost = given if type(given) is tuple else (given, np.nan)
+        if not isinstance(scrubbed, NoisyWeights):
+            scrubbed = NoisyWeights.exactly(jnp.asarray(scrubbed))
+        if scrubbed.mean.shape != self.weights.shape:
+            raise InputError(f"scrub must return {self.weights.size} weights as one vector")
+        mean, scales = (part.astype(self.weights.dtype) for part in scrubbed[:2])
+        state, finite = self.after.replace(mean=mean, gradient=0 * mean), jnp.isfinite(mean).all()
+        return state, Info(NoisyWeights(mean, scales, scrubbed.bases), True, finite, cost=cost)
 
 
 class Scrub(Unlearner[NeuralClassifier]):
-    """Takes rows out of a network without the retained rows. A subclass gives `scrub`.
+    """A way to take rows out of a neural network, for `experiment=scrub_*` to tune and measure.
+
+    A subclass is a frozen dataclass, whose fields are its settings, and gives `scrub`. That runs
+    under `jax.jit`, where the fields are traced.
 
     Attributes:
-        seed: For any rows that the method draws.
-        reads: What a report says that it is given.
-        tuned: The fields that an experiment tunes.
+        seed: For any rows or noise that the method draws. It differs between networks.
+        budget: How many steps fit into the method's time, if it is `iterative`. It is a plain int.
+        reads_retained: Whether it gets `inputs.retained`. It is then labelled and compared as such.
+        iterative: Whether its time grows with `budget`. An experiment then sets that by the clock.
+        grid: The values to try for each field, unless `recipe.tuning` has others.
+        reads: What a report says that it is given, apart from any retained rows.
     """
 
     seed: Code = struct.field(default=0, kw_only=True)
+    budget: int = struct.field(default=100, kw_only=True, pytree_node=False)
 
+    name = "scrub"
+    reads_retained: ClassVar[bool] = False
+    iterative: ClassVar[bool] = False
+    grid: ClassVar[Mapping[str, Sequence[float]]] = {}
     reads: ClassVar[str] = "W_l, T(D), D_e"
-    tuned: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
-    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed:
-        """Gives the scrubbed weights, and their cost in gradients of single rows."""
+    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs) -> Scrubbed | Vector:
+        """Takes the erased rows out of the weights.
+
+        Args:
+            model: The network. `model.logits(weights, x)`, `model.losses(weights, rows)` and
+                `model.mean_loss(weights, rows)` take its weights as one vector.
+            inputs: Its `weights` are the trained ones, and `erased` has `x`, `y` and `weight`.
+
+        Returns:
+            The new weights, or a pair of them and how many gradients of single rows they took.
+        """
 
     def unlearn(
         self, model: NeuralClassifier, state: State, request: Request
     ) -> tuple[State, Info]:
         inputs = ScrubInputs.of(model, state, request)
-        return inputs.result(*self.scrub(model, inputs))
+        return inputs.result(self.scrub(model, inputs))
 
 
 class ScrubRepair(Repair[NeuralClassifier]):
-    """Takes rows out of a network by reading the retained rows too. A subclass gives `scrub`.
+    """Runs a scrub that reads the retained rows.
 
-    These methods also push away from the erased rows. So one holds its request, and it repairs the
+    Such methods also push away from the erased rows. So this holds its request, and it repairs the
     state from before that request.
 
     Attributes:
-        request: The rows to erase.
-        reads, tuned: As for a `Scrub`.
+        method, request: The scrub, and the rows to erase.
+        unseen: Rows like the erased ones, on which the network was never trained.
     """
 
-    request: Any = struct.field(default=None, kw_only=True)
+    method: Scrub
+    request: Request
+    unseen: Rows
 
-    reads: ClassVar[str] = "W_l, D_e, retained rows"
-    tuned: ClassVar[tuple[str, ...]] = ()
-
-    @abc.abstractmethod
-    def scrub(self, model: NeuralClassifier, inputs: ScrubInputs, retained: Rows) -> Scrubbed:
-        """Gives the scrubbed weights, and their cost in gradients of single rows."""
+    name = "scrub"
 
     def repair(self, model: NeuralClassifier, state: State, retained: Rows) -> tuple[State, Info]:
-        inputs = ScrubInputs.of(model, state, self.request)
-        return inputs.result(*self.scrub(model, inputs, retained))
+        inputs = ScrubInputs.of(model, state, self.request)._replace(others=(retained, self.unseen))
+        return inputs.result(self.method.scrub(model, inputs))
 
 
 def even_batches(weight: PerRow, shape: tuple[int, int], key: jax.Array) -> jax.Array:

@@ -49,9 +49,9 @@ def logits_of(state: NetworkState, weights: Vector, rows: Rows) -> np.ndarray:
 
 
 def teacher_logits(state: NetworkState, rows: Rows) -> np.ndarray:
-    """Gives the state's own logits, in which a class that has no rows is the least likely."""
-    logits, present = logits_of(state, state.mean, rows), state.inputs.present
-    if present.all():
+    """Gives the state's own logits, in which a class with few or no rows left is the least likely."""
+    logits, present = logits_of(state, state.mean, rows), state.inputs.present & ~state.depleted
+    if present.all() or not present.any():
         return logits
     return np.where(present, logits, logits[:, present].min(1, keepdims=True) - 1)
 
