@@ -619,7 +619,8 @@ def _checked(model: Any) -> BayesianModel:
         raise InputError("a network serves summarize, unlearn and repair; train it yourself")
     if not isinstance(model, BayesianModel):
         raise InputError(
-            f"the model must come from avu.functional.model or network, not be a {type(model).__name__}"
+            "the model must come from avu.functional.model or network, "
+            f"and not be a {type(model).__name__}"
         )
     return model
 

@@ -169,7 +169,7 @@ def test_sgd_follows_its_momentum_and_its_cosine():
 
 @pytest.mark.parametrize("kind", [NewtonScrub, FisherScrub], ids=lambda kind: kind.name)
 def test_the_noise_and_the_information_follow_their_equations(quadratic, kind):
-    (setup, trial, _), method = quadratic, kind(**NOISE)
+    (_, trial, _), method = quadratic, kind(**NOISE)
     scrubbed = served(trial, method).posterior
     curvature = np.kron(ridge(blobs().take(slice(15, None)), np.zeros(15), 0.05)[1], np.eye(3))
     if method.name == "fisher_scrub":

@@ -61,7 +61,7 @@ def _batch(given: Any) -> Rows:
     for name, part in ("x", x), ("y", y):
         if not (part.ndim and (part.dtype == bool or jax.dtypes.issubdtype(part.dtype, np.number))):
             raise InputError(
-                f"{name} must be one array of numbers with an entry for each row, such as {name}[:1]"
+                f"{name} must be an array of numbers with an entry for each row, as in {name}[:1]"
             )
     weight = np.ones(len(x)) if weights is None else np.asarray(weights, np.float64)
     if len(y) != len(x) or weight.shape != (len(x),):

@@ -6,9 +6,9 @@ from typing import Any
 
 from avu.core.errors import warn
 
-# Format 1 held one network that was applied to every weight, and its recipe had no `descent`. Format
-# 2 held descents that were paid for in gradients, and took nearly a retrain's time. Both methods are
-# gone. Format 3 holds a descent for the scrub, and one for the repair.
+# Format 1 held one network that was applied to every weight, and its recipe had no `descent`.
+# Format 2 held descents that were paid for in gradients, and took nearly a retrain's time. Both
+# methods are gone. Format 3 holds a descent for the scrub, and one for the repair.
 VERSION = 3
 _DESCENT = {"steps": 64, "scrub_cost": 0.2, "repair_cost": 0.1, "caution": 2}
 

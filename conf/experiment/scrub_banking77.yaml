@@ -10,7 +10,7 @@ recipe:
     gradient_ascent: {rate: [0.01, 0.05, 0.25, 1], steps: [1, 4, 30]}
     newton_scrub: {damping: [1e-6, 1e-4, 1e-3, 1e-2]}
     fine_tuning: {rate: [0.05, 0.15, 0.3, 0.5, 1, 2]}
-    neggrad_plus: {rate: [0.15, 0.5, 1, 2]}
+    neggrad_plus: {rate: [0.3, 0.8, 2]}
     scrub_kd: {rate: [0.1, 0.4, 1.5]}
     scrub_rewind: {rate: [0.1, 0.4, 1.5]}
     short_retrain: {rate: [0.5, 1, 2, 4]}

@@ -28,12 +28,12 @@ recipe:
   tuning: # each method gets the same number of settings; null leaves a baseline out
     gradient_ascent: {rate: [0.003, 0.01, 0.03, 0.1], steps: [3, 20, 150]}
     fisher_scrub: {lambda: [1e-20, 1e-17, 1e-14, 1e-12, 1e-10, 1e-8], exponent: [0.5, 1], damping: 1e-8, spread: 0.05}
-    newton_scrub: {lambda: [1e-12, 1e-8, 1e-5], damping: [1e-5, 1e-3, 1e-2, 1e-1], spread: 0.05, exponent: 0.5}
-    ssd: {selection: [2, 4, 8, 16], dampening: [0.5, 2, 8]}
+    newton_scrub: {lambda: [1e-14, 1e-7, 1e-4], damping: [1e-6, 1e-3, 1e-2, 1e-1], spread: 0.05, exponent: 0.5}
+    ssd: {selection: [1.5, 3, 6], dampening: [0.03, 0.3, 2, 8]}
     fine_tuning: {rate: [0.01, 0.03, 0.1, 0.2, 0.4, 0.8], epochs: [2, 100]} # or fewer, in the time
-    neggrad_plus: {rate: [0.03, 0.1, 0.2, 0.4], ascent: [0.0003, 0.005, 0.05]}
-    scrub_kd: {rate: [0.02, 0.08, 0.3], distillation: [0.001, 0.1], ascents: [1, 3]}
-    scrub_rewind: {rate: [0.02, 0.08, 0.3], distillation: [0.001, 0.1], ascents: [1, 3]}
+    neggrad_plus: {rate: [0.1, 0.2, 0.4], ascent: [0.001, 0.01, 0.05, 0.15]}
+    scrub_kd: {rate: [0.02, 0.06, 0.15], distillation: [0.001, 1], ascents: [1, 3]}
+    scrub_rewind: {rate: [0.02, 0.06, 0.15], distillation: [0.001, 1], ascents: [1, 3]}
     short_retrain: {rate: [0.05, 0.1, 0.2, 0.4], decay: [0.1, 1, 3]}
     amortized_scrub: # untrained_scrub and amortized_repair get the same
       lambda: [1e-16, 1e-12, 1e-10, 1e-9, 1e-8, 3e-8, 1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 1e-4]

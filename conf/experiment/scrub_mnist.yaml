@@ -9,7 +9,7 @@ recipe:
   tuning:
     gradient_ascent: {rate: [0.001, 0.003, 0.01, 0.1], steps: [1, 4, 30]}
     fine_tuning: {rate: [0.003, 0.01, 0.02, 0.05, 0.1, 0.2]}
-    neggrad_plus: {rate: [0.01, 0.03, 0.06, 0.12]}
+    neggrad_plus: {rate: [0.015, 0.05, 0.12]}
     scrub_kd: {rate: [0.005, 0.02, 0.08]}
     scrub_rewind: {rate: [0.005, 0.02, 0.08]}
     short_retrain: {rate: [0.025, 0.05, 0.1, 0.2]}

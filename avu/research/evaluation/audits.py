@@ -318,7 +318,7 @@ def judged(result: Any) -> Attack:
         found[name] = result[name]["auc_interval"][0] > 0.5, result[name]["auc"]
     caught, auc = found[strongest := max(found, key=found.__getitem__)]
     verdict = "caught" if caught else "inconclusive" if auc >= _HIGH_AUC else "passed"
-    return {"verdict": verdict, "strongest": strongest, **result}  # type: ignore[typeddict-item]
+    return {"verdict": verdict, "strongest": strongest, **result}
 
 
 def _informed(members: _Members, seen: _Scores, resamples: _Resamples) -> Attack:

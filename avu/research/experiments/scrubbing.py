@@ -171,7 +171,7 @@ class ScrubbingRecipe(Recipe):
     def prepare(self, folder: RunFolder) -> None:
         self._set_steps(self._recipe.steps)
         config, recipe, setup = self.config, self._recipe, self._practice
-        both = self._methods(setup.learner)
+        both: Any = self._methods(setup.learner)
         methods = tuple(both[name].replace(parameters=None) for name in (_SCRUB, _REPAIR))
         lambdas = self._grids[_SCRUB]["lambda_"]
         given = self._pool, self._task_rows, methods, recipe.kinds, lambdas, recipe.batch
@@ -248,8 +248,8 @@ class ScrubbingRecipe(Recipe):
             f"{self._name}: ensembles of {recipe.members} networks with "
             f"{comparison.retrained.shape[1]} weights, trained on {len(self._rows.y)} rows. "
             f"T(D) is the {recipe.statistic} Fisher and the summed gradient. Each method is "
-            f"tuned on up to {len(self._grids[_SCRUB]['lambda_'])} settings for each kind of request. "
-            f"Training and tuning use {len(self._pool.y)} other rows."
+            f"tuned on up to {len(self._grids[_SCRUB]['lambda_'])} settings for each kind of "
+            f"request. Training and tuning use {len(self._pool.y)} other rows."
         )
         return report | {"findings": scrub_findings(description, report, list(self._metrics))}
 

@@ -92,8 +92,8 @@ def track(config: Config, folder: Path, job_type: str, overrides: list[str]) -> 
         config: The job's settings. Its `tracking` section goes to `wandb.init`.
         folder: Where wandb keeps its files.
         job_type: "train" or "evaluate".
-        overrides: The job's own command line. It names the run, and a sweep's folder names its group, unless
-            `tracking` has a name or a group.
+        overrides: The job's own command line. It names the run, and a sweep's folder names its
+            group, unless `tracking` has a name or a group.
     """
     settings = config.tracking.model_dump()
     settings |= {

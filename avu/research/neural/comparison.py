@@ -206,7 +206,7 @@ class Comparison:
 
 
 def like_request(setup: TrialSetup, spare: Rows, kind: str, labels: PerRow, rng: Generator) -> Rows:
-    """Draws rows from `spare` as a request of this kind, whose rows have these labels, was drawn."""
+    """Draws rows from `spare` that are like those of a request of this kind, with these labels."""
     if kind == "class" and (own := spare.y == labels[0]).any():
         return spare.take(own)
     rows, index = setup.request(rng, spare, "uniform" if kind == "class" else kind, len(spare.y))
@@ -246,9 +246,13 @@ def _seen(
     noise = scrubbed.noise(jax.random.key(seed))
     logits = jnp.stack([model.logits(scrubbed.mean + sign * noise, rows.x) for sign in (1, -1)])
     pooled = jax.nn.logsumexp(jax.nn.log_softmax(logits), 0) - np.float32(np.log(2))
-    means = (of(logits, rows.y).mean(0, logits.dtype) for of in (model.errors_of, model.losses_of))
+    wrong, losses = (
+        of(logits, rows.y).mean(0, logits.dtype) for of in (model.errors_of, model.losses_of)
+    )
     margins = model.margins_of(logits[0], rows.y)
-    return Seen(scrubbed.mean + noise, margins, pooled, *means, scrubbed.information(retrained))
+    return Seen(
+        scrubbed.mean + noise, margins, pooled, wrong, losses, scrubbed.information(retrained)
+    )
 
 
 @compiled(0)

@@ -25,10 +25,10 @@ COLUMNS = {
 _ATTACKED = ("erased", "informed", "most_exposed", "retained")
 _MEANINGS = (
     "KLoM compares an example's margin under the unlearned networks and under retrained ones, and "
-    "is the 95th percentile of that KL over a group of examples. U-LiRA is the balanced accuracy of "
-    "an attack on the erased examples, where one half is ideal. Predictive KL is between the two "
-    "ensembles' mean predictions. Each can refute a claim of forgetting, and none can certify one. "
-    "The line for retrain is a second, independent retrain of as many networks: the floor.",
+    "is the 95th percentile of that KL over a group of examples. U-LiRA is the balanced accuracy "
+    "of an attack on the erased examples, where one half is ideal. Predictive KL is between the "
+    "two ensembles' mean predictions. Each can refute a claim of forgetting, and none can certify "
+    "one. The line for retrain is a second, independent retrain of as many networks: the floor.",
     "Information is the KL between the weights of a scrubbed network and of its retrain from the "
     "same seed, both under the scrub's noise. Its mean over all seeds is an upper limit on the KL "
     "between the two distributions; this estimates that mean. It is infinite without noise.",
@@ -139,7 +139,8 @@ def _verdict(report: Mapping[str, Any], kinds: Sequence[str]) -> Iterator[str]:
             key = "predictive_kl"
             said = f"For {kind} requests KLoM is withheld, since {reason}. In predictive KL,"
         kls = {name: row["by_kind"][kind][key] for name, row in methods.items()}
-        said += f" doing nothing has {number(kls['none'])} and the floor is {number(kls.pop('retrain'))}."
+        floor = kls.pop("retrain")
+        said += f" doing nothing has {number(kls['none'])} and the floor is {number(floor)}."
         for own in AmortizedScrub, AmortizedRepair:
             alike = [n for n in kls if methods[n]["reads_retained"] == own.reads_retained]
             said += f" {own.name} " + (

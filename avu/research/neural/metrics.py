@@ -23,7 +23,7 @@ class Margins(NamedTuple):
     A margin is the logit of an example's label less the log-sum-exp of the other logits.
 
     Attributes:
-        unlearned: One line for each network that the method unlearnt, and a column for each example.
+        unlearned: A line for each network that the method unlearnt, and a column for each example.
         retrained: The same for as many networks that were trained without the erased examples, from
             other seeds.
         erased, retained, test: The columns of each group of examples.
@@ -102,7 +102,8 @@ def u_lira(margins: PerNetwork, joined: Joined) -> float:
         The balanced accuracy, which is one half if nothing is left. It is NaN where a margin is.
 
     References:
-        Hayes and others (2024), Inexact Unlearning Needs More Careful Evaluations, arXiv 2403.01218.
+        Hayes and others (2024), Inexact Unlearning Needs More Careful Evaluations, arXiv
+        2403.01218.
     """
     if not np.isfinite(margins).all():
         return np.nan

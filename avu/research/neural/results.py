@@ -69,7 +69,7 @@ class Results:
                 self.margins[f"{place}/attacked/{name}"] = attacked[name]
 
     def _own(self, margins: metrics.Margins) -> Figures:
-        figures = {}
+        figures: Figures = {}
         for name, metric in self.own_metrics.items():
             with self.attempt(f"the metric {name}"):
                 found = metric(metrics.Margins(*map(np.array, margins)))  # it may write to them

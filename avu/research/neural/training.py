@@ -191,7 +191,7 @@ class Lagrangian:
             own - goal for own, goal in zip(found, margins(task.retrained), strict=True)
         )
         value = mismatch(watched, task.watched.weight) + _ERASED * mismatch(
-            erased, abs(swapped.weight)
+            erased, jnp.abs(swapped.weight)
         )
         value += exposure(erased, swapped.weight, self.caution) + 0.1 * of_noise.mean()
         return value, ScrubScores(value, kls.mean())

@@ -209,7 +209,7 @@ class TrialSetup:
     def summarized(
         self, rows: Rows, erased: Rows, weights: Vector, seed: Code, retained: ClassMoments
     ) -> tuple[State, Request]:
-        """Gives a network's state and request. The `retained` rows' moments are the same for all."""
+        """Gives a network's state and request. The `retained` rows' moments are shared."""
         prior = self.prior(rows, seed)
         state, _ = self.learner.summarize(self.model, prior, weights, rows, Statistic())
         moments = retained + class_moments(erased, self.model.n_labels, self.learner.kronecker)

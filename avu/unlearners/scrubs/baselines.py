@@ -239,7 +239,7 @@ class ScrubKd(OnRetained):
         rounds, cost = self._rounds(model, inputs)
         return NoisyWeights.exactly(rounds[-1]), cost
 
-    def _rounds(self, model: NeuralClassifier, inputs: ScrubInputs) -> tuple[jax.Array, float]:
+    def _rounds(self, model: NeuralClassifier, inputs: ScrubInputs) -> tuple[Any, float]:
         """The weights after each round, and the cost."""
         size, count = self.learner.batch, min(_ROUNDS, self.budget)
         length = self.budget // count

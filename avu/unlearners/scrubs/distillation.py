@@ -42,15 +42,15 @@ _REALISTIC = 0.7
 _WRECKED = 0.1
 _UNLIKE = (
     "Synthetic rows are too unlike the real ones for this network, which would be wrecked. If the "
-    "request's rows are as they were summarised, give the old state and the retained rows to repair."
+    "erased rows are as they were summarised, give the old state and the retained rows to repair."
 )
 
 
 class Distillation(Unlearner[BoundNetwork]):
     """Erases rows from a network without the retained ones. Its request's rows are in batches.
 
-    The network is restarted, and taught on synthetic rows. If most of a class is gone, or the result
-    mistakes many of the erased rows, then those rows shaped W_l, and the result replaces it.
+    The network is restarted, and taught on synthetic rows. If most of a class is gone, or the
+    result mistakes many of the erased rows, then those rows shaped W_l, and the result replaces it.
     Otherwise W_l is only edited: it is taught the restarted network's outputs on the erased rows,
     and its own on the synthetic ones. A regression is always edited.
 

@@ -142,7 +142,7 @@ class ScrubInputs(NamedTuple):
         return synthetic_rows(self.after.summary, seed, count)
 
     def result(self, given: Any) -> tuple[State, Info]:
-        """Turns what `Scrub.scrub` gave into a state, and an `Info` whose `posterior` has its noise."""
+        """Turns a scrub's output into a state, and an `Info` whose `posterior` has its noise."""
         scrubbed, cost = given if type(given) is tuple else (given, np.nan)
         if not isinstance(scrubbed, NoisyWeights):
             scrubbed = NoisyWeights.exactly(jnp.asarray(scrubbed))

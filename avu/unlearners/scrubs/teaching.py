@@ -49,7 +49,7 @@ def logits_of(state: NetworkState, weights: Vector, rows: Rows) -> np.ndarray:
 
 
 def teacher_logits(state: NetworkState, rows: Rows) -> np.ndarray:
-    """Gives the state's own logits, in which a class with few or no rows left is the least likely."""
+    """Gives the state's logits, in which a class with few or no rows left is the least likely."""
     logits, present = logits_of(state, state.mean, rows), state.inputs.present & ~state.depleted
     if present.all() or not present.any():
         return logits
