@@ -199,7 +199,7 @@ def test_a_sweep_of_evaluations_keeps_the_steps_and_is_gathered(run, cli, tmp_pa
     assert cli("gather", tmp_path / "sweep")[0] == 0
     table, tex = ((tmp_path / "sweep" / f"table.{own}").read_text() for own in ("md", "tex"))
     assert all(
-        text in table for text in ("members 40, class", "Amortized scrub", "mine (reads", " to ")
+        text in table for text in ("members 40, class", "Amortized scrub", "mine (R)", " to ")
     )
     assert table.count("**") == 8 and tex.count(r"\textbf") == 4 and r"\toprule" in tex
     assert (tmp_path / "sweep" / "time.png").read_bytes().startswith(b"\x89PNG")

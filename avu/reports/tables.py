@@ -19,6 +19,7 @@ from avu.reports.text import latex, markdown, number, text_table, wrapped, write
 # Not compared by their KL to the refit. "all" stands for a setting whose every job failed.
 _NOT_BASELINES = "all", "retrain", *FOR_EXACT_POSTERIOR
 _REFERENCES = "retrain", "nuts"
+_READS = "(R)"
 _KEY = r"(?:^| )[+~]*([\w.]+)="
 # tabulate's own form for booktabs would escape the cells a second time.
 _BOOKTABS = TableFormat(
@@ -122,11 +123,13 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
         columns[heading].append(line)
     quantities = [QUANTITIES.get(q, q) for q in dict.fromkeys(n.quantity for n in lines) if q]
     covered = ", or ".join(sorted({line.interval_covers or "" for line in lines} - {""}))
+    geometric = all(line.quantity in (None, *QUANTITIES) for line in lines)
     caption = (
-        f"{', or '.join(quantities) or 'Results'}, as a mean over "
+        f"{', or '.join(quantities) or 'Results'}, as a {'geometric ' * geometric}mean over "
         f"{' or '.join(map(str, sorted({line.seeds for line in lines})))} seeds"
         + (f", with 95% intervals that cover {covered}." if covered else ".")
-        + " The lowest is in bold, among the methods that read retained rows and among the others."
+        + f" Methods marked {_READS} read retained rows."
+        + " The lowest is in bold, among those and among the others."
     )
     tables = [(caption, _against_settings(columns))]
     if not all(math.isnan(line.exact_kl) for line in lines):
@@ -180,9 +183,7 @@ def _against_settings(columns: Mapping[str, Sequence[SweepLine]]) -> list[dict[s
     every = [line for own in columns.values() for line in own]
     order = sorted(every, key=lambda n: (n.method in _REFERENCES, _reads_retained(n)))
     names = {
-        n.method: label(n.method)
-        + " (reads retained rows)" * (_reads_retained(n) and n.method not in _REFERENCES)
-        for n in order
+        n.method: label(n.method) + f" {_READS}" * _reads_retained(n) for n in order
     }
     rows = {
         method: {"Method": name} | dict.fromkeys(columns, "-") for method, name in names.items()
@@ -302,22 +303,31 @@ def _write_formats(
     """Writes captioned tables as Markdown and as LaTeX for booktabs, and `records` as CSV."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     paths = [stem.with_suffix(suffix) for suffix in (".md", ".csv", ".tex")]
-    forms = (paths[0], markdown, "**{}**", "github"), (paths[2], latex, r"\textbf{{{}}}", _BOOKTABS)
-    for path, escape, bold, style in forms:
+    forms = (paths[0], markdown, _in_markdown, "github"), (paths[2], latex, _in_latex, _BOOKTABS)
+    for path, escape, cell, style in forms:
         parts = []
         for caption, rows in tables:
-            escaped = [
-                {
-                    escape(k): (bold if isinstance(v, _Bold) else "{}").format(escape(v))
-                    for k, v in row.items()
-                }
-                for row in rows
-            ]
+            escaped = [{escape(k): cell(v) for k, v in row.items()} for row in rows]
             parts += [escape(caption), tabulate(escaped, "keys", style, disable_numparse=True)]
         path.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
     with paths[1].open("w", encoding="utf-8", newline="") as file:
         write_csv(file, [records[0]._fields, *records])
     return paths
+
+
+def _in_markdown(cell: str) -> str:
+    return f"**{markdown(cell)}**" if isinstance(cell, _Bold) else markdown(cell)
+
+
+def _in_latex(cell: str) -> str:
+    """An interval goes under its figure, or three columns would be wider than a page."""
+    found = re.fullmatch(r"(\S+) (\(\S+ to \S+\).*)", cell)
+    figure = latex(found[1] if found else cell)
+    figure = f"\\textbf{{{figure}}}" if isinstance(cell, _Bold) else figure
+    if not found:
+        return figure
+    lines = f"{figure}\\\\[-3pt]{{\\scriptsize {latex(found[2])}}}"
+    return f"\\begin{{tabular}}[t]{{@{{}}l@{{}}}}{lines}\\end{{tabular}}"
 
 
 def _estimate(kl: float, lower: float, upper: float) -> str:
