@@ -74,7 +74,9 @@ def forget(
     reading: Reading,
     table: Annotated[Path | None, Argument(metavar="[TABLE]", help="The rows to erase.")] = None,
     ids: Annotated[Path | None, Option(help="Or a file of their IDs, one on each line.")] = None,
-    source: Annotated[Path | None, Option(help="The table in which to look the IDs up.")] = None,
+    source: Annotated[
+        Path | None, Option(help="Where to look up the IDs, and any group's other rows.")
+    ] = None,
     unknown: Annotated[str, Option(help="refuse or skip what is not in the model.")] = "refuse",
     reference: options.Reference = None,
     method: Method = "avu",
@@ -113,6 +115,7 @@ def learn(
     path: ModelFile,
     table: TableFile,
     reading: Reading,
+    source: options.Source = None,
     reference: options.Reference = None,
     method: Method = "avu",
     tolerance: Tolerance = None,
@@ -125,7 +128,8 @@ def learn(
     _check_order(table, "learn")
     rows = reading.table(table)
     with _changing(path, function, dry_run) as model:
-        receipt = model.learn(rows, method, tolerance, unlearner=unlearner, reference=reference)
+        given: dict[str, Any] = {"unlearner": unlearner, "source": source and reading.parts(source)}
+        receipt = model.learn(rows, method, tolerance, reference=reference, **given)
     _report_change(receipt, path, as_json, dry_run)
 
 

@@ -22,17 +22,22 @@ def show(path: ModelFile, as_json: Json = False) -> None:
     model = avu.load(path)
     posterior, prep = model.posterior, model._ledger.preprocessor
     label = prep.schema.modelled_class(prep.model)
+    summary = model.summary() if prep.schema.groups else None
     if as_json:
         facts = {name: getattr(model, name) for name in ("n_rows", "kl_estimate", "statistic")}
         facts |= {"modelled_class": label, "hash": model.receipts[-1].hash}
         facts |= {"names": posterior.names, "mean": posterior.mean, "sd": posterior.sd}
         if len(posterior.names) <= MAX_WHOLE_PARAMETERS:
             facts["covariance"] = posterior.covariance
-        print(dumps(facts))
+        print(dumps(facts | ({} if summary is None else {"summary": summary.to_dict("index")})))
         return
     if label:
         print(f"A model of P({prep.schema.target} = {label}).")
     print(f"{model.n_rows} rows; estimated KL to retraining {model.kl_estimate:.3g} nats.\n")
+    if summary is not None:
+        cells = [[name, *map("{:.4g}".format, line)] for name, *line in summary.itertuples()]
+        print(text_table(cells, ("parameter", "mean", "sd", "2.5%", "97.5%")))
+        return
     lines = zip(posterior.names, posterior.mean, posterior.sd, strict=True)
     rows = [[name, f"{mean:.6g}", f"{sd:.3g}"] for name, mean, sd in lines]
     print(text_table(rows, ("parameter", "mean", "sd")))
@@ -53,11 +58,13 @@ def predict(
     table: TableFile,
     reading: Reading,
     level: Annotated[float, Option(help="The probability inside each interval.")] = 0.95,
+    source: options.Source = None,
     function: Function = None,
     as_json: Json = False,
 ) -> None:
     """Print probabilities or means with intervals, as CSV."""
-    frame = avu.load(path, function).predict(reading.table(table), level)
+    rows, fitted = reading.table(table), source and reading.parts(source)
+    frame = avu.load(path, function).predict(rows, level, source=fitted)
     if frame.columns.name:
         print(f"These are predictions of {frame.columns.name}.", file=sys.stderr)
     if as_json:

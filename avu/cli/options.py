@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ModelFile = Annotated[Path, Argument(metavar="MODEL", help="A model file from `avu fit`.")]
 TableFile = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, Parquet or Excel file.")]
+Source = Annotated[Path | None, Option(help="For a mixed model, a table with its groups' rows.")]
 Reference = Annotated[str | None, Option(help="Your own, such as a ticket's number, for the log.")]
 Retained = Annotated[Path, Option(help="The table of exactly the rows that are in the model.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

@@ -12,6 +12,7 @@ from avu.core.errors import InputError, warn
 from avu.core.progress import progress_bar
 from avu.core.rows import Rows
 from avu.crossval.folds import Deletions, Folds, at_random, by_group, into_the_future, one_row_each
+from avu.crossval.mixed import GroupDeletions, for_sampling
 from avu.crossval.result import TARGET, CrossValidation, Scored
 from avu.crossval.weighing import METHODS, Estimate, FoldEstimator
 from avu.models.autoregressive import Autoregressive
@@ -19,6 +20,7 @@ from avu.store.draws import Sampling
 from avu.store.fitting import ModelLike, Prepared, name_of, prepare, resolved_model, target_of
 from avu.store.gaussian import GaussianSnapshot
 from avu.store.gaussian_fit import fit_state
+from avu.store.grouping import MixedPreprocessor
 from avu.store.model import PathLike, TableLike
 from avu.store.preprocessor import Preprocessor, built_in
 from avu.store.settings import Settings
@@ -107,6 +109,7 @@ def cross_validate(
     settings = Settings.of_new_fit(name_of(resolved), *prior, statistic)
     prepared = prepare([read_table(table)], roles, resolved, settings)
     prep, (cells,), (raw,) = prepared
+    prep = for_sampling(prep) if isinstance(prep, MixedPreprocessor) else prep
 
     if time is not None:
         scheme = into_the_future(cells, time, min_train, horizon)
@@ -153,13 +156,17 @@ def _scored(
     progress: bool,
 ) -> CrossValidation:
     prep = snapshot.preprocessor
-    deletions = Deletions.of(prep, raw, scheme.deletions)
+    deletions = (GroupDeletions if prep.schema.groups else Deletions).of(
+        prep, raw, scheme.deletions
+    )
     weigher = FoldEstimator(snapshot, deletions, seed)
     with progress_bar("folds", total=len(deletions), disable=not progress) as bar:
         screenings, estimates = weigher.estimate_all(method, bar.update)
     before = [screening.plain.pareto_k for screening in screenings]
     if scheme.members is not scheme.deletions:
-        screenings = list(weigher.unmoved(Deletions.plain(deletions.terms, scheme.members)))
+        alone = Deletions.plain(deletions.terms, scheme.members)
+        alone = GroupDeletions.of(prep, raw, scheme.members) if prep.schema.groups else alone
+        screenings = list(weigher.unmoved(alone))
     # For the inner index -1, which deletes nothing.
     estimates.append(Estimate(0.0, 0.0, -np.inf, np.inf, True, "importance"))
     lines, scored = [], Scored(TARGET, np.zeros(len(raw.y)))

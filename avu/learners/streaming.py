@@ -45,11 +45,13 @@ class Blocks:
     Args:
         parts: The rows. It must give the same ones each time that it is iterated.
         n_rows, n_columns: The size of the whole design matrix.
+        size: The length of a block, if the parts must not be cut.
     """
 
-    def __init__(self, parts: Iterable[Rows], n_rows: int, n_columns: int):
+    def __init__(self, parts: Iterable[Rows], n_rows: int, n_columns: int, size: int = 0):
         longest = int(np.clip(_BLOCK_CELLS // n_columns // CHUNK * CHUNK, CHUNK, _BLOCK_ROWS))
-        self._parts, self._size = parts, min(longest, -(-padded_size(n_rows) // jax.device_count()))
+        self._parts = parts
+        self._size = size or min(longest, -(-padded_size(n_rows) // jax.device_count()))
         self.n_rows = np.array(float(n_rows))
         self._kept: list[Rows] | None = None
         if n_rows * n_columns <= _RESIDENT_CELLS:

@@ -182,9 +182,7 @@ def _against_settings(columns: Mapping[str, Sequence[SweepLine]]) -> list[dict[s
     """A line for each method. Those that read the retained rows come last, with the reference."""
     every = [line for own in columns.values() for line in own]
     order = sorted(every, key=lambda n: (n.method in _REFERENCES, _reads_retained(n)))
-    names = {
-        n.method: label(n.method) + f" {_READS}" * _reads_retained(n) for n in order
-    }
+    names = {n.method: label(n.method) + f" {_READS}" * _reads_retained(n) for n in order}
     rows = {
         method: {"Method": name} | dict.fromkeys(columns, "-") for method, name in names.items()
     }

@@ -21,6 +21,10 @@ from avu.unlearners.unlearner import Account
 # In nats. Past it, one draw of the parameters may well tell the model from a refit.
 DEFAULT_TOLERANCE = 1.0
 REFIT_WHOLE_TABLE = "refit on the whole table with --allow-changes"
+_FUNNEL = (
+    "A hierarchy's posterior is a funnel, which a Gaussian follows poorly. If the model can be "
+    "written as a formula such as 'y ~ x + (1 + x | group)', fit that, which has no funnel"
+)
 _PARTLY_MASKED = (
     "the model cannot bear enough noise to hide these rows from someone who has its file and the "
     "remaining rows; a refit removes every trace"
@@ -159,6 +163,8 @@ def _remedy(ledger: Ledger, tolerance: Tolerance, erased: Recognised | None) -> 
     lacking = "Some rows that stay are missing from the source, or were edited there. "
     mend = "to polish or refit" if ledger.snapshot.polishes else "to refit"
     remedy = f"Give the remaining rows with --retained {mend}"
+    if (program := ledger.preprocessor.program) and program.layout.grouping:
+        remedy += f". {_FUNNEL}"
     return remedy if tolerance.source is None else lacking + remedy
 
 

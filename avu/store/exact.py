@@ -2,6 +2,7 @@
 
 A linear model's loss depends on the rows only through those sums. So a few synthetic rows with the
 same sums have the same fit, and nothing of an erased row is left in it, however large that row was.
+A linear mixed model does the same with its `Pools`.
 """
 
 from dataclasses import replace
@@ -14,8 +15,10 @@ from avu.core.arrays import Vector
 from avu.core.rows import Rows
 from avu.learners.variational import Variational
 from avu.models.family import Family
+from avu.models.mixed.pooled import Pooled
 from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
+from avu.store.grouping import MixedPreprocessor
 from avu.store.preprocessor import Preprocessor
 from avu.store.sums import VALUE_ROUNDING, WEIGHT_ROUNDING
 from avu.unlearners.unlearner import Info, Request, Unlearner
@@ -35,7 +38,12 @@ class Exact(Unlearner[Family]):
     name = "exact"
 
     def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
-        prep, rows = self.preprocessor, synthetic_rows(self.preprocessor).padded()
+        prep = self.preprocessor
+        if isinstance(prep, MixedPreprocessor) and prep.pools and prep.cross_products:
+            model = Pooled(prep.model.base, prep.model.factors, prep.model.integrated)
+            rows = prep.pools.rows(prep.cross_products, prep.scaling).padded()
+        else:
+            rows = synthetic_rows(prep).padded()
         kept = Statistic(state.rung if prep.n_parameters <= MAX_CUBIC_PARAMETERS else "gaussian")
         new, fit = F.learn(model, rows, prior=request.prior, learner=_LEARNER, statistic=kept)
         with np.errstate(all="ignore"):
@@ -72,8 +80,10 @@ def _rounding(prep: Preprocessor, mean: Vector) -> float:
     The sums are of rounded values, which acts like a little more noise in each row. Also, the noise
     variance is what the columns leave of the target's variance, so it suffers from cancellation.
     """
-    in_noise = np.abs(np.append(mean[:-1], 1.0)) / prep.scaling.scale / np.exp(mean[-1])
+    in_noise = (
+        np.abs(np.append(mean[: prep.n_columns], 1.0)) / prep.scaling.scale / np.exp(mean[-1])
+    )
     blur = VALUE_ROUNDING * (in_noise @ np.hypot(*prep.moments))
     cancelled = 16 * np.finfo(float).eps * (in_noise @ prep.moments.scale) ** 2
     weights = WEIGHT_ROUNDING * bool(prep.schema.weights)
-    return len(mean) * (blur + weights) ** 2 + prep.total_weight * (blur**2 + cancelled) ** 2
+    return len(mean) * (blur + weights) ** 2 + prep.sums.total_weight * (blur**2 + cancelled) ** 2

@@ -20,8 +20,10 @@ from avu.statistics.blocks import MAX_ENTRIES, MAX_WHOLE_CLASSES, in_blocks
 from avu.statistics.sketch import MAX_SKETCHED_PARAMETERS
 from avu.store.adopted import BALANCED
 from avu.store.at_mode import AtMode
+from avu.store.crossed import CrossedSnapshot
 from avu.store.draws import Sampling
 from avu.store.gaussian import GaussianSnapshot
+from avu.store.grouping import MixedPreprocessor
 from avu.store.in_blocks import InBlocks
 from avu.store.preprocessor import Preprocessor, built_in
 from avu.store.row_index import RowIndex
@@ -56,6 +58,8 @@ def _kind_for(prep: Preprocessor) -> type[Snapshot]:
     """Gives the kind of stored model for a learner and a size."""
     if prep.settings.at_mode and in_blocks(head_of(prep.model), prep.n_columns):
         return InBlocks
+    if isinstance(prep, MixedPreprocessor) and prep.model.kept:
+        return CrossedSnapshot
     return snapshot_type(prep.settings.at_mode)
 
 
@@ -90,7 +94,8 @@ class Prepared(NamedTuple):
         raw = each_part(lambda table: schema.encode(table, sized), tables)
         raw = cached_if_small(raw, sum(lengths) * schema.n_columns) if many_passes else raw
         own_model = None if model.packaged else model
-        return cls(Preprocessor.of(settings, schema, raw, own_model), tables, raw)
+        kind = MixedPreprocessor if schema.groups else Preprocessor
+        return cls(kind.of(settings, schema, raw, own_model), tables, raw)
 
     def fitted_and_indexed(self, sampling: Sampling, key: bytes) -> tuple[Snapshot, RowIndex]:
         """Fits the model, and hashes its rows with `key`.
@@ -224,7 +229,10 @@ def prepare(parts: TableParts, roles: Roles, model: _Resolved, settings: Setting
         return Prepared(Preprocessor.of(settings, schema, [raw], program), [table], [raw])
     likelihood = model if isinstance(model, Custom) else built_in(model)
     if not isinstance(likelihood, Autoregressive):
-        return Prepared.of(settings, *infer_schema(parts, likelihood, roles), likelihood)
+        prepared = Prepared.of(settings, *infer_schema(parts, likelihood, roles), likelihood)
+        if isinstance(prepared.preprocessor, MixedPreprocessor):
+            prepared.preprocessor.require_centred_slopes()
+        return prepared
     table = whole(parts)
     schema, (table,) = infer_columns([table], likelihood, *_series_roles(table, roles))
     raw = schema.encode(table, likelihood)

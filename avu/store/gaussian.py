@@ -73,11 +73,11 @@ class GaussianSnapshot(Snapshot):
         regression = state.draws is None and not (prep.program or prep.series)
         # A method or a network that was asked for is the one that runs.
         by_default = unlearner.name == DEFAULT and not unlearner.weights
-        if regression and prep.cross_products and by_default:
-            end = without_empty_levels(after)
+        exact = regression and by_default and after.cross_products
+        if exact and (end := without_empty_levels(after)).cross_products:
             request = Request(raw, end.prior)
             return PreparedRequest(state, request, Exact(end), lambda new: cls(end, new))
-        joins = bool((raw.weight < 0).all())
+        joins = after.sums.n_rows > prep.sums.n_rows
         change = CoordinateChange(prep, after, state if regression and not joins else None)
         terms = raw if prep.series else change.terms(raw)
         if regression and joins:
@@ -109,7 +109,7 @@ class GaussianSnapshot(Snapshot):
 
     @property
     def posterior(self) -> Posterior:
-        prep, state = self.preprocessor, self.state
+        prep, state = self.preprocessor, self.marginal
         if state.draws is not None:
             return Posterior(prep.names, *moments_of(prep.to_raw(state.draws)))
         root = prep.unscaling.matrix @ state.curvature.sample(np.eye(state.mean.size)).T

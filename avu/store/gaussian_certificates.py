@@ -32,8 +32,8 @@ def certificates_of(
     q, retraining, settings = state.posterior, retrain(prep, retained), prep.settings
     subject, rng = "this model" if state.draws is None else "its Gaussian", np.random.default_rng(0)
     certificates = tuple(distance_certificates(subject, q, retraining, rng, _CONFIDENCE))
-    # Those bounds need rows of equal weight, and a prior that they can free of the rows' means.
-    if not (prep.schema.weights or prep.fills):
+    # Those bounds need like and independent rows, and a prior that they can free of their means.
+    if not (prep.schema.weights or prep.schema.groups or prep.fills):
         # Nothing says how the erased rows were chosen, so the bound on the risk assumes the worst.
         prior = prep.scaling, settings.standardize, settings.prior_scale
         risk = RiskBounds(retraining, *prior, n_erased, _CONFIDENCE)

@@ -24,7 +24,7 @@ from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
 from avu.store.degenerate import refuse_degenerate
 from avu.store.draws import Sampling, exact_draws, gaussian_like, import_draws
 from avu.store.preprocessor import Preprocessor
-from avu.tables.table import check_limit, each_part, whole
+from avu.tables.table import check_limit, whole
 
 # Chosen by hand, to keep a long fit quick: the most products that `auto` spends on a sketch.
 _AUTO_WORK = 10**12
@@ -149,6 +149,6 @@ def _learned(
         else:
             if prep.program:
                 start = start or mean_field_start(slopes_of(model, whole(raw).padded()), prior.mean)
-            rows = Blocks(each_part(prep.scaled, raw), prep.sums.n_rows, prep.n_columns)
+            model, rows = prep.in_blocks(raw)
             learner = Streaming(aim, acceptable=FIT_ERROR, on_pass=on_pass)
         return F.learn(model, rows, prior=prior, learner=learner, start=start, statistic=kept)

@@ -14,19 +14,23 @@ from avu.models.catalogue import Custom
 from avu.models.family import Family
 from avu.statistics.estimate import AccumulatedError
 from avu.store.adopted import Adopted
+from avu.store.crossed import CrossedSnapshot
 from avu.store.fitting import snapshot_type
+from avu.store.grouping import GroupSizes, MixedPreprocessor
 from avu.store.in_blocks import InBlocks
+from avu.store.pools import Pools
 from avu.store.preprocessor import Preprocessor
 from avu.store.row_index import DIGEST, Digests
 from avu.store.settings import Settings
 from avu.store.snapshot import Parts, Snapshot
 from avu.store.sums import UNIT, ColumnSums, CrossProducts
+from avu.tables.group_terms import GroupTerm
 from avu.tables.schema import Schema
 
 # Only an adopted model has the key `adopted`.
 _SETTINGS = [own.name for own in fields(Settings) if own.name != "adopted"]
-# What is `due` is settled before a request ends.
-_SCHEMA = [own.name for own in fields(Schema) if own.name != "due"]
+# What is `due` is settled before a request ends. Only a mixed model has the key `groups`.
+_SCHEMA = [own.name for own in fields(Schema) if own.name not in ("due", "groups")]
 _SUMS, _LIKELIHOOD = ("first", "second"), ("target", "probe")
 
 
@@ -49,6 +53,14 @@ def snapshot_parts(snapshot: Snapshot) -> Parts:
         "likelihood": stored(prep.model, _LIKELIHOOD) if isinstance(prep.model, Custom) else None,
         "accumulated": errors,
     }
+    if isinstance(prep, MixedPreprocessor):
+        pools = prep.pools and [(key, own.packed()) for key, own in prep.pools.sums.items()]
+        header["groups"] = {
+            "terms": prep.schema.groups,
+            "eliminated": prep.eliminated,
+            "pools": pools,
+        }
+        arrays |= {f"groups/{i}": np.array(sizes, float) for i, sizes in enumerate(prep.groups)}
     adopted = prep.settings.adopted
     return header | own | ({"adopted": asdict(adopted)} if adopted else {}), arrays
 
@@ -69,11 +81,14 @@ def snapshot_of(header: dict[str, Any], arrays: dict[str, Any]) -> Snapshot:
     )
     if texts := header["cross_products"]:
         prep = replace(prep, cross_products=CrossProducts.unpacked(texts, prep.n_columns + 1))
+    if "groups" in header:
+        prep = _with_groups(prep, header["groups"], arrays)
     _check(prep, digests)
     blank = AccumulatedError.of_fit(0.0)._asdict().items()
     sums = (np.array(header["accumulated"][key], float).reshape(part.shape) for key, part in blank)
     # A request that drops a category can make a model small enough for its whole Hessian.
     kind = InBlocks if "blocks" in arrays else snapshot_type(prep.settings.at_mode)
+    kind = CrossedSnapshot if isinstance(prep, MixedPreprocessor) and prep.model.kept else kind
     return kind.from_parts(prep, AccumulatedError(*sums), (header, arrays))
 
 
@@ -116,6 +131,23 @@ def _without_code(header: dict[str, Any]) -> Family | None:
     for key, kind in {"arguments": Argument, "conditioned": Argument, "latents": Latent}.items():
         layout[key] = tuple(map(kind._make, layout[key]))  # type: ignore[attr-defined]
     return Program(None, Layout(**layout))
+
+
+def _with_groups(prep: Preprocessor, header: Any, arrays: dict[str, Any]) -> MixedPreprocessor:
+    terms = tuple(map(GroupTerm._make, header["terms"]))
+    tables = [arrays[f"groups/{i}"] for i in range(len({term.factor for term in terms}))]
+    groups = tuple(GroupSizes(codes, sizes.astype(int)) for codes, sizes in tables)
+    if any(own.sizes.sum() != prep.sums.n_rows for own in groups):
+        raise ValueError("the groups do not match the rows")
+    given = stored(
+        replace(prep, schema=replace(prep.schema, groups=terms)), [own.name for own in fields(prep)]
+    )
+    mixed = MixedPreprocessor(**given, groups=groups, eliminated=header["eliminated"])
+    if not header["pools"]:
+        return mixed
+    width = 1 + mixed.model.factors[0].size * (mixed.n_columns + 1)
+    sums = {tuple(key): CrossProducts.unpacked(texts, width) for key, texts in header["pools"]}
+    return replace(mixed, pools=Pools(sums))
 
 
 def _check(prep: Preprocessor, digests: Digests) -> None:

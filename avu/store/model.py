@@ -19,6 +19,7 @@ from avu.store.certification import Certification, certification
 from avu.store.draws import Sampling, export_draws
 from avu.store.escalation import Tolerance
 from avu.store.fitting import ModelLike
+from avu.store.group_effects import group_effects
 from avu.store.ledger import UPGRADE, Ledger, Receipt
 from avu.store.model_file import read_ledger, write_ledger
 from avu.store.posterior import Posterior
@@ -150,7 +151,8 @@ class FittedModel:
             neighbours: For an autoregression, the rows around the erased ones.
             ids: The IDs whose rows are all to be erased: one ID, a collection, or the `Path` of a
                 file with one on each line.
-            source: A table that still holds the rows of `ids`. It may hold others too.
+            source: A table that still holds the rows of `ids`. It may hold others too. A mixed
+                model also reads from it the other rows of any group that is erased only in part.
             unknown: Whether to "refuse" the request if part of it is not in the model, or to "skip"
                 that part. A row that was edited since it was learnt is never skipped.
             reference: Your own text for the receipt, such as a ticket's number. The log keeps it
@@ -185,6 +187,7 @@ class FittedModel:
         unlearner: PathLike | None = None,
         dry_run: bool = False,
         reference: str | None = None,
+        source: TableLike | None = None,
     ) -> Receipt:
         """Adds rows to the model, in place, by the update of `forget` with the opposite sign.
 
@@ -194,6 +197,7 @@ class FittedModel:
             method, unlearner, dry_run, reference: As for `forget`.
             tolerance: The most that `kl_estimate` may reach, in nats. By default it is 1 for the
                 default method, and unlimited for any other.
+            source: For a mixed model, a table with the rows that it has of any group that grows.
 
         Returns:
             The receipt.
@@ -205,7 +209,7 @@ class FittedModel:
                 `allow_changes=True` then.
         """
         chosen, table = self._method(method, unlearner), read_table(self._table(rows))
-        allowed = Tolerance(tolerance, chosen.name == DEFAULT)
+        allowed = Tolerance(tolerance, chosen.name == DEFAULT, source=source)
         with self._updating:
             check_reference(self._ledger, reference, table)
             return self._commit(add(self._ledger, table, chosen, allowed), reference, dry_run)
@@ -262,7 +266,9 @@ class FittedModel:
             return self._commit(again(self._ledger, read_parts(self._table(retained))), reference)
 
     @double_precision()
-    def predict(self, rows: TableLike, level: float = 0.95) -> "pd.DataFrame":
+    def predict(
+        self, rows: TableLike, level: float = 0.95, *, source: TableLike | None = None
+    ) -> "pd.DataFrame":
         """Predicts probabilities or means for new rows, with central credible intervals.
 
         A category that the model lacks is scored from the prior. A row with a missing value that
@@ -271,6 +277,9 @@ class FittedModel:
         Args:
             rows: Their features, and their IDs if those are wanted in the result.
             level: The probability inside each interval, between 0 and 1.
+            source: For a mixed model, a table with the fitted rows of these rows' groups, from
+                which their effects are worked out. By default they are looked for in `rows`. A new
+                group's effects come from the prior.
 
         Returns:
             A pandas frame with a line for each row, under the index of `rows` if that is a pandas
@@ -284,7 +293,24 @@ class FittedModel:
         Raises:
             InputError: If the rows or the level cannot be used, or the model is an autoregression.
         """
-        return predictions(self._ledger.snapshot, read_table(self._table(rows)), level)
+        return predictions(self._ledger, read_table(self._table(rows)), level, source)
+
+    @double_precision()
+    def group_effects(self, rows: TableLike) -> "pd.DataFrame":
+        """Gives the effects of each group in a table, given its rows there, for a mixed model.
+
+        Args:
+            rows: Whole rows, with their targets. A group need not be one of the model's.
+
+        Returns:
+            A pandas frame with a line for each group. Each effect has a column for its posterior
+            mean, such as `Days`, and one for its standard deviation, such as `sd(Days)`. With
+            several grouping factors, the index has the factor and then the group.
+
+        Raises:
+            InputError: If the formula has no group terms, or the rows cannot be used.
+        """
+        return group_effects(self._ledger, read_table(rows))
 
     def distribution(self, family: Any = "flow") -> "Distribution":
         """Gives the posterior as a NumPyro distribution, in the order and units of `posterior`.
@@ -308,7 +334,8 @@ class FittedModel:
         """Gives each parameter's mean, standard deviation and central credible interval.
 
         They come from `distribution`, so an interval need not be symmetric. A model that holds
-        draws of its exact posterior uses those instead.
+        draws of its exact posterior uses those instead. A mixed model's scales are given as
+        standard deviations and correlations, such as `sd(Days|Subject)` and `sigma`.
 
         Args:
             level: The probability inside each interval, between 0 and 1.
@@ -360,7 +387,7 @@ class FittedModel:
             A `DataTree` with a `posterior` group: the stored draws, or else 4,000 new ones.
         """
         snapshot = self._ledger.snapshot
-        return export_draws(snapshot.preprocessor, readout.all_draws(snapshot.state, seed))
+        return export_draws(snapshot.preprocessor, readout.all_draws(snapshot.marginal, seed))
 
     def to_sklearn(self) -> Any:
         """Gives a model from `adopt` back as a new, fitted scikit-learn estimator or pipeline.
@@ -541,6 +568,7 @@ def fit(
         noise: For "mode", the standard deviation of the noise that `release` adds. Receipts then
             carry a proved bound.
         formula: In place of `target` and `features`, such as "y ~ age * plan + np.log(income)".
+            Terms such as "(1 + age | clinic)" make it a mixed model, as in lme4.
         weights: A column that says how many times each row counts.
         positive: The class whose probability a logistic or probit model gives. By default it is the
             later of the two.

@@ -13,6 +13,8 @@ from avu.core.rows import Rows
 from avu.models.families import Dispersed
 from avu.models.prediction import Prediction, outcome_interval
 from avu.store.draws import gaussian_like, gaussian_of
+from avu.store.group_effects import predicted_by_group
+from avu.store.ledger import Ledger
 from avu.store.readout import all_draws
 from avu.store.snapshot import Snapshot
 from avu.tables.table import Table
@@ -21,13 +23,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame":
+def predictions(ledger: Ledger, table: Table, level: float, source: Any) -> "pd.DataFrame":
     """Gives a line for each row of the table, as `FittedModel.predict` describes."""
     import pandas as pd  # slow to import
 
     if not 0 < level < 1:
         raise InputError(f"level must be between 0 and 1, not {level!r}")
-    prep, schema = snapshot.preprocessor, snapshot.preprocessor.schema
+    snapshot, prep, schema = ledger.snapshot, ledger.preprocessor, ledger.schema
+    if source is not None and not schema.groups:
+        raise InputError("only a model whose formula has group terms predicts from a source")
     if prep.series:
         raise InputError("an autoregression does not forecast; read its posterior instead")
     table = schema.with_factors(table, with_target=False)
@@ -42,8 +46,10 @@ def predictions(snapshot: Snapshot, table: Table, level: float) -> "pd.DataFrame
     if not prep.program:
         snapshot, complete = _with_unseen(snapshot, complete)
         prep = snapshot.preprocessor
-    rows = prep.design(prep.schema.encode_features(complete, None))
-    result = pd.DataFrame(_predicted_columns(snapshot, complete, rows, level), scored)
+    rows, of_groups = prep.design(prep.schema.encode_features(complete, None)), None
+    if schema.groups:
+        of_groups = predicted_by_group(ledger, snapshot, complete, table, source, level)
+    result = pd.DataFrame(_predicted_columns(snapshot, complete, rows, level, of_groups), scored)
     result = result.reindex(pd.RangeIndex(len(table)))
     result.index = result.index if table.index is None else table.index
     if schema.id and schema.id in table.columns:
@@ -82,9 +88,9 @@ def _with_unseen(snapshot: Snapshot, table: Table) -> tuple[Snapshot, Table]:
 
 
 def _predicted_columns(
-    snapshot: Snapshot, table: Table, rows: Rows, level: float
+    snapshot: Snapshot, table: Table, rows: Rows, level: float, means: Prediction | None
 ) -> dict[str, Array]:
-    """Gives the columns of the result by name, for rows in the fit's coordinates."""
+    """Gives the result's columns by name. `rows` and any `means` are in the fit's coordinates."""
     prep = snapshot.preprocessor
     if prep.program:
         from avu.models.numpyro_checks import check_rows  # NumPyro is slow to import
@@ -96,7 +102,7 @@ def _predicted_columns(
             warn(f"{mask.sum()} rows have a new {part.name!r}, whose effect comes from the prior")
         check_rows(prep.program, rows, table, draws[0], with_target=False)
         return predict_sites(prep.program, draws, rows, unseen, level)
-    result = snapshot.predicted(rows, level)
+    result = means or snapshot.predicted(rows, level)
     columns = dict(zip(("probability", "lower", "upper"), result, strict=True))
     if prep.model.target == "binary" or prep.schema.trials:
         return columns
@@ -127,7 +133,7 @@ def _matched_interval(snapshot: Snapshot, result: Prediction, level: float) -> I
     if snapshot.preprocessor.model.target == "count":
         size = 1 / np.expm1((np.log(result.upper / result.lower) / (2 * z)) ** 2).clip(1e-9)
         return nbinom.ppf([[(1 - level) / 2], [(1 + level) / 2]], size, size / (size + result.mean))
-    q = gaussian_of(snapshot.state)
+    q = gaussian_of(snapshot.marginal)
     variance = np.exp(2 * q.mean[-1] + 2 * float(q.covariance[-1, -1]))
     reach = np.sqrt((result.upper - result.mean) ** 2 + z**2 * variance)
     return result.mean - reach, result.mean + reach

@@ -14,6 +14,7 @@ from avu.core.arrays import Positions, Vector, Vectors, selected
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian, IndependentNormal
 from avu.core.rows import Affine, Rows, Scaling
+from avu.learners.streaming import Blocks
 from avu.models.autoregressive import MAX_ORDER, Autoregressive
 from avu.models.catalogue import MODELS
 from avu.models.family import Family
@@ -24,7 +25,7 @@ from avu.store.settings import Settings
 from avu.store.standardising import Interaction, centred_precision, interactions, numbers_in
 from avu.store.sums import ColumnSums, CrossProducts, canonical, count_non_binary
 from avu.tables.schema import Schema, Term
-from avu.tables.table import check_limit, whole
+from avu.tables.table import check_limit, each_part, whole
 
 if TYPE_CHECKING:
     from avu.models.numpyro_program import Program
@@ -101,11 +102,16 @@ class Preprocessor:
     ) -> Self:
         """Sums the raw rows, a part at a time, or raises `InputError` if they are unfittable."""
         blank = cls(settings, schema, ColumnSums((), (), 0), (), own_model)
-        if isinstance(blank.model, Linear) and schema.n_columns < MAX_CUBIC_PARAMETERS:
+        if blank._sums_suffice and schema.n_columns < MAX_CUBIC_PARAMETERS:
             blank = replace(blank, cross_products=CrossProducts(np.zeros((0, 0), object)))
         prep = functools.reduce(cls._plus, map(blank._over, [whole(raw)] if blank.program else raw))
         prep.require_fittable("the table has", "a fit needs every class")
         return prep
+
+    @property
+    def _sums_suffice(self) -> bool:
+        """Whether the loss reads the rows only through sums of products."""
+        return isinstance(self.model, Linear)
 
     def without(self, raw: Rows) -> Self:
         """Subtracts raw rows from the sums. A level that loses its last row keeps its column."""
@@ -154,7 +160,7 @@ class Preprocessor:
 
     def reindex(self, schema: Schema) -> Self:
         """Gives the sums of the same rows under a schema with other levels."""
-        sources = _sources([None, *self.schema.terms], [None, *schema.terms])
+        sources = self.schema.encoded_columns_for(schema)
         counts = self.non_binary and tuple(selected(np.array(self.non_binary), sources).tolist())
         columns = self.columns_for(schema)
         return replace(
@@ -354,6 +360,16 @@ class Preprocessor:
         rows = self.design(self.weighted(raw))
         rows.x[:, self.flat if flat is None else flat] = 0.0
         return self.series.arranged(rows, raw) if self.series else rows
+
+    def in_blocks(self, raw: Iterable[Rows]) -> tuple[Family, Blocks]:
+        """Gives the model and the scaled rows, as a fit takes them."""
+        return self.model, Blocks(each_part(self.scaled, raw), self.sums.n_rows, self.n_columns)
+
+    @property
+    def needs_refit(self) -> bool:
+        """Whether the rows that are left need a model of another shape, as when a class goes."""
+        counts = self.class_counts
+        return 0 in counts and np.count_nonzero(counts) > 1 and not self.program
 
     @property
     def unscaling(self) -> Affine:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from avu import functional as F
-from avu.core.arrays import Matrices, Matrix, PerRow, Scalar, Vector, Vectors
+from avu.core.arrays import Matrices, Matrix, PerRow, Positions, Scalar, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.devices import concurrently, one_blas_thread
 from avu.core.errors import InputError, warn
@@ -23,6 +23,7 @@ from avu.models.family import Family
 from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import State
+from avu.store.grouping import GroupSizes, MixedPreprocessor
 from avu.store.snapshot import Snapshot
 from avu.tables.numbers import grouped_rows
 from avu.tables.table import MAX_CELLS, Table, check_limit
@@ -107,6 +108,8 @@ def preview(snapshot: Snapshot, table: Table, raw: Rows, method: Method, by: str
     else:
         found, members = grouped_rows(table, by)
         labels = found.tolist()
+    if isinstance(prep, MixedPreprocessor):
+        _require_whole_groups(prep, raw, members if by else [])
     sparse = prep.program and prep.program.sparse
     if isinstance(method.unlearner, Policy) and by is None and not sparse:  # it runs under vmap
         return replace(_preview_rows(snapshot, raw, method.unlearner), labels=labels)
@@ -125,6 +128,16 @@ def preview(snapshot: Snapshot, table: Table, raw: Rows, method: Method, by: str
             if kept:
                 result.covariance[i] = posterior.covariance
     return result
+
+
+def _require_whole_groups(prep: MixedPreprocessor, raw: Rows, members: list[Positions]) -> None:
+    codes, held = prep.codes(raw)[:, prep.outermost], prep.groups[prep.outermost]
+    each = (GroupSizes.of(codes[rows]) for rows in members)
+    if prep.model.kept or not members or any((held.sizes_of(c) != n).any() for c, n in each):
+        raise InputError(
+            "a mixed model previews only whole groups, named with by, and only if no factors are "
+            "crossed; cross_validate gives the influence of any rows"
+        )
 
 
 @one_blas_thread()

@@ -14,7 +14,7 @@ from avu.store.snapshot import Snapshot
 
 def one_draw(snapshot: Snapshot, seed: int | None) -> Float[np.ndarray, " d"]:
     """Gives a draw in the raw columns' units. Without a seed it is secret and fresh."""
-    secret, state = Secret.of_seed(seed), snapshot.state
+    secret, state = Secret.of_seed(seed), snapshot.marginal
     if state.draws is None:
         draw = state.mean + state.curvature.sample(secret.normals(state.mean.size))
     else:

@@ -153,7 +153,7 @@ def recognise_ids(ledger: Ledger, ids: Sequence[str], source: Any, skip: bool) -
     owners = id_digests(ledger.key, ids)
     known = ledger.index.counts_under(owners) > 0
     table = read_rows_of(source, identity, set(labels[known]))
-    found, _, unreadable = _located_among(ledger, table)
+    found, _, unreadable = located_among(ledger, table)
     short = ledger.index.counts_under(owners, found.positions) > 0
     if unreadable and short.any():
         raise unreadable
@@ -239,7 +239,7 @@ def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> TablePart
     """Picks the rows that stay in the model out of `source`, or gives None if it lacks any."""
 
     def staying(table: Table) -> Table:
-        found, absent, _ = _located_among(ledger, table)
+        found, absent, _ = located_among(ledger, table)
         present = np.delete(np.arange(len(table)), absent)
         return table.take(present[np.isin(found.positions, erased.positions, invert=True)])
 
@@ -248,7 +248,7 @@ def remaining_rows(ledger: Ledger, source: Any, erased: Recognised) -> TablePart
     return parts if sum(map(len, parts)) == n_staying else None
 
 
-def _located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions, InputError | None]:
+def located_among(ledger: Ledger, table: Table) -> tuple[Recognised, Positions, InputError | None]:
     """Does what `_located` does, for a source whose other rows may be unreadable.
 
     The third result is the error of such a row, if any. It may explain why a row was not found.

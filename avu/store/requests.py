@@ -15,6 +15,8 @@ from avu.core.noise import Secret
 from avu.core.rows import Rows
 from avu.store.escalation import REFIT_WHOLE_TABLE, Candidate, Tolerance, escalate
 from avu.store.fitting import encode_new_rows
+from avu.store.group_requests import changed_groups
+from avu.store.grouping import MixedPreprocessor
 from avu.store.ledger import Ledger
 from avu.store.preprocessor import Preprocessor
 from avu.store.recognition import Recognised
@@ -59,8 +61,7 @@ def erase(
     if lost:  # which column would say something of the rows, so only the caller's receipt has that
         notes.append("a category went with its last row")
 
-    counts = after.class_counts
-    loses_class = 0 in counts and np.count_nonzero(counts) > 1 and not prep.program
+    loses_class = after.needs_refit
     if method.reads_retained or loses_class:
         tolerance = replace(tolerance, retained=tolerance.remaining(ledger, erased))
     if (method.name == RETRAIN or loses_class) and tolerance.retained is not None:
@@ -72,7 +73,11 @@ def erase(
             raise InputError(
                 f"the method {method.name!r} needs the retained rows; give them with --retained"
             )
-        rows = erased.rows
+        rows, n_terms = erased.rows, n_erased
+        if isinstance(after, MixedPreprocessor) and n_erased:
+            source = tolerance.source if tolerance.retained is None else tolerance.retained
+            rows, n_terms, read = changed_groups(ledger, rows, erased, source)
+            after, notes = after.regrouped(rows), notes + read
         if prep.series and n_erased:
             near = tolerance.retained if neighbours is None else [neighbours]
             rows, note = changed_terms(ledger, rows, near)
@@ -82,7 +87,7 @@ def erase(
             from avu.store.group_codes import with_compact_codes  # NumPyro is slow to import
 
             candidate = with_compact_codes(candidate, rows)
-        done = escalate(ledger, candidate.masked(n_erased), method, tolerance, erased)
+        done = escalate(ledger, candidate.masked(n_terms), method, tolerance, erased)
     facts = {"n_erased": n_erased, "n_skipped": len(erased.skipped)}
     unlogged = {"skipped": tuple(erased.skipped), "lost_levels": lost}
     return done._replace(notes=[*notes, *done.notes], facts={**done.facts, **facts, **unlogged})
@@ -111,7 +116,12 @@ def add(ledger: Ledger, table: Table, method: Method, tolerance: Tolerance) -> T
             )
     snapshot = ledger.snapshot.with_columns_of(schema)
     after = snapshot.preprocessor.including(raw)
-    candidate = _updated(snapshot, after, raw._replace(weight=-raw.weight), method)
+    rows = raw._replace(weight=-raw.weight)
+    if isinstance(after, MixedPreprocessor) and len(complete):
+        widened = replace(ledger, snapshot=snapshot)
+        rows, _, read = changed_groups(widened, rows, None, tolerance.source)
+        after, notes = after.regrouped(rows), notes + read
+    candidate = _updated(snapshot, after, rows, method)
     index = RowIndex(np.concatenate([ledger.index.digests, digests]))
     done = escalate(replace(ledger, index=index), candidate.noting(*notes), method, tolerance)
     counts = {"n_added": len(complete), "n_skipped": len(table) - len(complete)}

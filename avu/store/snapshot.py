@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from avu import functional as F
+from avu.core.arrays import Vectors
 from avu.core.rows import Rows
 from avu.models.prediction import Prediction
 from avu.statistics.estimate import AccumulatedError, Remainder
@@ -129,6 +130,15 @@ class Snapshot(abc.ABC):
         return self.reindex(self.preprocessor.reindex(schema))
 
     # Reading it.
+
+    @property
+    def marginal(self) -> State:
+        """The state of the parameters that have names, if there are any others."""
+        return self.state
+
+    def skewed(self, draws: Vectors) -> Vectors:
+        """Corrects draws of `marginal` for any skew that is known, although the state lacks it."""
+        return draws
 
     @property
     @abc.abstractmethod

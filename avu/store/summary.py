@@ -1,5 +1,6 @@
 """A stored model's posterior as a distribution, and as a table of intervals."""
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from avu.core.arrays import widest_float
 from avu.core.compilation import double_precision, to_host
 from avu.core.errors import InputError, warn
 from avu.core.gaussian import matched_noise
+from avu.models.mixed.model import Mixed
 from avu.store.snapshot import Snapshot
 from avu.unlearners.flow.axes import has_skew
 
@@ -33,7 +35,7 @@ def distribution(snapshot: Snapshot, family: Any) -> "Distribution":
 
     prep, single = snapshot.preprocessor, widest_float() == np.float32
     with double_precision():
-        q = to_host(F.distribution(None, snapshot.state, family))
+        q = to_host(F.distribution(None, snapshot.marginal, family))
         q = to_host(mapped(q, prep.unscaling)) if prep.settings.standardize else q
     if single and rounding_of(q, np.float32) > _RESOLVED:
         raise InputError(
@@ -47,31 +49,42 @@ def distribution(snapshot: Snapshot, family: Any) -> "Distribution":
 def summary(snapshot: Snapshot, level: float) -> "pd.DataFrame":
     """Gives each parameter's mean, standard deviation and central interval.
 
-    They come from the stored draws if there are any, and otherwise from `distribution`.
+    They come from the stored draws if there are any, and otherwise from `distribution`. A mixed
+    model's scales are given in their natural units.
     """
     import pandas as pd  # slow to import
 
     if not (isinstance(level, float) and 0 < level < 1):
         raise InputError(f"level must be between 0 and 1, not {level!r}")
-    prep, state, posterior = snapshot.preprocessor, snapshot.state, snapshot.posterior
+    prep, state, posterior = snapshot.preprocessor, snapshot.marginal, snapshot.posterior
     if state.draws is None and prep.program and prep.program.layout.grouping:
         warn(
             "a hierarchy's posterior is a funnel, which no flow follows far, so the intervals of "
-            "its scales can be much too narrow; fit it with learner='nuts' for those"
+            "its scales can be much too narrow; fit it with learner='nuts' for those, or with a "
+            "formula such as 'y ~ x + (1 | group)', which integrates the groups out"
         )
     tails = np.array([1 - level, 1 + level]) / 2
     mean, sd = posterior.mean, posterior.sd
     ends = mean + ndtri(tails)[:, None] * sd
+    pieces = int(np.clip(_WORK / mean.size**3 / _PIECE, _FEWEST_PIECES, _MOST_PIECES))
     if state.draws is not None:
-        ends = np.quantile(prep.to_raw(np.concatenate(state.draws)), tails, axis=0)
+        draws = prep.to_raw(np.concatenate(state.draws))
+        ends = np.quantile(draws, tails, axis=0)
     elif has_skew(state):
         flow = distribution(snapshot, "flow").flow
-        pieces = int(np.clip(_WORK / mean.size**3 / _PIECE, _FEWEST_PIECES, _MOST_PIECES))
         noise = matched_noise(np.random.default_rng(0), pieces * _PIECE, mean.size)
-        bent = np.concatenate([flow.draws(piece) for piece in np.split(noise, pieces)])
+        draws = np.concatenate([flow.draws(piece) for piece in np.split(noise, pieces)])
         # The Gaussian's ends are known, so the same noise unbent shows most of the sampling error.
         plain = flow.mean + noise @ flow.root.T
-        ends += np.quantile(bent, tails, axis=0) - np.quantile(plain, tails, axis=0)
-        mean, sd = bent.mean(0), bent.std(0)
-    columns = {"mean": mean, "sd": sd, "lower": ends[0], "upper": ends[1]}
-    return pd.DataFrame(columns, index=pd.Index(posterior.names, name="parameter"))
+        ends += np.quantile(draws, tails, axis=0) - np.quantile(plain, tails, axis=0)
+        mean, sd = draws.mean(0), draws.std(0)
+    elif prep.schema.groups:
+        noise = matched_noise(np.random.default_rng(0), pieces * _PIECE, mean.size)
+        draws = prep.to_raw(snapshot.skewed(state.mean + state.curvature.sample(noise)))
+    lines = dict(zip(posterior.names, np.column_stack([mean, sd, *ends]).tolist(), strict=True))
+    if isinstance(prep.model, Mixed):
+        lines = dict(itertools.islice(lines.items(), prep.n_columns))
+        for name, own in prep.model.natural(draws[:, prep.n_columns :]).items():
+            lines[name] = [own.mean(), own.std(), *np.quantile(own, tails)]
+    index = pd.Index(list(lines), name="parameter")
+    return pd.DataFrame(list(lines.values()), index, ["mean", "sd", "lower", "upper"])

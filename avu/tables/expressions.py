@@ -18,7 +18,9 @@ import numpy as np
 
 from avu.core.errors import InputError
 from avu.tables.cells import DATE, DURATION, FIRST_RULES, Column, as_text, meaning, text_column
+from avu.tables.group_terms import group_codes
 from avu.tables.numbers import is_numeric, missing_cells, read_numbers
+from avu.tables.splines import Spline
 from avu.tables.table import Table
 
 _ORDERINGS: dict[type, Any] = {
@@ -79,7 +81,7 @@ class Types(NamedTuple):
         """Records the types of the columns that these expressions compute with."""
         kinds, orders = dict[str, str](), dict[str, list[str]]()
         for node in (without_coding(expression)[0] for expression in expressions):
-            if _bare_column(node):
+            if _bare_column(node) or _grouping(node):
                 continue
             kinds |= {name: kind for name in columns_in(node) if (kind := kind_of(table, name))}
             for part in ast.walk(node):
@@ -223,6 +225,12 @@ def _bare_column(node: ast.expr) -> str | None:
     return _column_name(node)
 
 
+def _grouping(node: ast.expr) -> list[str]:
+    """Gives the columns of group(...), which is how a `GroupTerm` names its factor."""
+    grouping = isinstance(node, ast.Call) and ast.unparse(node.func) == "group"
+    return list(columns_in(node)) if grouping else []
+
+
 def _label(node: ast.expr) -> str | None:
     match node:
         case ast.Constant(str(label)):
@@ -249,7 +257,13 @@ class _Reader(NamedTuple):
     def value(self, node: ast.expr) -> Any:
         if name := _column_name(node):
             return self._column(name)
+        if names := _grouping(node):
+            return group_codes(list(map(self._text, names)))
         match node:
+            case ast.Subscript(ast.Call() as call, ast.Constant(int(i))) if own := Spline.of(call):
+                return self._spline(own, i, self.value(call.args[0]))
+            case ast.Call(func=ast.Name(id="cbind")):
+                raise self._refusal("put the successes before the ~, and name the trials")
             case ast.Constant(value=bool() as truth) if self.table.rules > FIRST_RULES:
                 return np.bool_(truth)
             case ast.Constant(value=int() | float() as number):
@@ -273,9 +287,17 @@ class _Reader(NamedTuple):
                     return self._applied(found[0], list(map(self.value, arguments)))
         raise InputError(
             f"the formula's {ast.unparse(node)} is not arithmetic or a NumPy function of one row. "
-            "A transform that learns from the rows, as center, scale, poly and splines do, would "
+            "A transform that learns from the rows, as center, scale and poly do, would "
             "remember erased ones; write its constants out, as in I((age - 40) ** 2)"
         )
+
+    def _spline(self, spline: Spline, index: int, values: Any) -> Column:
+        values = np.broadcast_to(values, len(self.table))
+        if values.dtype.kind not in "fiub" or index >= spline.size:
+            raise self._refusal("it needs numbers")
+        if len(bad := np.flatnonzero((values < spline.knots[0]) | (values > spline.knots[-1]))):
+            raise self._refusal(f"{self.table.where(bad[0])} has {values[bad[0]]:g}, past a bound")
+        return spline.column(index, values)
 
     def _operated(self, operator: ast.AST, *operands: ast.expr) -> Any:
         earlier = _BY_FIRST_RULES if self.table.rules == FIRST_RULES else {}

@@ -247,7 +247,7 @@ def _under(formula: Formula, schema: Schema, table: Table) -> Schema:
     names = [name for name, levels in schema.features.items() if levels is not None] + flags
     features = schema.features | {name: list[str]() for name in names}
     computed, types = tuple(formula.computed), Types.of(table, formula.computed)._asdict()
-    terms = formula.coded(names)
+    terms, schema = formula.coded(names), replace(schema, groups=formula.coded_groups(names))
     return replace(schema, features=features, formula=terms, computed=computed, **types)
 
 

@@ -16,7 +16,7 @@ from avu.core.errors import InputError, warn
 from avu.core.rows import ABSENT, Rows
 from avu.tables.cells import FIRST_RULES, Column, text_column
 from avu.tables.expressions import Types, with_factors, without_reference
-from avu.tables.formula import Terms
+from avu.tables.group_terms import GroupTerm, Terms
 from avu.tables.identity import Identity
 from avu.tables.levels import (
     MISSING_LEVEL,
@@ -74,6 +74,7 @@ class Schema:
         kinds, orders: As in `Types`.
         due: While rows are being added, a reference level keeps its place. This holds the order
             that such a factor's levels take afterwards.
+        groups: The formula's group terms. Each factor's hashed labels are a numeric feature.
     """
 
     target: str
@@ -95,6 +96,7 @@ class Schema:
     kinds: Mapping[str, str] = field(default_factory=dict)
     orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
     due: dict[str, list[str]] = field(default_factory=dict)
+    groups: Sequence[GroupTerm] = ()
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -177,6 +179,16 @@ class Schema:
         table = with_factors(table, needed, types) if needed else table
         classes = {} if self.numeric_target else {self.target: self.classes}
         return spelt_as(table, self.features | classes)
+
+    def computed_column(self, table: Table, name: str) -> Column:
+        """Gives one of the columns that the formula computes, and reads no other."""
+        types = Types(self.kinds, self.orders)
+        return with_factors(table.under(self.rules), [name], types).column(name)
+
+    def encoded_columns_for(self, other: Schema) -> Column:
+        """Gives the position of each of that schema's encoded columns among these, or -1."""
+        places = {term: i for i, term in enumerate(self.terms, 1)}
+        return np.array([0, *(places.get(term, -1) for term in other.terms)])
 
     def multiplied(self, rows: Rows) -> Rows:
         """Turns encoded rows into the design matrix, by forming the formula's products."""
@@ -468,10 +480,15 @@ class Schema:
                 names[name] = plain
         if not names:
             return self
+
+        def renamed(terms: Terms | None) -> Terms:
+            return [[(names.get(a, a), b) for a, b in term] for term in terms or ()]
+
         return replace(
             self,
+            groups=tuple(own._replace(slopes=renamed(own.slopes)) for own in self.groups),
             features={names.get(name, name): own for name, own in self.features.items()},
-            formula=[[(names.get(a, a), b) for a, b in term] for term in self.formula or ()],
+            formula=renamed(self.formula),
             computed=tuple(names.get(name, name) for name in self.computed),
         )
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 from avu.core.errors import InputError
 from avu.statistics.blocks import ClassBlocks
+from avu.statistics.crossed import CrossedCurvature
 from avu.statistics.curvature import Curvature, Dense
 from avu.statistics.inverse import StoredInverse
 from avu.unlearners import blocks
 from avu.unlearners.certified_removal import CertifiedRemoval, NoteGradient
+from avu.unlearners.crossed import CrossedStep
 from avu.unlearners.head import STEPS, HeadStep
 from avu.unlearners.policy import Policy
 from avu.unlearners.polish import GaussianPolish, HeadPolish, Polish
@@ -87,6 +89,12 @@ def _(curvature: ClassBlocks, asked: Any, **options: Any) -> Method:
     )
     step = blocks.BlockStep(asked if asked in blocks.STEPS else "newton")
     return Method(asked, step, polish, polish if asked == polish.name else None)
+
+
+@method_for.register
+def _(curvature: CrossedCurvature, asked: Any, **options: Any) -> Method:
+    _require_one_of(asked, "a model with crossed factors", "newton", "none", RETRAIN)
+    return Method(asked, CrossedStep(name="none" if asked == "none" else "newton"), Polish())
 
 
 def _require_one_of(asked: Any, subject: str, *names: str) -> None:

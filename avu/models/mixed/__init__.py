@@ -1,0 +1,1 @@
+"""Mixed models, with the effects of their groups integrated out."""
