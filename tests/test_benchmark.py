@@ -12,6 +12,7 @@ import avu
 from avu.reports import plots
 from avu.reports.page import report_page
 from avu.reports.report import Findings, Line, Plot
+from avu.reports.tables import SweepLine, write_sweep_table
 from avu.research.evaluation.audits import judged
 from avu.research.experiments.jobs import train_job
 from avu.research.experiments.launch import composed
@@ -160,6 +161,7 @@ def test_a_users_scrub_is_tuned_timed_and_labelled_and_failures_are_recorded(run
     assert set(mine["settings"]["class"]) == {"rate", "share"} and "retained" in mine["reads"]
     assert peeks["failed"] == not_finite["failed"] == 1 and not peeks["reads_retained"]
     assert "reads_retained = True" in peeks["error"] and "not finite" in not_finite["error"]
+    assert "line 8 of own.py" in peeks["error"] and not_finite["error_test"] is None
     assert report["failures"] == {"the metric broken": "ZeroDivisionError: no metric"}
     assert all(text in (run / "report.html").read_text() for text in ("Peeks failed", "no metric"))
     (log,) = run.glob("wandb/offline-run-*/*.wandb")
@@ -248,6 +250,21 @@ def test_a_network_on_tokens_loses_only_the_methods_that_cannot_serve_it(run, tm
     assert "amortized_scrub failed" in (tmp_path / "run" / "report.html").read_text()
 
 
+def test_a_field_that_is_set_is_no_longer_tuned():
+    own = f"+method.a._target_={ROOT}/examples/scrub.py:RandomLabels", "+method.a.rate=0.02"
+    recipe = ScrubbingRecipe(checked(composed([*BRIEF, *own])))
+    assert list(recipe._grids["a"]) == ["share"] and recipe._own["a"].rate == 0.02
+    with pytest.raises(avu.InputError, match="cannot tune it"):
+        ScrubbingRecipe(checked(composed([*BRIEF, *own, "+recipe.tuning.a={rate:[0.1]}"])))
+
+
+def test_a_figure_that_is_no_kl_is_best_nearest_to_retrainings(tmp_path):
+    values = {"none": -2.0, "ssd": 0.75, "retrain": 0.5}
+    lines = [SweepLine("all runs", name, own, quantity="shift") for name, own in values.items()]
+    table = write_sweep_table(lines, tmp_path)[0].read_text()
+    assert "**0.750**" in table and table.count("**") == 2
+
+
 def test_a_plot_that_fails_is_recorded_and_the_others_are_drawn():
     good, bad = (
         Plot(name, "x", "y", [Line("a", [1, 2], y)]) for name, y in (("A", [1, 2]), ("B", [1] * 3))
@@ -272,6 +289,7 @@ def test_a_plot_that_fails_is_recorded_and_the_others_are_drawn():
         ("+recipe.steps.sdd=4", "recipe.steps names 'sdd'"),
         (f"+method.ssd._target_={ROOT}/examples/scrub.py:RandomLabels", "already a method"),
         (f"+method.a._target_={ROOT}/examples/scrub.py:RandomLabels +method.a.rat=1", "'rat'"),
+        (f"+metric.a._target_={ROOT}/examples/scrub.py:margin_shift +metric.a.powr=3", "powr"),
         (f"+metric.klom._target_={ROOT}/examples/scrub.py:margin_shift", "already a figure"),
     ],
 )

@@ -180,11 +180,11 @@ def test_nested_quadrature_is_the_brute_force_integral(model):
 def test_the_fixed_effects_are_lme4s_and_the_intervals_are_those_of_nuts(sleepstudy, cbpp):
     # The ends are from the long runs of benchmarks/mixed.py, which sample every effect.
     ends = {
-        "sd(Intercept|Subject)": (13.8, 39.6),
-        "sd(Days|Subject)": (3.93, 9.52),
-        "cor(Intercept,Days|Subject)": (-0.42, 0.71),
-        "sigma": (23.1, 29.2),
-        "sd(Intercept|herd)": (0.35, 1.18),
+        "sd(Intercept|Subject)": (14.13, 39.45),
+        "sd(Days|Subject)": (3.94, 9.42),
+        "cor(Intercept,Days|Subject)": (-0.438, 0.702),
+        "sigma": (23.15, 29.27),
+        "sd(Intercept|herd)": (0.351, 1.165),
     }
     summaries = {"sleepstudy": sleepstudy[1].summary(), "cbpp": cbpp[1].summary()}
     for name, (values, errors) in PUBLISHED.items():

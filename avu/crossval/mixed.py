@@ -101,7 +101,7 @@ class _WithKeptEffects(MixedPreprocessor):
     def model(self) -> Mixed:
         plain = self._plain.model
         return WithKeptEffects(
-            plain.base, plain.factors, plain.integrated, None, self._plain.n_levels
+            plain.base, plain.factors, plain.integrated, levels=self._plain.n_levels
         )
 
     @functools.cached_property

@@ -70,7 +70,7 @@ class CrossedLearner(Learner[Mixed]):
     ) -> tuple[CrossedCurvature, float, Vector]:
         """Makes one pass, for the curvature, the objective and its gradient."""
         each = [Derivatives(model, self.levels, point, part) for part in parts]
-        hessian = np.ascontiguousarray(sum(own.hessian for own in each).toarray())  # type: ignore[attr-defined]
+        hessian = sum((own.hessian for own in each[1:]), each[0].hessian).toarray("C")
         curvature = CrossedCurvature(model, self.levels, prior, point, hessian)
         covariance, (value, gradient, _) = curvature.conditional[0], curvature.prior_terms
         gradient = gradient + sum(own.gradient + own.smoothing_gradient(covariance) for own in each)

@@ -123,15 +123,16 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
         columns[heading].append(line)
     quantities = [QUANTITIES.get(q, q) for q in dict.fromkeys(n.quantity for n in lines) if q]
     covered = ", or ".join(sorted({line.interval_covers or "" for line in lines} - {""}))
+    best = "nearest to retraining's" if any(map(_matches_retraining, lines)) else "lowest"
     geometric = all(line.quantity in (None, *QUANTITIES) for line in lines)
     caption = (
         f"{', or '.join(quantities) or 'Results'}, as a {'geometric ' * geometric}mean over "
         f"{' or '.join(map(str, sorted({line.seeds for line in lines})))} seeds"
         + (f", with 95% intervals that cover {covered}." if covered else ".")
         + f" Methods marked {_READS} read retained rows."
-        + " The lowest is in bold, among those and among the others."
+        + f" The {best} is in bold, among those and among the others, apart from retraining."
     )
-    tables = [(caption, _against_settings(columns))]
+    tables = [(caption[0].upper() + caption[1:], _against_settings(columns))]
     if not all(math.isnan(line.exact_kl) for line in lines):
         exact = {
             heading: [
@@ -174,6 +175,11 @@ def _headings(lines: Sequence[SweepLine]) -> list[str]:
     return list(map(heading, lines))
 
 
+def _matches_retraining(line: SweepLine) -> bool:
+    """Whether the best figure is retraining's own, as an attack's is, and not the lowest."""
+    return line.quantity not in (None, "seconds", "cost", *QUANTITIES)
+
+
 def _reads_retained(line: SweepLine) -> bool:
     return "retained" in (line.reads or "")
 
@@ -188,9 +194,11 @@ def _against_settings(columns: Mapping[str, Sequence[SweepLine]]) -> list[dict[s
     }
     for heading, own in columns.items():
         ranked = [n for n in own if math.isfinite(n.kl) and n.method not in _REFERENCES]
+        ideal = next((n.kl for n in own if n.method == "retrain" and _matches_retraining(n)), None)
+        gaps = {n: n.kl if ideal is None else abs(n.kl - ideal) for n in ranked}
         for line in own:
-            rivals = [n.kl for n in ranked if _reads_retained(n) == _reads_retained(line)]
-            best = line in ranked and len(rivals) > 1 and line.kl == min(rivals)
+            rivals = [gaps[n] for n in ranked if _reads_retained(n) == _reads_retained(line)]
+            best = line in gaps and len(rivals) > 1 and gaps[line] == min(rivals)
             rows[line.method][heading] = (_Bold if best else str)(_with_interval(line))
     return [row for method, row in rows.items() if method != "all" or len(set(row.values())) > 1]
 
@@ -208,7 +216,8 @@ def _with_interval(line: SweepLine) -> str:
 def _against_time(heading: str, own: Sequence[SweepLine]) -> Plot:
     def point(n: SweepLine) -> Line:
         marker = "s" if _reads_retained(n) else "o"
-        return Line(n.method, [1000 * n.seconds], [n.kl], marker, ([n.lower], [n.upper]))
+        name = label(n.method) + f" {_READS}" * _reads_retained(n)
+        return Line(name, [1000 * n.seconds], [n.kl], marker, ([n.lower], [n.upper]))
 
     # The refit's own KL to the refit is rounding, and would squash the others.
     shown = [n for n in own if n.seconds > 0 and math.isfinite(n.kl)]
@@ -307,7 +316,7 @@ def _write_formats(
         for caption, rows in tables:
             escaped = [{escape(k): cell(v) for k, v in row.items()} for row in rows]
             parts += [escape(caption), tabulate(escaped, "keys", style, disable_numparse=True)]
-        path.write_text("\n\n".join(filter(None, parts)) + "\n", encoding="utf-8")
+        path.write_text("\n\n".join(filter(None, parts)) + "\n\n", encoding="utf-8")
     with paths[1].open("w", encoding="utf-8", newline="") as file:
         write_csv(file, [records[0]._fields, *records])
     return paths

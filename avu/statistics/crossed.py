@@ -81,7 +81,7 @@ class CrossedCurvature(Curvature):
     # The prior.
 
     @functools.cached_property
-    def _kept(self) -> list[tuple[np.ndarray, Any]]:
+    def _kept(self) -> list[tuple[Any, Any]]:
         """For each kept factor: its effects' places, and `_covariance_terms`."""
         places = self.model.kept_effects(np.arange(self.scales.stop, self.size), self.levels)
         terms = jax.device_get(_covariance_terms(self.model, self.point[self.scales]))
@@ -103,7 +103,7 @@ class CrossedCurvature(Curvature):
             gradient[places], border[places] = u @ inverse, np.tensordot(u, first, 1)
             gradient[at] += np.tensordot(squares, first, 2) / 2
             border[at] += np.tensordot(squares, second, 2) / 2
-        return value, gradient, border
+        return float(value), gradient, border
 
     # Integrating out w.
 

@@ -79,21 +79,22 @@ class CrossedSnapshot(GaussianSnapshot):
         return method_for(self.state.curvature, asked)
 
     def prepared(self, after: Any, raw: Rows, unlearner: Any) -> PreparedRequest:
-        prep, final = self.preprocessor, without_empty_levels(after)
+        prep = self.preprocessor
+        final: Any = without_empty_levels(after)
         # A level that joins has no rows in the old Hessian, and one that leaves is dropped last.
         pairs = zip(prep.groups, after.groups, strict=True)
         either = tuple(GroupSizes.of(np.union1d(a.codes, b.codes)) for a, b in pairs)
         both = replace(prep, groups=either)
         change, old = CoordinateChange(both, after), self.reindex(both)
         unread = parameters_of(change.end, change.end.unread)
-        sources = _sources(replace(change.end, groups=either), final)
+        sources = _sources(replace(after.reordered(), groups=either), final)
         recoding = Recoding(*change.maps, unread, sources, final.n_levels)
         rows = change.terms(raw).padded(request_size(len(raw.y)))
         unlearner = replace(
             unlearner, recoding=recoding, rows_per_group=prep.sums.n_rows / prep.total_weight
         )
 
-        def carry(new: State) -> Self:
+        def carry(new: State) -> "CrossedSnapshot":
             return self._of(final, new.mean, new.curvature.hessian, new.accumulated)
 
         return PreparedRequest(old.state, Request(rows, final.prior), unlearner, carry)

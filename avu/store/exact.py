@@ -15,7 +15,6 @@ from avu.core.arrays import Vector
 from avu.core.rows import Rows
 from avu.learners.variational import Variational
 from avu.models.family import Family
-from avu.models.mixed.pooled import Pooled
 from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
 from avu.store.grouping import MixedPreprocessor
@@ -39,11 +38,8 @@ class Exact(Unlearner[Family]):
 
     def unlearn(self, model: Family, state: State, request: Request) -> tuple[State, Info]:
         prep = self.preprocessor
-        if isinstance(prep, MixedPreprocessor) and prep.pools and prep.cross_products:
-            model = Pooled(prep.model.base, prep.model.factors, prep.model.integrated)
-            rows = prep.pools.rows(prep.cross_products, prep.scaling).padded()
-        else:
-            rows = synthetic_rows(prep).padded()
+        pooled = prep.pooled() if isinstance(prep, MixedPreprocessor) else None
+        model, rows = pooled or (model, synthetic_rows(prep).padded())
         kept = Statistic(state.rung if prep.n_parameters <= MAX_CUBIC_PARAMETERS else "gaussian")
         new, fit = F.learn(model, rows, prior=request.prior, learner=_LEARNER, statistic=kept)
         with np.errstate(all="ignore"):

@@ -18,6 +18,7 @@ from avu.learners.starts import mean_field_start, slopes_of
 from avu.learners.streaming import Blocks, Streaming
 from avu.learners.variational import Variational
 from avu.models.glm import GeneralisedLinear
+from avu.models.mixed.model import Mixed
 from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.sketch import MAX_ENTRIES, MAX_SKETCHED_PARAMETERS, largest_rank
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
@@ -33,6 +34,8 @@ _AIM, _ROUGH = 1e-14, 1e-7
 # Erasing an outlier magnifies what a fit left undone. So a stored fit goes on until rounding stalls
 # it, if a pass takes no more than so many products.
 _STALLED, _CHEAP_PASS = 1e-28, 2 * 10**8
+# Chosen by hand: from so many rows, a mixed model's cheap first fit is worth its compilation.
+_MANY_ROWS, _ROUGH_START = 5000, 1e-5
 # The rank that stands for the whole third derivative.
 _DENSE = -1
 
@@ -66,7 +69,8 @@ def fit_state(
         elif draws[..., 0].size >= 10 * draws.shape[-1]:
             start = gaussian_like(draws)
     statistic = Statistic("cubic" if rank else "gaussian", rank=max(rank, 0))
-    aim = _STALLED if prep.sums.n_rows * prep.n_parameters**2 <= _CHEAP_PASS else _AIM
+    cheap = prep.sums.n_rows * prep.n_parameters**2 <= _CHEAP_PASS and not prep.schema.groups
+    aim = _STALLED if cheap else _AIM
     state, fit = _learned(prep, raw, statistic, start, _ROUGH if as_guide else aim)
     # Draws need a Gaussian only as a rough guide, and one that spans a saddle will do.
     rough = [Status.NOT_CONVERGED] + [Status.SADDLE] * (given is not None or per_chain > 0)
@@ -126,6 +130,7 @@ def chosen_rank(prep: Preprocessor, raw: Iterable[Rows], as_guide: bool) -> int:
 
 def retrain(prep: Preprocessor, raw: Rows) -> Retraining:
     """Fits the encoded rows again in the same coordinates, as the reference of a certificate."""
+    prep = replace(prep, cross_products=None)  # the stored sums are among what is being checked
     _, fit = _learned(prep, [raw], Statistic("gaussian"), None, _AIM)
     require_ok(fit.status, "the fit")
     return Retraining(prep.model, Variational(), prep.prior, prep.scaled(raw).padded(), fit)
@@ -150,5 +155,8 @@ def _learned(
             if prep.program:
                 start = start or mean_field_start(slopes_of(model, whole(raw).padded()), prior.mean)
             model, rows = prep.in_blocks(raw)
+            if isinstance(model, Mixed) and rows.n_rows >= _MANY_ROWS and not start:
+                quick = Streaming(_ROUGH_START, max_passes=60, on_pass=on_pass)
+                start = quick.fit(replace(model, rough=True), prior, rows, None).posterior
             learner = Streaming(aim, acceptable=FIT_ERROR, on_pass=on_pass)
         return F.learn(model, rows, prior=prior, learner=learner, start=start, statistic=kept)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
 
-from avu.core.arrays import Array, Positions, Vector, Vectors
+from avu.core.arrays import Array, Vector, Vectors
 from avu.core.compilation import compiled
 from avu.core.errors import InputError, warn
 from avu.core.gaussian import matched_noise
@@ -85,15 +85,14 @@ def group_effects(ledger: Ledger, table: Table) -> "pd.DataFrame":
     frames, start, unit = {}, 0, prep.scaling.scale[-1]
     for factor, terms, own in zip(model.factors, prep.terms.values(), codes.T, strict=True):
         first, columns = np.sort(np.unique(own, return_index=True)[1]), terms[0].columns
-        labels = [table.column(name)[first] for name in columns]
+        labels: Any = table.column(columns[0])[first]
         if len(columns) > 1:
-            labels = [
-                list(map(":".join, zip(*(table.text(c)[first] for c in columns), strict=True)))
-            ]
+            texts = (table.text(name)[first] for name in columns)
+            labels = list(map(":".join, zip(*texts, strict=True)))
         at, start = slice(start, start + factor.size), start + factor.size
         values = unit * np.hstack([means[first, at], np.sqrt(variances[first, at])])
         names = [*factor.names, *(f"sd({name})" for name in factor.names)]
-        frames[factor.label] = pd.DataFrame(values, pd.Index(labels[0], name=factor.label), names)
+        frames[factor.label] = pd.DataFrame(values, pd.Index(labels, name=factor.label), names)
     if len(frames) == 1:
         return frames.popitem()[1]
     return pd.concat(frames, names=["factor", "group"])
@@ -119,6 +118,7 @@ def _conditional(snapshot: Snapshot, raw: Rows) -> Float[np.ndarray, "2 n 1+q"]:
     """
     prep, state, rng = snapshot.preprocessor, snapshot.state, np.random.default_rng(0)
     assert isinstance(prep, MixedPreprocessor)
+    draws: Vectors
     if state.draws is not None:
         draws = np.concatenate(state.draws)[:: -(-state.draws[..., 0].size // (4 * _DRAWS))]
     elif 4 * state.mean.size <= _DRAWS:
@@ -156,7 +156,7 @@ def _averaged(model: Mixed, levels: tuple[int, ...], draws: Vectors, rows: Rows)
         scales, predictor = draw[p:n_shared], rows.x @ draw[:p] + rows.offset
         means, roots = dict[int, Array](), dict[int, Array]()
         for i, effects in model.kept_effects(draw[n_shared:], levels).items():
-            places: Positions = known.codes[:, i].astype(int)
+            places = known.codes[:, i].astype(int)
             means[i] = jnp.where(places[:, None] < 0, 0.0, effects[places])
             roots[i] = (places < 0)[:, None, None] * model.root(scales, i)
             predictor += (known.z[i] * means[i]).sum(1)

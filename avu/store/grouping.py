@@ -18,6 +18,7 @@ from avu.models.glm import Bernoulli, Binomial, Poisson
 from avu.models.linear import Linear
 from avu.models.mixed.factors import Factor
 from avu.models.mixed.model import Known, Mixed
+from avu.models.mixed.pooled import Pooled
 from avu.models.mixed.quadrature import MAX_EFFECTS
 from avu.store.pools import Pools
 from avu.store.preprocessor import Mask, Preprocessor, model_of
@@ -85,7 +86,9 @@ class MixedPreprocessor(Preprocessor):
         prep = super().of(settings, schema, raw, own_model)
         prep = replace(prep, eliminated=int(np.argmax([len(own.codes) for own in prep.groups])))
         prep._require_supported()
-        return prep._with_pools(prep.cross_products and prep._pooled(whole(raw), prep._room))
+        return prep._with_pools(
+            prep._pooled(whole(raw), prep._room) if prep.cross_products else None
+        )
 
     @property
     def _sums_suffice(self) -> bool:
@@ -98,7 +101,7 @@ class MixedPreprocessor(Preprocessor):
         return min(_MAX_POOLED, self.sums.n_rows * (len(self.schema.features) + 1))
 
     def _with_pools(self, pools: Pools | None) -> Self:
-        return replace(self, pools=pools, cross_products=pools and self.cross_products)
+        return replace(self, pools=pools, cross_products=self.cross_products if pools else None)
 
     def _pooled(self, raw: Rows, most: float = np.inf) -> Pools | None:
         raw = raw._replace(
@@ -241,7 +244,18 @@ class MixedPreprocessor(Preprocessor):
     def scaled(self, raw: Rows, flat: Mask | None = None) -> Rows:
         return self.arranged(raw, super().scaled(raw, flat))
 
+    def pooled(self) -> tuple[Pooled, Rows] | None:
+        """Gives a model and a few rows that have the same loss, if there are pools."""
+        if not (self.pools and self.cross_products):
+            return None
+        model = Pooled(self.model.base, self.model.factors, self.model.integrated)
+        return model, self.pools.rows(self.cross_products, self.scaling).padded()
+
     def in_blocks(self, raw: Iterable[Rows]) -> tuple[Mixed, Blocks]:
+        if pooled := self.pooled():
+            return pooled[0], Blocks(
+                [pooled[1]], len(pooled[1].y), self.n_columns, len(pooled[1].y)
+            )
         parts = in_whole_groups(self.model, self.scaled(whole(raw)))
         size = max(len(part.y) for part in parts)
         blocks = Blocks(parts, self.sums.n_rows, self.n_columns, padded_size(size))

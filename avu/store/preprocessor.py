@@ -369,7 +369,7 @@ class Preprocessor:
     def needs_refit(self) -> bool:
         """Whether the rows that are left need a model of another shape, as when a class goes."""
         counts = self.class_counts
-        return 0 in counts and np.count_nonzero(counts) > 1 and not self.program
+        return 0 in counts and sum(map(bool, counts)) > 1 and not self.program
 
     @property
     def unscaling(self) -> Affine:

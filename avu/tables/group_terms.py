@@ -81,10 +81,11 @@ def group_codes(labels: Sequence[Column]) -> Column:
     Args:
         labels: The text of each column that names the group.
     """
-    rows = list(zip(*labels, strict=True))
+    rows = list(zip(*(own.tolist() for own in labels), strict=True))
 
     def code(row: tuple[str, ...]) -> int:
-        text = repr([str(meaning(label)) for label in row]).encode(errors="replace")
+        plain = [own if own.isdecimal() else meaning(own) for own in row]
+        text = repr(list(map(str, plain))).encode(errors="replace")
         return 1 + (int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) >> 64 - _BITS)
 
     codes = {row: code(row) for row in set(rows)}

@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 from avu.core.arrays import Matrix, Positions, Vector, selected
+from avu.core.devices import one_blas_thread
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Affine, Rows
 from avu.learners.crossed import newton_step
@@ -82,11 +83,14 @@ class CrossedStep(Unlearner[Any]):
     def unlearn(self, model: Any, state: State, request: Request) -> tuple[State, Info]:
         old, rows = state.curvature, request.rows
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), one_blas_thread():
                 erased = Derivatives(old.model, old.levels, old.point, rows)
                 rest, gradient = old.less(erased), _rows_gradient(old) - erased.gradient
                 losses = (old.diagonal / rest.diagonal)[: old.scales.start]
                 start, gradient = self.recoding.applied(rest, gradient, request.prior)
+            # Only this gains from more threads. NumPy's would spin, and slow down SciPy's.
+            start.conditional  # noqa: B018
+            with np.errstate(all="ignore"), one_blas_thread():
                 new, length, converged = _solved(start, gradient)
                 step = new.point - start.point
                 error = self._error(start, step, length, rows, float(state.n_rows))
@@ -169,7 +173,7 @@ def _solved(curvature: CrossedCurvature, of_rows: Vector) -> tuple[CrossedCurvat
     for _ in range(_MAX_STEPS):
         gradient = of_rows + curvature.prior_terms[1]
         gradient[at] += curvature.volume[1] @ curvature.relative
-        length = length or abs(gradient @ curvature.solve(gradient)) ** 0.5
+        length = length or abs(float(gradient @ curvature.solve(gradient))) ** 0.5
         step, hessian = newton_step(curvature, gradient), curvature.hessian
         moves = curvature.scale_step(gradient)
         short = moves @ curvature.of_scales @ moves < _SHORT**2

@@ -57,11 +57,20 @@ def _pairwise(size: int) -> tuple[tuple[tuple[float, ...], float], ...]:
     return tuple((node, weight) for node, weight in weights.items() if abs(weight) > 1e-15)
 
 
+def rule_of_scales(size: int, rough: bool) -> Rule:
+    """Gives the nodes for so many scales. A rough rule has two on each axis, and only starts a fit."""
+    if rough:
+        return Rule(
+            size**0.5 * np.vstack([np.eye(size), -np.eye(size)]), np.full(2 * size, 0.5 / size)
+        )
+    return Rule(*map(np.array, zip(*_pairwise(size), strict=True)))
+
+
 def averaged(
     loss: Callable[[Vector], tuple[Scalar, Matrix]],
     mean: Vector,
     covariance: Matrix,
-    n_fixed: int,
+    rule: Rule,
     quadratic: bool,
 ) -> Expected:
     """Averages a loss and its derivatives over N(mean, covariance).
@@ -69,15 +78,15 @@ def averaged(
     Args:
         loss: Gives the loss at a point, and its Hessian H in the fixed effects.
         mean, covariance: The fixed effects come first, and then the scales.
-        n_fixed: How many fixed effects there are.
+        rule: The nodes z.
         quadratic: Whether H does not depend on the fixed effects.
 
     Returns:
         The expected value, gradient and Hessian, with the third derivative and the fourth's trace.
         Under `jit`, whatever the caller leaves unused is never computed.
     """
-    p, k = n_fixed, mean.size - n_fixed
-    z, weights = Rule(*map(np.array, zip(*_pairwise(k), strict=True)))
+    (z, weights), k = rule, rule.nodes.shape[1]
+    p = mean.size - k
     whitener = inverse_of_lower(root := root_of(covariance[p:, p:]))
     slopes = covariance[:p, p:] @ whitener.T
     spread, moves = covariance[:p, :p] - slopes @ slopes.T, jnp.vstack([slopes, root])
@@ -94,10 +103,10 @@ def averaged(
     squares = (z**2).sum(1)
     paired = z[:, :, None] * z[:, None] - np.eye(k)
 
-    def expected(polynomial: np.ndarray, of_nodes: Array) -> Array:
+    def expected(polynomial: np.ndarray, of_nodes: Array) -> jax.Array:
         return jnp.tensordot(polynomial.T * weights, of_nodes, 1)
 
-    def joined(of_fixed: Matrix, of_z: Matrix) -> Matrix:
+    def joined(of_fixed: Matrix, of_z: Matrix) -> jax.Array:
         return jnp.block([[of_fixed, of_z[:, :p].T], [of_z[:, :p], symmetric(of_z[:, p:])]])
 
     of_z = expected(z, local)
@@ -115,7 +124,7 @@ def averaged(
         curved, changes = jax.lax.map(along, jnp.eye(p + k)[:p])
         third = third.at[:p, :p, :p].set(changes)
         fourth = fourth.at[:p, :p].add(2 * symmetric(curved[:, :p]))
-    third = sum(third.transpose(order) for order in itertools.permutations(range(3))) / 6
+    third = jnp.stack(list(map(third.transpose, itertools.permutations(range(3))))).mean(0)
 
     back = jnp.block([[jnp.eye(p), -slopes @ whitener], [jnp.zeros((k, p)), whitener]])
     moments = Moments(weights @ values, gradient, symmetric(in_each_axis(hessian, back)))

@@ -72,7 +72,7 @@ class Nesting:
             For each effect, its line of [R, R^-T Z'C] from the diagonal on, with the groups of its
             depth along the last axis. R is the upper Cholesky factor of I + Z'Z.
         """
-        lines = []
+        lines: list[Array] = []
         for depth, width in enumerate(self.widths):
             for _ in range(width):
                 pivot = jnp.sqrt(products[0, :1] + 1)
@@ -87,7 +87,7 @@ class Nesting:
         return [line.T[self.of_rows[depth]] for line, depth in pairs]
 
 
-def substituted(lines: list[Array], sides: Sequence[Array]) -> Float[Array, "q n a"]:
+def substituted(lines: list[Array], sides: Any) -> Float[Array, "q n a"]:
     """Solves R v = side by back substitution, for several sides at once.
 
     Args:

@@ -1,7 +1,7 @@
 """A regression with group effects, as a small model in which each group is one row."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from avu.models.automatic import Expected
 from avu.models.expectations import DenseThirdOrder, Moments
 from avu.models.family import Family
 from avu.models.linear import HALF_LOG_TWO_PI, Linear
-from avu.models.mixed.averaging import averaged
+from avu.models.mixed.averaging import averaged, rule_of_scales
 from avu.models.mixed.elimination import Nesting
 from avu.models.mixed.factors import Factor
 from avu.models.mixed.quadrature import Integral, Integrand
@@ -59,6 +59,7 @@ class Mixed(Family):
         integrated: The places among those of a chain of nested factors, from the innermost. Any
             other factor is crossed with them. Its effects are kept, and are part of the offset.
         n_groups: If given, a limit that saves work. See `Nesting`.
+        rough: Whether averages over the scales take only a few nodes.
 
     References:
         Bates, Maechler, Bolker and Walker (2015), Fitting linear mixed-effects models using lme4.
@@ -68,6 +69,7 @@ class Mixed(Family):
     factors: tuple[Factor, ...]
     integrated: tuple[int, ...]
     n_groups: int | None = None
+    rough: bool = False
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -196,7 +198,8 @@ class Mixed(Family):
         if self.scales_target:
             residual = (rows.y - predictor)[:, None]
             lines = self._elimination(rows, groups, residual)(scales)
-            counts, losses = self.known(rows).counts, 0.0
+            counts = self.known(rows).counts
+            losses: Array = jnp.zeros(groups.size)
             for depth in range(len(groups.widths)):
                 own = [line for line, at in zip(lines, groups.depths, strict=True) if at == depth]
                 losses += sum(jnp.log(line[0]) - line[-1] ** 2 / 2 for line in own)
@@ -218,8 +221,9 @@ class Mixed(Family):
         return self._expected(mean, covariance, rows).higher
 
     def _expected(self, mean: Vector, covariance: Matrix, rows: Rows) -> Expected:
-        p = rows.x.shape[1]
-        return averaged(self._loss(mean[:p], rows), mean, covariance, p, self.scales_target)
+        loss = self._loss(mean[: rows.x.shape[1]], rows)
+        rule = rule_of_scales(len(self.log_sds), self.rough)
+        return averaged(loss, mean, covariance, rule, self.scales_target)
 
     def _loss(self, centre: Vector, rows: Rows) -> Callable[[Vector], tuple[Scalar, Matrix]]:
         """Gives the loss and its Hessian in b as a function of the parameters, for b near `centre`."""
@@ -273,15 +277,16 @@ class Mixed(Family):
 
         def eliminate(scales: Vector) -> list[Array]:
             root, q = block_diag(*(self.root(scales, i) for i in self.integrated)), z.shape[1]
-            left = sum(root[i, :, None, None] * products[i] for i in range(q))
+            left: Any = sum(root[i, :, None, None] * products[i] for i in range(q))
             square = sum(left[:, None, i] * root[i, :, None] for i in range(q))
             scaled = jnp.concatenate([square, left[:, q:]], 1)
             return groups.eliminated(scaled * jnp.exp(-2 * scales[-1]))
 
         return eliminate
 
-    def sized_for(self, parts: list[Rows]) -> "Mixed":
+    def sized_for(self, parts: Sequence[Rows]) -> "Mixed":
         """Gives the model with the least `n_groups` that suits all these parts of a table."""
         codes = (self.known(part).codes[:, self.integrated[0]] for part in parts)
         most = max(int(np.count_nonzero(np.diff(own))) for own in codes) + 2
-        return replace(self, n_groups=1 << (most - 1).bit_length())
+        step = max(64, 1 << max(most.bit_length() - 4, 0))  # so that few sizes are compiled
+        return replace(self, n_groups=-(-most // step) * step)

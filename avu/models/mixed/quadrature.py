@@ -88,7 +88,9 @@ class Integrand(NamedTuple):
 
         n, q = z.shape
         start = jnp.zeros((q, n, 1)), [jnp.ones((n, q + 1 - i)) for i in range(q)], jnp.inf, 0
-        end = advance(start) if self.quadratic else jax.lax.while_loop(unfinished, advance, start)
+        end: Any = (
+            advance(start) if self.quadratic else jax.lax.while_loop(unfinished, advance, start)
+        )
         return jax.lax.stop_gradient(end[:2])
 
 
@@ -136,10 +138,11 @@ class Integral:
             mean = (chances[..., None] * scores).sum(1)
             deviations.append((scores - mean[:, None]).reshape(-1, x.shape[1]))
             scores = nesting.outwards(mean, depth)
-        joint, variance = jnp.sign(nesting.weights)[:, None], 0.0
+        joint: Array = jnp.sign(nesting.weights)[:, None]
+        variance: Array = np.zeros(())
         for depth, chances in reversed(list(enumerate(self._chances))):
             joint = (chances * nesting.inwards(joint, depth)[:, None]).reshape(nesting.size, -1)
-            variance += deviations[depth].T @ (joint.reshape(-1, 1) * deviations[depth])
+            variance = variance + deviations[depth].T @ (joint.reshape(-1, 1) * deviations[depth])
         curvature = (joint[nesting.of_rows[0]] * curvatures).sum(1)
         return x.T @ (curvature[:, None] * x) - variance
 

@@ -1,6 +1,7 @@
 """Train the amortized scrub and repair, and compare them with the baselines and with retraining."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,7 @@ from avu.research.experiments.run_folder import RunFolder, TrainingRun
 from avu.research.experiments.settings import checked, first_among, mlp_size
 from avu.research.experiments.tracking import Tracker
 from avu.research.neural import risk, tuning
-from avu.research.neural.budgets import budgets
+from avu.research.neural.budgets import FEWEST_STEPS, budgets
 from avu.research.neural.comparison import Comparison, NetworkAuditSetup
 from avu.research.neural.findings import AUDITS, COLUMNS, scrub_findings
 from avu.research.neural.results import Metric, Results
@@ -77,6 +78,11 @@ def _own_metrics(config: Config) -> dict[str, Metric]:
             raise InputError(f"there is already a figure called {name}; choose another name")
         if part:
             metrics[name] = functools.partial(resolve(part.target), **part.model_extra or {})
+            try:
+                inspect.signature(metrics[name]).bind(None)
+            except (TypeError, ValueError) as error:
+                given = ", ".join(["the margins", *(part.model_extra or ())])
+                raise InputError(f"the function of metric.{name} does not take {given}") from error
     return metrics
 
 
@@ -124,7 +130,8 @@ class ScrubbingRecipe(Recipe):
             _own_metrics(config),
         )
         given = {_UNTRAINED: recipe.tuning.get(_SCRUB), _REPAIR: recipe.tuning.get(_SCRUB)}
-        self._grids = tuning.grids_of(given | recipe.tuning, built_in, self._own)
+        fixed = {name: part.model_extra or {} for name, part in config.method.items() if part}
+        self._grids = tuning.grids_of(given | recipe.tuning, built_in, self._own, fixed)
         timed = {name for name, own in self._methods(learner).items() if own.iterative}
         if unknown := set(recipe.steps) - (timed - {_UNTRAINED}) - set(built_in):
             raise InputError(f"recipe.steps names {unknown.pop()!r}, which is no iterative method")
@@ -248,10 +255,21 @@ class ScrubbingRecipe(Recipe):
             f"{self._name}: ensembles of {recipe.members} networks with "
             f"{comparison.retrained.shape[1]} weights, trained on {len(self._rows.y)} rows. "
             f"T(D) is the {recipe.statistic} Fisher and the summed gradient. Each method is "
-            f"tuned on up to {len(self._grids[_SCRUB]['lambda_'])} settings for each kind of "
-            f"request. Training and tuning use {len(self._pool.y)} other rows."
+            f"tuned for each kind of request, on a grid of at most "
+            f"{len(self._grids[_SCRUB]['lambda_'])}. Training and tuning use {len(self._pool.y)} "
+            f"other rows. {self._budgets(rows)}"
         )
         return report | {"findings": scrub_findings(description, report, list(self._metrics))}
+
+    def _budgets(self, rows: dict[str, Any]) -> str:
+        """Says how much time the methods had."""
+        descent, said = self._recipe.descent, ""
+        for name, share in (_SCRUB, descent.scrub_cost), (_REPAIR, descent.repair_cost):
+            took = rows[name]["seconds"] / rows["retrain"]["seconds"]
+            overran = rows[name]["steps"] <= FEWEST_STEPS and took > share
+            said += f"{name} and its rivals were given {share:g} of a retrain's time"
+            said += f", but its fewest steps took {took:.2g}, so they had that" * overran + ". "
+        return said.rstrip()
 
     def save_data(self, folder: RunFolder) -> None:
         write_archive(folder.margins, "margins", _MARGINS_VERSION, {}, self._margins)

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
+import traceback
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -117,7 +120,7 @@ class Comparison:
                     try:
                         scrubbed, figures = self._scrubbed(member, number, method)
                     except Exception as error:  # the user's own code can raise anything
-                        errors[key] = f"{type(error).__name__}: {error}".splitlines()[0]
+                        errors[key] = _described(error, method)
                 if key in errors:
                     scrubbed, figures = NoisyWeights.exactly(np.nan * trial.weights[number]), {}
                 seen[key].append(self._seen(scrubbed, number, rows)._replace(**figures))
@@ -155,7 +158,8 @@ class Comparison:
         kls = predictive_kl(_pooled(seen), _pooled(self._reference))
         information, times = float(np.mean(seen.information)), np.asarray(seen.seconds)
         kloms = margins.percentiles(metrics.klom(*margins[:2]))
-        by_row = {"predictive_kl": kls, "error": seen.wrong, "loss": seen.losses}
+        wrong = np.nan * seen.wrong if outcome.error else seen.wrong
+        by_row = {"predictive_kl": kls, "error": wrong, "loss": seen.losses}
         return {
             "predictive_kl": float(kls.mean()),
             **{f"klom_{group}": value for group, value in kloms.items()},
@@ -261,6 +265,16 @@ def _losses(model: NeuralClassifier, noised: NoisyWeights, rows: Rows, seed: Cod
         return model.losses(noised.mean + noised.noise(key), rows)
 
     return jax.lax.map(of, jax.random.split(jax.random.key(seed), 32))
+
+
+def _described(error: Exception, method: Scrub | None) -> str:
+    """Gives an error's first line, and the last line of the method's own code that it came through."""
+    files = {
+        own.__code__.co_filename for own in vars(type(method)).values() if inspect.isfunction(own)
+    }
+    frames = [own for own in traceback.extract_tb(error.__traceback__) if own.filename in files]
+    places = [f", at line {own.lineno} of {Path(own.filename).name}" for own in frames[-1:]]
+    return "".join([f"{type(error).__name__}: {error}".splitlines()[0], *places])
 
 
 @compiled()

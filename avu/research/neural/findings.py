@@ -142,14 +142,16 @@ def _verdict(report: Mapping[str, Any], kinds: Sequence[str]) -> Iterator[str]:
         floor = kls.pop("retrain")
         said += f" doing nothing has {number(kls['none'])} and the floor is {number(floor)}."
         for own in AmortizedScrub, AmortizedRepair:
-            alike = [n for n in kls if methods[n]["reads_retained"] == own.reads_retained]
+            alike = [
+                n for n in kls if n == "none" or methods[n]["reads_retained"] == own.reads_retained
+            ]
             said += f" {own.name} " + (
                 f"has {number(kls[own.name])}" if math.isfinite(kls[own.name]) else "failed"
             )
             if rivals := [name for name in alike if name != own.name]:
                 best = min(rivals, key=kls.__getitem__)
                 standing = "and loses to" if kls[best] < kls[own.name] else "and its best rival is"
-                said += f", {standing} {best} ({number(kls[best])})"
+                said += f", {standing} {'doing nothing' if best == 'none' else best} ({number(kls[best])})"
             said += "."
         yield said
     yield from (f"{name} failed: {row['error']}." for name, row in methods.items() if row["error"])

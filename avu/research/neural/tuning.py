@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,13 +21,17 @@ _WRECKED = 0.04
 
 
 def grids_of(
-    tuning: Mapping[str, Grid | None], built_in: Mapping[str, Scrub], own: Mapping[str, Scrub]
+    tuning: Mapping[str, Grid | None],
+    built_in: Mapping[str, Scrub],
+    own: Mapping[str, Scrub],
+    fixed: Mapping[str, Collection[str]] = {},
 ) -> dict[str, Grid]:
     """Checks the grids of a run.
 
     Args:
         tuning: `recipe.tuning`, which calls the field `lambda_` "lambda".
         built_in, own: The methods that it may name.
+        fixed: The fields that the config sets for each method. They leave its own grid.
 
     Returns:
         The grid of each method that takes part. A built-in one that has settings needs a grid.
@@ -43,6 +47,9 @@ def grids_of(
             field.name for field in dataclasses.fields(method) if field.name not in _NOT_TUNED
         ]
         keys, axes = {field.rstrip("_"): field for field in fields}, tuning.get(name) or method.grid
+        if both := [key for key in tuning.get(name) or () if key in fixed.get(name, ())]:
+            raise InputError(f"method.{name}.{both[0]} is set, so recipe.tuning cannot tune it")
+        axes = {key: values for key, values in axes.items() if key not in fixed.get(name, ())}
         named = {key.rstrip("_") for key in axes}
         if name in built_in and keys and not axes:
             continue
