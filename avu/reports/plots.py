@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from avu.certificates.certificate import Certificate
-from avu.reports.glossary import FOR_EXACT_POSTERIOR, label, title
+from avu.reports.glossary import FOR_EXACT_POSTERIOR, title
+from avu.reports.glossary import label as label_of
 from avu.reports.report import Contours, Line, Marginal, Plot, Report
 from avu.reports.text import figure_name, is_rate
 
@@ -32,7 +33,7 @@ _COLOURS = {
     "fine_tuning": "#1b7837", "neggrad_plus": "#9467bd", "scrub_kd": "#8c564b",
     "scrub_rewind": "#c49c94", "short_retrain": "#393b79",
 }  # fmt: skip
-_LABELLED = {label(name): colour for name, colour in _COLOURS.items()}
+_LABELLED = {label_of(name): colour for name, colour in _COLOURS.items()}
 _SPARE_COLOURS = ("#17becf", "#8c564b", "#9467bd", "#bcbd22", "#0072b2", "#e377c2")
 _STYLE: Any = {
     "text.parse_math": False,  # column names are users' text, where a dollar sign is no formula

@@ -105,9 +105,9 @@ def _warn_of_missing_rows(
     found = GroupSizes.of(prep.codes(given)[:, prep.outermost] if given else asked[:0])
     if short := np.count_nonzero(found.sizes_of(asked) < held.sizes_of(asked)):
         warn(
-            f"the model keeps no effects of {prep.model.factors[prep.outermost].label!r}, but works "
-            f"them out from each group's rows. {short} of its groups lack some or all of theirs "
-            f"here, so their effects are nearer to the prior; {remedy}"
+            f"the model keeps no effects of {prep.model.factors[prep.outermost].label!r}, but "
+            f"works them out from each group's rows. {short} of its groups lack some or all of "
+            f"theirs here, so their effects are nearer to the prior; {remedy}"
         )
 
 

@@ -28,8 +28,8 @@ class Pools:
         """Sums whole groups, or gives None if that would take more than `most` numbers.
 
         Args:
-            groups, z, columns: Each row's group, its Z and its C. A group's sums are rounded, so its
-                rows must always come in the same order.
+            groups, z, columns: Each row's group, its Z and its C. A group's sums are rounded, so
+                its rows must always come in the same order.
             most: The limit.
         """
         places = np.unique(groups, return_inverse=True)[1]

@@ -58,7 +58,7 @@ def _pairwise(size: int) -> tuple[tuple[tuple[float, ...], float], ...]:
 
 
 def rule_of_scales(size: int, rough: bool) -> Rule:
-    """Gives the nodes for so many scales. A rough rule has two on each axis, and only starts a fit."""
+    """Gives the nodes for so many scales. A rough rule, which starts a fit, has two an axis."""
     if rough:
         return Rule(
             size**0.5 * np.vstack([np.eye(size), -np.eye(size)]), np.full(2 * size, 0.5 / size)

@@ -6,6 +6,7 @@ dependence between groups, so the work is linear in the number of groups.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -226,7 +226,7 @@ class Mixed(Family):
         return averaged(loss, mean, covariance, rule, self.scales_target)
 
     def _loss(self, centre: Vector, rows: Rows) -> Callable[[Vector], tuple[Scalar, Matrix]]:
-        """Gives the loss and its Hessian in b as a function of the parameters, for b near `centre`."""
+        """Gives the loss and its Hessian in b as a function of parameters near this b."""
         p, groups = len(centre), self.nesting(rows)
 
         def by_quadrature(point: Vector) -> tuple[Scalar, Matrix]:

@@ -268,7 +268,7 @@ def _losses(model: NeuralClassifier, noised: NoisyWeights, rows: Rows, seed: Cod
 
 
 def _described(error: Exception, method: Scrub | None) -> str:
-    """Gives an error's first line, and the last line of the method's own code that it came through."""
+    """Gives an error's first line, and where in the method's own file it arose."""
     files = {
         own.__code__.co_filename for own in vars(type(method)).values() if inspect.isfunction(own)
     }

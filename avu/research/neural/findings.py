@@ -151,7 +151,8 @@ def _verdict(report: Mapping[str, Any], kinds: Sequence[str]) -> Iterator[str]:
             if rivals := [name for name in alike if name != own.name]:
                 best = min(rivals, key=kls.__getitem__)
                 standing = "and loses to" if kls[best] < kls[own.name] else "and its best rival is"
-                said += f", {standing} {'doing nothing' if best == 'none' else best} ({number(kls[best])})"
+                rival = "doing nothing" if best == "none" else best
+                said += f", {standing} {rival} ({number(kls[best])})"
             said += "."
         yield said
     yield from (f"{name} failed: {row['error']}." for name, row in methods.items() if row["error"])
