@@ -245,7 +245,8 @@ before = dict(jax.config.values)
 model.forget("rows.csv")
 assert not before["jax_enable_x64"] and before.items() <= jax.config.values.items()
 assert not {"wandb", "hydra", "matplotlib"} & set(sys.modules)
-[getattr(avu, name) for name in avu.__all__ if name != "estimators"]  # scikit-learn sets KMP_*
+for name in set(avu.__all__) - {"adopt", "estimators"}:  # scikit-learn sets KMP_*
+    getattr(avu, name)
 assert environment == os.environ, set(os.environ) - set(environment)
 assert not {"socket.connect", "socket.getaddrinfo", "socket.sendto"} & set(events)
 """

@@ -92,7 +92,7 @@ def test_a_summary_and_a_repair_can_be_traced():
         (lambda state: F.repair(MODEL, state, X, Y, passes=0), "at least 1"),
         (lambda state: F.learn(MODEL, X, np.where(Y, "yes", "no")), "must hold numbers"),
         (lambda state: F.unlearn(MODEL, state, X[:1], Y[:1], unlearner="polish"), "see repair"),
-        (lambda state: F.learn(F.model("poisson", D), X, Y, learner="mode"), "logistic"),
+        (lambda state: F.learn(F.model("probit", D), X, Y, learner="mode"), "logistic"),
         (lambda state: jax.jit(lambda x: F.learn(MODEL, x, Y, learner="mode"))(X), "be traced"),
     ],
 )

@@ -26,7 +26,7 @@ def school(n_groups=30, seed=0, sd=0.8):
     rng = np.random.default_rng(seed)
     a = np.repeat(np.arange(n_groups), rng.integers(6, 13, n_groups))
     n = len(a)
-    b, item, x = rng.integers(3, size=n), rng.integers(8, size=n), rng.normal(2, 1, n)
+    b, item, x = rng.integers(3, size=n), rng.integers(8, size=n), rng.normal(1.5, 1, n)
     t = sd * (rng.normal(size=n_groups)[a] + 0.7 * rng.normal(size=(n_groups, 3))[a, b])
     t += (0.4 + 0.3 * rng.normal(size=n_groups)[a]) * (x - 2) + 0.6 * rng.normal(size=8)[item]
     table = pd.DataFrame({"id": range(n), "a": [f"school{i}" for i in a], "b": b, "item": item})
@@ -98,13 +98,15 @@ def test_lme4s_terms_are_read_wherever_they_stand(terms, scales):
     ("formula", "options", "cause"),
     [
         ("y ~ x * (1 | a)", {}, "add each such term by itself"),
+        ("y ~ x + ( | a)", {}, "add each such term by itself"),
+        ("y ~ offset(x) + (1 | a)", {}, "name that with offset"),
         ("y ~ x + 1 | a", {}, "brackets around each term"),
         ("y ~ 0 + x + (1 | a)", {}, "has an intercept"),
         ("y ~ x + (1 | np.floor(x))", {}, "needs columns"),
         ("y ~ x + (1 | nothing)", {}, "nothing"),
         ("y ~ x + (1 | a) + (x | a)", {}, "'Intercept' twice"),
         ("y ~ x + (1 | id)", {}, "one row in every group"),
-        ("y ~ x + (I(x + 2000) | a)", {}, "centre the slope"),
+        ("y ~ x + (I(x + 2000) || a)", {}, "centre the slope"),
         ("y ~ x + (1 | a)", {"model": "gamma"}, "is for the linear"),
         ("y ~ x + (1 | a) + (1 | item)", {"learner": "nuts"}, "crossed factors keeps a Gaussian"),
         ("y ~ bs(x, df=4)", {}, "knots and both bounds"),
@@ -250,6 +252,62 @@ def test_a_variance_of_zero_is_an_ordinary_case():
     assert (summary["lower"][2:4] < 0.06).all() and (summary["upper"][2:4] < 0.5).all()
     receipt = model.forget(table[table.a == "school3"])
     assert model.certify(table[table.a != "school3"]).kl < min(receipt.kl_estimate, 0.01)
+
+
+def test_a_slope_far_from_zero_gives_the_model_of_the_centred_one(sleepstudy):
+    table, near = sleepstudy
+    far = avu.fit(
+        shifted := table.assign(Days=table.Days + 50), id="Subject", prior_scale=10, **SLEEP
+    )
+    assert "log_sd(Intercept at Days=56|Subject)" in far.posterior.names
+    own, other = far.summary(), near.summary()
+    for name in ("Days", "sd(Days|Subject)", "sigma"):
+        np.testing.assert_allclose(own.loc[name], other.loc[name], rtol=0.12)
+    assert own.loc["cor(Intercept,Days|Subject)", "upper"] < -0.95
+    np.testing.assert_allclose(far.predict(shifted)["mean"], near.predict(table)["mean"], atol=6)
+    effects, (_, plain) = far.group_effects(shifted), next(near.group_effects(table).iterrows())
+    assert effects.iloc[0, :2] @ [1, 55] == pytest.approx(plain[:2] @ [1, 5], abs=4)
+
+
+def test_factors_that_the_rows_nest_are_fitted_as_nested():
+    table = school(40).assign(room=lambda own: own.a + own.b.astype(str))
+    table.loc[0, "y"] = np.nan
+    options = {"model": "linear", "id": "id", "missing": "drop"}
+    model = avu.fit(table, formula="y ~ x + (1 | a) + (1 | room)", **options)
+    spelt = avu.fit(table, formula="y ~ x + (1 | a/b)", **options)
+    np.testing.assert_allclose(model.posterior.mean, spelt.posterior.mean, rtol=1e-5)
+    assert model.forget(table[table.a == "school0"]).n_erased == (table.a == "school0").sum() - 1
+    with pytest.raises(avu.InputError, match="would make them crossed"):
+        model.learn(table[-1:].assign(id=-1, a="new"))
+
+
+def test_nearly_nested_factors_are_fitted_as_the_nested_ones_are():
+    table = data("lme4", "Pastes")
+    formula, model = "strength ~ (1 | batch) + (1 | sample)", {"model": "linear", "id": "rownames"}
+    nested = avu.fit(table, formula=formula, **model).summary()
+    table.loc[0, "batch"] = "B"
+    crossed = avu.fit(table, formula=formula, **model).summary()
+    assert ((crossed["mean"] - nested["mean"]).abs() < 0.6 * nested["sd"]).all()
+
+
+def test_pairs_that_nearly_always_agree_have_the_posterior_of_a_grid():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(300), 2)
+    y = rng.logistic(size=600) < -3 + 8 * rng.normal(size=300)[g]
+    summary = avu.fit(pd.DataFrame({"g": g, "y": y * 1}), formula="y ~ (1 | g)", id="g").summary()
+    b, s = np.meshgrid(np.linspace(-14, 0, 90), np.linspace(1.2, 3.6, 90))
+    v = np.linspace(-7, 7, 1401)
+    p, counts = expit(b[..., None] + np.exp(s)[..., None] * v), np.bincount(y.reshape(-1, 2).sum(1))
+    density = stats.norm.logpdf(b, 0, 10) + stats.norm.logpdf(s, np.log(0.5), 1.5)
+    for k, count in enumerate(counts):
+        density += count * np.log((p**k * (1 - p) ** (2 - k)) @ stats.norm.pdf(v))
+    exact = [np.average(own, weights=np.exp(density - density.max())) for own in (b, np.exp(s))]
+    assert ((summary["mean"] - exact).abs() < 0.25 * summary["sd"]).all()
+
+
+def test_a_target_that_is_constant_within_groups_is_named():
+    table = school(40).assign(y=lambda own: own.groupby("a").y.transform("first"))
+    with pytest.raises(avu.ConvergenceError, match="hardly varies within the groups of 'a'"):
+        avu.fit(table, formula="y ~ x + kind + (1 | a)", model="linear")
 
 
 def test_effects_and_predictions_follow_the_groups_rows(sleepstudy):

@@ -358,7 +358,7 @@ def test_features_as_columns_lists_arrays_and_files_give_one_model(tmp_path, mon
     ("change", "options", "message"),
     [
         ({}, {"standardize": True}, "does not standardise.*divide the columns"),
-        ({}, {"model": "poisson"}, "fits logistic, softmax, ridge"),
+        ({}, {"model": "probit"}, "fits logistic, softmax"),
         ({}, {"noise": 0}, "positive standard deviation"),
         ({}, {"noise": "0.1"}, "positive standard deviation"),
         ({}, {"noise": 0.1, "learner": "variational"}, "are for learner='mode'"),

@@ -1,6 +1,7 @@
 """A network that returns a distribution of its own: its training, its report and its limits."""
 
 import json
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,12 @@ from flax import nnx
 
 import avu
 from avu import functional as F
+from avu.core.gaussian import Gaussian, matched_noise
+from avu.core.rows import Rows
+from avu.learners.variational import free_energy
 from avu.research.experiments.jobs import train_job
 from avu.research.experiments.launch import composed
+from avu.research.training.objective import sampled_eubo
 from tests.conftest import ROOT
 from tests.problems import customers
 from tests.test_flow import LOGISTIC, table
@@ -78,6 +83,18 @@ def test_erasure_cubic_is_the_cubic_step_and_a_distribution_comes_back_in_the_in
         F.unlearn(LOGISTIC, state, x[:6], y[:6], unlearner=Closed("short"))
     with pytest.raises(avu.InputError, match="needs statistic=cubic"):
         F.unlearn(LOGISTIC, state.lowered("gaussian"), x[:6], y[:6], unlearner=Closed())
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_sampled_eubo_of_a_gaussian_is_its_free_energy():
+    rows, prior = Rows.of(*table()), LOGISTIC.prior.dense()
+    fitted = F.learn(LOGISTIC, *table())[0].posterior
+    q = Gaussian(fitted.mean + 0.1, 2 * fitted.precision)
+    draws = q.draws(matched_noise(np.random.default_rng(0), 20_000, len(q.mean)))
+    requests = SimpleNamespace(prior=jax.tree.map(lambda part: part[None], prior))
+    task = SimpleNamespace(requests=requests, retained=rows)
+    eubo = sampled_eubo(LOGISTIC.likelihood, task, draws, jax.vmap(q.log_density)(draws))[0]
+    assert eubo == pytest.approx(free_energy(LOGISTIC.likelihood, prior, rows, q).value, abs=0.01)
 
 
 def test_a_stored_model_refuses_a_distribution_that_it_cannot_keep():

@@ -198,7 +198,7 @@ def test_conf_names_each_built_in_part_by_a_name_that_resolves():
 def test_an_evaluation_reports_every_certificate_with_its_context(evaluation):
     report = strict(evaluation / "report.json")
     assert (report["setting"]["data"], report["setting"]["rows"]) == ("<b>table.csv", 240)
-    assert set(report["methods"]) == {"none", "newton", "cubic", "eubo", "avu", "retrain"}
+    assert set(report["methods"]) == {"none", "newton", "cubic", "eubo", "avu", "retrain", "nuts"}
     for row in report["methods"].values():
         assert (row["kl_max"] == "inf") == (row["kl_mean"] == "inf") == (row["failed"] > 0)
     own = {row["name"]: row for row in report["certificates"] if row["method"] == "avu"}
@@ -273,7 +273,7 @@ def test_the_page_works_in_a_browser(evaluation):
             page.eval_on_selector_all(
                 "img", "images => images.map(image => image.naturalWidth > 0)"
             )
-            == [True] * 6
+            == [True] * 7
         )
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
         page.set_viewport_size({"width": 390, "height": 800})

@@ -336,7 +336,8 @@ def test_a_formula_forgets_its_fill_values_and_its_reference_level():
     [
         ("y ~ center(age)", "learns from the rows"),
         ("y ~ I(age - age.mean())", "learns from the rows"),
-        ("y ~ bs(age, df=4)", "learns from the rows"),
+        ("y ~ bs(age, df=4)", "came from the rows"),
+        ("y ~ center(age)", "learns from the rows"),
         ("y ~ I(open('x'))", "not arithmetic"),
         ("y ~ np.log(age - 45)", r"row \d+.*is nan"),
         ("y ~ I(age * 1e40):I(spend * 1e40)", "term .* is not a number below"),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax import struct
 
-from avu.core.arrays import Vector, status_of
+from avu.core.arrays import Matrix, Vector, status_of
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.learner import Fit, Learner
@@ -20,6 +20,9 @@ from avu.statistics.state import State, Statistic
 # Chosen by hand. A fit takes 10 to 30 passes, and a step may raise the objective by so many nats,
 # since its gradient is a quadrature of its own.
 _MAX_PASSES, _SLACK = 150, 0.01
+# Also by hand: the values of g' S g at which the scales' coupling is first and last measured, and
+# the step of its differences.
+_NEAR, _SETTLED, _STEP = 1.0, 1e-5, 1e-4
 
 
 class CrossedLearner(Learner[Mixed]):
@@ -47,19 +50,28 @@ class CrossedLearner(Learner[Mixed]):
             start = np.concatenate([model.initial_mean(next(iter(rows))), effects])
         point, step, lowest, norm = start, 0 * start, math.inf, math.inf
         curvature: Any = None
+        coupling, measured_at = np.zeros(()), math.inf
         for n_passes in range(1, _MAX_PASSES + 1):  # noqa: B007
             try:
                 with np.errstate(all="ignore"):
-                    trial, value, gradient = self._at(model, prior, point + step, rows)
+                    trial, value, gradient, of_volume = self._at(model, prior, point + step, rows)
             except np.linalg.LinAlgError:
                 value = math.inf
             if not value < lowest + _SLACK:
                 step = step / 3
                 continue
-            point, lowest, curvature = trial.point, value, trial
+            point, lowest = trial.point, value
+            # It costs a pass for each scale, so it is renewed only as the search closes in.
+            if (
+                norm < _NEAR
+                and measured_at > _SETTLED
+                and (norm < measured_at / 30 or n_passes % 8 == 0)
+            ):
+                coupling, measured_at = self._coupling(trial, of_volume, rows), norm
+            curvature = trial.with_coupling(coupling)
             step, norm = newton_step(curvature, gradient), gradient @ curvature.solve(gradient)
             self.on_pass(norm)
-            if norm < FIT_ERROR / 10:
+            if norm < FIT_ERROR / 10 and measured_at <= _SETTLED:
                 break
         fit = Fit(None, status_of(norm < FIT_ERROR, norm < math.inf), n_passes, norm)
         n_groups = np.array(sum(float(part.weight.sum()) for part in rows))
@@ -67,15 +79,37 @@ class CrossedLearner(Learner[Mixed]):
 
     def _at(
         self, model: Mixed, prior: Gaussian, point: Vector, parts: list[Rows]
-    ) -> tuple[CrossedCurvature, float, Vector]:
-        """Makes one pass, for the curvature, the objective and its gradient."""
+    ) -> tuple[CrossedCurvature, float, Vector, Vector]:
+        """Makes one pass.
+
+        Returns:
+            The curvature, the objective, its gradient, and the log determinants' part of the
+            gradient in the scales.
+        """
         each = [Derivatives(model, self.levels, point, part) for part in parts]
         hessian = sum((own.hessian for own in each[1:]), each[0].hessian).toarray("C")
         curvature = CrossedCurvature(model, self.levels, prior, point, hessian)
         covariance, (value, gradient, _) = curvature.conditional[0], curvature.prior_terms
-        gradient = gradient + sum(own.gradient + own.smoothing_gradient(covariance) for own in each)
-        gradient[curvature.scales] += curvature.volume[1]
-        return curvature, value + curvature.volume[0] + sum(own.value for own in each), gradient
+        of_volume = np.sum([own.smoothing_gradient(covariance) for own in each], 0)
+        of_volume[curvature.scales] += curvature.volume[1]
+        value += curvature.volume[0] + sum(own.value for own in each)
+        gradient = gradient + of_volume + sum(own.gradient for own in each)
+        return curvature, value, gradient, of_volume[curvature.scales]
+
+    def _coupling(self, at: CrossedCurvature, of_volume: Vector, parts: list[Rows]) -> Matrix:
+        """Gives what `volume` lacks of the log determinants' Hessian, by finite differences.
+
+        That is their dependence on the scales which the rows read. It is large where the factors
+        are nearly nested, since their variances then trade off.
+        """
+        known = at.relative.T @ at.volume[2] @ at.relative
+        whole, read = known.copy(), np.flatnonzero(~at.model.of_kept)
+        for i in read:
+            moved = at.point + _STEP * (np.arange(at.size) == at.scales.start + i)
+            whole[i] = whole[:, i] = (
+                self._at(at.model, at.prior, moved, parts)[3] - of_volume
+            ) / _STEP
+        return whole - known
 
 
 def newton_step(curvature: CrossedCurvature, gradient: Vector) -> Vector:

@@ -30,10 +30,12 @@ class Family(Coding, Expectations):
     Attributes:
         built_in: False for a NumPyro program, which sets its own prior and reads raw columns.
         packaged: False if its code is a user's, which can change without its name changing.
+        unit: What its independent terms are called in a message.
     """
 
     built_in: ClassVar[bool] = True
     packaged: ClassVar[bool] = True
+    unit: ClassVar[str] = "rows"
 
     @property
     def lineage(self) -> str:

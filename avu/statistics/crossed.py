@@ -66,6 +66,11 @@ class CrossedCurvature(Curvature):
     def without(self, model: Any, point: Vector, rows: Rows) -> Self:
         return self.less(Derivatives(self.model, self.levels, point, rows))
 
+    def with_coupling(self, coupling: Matrix) -> Self:
+        """Adds to the stored Hessian in the scales, in place, before that part has been read."""
+        self.hessian[self.scales, self.scales] += coupling
+        return self
+
     def less(self, groups: Derivatives) -> Self:
         """Gives it without the Hessian of some groups, in a new array."""
         hessian, entries = self.hessian.copy(), groups.hessian.tocoo()

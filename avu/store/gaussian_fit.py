@@ -22,8 +22,9 @@ from avu.models.mixed.model import Mixed
 from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.sketch import MAX_ENTRIES, MAX_SKETCHED_PARAMETERS, largest_rank
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
-from avu.store.degenerate import refuse_degenerate
+from avu.store.degenerate import refuse_degenerate, require_accurate_quadrature
 from avu.store.draws import Sampling, exact_draws, gaussian_like, import_draws
+from avu.store.grouping import MixedPreprocessor
 from avu.store.preprocessor import Preprocessor
 from avu.tables.table import check_limit, whole
 
@@ -78,6 +79,8 @@ def fit_state(
         if fit.status != Status.OK and not prep.program:
             refuse_degenerate(prep, raw)
         require_ok(fit.status, "the fit")
+    if isinstance(prep, MixedPreprocessor) and not prep.model.kept:
+        require_accurate_quadrature(prep, raw, state)
     if per_chain:
         draws = exact_draws(prep, rows, state.posterior, per_chain, seed)
     return replace(state, n_rows=np.array(prep.total_weight), draws=draws)

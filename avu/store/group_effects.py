@@ -133,8 +133,9 @@ def _conditional(snapshot: Snapshot, raw: Rows) -> Float[np.ndarray, "2 n 1+q"]:
     if len(raw.y):
         parts = in_whole_groups(model, prep.arranged(raw, prep.design(raw)))
         size, levels = padded_size(max(len(part.y) for part in parts)), prep.n_levels
+        back = [factor.uncentring for factor in model.factors]
         found = [
-            np.asarray(_averaged(model.sized_for(parts), levels, draws, part.padded(size)))
+            np.asarray(_averaged(model.sized_for(parts), levels, back, draws, part.padded(size)))
             for part in parts
         ]
         pieces = [own[:, : len(part.y)] for own, part in zip(found, parts, strict=True)]
@@ -143,7 +144,9 @@ def _conditional(snapshot: Snapshot, raw: Rows) -> Float[np.ndarray, "2 n 1+q"]:
 
 
 @compiled(0, 1)
-def _averaged(model: Mixed, levels: tuple[int, ...], draws: Vectors, rows: Rows) -> Array:
+def _averaged(
+    model: Mixed, levels: tuple[int, ...], uncentring: list[Array], draws: Vectors, rows: Rows
+) -> Array:
     """Averages over the draws, by the law of total variance.
 
     Given a draw, the integrated effects are taken to be Gaussian about their mode. That is exact
@@ -170,8 +173,8 @@ def _averaged(model: Mixed, levels: tuple[int, ...], draws: Vectors, rows: Rows)
             roots[i] = jnp.einsum("ab,bnc->nac", root, spread[at])
         predictor += integrand.shifts(mode)[:, 0]
         variance += (integrand.shifts(spread) ** 2).sum(1)
-        variances = [(roots[i] ** 2).sum(2) for i in sorted(roots)]
-        mean = jnp.column_stack([predictor, *(means[i] for i in sorted(means))])
+        variances = [((back @ roots[i]) ** 2).sum(2) for i, back in enumerate(uncentring)]
+        mean = jnp.column_stack([predictor, *(means[i] @ m.T for i, m in enumerate(uncentring))])
         return mean, jnp.column_stack([variance, *variances])
 
     def add(sums: Any, draw: Vector) -> tuple[Any, None]:

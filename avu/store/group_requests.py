@@ -8,7 +8,7 @@ import numpy as np
 from avu.core.arrays import PerRow
 from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.store.grouping import GroupSizes, MixedPreprocessor
+from avu.store.grouping import GroupSizes, MixedPreprocessor, are_nested
 from avu.store.ledger import Ledger
 from avu.store.recognition import Recognised, located_among
 from avu.store.row_index import Digests
@@ -40,6 +40,7 @@ def changed_groups(
     touched = GroupSizes.of(prep.codes(rows)[:, prep.outermost])
     others = prep.groups[prep.outermost].sizes_of(touched.codes) - touched.sizes * bool(erased)
     if not (count := int(others.sum())):
+        _require_nested(prep, rows, rows.take(slice(0)))
         return rows, len(touched.codes), []
     shared, label = touched.codes[others > 0], prep.model.factors[prep.outermost].label
     leaving = erased.digests if erased else None
@@ -52,8 +53,24 @@ def changed_groups(
             f"the request changes {len(shared)} groups of {label!r} that have {count} other rows "
             f"in the model, and a group is updated from all its rows; nothing was changed. {lack}"
         )
+    _require_nested(prep, rows, found)
     note = f"read other rows of the groups of {label!r} that the request changed"
     return joined(rows, found, found._replace(weight=-found.weight)), len(touched.codes), [note]
+
+
+def _require_nested(prep: MixedPreprocessor, rows: Rows, others: Rows) -> None:
+    """Refuses rows that would put an inner group into a second outer one."""
+    joining, old = prep.codes(rows)[rows.weight < 0], prep.codes(others)
+    together = all(
+        (GroupSizes.of(old[:, i]).sizes_of(own) == prep.groups[i].sizes_of(own)).all()
+        for i, own in enumerate(joining.T)
+        if i in prep.integrated
+    )
+    if not (together and are_nested(np.vstack([joining, old]), prep.integrated)):
+        raise InputError(
+            "the model's factors are nested, and these rows would make them crossed; refit on the "
+            "whole table with --allow-changes"
+        )
 
 
 def rows_of_groups(

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -33,8 +33,9 @@ from avu.tables.table import MAX_PARAMETERS, check_limit, whole
 MEDIAN_SD, LOG_SD_SCALE, CORRELATION_SCALE = 0.5, 1.5, 0.8
 # Chosen by hand: the most scales, fixed effects and pooled sums, and the rows in one compiled call.
 _MAX_SCALES, _MAX_FIXED, _MAX_POOLED, _PART = 16, 500, 20_000, 2**14
-# A column whose mean is more standard deviations from zero than this has no data near zero.
-_FAR = 30.0
+# Chosen by hand, in standard deviations: a column whose mean is further from zero than the first is
+# centred, and one that is past the second has no data anywhere near zero.
+_OFF_CENTRE, _FAR = 2.0, 30.0
 
 
 class GroupSizes(NamedTuple):
@@ -70,13 +71,16 @@ class MixedPreprocessor(Preprocessor):
 
     Attributes:
         groups: The sizes of each factor's groups, in the formula's order.
-        eliminated: If the factors are crossed, the place of the one that is integrated out.
+        integrated: As for `Mixed`.
+        centres: For each column whose slope is centred, where. These two are chosen at a fit or a
+            refit, and a request leaves them as they are.
         pools: For a linear model with one factor whose groups have few designs. It then keeps
             `cross_products` too, and otherwise neither.
     """
 
     groups: tuple[GroupSizes, ...] = ()
-    eliminated: int = 0
+    integrated: tuple[int, ...] = (0,)
+    centres: Mapping[str, float] = field(default_factory=dict)
     pools: Pools | None = None
 
     @classmethod
@@ -84,11 +88,37 @@ class MixedPreprocessor(Preprocessor):
         cls, settings: Settings, schema: Schema, raw: Iterable[Rows], own_model: Any = None
     ) -> Self:
         prep = super().of(settings, schema, raw, own_model)
-        prep = replace(prep, eliminated=int(np.argmax([len(own.codes) for own in prep.groups])))
+        prep = replace(prep, integrated=prep._to_integrate(raw), centres=prep._centres())
         prep._require_supported()
         return prep._with_pools(
             prep._pooled(whole(raw), prep._room) if prep.cross_products else None
         )
+
+    def _to_integrate(self, raw: Iterable[Rows]) -> tuple[int, ...]:
+        """Gives all the factors if the rows show them to be nested, and otherwise the largest."""
+        model, terms = self.model, list(self.terms.values())
+        sizes = [(len(own.codes), len(terms[i][0].columns)) for i, own in enumerate(self.groups)]
+        chain = tuple(sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True))
+        affordable = model.scales_target or sum(own.size for own in model.factors) <= MAX_EFFECTS
+        nested = (
+            chain[1:] and affordable and are_nested(np.vstack(list(map(self.codes, raw))), chain)
+        )
+        return chain if nested else chain[:1]
+
+    def _centres(self) -> dict[str, float]:
+        """Centres each column that is far from zero, at a round number that says little of a row.
+
+        Otherwise a group's intercept would be an extrapolation, and almost a function of its slope.
+        """
+        moments = dict(zip(self.schema.terms, np.transpose(self.sums.moments())[1:], strict=False))
+        centres = {}
+        for term in self.schema.groups:
+            for name in (own[0][0] for own in term.slopes if term.intercept and len(own) == 1):
+                mean, spread = moments.get((name, None), (0.0, 0.0))
+                if term.correlated and abs(mean) > _OFF_CENTRE * spread > 0:
+                    step = 2.0 ** round(math.log2(spread))
+                    centres[name] = round(mean / step) * step
+        return centres
 
     @property
     def _sums_suffice(self) -> bool:
@@ -153,16 +183,19 @@ class MixedPreprocessor(Preprocessor):
                 "a formula with group terms is for the linear, logistic, probit and poisson "
                 "models, and not for learner='mode'; write any other hierarchy in NumPyro"
             )
-        factors, sets = [], [set(own[0].columns) for own in self.terms.values()]
+        factors = []
         for terms in self.terms.values():
             names = [list(self._columns(term).values()) for term in terms]
             pairs = zip(terms, map(len, names), strict=True)
             blocks = [size for term, n in pairs for size in ([n] if term.correlated else [1] * n)]
-            label = ":".join(terms[0].columns)
-            factors.append(Factor(tuple(blocks), label, tuple(itertools.chain(*names))))
-        chain = sorted(range(len(sets)), key=lambda i: -len(sets[i]))
-        nested = all(sets[inner] > sets[outer] for inner, outer in itertools.pairwise(chain))
-        return Mixed(base, tuple(factors), tuple(chain) if nested else (self.eliminated,))
+            label, centres = ":".join(terms[0].columns), sum(map(self._centres_of, terms), ())
+            factors.append(Factor(tuple(blocks), label, tuple(itertools.chain(*names)), centres))
+        return Mixed(base, tuple(factors), self.integrated)
+
+    def _centres_of(self, term: GroupTerm) -> tuple[float, ...]:
+        """Centring leaves a model the same only if the slope is correlated with an intercept."""
+        centres = self.centres if term.intercept and term.correlated else {}
+        return tuple(centres.get(name, 0.0) for name in self._columns(term).values())
 
     @property
     def outermost(self) -> int:
@@ -214,6 +247,7 @@ class MixedPreprocessor(Preprocessor):
         """Gives the columns that each group term's effects multiply."""
         return [
             replace(self.schema, formula=term.slopes).multiplied(raw).x[:, not term.intercept :]
+            - self._centres_of(term)
             for terms in self.terms.values()
             for term in terms
         ]
@@ -319,16 +353,22 @@ class MixedPreprocessor(Preprocessor):
         check_limit(kept, MAX_PARAMETERS, "effects of the smaller factors", remedy)
 
     def require_centred_slopes(self) -> None:
-        """Refuses a slope whose group's intercept would be an extrapolation far from every row."""
+        """Refuses a slope that is to be independent of an intercept which is far from every row."""
         moments = dict(zip(self.schema.terms, np.transpose(self.sums.moments())[1:], strict=False))
         for term in self.schema.groups:
             for name in (own[0][0] for own in term.slopes if term.intercept and len(own) == 1):
                 centre, spread = moments.get((name, None), (0.0, 0.0))
-                if abs(centre) > _FAR * spread > 0:
+                if not term.correlated and abs(centre) > _FAR * spread > 0:
                     raise InputError(
                         f"a group's intercept is its effect where {name!r} is 0, which is far from "
                         f"every row; centre the slope, as in I({name} - {centre:.4g})"
                     )
+
+
+def are_nested(codes: Design, chain: Sequence[int]) -> bool:
+    """Says whether each group of these factors, from the innermost, lies within one of the next."""
+    pairs = (codes[:, list(pair)] for pair in itertools.pairwise(chain))
+    return all(len(np.unique(own, axis=0)) == len(np.unique(own[:, 0])) for own in pairs)
 
 
 def in_whole_groups(model: Mixed, rows: Rows) -> Sequence[Rows]:

@@ -57,7 +57,8 @@ def snapshot_parts(snapshot: Snapshot) -> Parts:
         pools = prep.pools and [(key, own.packed()) for key, own in prep.pools.sums.items()]
         header["groups"] = {
             "terms": prep.schema.groups,
-            "eliminated": prep.eliminated,
+            "integrated": prep.integrated,
+            "centres": prep.centres,
             "pools": pools,
         }
         arrays |= {f"groups/{i}": np.array(sizes, float) for i, sizes in enumerate(prep.groups)}
@@ -142,7 +143,9 @@ def _with_groups(prep: Preprocessor, header: Any, arrays: dict[str, Any]) -> Mix
     given = stored(
         replace(prep, schema=replace(prep.schema, groups=terms)), [own.name for own in fields(prep)]
     )
-    mixed = MixedPreprocessor(**given, groups=groups, eliminated=header["eliminated"])
+    mixed = MixedPreprocessor(
+        **given, groups=groups, **read(header, ("integrated", "centres"), frozen)
+    )
     if not header["pools"]:
         return mixed
     width = 1 + mixed.model.factors[0].size * (mixed.n_columns + 1)

@@ -74,6 +74,10 @@ def requested(
         )
     if ids is None:
         check_reference(ledger, reference, table := read_as_it_is(rows))
+        if (schema := ledger.schema).groups and schema.missing == "drop":
+            # A whole group comes with the rows that the fit dropped. If it had learnt one of those,
+            # the group would be found to be incomplete.
+            table = table.take(np.flatnonzero(~schema.incomplete(schema.with_factors(table))))
         found = recognise(ledger, table, unknown == "skip")
     else:
         require_no_id(reference, wanted := requested_ids(ledger, ids))

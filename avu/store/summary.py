@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _WORK, _FEWEST_PIECES, _MOST_PIECES, _PIECE = 2**33, 4, 16, 2048
 # Chosen by hand: the most that rounding may move a draw, in standard deviations.
 _RESOLVED = 0.02
+_FURTHEST = 4.0
 
 
 def distribution(snapshot: Snapshot, family: Any) -> "Distribution":
@@ -77,7 +78,10 @@ def summary(snapshot: Snapshot, level: float) -> "pd.DataFrame":
         # The Gaussian's ends are known, so the same noise unbent shows most of the sampling error.
         plain = flow.mean + noise @ flow.root.T
         ends += np.quantile(draws, tails, axis=0) - np.quantile(plain, tails, axis=0)
-        mean, sd = draws.mean(0), draws.std(0)
+        # Where a scale is poorly known, a mixed model's flow throws a few draws much too far.
+        reach = _FURTHEST * sd if prep.schema.groups else np.inf
+        tamed = draws.clip(mean - reach, mean + reach)
+        mean, sd = tamed.mean(0), tamed.std(0)
     elif prep.schema.groups:
         noise = matched_noise(np.random.default_rng(0), pieces * _PIECE, mean.size)
         draws = prep.to_raw(snapshot.skewed(state.mean + state.curvature.sample(noise)))

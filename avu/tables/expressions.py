@@ -262,8 +262,12 @@ class _Reader(NamedTuple):
         match node:
             case ast.Subscript(ast.Call() as call, ast.Constant(int(i))) if own := Spline.of(call):
                 return self._spline(own, i, self.value(call.args[0]))
+            case ast.Call(func=ast.Name(id="offset")):
+                raise self._refusal("put it in a column of its own, and name that with --offset")
             case ast.Call(func=ast.Name(id="cbind")):
-                raise self._refusal("put the successes before the ~, and name the trials")
+                raise self._refusal(
+                    "put the successes before the ~, and name the trials with --trials"
+                )
             case ast.Constant(value=bool() as truth) if self.table.rules > FIRST_RULES:
                 return np.bool_(truth)
             case ast.Constant(value=int() | float() as number):

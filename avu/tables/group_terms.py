@@ -65,7 +65,12 @@ def split_off(text: str) -> tuple[str, list[tuple[str, bool, str]]]:
         elif mark == ")" and not depth and bars:
             before, after = text[done:start].rstrip(), text[at + 1 :].lstrip()
             added = before.endswith(("+", "~")) and after[:1] in ("", "+", "-")
-            if not (added and "~" in text[:start] and bars[-1] - bars[0] < 2):
+            if not (
+                added
+                and "~" in text[:start]
+                and bars[-1] - bars[0] < 2
+                and text[start + 1 : bars[0]].strip()
+            ):
                 raise InputError(
                     f"cannot read the formula's {text[start : at + 1]}; add each such term by "
                     "itself, as in 'y ~ x + (1 + x | subject) + (1 | item)'"

@@ -123,10 +123,9 @@ class CrossedStep(Unlearner[Any]):
         weights of these terms were fitted to 840 requests on simulated tables.
         """
         model, at, moves = start.model, start.scales, step[start.scales]
-        own, kept = np.zeros((2, len(moves)), bool)
-        for i, span in enumerate(model.spans):
-            (kept if i in model.kept else own)[span] = True
-        sds = np.linalg.inv(start.of_scales).diagonal() ** 0.5
+        kept, own = model.of_kept, np.zeros(len(moves), bool)
+        own[model.spans[model.integrated[0]]] = True
+        sds = (covariance := np.linalg.inv(start.of_scales)).diagonal() ** 0.5
         # The shares of their precision that the kept effects, and the groups' own, have from rows.
         informed = (start.conditional[0].diagonal() * start.hessian.diagonal())[at.stop :].clip(
             0, 1
@@ -139,13 +138,19 @@ class CrossedStep(Unlearner[Any]):
         stale += 0.4 * (
             length * sds[own].max() * of_groups**0.5 + np.linalg.norm(moves[kept]) * loose
         )
+        # Where the factors are nearly nested their variances trade off, and that coupling is stale.
+        coupling = np.abs(covariance / np.outer(sds, sds))[kept][:, own].max()
+        stale += 2.5 * coupling * np.linalg.norm(moves[kept]) * loose
+        # A fixed effect that goes gives back a degree of freedom, and each group has a share of one.
+        gone, part = len(self.recoding.unread) - at.stop, abs(rows.weight.sum()) / n_groups
+        stale += (0.5 * gone + part) * sds[~kept].max()
         if model.scales_target:
             stale += 0.1 * abs(moves[-1]) * resting
         else:
             stale += 1.7 * abs(step[0]) * (at.stop + informed @ informed) ** 0.5
             stale += length * (0.05 + 0.45 * share)
             stale += 0.2 * share * (np.abs(rows.weight).sum() / n_groups) ** 0.5
-        return float(1.25 * stale * (1 + loose / 4) * (1 + length**2 / 30) ** 0.5)
+        return float(1.5 * stale * (1 + loose / 4) * (1 + length**2 / 30) ** 0.5)
 
 
 def _rows_gradient(curvature: CrossedCurvature) -> Vector:
@@ -154,11 +159,8 @@ def _rows_gradient(curvature: CrossedCurvature) -> Vector:
     The rows do not read the kept factors' scales. So the condition in those gives the gradient of
     `volume`, which has a part in sigma.
     """
-    model, gradient = curvature.model, -curvature.prior_terms[1]
-    of_scales, of_volume = gradient[curvature.scales], np.zeros(len(model.log_sds))
-    for i in model.kept:
-        of_volume[model.spans[i]] = of_scales[model.spans[i]]
-    of_scales -= of_volume @ curvature.relative
+    gradient, at = -curvature.prior_terms[1], curvature.scales
+    gradient[at] -= (gradient[at] * curvature.model.of_kept) @ curvature.relative
     return gradient
 
 

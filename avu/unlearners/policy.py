@@ -149,7 +149,7 @@ class Policy(Unlearner[Family]):
             notes.append("your own network needs third derivatives, which this model now lacks")
         if fallback:
             on = network and network.provenance
-            reason = _REASONS[Fallback(int(fallback))].format(on=on)
+            reason = _REASONS[Fallback(int(fallback))].format(on=on).replace("rows", model.unit)
             notes.append(f"fell back to {_closed_form(state).name}: {reason}")
         return notes
 

@@ -30,6 +30,7 @@ class Nesting:
 
     def __init__(self, codes: Design, widths: Sequence[int], weight: PerRow, limit: int | None):
         changes = jnp.concatenate([jnp.zeros_like(codes[:1], bool), codes[1:] != codes[:-1]])
+        changes = jnp.cumsum(changes[:, ::-1], 1)[:, ::-1] > 0  # an outer group ends its inner ones
         self.of_rows, self.size = jnp.cumsum(changes, 0).T, min(limit or len(codes), len(codes))
         self.widths, self.depths = widths, np.repeat(np.arange(len(widths)), widths).tolist()
         blank = jnp.zeros(self.size, int)

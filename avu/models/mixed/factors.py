@@ -1,6 +1,7 @@
 """A grouping factor, and the parameters of the covariance that its effects share."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,8 @@ class Factor:
     Attributes:
         blocks: The sizes of the runs of effects that are correlated with one another.
         label, names: What the factor and its effects are called.
+        centres: What is subtracted from each effect's column, if anything. The intercept among the
+            parameters is then a group's effect at those values.
 
     References:
         Lewandowski, Kurowicka and Joe (2009), Generating random correlation matrices based on vines
@@ -30,6 +33,7 @@ class Factor:
     blocks: tuple[int, ...]
     label: str = field(default="", compare=False)
     names: tuple[str, ...] = field(default=(), compare=False)
+    centres: tuple[float, ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:
@@ -61,18 +65,29 @@ class Factor:
             lines.append(xp.stack(line, -1))
         return xp.stack(lines, -2)
 
+    @property
+    def uncentring(self) -> np.ndarray:
+        """The matrix that moves the intercept among some effects to where every column is zero."""
+        matrix = np.eye(self.size)
+        if any(self.centres):
+            matrix[self.names.index("Intercept")] -= self.centres
+        return matrix
+
     def natural(self, scales: np.ndarray) -> dict[str, np.ndarray]:
         """Gives the standard deviations and the correlations by name, for draws of the scales."""
-        root = np.asarray(self.root(scales))
-        covariance, sds = root @ root.mT, np.exp(scales[..., : self.size])
+        root = self.uncentring @ np.asarray(self.root(scales))
+        covariance, sds = root @ root.mT, np.linalg.norm(root, axis=-1)
         correlations = [covariance[..., a, b] / sds[..., a] / sds[..., b] for a, b in self.pairs]
-        return dict(zip(self._named("sd", "cor"), [*sds.T, *correlations], strict=True))
+        return dict(zip(self._named("sd", "cor", self.names), [*sds.T, *correlations], strict=True))
 
     @property
     def scale_names(self) -> list[str]:
         """Names the parameters of G."""
-        return self._named("log_sd", "atanh_cor")
+        at = [f"{name}={own:g}" for name, own in zip(self.names, self.centres, strict=False) if own]
+        moved = f"Intercept at {' and '.join(at)}"
+        names = [moved if at and name == "Intercept" else name for name in self.names]
+        return self._named("log_sd", "atanh_cor", names)
 
-    def _named(self, single: str, paired: str) -> list[str]:
-        pairs = [f"{paired}({self.names[a]},{self.names[b]}|{self.label})" for a, b in self.pairs]
-        return [*(f"{single}({name}|{self.label})" for name in self.names), *pairs]
+    def _named(self, single: str, paired: str, names: Sequence[str]) -> list[str]:
+        pairs = [f"{paired}({names[a]},{names[b]}|{self.label})" for a, b in self.pairs]
+        return [*(f"{single}({name}|{self.label})" for name in names), *pairs]

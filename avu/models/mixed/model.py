@@ -71,6 +71,8 @@ class Mixed(Family):
     n_groups: int | None = None
     rough: bool = False
 
+    unit = "groups"
+
     @property
     def name(self) -> str:  # type: ignore[override]
         return f"mixed {self.base.name}"
@@ -104,6 +106,12 @@ class Mixed(Family):
         """Where each factor's parameters lie among the scales."""
         ends = itertools.accumulate((factor.n_scales for factor in self.factors), initial=0)
         return list(itertools.starmap(slice, itertools.pairwise(ends)))
+
+    @property
+    def of_kept(self) -> np.ndarray:
+        """Marks the scales of the kept factors, which no row reads."""
+        marks = [np.full(own.n_scales, i in self.kept) for i, own in enumerate(self.factors)]
+        return np.concatenate([*marks, np.zeros(int(self.scales_target), bool)])
 
     @property
     def log_sds(self) -> np.ndarray:
@@ -283,6 +291,17 @@ class Mixed(Family):
             return groups.eliminated(scaled * jnp.exp(-2 * scales[-1]))
 
         return eliminate
+
+    def quadrature_error(self, parameters: Vector, rows: Rows) -> Vector:
+        """Gives the change in the loss's gradient that twice the nodes along each axis bring."""
+        p, groups = rows.x.shape[1], self.nesting(rows)
+
+        def change(point: Vector) -> Scalar:
+            integrand = self.integrand(rows.x @ point[:p] + rows.offset, point[p:], rows, groups)
+            gaps = Integral(integrand, finer=True).losses - Integral(integrand).losses
+            return jnp.sign(groups.weights) @ gaps
+
+        return jax.grad(change)(parameters)
 
     def sized_for(self, parts: Sequence[Rows]) -> "Mixed":
         """Gives the model with the least `n_groups` that suits all these parts of a table."""

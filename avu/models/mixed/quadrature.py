@@ -10,6 +10,7 @@ References:
     multilevel generalized linear mixed models.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,14 +20,31 @@ import numpy as np
 from jaxtyping import Float
 
 from avu.core.arrays import Array, Design, Matrix, PerRow
-from avu.core.averages import gauss_hermite
+from avu.core.averages import Rule, gauss_hermite
 from avu.models.mixed.elimination import Nesting, substituted
 
 # Nodes along each axis, by the number of effects that a row reads. They are chosen by hand.
-_PER_AXIS = {1: 15, 2: 7, 3: 4, 4: 3}
+_PER_AXIS = {1: 33, 2: 9, 3: 5, 4: 3}
+_STRETCHED, _REACH = 25, 16.0
 MAX_EFFECTS = max(_PER_AXIS)
 # Newton's method squares its error, so after so short a step the mode is exact to rounding.
 _SHORT, _MAX_STEPS = 1e-7, 200
+
+
+def _rule(size: int, per_axis: int) -> Rule:
+    """Gives a rule for a standard normal. With many nodes it reaches far beyond Gauss-Hermite's.
+
+    A group whose few outcomes all agree has a posterior with one steep side, and one as wide as the
+    prior. So the nodes are then even in asinh(v / 3), which puts them close together at the centre.
+    """
+    if per_axis < _STRETCHED:
+        return gauss_hermite(size, per_axis)
+    even = np.linspace(-1, 1, per_axis) * np.arcsinh(_REACH / 3)
+    line = 3 * np.sinh(even)
+    weights = np.prod(
+        list(itertools.product(np.cosh(even) * np.exp(-(line**2) / 2), repeat=size)), 1
+    )
+    return Rule(np.array(list(itertools.product(line, repeat=size))), weights / weights.sum())
 
 
 class Integrand(NamedTuple):
@@ -97,14 +115,18 @@ class Integrand(NamedTuple):
 class Integral:
     """The integral of an `Integrand` over the effects, with its derivatives in the predictors.
 
+    Args:
+        integrand: What to integrate.
+        finer: Whether to take twice the nodes along each axis, as a check.
+
     Attributes:
         losses: -log of each outermost group's marginal likelihood.
     """
 
-    def __init__(self, integrand: Integrand):
+    def __init__(self, integrand: Integrand, finer: bool = False):
         nesting, q = integrand.nesting, integrand.z.shape[1]
-        per_axis = 3 if integrand.quadratic else _PER_AXIS[q]
-        nodes, (mode, lines) = gauss_hermite(q, per_axis).nodes.T, integrand.mode()
+        per_axis = 3 if integrand.quadratic else _PER_AXIS[q] * (1 + finer)
+        nodes, (mode, lines) = _rule(q, per_axis).nodes.T, integrand.mode()
         self._integrand, self._effects = integrand, mode + substituted(lines, nodes[:, None])
         self._predictors = integrand.predictor[:, None] + integrand.shifts(self._effects)
         # The prior over the density of the nodes. An effect's rows each take a share of its term.
@@ -115,7 +137,7 @@ class Integral:
         # For each depth, the posterior of its nodes given those of the depths around it.
         self._chances: list[Array] = []
         for depth, width in enumerate(nesting.widths):
-            weights = np.log(gauss_hermite(width, per_axis).weights)[:, None]
+            weights = np.log(_rule(width, per_axis).weights)[:, None]
             logs = weights - losses.reshape(nesting.size, len(weights), -1)
             totals = jax.nn.logsumexp(logs, 1)
             self._chances.append(jnp.exp(logs - totals[:, None]))

@@ -37,7 +37,7 @@ def grids_of(
         The grid of each method that takes part. A built-in one that has settings needs a grid.
 
     Raises:
-        InputError: If a method would get more settings than the others, which is an advantage.
+        InputError: If a method would get more settings than a baseline, which is an advantage.
     """
     methods, grids = {**built_in, **own}, dict[str, Grid]()
     if unknown := [name for name, axes in tuning.items() if axes and name not in methods]:
@@ -63,7 +63,9 @@ def grids_of(
         raise InputError("recipe.tuning.amortized_scrub needs values of lambda")
     sizes = {name: len(settings_of(grid)) for name, grid in grids.items() if grid}
     usual = sizes["amortized_scrub"]
-    if any(size > usual or (size < usual and name in built_in) for name, size in sizes.items()):
+    # A baseline may have more, as a newly added one does beside an older command's small grids.
+    advantaged = any(sizes.get(name, 0) > usual for name in (*own, "amortized_repair"))
+    if advantaged or any(size < usual for name, size in sizes.items() if name in built_in):
         raise InputError(
             f"each method must be tuned on the same number of settings, but they have {sizes}; "
             "a baseline whose tuning is null is left out, and a method of your own may have fewer"
