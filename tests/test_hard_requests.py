@@ -25,6 +25,14 @@ def seeded_noise(monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_outlier_leaves_a_balanced_softmax_with_the_weight_that_it_came_with():
+    name = "adopted, balanced softmax"
+    trials = (own for own in simulated_trials(name, 3, 9) if own[0] == "outlier in a feature")
+    results = measured(name, SUBJECTS[name].options, trials).dropna(subset="refused")
+    assert len(results) > 5 and (results["kl"] < 3 * results["estimate"]).all()
+
+
 def largest_committed(results):
     return results.loc[results["refused"].eq(False), "kl"].max()
 

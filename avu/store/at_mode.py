@@ -110,7 +110,7 @@ class AtMode(Snapshot):
         state, rows = self.state, after.weighted(raw)
         old, new = self.preprocessor.class_weights, after.class_weights
         if self.by_class and old is not None and new is not None:
-            change = Reweighting(*self.by_class.weighted(new - old), np.abs(new / old - 1).max())
+            change = Reweighting(*self.by_class.weighted(new - old), new / old)
             unlearner = replace(unlearner, reweighting=change)  # type: ignore[call-arg]
         if new is not None:  # the count that the step leaves must not have the classes' weights
             state = replace(state, n_rows=state.n_rows + rows.n_rows - raw.n_rows)

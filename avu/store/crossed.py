@@ -30,7 +30,8 @@ from avu.store.coordinates import (
 from avu.store.degenerate import refuse_degenerate
 from avu.store.draws import Sampling
 from avu.store.gaussian import GaussianSnapshot
-from avu.store.grouping import GroupSizes, MixedPreprocessor
+from avu.store.group_sizes import GroupSizes
+from avu.store.grouping import MixedPreprocessor
 from avu.store.snapshot import Parts, PreparedRequest, require_shapes
 from avu.unlearners.amortized import Weights
 from avu.unlearners.crossed import Recoding

@@ -21,7 +21,8 @@ from avu.models.mixed.elimination import substituted
 from avu.models.mixed.model import Mixed
 from avu.models.prediction import Prediction
 from avu.store.group_requests import joined, own_rows, rows_of_groups
-from avu.store.grouping import GroupSizes, MixedPreprocessor, in_whole_groups
+from avu.store.group_sizes import GroupSizes
+from avu.store.grouping import MixedPreprocessor, in_whole_groups
 from avu.store.ledger import Ledger
 from avu.store.snapshot import Snapshot
 from avu.tables.table import Table

@@ -8,7 +8,8 @@ import numpy as np
 from avu.core.arrays import PerRow
 from avu.core.errors import InputError
 from avu.core.rows import Rows
-from avu.store.grouping import GroupSizes, MixedPreprocessor, are_nested
+from avu.store.group_sizes import GroupSizes, are_nested
+from avu.store.grouping import MixedPreprocessor
 from avu.store.ledger import Ledger
 from avu.store.recognition import Recognised, located_among
 from avu.store.row_index import Digests

@@ -1,15 +1,15 @@
-"""What a mixed model keeps of its groups, and how its rows and its prior follow from them."""
+"""The coordinates of a mixed model: how its factors, rows and prior follow from its table."""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from avu.core.arrays import Design, PerRow, Positions
+from avu.core.arrays import Design, Positions
 from avu.core.errors import InputError
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows, padded_size
@@ -20,6 +20,7 @@ from avu.models.mixed.factors import Factor
 from avu.models.mixed.model import Known, Mixed
 from avu.models.mixed.pooled import Pooled
 from avu.models.mixed.quadrature import MAX_EFFECTS
+from avu.store.group_sizes import GroupSizes, are_nested
 from avu.store.pools import Pools
 from avu.store.preprocessor import Mask, Preprocessor, model_of
 from avu.store.settings import Settings
@@ -36,33 +37,6 @@ _MAX_SCALES, _MAX_FIXED, _MAX_POOLED, _PART = 16, 500, 20_000, 2**14
 # Chosen by hand, in standard deviations: a column whose mean is further from zero than the first is
 # centred, and one that is past the second has no data anywhere near zero.
 _OFF_CENTRE, _FAR = 2.0, 30.0
-
-
-class GroupSizes(NamedTuple):
-    """How many rows each group of one factor has. A group is known only by its hashed label."""
-
-    codes: PerRow
-    sizes: Positions
-
-    @classmethod
-    def of(cls, codes: PerRow) -> Self:
-        return cls(*np.unique(codes, return_counts=True))
-
-    def plus(self, other: "GroupSizes", sign: int) -> Self:
-        """Adds or subtracts the other's rows. A group that is left with none is dropped."""
-        new = other.codes[self.places(other.codes) < 0]
-        at = self.codes.searchsorted(new)
-        codes, sizes = np.insert(self.codes, at, new), np.insert(self.sizes, at, 0)
-        sizes[codes.searchsorted(other.codes)] += sign * other.sizes
-        return type(self)(codes[sizes != 0], sizes[sizes != 0])
-
-    def places(self, codes: PerRow) -> Positions:
-        """Gives the position of each of these groups, or -1 if it has no rows."""
-        at = self.codes.searchsorted(codes)
-        return np.where(np.append(self.codes, np.nan)[at] == codes, at, -1)
-
-    def sizes_of(self, codes: PerRow) -> Positions:
-        return np.append(self.sizes, 0)[self.places(codes)]
 
 
 @dataclass(frozen=True)
@@ -363,12 +337,6 @@ class MixedPreprocessor(Preprocessor):
                         f"a group's intercept is its effect where {name!r} is 0, which is far from "
                         f"every row; centre the slope, as in I({name} - {centre:.4g})"
                     )
-
-
-def are_nested(codes: Design, chain: Sequence[int]) -> bool:
-    """Says whether each group of these factors, from the innermost, lies within one of the next."""
-    pairs = (codes[:, list(pair)] for pair in itertools.pairwise(chain))
-    return all(len(np.unique(own, axis=0)) == len(np.unique(own[:, 0])) for own in pairs)
 
 
 def in_whole_groups(model: Mixed, rows: Rows) -> Sequence[Rows]:

@@ -16,7 +16,8 @@ from avu.statistics.estimate import AccumulatedError
 from avu.store.adopted import Adopted
 from avu.store.crossed import CrossedSnapshot
 from avu.store.fitting import snapshot_type
-from avu.store.grouping import GroupSizes, MixedPreprocessor
+from avu.store.group_sizes import GroupSizes
+from avu.store.grouping import MixedPreprocessor
 from avu.store.in_blocks import InBlocks
 from avu.store.pools import Pools
 from avu.store.preprocessor import Preprocessor

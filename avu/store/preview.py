@@ -23,7 +23,8 @@ from avu.models.family import Family
 from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import State
-from avu.store.grouping import GroupSizes, MixedPreprocessor
+from avu.store.group_sizes import GroupSizes
+from avu.store.grouping import MixedPreprocessor
 from avu.store.snapshot import Snapshot
 from avu.tables.numbers import grouped_rows
 from avu.tables.table import MAX_CELLS, Table, check_limit

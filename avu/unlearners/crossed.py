@@ -138,7 +138,7 @@ class CrossedStep(Unlearner[Any]):
         stale += 0.4 * (
             length * sds[own].max() * of_groups**0.5 + np.linalg.norm(moves[kept]) * loose
         )
-        # Where the factors are nearly nested their variances trade off, and that coupling is stale.
+        # Nearly nested factors trade their variances off, and that coupling is stale.
         coupling = np.abs(covariance / np.outer(sds, sds))[kept][:, own].max()
         stale += 2.5 * coupling * np.linalg.norm(moves[kept]) * loose
         # A fixed effect that goes gives back a degree of freedom, and each group has a share of one.

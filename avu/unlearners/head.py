@@ -40,12 +40,12 @@ class Reweighting(NamedTuple):
 
     Attributes:
         gradient, hessian: Those of the added term, at the state's point.
-        largest: The largest relative change of a weight.
+        ratios: Each class's new weight over its old one.
     """
 
     gradient: Coefficients
     hessian: Symmetric
-    largest: float
+    ratios: Vector
 
 
 class _Change(NamedTuple):
@@ -53,7 +53,7 @@ class _Change(NamedTuple):
 
     gradient: Coefficients
     downdate: Downdate
-    reweighted: float
+    ratios: Vector | None
     before: StoredInverse
 
 
@@ -100,13 +100,13 @@ class HeadStep(Unlearner[Any]):
         self, state: State[StoredInverse], penalty: Penalty
     ) -> tuple[State, _Change | None]:
         """Puts any new prior and weights into the curvature. That voids a proof."""
-        old, (gradient, added, largest) = state.curvature, self.reweighting or (0.0, None, 0.0)
+        old, (gradient, added, ratios) = state.curvature, self.reweighting or (0.0, None, None)
         if added is None and np.array_equal(penalty, old.penalty):
             return state, None
         curvature, downdate = old.changed(penalty, added)
         gradient = gradient + (penalty - old.penalty) * old.head.coefficients(state.mean)
         state = replace(state, curvature=curvature, proof=state.proof and state.proof.voided())
-        return state, _Change(gradient, downdate, largest, old)
+        return state, _Change(gradient, downdate, ratios, old)
 
 
 def _stepped(
@@ -116,7 +116,7 @@ def _stepped(
     old, head, x = state.curvature, state.curvature.head, np.asarray(rows.x)
     w = head.coefficients(state.mean)
     t = head.predictors(w, rows)
-    new, downdate = _downdated(state, rows, t, change.before if change else old)
+    new, downdate = _downdated(state, rows, t, change)
     inverse, gradient = new.curvature.inverse, head.gradient(t, rows)
     if state.gradient is not None:
         gradient = gradient - head.coefficients(state.gradient)
@@ -142,11 +142,11 @@ def _stepped(
     remainder = _remainder(new, x, gradient, newton)
     lost = _lost(state, rows, t, downdate.losses.max(initial=1.0), remainder.length)
     lost += among_outliers
-    if change and (past := state.accumulated):
+    if change and change.ratios is not None and (past := state.accumulated):
         # Each class's own sums go stale and take noise as the Hessian does, and the traces keep
         # the old weights.
         drift = past.shift * (1 + past.shift * float(state.n_rows) ** 0.5) + 2 * past.noise_slope
-        lost += change.reweighted * (drift + 3 * remainder.size)
+        lost += np.abs(change.ratios - 1).max() * (drift + 3 * remainder.size)
     # What the rows would have overdrawn shows how far off the stored Hessian is.
     further = lost + apart + max(downdate.excess, 0.0) * remainder.length
     expected, staleness = remainder.expected + further, remainder.staleness + lost
@@ -171,16 +171,20 @@ def _stepped(
 
 
 def _downdated(
-    state: State[StoredInverse], rows: Rows, t: Predictors, traced: StoredInverse
+    state: State[StoredInverse], rows: Rows, t: Predictors, change: _Change | None
 ) -> tuple[State, Downdate]:
     """Removes rows from the stored sums, without moving the point.
 
-    Their predictors are t, and the traces took them in against the curvature `traced`.
+    Their predictors are t. The traces took them in with the curvature and the weights from before
+    any `change`, and an outlier's part is so large that it must leave exactly as it came.
     """
     old, head = state.curvature, state.curvature.head
     curvature, downdate = old.downdated(rows, head.curvatures(t))
+    traced, weight = change.before if change else old, rows.weight
+    if change and change.ratios is not None:
+        weight = weight / change.ratios[rows.y.astype(int)]
     variances = traced.pair_variances(rows.x) * head.has_third_derivative(t)
-    erased = ThirdOrderTraces.of(head, t, variances, rows)
+    erased = ThirdOrderTraces.of(head, t, variances, rows._replace(weight=weight))
     proof = state.proof and state.proof.downdated(downdate, curvature.inverse, old.penalty)
     if proof and (rows.weight < 0).any():  # new rows may reach further than any did
         proof = proof.voided()
