@@ -141,7 +141,7 @@ class CrossedStep(Unlearner[Any]):
         # Nearly nested factors trade their variances off, and that coupling is stale.
         coupling = np.abs(covariance / np.outer(sds, sds))[kept][:, own].max()
         stale += 2.5 * coupling * np.linalg.norm(moves[kept]) * loose
-        # A fixed effect that goes gives back a degree of freedom, and each group has a share of one.
+        # A fixed effect that goes gives back a degree of freedom, and each group has part of one.
         gone, part = len(self.recoding.unread) - at.stop, abs(rows.weight.sum()) / n_groups
         stale += (0.5 * gone + part) * sds[~kept].max()
         if model.scales_target:
