@@ -94,7 +94,7 @@ def test_the_sampled_eubo_of_a_gaussian_is_its_free_energy():
     requests = SimpleNamespace(prior=jax.tree.map(lambda part: part[None], prior))
     task = SimpleNamespace(requests=requests, retained=rows)
     eubo = sampled_eubo(LOGISTIC.likelihood, task, draws, jax.vmap(q.log_density)(draws))[0]
-    assert eubo == pytest.approx(free_energy(LOGISTIC.likelihood, prior, rows, q).value, abs=0.01)
+    assert abs(eubo - free_energy(LOGISTIC.likelihood, prior, rows, q).value) < 0.01
 
 
 def test_a_stored_model_refuses_a_distribution_that_it_cannot_keep():

@@ -50,7 +50,8 @@ class CrossedLearner(Learner[Mixed]):
             start = np.concatenate([model.initial_mean(next(iter(rows))), effects])
         point, step, lowest, norm = start, 0 * start, math.inf, math.inf
         curvature: Any = None
-        coupling, measured_at = np.zeros(()), math.inf
+        coupling: Matrix = np.zeros(())
+        measured_at = math.inf
         for n_passes in range(1, _MAX_PASSES + 1):  # noqa: B007
             try:
                 with np.errstate(all="ignore"):

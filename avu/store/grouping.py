@@ -221,7 +221,7 @@ class MixedPreprocessor(Preprocessor):
         """Gives the columns that each group term's effects multiply."""
         return [
             replace(self.schema, formula=term.slopes).multiplied(raw).x[:, not term.intercept :]
-            - self._centres_of(term)
+            - np.array(self._centres_of(term))
             for terms in self.terms.values()
             for term in terms
         ]
