@@ -1,6 +1,7 @@
 """Mixed models, against dense densities, brute-force integrals, lme4's values and refits."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from scipy.special import expit
 import avu
 from avu.crossval.mixed import GroupDeletions
 from avu.models.model import total_loss
+from avu.store.degenerate import require_accurate_quadrature
 from avu.store.fitting import prepare
 from avu.store.settings import Settings
 from avu.tables.inference import Roles
@@ -402,3 +404,19 @@ def test_the_command_line_fits_shows_erases_and_predicts(cli, tmp_path, monkeypa
     assert json.loads(cli("show", "m.avu", "--json")[1])["summary"]["sigma"]["upper"] < 30
     lines = json.loads(cli("predict", "m.avu", "new.csv", "--source", "t.csv", "--json")[1])
     assert lines[0]["mean"] == pytest.approx(211, abs=5)
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_fit_that_finer_nodes_would_move_is_refused():
+    rng, b = np.random.default_rng(0), np.repeat(np.arange(250), 2)
+    t = -3 + 9 * rng.normal(size=125)[b // 2] + 9 * rng.normal(size=250)[b]
+    table = pd.DataFrame({"a": b // 2, "b": b, "y": (rng.logistic(size=len(b)) < t) * 1})
+    prep, raw = prepared(table, "y ~ (1 | a/b)", "logistic")
+
+    def check(sd):
+        state = SimpleNamespace(mean=np.array([-3, *np.log([sd, sd])]), precision=10 * np.eye(3))
+        require_accurate_quadrature(prep, [raw], state)
+
+    check(1.7)
+    with pytest.raises(avu.ConvergenceError, match="cannot be integrated out accurately"):
+        check(12.0)
