@@ -72,6 +72,11 @@ class Head:
         """Gives the gradient in W of the rows' weighted loss, at their predictors t."""
         return np.asarray(self.loss(t, rows)[1].T @ rows.x)
 
+    def gradient_change(self, t: Predictors, moves: Predictors, rows: Rows) -> Coefficients:
+        """Gives the change in `gradient` when the predictors move from t, to first order."""
+        slopes = np.asarray(rows.weight)[:, None] * self.curvatures(t) * (moves @ self.pairs.T)
+        return np.asarray((slopes @ self.pairs).T @ rows.x)
+
     def curvatures(self, t: Predictors) -> PerPair:
         """Gives each row's h_j."""
         return np.ones_like(t)

@@ -43,6 +43,7 @@ class Remainder(NamedTuple):
         softness: The part of that which comes with the step, over the step's length.
         order: The power of a stream's alignment with which its error grows. A better update needs
             steps that are more nearly alike before it goes wrong.
+        beyond_network: The part of `size` that the shipped network is not trusted to remove.
     """
 
     size: Any = 0.0
@@ -56,6 +57,7 @@ class Remainder(NamedTuple):
     staleness: Any = 0.0
     softness: Any = 0.0
     order: Any = 1.0
+    beyond_network: Any = 0.0
 
 
 class Movement(NamedTuple):

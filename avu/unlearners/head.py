@@ -33,6 +33,8 @@ _QUICK_FACTOR = 256
 _ONE_ROW, _OUTLYING = 0.15, 30.0
 # An error, as a distance, below which an outlier has left the Hessian as good as it was.
 _LITTLE = 0.1
+# Chosen by hand: a move of a logit that a series follows well, and the most steps to get there.
+_SETTLED, _MOST_STEPS = 0.1, 15
 
 
 class Reweighting(NamedTuple):
@@ -55,6 +57,16 @@ class _Change(NamedTuple):
     downdate: Downdate
     ratios: Vector | None
     before: StoredInverse
+
+
+class _NewtonStep(NamedTuple):
+    """The sums after a request, and the step S g. `followed` says that it was repeated."""
+
+    new: State[StoredInverse]
+    downdate: Downdate
+    gradient: Coefficients
+    step: Coefficients
+    followed: bool
 
 
 class HeadStep(Unlearner[Any]):
@@ -115,31 +127,33 @@ def _stepped(
     """Returns the new state, what the series leaves out, and the error of this step alone."""
     old, head, x = state.curvature, state.curvature.head, np.asarray(rows.x)
     w = head.coefficients(state.mean)
-    t = head.predictors(w, rows)
-    new, downdate = _downdated(state, rows, t, change)
-    inverse, gradient = new.curvature.inverse, head.gradient(t, rows)
-    if state.gradient is not None:
-        gradient = gradient - head.coefficients(state.gradient)
+    standing = np.zeros_like(w) if state.gradient is None else head.coefficients(state.gradient)
+    standing, t = standing + (change.gradient if change else 0), head.predictors(w, rows)
+    follows = method == "cubic" and not head.quadratic and (rows.weight < 0).any()
+    new, downdate, gradient, newton, followed = _newton_step(
+        state, rows, t, change, standing, follows
+    )
     if change:
-        gradient, downdate = gradient - change.gradient, change.downdate.then(downdate)
-    newton, cubic = inverse.times(gradient), np.zeros_like(gradient)
+        downdate = change.downdate.then(downdate)
+    inverse, cubic = new.curvature.inverse, np.zeros_like(gradient)
     among_outliers, dominated = error_among_outliers(state, new, rows, newton)
     # The traces are then mostly those of the outliers, whose logits a correction would fling about.
     if not (head.quadratic or dominated):
-        cubic = cubic_correction(head, new.higher, gradient, newton, old.penalty)
+        traces = state.higher if followed else new.higher
+        cubic = cubic_correction(head, traces, gradient, newton, old.penalty)
         size = length_of(cubic, inverse.times(cubic))
         # A series whose second term nears its first says nothing, so it is cut to half of that.
         cubic = cubic / max(2 * size / (length_of(gradient, newton) or 1.0), 1.0)
     own = {"cubic": cubic, "newton": 0 * gradient, "none": -gradient}.get(method)
     if own is None:  # the old S times g
-        moves = x @ old.inverse.times(gradient).T @ head.pairs.T
-        own = -(np.asarray(rows.weight)[:, None] * head.curvatures(t) * moves @ head.pairs).T @ x
+        moves = x @ old.inverse.times(gradient).T
+        own = -head.gradient_change(t, moves, rows)
     scaled, gap = inverse.times(np.stack([own, own - cubic]))
     step = newton + scaled
     length, apart = length_of(gradient + own, step), length_of(own - cubic, gap) / 2**0.5
     proof = new.proof and new.proof.stepped(w + step, step, length, length_of(own, scaled))
 
-    remainder = _remainder(new, x, gradient, newton, downdate)
+    remainder = _remainder(new, state if followed else new, x, gradient, newton, downdate)
     lost = _lost(state, rows, t, downdate.losses.max(initial=1.0), remainder.length)
     lost += among_outliers
     if change and change.ratios is not None and (past := state.accumulated):
@@ -170,6 +184,47 @@ def _stepped(
     return replace(new, mean=mean, proof=proof, accumulated=accumulated), remainder, error
 
 
+def _newton_step(
+    state: State[StoredInverse],
+    rows: Rows,
+    t: Predictors,
+    change: _Change | None,
+    standing: Coefficients,
+    follows: bool,
+) -> _NewtonStep:
+    """Takes a Newton step, with the series of any rows that join taken where they end up.
+
+    Those rows are at hand, so their part of the step need not be cut off at the second order. That
+    matters when they alone hold a coefficient, as the first rows of a category do.
+
+    Args:
+        state, rows, change: As for `_downdated`.
+        t: The rows' predictors at the state's point.
+        standing: The gradient that the objective has without the request's rows.
+        follows: Whether to repeat the step until the rows' predictors settle. If they do not, the
+            result is the first step.
+    """
+    head, x = state.curvature.head, np.asarray(rows.x)
+
+    def about(at: Predictors) -> _NewtonStep:
+        new, downdate = _downdated(state, rows, at, change)
+        gradient = head.gradient(at, rows) - standing
+        if at is not t:
+            gradient += head.gradient_change(at, t - at, rows)
+        return _NewtonStep(
+            new, downdate, gradient, new.curvature.inverse.times(gradient), at is not t
+        )
+
+    at, found = t, (first := about(t))
+    for _ in range(_MOST_STEPS * follows):
+        moves = t + x @ found.step.T - at
+        if not (furthest := np.abs(moves @ head.pairs.T).max()) > _SETTLED:
+            return found
+        # A curvature changes by up to a factor of e for each unit, so a longer move may overshoot.
+        found = about(at := at + moves / max(furthest, 1.0))
+    return first
+
+
 def _downdated(
     state: State[StoredInverse], rows: Rows, t: Predictors, change: _Change | None
 ) -> tuple[State, Downdate]:
@@ -183,11 +238,14 @@ def _downdated(
     traced, weight = change.before if change else old, rows.weight
     if change and change.ratios is not None:
         weight = weight / change.ratios[rows.y.astype(int)]
-    known = None if change or downdate.covariances is None else downdate.covariances[0]
+    if joins := bool((weight < 0).any()):  # as a fit takes them in, under the S that includes them
+        traced = curvature
+    covariances = None if change else downdate.covariances
+    known = None if covariances is None else covariances[int(joins)]
     variances = traced.pair_variances(rows.x, known) * head.has_third_derivative(t)
     erased = ThirdOrderTraces.of(head, t, variances, rows._replace(weight=weight))
     proof = state.proof and state.proof.downdated(downdate, curvature.inverse, old.penalty)
-    if proof and (rows.weight < 0).any():  # new rows may reach further than any did
+    if proof and joins:  # new rows may reach further than any did
         proof = proof.voided()
     traces = state.higher.plus(erased, -1)
     return state.after(rows, curvature=curvature, higher=traces, proof=proof), downdate
@@ -204,6 +262,7 @@ def _direction(inverse: Symmetric, step: Coefficients) -> Vector:
 
 def _remainder(
     new: State[StoredInverse],
+    expanded: State[StoredInverse],
     x: Design,
     gradient: Coefficients,
     newton: Coefficients,
@@ -214,7 +273,7 @@ def _remainder(
     A coefficient that no row depends on any more goes exactly to its prior, so it does not count.
     """
     curvature, head, penalty = new.curvature, new.curvature.head, new.curvature.penalty
-    read = ((1 - penalty * curvature.inverse.diagonal().min(0)) / _ONE_ROW).clip(0, 1)
+    read = ((1 - penalty * expanded.curvature.inverse.diagonal().min(0)) / _ONE_ROW).clip(0, 1)
     squared = (gradient * newton).sum() - (penalty * (1 - read) * newton**2).sum()
     length = max(float(squared), 0.0) ** 0.5
     if head.quadratic:
@@ -222,7 +281,7 @@ def _remainder(
     changes = x * read @ newton.T @ head.pairs.T
     sums = new.higher.magnitudes
     sparse = np.arange(len(penalty)) > 0 if sums is None else 2 * sums[0, 0] > sums[0].sum(0)
-    through_sparse = (np.abs(head.pairs @ newton) * np.abs(x).max(0) * sparse).max()
+    through_sparse = (np.abs(head.pairs @ newton) * np.abs(x).max(0) * sparse * (read > 0.01)).max()
     from_rows = max(1 - (penalty * newton**2).sum() / ((gradient * newton).sum() or 1.0), 0.0)
     known = None if downdate.covariances is None or read.min() < 1 else downdate.covariances[1]
     variances = curvature.pair_variances(x * read, known)

@@ -235,10 +235,11 @@ class Policy(Unlearner[Family]):
             # It was trained on whole third derivatives, so its guess says little about a sketch.
             outside = fallback if chosen is shipped.unlearner else _objection(shipped, old, weight)
             own = network_error(guess, error, (outside == 0) & (not isinstance(old.higher, Sketch)))
+            likely, own = own / 5, (own**2 + remainder.beyond_network**2) ** 0.5
             # Where both are within a fit's own error, there is nothing to choose between them.
             sure = first.finite & (own <= error + remainder.missing + FIT_ERROR**0.5) & ~needless
             reference = either(sure, lambda: first, lambda: run(closed_form))
-            error, expected = xp.where(sure, own, error), xp.where(sure, own / 5, expected)
+            error, expected = xp.where(sure, own, error), xp.where(sure, likely, expected)
             if chosen is shipped.unlearner:
                 fallback = fallback + (fallback == 0) * ~sure * int(Fallback.UNSURE)
         negligible = needless & by_default

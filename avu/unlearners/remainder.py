@@ -13,8 +13,8 @@ import numpy as np
 
 from avu.core.archive import SHIPPED
 from avu.core.arrays import Scalar, norm, tiny, widest_float
-from avu.core.compilation import array_namespace, larger, smaller
-from avu.core.linalg import solve
+from avu.core.compilation import array_namespace, larger, smaller, within
+from avu.core.linalg import eigenvalues, solve
 from avu.statistics.estimate import Remainder
 from avu.statistics.sketch import OpenSketch
 from avu.unlearners.expansion import Expansion, matrix_exponential
@@ -173,6 +173,15 @@ def remainder_of(expansion: Expansion) -> Remainder:
     of_fourth = norm(fourth), norm(fourth @ step), norm(fourth @ widening)
     of_third = norm(change @ change), norm(change) * norm(widening)
     found = after_cubic(norm(step), dof, loss, *of_fourth, *of_third)
+    # Those norms allow for one direction that few rows hold. Errors that are spread over many
+    # directions mostly cancel, and such a direction then shows in where the step loses precision.
+    n_directions, narrow = larger(smaller(dof, expansion.n_erased), 1.0), widening @ step
+    spread = within(24 / n_directions, 0.1, 1.0)
+    size = _where_spread(found.size, spread, 2 * norm(change @ narrow))
+    # In a funnel F is so large that a small widening changes the precision by as much again, and
+    # the network has not learnt to follow that.
+    funnel = within((eigenvalues(fourth).max() - 1.4) / 0.6, 0.0, 1.0)
+    found = found._replace(size=size, beyond_network=1.2 * funnel * of_fourth[2])
     if not expansion.state.smoothing:
         # Derivatives at a point have no F, so Q is taken to be that of well-spread rows.
         squared = (found.length * _softness(expansion)) ** 2
@@ -190,7 +199,8 @@ def remainder_of(expansion: Expansion) -> Remainder:
         # Newton's does, and has an unrelated one in its place.
         guessed = expansion.higher.guessed_share(step @ expansion.whitener)
         newton = _of_newton_step(expansion, dof)
-        unseen += larger(outside / 2, 0.6 * guessed * (newton.size + newton.missing))
+        left_out = larger(outside / 2, 0.6 * guessed * (newton.size + newton.missing))
+        unseen += _where_spread(left_out, larger(spread, 0.2), 0.4 * norm(narrow))
         found = found._replace(
             shift=larger(found.shift, 2**0.5 * guessed * newton.shift),
             from_shift=larger(found.from_shift, 2**0.5 * guessed * newton.from_shift),
@@ -200,6 +210,11 @@ def remainder_of(expansion: Expansion) -> Remainder:
     trace = expansion.erased_higher.against(expansion.old_covariance)
     third = (abs(trace @ expansion.old_covariance @ trace) + 1e-8) ** 0.5
     return found._replace(missing=lost_to_rounding(condition, found.length, third) + unseen)
+
+
+def _where_spread(whole: Scalar, share: Scalar, concentrated: Scalar) -> Scalar:
+    """Keeps a share of an error and the part that lies in few directions, up to the whole of it."""
+    return smaller(whole, ((share * whole) ** 2 + concentrated**2) ** 0.5)
 
 
 def _of_newton_step(expansion: Expansion, dof: Scalar) -> Remainder:
