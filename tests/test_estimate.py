@@ -6,7 +6,7 @@ import pytest
 
 import avu
 from avu.statistics.estimate import AccumulatedError, Movement, Remainder
-from tests.problems import customers, textbook_kl
+from tests.problems import customers, textbook_kl, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
 
@@ -98,3 +98,19 @@ def test_a_newton_step_in_a_wide_model_is_within_its_estimate(family):
     model = avu.fit(table, "y", "id", family, categorical=["shop"], statistic="gaussian")
     estimate, kl = model.forget(table[:200], "newton").kl_estimate, model.certify(table[200:]).kl
     assert kl < estimate < 30 * kl
+
+
+def test_errors_spread_over_many_directions_do_not_count_as_if_they_lay_in_one():
+    table = wide_table(2500, 120)
+    model = avu.fit(table, "y", "id", statistic="cubic")
+    estimate = model.forget(table[:250], "cubic").kl_estimate
+    assert estimate / 150 < model.certify(table[250:]).kl < estimate < 0.3
+
+
+def test_a_category_that_is_drained_within_a_large_request_to_a_wide_model_is_covered():
+    table = wide_table(2500, 120)
+    table["plan"] = np.where(table.index < 60, "rare", "usual")
+    erased = pd.concat([table[:60].sort_values("y")[:40], table[60:260]])
+    model = avu.fit(table, "y", "id", statistic="cubic")
+    estimate = model.forget(erased, "cubic").kl_estimate
+    assert 1e-3 < model.certify(table.drop(erased.index)).kl < estimate

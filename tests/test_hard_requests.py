@@ -11,7 +11,11 @@ import avu
 from avu.core import noise
 from benchmarks.hard_requests.measuring import figures, measured, served, simulated_trials
 from benchmarks.hard_requests.models import SUBJECTS
-from benchmarks.hard_requests.requests import drain_among_others, several_outliers
+from benchmarks.hard_requests.requests import (
+    category_just_learnt,
+    drain_among_others,
+    several_outliers,
+)
 from tests.problems import customers, textbook_kl, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::avu.AvuWarning")
@@ -126,6 +130,31 @@ def test_outliers_that_stay_do_not_hide_the_error_of_erasing_one(name, count):
     found = figures(results := measured(name, subject.options, trials))
     assert found["requests"] > 2 * count and found["far too low"] == 0
     assert largest_committed(results) < 1
+
+
+@pytest.mark.parametrize("number", [105, 90])
+def test_an_outlier_that_held_another_back_does_not_leave_a_probit_model_far_from_a_refit(number):
+    subject = SUBJECTS["probit"]
+    trial = several_outliers(np.random.default_rng([41, number]), subject)
+    *committed, last = served(trial, subject.options)
+    assert last.refused and last.kl > 1 and all(result.kl < 0.1 for result in committed)
+
+
+def test_the_first_rows_of_a_category_join_a_model_behind_a_scaler_as_in_a_refit():
+    """The scaler leaves such a column almost no penalty, so one Newton step falls far short."""
+    name = "adopted, scaler and logistic"
+    subject, rng = SUBJECTS[name], np.random.default_rng(0)
+    trials = (("", category_just_learnt(rng, subject)) for _ in range(10))
+    results = measured(name, subject.options, trials)
+    assert results.groupby("trial")["kl"].first().max() < 3e-3
+    assert figures(results)["wrong result"] == figures(results)["far too low"] == 0
+
+
+def test_the_estimate_does_not_trust_the_network_in_a_horseshoes_funnel():
+    name = "NumPyro, horseshoe"
+    trial = list(itertools.islice(simulated_trials(name, 3, 4), 13))[-1][1]
+    (result,) = served(trial, SUBJECTS[name].options)
+    assert 0.01 < result.kl < result.estimate
 
 
 @pytest.mark.parametrize(("name", "count"), [("mode, logistic", 12), ("poisson", 3)])

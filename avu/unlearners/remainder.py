@@ -190,7 +190,14 @@ def remainder_of(expansion: Expansion) -> Remainder:
     cancelled = larger(norm(expansion.newton_step) - 2 * found.length, 0.0)
     unseen = cancelled**2 / (1 + cancelled)
     # Outliers that stay show in a third derivative that the step changes a great deal.
-    unseen += smaller(found.softness / 0.3, 1.0) ** 4 * _released(expansion, dof)
+    staying = smaller(found.softness / 0.3, 1.0) ** 4
+    if expansion.model.saturates:
+        # They can then go any distance from a smooth start. It is enough that the change is far
+        # more than ordinary rows would give, in a direction that has no help from the prior.
+        few = within(found.softness**0.5 / (_softness(expansion) + tiny()) - 2.5, 0.0, 1.0)
+        unheld = within(100 * _felt(expansion) / norm(expansion.newton_step) - 98.5, 0.0, 1.0)
+        staying = larger(staying, few * unheld / 2)
+    unseen += staying * _released(expansion, dof)
     if isinstance(expansion.higher, OpenSketch):
         # What a sketch leaves out of T is taken to be as large, entry for entry, as what it keeps.
         coverage = expansion.state.higher.coverage
@@ -236,8 +243,12 @@ def _of_newton_step(expansion: Expansion, dof: Scalar) -> Remainder:
     point = expansion.origin, 0 * expansion.old_covariance
     at_mean = expansion.whiten(expansion.model.moments(*point, expansion.request.rows).hessian)
     loose = (expansion.state.n_rows * _softness(expansion) ** 2 / 4) ** 2
-    loose = smaller(1.0, loose + 10 * curved * norm(at_mean - before) / norm(before))
-    return found._replace(missing=loose * _released(expansion, dof))
+    apart = curved * smaller(norm(at_mean - before) / norm(before), 1.0)
+    # If it has none at the mean it is a wall that the posterior leans on, wherever the step points.
+    wall = apart**8 * smaller(norm(widening), 1.0)
+    return found._replace(
+        missing=smaller(1.0, loose + 10 * apart) * _released(expansion, dof) + wall
+    )
 
 
 def _lopsided(expansion: Expansion) -> Scalar | float:
