@@ -1,7 +1,9 @@
 """Heads at their mode, through the public interface, beside scikit-learn."""
 
+import signal
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -61,6 +63,7 @@ def _own(model: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     stream = {0: lambda: proved.forget(next(requests), tolerance=np.inf)}
     figures["forget, s"] = medians(stream, 3, 5)[0]
     figures["estimate after 16 such requests"] = proved.kl_estimate
+    figures["error after them"] = proved.certify(_part(table, slice(-proved.n_rows, None))).kl
     for m in (32, 3000):
         polished, rest = fitted.copy(), _part(table, slice(m, None))
         receipt, seconds = timed(lambda: polished.forget(_part(table, slice(m)), "avu", 1e-8, rest))  # noqa: B023
@@ -111,13 +114,31 @@ def _quickest(
             peer = LogisticRegression(solver=solver, warm_start=True, **effort)
             if not cold:
                 peer.intercept_, peer.coef_ = start[:, 0].copy(), start[:, 1:].copy()
-            with warnings.catch_warnings(action="ignore"):
-                seconds = timed(lambda: peer.fit(x, y))[1]  # noqa: B023
+            try:
+                with warnings.catch_warnings(action="ignore"), _within(best[0]):
+                    seconds = timed(lambda: peer.fit(x, y))[1]  # noqa: B023
+            except TimeoutError:
+                break
             if error(np.c_[peer.intercept_, peer.coef_]) <= enough:
                 best = min(best, (seconds, solver))
             if seconds >= best[0]:
                 break
     return best
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    """Stops a fit once it can no longer be the quickest. Some would go on for many minutes."""
+
+    def stop(*_: Any) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.setitimer(signal.ITIMER_REAL, seconds if seconds < np.inf else 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _tightness(results: Results) -> None:
