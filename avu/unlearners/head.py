@@ -129,7 +129,7 @@ def _stepped(
     w = head.coefficients(state.mean)
     standing = np.zeros_like(w) if state.gradient is None else head.coefficients(state.gradient)
     standing, t = standing + (change.gradient if change else 0), head.predictors(w, rows)
-    follows = method == "cubic" and not head.quadratic and (rows.weight < 0).any()
+    follows = method == "cubic" and not head.quadratic and bool((rows.weight < 0).any())
     new, downdate, gradient, newton, followed = _newton_step(
         state, rows, t, change, standing, follows
     )
