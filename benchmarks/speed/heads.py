@@ -4,6 +4,7 @@ import signal
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,10 @@ def _peer(model: str, points: dict[str, np.ndarray]) -> dict[str, Any]:
 def _quickest(
     x: np.ndarray, y: np.ndarray, start: Any, error: Callable[[np.ndarray], float], enough: float
 ) -> tuple[float, str]:
-    """Each solver runs with ever more effort, until it is close enough or slower than the best."""
+    """Each solver runs with ever more effort, until it is close enough or slower than the best.
+
+    It does so in both precisions. Single precision is quicker, but may stall short of the mark.
+    """
     best = (np.inf, "")
     steps = [{"max_iter": k, "tol": 1e-14} for k in range(1, 30)]
     tolerances = [{"max_iter": 10**4, "tol": tol} for tol in _TOLERANCES]
@@ -109,18 +113,28 @@ def _quickest(
     ladders = {"newton-cg": tolerances[6 * cold :], "lbfgs": tolerances[6 * cold :]}
     # On a wide softmax one of its steps takes longer than a whole fit by the others.
     ladders["newton-cholesky"] = steps[:1] if wide else steps[6 * cold :]
-    for solver, ladder in ladders.items():
+
+    def attempt(rows: np.ndarray, solver: str, effort: dict[str, Any]) -> tuple[float, bool]:
+        peer = LogisticRegression(solver=solver, warm_start=True, **effort)
+        if not cold:
+            peer.intercept_, peer.coef_ = start[:, 0].copy(), start[:, 1:].copy()
+        try:
+            with warnings.catch_warnings(action="ignore"), _within(best[0]):
+                seconds = timed(lambda: peer.fit(rows, y))[1]
+        except TimeoutError:
+            return np.inf, False
+        return seconds, error(np.c_[peer.intercept_, peer.coef_]) <= enough
+
+    for (solver, ladder), dtype in product(ladders.items(), ("float64", "float32")):
+        rows = x.astype(dtype)
+        if best[1]:
+            seconds, close = attempt(rows, solver, ladder[-1])
+            if seconds < np.inf and not close:  # it stalls, so no smaller effort will do
+                continue
         for effort in ladder:
-            peer = LogisticRegression(solver=solver, warm_start=True, **effort)
-            if not cold:
-                peer.intercept_, peer.coef_ = start[:, 0].copy(), start[:, 1:].copy()
-            try:
-                with warnings.catch_warnings(action="ignore"), _within(best[0]):
-                    seconds = timed(lambda: peer.fit(x, y))[1]  # noqa: B023
-            except TimeoutError:
-                break
-            if error(np.c_[peer.intercept_, peer.coef_]) <= enough:
-                best = min(best, (seconds, solver))
+            seconds, close = attempt(rows, solver, effort)
+            if close:
+                best = min(best, (seconds, f"{solver}, {dtype}"))
             if seconds >= best[0]:
                 break
     return best
