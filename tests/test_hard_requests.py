@@ -132,12 +132,32 @@ def test_outliers_that_stay_do_not_hide_the_error_of_erasing_one(name, count):
     assert largest_committed(results) < 1
 
 
-@pytest.mark.parametrize("number", [105, 90])
-def test_an_outlier_that_held_another_back_does_not_leave_a_probit_model_far_from_a_refit(number):
-    subject = SUBJECTS["probit"]
-    trial = several_outliers(np.random.default_rng([41, number]), subject)
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        ("probit", [41, 105]),
+        ("probit", [41, 90]),
+        ("logistic", [47, 172]),
+        ("no third derivative", [43, 76]),
+        ("student_t", [44, 0]),
+    ],
+    ids=str,
+)
+def test_an_outlier_that_held_another_back_does_not_leave_a_model_far_from_a_refit(name, seed):
+    subject = SUBJECTS[name]
+    trial = several_outliers(np.random.default_rng(seed), subject)
     *committed, last = served(trial, subject.options)
     assert last.refused and last.kl > 1 and all(result.kl < 0.1 for result in committed)
+
+
+@pytest.mark.parametrize("statistic", ["cubic", "gaussian"])
+def test_an_outlier_that_stays_does_not_stop_ordinary_rows_from_leaving(statistic):
+    table = customers(2000)
+    table.loc[table.index[-1], "age"] = 19840312
+    model = avu.fit(table, "y", "customer", statistic=statistic)
+    for start in range(0, 50, 5):
+        model.forget(table[start : start + 5])
+    assert model.certify(table[50:]).kl < model.kl_estimate < 0.1
 
 
 def test_the_first_rows_of_a_category_join_a_model_behind_a_scaler_as_in_a_refit():

@@ -96,10 +96,14 @@ def test_two_equal_requests_share_no_figure_that_could_confirm_a_guess(options, 
     assert model.certify(table[1:]).kl < receipt.kl_estimate < 1e-3
 
 
-def test_the_sums_by_magnitude_are_exactly_those_of_the_remaining_rows(tmp_path):
-    table = wide_table(300, 5)
-    model, refit = (avu.fit(rows, "y", "id", **MODE) for rows in (table, table[3:]))
-    model.forget(table[:3])
+@pytest.mark.parametrize("options", [{}, MODE], ids=str)
+def test_the_sums_by_magnitude_are_exactly_those_of_the_remaining_rows(options, tmp_path):
+    table = wide_table(300, 5).assign(plan=["gone", *"ab" * 149, "new"])
+    first, refit = (avu.fit(rows, "y", "id", **options) for rows in (table[:-1], table[3:]))
+    first.save(tmp_path / "first.avu")
+    model = avu.load(tmp_path / "first.avu")
+    model.learn(table[-1:], tolerance=np.inf)
+    model.forget(table[:3], tolerance=np.inf)
     found, wanted = (stored(own, tmp_path / "m.avu")[2]["magnitudes"] for own in (model, refit))
     assert found.any() and found.tobytes() == wanted.tobytes()
 

@@ -84,6 +84,7 @@ class Custom(GeneralisedLinear):
     probe: tuple[float, ...]
 
     packaged = False
+    redescending = True  # nothing is known of the user's loss
 
     @classmethod
     def of(cls, likelihood: Likelihood) -> "Custom":

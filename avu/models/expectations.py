@@ -46,12 +46,15 @@ class Expectations(Model):
         quadratic: Whether the loss is a quadratic, so that a Newton step is exact.
         saturates: Whether the curvature fades as the parameters grow, which makes the origin a
             special point.
+        redescending: Whether a row's pull may fade as it is fitted worse, so that outliers can give
+            the loss several optima.
         in_numpy: Whether its derivatives are closed forms that also run `uncompiled`.
     """
 
     log_concave: ClassVar[bool] = False
     quadratic: ClassVar[bool] = False
     saturates: ClassVar[bool] = False
+    redescending: ClassVar[bool] = False
     in_numpy: ClassVar[bool] = False
 
     @abc.abstractmethod

@@ -90,6 +90,7 @@ class StudentT(UnknownNoise, Dispersed):
     degrees: float = 4.0
 
     name = "student_t"
+    redescending = True
     shape_name = "log_sigma"
 
     def link_loss(self, y: Scalar, predictor: Array, shapes: Shapes) -> Array:

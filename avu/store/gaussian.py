@@ -16,12 +16,14 @@ from avu.models.groups import Arrow, GroupedThird
 from avu.models.prediction import Prediction, predict
 from avu.statistics.curvature import Dense
 from avu.statistics.estimate import AccumulatedError, Remainder
+from avu.statistics.magnitudes import EDGES, Magnitudes
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import State
 from avu.store.coordinates import CoordinateChange, parameters_of, reindex, without_empty_levels
 from avu.store.draws import Sampling, gaussian_of, moments_of
 from avu.store.exact import Exact
 from avu.store.gaussian_fit import fit_state
+from avu.store.outliers import error_among_outliers, magnitudes_of_numbers, needs_magnitudes
 from avu.store.posterior import Posterior
 from avu.store.preprocessor import Preprocessor
 from avu.store.snapshot import Parts, PreparedRequest, Snapshot, require_shapes
@@ -38,7 +40,13 @@ _GROUPED = ("shared_third", "own_third", "shared_fourth", "own_fourth")
 
 @dataclass(frozen=True)
 class GaussianSnapshot(Snapshot):
-    """Its coordinates follow from its rows, so each request carries the state into new ones."""
+    """Its coordinates follow from its rows, so each request carries the state into new ones.
+
+    Attributes:
+        magnitudes: The sums that show a regression's gross outliers. An older file has none.
+    """
+
+    magnitudes: Magnitudes | None = None
 
     max_parameters = MAX_PARAMETERS
 
@@ -54,7 +62,9 @@ class GaussianSnapshot(Snapshot):
 
     @classmethod
     def fitted(cls, prep: Preprocessor, raw: Iterable[Rows], sampling: Sampling) -> Self:
-        return cls(prep, fit_state(prep, raw, sampling))
+        state = fit_state(prep, raw, sampling)
+        sums = magnitudes_of_numbers(prep, raw) if needs_magnitudes(prep, state) else None
+        return cls(prep, state, sums)
 
     def method(self, asked: Any, given: Weights | None, own: Weights | None) -> Method:
         """Weights that come with a request must suit the model. Its own did at the fit."""
@@ -89,7 +99,17 @@ class GaussianSnapshot(Snapshot):
         else:
             emptied = empty & ~prep.empty_groups
             unlearner = MoveDraws(unlearner, empty, emptied, prep.scaling.scale[-1], Secret())
-        return PreparedRequest(state, request, unlearner, lambda new: cls(*change.carry(new)))
+
+        def carry(new: State) -> Snapshot:
+            if self.magnitudes is None:
+                return cls(*change.carry(new))
+            assert new.accumulated is not None
+            sums = self.magnitudes - magnitudes_of_numbers(prep, [raw])
+            steps = new.accumulated.steps + error_among_outliers(prep, sums, state, new)
+            new = replace(new, accumulated=new.accumulated._replace(steps=steps))
+            return cls(*change.carry(new), sums)
+
+        return PreparedRequest(state, request, unlearner, carry)
 
     def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
         prep = self.preprocessor
@@ -101,7 +121,7 @@ class GaussianSnapshot(Snapshot):
         return replace(self, state=state), partial
 
     def reindex(self, prep: Preprocessor) -> Self:
-        return type(self)(prep, reindex(self.state, self.preprocessor, prep))
+        return replace(self, preprocessor=prep, state=reindex(self.state, self.preprocessor, prep))
 
     @property
     def statistic(self) -> str:
@@ -132,6 +152,8 @@ class GaussianSnapshot(Snapshot):
         arrays = {"mean": state.mean, "precision": state.precision}
         if state.draws is not None:
             arrays["draws"] = state.draws
+        if self.magnitudes is not None:
+            arrays["magnitudes"] = self.magnitudes
         if isinstance(higher, GroupedThird):
             arrays |= dict(zip(_GROUPED, (*higher.third, *higher.fourth), strict=True))
         elif higher:
@@ -154,9 +176,11 @@ class GaussianSnapshot(Snapshot):
         require_shapes(arrays, {key: (size,) * rank for key, rank in ranks.items()})
         if draws is not None:
             require_shapes(arrays, {"draws": (*draws.shape[:2], size)})
+        if (sums := arrays.get("magnitudes")) is not None:
+            require_shapes(arrays, {"magnitudes": (3, len(EDGES), (~prep.schema.indicators).sum())})
         np.linalg.cholesky(arrays["precision"])
         stored = np.array(prep.total_weight), prep.prior, Dense(arrays["precision"]), arrays["mean"]
-        return cls(prep, State(*stored, higher, 1.0, accumulated=accumulated, draws=draws))
+        return cls(prep, State(*stored, higher, 1.0, accumulated=accumulated, draws=draws), sums)
 
 
 def _grouped(prep: Preprocessor, parts: list[np.ndarray]) -> GroupedThird:
