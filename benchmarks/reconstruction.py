@@ -36,7 +36,7 @@ _ROWS, _RARE_ROWS = 900, 5
 def without_noise() -> Iterator[None]:
     """No setting turns the noise off, but an attacker can run any code."""
     with (
-        mock.patch.object(Candidate, "masked", lambda candidate, _: candidate),
+        mock.patch.object(Candidate, "masked", lambda candidate, *_: candidate),
         mock.patch.object(requests, "with_secret_heading", lambda accumulated, _: accumulated),
     ):
         yield

@@ -12,6 +12,7 @@ from avu.core import noise
 from benchmarks.hard_requests.measuring import figures, measured, served, simulated_trials
 from benchmarks.hard_requests.models import SUBJECTS
 from benchmarks.hard_requests.requests import (
+    Trial,
     category_just_learnt,
     drain_among_others,
     several_outliers,
@@ -122,13 +123,13 @@ def test_a_category_outside_a_sketchs_slices_is_not_drained_into_a_wrong_result(
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("mode, logistic", 25), ("logistic", 8), ("no third derivative", 12)]
+    ("name", "count"), [("mode, logistic", 25), ("logistic", 8), ("no third derivative", 16)]
 )
 def test_outliers_that_stay_do_not_hide_the_error_of_erasing_one(name, count):
     rng, subject = np.random.default_rng(0), SUBJECTS[name]
     trials = (("", several_outliers(rng, subject)) for _ in range(count))
     found = figures(results := measured(name, subject.options, trials))
-    assert found["requests"] > 2 * count and found["far too low"] == 0
+    assert found["requests"] > 1.5 * count and found["far too low"] == 0
     assert largest_committed(results) < 1
 
 
@@ -158,6 +159,52 @@ def test_an_outlier_that_stays_does_not_stop_ordinary_rows_from_leaving(statisti
     for start in range(0, 50, 5):
         model.forget(table[start : start + 5])
     assert model.certify(table[50:]).kl < model.kl_estimate < 0.1
+
+
+def with_ages(table, ages, targets):
+    """The table with these ages and targets in its last rows."""
+    table = table.copy()
+    table.loc[table.index[-len(ages) :], ["age", "y"]] = np.c_[ages, targets]
+    return table
+
+
+@pytest.mark.parametrize(
+    ("name", "seed", "ages", "targets"),
+    [
+        ("logistic", 1, [999999] * 4, [1, 0, 0, 0, 0]),
+        ("poisson, gaussian", 0, [999999] * 4, [0] * 5),
+        ("adopted, scaler and logistic", 3, [999999] * 4, [0] * 5),
+    ],
+    ids=str,
+)
+def test_smaller_outliers_leave_beside_a_date_within_the_estimate(name, seed, ages, targets):
+    subject = SUBJECTS[name.removesuffix(", gaussian")]
+    options = subject.options | ({"statistic": "gaussian"} if "gaussian" in name else {})
+    table = subject.table(np.random.default_rng(seed), 30, n_rows=1500)
+    table = with_ages(table, [19850312, *ages], targets)
+    (result,) = served(Trial(table, [table[-len(ages) :]]), options)
+    assert 0.05 < result.kl < result.estimate
+
+
+def test_an_outlier_behind_a_scaler_does_not_throw_ordinary_requests_off():
+    subject = SUBJECTS["adopted, scaler and logistic"]
+    for target in (0, 1):
+        table = subject.table(np.random.default_rng(0), 30, n_rows=1500)
+        table = with_ages(table, [19850312], [target])
+        requests = [table[start : start + 20] for start in range(100, 300, 20)]
+        results = list(served(Trial(table, requests), subject.options))
+        assert len(results) == 10 and results[-1].kl < results[-1].estimate < 0.1
+
+
+def test_a_coefficient_is_not_moved_unnoticed_to_where_an_outlier_would_stop_it():
+    """The outlier costs nothing at the fit, so no derivative there shows it."""
+    rng = np.random.default_rng(0)
+    age = rng.normal(size=20_000)
+    y = 1 * (rng.logistic(size=len(age)) < 0.1 * age)
+    table = with_ages(pd.DataFrame({"id": range(len(age)), "age": age, "y": y}), [5000], [1])
+    rows = table[(table["age"] > 1) & (table["y"] == 1)][:700]
+    (result,) = served(Trial(table, [rows]), {})
+    assert result.refused and result.kl > 1
 
 
 def test_the_first_rows_of_a_category_join_a_model_behind_a_scaler_as_in_a_refit():

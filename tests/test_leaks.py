@@ -108,6 +108,17 @@ def test_the_sums_by_magnitude_are_exactly_those_of_the_remaining_rows(options, 
     assert found.any() and found.tobytes() == wanted.tobytes()
 
 
+@pytest.mark.parametrize("options", [{}, {"learner": "mode"}], ids=str)
+def test_ordinary_rows_do_not_hide_an_outlier_that_leaves_with_them(options):
+    table = customers(2000)
+    table.loc[0, "age"] = 5000
+    model = avu.fit(table, "y", "customer", **options)
+    assert not model.copy().forget(table[1:61], tolerance=np.inf).notes
+    with pytest.warns(avu.AvuWarning, match="cannot bear enough noise"):
+        model.copy().forget(table[:60], tolerance=np.inf)
+    assert model.forget(table[:60], tolerance=np.inf, retained=table[60:]).method == "retrain"
+
+
 def test_the_noise_is_topped_up_and_does_not_add_up_over_a_stream():
     table = wide_table(900, 10)
     model, refit = (avu.fit(rows, "y", "id") for rows in (table, table[90:]))

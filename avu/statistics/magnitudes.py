@@ -9,13 +9,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from avu.core.arrays import Positions, Vector, selected
+from avu.core.arrays import Design, Positions, Vector, selected
 from avu.core.rows import Rows
 
 # The count, the sum and the sum of squares of each column's values in each bin.
 Magnitudes: TypeAlias = Float[np.ndarray, "3 bin c"]
 # Each bin spans a factor of 4 and starts at its edge. Values below the second count as zero.
 EDGES = 2.0**-11 * 4.0 ** np.arange(24)
+# Chosen by hand: how many times a value outweighs the rest, if nothing else about them matters.
+_FAR = 25
 
 
 def magnitudes_of(rows: Rows) -> Magnitudes:
@@ -59,17 +61,42 @@ def outliers_in(sums: Magnitudes, penalty: Vector) -> Outliers:
     """Finds the values that each outweigh all the smaller ones of their column together.
 
     They count as outliers if they are few, and if the smaller values hold the coefficient more
-    firmly than its prior does. So the rows of a rare category are not outliers.
+    firmly than its prior does. So the rows of a rare category are not outliers. Values that far
+    outweigh the prior too always count, since a prior that is scaled by them swamps the others.
 
     Args:
         sums: From `magnitudes_of`.
         penalty: The prior's precision for each column.
     """
-    count, total, squares = np.tri(len(EDGES), k=-1) @ sums  # over the lower bins
-    mean = total / count.clip(1)
-    bulk, own = squares - mean * total, sums[2] - mean * (2 * sums[1] - mean * sums[0])
-    few = 4 * (sums[0].sum(0) - count) <= count - sums[0, 0]
-    outlying = few & (bulk > 4 * penalty) & (own > bulk * sums[0])
+    bulk, own, few = _weighed(sums)
+    far = own > _FAR * (bulk + penalty) * sums[0]
+    outlying = few & (far | (bulk > 4 * penalty) & (own > bulk * sums[0]))
     columns = np.flatnonzero(outlying.any(0))
     first = outlying[:, columns].argmax(0)
     return Outliers(columns, first, bulk[first, columns])
+
+
+def stands_out(x: Design, among: Magnitudes) -> bool:
+    """Says whether some rows hold a value that far outweighs the smaller ones of its column.
+
+    Args:
+        x: The rows' values.
+        among: The sums of the whole table, with these rows in it.
+    """
+    bulk, own, few = _weighed(among)
+    far = few & (own > _FAR * bulk * among[0])
+    columns = far.any(0)
+    return bool((np.abs(x[:, columns]) >= EDGES[far[:, columns].argmax(0)]).any())
+
+
+def _weighed(sums: Magnitudes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Compares each bin with the lower ones.
+
+    Returns:
+        The lower bins' sum of squares about their mean, the bin's own about that mean, and whether
+        the values from the bin upwards are few beside the lower ones that are not zero.
+    """
+    count, total, squares = np.tri(len(EDGES), k=-1) @ sums
+    mean = total / count.clip(1)
+    bulk, own = squares - mean * total, sums[2] - mean * (2 * sums[1] - mean * sums[0])
+    return bulk, own, 4 * (sums[0].sum(0) - count) <= count - sums[0, 0]

@@ -24,7 +24,7 @@ from avu.statistics.blocks import MAX_WHOLE_PARAMETERS
 from avu.statistics.by_class import ByClass
 from avu.statistics.estimate import AccumulatedError, Remainder
 from avu.statistics.inverse import StoredInverse
-from avu.statistics.magnitudes import EDGES
+from avu.statistics.magnitudes import EDGES, stands_out
 from avu.statistics.proof import Proof
 from avu.statistics.state import State
 from avu.statistics.traces import ThirdOrderTraces
@@ -122,6 +122,10 @@ class AtMode(Snapshot):
         if (sums := masked.by_class) and (weights := self.preprocessor.class_weights) is not None:
             sums = head_residue.masked_by_class(sums, weights, self.state, state, secret)
         return replace(masked, by_class=sums), partial
+
+    def stand_out(self, raw: Rows) -> bool:
+        sums = self.state.higher and self.state.higher.magnitudes
+        return sums is not None and stands_out(raw.x, sums)
 
     def repaired(self, method: Repair, retained: Iterable[Rows]) -> tuple[Self, Info]:
         prep = self.preprocessor

@@ -17,6 +17,7 @@ from avu.store.refitting import refit
 from avu.store.snapshot import Snapshot
 from avu.store.transaction import Transaction
 from avu.tables.table import TableParts, each_part
+from avu.unlearners.masking import FEW_ROWS
 from avu.unlearners.methods import Method
 from avu.unlearners.unlearner import Account
 
@@ -94,14 +95,19 @@ class Candidate(NamedTuple):
         """Gives it with further notes for the receipt."""
         return self._replace(account=replace(self.account, notes=[*self.account.notes, *notes]))
 
-    def masked(self, n_erased: int) -> "Candidate":
-        """Gives it with the secret noise that hides what is left of so many erased rows."""
+    def masked(self, n_erased: int, stand_out: bool = False) -> "Candidate":
+        """Gives it with the secret noise that hides what is left of so many erased rows.
+
+        Many rows get little noise, because they hide one another. They do not hide an outlier, so
+        the noise falls short if any of them `stand_out`.
+        """
         if self.snapshot is None or self.remainder is None or not n_erased:
             return self
         try:
             snapshot, partial = self.snapshot.masked(self.remainder, n_erased)
         except LinAlgError:  # a result that cannot be whitened cannot be masked, so it is no result
             return Candidate(None, self.account)
+        partial |= stand_out and n_erased > FEW_ROWS
         return self._replace(snapshot=snapshot, remainder=None).noting(*[_PARTLY_MASKED] * partial)
 
     def shortfall(self, tolerance: Tolerance) -> str | None:
@@ -164,7 +170,7 @@ def escalate(
 
 def _remedy(ledger: Ledger, tolerance: Tolerance, erased: Recognised | None) -> str:
     if erased is None:
-        return f"Instead, {REFIT_WHOLE_TABLE}"
+        return f"Check the rows for a gross outlier. If they are right, {REFIT_WHOLE_TABLE}"
     lacking = "Some rows that stay are missing from the source, or were edited there. "
     mend = "to polish or refit" if ledger.snapshot.polishes else "to refit"
     remedy = f"Give the remaining rows with --retained {mend}"

@@ -16,7 +16,7 @@ from avu.models.groups import Arrow, GroupedThird
 from avu.models.prediction import Prediction, predict
 from avu.statistics.curvature import Dense
 from avu.statistics.estimate import AccumulatedError, Remainder
-from avu.statistics.magnitudes import EDGES, Magnitudes
+from avu.statistics.magnitudes import EDGES, Magnitudes, stands_out
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import State
 from avu.store.coordinates import CoordinateChange, parameters_of, reindex, without_empty_levels
@@ -104,8 +104,8 @@ class GaussianSnapshot(Snapshot):
             if self.magnitudes is None:
                 return cls(*change.carry(new))
             assert new.accumulated is not None
-            sums = self.magnitudes - magnitudes_of_numbers(prep, [raw])
-            steps = new.accumulated.steps + error_among_outliers(prep, sums, state, new)
+            sums = self.magnitudes - (changed := magnitudes_of_numbers(prep, [raw]))
+            steps = new.accumulated.steps + error_among_outliers(prep, sums, changed, state, new)
             new = replace(new, accumulated=new.accumulated._replace(steps=steps))
             return cls(*change.carry(new), sums)
 
@@ -119,6 +119,10 @@ class GaussianSnapshot(Snapshot):
             unread = np.isin(np.arange(prep.n_parameters), groups.own[prep.empty_groups])
         state, partial = residue.masked(self.state, remainder, n_erased, Secret(), groups, unread)
         return replace(self, state=state), partial
+
+    def stand_out(self, raw: Rows) -> bool:
+        sums, numbers = self.magnitudes, ~self.preprocessor.schema.indicators
+        return sums is not None and stands_out(raw.x[:, numbers], sums)
 
     def reindex(self, prep: Preprocessor) -> Self:
         return replace(self, preprocessor=prep, state=reindex(self.state, self.preprocessor, prep))

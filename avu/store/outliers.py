@@ -7,17 +7,22 @@ derivative need show that, so a regression keeps the sums of its numbers by orde
 from collections.abc import Iterable
 
 import numpy as np
+import scipy
+from jaxtyping import Bool
 
+from avu.core.arrays import Positions, Vector
 from avu.core.rows import Rows
 from avu.models.linear import Linear
-from avu.statistics.magnitudes import Magnitudes, magnitudes_of, outliers_in
+from avu.statistics.magnitudes import EDGES, Magnitudes, magnitudes_of, outliers_in
 from avu.statistics.state import State
 from avu.store.preprocessor import Preprocessor
 from avu.store.standardising import numbers_in
 from avu.tables.schema import Term
 
 # Chosen on simulated tables with several outliers, with other seeds than the benchmark's.
-_OF_SQUARE, _OF_FOURTH_POWER = 12.0, 1 / 16
+_WITHOUT_THIRD, _WITH_THIRD = 12.0, 0.2
+# Below this share of a coefficient's precision, the state may not have felt its outliers at all.
+_UNFELT = 0.3
 
 
 def needs_magnitudes(prep: Preprocessor, state: State) -> bool:
@@ -32,39 +37,77 @@ def magnitudes_of_numbers(prep: Preprocessor, raw: Iterable[Rows]) -> Magnitudes
     return np.sum([magnitudes_of(rows._replace(x=rows.x[:, numbers])) for rows in raw], axis=0)
 
 
-def error_among_outliers(prep: Preprocessor, sums: Magnitudes, old: State, new: State) -> float:
+def error_among_outliers(
+    prep: Preprocessor, sums: Magnitudes, changed: Magnitudes, old: State, new: State
+) -> float:
     """Estimates what the outliers that stay add to a step's error, as the square root of a KL.
 
-    It grows with the squared move of their coefficient, in its mean and its log scale, times the
-    share of its precision that the other rows cannot account for. An ordinary row hardly moves such
-    a coefficient. A third derivative follows it much further, unless the loss is redescending, when
+    It grows with the move of their coefficient, in its mean and its log scale, times the share of
+    its precision that the other rows cannot account for. An ordinary row hardly moves such a
+    coefficient. A third derivative follows it much further, unless the loss is redescending, when
     a refit may give the outliers up and land in another optimum.
 
     Args:
         prep: The coordinates of both states.
         sums: From `magnitudes_of_numbers`, over the rows that stay.
+        changed: The same over the request's rows, which count as negative if they join.
         old, new: The states before and after the request.
 
     Returns:
         The error, which is zero if no outlier stays.
     """
-    places, _, bulks = outliers_in(sums, np.zeros(sums.shape[-1]))
+    no_prior = np.zeros(sums.shape[-1])
+    places, first, bulk = outliers_in(sums, no_prior)
     if not len(places):
         return 0.0
-    schema, model, precision = prep.schema, prep.model, new.precision.diagonal()
-    numbers = [term for term in schema.terms if term[1] is None]
-    bulk_of: dict[tuple[Term, ...], float] = {
-        (numbers[place],): bulk for place, bulk in zip(places, bulks, strict=True)
-    }
-    bulk = np.array([bulk_of.get(own, np.inf) for own in numbers_in(schema, schema.indicators)])
+    columns, of = _design_columns(prep, places)
+    scale, precision = prep.scaling.scale[columns], new.precision.diagonal()
+    own = prep.starts[:, None] + columns
     # The intercept's precision is the sum of all the rows' curvatures.
-    curvature = precision[prep.starts] / sums[0, :, 0].sum()
-    of_bulk = np.outer(curvature, bulk / prep.scaling.scale[:-1] ** 2).ravel()
-    own = slice(len(of_bulk))
-    share = (1 - (new.prior.precision.diagonal()[own] + of_bulk) / precision[own]).clip(0)
+    curvature = precision[prep.starts, None] / sums[0, :, 0].sum()
+    explained = new.prior.precision.diagonal()[own] + curvature * bulk[of] / scale**2
+    share = (1 - explained / precision[own]).clip(0)
     moves = (new.precision @ (new.mean - old.mean)) ** 2 / precision
     moves += np.log(old.precision.diagonal() / precision) ** 2 / 4
-    squared = float((share * moves[own]).max())
-    if new.higher is None or model.redescending:
-        return _OF_SQUARE * squared
-    return _OF_FOURTH_POWER * squared**2
+    squared = share * moves[own]
+
+    if new.higher is None or prep.model.redescending:
+        # An outlier's own series fails at once, so the error is of first order if one is among
+        # the request's rows.
+        found, lowest = outliers_in(sums + changed * (changed[0] > 0), no_prior)[:2]
+        asked = (changed[0][:, found] * _from(lowest)).any(0)
+        errors = _WITHOUT_THIRD * squared ** np.where(np.isin(places[of], found[asked]), 0.5, 1)
+    else:
+        errors = _WITH_THIRD * squared**2
+    if prep.model.n_outputs == 1:
+        count, _, squares = (sums[..., places] * _from(first)).sum(1)[:, of]
+        sides, size = np.sign(old.mean[columns]), (squares / count) ** 0.5 / scale
+        before, after = (_tail_loss(state, columns, sides, size) * count for state in (old, new))
+        errors += (1 - share / _UNFELT).clip(0) * (after**0.5 - before**0.5).clip(0)
+    return float(errors.max(initial=0.0))
+
+
+def _from(first_bin: Positions) -> Bool[np.ndarray, "bin c"]:
+    return np.arange(len(EDGES))[:, None] >= first_bin
+
+
+def _design_columns(prep: Preprocessor, places: Positions) -> tuple[Positions, Positions]:
+    """Finds the design columns whose only number is at one of these places, and says at which."""
+    schema = prep.schema
+    numbers = [term for term in schema.terms if term[1] is None]
+    wanted: dict[tuple[Term, ...], int] = {(numbers[place],): i for i, place in enumerate(places)}
+    of = np.array([wanted.get(own, -1) for own in numbers_in(schema, schema.indicators)])
+    return np.flatnonzero(of >= 0), of[of >= 0]
+
+
+def _tail_loss(state: State, columns: Positions, sides: Vector, size: Vector) -> Vector:
+    """Gives the expected loss of an outlier that costs nothing on its coefficient's side of zero.
+
+    The loss grows like the predictor on the other side, so its mean is s (phi(z) - z Phi(-z)) for a
+    predictor that has the standard deviation s and is z of those from zero. A loss takes a few
+    units to bend, so s counts from 2.
+    """
+    spread = state.covariance.diagonal()[columns] ** 0.5
+    z = sides * state.mean[columns] / spread
+    tail = np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 - z * scipy.special.ndtr(-z)
+    return (size * spread - 2).clip(0) * tail.clip(0)

@@ -87,7 +87,8 @@ def erase(
             from avu.store.group_codes import with_compact_codes  # NumPyro is slow to import
 
             candidate = with_compact_codes(candidate, rows)
-        done = escalate(ledger, candidate.masked(n_terms), method, tolerance, erased)
+        candidate = candidate.masked(n_terms, ledger.snapshot.stand_out(erased.rows))
+        done = escalate(ledger, candidate, method, tolerance, erased)
     facts = {"n_erased": n_erased, "n_skipped": len(erased.skipped)}
     unlogged = {"skipped": tuple(erased.skipped), "lost_levels": lost}
     return done._replace(notes=[*notes, *done.notes], facts={**done.facts, **facts, **unlogged})

@@ -112,6 +112,10 @@ class Snapshot(abc.ABC):
     def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
         """Adds the noise that hides a request's residue. The flag says that it falls short."""
 
+    def stand_out(self, raw: Rows) -> bool:
+        """Says whether it shows a gross outlier among these encoded rows of the model."""
+        return False
+
     def polish_hides(self, n_erased: int) -> bool:
         """Says whether a polish removes what noise could not hide of so many rows."""
         return False

@@ -6,8 +6,9 @@ tiny part of a standard deviation. A series cannot see that, so such columns are
 
 import numpy as np
 
+from avu.core.arrays import Positions
 from avu.core.rows import Rows
-from avu.models.heads import Coefficients
+from avu.models.heads import Coefficients, PerPair
 from avu.statistics.inverse import StoredInverse
 from avu.statistics.magnitudes import EDGES, outliers_in
 from avu.statistics.state import State
@@ -22,7 +23,7 @@ def error_among_outliers(
 
     - One that stays may hold its coefficient back from the tail of its loss, where the slope equals
       the curvature. It lets go when a Newton step moves its logit by 1.
-    - One that stays may have no loss at all, until its coefficient changes sign.
+    - One that stays may have no loss at all, until its coefficient comes near zero.
     - One that leaves is subtracted with today's curvature, which earlier requests may have changed.
 
     Args:
@@ -33,30 +34,49 @@ def error_among_outliers(
     Returns:
         The error, and whether the outliers that stay supply most of any coefficient's precision.
     """
-    head, penalty, joins = old.curvature.head, old.curvature.penalty, (rows.weight < 0).any()
-    if (sums := (new if joins else old).higher.magnitudes) is None:
+    if new.higher.magnitudes is None:
         return 0.0, False
-    columns, first, bulk = outliers_in(sums, penalty)
+    staying, dominated = _of_staying(new, newton)
+    return staying + (0.0 if (rows.weight < 0).any() else _of_leaving(old, rows)), dominated
+
+
+def _outliers(state: State[StoredInverse]) -> tuple[Positions, Positions, PerPair]:
+    """Gives the columns with outliers, and the first bin of those.
+
+    Last comes how many times more precision each coefficient has than its other rows could give it.
+    """
+    penalty = state.curvature.penalty
+    columns, first, bulk = outliers_in(state.higher.magnitudes, penalty)
     if not len(columns):
-        return 0.0, False
-    # How many times more precision each coefficient has than its other rows could give it.
+        return columns, first, np.zeros((0, 1))
     units = 1.0 * (np.arange(len(penalty)) == columns[:, None])
     most = (penalty[columns] + bulk / 4)[:, None]
-    before, after = (1 / (own.curvature.pair_variances(units) * most) for own in (old, new))
+    return columns, first, 1 / (state.curvature.pair_variances(units) * most)
 
-    outlying = np.arange(len(EDGES))[:, None] >= first
+
+def _of_staying(new: State[StoredInverse], newton: Coefficients) -> tuple[float, bool]:
+    columns, first, excess = _outliers(new)
+    if not len(columns):
+        return 0.0, False
+    head, outlying = new.curvature.head, np.arange(len(EDGES))[:, None] >= first
     count, _, squares = new.higher.magnitudes[..., columns] * outlying
-    size, w = (squares / count.clip(1)).max(0)[:, None] ** 0.5, head.coefficients(old.mean)
+    size, w = (squares / count.clip(1)).max(0)[:, None] ** 0.5, head.coefficients(new.mean)
     logits, moves = (size * (head.pairs @ part[:, columns]).T for part in (w, newton))
-    released = (1 - 1 / after).clip(0) * (moves / 0.8) ** 4
-    crossed = (-np.sign(logits) * (logits + moves)).clip(0) ** 0.5 * (np.abs(logits) > 4)
+    released = (1 - 1 / excess).clip(0) * (moves / 0.8) ** 4
+    crossed = (1 - np.sign(logits) * (logits + moves) / 2).clip(0) ** 0.5 * (np.abs(logits) > 4)
+    return float((released + crossed).max()), bool(excess.max() > 1)
 
-    leaving = (np.abs(rows.x[:, columns]) >= EDGES[first]) & ~joins
-    held = (leaving * before.max(1)).max(1, initial=1.0)[:, None]
+
+def _of_leaving(old: State[StoredInverse], rows: Rows) -> float:
+    columns, first, excess = _outliers(old)
+    if not len(columns):
+        return 0.0
+    head, leaving = old.curvature.head, np.abs(rows.x[:, columns]) >= EDGES[first]
+    held = (leaving * excess.max(1)).max(1, initial=1.0)[:, None]
     variances = old.curvature.pair_variances(rows.x)
-    leverage = head.curvatures(head.predictors(w, rows)).clip(1e-300) * variances
+    t = head.predictors(head.coefficients(old.mean), rows)
+    leverage = head.curvatures(t).clip(1e-300) * variances
     past = old.accumulated  # the masking noise moves the logits too
     drift = variances**0.5 * (10 * past.shift + past.noise if past else 0.0)
     missed = (leverage * np.expm1(drift.clip(0, 700))).clip(0, 1)
-    stale = (1 - 1 / held) * missed / np.maximum(1 - leverage - missed, 1 / held)
-    return float((released + crossed).max() + stale.max()), bool(after.max() > 1)
+    return float(((1 - 1 / held) * missed / np.maximum(1 - leverage - missed, 1 / held)).max())
