@@ -111,12 +111,21 @@ def test_the_sums_by_magnitude_are_exactly_those_of_the_remaining_rows(options, 
 @pytest.mark.parametrize("options", [{}, {"learner": "mode"}], ids=str)
 def test_ordinary_rows_do_not_hide_an_outlier_that_leaves_with_them(options):
     table = customers(2000)
-    table.loc[0, "age"] = 5000
+    table.loc[0, "age"] = 999
     model = avu.fit(table, "y", "customer", **options)
     assert not model.copy().forget(table[1:61], tolerance=np.inf).notes
     with pytest.warns(avu.AvuWarning, match="cannot bear enough noise"):
         model.copy().forget(table[:60], tolerance=np.inf)
     assert model.forget(table[:60], tolerance=np.inf, retained=table[60:]).method == "retrain"
+
+
+def test_a_model_without_a_column_of_numbers_is_stored_with_no_sums_by_magnitude(tmp_path):
+    table = customers(300)[["customer", "plan", "y"]]
+    avu.fit(table, "y", "customer").save(tmp_path / "m.avu")
+    model = avu.load(tmp_path / "m.avu")
+    model.forget(table[:20])
+    assert stored(model, tmp_path / "m.avu")[2]["magnitudes"].size == 0
+    assert avu.load(tmp_path / "m.avu").certify(table[20:]).kl < model.kl_estimate
 
 
 def test_the_noise_is_topped_up_and_does_not_add_up_over_a_stream():

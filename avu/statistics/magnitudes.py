@@ -7,7 +7,7 @@ it again after a tiny move. No derivative at the mode shows what lies beneath, a
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from avu.core.arrays import Design, Positions, Vector, selected
 from avu.core.rows import Rows
@@ -33,7 +33,7 @@ def magnitudes_of(rows: Rows) -> Magnitudes:
     places = (bins * n_columns + np.arange(n_columns)).ravel()
     terms = np.broadcast_to(signs, values.shape), signs * values, signs * values**2
     sums = [np.bincount(places, term.ravel(), len(EDGES) * n_columns) for term in terms]
-    return np.reshape(sums, (3, len(EDGES), n_columns))
+    return np.array(sums, float).reshape(3, len(EDGES), n_columns)
 
 
 def selected_magnitudes(sums: Magnitudes, sources: Positions) -> Magnitudes:
@@ -56,8 +56,12 @@ class Outliers(NamedTuple):
     first_bin: Positions
     bulk: Vector
 
+    def among(self, x: Design) -> Bool[np.ndarray, "n j"]:
+        """Marks the outliers among some rows' values, in each of `columns`."""
+        return np.abs(x[:, self.columns]) >= EDGES[self.first_bin]
 
-def outliers_in(sums: Magnitudes, penalty: Vector) -> Outliers:
+
+def outliers_in(sums: Magnitudes, penalty: Vector | float = 0.0) -> Outliers:
     """Finds the values that each outweigh all the smaller ones of their column together.
 
     They count as outliers if they are few, and if the smaller values hold the coefficient more
@@ -66,37 +70,14 @@ def outliers_in(sums: Magnitudes, penalty: Vector) -> Outliers:
 
     Args:
         sums: From `magnitudes_of`.
-        penalty: The prior's precision for each column.
+        penalty: The prior's precision for each column. Leave it out if the columns are scaled.
     """
-    bulk, own, few = _weighed(sums)
+    count, total, squares = np.tri(len(EDGES), k=-1) @ sums  # over the lower bins
+    mean = total / count.clip(1)
+    bulk, own = squares - mean * total, sums[2] - mean * (2 * sums[1] - mean * sums[0])
+    few = 4 * (sums[0].sum(0) - count) <= count - sums[0, 0]
     far = own > _FAR * (bulk + penalty) * sums[0]
     outlying = few & (far | (bulk > 4 * penalty) & (own > bulk * sums[0]))
     columns = np.flatnonzero(outlying.any(0))
     first = outlying[:, columns].argmax(0)
     return Outliers(columns, first, bulk[first, columns])
-
-
-def stands_out(x: Design, among: Magnitudes) -> bool:
-    """Says whether some rows hold a value that far outweighs the smaller ones of its column.
-
-    Args:
-        x: The rows' values.
-        among: The sums of the whole table, with these rows in it.
-    """
-    bulk, own, few = _weighed(among)
-    far = few & (own > _FAR * bulk * among[0])
-    columns = far.any(0)
-    return bool((np.abs(x[:, columns]) >= EDGES[far[:, columns].argmax(0)]).any())
-
-
-def _weighed(sums: Magnitudes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Compares each bin with the lower ones.
-
-    Returns:
-        The lower bins' sum of squares about their mean, the bin's own about that mean, and whether
-        the values from the bin upwards are few beside the lower ones that are not zero.
-    """
-    count, total, squares = np.tri(len(EDGES), k=-1) @ sums
-    mean = total / count.clip(1)
-    bulk, own = squares - mean * total, sums[2] - mean * (2 * sums[1] - mean * sums[0])
-    return bulk, own, 4 * (sums[0].sum(0) - count) <= count - sums[0, 0]

@@ -24,7 +24,7 @@ from avu.statistics.blocks import MAX_WHOLE_PARAMETERS
 from avu.statistics.by_class import ByClass
 from avu.statistics.estimate import AccumulatedError, Remainder
 from avu.statistics.inverse import StoredInverse
-from avu.statistics.magnitudes import EDGES, stands_out
+from avu.statistics.magnitudes import EDGES, outliers_in
 from avu.statistics.proof import Proof
 from avu.statistics.state import State
 from avu.statistics.traces import ThirdOrderTraces
@@ -124,8 +124,9 @@ class AtMode(Snapshot):
         return replace(masked, by_class=sums), partial
 
     def stand_out(self, raw: Rows) -> bool:
-        sums = self.state.higher and self.state.higher.magnitudes
-        return sums is not None and stands_out(raw.x, sums)
+        if (sums := self.state.higher and self.state.higher.magnitudes) is None:
+            return False
+        return bool(outliers_in(sums, self.state.curvature.penalty).among(raw.x).any())
 
     def repaired(self, method: Repair, retained: Iterable[Rows]) -> tuple[Self, Info]:
         prep = self.preprocessor

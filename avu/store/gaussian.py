@@ -16,7 +16,7 @@ from avu.models.groups import Arrow, GroupedThird
 from avu.models.prediction import Prediction, predict
 from avu.statistics.curvature import Dense
 from avu.statistics.estimate import AccumulatedError, Remainder
-from avu.statistics.magnitudes import EDGES, Magnitudes, stands_out
+from avu.statistics.magnitudes import EDGES, Magnitudes, outliers_in
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import State
 from avu.store.coordinates import CoordinateChange, parameters_of, reindex, without_empty_levels
@@ -122,7 +122,7 @@ class GaussianSnapshot(Snapshot):
 
     def stand_out(self, raw: Rows) -> bool:
         sums, numbers = self.magnitudes, ~self.preprocessor.schema.indicators
-        return sums is not None and stands_out(raw.x[:, numbers], sums)
+        return sums is not None and bool(outliers_in(sums).among(raw.x[:, numbers]).any())
 
     def reindex(self, prep: Preprocessor) -> Self:
         return replace(self, preprocessor=prep, state=reindex(self.state, self.preprocessor, prep))

@@ -56,8 +56,7 @@ def error_among_outliers(
     Returns:
         The error, which is zero if no outlier stays.
     """
-    no_prior = np.zeros(sums.shape[-1])
-    places, first, bulk = outliers_in(sums, no_prior)
+    places, first, bulk = outliers_in(sums)
     if not len(places):
         return 0.0
     columns, of = _design_columns(prep, places)
@@ -74,7 +73,7 @@ def error_among_outliers(
     if new.higher is None or prep.model.redescending:
         # An outlier's own series fails at once, so the error is of first order if one is among
         # the request's rows.
-        found, lowest = outliers_in(sums + changed * (changed[0] > 0), no_prior)[:2]
+        found, lowest = outliers_in(sums + changed * (changed[0] > 0))[:2]
         asked = (changed[0][:, found] * _from(lowest)).any(0)
         errors = _WITHOUT_THIRD * squared ** np.where(np.isin(places[of], found[asked]), 0.5, 1)
     else:

@@ -14,7 +14,7 @@ from avu.models.coding import Coding
 from avu.models.heads import Coefficients
 from avu.statistics.blocks import ClassBlocks, class_curvatures
 from avu.statistics.estimate import AccumulatedError, Movement, Remainder
-from avu.statistics.magnitudes import EDGES, outliers_in
+from avu.statistics.magnitudes import outliers_in
 from avu.statistics.state import State
 from avu.unlearners.polish import MANY_PASSES, Polish
 from avu.unlearners.unlearner import Account, Info, Request, Unlearner
@@ -83,8 +83,7 @@ class BlockStep(Unlearner[Any]):
         error = (share**0.5 + short) * (squared / 2) ** 0.5
         error += max(losses.max() / _OUTLYING - 1, 0.0) / 3
         sums = (new if (rows.weight < 0).any() else old).magnitudes
-        columns, first, _ = outliers_in(sums, penalty)
-        error += _OF_OUTLIER * (np.abs(rows.x[:, columns]) >= EDGES[first]).any()
+        error += _OF_OUTLIER * outliers_in(sums, penalty).among(rows.x).any()
 
         moves = head.parameters(newton) / new.variances**0.5
         whitened = moves * squared**0.5 / (np.linalg.norm(moves) or 1.0)

@@ -6,11 +6,10 @@ tiny part of a standard deviation. A series cannot see that, so such columns are
 
 import numpy as np
 
-from avu.core.arrays import Positions
 from avu.core.rows import Rows
 from avu.models.heads import Coefficients, PerPair
 from avu.statistics.inverse import StoredInverse
-from avu.statistics.magnitudes import EDGES, outliers_in
+from avu.statistics.magnitudes import EDGES, Outliers, outliers_in
 from avu.statistics.state import State
 
 
@@ -40,22 +39,19 @@ def error_among_outliers(
     return staying + (0.0 if (rows.weight < 0).any() else _of_leaving(old, rows)), dominated
 
 
-def _outliers(state: State[StoredInverse]) -> tuple[Positions, Positions, PerPair]:
-    """Gives the columns with outliers, and the first bin of those.
-
-    Last comes how many times more precision each coefficient has than its other rows could give it.
-    """
+def _outliers(state: State[StoredInverse]) -> tuple[Outliers, PerPair]:
+    """Finds them, and how many times more precision they leave than the other rows could give."""
     penalty = state.curvature.penalty
-    columns, first, bulk = outliers_in(state.higher.magnitudes, penalty)
+    columns, _, bulk = found = outliers_in(state.higher.magnitudes, penalty)
     if not len(columns):
-        return columns, first, np.zeros((0, 1))
+        return found, np.zeros((0, 1))
     units = 1.0 * (np.arange(len(penalty)) == columns[:, None])
     most = (penalty[columns] + bulk / 4)[:, None]
-    return columns, first, 1 / (state.curvature.pair_variances(units) * most)
+    return found, 1 / (state.curvature.pair_variances(units) * most)
 
 
 def _of_staying(new: State[StoredInverse], newton: Coefficients) -> tuple[float, bool]:
-    columns, first, excess = _outliers(new)
+    (columns, first, _), excess = _outliers(new)
     if not len(columns):
         return 0.0, False
     head, outlying = new.curvature.head, np.arange(len(EDGES))[:, None] >= first
@@ -68,10 +64,10 @@ def _of_staying(new: State[StoredInverse], newton: Coefficients) -> tuple[float,
 
 
 def _of_leaving(old: State[StoredInverse], rows: Rows) -> float:
-    columns, first, excess = _outliers(old)
-    if not len(columns):
+    found, excess = _outliers(old)
+    if not len(found.columns):
         return 0.0
-    head, leaving = old.curvature.head, np.abs(rows.x[:, columns]) >= EDGES[first]
+    head, leaving = old.curvature.head, found.among(rows.x)
     held = (leaving * excess.max(1)).max(1, initial=1.0)[:, None]
     variances = old.curvature.pair_variances(rows.x)
     t = head.predictors(head.coefficients(old.mean), rows)
