@@ -12,7 +12,7 @@ from avu.core.compilation import double_precision
 from avu.statistics.estimate import FIT_ERROR
 from avu.store.draws import Sampling
 from avu.store.fitting import prepare
-from avu.store.gaussian_fit import fit_state
+from avu.store.gaussian import GaussianSnapshot
 from avu.store.settings import Settings
 from avu.tables.inference import Roles
 from avu.tables.reading import read_parts
@@ -58,7 +58,9 @@ def _stages(path: Path, twice: bool) -> list[float]:
     prepared, checking = timed(lambda: [prepare(parts, roles, "logistic", settings)])
     _, indexing = timed(lambda: prepared[0].indexed(b"key"))
     frame, _, raw = prepared[0]
-    fits = [timed(lambda: fit_state(frame, raw, Sampling()))[1] for _ in range(1 + twice)]
+    fits = [
+        timed(lambda: GaussianSnapshot.fitted(frame, raw, Sampling()))[1] for _ in range(1 + twice)
+    ]
     return [checking, indexing, *fits]
 
 
