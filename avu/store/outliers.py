@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import numpy as np
 import scipy
-from jaxtyping import Bool
+from jaxtyping import Bool, Float, Int
 
-from avu.core.arrays import Positions, Vector
+from avu.core.arrays import Matrix, Positions, Vector
 from avu.core.rows import Rows
 from avu.models.linear import Linear
 from avu.statistics.magnitudes import EDGES, Magnitudes, magnitudes_of, outliers_in
@@ -23,6 +23,11 @@ from avu.tables.schema import Term
 _WITHOUT_THIRD, _WITH_THIRD = 12.0, 0.2
 # Below this share of a coefficient's precision, the state may not have felt its outliers at all.
 _UNFELT = 0.3
+# The least ratio of mean to root mean square for values of one sign within a factor of 4.
+_ONE_SIGN = 0.8
+
+# The places of some columns' coefficients in each linear predictor.
+_PerPredictor = Int[np.ndarray, "k c"]
 
 
 def needs_magnitudes(prep: Preprocessor, state: State) -> bool:
@@ -78,11 +83,8 @@ def error_among_outliers(
         errors = _WITHOUT_THIRD * squared ** np.where(np.isin(places[of], found[asked]), 0.5, 1)
     else:
         errors = _WITH_THIRD * squared**2
-    if prep.model.n_outputs == 1:
-        count, _, squares = (sums[..., places] * _from(first)).sum(1)[:, of]
-        sides, size = np.sign(old.mean[columns]), (squares / count) ** 0.5 / scale
-        before, after = (_tail_loss(state, columns, sides, size) * count for state in (old, new))
-        errors += (1 - share / _UNFELT).clip(0) * (after**0.5 - before**0.5).clip(0)
+    outlying = (sums[..., places] * _from(first))[..., of]
+    errors += (1 - share / _UNFELT).clip(0) * _rise_in_tail(old, new, own, outlying, scale)
     return float(errors.max(initial=0.0))
 
 
@@ -99,14 +101,47 @@ def _design_columns(prep: Preprocessor, places: Positions) -> tuple[Positions, P
     return np.flatnonzero(of >= 0), of[of >= 0]
 
 
-def _tail_loss(state: State, columns: Positions, sides: Vector, size: Vector) -> Vector:
-    """Gives the expected loss of an outlier that costs nothing on its coefficient's side of zero.
+def _rise_in_tail(
+    old: State, new: State, own: _PerPredictor, outlying: Magnitudes, scale: Vector
+) -> Float[np.ndarray, "k c"]:
+    """Gives the rise in the root of the loss that outliers on their fitting side would feel.
+
+    One predictor must keep its sign. Under a softmax an outlier goes to the class with the largest
+    coefficient, or the smallest if it is negative, and that class must keep its lead on each other.
+    """
+    count, total, squares = outlying
+    size = (squares.sum(0) / count.sum(0)) ** 0.5 / scale
+    cases: list[tuple[Positions | None, Vector]] = [(None, count.sum(0))]
+    if len(own) > 1:
+        lean = total / (_ONE_SIGN * (count * squares).clip(np.finfo(float).tiny) ** 0.5)
+        winners = (own[(s * old.mean[own]).argmax(0), np.arange(len(size))] for s in (1, -1))
+        counts = ((count * (1 + s * lean).clip(0, 1)).sum(0) for s in (1, -1))
+        cases = list(zip(winners, counts, strict=True))
+    rises = []
+    for winner, number in cases:
+        before, after = (_lead(state, own, winner) for state in (old, new))
+        roots = [_tail_loss(np.sign(before[0]) * m, sd, size) ** 0.5 for m, sd in (before, after)]
+        rises.append(number**0.5 * (roots[1] - roots[0]).clip(0))
+    return np.max(rises, axis=0)
+
+
+def _lead(state: State, own: _PerPredictor, winner: Positions | None) -> tuple[Matrix, Matrix]:
+    """Gives the mean and standard deviation of each coefficient, less the winning class's."""
+    mean, covariance = state.mean[own], state.covariance
+    variance = covariance[own, own]
+    if winner is not None:
+        mean = mean - state.mean[winner]
+        variance = variance + covariance[winner, winner] - 2 * covariance[own, winner]
+    return mean, variance.clip(np.finfo(float).tiny) ** 0.5
+
+
+def _tail_loss(lead: Matrix, spread: Matrix, size: Vector) -> Matrix:
+    """Gives the expected loss of an outlier that costs nothing while a lead stays positive.
 
     The loss grows like the predictor on the other side, so its mean is s (phi(z) - z Phi(-z)) for a
     predictor that has the standard deviation s and is z of those from zero. A loss takes a few
     units to bend, so s counts from 2.
     """
-    spread = state.covariance.diagonal()[columns] ** 0.5
-    z = sides * state.mean[columns] / spread
+    z = lead / spread
     tail = np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 - z * scipy.special.ndtr(-z)
     return (size * spread - 2).clip(0) * tail.clip(0)
