@@ -282,7 +282,7 @@ class Program(Family):
                 if site and jnp.size(site["value"]):
                     found.append(site["fn"].is_discrete)
 
-        jax.eval_shape(look, np.array(self.layout.centre))
+        jax.eval_shape(look, np.zeros(self.size))
         return found
 
     def parameter_names(self, columns: list[str], classes: list[str]) -> list[str]:

@@ -32,6 +32,7 @@ from avu.store.draws import Sampling
 from avu.store.gaussian import GaussianSnapshot
 from avu.store.group_sizes import GroupSizes
 from avu.store.grouping import MixedPreprocessor
+from avu.store.outliers import fitted_magnitudes, stored_magnitudes
 from avu.store.snapshot import Parts, PreparedRequest, require_shapes
 from avu.unlearners.amortized import Weights
 from avu.unlearners.crossed import Recoding
@@ -66,13 +67,14 @@ class CrossedSnapshot(GaussianSnapshot):
         if fit.status:
             refuse_degenerate(prep, raw)
         require_ok(fit.status, "the fit")
-        return cls._of(prep, state.mean, state.curvature.hessian, fit.accumulated)
+        sums = fitted_magnitudes(prep, state, raw)
+        return cls._of(prep, state.mean, state.curvature.hessian, fit.accumulated, sums)
 
     @classmethod
-    def _of(cls, prep: Any, point: Any, hessian: Any, accumulated: Any) -> Self:
+    def _of(cls, prep: Any, point: Any, hessian: Any, accumulated: Any, sums: Any = None) -> Self:
         curvature = CrossedCurvature(prep.model, prep.n_levels, prep.prior, point, hessian)
         stored = np.array(prep.total_weight), prep.prior, curvature, point, None
-        return cls(prep, State(*stored, 0.0, accumulated=accumulated))
+        return cls(prep, State(*stored, 0.0, accumulated=accumulated), sums)
 
     def method(self, asked: Any, given: Weights | None, own: Weights | None) -> Method:
         if given or own:
@@ -96,7 +98,8 @@ class CrossedSnapshot(GaussianSnapshot):
         )
 
         def carry(new: State) -> "CrossedSnapshot":
-            return self._of(final, new.mean, new.curvature.hessian, new.accumulated)
+            result = self._of(final, new.mean, new.curvature.hessian, new.accumulated)
+            return self._with_outliers(result, raw, old.state, new)
 
         return PreparedRequest(old.state, Request(rows, final.prior), unlearner, carry)
 
@@ -108,7 +111,7 @@ class CrossedSnapshot(GaussianSnapshot):
         point, hessian = state.mean, state.curvature.hessian
         if not np.array_equal(sources, np.arange(len(point))):
             point, hessian = selected(point, sources), selected(hessian, sources)
-        return self._of(prep, point, hessian, state.accumulated)
+        return self._of(prep, point, hessian, state.accumulated, self.magnitudes)
 
     @functools.cached_property
     def marginal(self) -> State:
@@ -163,13 +166,15 @@ class CrossedSnapshot(GaussianSnapshot):
         return (kl, attacker_limit(kl)), contour_data(self.preprocessor.names, None, *shown)
 
     def parts(self) -> Parts:
-        return {}, {"mean": self.state.mean, "hessian": self.state.curvature.hessian}
+        sums = {} if self.magnitudes is None else {"magnitudes": self.magnitudes}
+        return {}, {"mean": self.state.mean, "hessian": self.state.curvature.hessian} | sums
 
     @classmethod
     def from_parts(cls, prep: Any, accumulated: AccumulatedError, parts: Parts) -> Self:
         arrays, size = parts[1], len(_sources(prep, prep))
         require_shapes(arrays, {"mean": (size,), "hessian": (size, size)})
-        return cls._of(prep, arrays["mean"], arrays["hessian"], accumulated)
+        sums = stored_magnitudes(prep, arrays)
+        return cls._of(prep, arrays["mean"], arrays["hessian"], accumulated, sums)
 
 
 def _sources(old: MixedPreprocessor, new: MixedPreprocessor) -> Positions:

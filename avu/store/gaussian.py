@@ -16,14 +16,21 @@ from avu.models.groups import Arrow, GroupedThird
 from avu.models.prediction import Prediction, predict
 from avu.statistics.curvature import Dense
 from avu.statistics.estimate import AccumulatedError, Remainder
-from avu.statistics.magnitudes import EDGES, Magnitudes, outliers_in
+from avu.statistics.magnitudes import Magnitudes, outliers_in
 from avu.statistics.sketch import Sketch
 from avu.statistics.state import State
 from avu.store.coordinates import CoordinateChange, parameters_of, reindex, without_empty_levels
 from avu.store.draws import Sampling, gaussian_of, moments_of
 from avu.store.exact import Exact
 from avu.store.gaussian_fit import fit_state
-from avu.store.outliers import error_among_outliers, magnitudes_of_numbers, needs_magnitudes
+from avu.store.outliers import (
+    error_among_outliers,
+    error_of_slopes,
+    fitted_magnitudes,
+    magnitudes_of_numbers,
+    numbers_of,
+    stored_magnitudes,
+)
 from avu.store.posterior import Posterior
 from avu.store.preprocessor import Preprocessor
 from avu.store.snapshot import Parts, PreparedRequest, Snapshot, require_shapes
@@ -43,7 +50,7 @@ class GaussianSnapshot(Snapshot):
     """Its coordinates follow from its rows, so each request carries the state into new ones.
 
     Attributes:
-        magnitudes: The sums that show a regression's gross outliers. An older file has none.
+        magnitudes: The sums that show gross outliers. An older file has none.
     """
 
     magnitudes: Magnitudes | None = None
@@ -63,8 +70,7 @@ class GaussianSnapshot(Snapshot):
     @classmethod
     def fitted(cls, prep: Preprocessor, raw: Iterable[Rows], sampling: Sampling) -> Self:
         state = fit_state(prep, raw, sampling)
-        sums = magnitudes_of_numbers(prep, raw) if needs_magnitudes(prep, state) else None
-        return cls(prep, state, sums)
+        return cls(prep, state, fitted_magnitudes(prep, state, raw))
 
     def method(self, asked: Any, given: Weights | None, own: Weights | None) -> Method:
         """Weights that come with a request must suit the model. Its own did at the fit."""
@@ -101,15 +107,25 @@ class GaussianSnapshot(Snapshot):
             unlearner = MoveDraws(unlearner, empty, emptied, prep.scaling.scale[-1], Secret())
 
         def carry(new: State) -> Snapshot:
-            if self.magnitudes is None:
-                return cls(*change.carry(new))
-            assert new.accumulated is not None
-            sums = self.magnitudes - (changed := magnitudes_of_numbers(prep, [raw]))
-            steps = new.accumulated.steps + error_among_outliers(prep, sums, changed, state, new)
-            new = replace(new, accumulated=new.accumulated._replace(steps=steps))
-            return cls(*change.carry(new), sums)
+            return self._with_outliers(cls(*change.carry(new)), raw, state, new)
 
         return PreparedRequest(state, request, unlearner, carry)
+
+    def _with_outliers(self, result: Self, raw: Rows, old: State, new: State) -> Self:
+        """Gives a request's result its sums by magnitude, and the error that its outliers add."""
+        if self.magnitudes is None:
+            return result
+        prep, accumulated = self.preprocessor, result.state.accumulated
+        assert accumulated is not None
+        sums = self.magnitudes - (changed := magnitudes_of_numbers(prep, [raw]))
+        if prep.program or prep.schema.groups:
+            error = error_of_slopes(sums, self, result)
+        else:
+            error = error_among_outliers(prep, sums, changed, old, new)
+        accumulated = accumulated._replace(steps=accumulated.steps + error)
+        return replace(
+            result, state=replace(result.state, accumulated=accumulated), magnitudes=sums
+        )
 
     def masked(self, remainder: Remainder, n_erased: int) -> tuple[Self, bool]:
         prep = self.preprocessor
@@ -121,8 +137,8 @@ class GaussianSnapshot(Snapshot):
         return replace(self, state=state), partial
 
     def stand_out(self, raw: Rows) -> bool:
-        sums, numbers = self.magnitudes, ~self.preprocessor.schema.indicators
-        return sums is not None and bool(outliers_in(sums).among(raw.x[:, numbers]).any())
+        sums, schema = self.magnitudes, self.preprocessor.schema
+        return sums is not None and bool(outliers_in(sums).among(numbers_of(schema, raw)).any())
 
     def reindex(self, prep: Preprocessor) -> Self:
         return replace(self, preprocessor=prep, state=reindex(self.state, self.preprocessor, prep))
@@ -180,8 +196,7 @@ class GaussianSnapshot(Snapshot):
         require_shapes(arrays, {key: (size,) * rank for key, rank in ranks.items()})
         if draws is not None:
             require_shapes(arrays, {"draws": (*draws.shape[:2], size)})
-        if (sums := arrays.get("magnitudes")) is not None:
-            require_shapes(arrays, {"magnitudes": (3, len(EDGES), (~prep.schema.indicators).sum())})
+        sums = stored_magnitudes(prep, arrays)
         np.linalg.cholesky(arrays["precision"])
         stored = np.array(prep.total_weight), prep.prior, Dense(arrays["precision"]), arrays["mean"]
         return cls(prep, State(*stored, higher, 1.0, accumulated=accumulated, draws=draws), sums)

@@ -1,51 +1,73 @@
 """The error of a request to a Gaussian posterior in whose columns gross outliers stay.
 
 An outlier that stays can hold its coefficient almost alone, and let go after a short step. No
-derivative need show that, so a regression keeps the sums of its numbers by order of magnitude.
+derivative need show that, so the model keeps the sums of its numbers by order of magnitude.
 """
 
 from collections.abc import Iterable
 
 import numpy as np
-import scipy
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool
 
-from avu.core.arrays import Matrix, Positions, Vector
-from avu.core.rows import Rows
+from avu.core.arrays import Design, Positions
+from avu.core.rows import ABSENT, Rows
 from avu.models.linear import Linear
-from avu.statistics.magnitudes import EDGES, Magnitudes, magnitudes_of, outliers_in
+from avu.statistics.magnitudes import EDGES, Magnitudes, Outliers, magnitudes_of, outliers_in
+from avu.statistics.slopes import (
+    Slopes,
+    pull_at_mean,
+    rise_in_tail,
+    root_of_tail_loss,
+    squared_move,
+)
 from avu.statistics.state import State
 from avu.store.preprocessor import Preprocessor
+from avu.store.snapshot import Snapshot, require_shapes
 from avu.store.standardising import numbers_in
-from avu.tables.schema import Term
+from avu.tables.schema import Schema, Term
 
 # Chosen on simulated tables with several outliers, with other seeds than the benchmark's.
 _WITHOUT_THIRD, _WITH_THIRD = 12.0, 0.2
 # Below this share of a coefficient's precision, the state may not have felt its outliers at all.
 _UNFELT = 0.3
-# The least ratio of mean to root mean square for values of one sign within a factor of 4.
-_ONE_SIGN = 0.8
-
-# The places of some columns' coefficients in each linear predictor.
-_PerPredictor = Int[np.ndarray, "k c"]
 
 
-def needs_magnitudes(prep: Preprocessor, state: State) -> bool:
-    """Says whether this is a regression in which a row's curvature changes with its predictor."""
-    structured = prep.program or prep.series or prep.schema.groups
-    return not (structured or isinstance(prep.model, Linear)) and state.draws is None
+def fitted_magnitudes(prep: Preprocessor, state: State, raw: Iterable[Rows]) -> Magnitudes | None:
+    """Gives the sums for a state without draws, if a row's curvature can change with its fit."""
+    linear = isinstance(getattr(prep.model, "base", prep.model), Linear)
+    needed = not (linear or prep.series) and state.draws is None
+    return magnitudes_of_numbers(prep, raw) if needed else None
+
+
+def stored_magnitudes(prep: Preprocessor, arrays: dict[str, np.ndarray]) -> Magnitudes | None:
+    """Gives the sums among a file's arrays, or raises `ValueError` if their shape is wrong."""
+    if "magnitudes" in arrays:
+        require_shapes(arrays, {"magnitudes": (3, len(EDGES), (~prep.schema.indicators).sum())})
+    return arrays.get("magnitudes")
+
+
+def numbers_of(schema: Schema, raw: Rows) -> Design:
+    """Gives the encoded columns that are not levels, so no request changes which those are.
+
+    A code is not a quantity, so codes become zeros, as missing cells do.
+    """
+    quantity = np.ones(raw.x.shape[1], bool)
+    codes = (*schema.coded, *(term.factor for term in schema.groups))
+    quantity[[schema.spans[name][0] for name in codes]] = False
+    x = raw.x[:, ~schema.indicators]
+    return np.where(quantity[~schema.indicators] & (x != ABSENT), x, 0.0)
 
 
 def magnitudes_of_numbers(prep: Preprocessor, raw: Iterable[Rows]) -> Magnitudes:
-    """Sums the encoded columns that are not levels, so no request changes which those are."""
-    numbers = ~prep.schema.indicators
-    return np.sum([magnitudes_of(rows._replace(x=rows.x[:, numbers])) for rows in raw], axis=0)
+    """Sums the rows' `numbers_of` by order of magnitude."""
+    parts = (rows._replace(x=numbers_of(prep.schema, rows)) for rows in raw)
+    return np.sum(list(map(magnitudes_of, parts)), axis=0)
 
 
 def error_among_outliers(
     prep: Preprocessor, sums: Magnitudes, changed: Magnitudes, old: State, new: State
 ) -> float:
-    """Estimates what the outliers that stay add to a step's error, as the square root of a KL.
+    """Estimates what a regression's outliers add to a step's error, as the square root of a KL.
 
     It grows with the move of their coefficient, in its mean and its log scale, times the share of
     its precision that the other rows cannot account for. An ordinary row hardly moves such a
@@ -83,9 +105,80 @@ def error_among_outliers(
         errors = _WITHOUT_THIRD * squared ** np.where(np.isin(places[of], found[asked]), 0.5, 1)
     else:
         errors = _WITH_THIRD * squared**2
-    outlying = (sums[..., places] * _from(first))[..., of]
-    errors += (1 - share / _UNFELT).clip(0) * _rise_in_tail(old, new, own, outlying, scale)
+    outlying = sums[..., places] * _from(first)
+    for j, own_places in enumerate(own.T):
+        block, unit = np.ix_(own_places, own_places), scale[j]
+        before, after = (
+            Slopes.of_coefficients(state.mean[own_places] / unit, state.covariance[block] / unit**2)
+            for state in (old, new)
+        )
+        rise = rise_in_tail(before, after, outlying[..., of[j]])
+        # A single coefficient is the rival of its own zero, and the zero of it.
+        errors[:, j] += (1 - share[:, j] / _UNFELT).clip(0) * (rise if len(own) > 1 else rise.max())
     return float(errors.max(initial=0.0))
+
+
+def error_of_slopes(sums: Magnitudes, old: Snapshot, new: Snapshot) -> float:
+    """Estimates the same as `error_among_outliers` for a mixed model or a NumPyro model.
+
+    Neither shows what share of a slope's precision the outliers supply. So the error allows both
+    for their supplying all of it, and for their not being felt at all.
+
+    Args:
+        sums: From `magnitudes_of_numbers`, over the rows that stay.
+        old, new: The model before and after the request.
+    """
+    found, errors = outliers_in(sums), [0.0]
+    if not len(found.columns):
+        return 0.0
+    outlying = sums[..., found.columns] * _from(found.first_bin)
+    if old.preprocessor.program:
+        centre, scale = old.preprocessor.moments
+        target = centre[-1], scale[-1]
+        before, after = (_slopes_of_program(own, found, sums, target) for own in (old, new))
+    else:
+        before, after = (_fixed_slopes(own, found) for own in (old, new))
+    measure = root_of_tail_loss if old.preprocessor.program else pull_at_mean
+    for key in before.keys() & after.keys():
+        pair = before[key], after[key]
+        squared = squared_move(*pair)
+        held = _WITHOUT_THIRD * squared if new.state.higher is None else _WITH_THIRD * squared**2
+        errors.append(held + float(rise_in_tail(*pair, outlying[..., key[0]], measure).max()))
+    return max(errors)
+
+
+def _fixed_slopes(snapshot: Snapshot, found: Outliers) -> dict[tuple[int, str], Slopes]:
+    """Gives the fixed effects of the outliers' columns, by their place in `found` and name."""
+    q = snapshot.posterior
+    return {
+        (i, q.names[j]): Slopes.of_coefficients(q.mean[[j]], q.covariance[np.ix_([j], [j])])
+        for j, i in zip(*_design_columns(snapshot.preprocessor, found.columns), strict=True)
+    }
+
+
+def _slopes_of_program(
+    snapshot: Snapshot, found: Outliers, sums: Magnitudes, target: tuple[float, float]
+) -> dict[tuple[int, str], Slopes]:
+    """Gives the slopes at a row of common values, over one standard deviation of the others."""
+    from avu.models.numpyro_slopes import outcome_slopes  # NumPyro is slow to import
+
+    prep, state = snapshot.preprocessor, snapshot.state
+    assert prep.program
+    layout, numbers = prep.program.layout, np.flatnonzero(~prep.schema.indicators)
+    count, total, _ = np.take_along_axis(sums, sums[0].argmax(0)[None, None], 1)[:, 0]
+    row = np.array(layout.synthetic_row())[0, :-1]
+    whole = np.isin(numbers, [part.start for part in layout.inputs if part.kind != "real"])
+    row[numbers] = np.where(whole, (total / count).round(), total / count)
+    for column, (code, _) in layout.spans.items():
+        row[column : column + 1] = code
+    slopes = {}
+    for i, place in enumerate(found.columns):
+        sd = (found.bulk[i] / sums[0, :, place].sum()) ** 0.5 or 1.0
+        size = np.ceil(sd) if whole[place] else sd
+        step = size * (np.arange(len(row)) == numbers[place])
+        mean, gradient = outcome_slopes(prep.program, state.mean, row, step, target)
+        slopes[i, ""] = Slopes(mean / size, gradient @ state.covariance @ gradient.T / size**2)
+    return slopes
 
 
 def _from(first_bin: Positions) -> Bool[np.ndarray, "bin c"]:
@@ -99,49 +192,3 @@ def _design_columns(prep: Preprocessor, places: Positions) -> tuple[Positions, P
     wanted: dict[tuple[Term, ...], int] = {(numbers[place],): i for i, place in enumerate(places)}
     of = np.array([wanted.get(own, -1) for own in numbers_in(schema, schema.indicators)])
     return np.flatnonzero(of >= 0), of[of >= 0]
-
-
-def _rise_in_tail(
-    old: State, new: State, own: _PerPredictor, outlying: Magnitudes, scale: Vector
-) -> Float[np.ndarray, "k c"]:
-    """Gives the rise in the root of the loss that outliers on their fitting side would feel.
-
-    One predictor must keep its sign. Under a softmax an outlier goes to the class with the largest
-    coefficient, or the smallest if it is negative, and that class must keep its lead on each other.
-    """
-    count, total, squares = outlying
-    size = (squares.sum(0) / count.sum(0)) ** 0.5 / scale
-    cases: list[tuple[Positions | None, Vector]] = [(None, count.sum(0))]
-    if len(own) > 1:
-        lean = total / (_ONE_SIGN * (count * squares).clip(np.finfo(float).tiny) ** 0.5)
-        winners = (own[(s * old.mean[own]).argmax(0), np.arange(len(size))] for s in (1, -1))
-        counts = ((count * (1 + s * lean).clip(0, 1)).sum(0) for s in (1, -1))
-        cases = list(zip(winners, counts, strict=True))
-    rises = []
-    for winner, number in cases:
-        before, after = (_lead(state, own, winner) for state in (old, new))
-        roots = [_tail_loss(np.sign(before[0]) * m, sd, size) ** 0.5 for m, sd in (before, after)]
-        rises.append(number**0.5 * (roots[1] - roots[0]).clip(0))
-    return np.max(rises, axis=0)
-
-
-def _lead(state: State, own: _PerPredictor, winner: Positions | None) -> tuple[Matrix, Matrix]:
-    """Gives the mean and standard deviation of each coefficient, less the winning class's."""
-    mean, covariance = state.mean[own], state.covariance
-    variance = covariance[own, own]
-    if winner is not None:
-        mean = mean - state.mean[winner]
-        variance = variance + covariance[winner, winner] - 2 * covariance[own, winner]
-    return mean, variance.clip(np.finfo(float).tiny) ** 0.5
-
-
-def _tail_loss(lead: Matrix, spread: Matrix, size: Vector) -> Matrix:
-    """Gives the expected loss of an outlier that costs nothing while a lead stays positive.
-
-    The loss grows like the predictor on the other side, so its mean is s (phi(z) - z Phi(-z)) for a
-    predictor that has the standard deviation s and is z of those from zero. A loss takes a few
-    units to bend, so s counts from 2.
-    """
-    z = lead / spread
-    tail = np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5 - z * scipy.special.ndtr(-z)
-    return (size * spread - 2).clip(0) * tail.clip(0)

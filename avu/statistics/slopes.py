@@ -1,0 +1,102 @@
+"""A column's slopes, and the loss that its outliers would feel if the slopes changed order.
+
+An outlier on the side that fits its target costs nothing, and supplies no precision. So nothing in
+a state shows that it would stop a slope at zero, or from overtaking that of another class.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+from jaxtyping import Float
+
+from avu.core.arrays import Matrix, Vector
+
+# The least ratio of mean to root mean square for values of one sign within a factor of 4.
+_ONE_SIGN = 0.8
+# A loss takes a few units of its predictor to bend, and the series follows it that far.
+_BEND = 2.0
+_TINY = np.finfo(float).tiny
+
+
+class Slopes(NamedTuple):
+    """The Gaussian posterior of how fast each outcome's log probability grows with a column.
+
+    Only differences between the outcomes matter.
+    """
+
+    mean: Vector
+    covariance: Matrix
+
+    @classmethod
+    def of_coefficients(cls, mean: Vector, covariance: Matrix) -> "Slopes":
+        """Takes a coefficient for each class, or a single one, which is set against zero."""
+        padding = (0, int(len(mean) == 1))
+        return cls(np.pad(mean, padding), np.pad(covariance, padding))
+
+    def gaps_to(self, outcome: int) -> tuple[Vector, Vector]:
+        """Gives the mean and standard deviation of the outcome's slope less each of the others."""
+        variances = self.covariance.diagonal()
+        variance = variances + variances[outcome] - 2 * self.covariance[outcome]
+        return self.mean[outcome] - self.mean, variance.clip(_TINY) ** 0.5
+
+
+def root_of_tail_loss(z: Vector, spread: Vector, count: float) -> Vector:
+    """Gives the root of the expected loss of rows that cost nothing while a predictor is positive.
+
+    The loss grows like the predictor on the other side, so its mean is s (phi(z) - z Phi(-z)).
+
+    Args:
+        z: How many standard deviations the predictor's mean is from zero.
+        spread: Its standard deviation s.
+        count: The number of rows.
+    """
+    tail = np.exp(-(z.clip(-40, 40) ** 2) / 2) / (2 * np.pi) ** 0.5 - z * scipy.special.ndtr(-z)
+    return (count * (spread - _BEND).clip(0) * tail.clip(0)) ** 0.5
+
+
+def pull_at_mean(z: Vector, spread: Vector, count: float) -> Vector:
+    """Gives such rows' logistic gradient at the mean, per standard deviation.
+
+    It takes the place of `root_of_tail_loss` for a fit that does not average over the far tail.
+    """
+    return count * (spread - _BEND).clip(0) * scipy.special.expit(-z * spread)
+
+
+def rise_in_tail(
+    old: Slopes,
+    new: Slopes,
+    outlying: Float[np.ndarray, "3 bin"],
+    measure: Callable[[Vector, Vector, float], Vector] = root_of_tail_loss,
+) -> Vector:
+    """Estimates how hard outliers that fitted the old slopes would resist the new ones.
+
+    A positive outlier goes to the outcome with the largest slope, and a negative one to that with
+    the smallest. That outcome must keep its lead over each of the others.
+
+    Args:
+        old, new: The slopes before and after a request.
+        outlying: The outliers' sums by order of magnitude.
+        measure: What the outliers feel, in the units of the square root of a KL.
+
+    Returns:
+        The rise in that measure, for each outcome as the rival.
+    """
+    count, total, squares = outlying
+    size = (squares.sum() / count.sum()) ** 0.5
+    lean = total / (_ONE_SIGN * (count * squares).clip(_TINY) ** 0.5)
+    rises = []
+    for side in (1, -1):
+        number, winner = count @ (1 + side * lean).clip(0, 1), int((side * old.mean).argmax())
+        gaps = old.gaps_to(winner), new.gaps_to(winner)
+        before, after = (measure(side * gap / sd, size * sd, number) for gap, sd in gaps)
+        rises.append((after - before).clip(0))
+    return np.max(rises, axis=0)
+
+
+def squared_move(old: Slopes, new: Slopes) -> float:
+    """Gives the largest squared move of a gap between slopes, in its mean and its log scale."""
+    winner = int(old.mean.argmax())
+    (before, old_sd), (after, sd) = old.gaps_to(winner), new.gaps_to(winner)
+    return float((((after - before) / sd) ** 2 + np.log(sd / old_sd) ** 2).max())
