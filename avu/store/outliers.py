@@ -4,13 +4,14 @@ An outlier that stays can hold its coefficient almost alone, and let go after a 
 derivative need show that, so the model keeps the sums of its numbers by order of magnitude.
 """
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Bool
 
 from avu.core.arrays import Design, Positions
-from avu.core.rows import ABSENT, Rows
+from avu.core.rows import ABSENT, CHUNK, Rows
 from avu.models.linear import Linear
 from avu.statistics.magnitudes import EDGES, Magnitudes, Outliers, magnitudes_of, outliers_in
 from avu.statistics.slopes import (
@@ -59,9 +60,10 @@ def numbers_of(schema: Schema, raw: Rows) -> Design:
 
 
 def magnitudes_of_numbers(prep: Preprocessor, raw: Iterable[Rows]) -> Magnitudes:
-    """Sums the rows' `numbers_of` by order of magnitude."""
-    parts = (rows._replace(x=numbers_of(prep.schema, rows)) for rows in raw)
-    return np.sum(list(map(magnitudes_of, parts)), axis=0)
+    """Sums the rows' `numbers_of` by order of magnitude, in pieces that stay in the cache."""
+    pieces = (piece for rows in raw for piece in rows.pieces(CHUNK))
+    sums = (magnitudes_of(rows._replace(x=numbers_of(prep.schema, rows))) for rows in pieces)
+    return functools.reduce(np.add, sums)
 
 
 def error_among_outliers(
