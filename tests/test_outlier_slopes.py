@@ -116,3 +116,17 @@ def test_a_mixed_model_notices_when_a_slope_crosses_zero(groups, tmp_path):
     model.copy().forget(table[:4])
     assert 2000 * refused_then_forced(model, rows).mean[1] < -10
     assert model.kl_estimate > 100 * plain.kl_estimate
+
+
+def test_an_outlier_in_an_exposure_does_not_stop_ordinary_rows_from_leaving():
+    def exposed(x, years, y):
+        b, shape = numpyro.sample("b", dist.Normal()), numpyro.sample("shape", dist.Gamma(2))
+        numpyro.sample("y", dist.Poisson(years * shape * jnp.exp(b * x)), obs=y)
+
+    rng = np.random.default_rng(0)
+    table = table_of([0, 0], 500).assign(years=np.r_[rng.uniform(1, 3, 499), 900])
+    table["y"] = rng.poisson(table["years"] * np.exp(table["x"] / 3))
+    model = avu.fit(table, "y", "id", model=exposed)
+    for start in range(0, 50, 10):
+        model.forget(table[start : start + 10])
+    assert model.certify(table[50:]).kl < model.kl_estimate < 0.01

@@ -5,7 +5,7 @@ a state shows that it would stop a slope at zero, or from overtaking that of ano
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy
@@ -17,7 +17,11 @@ from avu.core.arrays import Matrix, Vector
 _ONE_SIGN = 0.8
 # A loss takes a few units of its predictor to bend, and the series follows it that far.
 _BEND = 2.0
-_TINY = np.finfo(float).tiny
+# Below this a predictor's spread is rounding, as for a column that is only an offset.
+_ROUNDING = 1e-6
+
+# One column of `Magnitudes`.
+_OfColumn: TypeAlias = Float[np.ndarray, "3 bin"]
 
 
 class Slopes(NamedTuple):
@@ -35,11 +39,14 @@ class Slopes(NamedTuple):
         padding = (0, int(len(mean) == 1))
         return cls(np.pad(mean, padding), np.pad(covariance, padding))
 
-    def gaps_to(self, outcome: int) -> tuple[Vector, Vector]:
-        """Gives the mean and standard deviation of the outcome's slope less each of the others."""
-        variances = self.covariance.diagonal()
-        variance = variances + variances[outcome] - 2 * self.covariance[outcome]
-        return self.mean[outcome] - self.mean, variance.clip(_TINY) ** 0.5
+    def gaps_to(self, outcome: int, size: float) -> tuple[Vector, Vector]:
+        """Gives the mean and standard deviation of the outcome's slope less each of the others.
+
+        Both are multiplied by `size`, so they are those of a predictor at that value of the column.
+        """
+        sums = self.covariance.diagonal() + self.covariance[outcome, outcome]
+        variance = np.maximum(sums - 2 * self.covariance[outcome], _ROUNDING**2 * sums)
+        return size * (self.mean[outcome] - self.mean), (size * variance**0.5).clip(_ROUNDING)
 
 
 def root_of_tail_loss(z: Vector, spread: Vector, count: float) -> Vector:
@@ -67,7 +74,7 @@ def pull_at_mean(z: Vector, spread: Vector, count: float) -> Vector:
 def rise_in_tail(
     old: Slopes,
     new: Slopes,
-    outlying: Float[np.ndarray, "3 bin"],
+    outlying: _OfColumn,
     measure: Callable[[Vector, Vector, float], Vector] = root_of_tail_loss,
 ) -> Vector:
     """Estimates how hard outliers that fitted the old slopes would resist the new ones.
@@ -84,19 +91,23 @@ def rise_in_tail(
         The rise in that measure, for each outcome as the rival.
     """
     count, total, squares = outlying
-    size = (squares.sum() / count.sum()) ** 0.5
-    lean = total / (_ONE_SIGN * (count * squares).clip(_TINY) ** 0.5)
+    size = _size_of(outlying)
+    lean = total / (_ONE_SIGN * (count * squares).clip(np.finfo(float).tiny) ** 0.5)
     rises = []
     for side in (1, -1):
         number, winner = count @ (1 + side * lean).clip(0, 1), int((side * old.mean).argmax())
-        gaps = old.gaps_to(winner), new.gaps_to(winner)
-        before, after = (measure(side * gap / sd, size * sd, number) for gap, sd in gaps)
+        gaps = old.gaps_to(winner, size), new.gaps_to(winner, size)
+        before, after = (measure(side * gap / sd, sd, number) for gap, sd in gaps)
         rises.append((after - before).clip(0))
     return np.max(rises, axis=0)
 
 
-def squared_move(old: Slopes, new: Slopes) -> float:
+def squared_move(old: Slopes, new: Slopes, outlying: _OfColumn) -> float:
     """Gives the largest squared move of a gap between slopes, in its mean and its log scale."""
-    winner = int(old.mean.argmax())
-    (before, old_sd), (after, sd) = old.gaps_to(winner), new.gaps_to(winner)
+    winner, size = int(old.mean.argmax()), _size_of(outlying)
+    (before, old_sd), (after, sd) = old.gaps_to(winner, size), new.gaps_to(winner, size)
     return float((((after - before) / sd) ** 2 + np.log(sd / old_sd) ** 2).max())
+
+
+def _size_of(outlying: _OfColumn) -> float:
+    return float(outlying[2].sum() / outlying[0].sum()) ** 0.5

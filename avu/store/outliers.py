@@ -142,10 +142,10 @@ def error_of_slopes(sums: Magnitudes, old: Snapshot, new: Snapshot) -> float:
         before, after = (_fixed_slopes(own, found) for own in (old, new))
     measure = root_of_tail_loss if old.preprocessor.program else pull_at_mean
     for key in before.keys() & after.keys():
-        pair = before[key], after[key]
-        squared = squared_move(*pair)
+        move = before[key], after[key], outlying[..., key[0]]
+        squared = squared_move(*move)
         held = _WITHOUT_THIRD * squared if new.state.higher is None else _WITH_THIRD * squared**2
-        errors.append(held + float(rise_in_tail(*pair, outlying[..., key[0]], measure).max()))
+        errors.append(held + float(rise_in_tail(*move, measure).max()))
     return max(errors)
 
 
@@ -175,6 +175,8 @@ def _slopes_of_program(
         row[column : column + 1] = code
     slopes = {}
     for i, place in enumerate(found.columns):
+        if numbers[place] in layout.spans:  # whole numbers that the function reads as codes
+            continue
         sd = (found.bulk[i] / sums[0, :, place].sum()) ** 0.5 or 1.0
         size = np.ceil(sd) if whole[place] else sd
         step = size * (np.arange(len(row)) == numbers[place])
