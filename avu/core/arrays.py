@@ -42,7 +42,10 @@ class Status(enum.IntEnum):
 
 
 _REMEDIES = {
-    Status.NOT_CONVERGED: "did not converge; rescale large columns, or use a smaller prior scale",
+    Status.NOT_CONVERGED: (
+        "did not converge; look for a gross outlier, rescale large columns, or use a smaller "
+        "prior scale"
+    ),
     Status.NOT_FINITE: (
         "gave no finite, positive-definite posterior; look for extreme or impossible values, "
         "rescale large columns, or refit on the retained rows"

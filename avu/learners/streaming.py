@@ -1,16 +1,18 @@
 """Gaussian variational inference on rows that are read a block at a time, over all devices."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from avu.core.arrays import Matrix, Vector
+from avu.core.arrays import Matrix, Status, Vector
 from avu.core.compilation import compiled, either, uncompiled
 from avu.core.gaussian import Gaussian
 from avu.core.rows import Rows
 from avu.learners.learner import Fit
+from avu.learners.roots import nearest_root
 from avu.learners.row_blocks import Blocks
 from avu.learners.variational import (
     FreeEnergy,
@@ -28,10 +30,15 @@ from avu.models.family import Family
 # Chosen by hand. From so many blocks to a device, a fit to one costs less than a pass over all.
 # With so many rows for each parameter, it also comes near.
 _LONG, _TALL = 8, 50
+# Chosen by hand. A search is stuck after so many passes without a tenfold gain, and Newton's method
+# takes over if the squared gradient norm was by then below the second figure.
+_STUCK, _NEAR = 25, 1.0
 
 
 class Streaming(Variational):
     """The search of `Variational` over `Blocks`, with its loop in Python so that rows can stream.
+
+    If the search is stuck near the optimum of a log-concave model, `nearest_root` finishes it.
 
     Attributes:
         on_pass: It is called with the squared natural-gradient norm after each pass.
@@ -45,12 +52,23 @@ class Streaming(Variational):
         q, covariance = start, np.linalg.inv(start.precision)
         none, never = np.zeros(()), np.zeros((), int)
         search = Search(q, FreeEnergy(none, q.mean, zero, zero), none, none, never, none, never)
+        centre = q  # the mean of the Gaussians since the last gain, which a stuck search circles
         while search.n_passes == 0 or self.unfinished(search):
             data = rows.moments(model, q.mean, covariance)
             with uncompiled(model.built_in):  # only a NumPyro function has a penalty of its own
                 following = _advance(model, prior, search, q, covariance, data)
             search, q, covariance = jax.device_get(following)
             self.on_pass(float(search.norm))
+            count = int(search.waited) + 1
+            centre = Gaussian(*(a + (b - a) / count for a, b in zip(centre, search.q, strict=True)))
+            if model.log_concave and count % _STUCK == 0 and search.milestone < _NEAR:
+                energy_at = functools.partial(_energy, model, prior, rows)
+                root = nearest_root(energy_at, centre, self.tolerance)
+                search = search._replace(n_passes=search.n_passes + root.n_passes)
+                if (
+                    fit := self.finish(root._replace(n_passes=search.n_passes))
+                ).status == Status.OK:
+                    return fit
         return self.finish(search)
 
     def _start(self, model: Family, prior: Gaussian, rows: Blocks) -> Gaussian:
@@ -71,6 +89,12 @@ class Streaming(Variational):
                 return narrow_start(model, prior, rough, data.hessian)
         data = rows.moments(model, mean, zero)
         return narrow_start(model, prior, mean, data.hessian)
+
+
+def _energy(model: Family, prior: Gaussian, rows: Blocks, q: Gaussian) -> FreeEnergy:
+    """Gives the free energy of a model that has no penalty of its own, in one pass."""
+    covariance = np.linalg.inv(q.precision)
+    return jax.device_get(energy_of(prior, q, covariance, rows.moments(model, q.mean, covariance)))
 
 
 @compiled(0)

@@ -24,7 +24,7 @@ from avu.statistics.blocks import MAX_WHOLE_PARAMETERS
 from avu.statistics.by_class import ByClass
 from avu.statistics.estimate import AccumulatedError, Remainder
 from avu.statistics.inverse import StoredInverse
-from avu.statistics.magnitudes import EDGES, outliers_in
+from avu.statistics.magnitudes import EDGES, Outliers, outliers_in
 from avu.statistics.proof import Proof
 from avu.statistics.state import State
 from avu.statistics.traces import ThirdOrderTraces
@@ -123,10 +123,19 @@ class AtMode(Snapshot):
             sums = head_residue.masked_by_class(sums, weights, self.state, state, secret)
         return replace(masked, by_class=sums), partial
 
+    @property
+    def _outliers(self) -> Outliers | None:
+        sums = self.state.higher and self.state.higher.magnitudes
+        return None if sums is None else outliers_in(sums, self.state.curvature.penalty)
+
     def stand_out(self, raw: Rows) -> bool:
-        if (sums := self.state.higher and self.state.higher.magnitudes) is None:
-            return False
-        return bool(outliers_in(sums, self.state.curvature.penalty).among(raw.x).any())
+        found = self._outliers
+        return found is not None and bool(found.among(raw.x).any())
+
+    @property
+    def outlying_columns(self) -> list[str]:
+        found, terms = self._outliers, self.preprocessor.schema.terms
+        return [] if found is None else [terms[column - 1][0] for column in found.columns]
 
     def repaired(self, method: Repair, retained: Iterable[Rows]) -> tuple[Self, Info]:
         prep = self.preprocessor

@@ -28,6 +28,10 @@ _FUNNEL = (
     "A hierarchy's posterior is a funnel, which a Gaussian follows poorly. If the model can be "
     "written as a formula such as 'y ~ x + (1 + x | group)', fit that, which has no funnel"
 )
+_OUTLIER = (
+    "The model holds a gross outlier in {}, which can make any request hard. If it is an error, "
+    "erase its row too"
+)
 _PARTLY_MASKED = (
     "the model cannot bear enough noise to hide these rows from someone who has its file and the "
     "remaining rows; a refit removes every trace"
@@ -174,6 +178,8 @@ def _remedy(ledger: Ledger, tolerance: Tolerance, erased: Recognised | None) -> 
     lacking = "Some rows that stay are missing from the source, or were edited there. "
     mend = "to polish or refit" if ledger.snapshot.polishes else "to refit"
     remedy = f"Give the remaining rows with --retained {mend}"
+    if names := ledger.snapshot.outlying_columns:
+        remedy += f". {_OUTLIER.format(', '.join(map(repr, names[:3])))}"
     if (program := ledger.preprocessor.program) and program.layout.grouping:
         remedy += f". {_FUNNEL}"
     return remedy if tolerance.source is None else lacking + remedy

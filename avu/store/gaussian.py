@@ -140,6 +140,13 @@ class GaussianSnapshot(Snapshot):
         sums, schema = self.magnitudes, self.preprocessor.schema
         return sums is not None and bool(outliers_in(sums).among(numbers_of(schema, raw)).any())
 
+    @property
+    def outlying_columns(self) -> list[str]:
+        if self.magnitudes is None:
+            return []
+        numbers = [name for name, level in self.preprocessor.schema.terms if level is None]
+        return [numbers[place] for place in outliers_in(self.magnitudes).columns]
+
     def reindex(self, prep: Preprocessor) -> Self:
         return replace(self, preprocessor=prep, state=reindex(self.state, self.preprocessor, prep))
 

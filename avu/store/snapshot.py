@@ -116,6 +116,11 @@ class Snapshot(abc.ABC):
         """Says whether it shows a gross outlier among these encoded rows of the model."""
         return False
 
+    @property
+    def outlying_columns(self) -> list[str]:
+        """The names of the columns in which it shows a gross outlier."""
+        return []
+
     def polish_hides(self, n_erased: int) -> bool:
         """Says whether a polish removes what noise could not hide of so many rows."""
         return False
