@@ -121,7 +121,8 @@ def write_sweep_table(lines: Sequence[SweepLine], folder: Path) -> list[Path]:
     columns = defaultdict(list)
     for line, heading in zip(lines, _headings(lines), strict=True):
         columns[heading].append(line)
-    quantities = [QUANTITIES.get(q, q) for q in dict.fromkeys(n.quantity for n in lines) if q]
+    measured = dict.fromkeys(line.quantity for line in lines if line.quantity)
+    quantities = [QUANTITIES.get(q, f"the metric {q}") for q in measured]
     covered = ", or ".join(sorted({line.interval_covers or "" for line in lines} - {""}))
     best = "nearest to retraining's" if any(map(_matches_retraining, lines)) else "lowest"
     geometric = all(line.quantity in (None, *QUANTITIES) for line in lines)
