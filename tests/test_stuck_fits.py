@@ -68,3 +68,17 @@ def test_a_refusal_names_only_a_column_with_an_outlier(options):
     with pytest.raises(avu.ToleranceError) as clean:
         fit(table[1:]).forget(table[10:40], tolerance=0)
     assert "outlier" not in str(clean.value)
+
+
+@pytest.mark.usefixtures("unmasked")
+def test_the_estimate_allows_once_for_a_refit_that_finds_another_solution():
+    table = table_with_a_typo(0, "income")
+    dirty, clean = (avu.fit(t, target="y", id="id", model="softmax") for t in (table, table[1:]))
+    row = table[10:11].assign(id=-1)
+    estimates = []
+    for _ in range(2):
+        dirty.learn(row, tolerance=np.inf)
+        estimates.append(dirty.forget(row, tolerance=np.inf).kl_estimate)
+    assert min(estimates) >= 0.3 and max(estimates) < 0.6
+    assert dirty.certify(table).kl < estimates[-1]
+    assert clean.forget(table[10:11]).kl_estimate < 1e-3

@@ -109,5 +109,11 @@ def squared_move(old: Slopes, new: Slopes, outlying: _OfColumn) -> float:
     return float((((after - before) / sd) ** 2 + np.log(sd / old_sd) ** 2).max())
 
 
+def widest_gap(slopes: Slopes, outlying: _OfColumn) -> float:
+    """Gives the largest standard deviation of a gap between two of the outliers' predictors."""
+    size = _size_of(outlying)
+    return max(float(slopes.gaps_to(k, size)[1].max()) for k in range(len(slopes.mean)))
+
+
 def _size_of(outlying: _OfColumn) -> float:
     return float(outlying[2].sum() / outlying[0].sum()) ** 0.5

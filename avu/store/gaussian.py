@@ -24,6 +24,7 @@ from avu.store.draws import Sampling, gaussian_of, moments_of
 from avu.store.exact import Exact
 from avu.store.gaussian_fit import fit_state
 from avu.store.outliers import (
+    ambiguity_of_fit,
     error_among_outliers,
     error_of_slopes,
     fitted_magnitudes,
@@ -122,6 +123,9 @@ class GaussianSnapshot(Snapshot):
             error = error_of_slopes(sums, self, result)
         else:
             error = error_among_outliers(prep, sums, changed, old, new)
+            # It belongs to the fit, so it does not build up over requests.
+            noise = np.maximum(accumulated.noise, ambiguity_of_fit(prep, sums, old))
+            accumulated = accumulated._replace(noise=noise)
         accumulated = accumulated._replace(steps=accumulated.steps + error)
         return replace(
             result, state=replace(result.state, accumulated=accumulated), magnitudes=sums

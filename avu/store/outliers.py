@@ -20,6 +20,7 @@ from avu.statistics.slopes import (
     rise_in_tail,
     root_of_tail_loss,
     squared_move,
+    widest_gap,
 )
 from avu.statistics.state import State
 from avu.store.preprocessor import Preprocessor
@@ -31,6 +32,9 @@ from avu.tables.schema import Schema, Term
 _WITHOUT_THIRD, _WITH_THIRD = 12.0, 0.2
 # Below this share of a coefficient's precision, the state may not have felt its outliers at all.
 _UNFELT = 0.3
+# Chosen on simulated tables: the standard deviation of a row's logits from which a softmax's
+# cubature no longer resolves its loss, and the KL that is then typical between two solutions.
+_UNRESOLVED, _BETWEEN_SOLUTIONS = 8.0, 0.3
 
 
 def fitted_magnitudes(prep: Preprocessor, state: State, raw: Iterable[Rows]) -> Magnitudes | None:
@@ -118,6 +122,27 @@ def error_among_outliers(
         # A single coefficient is the rival of its own zero, and the zero of it.
         errors[:, j] += (1 - share[:, j] / _UNFELT).clip(0) * (rise if len(own) > 1 else rise.max())
     return float(errors.max(initial=0.0))
+
+
+def ambiguity_of_fit(prep: Preprocessor, sums: Magnitudes, state: State) -> float:
+    """Estimates how far apart the solutions of a softmax's fit are, as the square root of a KL.
+
+    If the cubature does not resolve an outlier's loss, the equations of the fit can have several
+    solutions. A request follows the one that the model is in, and a refit may find another.
+
+    Args:
+        prep, state: The model before the request.
+        sums: From `magnitudes_of_numbers`, over the rows that stay.
+    """
+    if len(prep.starts) == 1:
+        return 0.0
+    places, first, _ = outliers_in(sums)
+    for column, i in zip(*_design_columns(prep, places), strict=True):
+        own, unit = prep.starts + column, prep.scaling.scale[column]
+        slopes = Slopes(state.mean[own] / unit, state.covariance[np.ix_(own, own)] / unit**2)
+        if widest_gap(slopes, sums[..., places[i]] * _from(first)[:, i]) > _UNRESOLVED:
+            return _BETWEEN_SOLUTIONS**0.5
+    return 0.0
 
 
 def error_of_slopes(sums: Magnitudes, old: Snapshot, new: Snapshot) -> float:
