@@ -32,7 +32,7 @@ def nearest_root(
 
     Args:
         energy_at: Gives the free energy of a Gaussian with its derivatives, in one pass.
-        start: Where to begin. The model must be log-concave, or the root may be a saddle point.
+        start: Where to begin. Unless the model is log-concave, the root may be a saddle point.
         tolerance: The squared natural-gradient norm at which to stop.
 
     Returns:

@@ -30,15 +30,17 @@ from avu.models.family import Family
 # Chosen by hand. From so many blocks to a device, a fit to one costs less than a pass over all.
 # With so many rows for each parameter, it also comes near.
 _LONG, _TALL = 8, 50
-# Chosen by hand. A search is stuck after so many passes without a tenfold gain, and Newton's method
-# takes over if the squared gradient norm was by then below the second figure.
-_STUCK, _NEAR = 25, 1.0
+# A search is stuck after so many passes without a tenfold gain, and Newton's method is tried again
+# each time that they double. Chosen by hand, like the squared gradient norms from which it may take
+# over. Unless the model is log-concave, it could be drawn from afar to a saddle point.
+_STUCK = {25 * 2**i for i in range(7)}
+_NEAR_IF_CONCAVE, _NEAR = 1.0, 1e-7
 
 
 class Streaming(Variational):
     """The search of `Variational` over `Blocks`, with its loop in Python so that rows can stream.
 
-    If the search is stuck near the optimum of a log-concave model, `nearest_root` finishes it.
+    If the search is stuck near the optimum, `nearest_root` finishes it.
 
     Attributes:
         on_pass: It is called with the squared natural-gradient norm after each pass.
@@ -53,6 +55,8 @@ class Streaming(Variational):
         none, never = np.zeros(()), np.zeros((), int)
         search = Search(q, FreeEnergy(none, q.mean, zero, zero), none, none, never, none, never)
         centre = q  # the mean of the Gaussians since the last gain, which a stuck search circles
+        near = _NEAR_IF_CONCAVE if model.log_concave else _NEAR
+        extra = 0  # the passes of Newton's method, which must not use up the search's own
         while search.n_passes == 0 or self.unfinished(search):
             data = rows.moments(model, q.mean, covariance)
             with uncompiled(model.built_in):  # only a NumPyro function has a penalty of its own
@@ -61,15 +65,13 @@ class Streaming(Variational):
             self.on_pass(float(search.norm))
             count = int(search.waited) + 1
             centre = Gaussian(*(a + (b - a) / count for a, b in zip(centre, search.q, strict=True)))
-            if model.log_concave and count % _STUCK == 0 and search.milestone < _NEAR:
-                energy_at = functools.partial(_energy, model, prior, rows)
-                root = nearest_root(energy_at, centre, self.tolerance)
-                search = search._replace(n_passes=search.n_passes + root.n_passes)
-                if (
-                    fit := self.finish(root._replace(n_passes=search.n_passes))
-                ).status == Status.OK:
-                    return fit
-        return self.finish(search)
+            if count in _STUCK and search.milestone < near:
+                energy_at = functools.partial(_energy_in_a_pass, model, prior, rows)
+                fit = self.finish(nearest_root(energy_at, centre, self.tolerance))
+                extra += int(fit.n_passes)
+                if fit.status == Status.OK:
+                    return fit._replace(n_passes=search.n_passes + extra)
+        return self.finish(search._replace(n_passes=search.n_passes + extra))
 
     def _start(self, model: Family, prior: Gaussian, rows: Blocks) -> Gaussian:
         """Returns the first Gaussian. A long table starts from a rough fit to a sample.
@@ -91,10 +93,18 @@ class Streaming(Variational):
         return narrow_start(model, prior, mean, data.hessian)
 
 
-def _energy(model: Family, prior: Gaussian, rows: Blocks, q: Gaussian) -> FreeEnergy:
-    """Gives the free energy of a model that has no penalty of its own, in one pass."""
+def _energy_in_a_pass(model: Family, prior: Gaussian, rows: Blocks, q: Gaussian) -> FreeEnergy:
     covariance = np.linalg.inv(q.precision)
-    return jax.device_get(energy_of(prior, q, covariance, rows.moments(model, q.mean, covariance)))
+    data = rows.moments(model, q.mean, covariance)
+    with uncompiled(model.built_in):
+        return jax.device_get(_energy(model, prior, q, covariance, data))
+
+
+@compiled(0)
+def _energy(
+    model: Family, prior: Gaussian, q: Gaussian, covariance: Matrix, data: Moments
+) -> FreeEnergy:
+    return energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))
 
 
 @compiled(0)
@@ -107,7 +117,7 @@ def _advance(
     model: Family, prior: Gaussian, search: Search, q: Gaussian, covariance: Matrix, data: Moments
 ) -> tuple[Search, Gaussian, Matrix]:
     """Takes in the sums from a pass at q, and proposes the Gaussian for the next pass."""
-    energy = energy_of(prior, q, covariance, model.with_penalty(data, q.mean, covariance))
+    energy = _energy(model, prior, q, covariance, data)
     first, last = search.n_passes == 0, search
     search = either(first, lambda: begin(q, energy), lambda: accept_or_reject(last, q, energy))
     q = propose(search)
