@@ -155,8 +155,8 @@ def test_more_columns_than_rows_stores_no_third_derivatives_and_falls_back():
 def test_a_linear_model_with_more_columns_than_rows_stays_within_its_estimate():
     values = np.random.default_rng(0).normal(size=(20, 41))
     table = pd.DataFrame(values).add_prefix("x").rename(columns={"x40": "y"})
-    model, _ = forget_and_compare(table, table[:2], model="linear", id=None)
-    assert model.receipts[-1].method == "exact"
+    model, kl = forget_and_compare(table, table[:2], model="linear", id=None)
+    assert model.receipts[-1].method == "exact" and kl < 1e-10
 
 
 def test_a_request_outside_the_range_falls_back_and_says_so():

@@ -13,7 +13,8 @@ from avu import functional as F
 from avu.core import struct
 from avu.core.arrays import Vector
 from avu.core.rows import Rows
-from avu.learners.variational import Variational
+from avu.learners.row_blocks import Blocks
+from avu.learners.streaming import Streaming
 from avu.models.family import Family
 from avu.statistics.estimate import FIT_ERROR
 from avu.statistics.state import MAX_CUBIC_PARAMETERS, State, Statistic
@@ -22,7 +23,8 @@ from avu.store.preprocessor import Preprocessor
 from avu.store.sums import VALUE_ROUNDING, WEIGHT_ROUNDING
 from avu.unlearners.unlearner import Info, Request, Unlearner
 
-_LEARNER = Variational(1e-14, acceptable=FIT_ERROR)
+# The search of a stored fit. With more columns than rows, descent alone crawls and stops short.
+_LEARNER = Streaming(1e-14, acceptable=FIT_ERROR)
 
 
 class Exact(Unlearner[Family]):
@@ -41,7 +43,8 @@ class Exact(Unlearner[Family]):
         pooled = prep.pooled() if isinstance(prep, MixedPreprocessor) else None
         model, rows = pooled or (model, synthetic_rows(prep).padded())
         kept = Statistic(state.rung if prep.n_parameters <= MAX_CUBIC_PARAMETERS else "gaussian")
-        new, fit = F.learn(model, rows, prior=request.prior, learner=_LEARNER, statistic=kept)
+        blocks = Blocks([rows], len(rows.y), prep.n_parameters, size=len(rows.y))
+        new, fit = F.learn(model, blocks, prior=request.prior, learner=_LEARNER, statistic=kept)
         with np.errstate(all="ignore"):
             accumulated = fit.accumulated.plus(_rounding(prep, new.mean))
         new = replace(new, n_rows=np.array(prep.total_weight), accumulated=accumulated)
