@@ -107,8 +107,10 @@ def test_a_fit_that_leaves_out_the_zeros_of_many_levels_is_the_dense_one(
     dense = avu.fit(table, id="customer", model=family, **options)
     monkeypatch.setattr(preprocessor, "_SPARSE_FROM", 0)
     monkeypatch.setattr(row_blocks, "_SPARSE_ROWS", 64)
-    monkeypatch.delattr(row_blocks.Blocks, "moments")
-    sparse = avu.fit(table, id="customer", model=family, **options)
+    # Only the fit must do without dense rows. An exact update makes a few of its own.
+    with monkeypatch.context() as fitting:
+        fitting.delattr(row_blocks.Blocks, "moments")
+        sparse = avu.fit(table, id="customer", model=family, **options)
     # A softmax's cubature depends a little on how many parameters it is given.
     assert textbook_kl(sparse.posterior, dense.posterior) < (1e-9 if family == "softmax" else 1e-14)
     assert sparse.forget(table[:5]).kl_estimate > sparse.certify(table[5:]).kl
